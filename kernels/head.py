@@ -1,0 +1,70 @@
+"""The fused head: three matrix products per chunk of rows, around a loss that rewrites the logits in place."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from stillhouse.kernels.divergence import LossOptions
+from stillhouse.kernels.matmul import add_product, wide_dtype
+from stillhouse.kernels.vocabulary import LogitBuffer, VocabShard
+
+FIGURES = ("kd", "ce", "teacher_entropy", "teacher_mass", "top1_agreement")
+
+
+class ChunkLoss(Protocol):
+    vocab: VocabShard
+    options: LossOptions
+
+    def __call__(self, logits: Tensor, padded: Tensor, rows: slice, gain: float | None) -> Tensor:
+        """Returns `FIGURES` per row, `[5, rows]`. With a gain, leaves gain times the gradient in `logits`."""
+
+
+def _gain(options: LossOptions, dtype: torch.dtype) -> float:
+    """What the logits' gradient is multiplied by while it is stored in their dtype.
+
+    A typical entry is 1 / V, which is subnormal in fp16; the largest are about 1 for unit weights.
+    """
+    size = abs(options.kd_weight) * options.temperature + abs(options.ce_weight)
+    return 256 / size if dtype == torch.float16 and size else 1.0
+
+
+@torch.no_grad()
+def run_head(
+    hidden: Tensor,
+    loss: ChunkLoss,
+    *,
+    token_weights: Tensor | None = None,
+    grad_scale: float = 1.0,
+    grad_hidden: Tensor | None = None,
+    grad_weight: Tensor | None = None,
+    overwrite_grad_weight: bool = False,
+) -> Tensor:
+    """Returns the weighted sums of `FIGURES`, and fills whichever fp32 gradient buffers are given.
+
+    `grad_hidden` is overwritten with this vocabulary shard's share, which the caller sums over
+    ranks; `grad_weight` is added to. Both are multiplied by `grad_scale`, in fp32. Token weights
+    pass through the hidden dtype, so the largest should be about 1.
+    """
+    weight = loss.vocab.weight
+    gain = _gain(loss.options, weight.dtype)
+    wants_gradient = grad_hidden is not None or grad_weight is not None
+    sums = hidden.new_zeros(len(FIGURES), dtype=wide_dtype(hidden.dtype))
+    buffer = LogitBuffer(loss.vocab, len(hidden))
+    for rows in buffer.chunks():
+        chunk = hidden[rows]
+        logits, padded = buffer.project(chunk)
+        figures = loss(logits, padded, rows, gain if wants_gradient else None)
+        sums += (figures if token_weights is None else figures * token_weights[rows]).sum(1)
+        if grad_hidden is not None:
+            add_product(grad_hidden[rows], logits, weight, alpha=grad_scale / gain, overwrite=True)
+            if token_weights is not None:
+                grad_hidden[rows] *= token_weights[rows, None]
+        if grad_weight is not None:
+            if token_weights is not None:
+                chunk = (chunk * token_weights[rows, None]).to(chunk.dtype)
+            overwrite = overwrite_grad_weight and rows.start == 0
+            add_product(grad_weight, logits.T, chunk, alpha=grad_scale / gain, overwrite=overwrite)
+    if grad_weight is not None and overwrite_grad_weight and len(hidden) == 0:
+        grad_weight.zero_()
+    return sums

@@ -1,0 +1,235 @@
+# mypy: allow-untyped-defs
+# (Triton reads a kernel's annotations as its own types, so run-time arguments carry none.)
+"""The head's passes over a chunk of logits, in Triton. `passes_torch` is its twin and documents them.
+
+One program walks one row. The row width is a compile-time constant: a model has only one.
+A soft cap of 0 means none.
+"""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stillhouse.kernels import divergence as maths
+
+LOG_ZERO = tl.constexpr(maths.LOG_ZERO)
+FORWARD_KL = tl.constexpr(maths.DIVERGENCES.index("forward_kl"))
+REVERSE_KL = tl.constexpr(maths.DIVERGENCES.index("reverse_kl"))
+
+# Columns per loop step. The dense kernels hold two rows and more sums, so they take fewer.
+SPARSE_BLOCK = 4096
+DENSE_BLOCK = 2048
+WARPS = 8
+
+
+@triton.jit
+def _row_start(base, stride):
+    # 14,135 rows of 151,936 logits already overflow a 32-bit offset.
+    return base + tl.program_id(0).to(tl.int64) * stride
+
+
+@triton.jit
+def _figure(figures, index: tl.constexpr):
+    return figures + index * tl.num_programs(0) + tl.program_id(0)
+
+
+@triton.jit
+def _load_capped(row, columns, WIDTH: tl.constexpr, CAP: tl.constexpr):
+    logits = tl.load(row + columns, mask=columns < WIDTH, other=float("-inf")).to(tl.float32)
+    if CAP > 0:
+        # tanh from exp, which every back end and the interpreter have.
+        decay = tl.exp(tl.abs(logits) * (-2.0 / CAP))
+        size = CAP * (1.0 - decay) / (1.0 + decay)
+        logits = tl.where(logits == float("-inf"), logits, tl.where(logits < 0, -size, size))
+    return logits
+
+
+@triton.jit
+def _store_gradient(row, columns, gradient, capped, WIDTH: tl.constexpr, CAP: tl.constexpr):
+    if CAP > 0:
+        ratio = capped * (1.0 / CAP)
+        gradient *= tl.maximum(1.0 - ratio * ratio, 0.0)
+    tl.store(row + columns, gradient.to(row.dtype.element_ty), mask=columns < WIDTH)
+
+
+@triton.jit
+def row_sums_kernel(
+    logits, stride, sums, scale_a, scale_b,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, TWO_SCALES: tl.constexpr,
+):  # fmt: skip
+    row = _row_start(logits, stride)
+    peak = tl.full((), LOG_ZERO, tl.float32)
+    # The sums stay spread over the lanes, so a step has only one reduction: the peak.
+    sum_a = tl.zeros((BLOCK,), tl.float32)
+    sum_b = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        capped = _load_capped(row, start + tl.arange(0, BLOCK), WIDTH, CAP)
+        raised = tl.maximum(peak, tl.max(capped, 0))
+        sum_a = sum_a * tl.exp((peak - raised) * scale_a) + tl.exp((capped - raised) * scale_a)
+        if TWO_SCALES:
+            sum_b = sum_b * tl.exp((peak - raised) * scale_b) + tl.exp((capped - raised) * scale_b)
+        peak = raised
+    tl.store(_figure(sums, 0), peak)
+    tl.store(_figure(sums, 1), tl.sum(sum_a, 0))
+    if TWO_SCALES:
+        tl.store(_figure(sums, 2), tl.sum(sum_b, 0))
+
+
+@triton.jit
+def sparse_gradient_kernel(
+    logits, stride, peaks, factors, scale_a, scale_b,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, TWO_SCALES: tl.constexpr,
+):  # fmt: skip
+    row = _row_start(logits, stride)
+    peak = tl.load(_figure(peaks, 0))
+    factor_a = tl.load(_figure(factors, 0))
+    if TWO_SCALES:
+        factor_b = tl.load(_figure(factors, 1))
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        capped = _load_capped(row, columns, WIDTH, CAP)
+        gradient = factor_a * tl.exp((capped - peak) * scale_a)
+        if TWO_SCALES:
+            gradient += factor_b * tl.exp((capped - peak) * scale_b)
+        _store_gradient(row, columns, gradient, capped, WIDTH, CAP)
+
+
+@triton.jit
+def _log_probs(capped, peak, log_sum, scale):
+    return tl.maximum((capped - peak) * scale - log_sum, LOG_ZERO, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _divergence_terms(log_p, log_q, beta, DIVERGENCE: tl.constexpr):
+    p = tl.exp(log_p)
+    q = tl.exp(log_q)
+    if DIVERGENCE == FORWARD_KL:
+        terms = p * (log_p - log_q)
+        pull = -p
+    elif DIVERGENCE == REVERSE_KL:
+        terms = q * (log_q - log_p)
+        pull = terms
+    else:
+        # Where m underflows, so do the p and q that multiply its logarithm.
+        log_m = tl.log(tl.maximum(beta * p + (1.0 - beta) * q, 1e-37))
+        pull = (1.0 - beta) * q * (log_q - log_m)
+        terms = beta * p * (log_p - log_m) + pull
+    return terms, pull
+
+
+@triton.jit
+def dense_sums_kernel(
+    student, student_stride, teacher, teacher_stride, norms, sums, scale, beta,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, TEACHER_CAP: tl.constexpr, DIVERGENCE: tl.constexpr,
+):  # fmt: skip
+    our_row, their_row = _row_start(student, student_stride), _row_start(teacher, teacher_stride)
+    our_peak, our_log_sum = tl.load(_figure(norms, 0)), tl.load(_figure(norms, 1))
+    their_peak, their_log_sum = tl.load(_figure(norms, 2)), tl.load(_figure(norms, 3))
+    total = tl.zeros((BLOCK,), tl.float32)
+    total_pull = tl.zeros((BLOCK,), tl.float32)
+    entropy = tl.zeros((BLOCK,), tl.float32)
+    shared_peaks = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        ours = _load_capped(our_row, columns, WIDTH, CAP)
+        theirs = _load_capped(their_row, columns, WIDTH, TEACHER_CAP)
+        log_p = _log_probs(theirs, their_peak, their_log_sum, scale)
+        terms, pull = _divergence_terms(log_p, _log_probs(ours, our_peak, our_log_sum, scale), beta, DIVERGENCE)
+        total += terms
+        total_pull += pull
+        entropy -= tl.exp(log_p) * log_p
+        shared_peaks += ((ours >= our_peak) & (theirs >= their_peak)).to(tl.float32)
+    tl.store(_figure(sums, 0), tl.sum(total, 0))
+    tl.store(_figure(sums, 1), tl.sum(total_pull, 0))
+    tl.store(_figure(sums, 2), tl.sum(entropy, 0))
+    tl.store(_figure(sums, 3), tl.sum(shared_peaks, 0))
+
+
+@triton.jit
+def dense_gradient_kernel(
+    student, student_stride, teacher, teacher_stride, norms, factors, label_columns, scale, beta,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, TEACHER_CAP: tl.constexpr, DIVERGENCE: tl.constexpr,
+    WITH_CE: tl.constexpr,
+):  # fmt: skip
+    our_row, their_row = _row_start(student, student_stride), _row_start(teacher, teacher_stride)
+    our_peak, our_log_sum = tl.load(_figure(norms, 0)), tl.load(_figure(norms, 1))
+    their_peak, their_log_sum = tl.load(_figure(norms, 2)), tl.load(_figure(norms, 3))
+    pull_factor, q_factor = tl.load(_figure(factors, 0)), tl.load(_figure(factors, 1))
+    softmax_factor, label_factor = tl.load(_figure(factors, 2)), tl.load(_figure(factors, 3))
+    label = tl.load(_figure(label_columns, 0)).to(tl.int32)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        ours = _load_capped(our_row, columns, WIDTH, CAP)
+        theirs = _load_capped(their_row, columns, WIDTH, TEACHER_CAP)
+        log_q = _log_probs(ours, our_peak, our_log_sum, scale)
+        _, pull = _divergence_terms(_log_probs(theirs, their_peak, their_log_sum, scale), log_q, beta, DIVERGENCE)
+        gradient = pull_factor * pull + q_factor * tl.exp(log_q)
+        if WITH_CE:
+            gradient += softmax_factor * tl.exp(ours - our_peak) + tl.where(columns == label, label_factor, 0.0)
+        _store_gradient(our_row, columns, gradient, ours, WIDTH, CAP)
+
+
+def _launch(kernel: Any, block: int, logits: Tensor, *arguments: Any, **constants: Any) -> None:
+    rows, width = logits.shape
+    block = min(block, 2 ** math.ceil(math.log2(max(width, 16))))
+    with torch.cuda.device_of(logits):  # Triton launches on the current device, not on its arguments'
+        kernel[(rows,)](logits, logits.stride(0), *arguments, WIDTH=width, BLOCK=block, num_warps=WARPS, **constants)
+
+
+def _sparse_constants(scales: tuple[float, ...], softcap: float | None) -> dict[str, Any]:
+    return {"CAP": float(softcap or 0), "TWO_SCALES": len(scales) == 2}
+
+
+def _dense_constants(softcaps: tuple[float | None, float | None], divergence: str) -> dict[str, Any]:
+    cap, teacher_cap = (float(softcap or 0) for softcap in softcaps)
+    return {"CAP": cap, "TEACHER_CAP": teacher_cap, "DIVERGENCE": maths.DIVERGENCES.index(divergence)}
+
+
+def row_sums(logits: Tensor, scales: tuple[float, ...], softcap: float | None, consume: bool = False) -> Tensor:
+    # Writing the exponentials back would cost more than taking them again, so nothing is consumed.
+    sums = logits.new_empty(1 + len(scales), len(logits), dtype=torch.float32)
+    _launch(row_sums_kernel, SPARSE_BLOCK, logits, sums, scales[0], scales[-1], **_sparse_constants(scales, softcap))
+    return sums
+
+
+def sparse_gradient(
+    logits: Tensor, peak: Tensor, factors: Tensor, scales: tuple[float, ...], softcap: float | None
+) -> None:
+    arguments = peak.contiguous(), factors.contiguous(), scales[0], scales[-1]
+    _launch(sparse_gradient_kernel, SPARSE_BLOCK, logits, *arguments, **_sparse_constants(scales, softcap))
+
+
+def dense_sums(
+    student: Tensor,
+    teacher: Tensor,
+    norms: Tensor,
+    scale: float,
+    softcaps: tuple[float | None, float | None],
+    divergence: str,
+    beta: float,
+) -> Tensor:
+    sums = norms.new_empty(4, len(student))
+    arguments = teacher, teacher.stride(0), norms.contiguous(), sums, scale, beta
+    _launch(dense_sums_kernel, DENSE_BLOCK, student, *arguments, **_dense_constants(softcaps, divergence))
+    return sums
+
+
+def dense_gradient(
+    student: Tensor,
+    teacher: Tensor,
+    norms: Tensor,
+    factors: Tensor,
+    label_columns: Tensor,
+    scale: float,
+    softcaps: tuple[float | None, float | None],
+    divergence: str,
+    beta: float,
+    with_ce: bool,
+) -> None:
+    figures = norms.contiguous(), factors.contiguous(), label_columns.contiguous()
+    constants = _dense_constants(softcaps, divergence) | {"WITH_CE": with_ce}
+    _launch(dense_gradient_kernel, DENSE_BLOCK, student, teacher, teacher.stride(0), *figures, scale, beta, **constants)
