@@ -1,0 +1,17 @@
+# Distils SmolLM2-360M-Instruct into SmolLM2-135M on a small model-written sample. Minutes on a CPU.
+run:
+  dir: runs/quickstart
+  export_dtype: fp32  # bf16 would round away much of so short a run
+model:
+  path: HuggingFaceTB/SmolLM2-135M
+  max_seq_len: 512
+teacher:
+  path: HuggingFaceTB/SmolLM2-360M-Instruct
+data:
+  train: ${bundled:sums-train.jsonl}
+  val: ${bundled:sums-val.jsonl}
+optim:
+  lr: 2.0e-4
+train:
+  batch_size: 3
+  eval_first: true

@@ -1,0 +1,149 @@
+"""Reads a configuration: a YAML file or bundled recipe, its `base:` files, and `key=value` overrides."""
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any, cast, get_args, get_origin, get_type_hints
+
+import omegaconf
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from stillhouse.core.config.schema import Config
+from stillhouse.core.config.validation import resolve
+from stillhouse.core.errors import UserError, first_line
+from stillhouse.core.files import read_text
+
+BUNDLED = Path(__file__).parents[2] / "configs"  # beside core/, in a checkout and when installed
+
+
+def _register_bundled() -> None:
+    """`${bundled:NAME}` is the path of a sample data file, wherever the package is installed."""
+    # OmegaConf 2.4 renamed the function and gave 2.3's older one's name to it.
+    renamed = tuple(map(int, omegaconf.__version__.split(".")[:2])) >= (2, 4)
+    register = getattr(OmegaConf, "register_resolver" if renamed else "register_new_resolver")
+    register("bundled", lambda name: str(BUNDLED / "data" / name), replace=True)
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """The checked configuration from a YAML file or a recipe's name, with `key=value` overrides on top."""
+    if isinstance(overrides, str):
+        raise UserError(f"overrides is a list of key=value strings: pass [{overrides!r}]")
+    _register_bundled()
+    merged = OmegaConf.structured(Config)
+    layers = [*_file_layers(_find(str(source), Path()), ()), *map(_override_layer, overrides)]
+    for origin, text, tree in layers:
+        _check_keys(tree, Config, "", origin, text)
+        try:
+            merged = OmegaConf.merge(merged, tree)
+        except OmegaConfBaseException as error:
+            key = str(error.full_key or "")
+            raise UserError(f"{_locate(origin, text, key)}: {key} has the wrong type. {first_line(error)}") from None
+    try:
+        config = cast(Config, OmegaConf.to_object(merged))
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} is not set. Add it to {source}, or pass {error.full_key}=...") from None
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {first_line(error)}. Write \\${{ for a literal ${{") from None
+    resolve(config)
+    return config
+
+
+def _find(name: str, folder: Path) -> Path:
+    recipes = {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
+    path = folder / Path(name).expanduser()
+    if path.is_file():
+        return path
+    if name in recipes:
+        return recipes[name]
+    raise UserError(f"{path} is neither a file nor a bundled recipe ({', '.join(recipes)})")
+
+
+def _parse(text: str, origin: str, with_lines: bool) -> Any:
+    try:
+        parsed = OmegaConf.create(text) if with_lines else OmegaConf.from_dotlist([text])
+        return OmegaConf.to_container(parsed)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if with_lines and error.problem_mark else ""
+        raise UserError(f"{origin}{line}: not valid YAML ({error.problem})") from None
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, ValueError) as error:
+        raise UserError(f"{origin}: not a valid configuration ({first_line(error)})") from None
+
+
+def _file_layers(path: Path, parents: tuple[Path, ...]) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """The origin, text and contents of `path`'s bases and then of itself."""
+    if path.resolve() in parents:
+        raise UserError(f"{path} builds on itself through base:. Remove the loop")
+    text = read_text(path)
+    tree = _parse(text, str(path), with_lines=True)
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold sections such as model: and data:, not a list")
+    bases = tree.pop("base", None) or []
+    for base in bases if isinstance(bases, list) else [bases]:
+        yield from _file_layers(_find(str(base), path.parent), (*parents, path.resolve()))
+    yield str(path), text, tree
+
+
+def _override_layer(override: str) -> tuple[str, str, dict[str, Any]]:
+    if "=" not in override:
+        raise UserError(f"{override!r} is not an override. Write key=value, such as optim.lr=1e-4")
+    return f"override {override}", "", _parse(override, f"override {override}", with_lines=False)
+
+
+def _all_keys(section: type, prefix: str = "") -> Iterator[str]:
+    for name, kind in get_type_hints(section).items():
+        yield prefix + name
+        if isinstance(kind, type) and is_dataclass(kind):
+            yield from _all_keys(kind, f"{prefix}{name}.")
+
+
+def _nearest(key: str, section: type, prefix: str) -> str:
+    """The closest key of the section, unless another section has that very name."""
+    own = list(get_type_hints(section))
+    close = difflib.get_close_matches(key.lower(), own, 1, 0.75)
+    elsewhere = [full for full in _all_keys(Config) if f".{full}".endswith(f".{key.lower()}")]
+    if elsewhere and not close:
+        return elsewhere[0]
+    return prefix + (close or difflib.get_close_matches(key.lower(), own, 1, 0))[0]
+
+
+def _check_keys(tree: Any, kind: Any, path: str, origin: str, text: str) -> None:
+    """Refuses unknown keys and wrong nesting, and drops sections that were left empty."""
+    container = dict if is_dataclass(kind) else get_origin(kind)
+    if container in (dict, list) and not isinstance(tree, container) and not str(tree).startswith("${"):
+        wanted = "a list, such as [a, b]" if container is list else "a section of keys"
+        raise UserError(f"{_locate(origin, text, path)}: {path} must be {wanted}, not {tree!r}")
+    if container is list and isinstance(tree, list):
+        for item in tree:
+            _check_keys(item, get_args(kind)[0], path, origin, text)
+    elif isinstance(kind, type) and is_dataclass(kind) and isinstance(tree, dict):
+        kinds, prefix = get_type_hints(kind), f"{path}." if path else ""
+        for key, value in list(tree.items()):
+            if key not in kinds:
+                nearest = _nearest(str(key), kind, prefix)
+                cure = f"Did you mean {nearest}?" if nearest != key else "In a file, nest it under its section"
+                raise UserError(f"{_locate(origin, text, f'{prefix}{key}')}: unknown key {prefix}{key}. {cure}")
+            if value is None and is_dataclass(kinds[key]):
+                del tree[key]
+            else:
+                _check_keys(value, kinds[key], prefix + key, origin, text)
+    elif container not in (dict, list) and isinstance(tree, dict | list):
+        raise UserError(f"{_locate(origin, text, path)}: {path} must be a single value, not {tree!r}")
+
+
+def _locate(origin: str, text: str, key: str) -> str:
+    """`file:line` of a dotted key, as far down as it can be followed."""
+    if not text:
+        return origin
+    node, line = yaml.compose(text, yaml.SafeLoader), 1
+    for part in re.sub(r"\[\d+\]", "", key).split("."):
+        mappings = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        pairs = [pair for mapping in mappings if isinstance(mapping, yaml.MappingNode) for pair in mapping.value]
+        for name, value in pairs:
+            if name.value == part:
+                node, line = value, name.start_mark.line + 1
+                break
+    return f"{origin}:{line}"

@@ -1,0 +1,144 @@
+"""Every configuration key, with its type and default. docs/configuration.md describes them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import MISSING
+
+
+@dataclass
+class TrackerConfig:
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    tags: list[str] = field(default_factory=list)
+
+
+@dataclass
+class RunConfig:
+    dir: str = "runs/example"
+    seed: int = 0
+    device: str = "auto"
+    precision: str = "auto"
+    export_dtype: str = "auto"
+    log_to: list[str] = field(default_factory=list)
+    tracker: TrackerConfig = field(default_factory=TrackerConfig)
+
+
+@dataclass
+class FreezeConfig:
+    vocab: bool = False
+    all_but_last_n_layers: int | None = None
+    patterns: list[str] = field(default_factory=list)
+
+
+@dataclass
+class ModelConfig:
+    path: str = MISSING
+    revision: str | None = None
+    tokenizer: str | None = None
+    trust_remote_code: bool = False
+    max_seq_len: int = 2048
+    recompute: list[str] = field(default_factory=list)
+    activation_offloading: bool = False
+    freeze: FreezeConfig = field(default_factory=FreezeConfig)
+
+
+@dataclass
+class TeacherConfig:
+    path: str | None = None
+    revision: str | None = None
+    top_k: int | None = None
+
+
+@dataclass
+class LossConfig:
+    ce_weight: float | None = None
+    kd_weight: float | None = None
+    divergence: str = "forward_kl"
+    jsd_beta: float = 0.5
+    temperature: float = 1.0
+    tail: str = "bucket"
+
+
+@dataclass
+class DataConfig:
+    train: str | None = None
+    val: str | None = None
+    test: str | None = None
+    prompt_key: str | None = None
+    response_key: str | None = None
+    chat_template: str = "auto"
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    train_on: str = "response"
+    shuffle: bool = True
+    packing: bool = True
+    max_samples: int | None = None
+
+
+@dataclass
+class ParallelConfig:
+    tp: int = 1
+    pp: int = 1
+    sequence_parallel: bool = True
+    virtual_stages: int = 1
+    first_stage_layers: int | None = None
+    last_stage_layers: int | None = None
+    distributed_dataloading: bool = True
+    timeout_seconds: float = 600.0
+
+
+@dataclass
+class GroupConfig:
+    pattern: str = MISSING
+    lr: float | None = None
+    weight_decay: float | None = None
+
+
+@dataclass
+class OptimConfig:
+    name: str = "adamw"
+    lr: float = 1e-5
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    schedule: str = "cosine"
+    warmup_steps: int = 0
+    warmup_ratio: float | None = None
+    warmup_start_ratio: float = 0.0
+    min_lr_ratio: float = 0.0
+    decay_ratio: float = 0.1
+    groups: list[GroupConfig] = field(default_factory=list)
+
+
+@dataclass
+class TrainConfig:
+    steps: int | None = None
+    epochs: float | None = None
+    batch_size: int = 32
+    micro_batch_tokens: int | None = None
+    eval_every: int = 0
+    eval_first: bool = False
+    save_every: int = 0
+    keep_last: int = 2
+
+
+@dataclass
+class Config:
+    run: RunConfig = field(default_factory=RunConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat

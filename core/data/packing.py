@@ -1,0 +1,74 @@
+"""Spreads a step's samples over data-parallel ranks, and packs each rank's into micro-batches."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.data.rows import NO_TARGET
+from stillhouse.core.device import to_device
+from stillhouse.core.model.attention import Pack
+from stillhouse.core.model.batch import MicroBatch
+from stillhouse.parallel.mesh import Mesh
+
+
+def spread(samples: Sequence[int], lengths: np.ndarray, ranks: int) -> list[list[int]]:
+    """Longest first, each to the rank that has the fewest tokens so far."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for sample in sorted(samples, key=lambda sample: -lengths[sample]):
+        load, rank = loads[0]
+        shares[rank].append(sample)
+        heapq.heapreplace(loads, (load + int(lengths[sample]), rank))
+    return shares
+
+
+def pack(samples: Sequence[int], lengths: np.ndarray, budget: int) -> list[list[int]]:
+    """First fit. A sample is never split: one that exceeds the budget goes alone."""
+    packs: list[list[int]] = []
+    room: list[int] = []
+    for sample in samples:
+        length = int(lengths[sample])
+        index = next((index for index, free in enumerate(room) if length <= free), len(packs))
+        if index == len(packs):
+            packs.append([])
+            room.append(budget)
+        packs[index].append(sample)
+        room[index] -= length
+    return packs
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Every rank works out the same plan, so none has to be sent."""
+
+    mesh: Mesh
+    budget: int  # tokens per micro-batch; 0 gives each sample its own
+    by_stage: bool = True  # the first stage alone reads ids, and the last alone reads targets
+
+    def micro_batches(self, dataset: Dataset, samples: Sequence[int]) -> list[MicroBatch]:
+        own = spread(samples, dataset.lengths, self.mesh.dp.size)[self.mesh.dp.index]
+        return [self._build(dataset, members) for members in pack(own, dataset.lengths, self.budget)]
+
+    def _place(self, array: np.ndarray, dtype: torch.dtype = torch.long) -> Tensor:
+        return to_device(torch.from_numpy(array).to(dtype), self.mesh.device)
+
+    def _build(self, dataset: Dataset, samples: list[int]) -> MicroBatch:
+        mesh, lengths = self.mesh, [int(dataset.lengths[sample]) for sample in samples]
+        # Sequence parallelism needs equal shares. One-token documents without targets make them up.
+        filler = -sum(lengths) % mesh.tp.size if mesh.sequence_parallel else 0
+        lengths += [1] * filler
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        bounds = np.cumsum([0, *lengths])
+        batch = MicroBatch(samples, Pack(lengths, self._place(positions), self._place(bounds, torch.int32)))
+        if mesh.pp.index == 0 or not self.by_stage:
+            batch.ids = self._place(np.pad(np.concatenate([dataset.ids(sample) for sample in samples]), (0, filler)))
+        if mesh.pp.index == mesh.pp.size - 1 or not self.by_stage:
+            labels = np.concatenate([dataset.labels(sample) for sample in samples])
+            targets = np.flatnonzero(labels != NO_TARGET)
+            batch.target_rows, batch.labels = self._place(targets - 1), self._place(labels[targets])
+        return batch

@@ -1,0 +1,182 @@
+"""Turns each supported form of row into one of three: tokens, plain text, or a conversation."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+NO_TARGET = -100
+
+ROLES = {
+    "system": "system",
+    "developer": "developer",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "tool": "tool",
+    "function": "tool",
+    "ipython": "tool",
+    "observation": "tool",
+}
+COLUMN_PAIRS = [
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("question", "answer"),
+    ("input", "output"),
+]
+
+Message = dict[str, Any]
+
+
+class RowError(Exception):
+    """What is wrong with a row. Whoever knows its file and line adds them."""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    labels: list[int]  # unshifted
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] | None = None
+    first_target: int = 0  # assistant turns before this message belong to the prompt
+
+
+Row = Tokens | Text | Conversation
+
+
+def _by_name(mapping: dict[str, Any]) -> dict[str, Any]:
+    """Keys in lower case, without nulls: tables fill absent columns with those."""
+    return {str(key).strip().lower(): value for key, value in mapping.items() if value is not None}
+
+
+def _text(value: Any, what: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise RowError(f"{what} must be text, not {type(value).__name__}")
+    return str(value)
+
+
+def _json_if_text(value: Any, what: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise RowError(f"{what} is text, but not JSON ({error.msg})") from None
+
+
+def _content(value: Any, what: str) -> str:
+    if not isinstance(value, list):
+        return _text(value, what)
+    for part in value:
+        if not isinstance(part, dict) or part.get("type") != "text":
+            raise RowError(f"{what} has a part that is not of type text; only text is supported")
+    return "".join(_text(part.get("text"), what) for part in value)
+
+
+def _message(raw: Any, what: str) -> Message:
+    if not isinstance(raw, dict):
+        raise RowError(f"{what} must be an object with a role and content")
+    message = _by_name(raw)
+    role = str(message.pop("role", None) or message.pop("from", None)).strip().lower()
+    if role not in ROLES:
+        raise RowError(f"{what} has the role {role!r}. Use system, user, assistant or tool")
+    content = message.pop("content", message.pop("value", None))
+    if role == "function_call":  # ShareGPT keeps the call in the turn's text
+        calls = _json_if_text(content, what)
+        calls = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"], content = [{"type": "function", "function": call} for call in calls], ""
+    if not message.get("tool_calls"):
+        message.pop("tool_calls", None)  # templates test for the key
+        if content is None:
+            raise RowError(f"{what} has no content")
+    return {"role": ROLES[role], "content": _content("" if content is None else content, what), **message}
+
+
+def _messages(value: Any, key: str) -> list[Message]:
+    value = _json_if_text(value, key)
+    if not isinstance(value, list) or not value:
+        raise RowError(f"{key} must be a list of at least one message")
+    return [_message(raw, f"message {number} of {key}") for number, raw in enumerate(value, 1)]
+
+
+def _turns(value: Any, key: str, role: str) -> list[Message]:
+    return _messages(value, key) if isinstance(value, list) else [{"role": role, "content": _text(value, key)}]
+
+
+def _conversation(row: dict[str, Any], prompt: list[Message], rest: list[Message]) -> Conversation:
+    if row.get("system") and (prompt + rest)[0]["role"] != "system":
+        prompt = [{"role": "system", "content": _text(row["system"], "system")}, *prompt]
+    tools = _json_if_text(row.get("tools") or None, "tools")
+    if tools is not None and not isinstance(tools, list):
+        raise RowError("tools must be a list of function descriptions")
+    return Conversation(prompt + rest, tools or None, len(prompt))
+
+
+def _integers(value: Any, key: str) -> list[int]:
+    value = _json_if_text(value, key)
+    if not isinstance(value, list) or not value or set(map(type, value)) != {int}:
+        raise RowError(f"{key} must be a list of at least one integer")
+    return value
+
+
+def _tokens(row: dict[str, Any]) -> Tokens:
+    ids = _integers(row["input_ids"], "input_ids")
+    labels, mask = (
+        _integers(row.get(key, default), key) for key, default in (("labels", ids), ("attention_mask", [1]))
+    )
+    for key, values in (("labels", labels), ("attention_mask", mask)):
+        if key in row and len(values) != len(ids):
+            raise RowError(f"{key} has {len(values)} entries and input_ids has {len(ids)}; they must match")
+    if not any(mask):
+        raise RowError("attention_mask hides every token")
+    if not all(mask):  # padding, which packing has no use for
+        ids, labels = ([value for value, real in zip(values, mask, strict=True) if real] for values in (ids, labels))
+    return Tokens(ids, labels)
+
+
+def _pair(row: dict[str, Any], prompt_key: str, response_key: str) -> Conversation:
+    prompt = _turns(row[prompt_key], prompt_key, "user")
+    return _conversation(row, prompt, _turns(row[response_key], response_key, "assistant"))
+
+
+def parse_row(raw: Any, prompt_key: str | None = None, response_key: str | None = None) -> Row:
+    if not isinstance(raw, dict):
+        raise RowError(f"a row must be a JSON object, not {type(raw).__name__}")
+    row, columns = _by_name(raw), ", ".join(str(key) for key, value in raw.items() if value is not None) or "nothing"
+    if row.get("images"):
+        raise RowError("the row has images; only text is supported")
+    if prompt_key is not None and response_key is not None:
+        for key in (prompt_key, response_key):
+            if key.lower() not in row:
+                raise RowError(f"no value for {key!r}; the row has {columns}")
+        return _pair(row, prompt_key.lower(), response_key.lower())
+    if "input_ids" in row:
+        return _tokens(row)
+    for key in ("messages", "conversations"):
+        if key in row:
+            return _conversation(row, [], _messages(row[key], key))
+    for first, second in COLUMN_PAIRS:
+        if first in row and second in row:
+            extra = row.get("input") or row.get("context")
+            if first == "instruction" and extra:
+                row[first] = f"{_text(row[first], first)}\n\n{_text(extra, 'input')}"
+            return _pair(row, first, second)
+    if "text" in row:
+        return Text(_text(row["text"], "text"))
+    raise RowError(
+        f"cannot tell what to train on: the row has {columns}. Give it messages, conversations, prompt and "
+        "completion, instruction and output, text or input_ids; or set data.prompt_key and data.response_key"
+    )

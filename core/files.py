@@ -1,0 +1,104 @@
+"""Reading the text files that people edit, and writing files that survive a crash."""
+
+import codecs
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from stillhouse.core.errors import UserError
+
+
+def open_text(path: Path) -> TextIO:
+    """Opens UTF-8, or UTF-16 with a byte-order mark as Windows writes it. Check lines with `check_decoded`."""
+    try:
+        with path.open("rb") as file:
+            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        return path.open(encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path") from error
+
+
+def check_decoded(line: str, path: Path, number: int) -> None:
+    try:
+        line.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"{path}:{number}: this line is not UTF-8. Save the file as UTF-8") from None
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line with its number, from 1."""
+    with open_text(path) as file:
+        try:
+            for number, line in enumerate(file, 1):
+                check_decoded(line, path, number)
+                yield number, line
+        except UnicodeError:
+            raise UserError(f"{path} starts as UTF-16 but does not decode. Save the file as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    return "".join(line for _, line in read_lines(path))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}:{error.lineno}: not valid JSON ({error.msg}). Repair or replace the file") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object. Repair or replace the file")
+    return value
+
+
+@contextmanager
+def writing(what: Path) -> Iterator[None]:
+    """Turns a full disk or a missing permission into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {what}: {error.strerror or error}. Check the free space and permissions there, "
+            "then run the same command again"
+        ) from error
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def partial_path(path: Path) -> Path:
+    """Where `path` is put together before `publish` gives it its name."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def publish(path: Path) -> None:
+    """Renames the partial file or folder to `path`, which then is whole even after a power cut."""
+    partial = partial_path(path)
+    for part in (*(partial.rglob("*") if partial.is_dir() else ()), partial):
+        flush_to_disk(part)
+    partial.replace(path)
+    flush_to_disk(path.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing(path):
+        partial_path(path).write_text(text, encoding="utf-8")
+        publish(path)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(value, indent=indent) + "\n")
+
+
+def remove_folder(path: Path) -> None:
+    """Takes the name away first, so that a kill cannot leave half a folder under it."""
+    shutil.rmtree(partial_path(path), ignore_errors=True)
+    shutil.rmtree(path.rename(partial_path(path)))

@@ -1,0 +1,122 @@
+"""A run's folder: who may write to it, and whether what is there is this run or another."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from stillhouse.core.checkpoint.index import Checkpoint
+from stillhouse.core.checkpoint.saver import newest_whole_checkpoint, saved_steps
+from stillhouse.core.config.schema import Config, flatten
+from stillhouse.core.errors import UserError, on_every_rank
+from stillhouse.core.files import read_text, write_text, writing
+from stillhouse.core.logs import log
+from stillhouse.parallel.mesh import Mesh
+
+HEADER = "# The resolved configuration of this Stillhouse run.\n"
+OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "final")
+LENGTH_KEYS = ("train.steps", "train.epochs")
+# These change only how a run is carried out or watched. The training data is compared by content instead.
+FREE_KEYS = (
+    "run.dir", "run.device", "run.log_to", "run.tracker", "model.recompute", "model.activation_offloading",
+    "model.trust_remote_code", "data.train", "data.val", "data.test", "data.packing", "parallel", "teacher.parallel",
+    "train.micro_batch_tokens", "train.eval_every", "train.eval_first", "train.save_every", "train.keep_last",
+)  # fmt: skip
+
+
+def _escaped(value: Any) -> Any:
+    """Keeps a literal ${ from being read back as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return value.replace("${", "\\${") if isinstance(value, str) else value
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def final(self) -> Path:
+        return self.path / "final"
+
+    def _refuse(self, reason: str) -> UserError:
+        return UserError(f"run.dir {self.path} {reason}. Nothing was changed; choose another run.dir")
+
+    def _changes(self, config: Config) -> dict[str, str]:
+        """How `config` differs from the run that has results here, if there is one."""
+        saved = self.path / "config.yaml"
+        present = [name for name in OUTPUTS if (self.path / name).exists()]
+        text = read_text(saved) if saved.exists() else ""
+        if present and not text.startswith(HEADER):
+            raise self._refuse(f"holds a {present[0]} that no Stillhouse run wrote")
+        if not self.final.exists() and not saved_steps(self.checkpoints):
+            return {}
+        try:
+            # Keys that a later release added were at their defaults then.
+            old = flatten(asdict(Config())) | flatten(yaml.safe_load(text))
+        except (yaml.YAMLError, AttributeError):
+            raise self._refuse("has a damaged config.yaml") from None
+        new = flatten(_escaped(asdict(config)))
+        changed = [key for key in sorted(old.keys() | new.keys()) if old.get(key, {}) != new.get(key, {})]
+        return {key: f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in changed}
+
+    def resume_point(
+        self, config: Config, steps: int, data_fingerprint: str, mesh: Mesh
+    ) -> tuple[Checkpoint | None, bool]:
+        """The checkpoint to go on from, and whether the run is finished already. Refuses a different run."""
+        changes = on_every_rank(mesh.host, lambda: self._changes(config))
+        free = tuple(f"{key}." for key in FREE_KEYS + LENGTH_KEYS)
+        if conflicts := [change for key, change in changes.items() if not f"{key}.".startswith(free)]:
+            raise self._refuse(f"holds a different run: {'; '.join(conflicts)}")
+        checkpoint = newest_whole_checkpoint(self.checkpoints, mesh)
+        finished = self.final.exists()
+        if checkpoint is None:
+            if finished and changes.keys() & {*LENGTH_KEYS, "data.train"}:
+                raise self._refuse("holds a finished run, and no checkpoint to go on from")
+            return None, finished
+        if checkpoint.state["data_fingerprint"] != data_fingerprint:
+            raise self._refuse("holds a different run: data.train, or the way it is tokenized, has changed")
+        if checkpoint.step > steps:
+            raise self._refuse(f"holds a run that is at step {checkpoint.step}, past this one's {steps} steps")
+        lengthened = bool(changes.keys() & set(LENGTH_KEYS)) and checkpoint.step < steps
+        return checkpoint, finished and not lengthened
+
+    def begin(self, config: Config, step: int) -> None:
+        """On the main rank, once nothing else can refuse the run."""
+        if self.final.exists():
+            kept = self.path / f"final-step-{step}"
+            log.info("Going on past the end of a finished run. Its export stays as %s", kept)
+            with writing(kept):
+                self.final.rename(kept)
+        text = yaml.safe_dump(_escaped(asdict(config)), sort_keys=False, allow_unicode=True)
+        write_text(self.path / "config.yaml", HEADER + text)
+
+
+@contextmanager
+def claim_folder(path: Path, mesh: Mesh, key: str) -> Iterator[None]:
+    """Holds a lock that the system drops when the process ends, however it ends."""
+    with ExitStack() as stack:
+
+        def lock() -> None:
+            if not mesh.is_main:
+                return
+            with writing(path):
+                path.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context((path / ".lock").open("a"))
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise UserError(f"Another run is writing to {path}. Stop it, or choose another {key}") from None
+
+        on_every_rank(mesh.host, lock)
+        yield

@@ -1,0 +1,31 @@
+"""The `stillhouse` command. Each subcommand is also a module, for `torchrun -m`."""
+
+import argparse
+import importlib
+import sys
+from importlib.metadata import version
+
+COMMANDS = {
+    "train": "train a model; resumes if run.dir holds a checkpoint",
+    "eval": "evaluate model.path on data.val and data.test",
+    "convert": "convert a checkpoint to or from a Hugging Face folder",
+    "bench": "run a benchmark",
+}
+
+
+def main() -> None:
+    listing = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="stillhouse",
+        usage="stillhouse COMMAND ...",
+        description=f"Trains and distils causal language models.\n\ncommands:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=version("stillhouse"))
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see `stillhouse COMMAND --help`")
+    command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
+    importlib.import_module(f"stillhouse.tools.{command}").main(sys.argv[2:])
+
+
+if __name__ == "__main__":
+    main()
