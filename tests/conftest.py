@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when it is imported. With a GPU, the kernels are tested there instead.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_PROGRESS_BARS="1")
+torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hub", action="store_true", help="also run the tests that download real models")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("hub") and not config.getoption("--hub"):
+            item.add_marker(pytest.mark.skip(reason="downloads real models; pass --hub"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["STILLHOUSE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    from tests.support.tiny import Zoo
+
+    return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture
+def bench(tmp_path, zoo):
+    from tests.support.runs import Workbench
+
+    return Workbench(tmp_path, zoo)

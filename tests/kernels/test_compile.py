@@ -1,0 +1,32 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+passes_triton = pytest.importorskip("stillhouse.kernels.passes_triton")
+
+
+def without_interpreter(*arguments):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def test_every_kernel_compiles(target):
+    done = without_interpreter(Path(__file__).with_name("compile_kernels.py"), target)
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    assert {row["kernel"] for row in results} == {name for name in vars(passes_triton) if name.endswith("_kernel")}
+    assert all(row["bytes"] > 0 for row in results)
+    if target == "sm_90":
+        assert [row for row in results if row["stack"] or row["local"]] == [], "registers spill"
+
+
+def test_triton_on_the_cpu_is_an_error_not_a_fallback():
+    code = (
+        "import torch, stillhouse.kernels.losses as l; l.linear_topk(torch.eye(2), torch.eye(2), 1, backend='triton')"
+    )
+    assert "TRITON_INTERPRET" in without_interpreter("-c", code).stderr

@@ -1,0 +1,74 @@
+"""Runs a function on several gloo ranks. A fork server with the libraries loaded starts them in well under a second."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.models.auto.modeling_auto",
+        "transformers.modeling_rope_utils",
+        "stillhouse.core.api",
+        "pytest",
+        "hypothesis",
+    ]
+)
+
+
+def _rank_main(rank, world, folder, environment, function, arguments):
+    os.environ.update(environment, LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    try:
+        if world > 1:
+            store = dist.FileStore(str(folder / "store"), world)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=120))
+        outcome = True, function(*arguments)
+    except BaseException:
+        outcome = False, traceback.format_exc()
+    (folder / f"{rank}.pickle").write_bytes(pickle.dumps(outcome))
+    if outcome[0] and world > 1:
+        dist.barrier()  # a rank that left early would break the others' last collective
+    os._exit(0 if outcome[0] else 1)
+
+
+def start_ranks(world, folder, function, *arguments):
+    shared = Path(folder), dict(os.environ), function, arguments
+    processes = [CONTEXT.Process(target=_rank_main, args=(rank, world, *shared)) for rank in range(world)]
+    for process in processes:
+        process.start()
+    return processes
+
+
+def end_ranks(processes, seconds=0.0):
+    """Waits that long, kills what is left, and says whether all had ended by themselves."""
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.join(max(0.0, deadline - time.monotonic()))
+    ended = not any(process.is_alive() for process in processes)
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.join()
+    return ended
+
+
+def run_ranks(world, function, *arguments, seconds=240):
+    """Each rank's result."""
+    with tempfile.TemporaryDirectory() as folder:
+        ended = end_ranks(start_ranks(world, folder, function, *arguments), seconds)
+        outcomes = [pickle.loads(path.read_bytes()) for path in sorted(Path(folder).glob("*.pickle"))]
+    failures = [text for succeeded, text in outcomes if not succeeded]
+    assert not failures, "\n".join(failures)
+    assert ended and len(outcomes) == world, "a rank hung or died"
+    return [result for _, result in outcomes]

@@ -1,0 +1,116 @@
+"""Drives whole runs through the public API, and compares them with transformers."""
+
+import itertools
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from stillhouse.core.api import UserError, evaluate, load_config, train
+from tests.support.oracle import load_reference, reference_loss
+from tests.support.ranks import run_ranks
+from tests.support.tiny import token_rows, write_rows
+
+PROBE_LR = 1024.0  # one SGD step this large shows the gradient in the weights with no loss of digits
+
+
+def train_file(path):
+    return train(load_config(path))
+
+
+def evaluate_file(path):
+    return evaluate(load_config(path))
+
+
+def refusal(function, *arguments):
+    with pytest.raises(UserError) as caught:
+        function(*arguments)
+    return str(caught.value)
+
+
+def metric_rows(run, key="loss"):
+    rows = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if key in row]
+
+
+def stored(folder):
+    return {name: value for path in Path(folder).glob("*.safetensors") for name, value in load_file(path).items()}
+
+
+def assert_same_weights(first, second, atol=0.0):
+    first, second = stored(first), stored(second)
+    assert first and first.keys() == second.keys()
+    for name in first:
+        torch.testing.assert_close(first[name], second[name], atol=atol, rtol=0, msg=lambda m, n=name: f"{n}: {m}")
+
+
+class Workbench:
+    """Settings are dotted keys, on top of a tiny Llama and seven rows of ids."""
+
+    def __init__(self, folder, zoo):
+        self.folder, self.zoo, self.numbers = folder, zoo, itertools.count()
+
+    def file(self, rows):
+        return write_rows(self.folder / f"rows-{next(self.numbers)}.jsonl", rows)
+
+    def config(self, settings=()):
+        number = next(self.numbers)
+        flat = {"run.dir": self.folder / f"run-{number}", "run.device": "cpu", "data.shuffle": False}
+        flat |= {"model.path": self.zoo(), "train.batch_size": 7, "train.micro_batch_tokens": 30} | dict(settings)
+        if "data.train" not in flat:
+            flat["data.train"] = self.file(token_rows())
+        tree = {}
+        for key, value in flat.items():
+            *sections, name = key.split(".")
+            node = tree
+            for section in sections:
+                node = node.setdefault(section, {})
+            node[name] = json.loads(json.dumps(value, default=str))
+        path = self.folder / f"config-{number}.yaml"
+        path.write_text(yaml.safe_dump(tree))
+        return path
+
+    def train(self, settings=(), world=1):
+        """The run's folder."""
+        path = self.config(settings)
+        train_file(path) if world == 1 else run_ranks(world, train_file, path)
+        return Path(yaml.safe_load(path.read_text())["run"]["dir"])
+
+    def evaluate(self, settings=(), world=1):
+        path = self.config(settings)
+        return evaluate_file(path) if world == 1 else run_ranks(world, evaluate_file, path)[0]
+
+    def refused(self, settings=()):
+        return refusal(train_file, self.config(settings))
+
+    def check_parity(self, settings=(), world=1, rows=None, frozen=None, tolerance=2e-5, oracle=()):
+        """One step's loss, gradient norm and every gradient equal transformers'. `frozen` is a regex of names."""
+        rows, settings = rows or token_rows(), {"model.path": self.zoo()} | dict(settings)
+        probe = {"optim.name": "sgd", "optim.lr": PROBE_LR, "optim.max_grad_norm": 0, "run.export_dtype": "fp32"}
+        run = self.train({"data.train": self.file(rows), "train.batch_size": len(rows)} | probe | settings, world)
+
+        model = load_reference(settings["model.path"])
+        options = {key[5:]: value for key, value in settings.items() if key.startswith("loss.")}
+        if "teacher.path" in settings:
+            options |= {"teacher": load_reference(settings["teacher.path"]), "top_k": settings.get("teacher.top_k", 0)}
+        loss = reference_loss(model, rows, **options | dict(oracle))
+        loss.backward()
+
+        after, squares = dict(load_reference(run / "final").named_parameters()), 0.0
+        largest = max(float(parameter.grad.norm()) for parameter in model.parameters())
+        for name, parameter in model.named_parameters():
+            if frozen and re.search(frozen, name):
+                assert torch.equal(after[name], parameter), f"{name} is frozen, yet changed"
+                continue
+            squares += float(parameter.grad.double().square().sum())
+            error = float(((parameter - after[name]).detach() / PROBE_LR - parameter.grad).norm())
+            # The floor is for gradients that are zero but for rounding, such as a key bias's.
+            assert error <= tolerance * max(float(parameter.grad.norm()), 0.01 * largest), name
+        (row,) = metric_rows(run)
+        assert row["loss"] == pytest.approx(loss.item(), rel=tolerance)
+        assert row["grad_norm"] == pytest.approx(squares**0.5, rel=tolerance)
+        return run

@@ -1,0 +1,95 @@
+"""Tiny random checkpoints that transformers writes, a character tokenizer, and rows to train on."""
+
+import json
+import random
+import string
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB = 61
+SPECIALS = ["<unk>", "<s>", "</s>", "<|start|>", "<|end|>"]
+CHARACTERS = string.ascii_lowercase + string.digits + ' \n.,?:{}"<>/_[]+=-é'
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+DECODER = {
+    "hidden_size": 24,
+    "intermediate_size": 37,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 128,
+}
+FAMILIES = {
+    "llama": {**DECODER, "tie_word_embeddings": True, "pad_token_id": 2},
+    "mistral": {**DECODER, "sliding_window": 5, "head_dim": 8},
+    "qwen2": {**DECODER, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
+    "qwen3": {**DECODER, "head_dim": 8},
+    "gemma2": {
+        **DECODER,
+        "head_dim": 8,
+        "sliding_window": 4,
+        "query_pre_attn_scalar": 12,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 5.0,
+    },
+    "gpt2": {"n_embd": 24, "n_layer": 4, "n_head": 3, "n_positions": 128, "resid_pdrop": 0.1},
+}
+
+
+def make_tokenizer(template=TEMPLATE, eos="</s>", swap=(), added="<s> $A"):
+    vocab = {token: index for index, token in enumerate([*SPECIALS, *CHARACTERS])}
+    if swap:
+        vocab[swap[0]], vocab[swap[1]] = vocab[swap[1]], vocab[swap[0]]
+    core = Tokenizer(models.WordLevel(vocab, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex("[\\s\\S]"), "isolated")
+    core.decoder = decoders.Fuse()
+    core.post_processor = processors.TemplateProcessing(single=added, special_tokens=[("<s>", 1), ("</s>", 2)])
+    core.add_special_tokens(SPECIALS)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token=eos, unk_token="<unk>")
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def make_model(family, seed=0, **changes):
+    settings = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2, **FAMILIES[family], **changes}
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    with torch.no_grad():  # fresh norms are all ones and biases all zeros, which would hide mistakes
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.15)
+    return model
+
+
+class Zoo:
+    """Writes each model once per test session."""
+
+    def __init__(self, folder):
+        self.folder, self.made = folder, {}
+
+    def __call__(self, family="llama", seed=0, tokenizer=None, **changes):
+        key = json.dumps([family, seed, tokenizer, changes], sort_keys=True)
+        if key not in self.made:
+            self.made[key] = self.folder / f"{family}-{len(self.made)}"
+            make_model(family, seed, **changes).save_pretrained(self.made[key])
+            make_tokenizer(**(tokenizer or {})).save_pretrained(self.made[key])
+        return self.made[key]
+
+
+def token_rows(count=7, seed=0, vocab=60, longest=19):
+    """Rows of unequal length, each with a prompt that has no targets."""
+    rng, rows = random.Random(seed), []
+    for _ in range(count):
+        ids = [rng.randrange(vocab) for _ in range(rng.randint(4, longest))]
+        prompt = rng.randint(1, len(ids) - 1)
+        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
