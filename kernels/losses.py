@@ -22,6 +22,7 @@ from stillhouse.kernels.divergence import LossOptions
 from stillhouse.kernels.head import ChunkLoss, run_head
 from stillhouse.kernels.inputs import check_ids, check_shape, prepare_projection, prepare_rows
 from stillhouse.kernels.matmul import wide_dtype
+from stillhouse.kernels.memory import large_empty
 from stillhouse.kernels.sparse import SparseLoss, TopK, find_topk
 from stillhouse.kernels.vocabulary import select_passes
 
@@ -178,7 +179,7 @@ class _FusedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, loss: ChunkLoss, token_weights: Tensor, grad_enabled: bool
     ) -> tuple[Tensor, Tensor]:
         grad_hidden, grad_weight = (
-            tensor.new_empty(tensor.shape, dtype=wide_dtype(tensor.dtype)) if grad_enabled and needed else None
+            large_empty(tensor.shape, tensor, wide_dtype(tensor.dtype)) if grad_enabled and needed else None
             for tensor, needed in zip((hidden, weight), ctx.needs_input_grad, strict=False)
         )
         # Weights such as 1 / tokens would underflow in fp16, so their size is set aside until backward.

@@ -34,18 +34,28 @@ def median_ratio(seconds: list[float], baseline: list[float]) -> float:
     return statistics.median(ours / theirs for ours, theirs in zip(seconds, baseline, strict=True))
 
 
-def peak_bytes(work: Work, device: torch.device) -> int:
-    """The most tensor memory that `work` holds at once, beyond what existed before it."""
+def _memory_use(work: Work, device: torch.device) -> tuple[int, int]:
+    """Tensor memory beyond what existed before: the peak, and what is left while the result is held."""
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
-        work()
-        return torch.cuda.max_memory_allocated(device) - before
+        _result = work()
+        return torch.cuda.max_memory_allocated(device) - before, torch.cuda.memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
+        _result = work()
     assert profile is not None and profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate((event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())), initial=0))
+    levels = list(accumulate((event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())), initial=0))
+    return max(levels), levels[-1]
+
+
+def peak_bytes(work: Work, device: torch.device) -> int:
+    return _memory_use(work, device)[0]
+
+
+def retained_bytes(work: Work, device: torch.device) -> int:
+    return _memory_use(work, device)[1]
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:

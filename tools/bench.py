@@ -1,0 +1,73 @@
+"""Runs a benchmark. Contenders are measured side by side; the result is a table, and JSON."""
+
+import argparse
+import importlib
+import json
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from stillhouse.tools.command import plain_errors
+
+BENCHMARKS = ("head", "recompute")
+
+
+def _cell(key: str, value: Any) -> str:
+    if value is None:
+        return ""
+    if key.endswith("_bytes"):
+        return f"{value / 2**20:,.0f} MiB"
+    if isinstance(value, float):
+        return f"{value:.2f}×" if key.startswith("ratio") else f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+    return str(value).replace("|", "/")
+
+
+def markdown_table(rows: Sequence[dict[str, Any]]) -> str:
+    keys = [key for key in dict.fromkeys(key for row in rows for key in row) if key != "case"]
+    lines = [[key.removesuffix("_bytes").replace("_", " ") for key in keys]]
+    lines += [[_cell(key, row.get(key)) for key in keys] for row in rows]
+    widths = [max(len(cell) for cell in column) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="stillhouse bench", description=__doc__)
+    names = parser.add_subparsers(dest="name", required=True)
+    modules = {name: importlib.import_module(f"stillhouse.tools.benchmarks.{name}") for name in BENCHMARKS}
+    for name, module in modules.items():
+        options = names.add_parser(name, help=module.__doc__, description=module.__doc__)
+        options.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+        options.add_argument("--repeats", type=int, default=5, help="timed rounds (default: 5)")
+        options.add_argument("--json", type=Path, metavar="FILE", help="default: the last line printed")
+        module.add_arguments(options)
+    arguments = parser.parse_args(argv)
+    for name, value in vars(arguments).items():
+        numbers = [size for shape in value for size in shape] if name == "shape" and value else [value]
+        if any(type(number) is int and number < 1 for number in numbers):
+            parser.error(f"--{name} must be positive")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json: the folder {arguments.json.parent} does not exist")
+
+    with plain_errors():
+        from stillhouse.core.device import select_device
+        from stillhouse.core.files import write_json
+        from stillhouse.tools.benchmarks.measure import describe_machine
+
+        device = select_device(arguments.device)
+        machine, results = describe_machine(device), []
+        print(", ".join(f"{key}: {value}" for key, value in machine.items()))
+        for case, group in groupby(modules[arguments.name].run(arguments, device), lambda row: row["case"]):
+            rows = list(group)
+            results += rows
+            print(f"\n{case}\n\n{markdown_table(rows)}\n", flush=True)
+        report = {"benchmark": arguments.name, "machine": machine, "repeats": arguments.repeats, "results": results}
+        if arguments.json:
+            write_json(arguments.json, report)
+        else:
+            print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()
