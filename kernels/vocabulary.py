@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stillhouse.kernels import passes_torch
-from stillhouse.kernels.memory import large_empty
+from stillhouse.kernels.memory import borrow_scratch
 
 # Rows of logits alive at once. Each chunk reads and writes the whole weight gradient, so small
 # chunks make that product memory-bound. Ranks must agree on it, so it cannot depend on the shard.
@@ -73,7 +73,8 @@ class LogitBuffer:
         self.vocab = vocab
         self.tokens = tokens
         self.chunk_rows = CHUNK_ROWS.get(vocab.weight.device.type, CHUNK_ROWS["cuda"])
-        self.storage = large_empty((min(tokens, self.chunk_rows), (vocab.width // 64 + 1) * 64), vocab.weight)
+        shape = min(tokens, self.chunk_rows), (vocab.width // 64 + 1) * 64
+        self.storage = borrow_scratch(shape, vocab.weight, self)
 
     def chunks(self) -> Iterator[slice]:
         return (slice(start, start + self.chunk_rows) for start in range(0, self.tokens, self.chunk_rows))

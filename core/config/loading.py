@@ -123,8 +123,9 @@ def _check_keys(tree: Any, kind: Any, path: str, origin: str, text: str) -> None
         kinds, prefix = get_type_hints(kind), f"{path}." if path else ""
         for key, value in list(tree.items()):
             if key not in kinds:
-                nearest = _nearest(str(key), kind, prefix)
-                cure = f"Did you mean {nearest}?" if nearest != key else "In a file, nest it under its section"
+                cure = f"Did you mean {_nearest(str(key), kind, prefix)}?"
+                if "." in str(key):
+                    cure = "In a file, nest it under its section"
                 raise UserError(f"{_locate(origin, text, f'{prefix}{key}')}: unknown key {prefix}{key}. {cure}")
             if value is None and is_dataclass(kinds[key]):
                 del tree[key]

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stillhouse.kernels import vocabulary
+from stillhouse.kernels import memory, vocabulary
 from stillhouse.kernels.losses import linear_cross_entropy, linear_kd, linear_topk, linear_topk_kd
 from stillhouse.tools.benchmarks.measure import peak_bytes
-from tests.support.heads import make_case
+from tests.support.heads import check_loss, make_case
 
 KINDS = ["topk", "exact", "ce"]
 
@@ -159,3 +159,14 @@ def test_bad_arguments_are_named(change, message):
     arguments = {"hidden": case.hidden, "weight": case.weight, "ids": top.ids, "logprobs": top.logprobs}
     with pytest.raises(ValueError, match=message):
         linear_topk_kd(**arguments | change)
+
+
+def test_cpu_scratch_is_reused_but_never_shared(monkeypatch):
+    monkeypatch.setattr(memory, "LARGE_BYTES", 1)
+    memory.spare_scratch.clear()
+    with torch.inference_mode():
+        loss_of("exact", make_case())()
+    kept = {raw.data_ptr() for raw in memory.spare_scratch}
+    check_loss(make_case(tokens=5), "exact", "torch")
+    assert len(kept) == 2 and {raw.data_ptr() for raw in memory.spare_scratch} == kept
+    check_loss(make_case(tokens=9), "exact", "torch")  # outgrows them

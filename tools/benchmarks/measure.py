@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from stillhouse.core.device import synchronize
+from stillhouse.kernels.memory import spare_scratch
 
 Work = Callable[[], object]
 
@@ -41,6 +42,7 @@ def _memory_use(work: Work, device: torch.device) -> tuple[int, int]:
         torch.cuda.reset_peak_memory_stats(device)
         _result = work()
         return torch.cuda.max_memory_allocated(device) - before, torch.cuda.memory_allocated(device) - before
+    spare_scratch.clear()  # so that the head's scratch is counted
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         _result = work()
