@@ -1,10 +1,12 @@
-# The same pair on GSM8K. docs/benchmarks.md says how to make the two data files.
+# The same pair on GSM8K's training split, of which 30 problems are held out.
+# Needs `pip install datasets`, or pass data.train=FILE with a copy of GSM8K's train.jsonl.
 base: quickstart
 run:
   dir: runs/gsm8k
 data:
-  train: gsm8k-fit.jsonl
-  val: gsm8k-held-out.jsonl
+  train: {path: openai/gsm8k, subset: main}
+  val: null
+  val_fraction: 0.004
 optim:
   lr: 3.0e-4
   warmup_steps: 2

@@ -7,41 +7,25 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from stillhouse.core.errors import UserError
 
 
-def open_text(path: Path) -> TextIO:
-    """Opens UTF-8, or UTF-16 with a byte-order mark as Windows writes it. Check lines with `check_decoded`."""
-    try:
-        with path.open("rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        return path.open(encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path") from error
-
-
-def check_decoded(line: str, path: Path, number: int) -> None:
-    try:
-        line.encode()
-    except UnicodeEncodeError:
-        raise UserError(f"{path}:{number}: this line is not UTF-8. Save the file as UTF-8") from None
-
-
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line with its number, from 1."""
-    with open_text(path) as file:
-        try:
-            for number, line in enumerate(file, 1):
-                check_decoded(line, path, number)
-                yield number, line
-        except UnicodeError:
-            raise UserError(f"{path} starts as UTF-16 but does not decode. Save the file as UTF-8") from None
+def has_wide_mark(start: bytes) -> bool:
+    """Whether a file begins as UTF-16, which Windows tools write."""
+    return start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def read_text(path: Path) -> str:
-    return "".join(line for _, line in read_lines(path))
+    try:
+        raw = path.read_bytes()
+        return raw.decode("utf-16" if has_wide_mark(raw) else "utf-8-sig").replace("\r\n", "\n")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path") from error
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}:{line}: this line is not UTF-8. Save the file as UTF-8") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -55,7 +39,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def writing(what: Path) -> Iterator[None]:
+def writing(what: Path | str) -> Iterator[None]:
     """Turns a full disk or a missing permission into a message."""
     try:
         yield

@@ -32,6 +32,13 @@ def gather_rows(tensor: Tensor, group: Group) -> Tensor:
     return gathered
 
 
+def exchange_rows(rows: Tensor, send_counts: list[int], receive_counts: list[int], group: Group) -> Tensor:
+    """All-to-all. Rows are in the order of the ranks that they go to, or came from."""
+    received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
+    dist.all_to_all_single(received, rows.contiguous(), receive_counts, send_counts, group=group.handle)
+    return received
+
+
 def gather_objects(value: T, group: Group) -> list[T]:
     gathered = [value] * group.size
     if group.size > 1:

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from itertools import accumulate, pairwise
 
 import torch
 import torch.distributed as dist
+
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Mesh:
     dp: Group = Group()
     pp: Group = Group()
     pipeline_ends: Group = Group()  # the first and last stage, which both hold a tied embedding
+    stage: Group = Group()  # all ranks of this pipeline stage
     world: Group = Group()
     host: Group = Group()  # the world again, over gloo, for Python objects
     saver: Group = Group()  # and once more, for the thread that writes checkpoints
@@ -56,16 +59,33 @@ class Mesh:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp.index == self.pp.size - 1
+
+    def with_tp(self, tp: int, sequence_parallel: bool) -> "Mesh":
+        """The same ranks and stages, split anew between tp and dp. Every rank of the world must call this."""
+        grid = torch.arange(self.world.size).view(self.pp.size, -1, tp)
+        return replace(
+            self,
+            tp=self._own(grid.flatten(0, 1).tolist()),
+            dp=self._own(grid.transpose(1, 2).flatten(0, 1).tolist()),
+            sequence_parallel=sequence_parallel and tp > 1,
+        )
+
+    def _own(self, candidates: list[list[int]]) -> Group:
+        return _own_group(candidates, self.rank, self.timeout, BACKENDS[self.device.type])
+
     def describe_rank(self) -> str:
         return f"rank {self.rank} (pp {self.pp.index}, dp {self.dp.index}, tp {self.tp.index})"
 
     def split_tp(self, parts: Sequence[range]) -> Group:
         """Cuts every tensor-parallel group into `parts`. Every rank of the world must call this."""
         starts = range(0, self.world.size, self.tp.size)
-        return _own_group([[start + i for i in part] for start in starts for part in parts], self.rank, self.timeout)
+        return self._own([[start + index for index in part] for start in starts for part in parts])
 
 
-def _own_group(candidates: list[list[int]], rank: int, timeout: timedelta, backend: str | None = None) -> Group:
+def _own_group(candidates: list[list[int]], rank: int, timeout: timedelta, backend: str) -> Group:
     own = Group((rank,))
     for ranks in candidates:
         if len(ranks) > 1:
@@ -100,24 +120,21 @@ def open_mesh(
         yield Mesh(device, timeout=timeout)
         return
     ours = not dist.is_initialized()
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = BACKENDS[device.type]
     if ours:
         dist.init_process_group(backend, timeout=timeout)
-    grid = torch.arange(size).view(pp, -1, tp)
-    pipelines = grid.flatten(1).T.tolist()
-    everyone = [list(range(size))]
+    stages = torch.arange(size).view(pp, -1)
+    pipelines, everyone = stages.T.tolist(), [list(range(size))]
     mesh = Mesh(
         device,
-        tp=_own_group(grid.flatten(0, 1).tolist(), rank, timeout, backend),
-        dp=_own_group(grid.transpose(1, 2).flatten(0, 1).tolist(), rank, timeout, backend),
         pp=_own_group(pipelines, rank, timeout, backend),
         pipeline_ends=_own_group([sorted({ranks[0], ranks[-1]}) for ranks in pipelines], rank, timeout, backend),
+        stage=_own_group(stages.tolist(), rank, timeout, backend),
         world=_own_group(everyone, rank, timeout, backend),
         host=_own_group(everyone, rank, timeout, "gloo"),
         saver=_own_group(everyone, rank, timeout, "gloo"),
-        sequence_parallel=sequence_parallel and tp > 1,
         timeout=timeout,
-    )
+    ).with_tp(tp, sequence_parallel)
     yield mesh
     # Not after an error: tearing down waits for peers, which may be gone or inside another collective.
     dist.barrier(mesh.host.handle)

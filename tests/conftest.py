@@ -29,8 +29,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    os.environ["STILLHOUSE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def private_token_store(tmp_path_factory):
+    """Models that were downloaded before stay in reach."""
+    from huggingface_hub.constants import HF_HOME
+
+    os.environ.update(HF_HOME=HF_HOME, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(scope="session")

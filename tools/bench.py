@@ -10,7 +10,7 @@ from typing import Any
 
 from stillhouse.tools.command import plain_errors
 
-BENCHMARKS = ("head", "recompute")
+BENCHMARKS = ("head", "recompute", "cache", "data")
 
 
 def _cell(key: str, value: Any) -> str:
@@ -44,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         module.add_arguments(options)
     arguments = parser.parse_args(argv)
     for name, value in vars(arguments).items():
-        numbers = [size for shape in value for size in shape] if name == "shape" and value else [value]
+        numbers = value if isinstance(value, list) else [value]
+        numbers = [size for shape in numbers for size in shape] if name == "shape" and value else numbers
         if any(type(number) is int and number < 1 for number in numbers):
             parser.error(f"--{name} must be positive")
     if arguments.json and not arguments.json.parent.is_dir():

@@ -8,6 +8,7 @@ from importlib.metadata import version
 COMMANDS = {
     "train": "train a model; resumes if run.dir holds a checkpoint",
     "eval": "evaluate model.path on data.val and data.test",
+    "cache": "write the teacher's top-k for the data to teacher.cache",
     "convert": "convert a checkpoint to or from a Hugging Face folder",
     "bench": "run a benchmark",
 }

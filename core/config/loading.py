@@ -12,7 +12,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from stillhouse.core.config.schema import Config
+from stillhouse.core.config.schema import SPLITS, Config, SourceConfig
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.errors import UserError, first_line
 from stillhouse.core.files import read_text
@@ -38,6 +38,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     for origin, text, tree in layers:
         _check_keys(tree, Config, "", origin, text)
         try:
+            _make_room_for_sources(merged, tree)
             merged = OmegaConf.merge(merged, tree)
         except OmegaConfBaseException as error:
             key = str(error.full_key or "")
@@ -50,6 +51,18 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         raise UserError(f"{error.full_key}: {first_line(error)}. Write \\${{ for a literal ${{") from None
     resolve(config)
     return config
+
+
+def _make_room_for_sources(merged: Any, tree: dict[str, Any]) -> None:
+    """Keys for a split add to its one source, as in `data.train.max_samples=100`. Anything else replaces it."""
+    before = cast(dict[str, Any], OmegaConf.to_container(merged.data))
+    for split in SPLITS:
+        if isinstance(tree.get("data"), dict) and split in tree["data"]:
+            given, old = tree["data"][split], before[split]
+            if not isinstance(given, dict) or isinstance(old, list):
+                merged.data[split] = None
+            elif isinstance(old, str):
+                merged.data[split] = {"path": old}
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -112,6 +125,11 @@ def _nearest(key: str, section: type, prefix: str) -> str:
 
 def _check_keys(tree: Any, kind: Any, path: str, origin: str, text: str) -> None:
     """Refuses unknown keys and wrong nesting, and drops sections that were left empty."""
+    if kind is Any:
+        if path in (f"data.{split}" for split in SPLITS):
+            for source in tree if isinstance(tree, list) else [tree]:
+                _check_keys(source, SourceConfig if isinstance(source, dict) else str, path, origin, text)
+        return
     container = dict if is_dataclass(kind) else get_origin(kind)
     if container in (dict, list) and not isinstance(tree, container) and not str(tree).startswith("${"):
         wanted = "a list, such as [a, b]" if container is list else "a section of keys"

@@ -45,10 +45,19 @@ class ModelConfig:
 
 
 @dataclass
+class TeacherParallelConfig:
+    tp: int | None = None
+    micro_batch_tokens: int | None = None
+
+
+@dataclass
 class TeacherConfig:
     path: str | None = None
     revision: str | None = None
     top_k: int | None = None
+    cache: str | None = None
+    min_prob: float = 3e-4
+    parallel: TeacherParallelConfig = field(default_factory=TeacherParallelConfig)
 
 
 @dataclass
@@ -62,18 +71,51 @@ class LossConfig:
 
 
 @dataclass
-class DataConfig:
-    train: str | None = None
-    val: str | None = None
-    test: str | None = None
+class RowConfig:
+    """How rows become samples. `data` sets these for every source, and a source may set its own."""
+
     prompt_key: str | None = None
     response_key: str | None = None
+    text_key: str | None = None
+    prompt_template: str | None = None
+    response_template: str | None = None
     chat_template: str = "auto"
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     train_on: str = "response"
+    filter: Any = None
+    skip_bad_rows: bool = False
+    max_samples: int | None = None
+    encoding: str | None = None
+    window: int | None = None
+    bos: bool | None = None
+    eos: bool = False
+
+
+@dataclass
+class SourceConfig(RowConfig):
+    path: str = MISSING
+    name: str | None = None
+    format: str | None = None
+    weight: float | None = None
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+
+
+@dataclass
+class DataConfig(RowConfig):
+    # Each split is a path, the keys of a SourceConfig, or a list of those.
+    train: Any = None
+    val: Any = None
+    test: Any = None
+    val_fraction: float = 0.0
     shuffle: bool = True
     packing: bool = True
-    max_samples: int | None = None
+    store_dir: str | None = None
+    workers: int | None = None
+
+
+SPLITS = ("train", "val", "test")
 
 
 @dataclass

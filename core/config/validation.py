@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from stillhouse.core.config.schema import Config, flatten
+from stillhouse.core.config.schema import SPLITS, Config, flatten
+from stillhouse.core.config.sources import sources_of
 from stillhouse.core.errors import UserError
 from stillhouse.kernels.divergence import DIVERGENCES, TAILS
 
@@ -21,7 +22,6 @@ CHOICES = {
     "model.recompute": RECOMPUTE_PARTS,
     "loss.divergence": DIVERGENCES,
     "loss.tail": TAILS,
-    "data.train_on": ("response", "all"),
     "optim.name": ("adamw", "sgd", "none"),
     "optim.schedule": ("cosine", "linear", "constant", "wsd"),
 }
@@ -29,8 +29,9 @@ CHOICES = {
 RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "positive": (
         lambda value: 0 < value < math.inf,
-        "loss.temperature data.max_samples parallel.tp parallel.pp parallel.virtual_stages parallel.timeout_seconds "
-        "optim.eps train.steps train.epochs train.batch_size train.micro_batch_tokens train.keep_last",
+        "loss.temperature data.workers parallel.tp parallel.pp parallel.virtual_stages parallel.timeout_seconds "
+        "optim.eps train.steps train.epochs train.batch_size train.micro_batch_tokens train.keep_last "
+        "teacher.parallel.tp teacher.parallel.micro_batch_tokens",
     ),
     "zero or more": (
         lambda value: 0 <= value < math.inf,
@@ -44,7 +45,7 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     ),
     "at least 2": (lambda value: value >= 2, "model.max_seq_len"),
     "from 0 to 4294967295": (lambda value: 0 <= value < 2**32, "run.seed"),
-    "at least 0 and below 1": (lambda value: 0 <= value < 1, "optim.betas"),
+    "at least 0 and below 1": (lambda value: 0 <= value < 1, "optim.betas teacher.min_prob data.val_fraction"),
     "strictly between 0 and 1 (the limits are forward_kl and reverse_kl)": (lambda v: 0 < v < 1, "loss.jsd_beta"),
 }
 
@@ -71,18 +72,20 @@ def _check_values(config: Config) -> None:
             for value in given(key):
                 if not allowed(value):
                     raise UserError(f"{key} must be {wording}, not {value}")
-    for key in ("run.dir", "model.path", "model.tokenizer", "teacher.path", "data.train", "data.val", "data.test"):
+    for key in ("run.dir", "model.path", "model.tokenizer", "teacher.path", "teacher.cache", "data.store_dir"):
         if values[key] == "":
             raise UserError(f"{key} is empty. Give it a path, or leave it out")
 
 
 def _check_combinations(config: Config) -> None:
     loss, optim, train, data = config.loss, config.optim, config.train, config.data
-    if config.teacher.path is None:
+    if config.teacher.path is None and config.teacher.cache is None:
         for key in _changed(config):
-            if key.startswith(("teacher.", "loss.")) and key != "loss.ce_weight":
-                if key != "loss.kd_weight" or loss.kd_weight:
-                    raise UserError(f"{key} needs a teacher. Set teacher.path, or remove {key}")
+            harmless = key == "loss.ce_weight" or (key == "loss.kd_weight" and not loss.kd_weight)
+            if key.startswith(("teacher.", "loss.")) and not harmless:
+                raise UserError(f"{key} needs a teacher. Set teacher.path, or remove {key}")
+    if config.teacher.cache is not None and config.teacher.top_k == 0:
+        raise UserError("teacher.top_k=0 needs a live teacher: a cache holds only the top k. Unset one of them")
     if config.parallel.pp == 1:
         for key in ("virtual_stages", "first_stage_layers", "last_stage_layers"):
             if f"parallel.{key}" in _changed(config):
@@ -93,22 +96,25 @@ def _check_combinations(config: Config) -> None:
         raise UserError("Both warmups are set. Set optim.warmup_steps=0 or optim.warmup_ratio=null")
     if len(optim.betas) != 2:
         raise UserError(f"optim.betas must be two numbers, not {optim.betas}")
-    if (data.prompt_key is None) != (data.response_key is None):
-        raise UserError("data.prompt_key and data.response_key go together. Set both or neither")
+    if data.val_fraction and data.val is not None:
+        raise UserError("data.val and data.val_fraction are both set. Set data.val=null or data.val_fraction=0")
+    for split in SPLITS:
+        sources_of(data, split)
 
 
 def unused_settings(config: Config) -> list[str]:
     """A sentence for each key that was set but has no effect beside the others."""
-    optim = config.optim
+    optim, has_val = config.optim, config.data.val is not None or config.data.val_fraction > 0
     needs = {
+        "teacher.min_prob": (config.teacher.cache is not None, "teacher.cache"),
         "loss.jsd_beta": (config.loss.divergence == "jsd", "loss.divergence=jsd"),
         "optim.betas": (optim.name == "adamw", "optim.name=adamw"),
         "optim.eps": (optim.name == "adamw", "optim.name=adamw"),
         "optim.decay_ratio": (optim.schedule == "wsd", "optim.schedule=wsd"),
         "optim.min_lr_ratio": (optim.schedule != "constant", "a schedule that decays"),
         "optim.warmup_start_ratio": (bool(optim.warmup_steps or optim.warmup_ratio), "a warmup"),
-        "train.eval_every": (config.data.val is not None, "data.val"),
-        "train.eval_first": (config.data.val is not None, "data.val"),
+        "train.eval_every": (has_val, "data.val"),
+        "train.eval_first": (has_val, "data.val"),
     }
     for name in ("project", "entity", "name", "tags"):
         needs[f"run.tracker.{name}"] = ("wandb" in config.run.log_to, "wandb in run.log_to")
@@ -122,14 +128,14 @@ def resolve(config: Config) -> Config:
     _check_combinations(config)
     config = copy.deepcopy(config)
     loss, teacher = config.loss, config.teacher
-    distilling = teacher.path is not None
+    distilling = teacher.path is not None or teacher.cache is not None
     if loss.kd_weight is None:
         loss.kd_weight = float(distilling)
     if loss.ce_weight is None:
         loss.ce_weight = float(not distilling)
     if loss.kd_weight == loss.ce_weight == 0:
         raise UserError("loss.kd_weight and loss.ce_weight are both 0, so nothing would be learned. Raise one")
-    if distilling and teacher.top_k is None:
+    if distilling and teacher.top_k is None and teacher.cache is None:  # a cache knows its own
         teacher.top_k = DEFAULT_TOP_K if loss.divergence == "forward_kl" else 0
     if teacher.top_k == 1 and loss.tail == "renormalize" and not loss.ce_weight:
         raise UserError("teacher.top_k=1 with loss.tail=renormalize is a loss of 0. Raise top_k, or use tail=bucket")

@@ -17,19 +17,19 @@ MARKED_TURN = {"role": "assistant", "content": MARK}
 
 
 def _shared_start(first: str, second: str) -> int:
-    return len(commonprefix([first, second]))
+    return len(commonprefix([first, second]))  # noqa: RUF071  (characters are meant)
 
 
 @dataclass
 class ChatTemplate:
-    tokenizer: Any  # holds the template
+    tokenizer: Any
+    text: str | None  # None: the tokenizer's own
     variables: dict[str, Any]
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.variables
-            )
+            options = {"tools": tools, "chat_template": self.text, "add_generation_prompt": prompt, "tokenize": False}
+            return self.tokenizer.apply_chat_template(messages, **options, **self.variables)
         except Exception as error:  # a template can raise anything
             raise RowError(f"the chat template failed: {first_line(error)}") from error
 

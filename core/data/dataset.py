@@ -1,67 +1,131 @@
-"""A split's tokenized samples."""
+"""A split's samples: the rows of one or more stores."""
 
 import hashlib
-from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from stillhouse.core.config.schema import Config
-from stillhouse.core.data.encoding import encode_row
-from stillhouse.core.data.jsonl import read_jsonl
-from stillhouse.core.data.rows import NO_TARGET, RowError, parse_row
-from stillhouse.core.data.tokenizer import TextFormat
+from stillhouse.core.config.schema import Config, SourceConfig
+from stillhouse.core.config.sources import sources_of
+from stillhouse.core.data.columns import Columns
+from stillhouse.core.data.store import Store, load_store
+from stillhouse.core.data.tokenizer import TextFormat, format_for
+from stillhouse.core.data.tokenizing import Encoder
 from stillhouse.core.errors import UserError
 from stillhouse.core.logs import log
 
 
 @dataclass(frozen=True)
-class Dataset:
-    """Planning a step needs only `lengths` and `target_counts`."""
+class Part:
+    source: SourceConfig
+    store: Store
+    rows: np.ndarray  # which of the store's samples belong to this split
 
-    lengths: np.ndarray
-    target_counts: np.ndarray
-    fingerprint: str
-    _ids: list[np.ndarray]
-    _labels: list[np.ndarray]
+
+@dataclass(frozen=True)
+class Dataset:
+    """Planning a step needs only `lengths` and `target_counts`; tokens stay on disk until they are asked for."""
+
+    parts: tuple[Part, ...]
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return self.spans[-1].stop
+
+    @cached_property
+    def spans(self) -> list[range]:
+        """The indices of each part's samples."""
+        return [range(*pair) for pair in pairwise(accumulate((len(part.rows) for part in self.parts), initial=0))]
+
+    def _column(self, name: str) -> np.ndarray:
+        return np.concatenate([part.store.samples[name][part.rows] for part in self.parts])
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self._column("length")
+
+    @cached_property
+    def target_counts(self) -> np.ndarray:
+        return self._column("targets")
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return self._column("key")
+
+    @property
+    def fingerprint(self) -> str:
+        about = [f"{part.store.fingerprint} {len(part.rows)} {part.source.weight}" for part in self.parts]
+        return hashlib.sha256("\n".join(about).encode()).hexdigest()
+
+    def _place(self, index: int) -> tuple[Part, int]:
+        part, span = next(pair for pair in zip(self.parts, self.spans, strict=True) if index < pair[1].stop)
+        return part, int(part.rows[index - span.start])
+
+    def _tokens(self, index: int, name: str) -> np.ndarray:
+        part, row = self._place(index)
+        start = part.store.samples["start"][row]
+        return getattr(part.store, name)[start : start + self.lengths[index]]
 
     def ids(self, index: int) -> np.ndarray:
-        return self._ids[index]
+        return self._tokens(index, "ids")
 
     def labels(self, index: int) -> np.ndarray:
-        """Unshifted. The first is never a target, since nothing predicts it."""
-        return self._labels[index]
+        return self._tokens(index, "labels")
+
+    def describe(self, index: int) -> str:
+        part, row = self._place(index)
+        return f"sample {row + 1} of {part.source.path}"
 
 
-def load_dataset(config: Config, split: str, form: TextFormat, vocab_rows: int) -> Dataset:
-    data, limit = config.data, config.model.max_seq_len
-    path = Path(getattr(data, split)).expanduser()
-    ids, labels, truncated, digest = [], [], 0, hashlib.sha256()
-    for number, raw in islice(read_jsonl(path), data.max_samples if split == "train" else None):
-        try:
-            tokens = encode_row(parse_row(raw, data.prompt_key, data.response_key), form)
-            wanted = tokens.ids if data.train_on == "all" else tokens.labels
-            for token in (*tokens.ids, *(label for label in wanted if label != NO_TARGET)):
-                if not 0 <= token < vocab_rows:
-                    raise RowError(f"token id {token} is outside the vocabulary of {vocab_rows} rows")
-        except RowError as error:
-            raise UserError(f"{path}:{number}: {error}") from None
-        truncated += len(tokens.ids) > limit
-        ids.append(np.array(tokens.ids[:limit], np.int32))
-        labels.append(np.array([NO_TARGET, *wanted[1:limit]], np.int32))
-        digest.update(ids[-1].tobytes() + labels[-1].tobytes())
-    counts = np.array([(row != NO_TARGET).sum() for row in labels], np.int64)
-    if not counts.any():
-        cause = "it has no rows" if not ids else "no row has an assistant turn, a response or a label"
-        if truncated:
-            cause = f"{truncated} rows were cut at model.max_seq_len={limit}; raise it"
-        raise UserError(f"data.{split}: {path} has no target tokens: {cause}")
-    if truncated or not counts.all():
-        log.warning(
-            "%s: %d samples were cut at %d tokens, %d have no targets", path, truncated, limit, sum(counts == 0)
+def _report(source: SourceConfig, store: Store, split: str, limit: int) -> None:
+    counts, without_targets = store.tally.counts, int((store.samples["targets"] == 0).sum())
+    notes = {
+        f"rows were skipped as broken (the first: {store.tally.first_fault})": counts["skipped"],
+        "rows were filtered out": counts["filtered"],
+        f"samples were truncated at model.max_seq_len={limit}": counts["truncated"],
+        "samples have no targets": without_targets,
+    }
+    summary = "; ".join(f"{count:,} {what}" for what, count in notes.items() if count)
+    if without_targets == len(store.samples):
+        cure = "Raise model.max_seq_len" if counts["truncated"] else "Rows need an assistant turn, a response or labels"
+        raise UserError(f"data.{split}: {source.path} has no target tokens: {summary or 'it has no rows'}. {cure}")
+    if summary:
+        only_filtered = sum(notes.values()) == counts["filtered"]
+        (log.info if only_filtered else log.warning)(
+            "%s gives %s samples: %s", source.path, f"{len(store.samples):,}", summary
         )
-    return Dataset(np.array([len(row) for row in ids]), counts, digest.hexdigest(), ids, labels)
+
+
+def _load_split(config: Config, split: str, form: TextFormat, vocab_rows: int) -> Dataset:
+    data, limit, parts = config.data, config.model.max_seq_len, []
+    for source in sources_of(data, split):
+        usual = (source.chat_template, source.chat_template_kwargs) == (data.chat_template, data.chat_template_kwargs)
+        own_form = form if usual else format_for(form.tokenizer, form.eos_id, source)
+        store = load_store(Encoder(source, Columns(source), own_form, limit, vocab_rows), split, data)
+        _report(source, store, split, limit)
+        parts.append(Part(source, store, np.arange(len(store.samples))))
+    return Dataset(tuple(parts))
+
+
+def _hold_out(part: Part, fraction: float) -> tuple[Part, Part]:
+    """By each sample's hash: the seed has no say, and copies of a sample never end up on both sides."""
+    keys, scored = part.store.samples["key"], part.store.samples["targets"] > 0
+    count = max(1, round(fraction * int(scored.sum())))
+    held = scored & (keys <= np.partition(keys[scored], count - 1)[count - 1])
+    if not (scored & ~held).any():
+        raise UserError(f"data.val_fraction={fraction} leaves nothing of {part.source.path} to train on. Lower it")
+    return replace(part, rows=np.flatnonzero(~held)), replace(part, rows=np.flatnonzero(held))
+
+
+def load_datasets(config: Config, splits: list[str], form: TextFormat, vocab_rows: int) -> dict[str, Dataset]:
+    """Those of `splits` that the config provides."""
+    datasets = {}
+    if config.data.val_fraction:
+        if config.data.train is None:
+            raise UserError("data.val_fraction holds out a part of data.train, which is not set")
+        whole = _load_split(config, "train", form, vocab_rows)
+        kept, held = zip(*(_hold_out(part, config.data.val_fraction) for part in whole.parts), strict=True)
+        datasets = {"train": Dataset(kept), "val": Dataset(held)}
+    provided = [split for split in splits if split in datasets or getattr(config.data, split) is not None]
+    return {split: datasets.get(split) or _load_split(config, split, form, vocab_rows) for split in provided}

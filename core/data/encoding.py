@@ -6,6 +6,8 @@ from stillhouse.core.data.chat import ChatTemplate
 from stillhouse.core.data.rows import NO_TARGET, Conversation, Row, RowError, Text, Tokens
 from stillhouse.core.data.tokenizer import TextFormat
 
+NO_TOKENIZER = "this is text, but the model has no tokenizer. Set model.tokenizer"
+
 
 def _plain_ids(text: str, form: TextFormat, opens: bool) -> list[int]:
     """With the tokenizer's BOS if the text opens a sample, and never with an EOS of the tokenizer's adding."""
@@ -48,7 +50,7 @@ def encode_row(row: Row, form: TextFormat) -> Tokens:
     if isinstance(row, Tokens):
         return row
     if form.tokenizer is None:
-        raise RowError("this row is text, but the model has no tokenizer. Set model.tokenizer")
+        raise RowError(NO_TOKENIZER)
     try:
         (row.text if isinstance(row, Text) else "".join(message["content"] for message in row.messages)).encode()
     except UnicodeEncodeError:

@@ -50,9 +50,15 @@ class Planner:
     budget: int  # tokens per micro-batch; 0 gives each sample its own
     by_stage: bool = True  # the first stage alone reads ids, and the last alone reads targets
 
+    def shares(self, dataset: Dataset, samples: Sequence[int]) -> list[list[int]]:
+        return spread(samples, dataset.lengths, self.mesh.dp.size)
+
+    def packs(self, dataset: Dataset, samples: Sequence[int]) -> list[list[int]]:
+        """The samples of each of this rank's micro-batches."""
+        return pack(self.shares(dataset, samples)[self.mesh.dp.index], dataset.lengths, self.budget)
+
     def micro_batches(self, dataset: Dataset, samples: Sequence[int]) -> list[MicroBatch]:
-        own = spread(samples, dataset.lengths, self.mesh.dp.size)[self.mesh.dp.index]
-        return [self._build(dataset, members) for members in pack(own, dataset.lengths, self.budget)]
+        return [self._build(dataset, members) for members in self.packs(dataset, samples)]
 
     def _place(self, array: np.ndarray, dtype: torch.dtype = torch.long) -> Tensor:
         return to_device(torch.from_numpy(array).to(dtype), self.mesh.device)
@@ -67,7 +73,7 @@ class Planner:
         batch = MicroBatch(samples, Pack(lengths, self._place(positions), self._place(bounds, torch.int32)))
         if mesh.pp.index == 0 or not self.by_stage:
             batch.ids = self._place(np.pad(np.concatenate([dataset.ids(sample) for sample in samples]), (0, filler)))
-        if mesh.pp.index == mesh.pp.size - 1 or not self.by_stage:
+        if mesh.is_last_stage or not self.by_stage:
             labels = np.concatenate([dataset.labels(sample) for sample in samples])
             targets = np.flatnonzero(labels != NO_TARGET)
             batch.target_rows, batch.labels = self._place(targets - 1), self._place(labels[targets])

@@ -1,6 +1,8 @@
 """Turns each supported form of row into one of three: tokens, plain text, or a conversation."""
 
 import json
+import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,9 +61,17 @@ class Conversation:
 Row = Tokens | Text | Conversation
 
 
-def _by_name(mapping: dict[str, Any]) -> dict[str, Any]:
-    """Keys in lower case, without nulls: tables fill absent columns with those."""
-    return {str(key).strip().lower(): value for key, value in mapping.items() if value is not None}
+def column_name(key: Any) -> str:
+    """Names match whatever their letter case, their padding and the way their accents are composed."""
+    return unicodedata.normalize("NFC", str(key)).strip().lower()
+
+
+def by_name(mapping: dict[str, Any]) -> dict[str, Any]:
+    """Without nulls, since tables fill absent columns with those."""
+    named = {column_name(key): value for key, value in mapping.items() if value is not None}
+    if len(named) < sum(value is not None for value in mapping.values()):
+        raise RowError(f"two of the keys {', '.join(map(str, mapping))} differ only in letter case or spaces")
+    return named
 
 
 def _text(value: Any, what: str) -> str:
@@ -73,8 +83,8 @@ def _text(value: Any, what: str) -> str:
 def _json_if_text(value: Any, what: str) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise RowError(f"{what} is text, but not JSON ({error.msg})") from None
+    except (ValueError, RecursionError) as error:
+        raise RowError(f"{what} is text, but not JSON ({error})") from None
 
 
 def _content(value: Any, what: str) -> str:
@@ -89,7 +99,7 @@ def _content(value: Any, what: str) -> str:
 def _message(raw: Any, what: str) -> Message:
     if not isinstance(raw, dict):
         raise RowError(f"{what} must be an object with a role and content")
-    message = _by_name(raw)
+    message = by_name(raw)
     role = str(message.pop("role", None) or message.pop("from", None)).strip().lower()
     if role not in ROLES:
         raise RowError(f"{what} has the role {role!r}. Use system, user, assistant or tool")
@@ -147,22 +157,21 @@ def _tokens(row: dict[str, Any]) -> Tokens:
     return Tokens(ids, labels)
 
 
-def _pair(row: dict[str, Any], prompt_key: str, response_key: str) -> Conversation:
-    prompt = _turns(row[prompt_key], prompt_key, "user")
-    return _conversation(row, prompt, _turns(row[response_key], response_key, "assistant"))
+def pair_row(row: dict[str, Any], prompt: Any, response: Any) -> Conversation:
+    return _conversation(row, _turns(prompt, "the prompt", "user"), _turns(response, "the response", "assistant"))
 
 
-def parse_row(raw: Any, prompt_key: str | None = None, response_key: str | None = None) -> Row:
-    if not isinstance(raw, dict):
-        raise RowError(f"a row must be a JSON object, not {type(raw).__name__}")
-    row, columns = _by_name(raw), ", ".join(str(key) for key, value in raw.items() if value is not None) or "nothing"
-    if row.get("images"):
-        raise RowError("the row has images; only text is supported")
-    if prompt_key is not None and response_key is not None:
-        for key in (prompt_key, response_key):
-            if key.lower() not in row:
-                raise RowError(f"no value for {key!r}; the row has {columns}")
-        return _pair(row, prompt_key.lower(), response_key.lower())
+def text_row(value: Any) -> Text:
+    return Text(_text(value, "text"))
+
+
+def has_known_form(columns: Collection[str]) -> bool:
+    alone = any(key in columns for key in ("input_ids", "messages", "conversations", "text"))
+    return alone or any(first in columns and second in columns for first, second in COLUMN_PAIRS)
+
+
+def detect_row(row: dict[str, Any]) -> Row:
+    """`row` has been through `by_name`."""
     if "input_ids" in row:
         return _tokens(row)
     for key in ("messages", "conversations"):
@@ -170,13 +179,14 @@ def parse_row(raw: Any, prompt_key: str | None = None, response_key: str | None 
             return _conversation(row, [], _messages(row[key], key))
     for first, second in COLUMN_PAIRS:
         if first in row and second in row:
-            extra = row.get("input") or row.get("context")
+            prompt, extra = row[first], row.get("input") or row.get("context")
             if first == "instruction" and extra:
-                row[first] = f"{_text(row[first], first)}\n\n{_text(extra, 'input')}"
-            return _pair(row, first, second)
+                prompt = f"{_text(prompt, first)}\n\n{_text(extra, 'input')}"
+            return pair_row(row, prompt, row[second])
     if "text" in row:
-        return Text(_text(row["text"], "text"))
+        return text_row(row["text"])
     raise RowError(
-        f"cannot tell what to train on: the row has {columns}. Give it messages, conversations, prompt and "
-        "completion, instruction and output, text or input_ids; or set data.prompt_key and data.response_key"
+        f"cannot tell what to train on: the row has {', '.join(row) or 'nothing'}. Give it messages, conversations, "
+        "prompt and completion, instruction and output, text or input_ids; or set data.prompt_key and "
+        "data.response_key"
     )

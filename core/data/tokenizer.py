@@ -1,10 +1,13 @@
 """Loads tokenizers, compares a teacher's with the student's, and settles the chat template."""
 
+import hashlib
+import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.config.schema import DataConfig
+from stillhouse.core.config.schema import RowConfig
 from stillhouse.core.data.chat import ChatTemplate
 from stillhouse.core.data.rows import RowError
 from stillhouse.core.errors import UserError, first_line
@@ -24,6 +27,45 @@ class TextFormat:
     template: ChatTemplate | None = None
     eos_id: int | None = None  # ends text that has no template
     end_of_turn_id: int | None = None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers all that decides which ids a row gets."""
+        tokenizer, template = self.tokenizer, self.template
+        if tokenizer is None:
+            return ""
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else vocabulary_digest(tokenizer)
+        chat = template and (template.text or tokenizer.chat_template, template.variables)
+        settings = type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens
+        return _digest([rules, settings, chat, self.eos_id])
+
+
+@dataclass(frozen=True)
+class ChatStyle:
+    """What a student without a chat template takes from its teacher."""
+
+    template: str | dict[str, str]
+    special_tokens: dict[str, str]  # those that the template prints, such as eos_token
+    end_token: str | None
+
+    @staticmethod
+    def of(tokenizer: Any) -> "ChatStyle | None":
+        if tokenizer is None or not tokenizer.chat_template:
+            return None
+        printed = [name for name in ("bos_token", "eos_token") if name in str(tokenizer.chat_template)]
+        tokens = {name: getattr(tokenizer, name) for name in printed if getattr(tokenizer, name) is not None}
+        try:
+            return ChatStyle(tokenizer.chat_template, tokens, ChatTemplate(tokenizer, None, {}).end_token)
+        except RowError:  # reported if the student comes to use it
+            return ChatStyle(tokenizer.chat_template, tokens, None)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def vocabulary_digest(tokenizer: Any) -> str | None:
+    return None if tokenizer is None else _digest(tokenizer.get_vocab())
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
@@ -65,53 +107,58 @@ def check_same_vocabulary(student: Any, teacher: Any) -> None:
         log.warning("%d tokens are known to only one of student and teacher, such as %r", len(lone), lone[0])
 
 
-def _adopt_template(student: Any, teacher: Any) -> None:
-    student.chat_template = teacher.chat_template
-    for name in ("bos_token", "eos_token"):  # the template may print these
-        token = getattr(teacher, name)
-        if token is not None and name in str(teacher.chat_template):
-            _require_token(student, token)
-            setattr(student, name, token)
-    if token := ChatTemplate(teacher, {}).end_token:
-        _require_token(student, token)
+def _adopt_template(student: Any, style: ChatStyle) -> None:
+    for token in filter(None, (*style.special_tokens.values(), style.end_token)):
+        if token not in student.get_vocab():
+            raise UserError(
+                f"The teacher's chat template uses {token!r}, which the student's tokenizer lacks. "
+                "Set model.tokenizer to the teacher's, or set data.chat_template"
+            )
+    student.chat_template = style.template
+    for name, token in style.special_tokens.items():
+        setattr(student, name, token)
     log.info("The student has no chat template, so it takes the teacher's")
 
 
-def _require_token(student: Any, token: str) -> None:
-    if token not in student.get_vocab():
-        raise UserError(
-            f"The teacher's chat template uses {token!r}, which the student's tokenizer lacks. "
-            "Set model.tokenizer to the teacher's, or set data.chat_template"
-        )
-
-
-def choose_format(tokenizer: Any, teacher_tokenizer: Any, data: DataConfig) -> TextFormat:
-    """Gives `tokenizer` the template to train with and its stop token, so that saving it carries both."""
-    eos_id = None if tokenizer is None else tokenizer.eos_token_id
-    borrowed = False
+def format_for(tokenizer: Any, eos_id: int | None, rows: RowConfig) -> TextFormat:
+    """The format that `rows` asks for. The tokenizer is left as it is."""
+    text = None
+    if rows.chat_template not in ("auto", "none"):
+        text = read_text(Path(rows.chat_template).expanduser())
+        if tokenizer is None:
+            raise UserError("data.chat_template needs a tokenizer, and the model has none. Set model.tokenizer")
+    if rows.chat_template == "none" or tokenizer is None or not (text or tokenizer.chat_template):
+        if rows.chat_template_kwargs:
+            raise UserError("data.chat_template_kwargs is set, but no chat template is in use. Remove it")
+        return TextFormat(tokenizer, None, eos_id)
+    for name in rows.chat_template_kwargs:
+        if name in RESERVED_VARIABLES:
+            raise UserError(f"data.chat_template_kwargs cannot set {name}. Remove it")
+        if name not in str(text or tokenizer.chat_template):
+            log.warning("data.chat_template_kwargs.%s has no effect: the chat template never mentions it", name)
+    template = ChatTemplate(tokenizer, text, rows.chat_template_kwargs)
     try:
-        if data.chat_template not in ("auto", "none"):
-            text = read_text(Path(data.chat_template).expanduser())
-            if tokenizer is None:
-                raise UserError("data.chat_template needs a tokenizer, and the model has none. Set model.tokenizer")
-            tokenizer.chat_template, borrowed = text, True
-        elif data.chat_template == "auto" and tokenizer is not None and not tokenizer.chat_template:
-            if borrowed := bool(teacher_tokenizer is not None and teacher_tokenizer.chat_template):
-                _adopt_template(tokenizer, teacher_tokenizer)
-        if data.chat_template == "none" or tokenizer is None or not tokenizer.chat_template:
-            if data.chat_template_kwargs:
-                raise UserError("data.chat_template_kwargs is set, but no chat template is in use. Remove it")
-            return TextFormat(tokenizer, None, eos_id)
-        for name in data.chat_template_kwargs:
-            if name in RESERVED_VARIABLES:
-                raise UserError(f"data.chat_template_kwargs cannot set {name}. Remove it")
-            if name not in str(tokenizer.chat_template):
-                log.warning("data.chat_template_kwargs.%s has no effect: the chat template never mentions it", name)
-        template = ChatTemplate(tokenizer, data.chat_template_kwargs)
         end_token = template.end_token
     except RowError as error:
-        raise UserError(f"data.chat_template={data.chat_template}: {error}") from error
-    # A template that prints eos_token elsewhere would render differently if that changed.
-    if borrowed and end_token is not None and "eos_token" not in str(tokenizer.chat_template):
-        tokenizer.eos_token = end_token
-    return TextFormat(tokenizer, template, eos_id, end_token and tokenizer.convert_tokens_to_ids(end_token))
+        raise UserError(f"data.chat_template={rows.chat_template}: {error}") from error
+    return TextFormat(tokenizer, template, eos_id, tokenizer.convert_tokens_to_ids(end_token) if end_token else None)
+
+
+def choose_format(tokenizer: Any, teacher_style: ChatStyle | None, rows: RowConfig) -> TextFormat:
+    """Gives `tokenizer` the run's template and its stop token, so that saving it carries both."""
+    if tokenizer is None:
+        return format_for(None, None, rows)
+    eos_id, own = tokenizer.eos_token_id, tokenizer.chat_template
+    if rows.chat_template == "auto" and not own and teacher_style is not None:
+        _adopt_template(tokenizer, teacher_style)
+    form = format_for(tokenizer, eos_id, rows)
+    if form.template is not None:
+        tokenizer.chat_template = form.template.text or tokenizer.chat_template
+        # A template that prints eos_token would render differently if that changed.
+        if (
+            tokenizer.chat_template != own
+            and form.template.end_token
+            and "eos_token" not in str(tokenizer.chat_template)
+        ):
+            tokenizer.eos_token = form.template.end_token
+    return form

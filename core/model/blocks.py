@@ -126,6 +126,6 @@ class Layer:
             return residual + (run("norm", self.attention_out_norm, out) if self.attention_out_norm else out)
 
         qkv = run("attn_up_proj", lambda h: attention.project(h, context.rotation), run("norm", self.attention_norm, x))
-        x = run("attn_down_proj", add_attention, run("attn", lambda *heads: attention.mix(*heads, context), *qkv), x)
+        x = run("attn_down_proj", add_attention, run("attn", lambda q, k, v: attention.mix(q, k, v, context), *qkv), x)
         out = run("mlp", lambda h: self.mlp(h, context.stash), run("norm", self.mlp_norm, x))
         return x + (run("norm", self.mlp_out_norm, out) if self.mlp_out_norm else out)

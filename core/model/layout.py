@@ -69,12 +69,14 @@ def _misfit(world: int, tp: int, pp: int, virtual_stages: int, specs: dict[str, 
         for count, what in ((spec.heads, "attention heads"), (spec.intermediate, "MLP features"), (spec.vocab, "rows")):
             if tp > count:
                 return f"the {role} has only {count} {what} to split over tp={tp}"
-    if pp > 1 and pp * virtual_stages > specs["model"].layers:
+    if "model" in specs and pp > 1 and pp * virtual_stages > specs["model"].layers:
         return f"the model has only {specs['model'].layers} layers for {pp * virtual_stages} pipeline stages"
     return None
 
 
-def check_layout(world: int, tp: int, pp: int, virtual_stages: int, specs: dict[str, ModelSpec]) -> None:
+def check_layout(
+    world: int, tp: int, pp: int, virtual_stages: int, specs: dict[str, ModelSpec], key: str = "parallel.tp"
+) -> None:
     """Refuses a layout that does not fit the world or a model, and names the nearest that do."""
     reason = _misfit(world, tp, pp, virtual_stages, specs)
     if reason is None:
@@ -86,6 +88,6 @@ def check_layout(world: int, tp: int, pp: int, virtual_stages: int, specs: dict[
         if _misfit(world, t, p, virtual_stages, specs) is None
     ]
     fits.sort(key=lambda fit: (abs(fit[0] - tp) + abs(fit[1] - pp), -fit[0] * fit[1]))
-    nearest = "; ".join(f"parallel.tp={t} parallel.pp={p} (dp={world // (t * p)})" for t, p in fits[:3])
+    nearest = "; ".join(f"{key}={t} parallel.pp={p} (dp={world // (t * p)})" for t, p in fits[:3])
     launch = f". Or launch with torchrun --nproc-per-node {tp * pp}" if world < tp * pp else ""
-    raise UserError(f"parallel.tp={tp} parallel.pp={pp} does not fit: {reason}. The nearest that do: {nearest}{launch}")
+    raise UserError(f"{key}={tp} parallel.pp={pp} does not fit: {reason}. The nearest that do: {nearest}{launch}")

@@ -128,7 +128,7 @@ class Transformer:
         chunk, rope = self.chunks[index], self.spec.rope
         if index == 0:
             x = self._embed(x, pack.positions)
-        rotation = rope and rotation_table(rope, self.frequencies, pack.positions, self.dtype)
+        rotation = None if rope is None else rotation_table(rope, self.frequencies, pack.positions, self.dtype)
         offloader = None
         if self.link is not None:
             tables = [pack.positions, pack.cumulative] + ([] if rotation is None else [rotation])

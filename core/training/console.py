@@ -1,5 +1,6 @@
 """What a person sees of a run: a summary at the start, then progress."""
 
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -54,7 +55,7 @@ def show_sample(dataset: Dataset, tokenizer: Any) -> None:
 
 
 def describe_evaluation(row: Row) -> str:
-    shown = [key for key in row if key.partition("_")[2] in ("loss", "ce_loss", "kl", "topk_overlap")]
+    shown = [key for key in row if re.fullmatch(r"[a-z]+_(loss(/.*)?|ce_loss|kl|topk_overlap)", key)]
     return "  ".join(f"{key} {row[key]:.4f}" for key in shown)
 
 

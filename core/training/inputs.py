@@ -8,15 +8,32 @@ import torch
 
 from stillhouse.core.checkpoint.pretrained import Pretrained, find_folder, find_pretrained
 from stillhouse.core.config.schema import Config
-from stillhouse.core.config.validation import resolve, unused_settings
-from stillhouse.core.data.dataset import Dataset, load_dataset
-from stillhouse.core.data.tokenizer import TextFormat, check_same_vocabulary, choose_format, load_tokenizer
+from stillhouse.core.config.validation import DEFAULT_TOP_K, resolve, unused_settings
+from stillhouse.core.data.dataset import Dataset, load_datasets
+from stillhouse.core.data.tokenizer import (
+    ChatStyle,
+    TextFormat,
+    check_same_vocabulary,
+    choose_format,
+    load_tokenizer,
+    vocabulary_digest,
+)
 from stillhouse.core.device import DTYPES, select_device, select_precision
 from stillhouse.core.errors import UserError
 from stillhouse.core.files import write_json
 from stillhouse.core.logs import log
 from stillhouse.core.model.layout import check_layout, split_layers
+from stillhouse.core.teacher.manifest import Manifest, read_manifest
 from stillhouse.parallel.mesh import launched_world_size
+
+
+@dataclass(frozen=True)
+class TeacherVoice:
+    """How a teacher writes, known from its own files or from a cache's manifest."""
+
+    style: ChatStyle | None
+    stop_ids: list[int]
+    vocabularies: list[str]
 
 
 @dataclass(frozen=True)
@@ -24,7 +41,9 @@ class Inputs:
     config: Config  # resolved
     device: torch.device
     student: Pretrained
-    teacher: Pretrained | None
+    teacher: Pretrained | None  # None without a teacher, and when training from its cache
+    manifest: Manifest | None  # when training from a cache
+    teacher_voice: TeacherVoice | None
     stages: list[range]  # the student's layers, by pipeline chunk
     scored_rows: int
     text_format: TextFormat
@@ -59,22 +78,56 @@ def _tokenizer(config: Config, name: str, revision: str | None, key: str) -> Any
     return load_tokenizer(find_folder(name, revision, key, with_code=trusted), trusted)
 
 
-def _text_format(config: Config, student: Pretrained, teacher: Pretrained | None) -> TextFormat:
+def _student_tokenizer(config: Config) -> Any:
     model = config.model
     if model.tokenizer is None:
-        tokenizer = _tokenizer(config, model.path, model.revision, "model.path")
-    elif (tokenizer := _tokenizer(config, model.tokenizer, None, "model.tokenizer")) is None:
+        return _tokenizer(config, model.path, model.revision, "model.path")
+    if (tokenizer := _tokenizer(config, model.tokenizer, None, "model.tokenizer")) is None:
         raise UserError(f"model.tokenizer: {model.tokenizer} holds no tokenizer")
-    if teacher is None:
-        return choose_format(tokenizer, None, config.data)
-    teacher_tokenizer = _tokenizer(config, teacher.name, config.teacher.revision, "teacher.path")
-    check_same_vocabulary(tokenizer, teacher_tokenizer)
-    form = choose_format(tokenizer, teacher_tokenizer, config.data)
-    ours, theirs = student.stop_ids, teacher.stop_ids
-    if ours and theirs and not set(ours) & set(theirs):
-        remedy = "; the export will stop on both" if form.end_of_turn_id in theirs else ", so it may not learn to stop"
-        log.warning("The student stops on token id %s and the teacher on %s%s", *map(_listed, (ours, theirs)), remedy)
-    return form
+    return tokenizer
+
+
+def _live_voice(config: Config, teacher: Pretrained, student_tokenizer: Any) -> TeacherVoice:
+    tokenizer = _tokenizer(config, teacher.name, config.teacher.revision, "teacher.path")
+    check_same_vocabulary(student_tokenizer, tokenizer)
+    digests = map(vocabulary_digest, (tokenizer, student_tokenizer) if config.teacher.cache else ())
+    return TeacherVoice(ChatStyle.of(tokenizer), teacher.stop_ids, list(dict.fromkeys(filter(None, digests))))
+
+
+def _read_cache(config: Config, filling: bool) -> Manifest | None:
+    """Also settles `teacher.top_k`. Returns the manifest only if training will read the cache."""
+    if config.teacher.cache is None:
+        return None
+    manifest = read_manifest(Path(config.teacher.cache).expanduser())
+    config.teacher.top_k = config.teacher.top_k or (manifest.top_k if manifest else DEFAULT_TOP_K)
+    if filling:
+        return None
+    if manifest is None:
+        raise UserError(
+            f"teacher.cache: {config.teacher.cache} holds no cache. Run `stillhouse cache` with this config first"
+        )
+    manifest.check_teacher_name(config)
+    return manifest
+
+
+def _warn_about_sparsity(config: Config) -> None:
+    loss, teacher = config.loss, config.teacher
+    if loss.divergence == "reverse_kl" and teacher.top_k:
+        log.warning(
+            "Sparse reverse KL on fixed data is biased: what the student puts outside the teacher's top %d is "
+            "scored as one lump. A live teacher with teacher.top_k=0 gives the exact loss",
+            teacher.top_k,
+        )
+    if loss.tail == "renormalize" and teacher.cache is not None and teacher.min_prob:
+        log.warning("loss.tail=renormalize sees only the cached entries above teacher.min_prob, often far fewer than k")
+
+
+def _check_layouts(config: Config, student: Pretrained, teacher: Pretrained | None) -> None:
+    parallel, world, own_tp = config.parallel, launched_world_size(), config.teacher.parallel.tp
+    specs = {"model": student.spec} | ({"teacher": teacher.spec} if teacher and own_tp is None else {})
+    check_layout(world, parallel.tp, parallel.pp, parallel.virtual_stages, specs)
+    if teacher and own_tp is not None:
+        check_layout(world, own_tp, parallel.pp, 1, {"teacher": teacher.spec}, "teacher.parallel.tp")
 
 
 def _listed(ids: list[int]) -> str:
@@ -91,37 +144,48 @@ def _check_lengths(model: Pretrained, datasets: dict[str, Dataset]) -> None:
         log.warning("A sample has %d tokens, but %s was made for %d", longest, model.name, limit)
 
 
-def read_inputs(config: Config, splits: list[str]) -> Inputs:
-    """Of `splits`, those that the config names are loaded."""
+def read_inputs(config: Config, splits: list[str], filling_cache: bool = False) -> Inputs:
+    """Of `splits`, those that the config provides are loaded."""
     for sentence in unused_settings(config):
         log.warning("%s", sentence)
     config = resolve(config)
     run, parallel = config.run, config.parallel
+    if all(getattr(config.data, split) is None for split in splits) and not config.data.val_fraction:
+        raise UserError(f"There is no data for this command. Set {' or '.join(f'data.{split}' for split in splits)}")
     device = select_device(run.device)
     run.device, run.precision = device.type, select_precision(run.precision, device)
     if run.export_dtype == "auto":
         run.export_dtype = run.precision
-    if config.loss.divergence == "reverse_kl" and config.teacher.top_k:
-        log.warning(
-            "Sparse reverse KL on fixed data is biased: what the student puts outside the teacher's top %d is "
-            "scored as one lump. Set teacher.top_k=0 for the exact loss",
-            config.teacher.top_k,
-        )
 
-    student = find_pretrained(config.model.path, config.model.revision, "model.path")
+    student, manifest = (
+        find_pretrained(config.model.path, config.model.revision, "model.path"),
+        _read_cache(config, filling_cache),
+    )
+    _warn_about_sparsity(config)
     teacher = None
-    if config.teacher.path is not None:
+    if config.teacher.path is not None and manifest is None:
         teacher = find_pretrained(config.teacher.path, config.teacher.revision, "teacher.path")
-    models = {"model": student} | ({"teacher": teacher} if teacher else {})
-    specs = {role: model.spec for role, model in models.items()}
-    check_layout(launched_world_size(), parallel.tp, parallel.pp, parallel.virtual_stages, specs)
+    _check_layouts(config, student, teacher)
     chunks = parallel.pp * parallel.virtual_stages
     stages = split_layers(student.spec, chunks, parallel.first_stage_layers, parallel.last_stage_layers)
-    rows = min(spec.vocab for spec in specs.values())
 
-    form = _text_format(config, student, teacher)
-    named = [split for split in splits if getattr(config.data, split) is not None]
-    datasets = {split: load_dataset(config, split, form, rows) for split in named}
-    for model in models.values():
+    tokenizer, rows, voice = _student_tokenizer(config), student.spec.vocab, None
+    if manifest is not None:
+        manifest.check(config, rows, vocabulary_digest(tokenizer))
+        rows, voice = manifest.vocab_rows, TeacherVoice(manifest.style, manifest.stop_ids, manifest.vocabularies)
+    elif teacher is not None:
+        rows, voice = min(rows, teacher.spec.vocab), _live_voice(config, teacher, tokenizer)
+    form = choose_format(tokenizer, voice.style if voice else None, config.data)
+    if voice and voice.stop_ids and student.stop_ids and not set(student.stop_ids) & set(voice.stop_ids):
+        remedy = (
+            "; the export will stop on both"
+            if form.end_of_turn_id in voice.stop_ids
+            else ", so it may not learn to stop"
+        )
+        stops = _listed(student.stop_ids), _listed(voice.stop_ids)
+        log.warning("The student stops on token id %s and the teacher on %s%s", *stops, remedy)
+
+    datasets = load_datasets(config, splits, form, rows)
+    for model in filter(None, (student, teacher)):
         _check_lengths(model, datasets)
-    return Inputs(config, device, student, teacher, stages, rows, form, datasets)
+    return Inputs(config, device, student, teacher, manifest, voice, stages, rows, form, datasets)

@@ -1,21 +1,30 @@
 """Builds the models of a job on its mesh."""
 
-from collections.abc import Collection
-from contextlib import AbstractContextManager
+import signal
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
+
+import torch
 
 from stillhouse.core.checkpoint.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.validation import DEFAULT_TOP_K
+from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.data.packing import Planner
 from stillhouse.core.logs import log
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.teacher.live import LiveTeacher
+from stillhouse.core.teacher.cached import CachedTeacher, open_shards
+from stillhouse.core.teacher.live import LiveTeacher, Scorer
 from stillhouse.core.training.console import show_model
-from stillhouse.core.training.evaluation import evaluate_split
+from stillhouse.core.training.evaluation import Evaluator
 from stillhouse.core.training.inputs import Inputs
 from stillhouse.core.training.objective import Objective, loss_options
+from stillhouse.kernels.vocabulary import VocabShard
 from stillhouse.parallel.mesh import Mesh, open_mesh
 
 
@@ -25,20 +34,24 @@ class Job:
 
     inputs: Inputs
     model: Transformer
-    teacher: LiveTeacher | None
+    teacher: LiveTeacher | CachedTeacher | None
     objective: Objective
     planner: Planner
 
-    def micro_batches(self, samples: list[int]) -> list[MicroBatch]:
+    def micro_batches(self, order: SampleOrder, step: int) -> list[MicroBatch]:
         """This rank's share of a training step, with the teacher's scores."""
-        batches = self.planner.micro_batches(self.inputs.datasets["train"], samples)
+        dataset, samples = self.inputs.datasets["train"], order.samples(step)
+        batches = self.planner.micro_batches(dataset, samples)
         if self.teacher is not None:
-            self.teacher.score(batches)
+            self.teacher.score(dataset, samples, batches)
+            self.teacher.prefetch(dataset, order.samples(step + 1))
         return batches
 
     def evaluate(self, split: str) -> dict[str, float]:
-        dataset, batch_size = self.inputs.datasets[split], self.inputs.config.train.batch_size
-        return evaluate_split(split, dataset, self.objective, self.teacher, self.planner, batch_size)
+        config = self.inputs.config
+        overlap_k = min(config.teacher.top_k or DEFAULT_TOP_K, self.model.scored_rows)
+        evaluator = Evaluator(self.objective, self.teacher, self.planner, config.train.batch_size, overlap_k)
+        return evaluator.run(split, self.inputs.datasets[split])
 
 
 def join_mesh(inputs: Inputs) -> AbstractContextManager[Mesh]:
@@ -47,20 +60,65 @@ def join_mesh(inputs: Inputs) -> AbstractContextManager[Mesh]:
     return open_mesh(inputs.device, parallel.tp, parallel.pp, parallel.sequence_parallel, timeout)
 
 
-def _load_teacher(inputs: Inputs, mesh: Mesh, weights: Tensors) -> LiveTeacher:
-    assert inputs.teacher is not None and inputs.config.teacher.top_k is not None
+@contextmanager
+def stop_on_sigterm() -> Iterator[threading.Event]:
+    stop = threading.Event()
+    if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
+        yield stop
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    try:
+        yield stop
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _planner(inputs: Inputs, mesh: Mesh, budget: int | None = None) -> Planner:
+    config = inputs.config
+    assert config.train.micro_batch_tokens is not None
+    budget = (budget or config.train.micro_batch_tokens) if config.data.packing else 0
+    return Planner(mesh, budget, config.parallel.distributed_dataloading)
+
+
+def load_scorer(inputs: Inputs, mesh: Mesh, weights: Tensors) -> Scorer:
+    config, own = inputs.config, inputs.config.teacher.parallel
+    assert inputs.teacher is not None and config.teacher.top_k is not None
+    if own.tp not in (None, mesh.tp.size):
+        mesh = mesh.with_tp(own.tp, config.parallel.sequence_parallel)
     model = Transformer(inputs.teacher.spec, mesh, inputs.dtype, scored_rows=inputs.scored_rows)
     show_model("teacher", inputs.teacher.name, model)
     load_weights(model, weights)
-    return LiveTeacher(model, min(inputs.config.teacher.top_k, inputs.scored_rows), inputs.config.loss.temperature)
+    top_k = min(config.teacher.top_k, inputs.scored_rows)
+    return Scorer(model, _planner(inputs, mesh, own.micro_batch_tokens), top_k, config.loss.temperature)
+
+
+def _head_at_student_cuts(inputs: Inputs, teacher: Transformer, mesh: Mesh, weights: Tensors) -> VocabShard | None:
+    needed = not inputs.config.teacher.top_k or inputs.datasets.keys() - {"train"}
+    if not needed or not mesh.is_last_stage:
+        return None
+    if teacher.mesh.tp.size == mesh.tp.size:
+        return teacher.vocab()
+    spec, rows = teacher.spec, mesh.tp.share(inputs.scored_rows)
+    head = torch.empty(len(rows), spec.hidden, dtype=inputs.dtype, device=mesh.device)
+    weights[spec.head_name].read_into(head, (rows.start, 0))
+    return VocabShard(head, rows.start, inputs.scored_rows, mesh.tp.handle, spec.logit_softcap)
+
+
+def _load_teacher(inputs: Inputs, planner: Planner, weights: Tensors | None) -> LiveTeacher | CachedTeacher | None:
+    if inputs.manifest is not None:
+        folder = Path(str(inputs.config.teacher.cache)).expanduser()
+        shards = open_shards(folder, inputs.manifest, inputs.datasets, planner.mesh)
+        log.info("teacher: the top %d of %s, from %s", inputs.manifest.top_k, inputs.manifest.teacher_names[0], folder)
+        return CachedTeacher(shards, inputs.manifest, planner)
+    if weights is None:
+        return None
+    scorer = load_scorer(inputs, planner.mesh, weights)
+    return LiveTeacher(scorer, planner, _head_at_student_cuts(inputs, scorer.model, planner.mesh, weights))
 
 
 def build_job(inputs: Inputs, mesh: Mesh, teacher_weights: Tensors | None, trainable: Collection[str] = ()) -> Job:
-    config = inputs.config
-    log.info(
-        "%s in %s; tp %d, pp %d, dp %d",
-        *(mesh.device.type, config.run.precision, mesh.tp.size, mesh.pp.size, mesh.dp.size),
-    )
+    config, sizes = inputs.config, (mesh.tp.size, mesh.pp.size, mesh.dp.size)
+    log.info("%s in %s; tp %d, pp %d, dp %d", mesh.device.type, config.run.precision, *sizes)
     if config.model.activation_offloading and mesh.device.type == "cpu":
         log.warning("On the CPU, model.activation_offloading copies activations but frees no memory")
     model = Transformer(
@@ -74,8 +132,6 @@ def build_job(inputs: Inputs, mesh: Mesh, teacher_weights: Tensors | None, train
         offload=config.model.activation_offloading,
     )
     show_model("model", inputs.student.name, model, list(trainable))
-    teacher = None if teacher_weights is None else _load_teacher(inputs, mesh, teacher_weights)
-    assert config.train.micro_batch_tokens is not None
-    budget = config.train.micro_batch_tokens if config.data.packing else 0
-    planner = Planner(mesh, budget, config.parallel.distributed_dataloading)
+    planner = _planner(inputs, mesh)
+    teacher = _load_teacher(inputs, planner, teacher_weights)
     return Job(inputs, model, teacher, Objective(model, loss_options(config.loss), teacher is not None), planner)

@@ -32,7 +32,7 @@ def train_step(job: Job, state: TrainState, order: SampleOrder, wants_stop: Call
         # Dividing by the whole step's count is what makes the result independent of the layout.
         sums.add_(job.objective.backward(batch, hidden, grad_hidden, loss_scale / max(targets, 1)))
 
-    forward_backward(job.model, state.optimizer.buffers, job.micro_batches(samples), head)
+    forward_backward(job.model, state.optimizer.buffers, job.micro_batches(order, step), head)
 
     # One reduction and one host sync carry everything. Tensor-parallel ranks hold the same sums.
     shared = [sums * (mesh.tp.index == 0), state.optimizer.squared_norm()[None], sums.new_full((1,), wants_stop())]

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
@@ -34,7 +35,7 @@ def read_rows(folder: Path) -> list[Row]:
 
 
 class _JsonLines:
-    def __init__(self, config: Config, folder: Path, resumed_step: int) -> None:
+    def __init__(self, folder: Path, resumed_step: int) -> None:
         self.path = folder / "metrics.jsonl"
         kept = [row for row in read_rows(folder) if resumed_step and row["step"] <= resumed_step]
         write_text(self.path, "".join(json.dumps(row) + "\n" for row in kept))
@@ -100,7 +101,7 @@ class _WandB:
         self.run.finish(exit_code=int(failed))
 
 
-TRACKERS = {"tensorboard": _TensorBoard, "wandb": _WandB}
+TRACKERS: dict[str, Callable[[Config, Path, int], Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WandB}
 
 
 def check_trackers(config: Config) -> None:
@@ -109,5 +110,5 @@ def check_trackers(config: Config) -> None:
 
 
 def open_trackers(config: Config, folder: Path, resumed_step: int) -> list[Tracker]:
-    kinds = [_JsonLines, *(TRACKERS[name] for name in dict.fromkeys(config.run.log_to))]
-    return [kind(config, folder, resumed_step) for kind in kinds]
+    kinds = (TRACKERS[name] for name in dict.fromkeys(config.run.log_to))
+    return [_JsonLines(folder, resumed_step), *(kind(config, folder, resumed_step) for kind in kinds)]

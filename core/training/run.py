@@ -1,9 +1,6 @@
 """A whole run: check, resume or start, train, export."""
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -22,26 +19,13 @@ from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.training.console import ProgressDisplay, show_memory, show_sample
 from stillhouse.core.training.guard import StepGuard
 from stillhouse.core.training.inputs import read_inputs
-from stillhouse.core.training.job import Job, build_job, join_mesh
+from stillhouse.core.training.job import Job, build_job, join_mesh, stop_on_sigterm
 from stillhouse.core.training.loop import run_loop
 from stillhouse.core.training.metrics import Row, Tracker, check_trackers, open_trackers, read_rows
 from stillhouse.core.training.optimizer import MappedOptimizer, Rates, assign_rates
 from stillhouse.core.training.run_folder import RunFolder, claim_folder
 from stillhouse.core.training.state import TrainState
 from stillhouse.parallel.collectives import gather_objects
-
-
-@contextmanager
-def stop_on_sigterm() -> Iterator[threading.Event]:
-    stop = threading.Event()
-    if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
-        yield stop
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    try:
-        yield stop
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def load_state(job: Job, rates: dict[str, Rates], weights: Tensors, checkpoint: Checkpoint | None) -> TrainState:
@@ -117,7 +101,7 @@ def train(config: Config) -> Row:
     config, dataset = inputs.config, inputs.datasets["train"]
     trainable = trainable_names(inputs.student.spec, config.model.freeze)
     rates = assign_rates(inputs.student.spec, trainable, config.optim)
-    order = SampleOrder.for_run(config, len(dataset))
+    order = SampleOrder.for_run(config, dataset)
     # Downloads come before the ranks meet, so that they cannot run into a collective's timeout.
     weights, teacher_weights = inputs.student.weights(), inputs.teacher.weights() if inputs.teacher else None
 
@@ -140,8 +124,6 @@ def train(config: Config) -> Row:
 def evaluate(config: Config) -> Row:
     """Evaluates `model.path` on `data.val` and `data.test`. Writes nothing."""
     log_to_console()
-    if config.data.val is None and config.data.test is None:
-        raise UserError("There is nothing to evaluate. Set data.val or data.test")
     inputs = read_inputs(config, ["val", "test"])
     weights, teacher_weights = inputs.student.weights(), inputs.teacher.weights() if inputs.teacher else None
     with join_mesh(inputs) as mesh:

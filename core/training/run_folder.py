@@ -3,7 +3,7 @@
 import fcntl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import yaml
 
 from stillhouse.core.checkpoint.index import Checkpoint
 from stillhouse.core.checkpoint.saver import newest_whole_checkpoint, saved_steps
-from stillhouse.core.config.schema import Config, flatten
+from stillhouse.core.config.schema import Config, DataConfig, flatten
 from stillhouse.core.errors import UserError, on_every_rank
 from stillhouse.core.files import read_text, write_text, writing
 from stillhouse.core.logs import log
@@ -23,8 +23,9 @@ LENGTH_KEYS = ("train.steps", "train.epochs")
 # These change only how a run is carried out or watched. The training data is compared by content instead.
 FREE_KEYS = (
     "run.dir", "run.device", "run.log_to", "run.tracker", "model.recompute", "model.activation_offloading",
-    "model.trust_remote_code", "data.train", "data.val", "data.test", "data.packing", "parallel", "teacher.parallel",
-    "train.micro_batch_tokens", "train.eval_every", "train.eval_first", "train.save_every", "train.keep_last",
+    "model.trust_remote_code", "parallel", "teacher.parallel", "train.micro_batch_tokens", "train.eval_every",
+    "train.eval_first", "train.save_every", "train.keep_last",
+    *(f"data.{item.name}" for item in fields(DataConfig) if item.name != "shuffle"),
 )  # fmt: skip
 
 
@@ -81,7 +82,7 @@ class RunFolder:
         checkpoint = newest_whole_checkpoint(self.checkpoints, mesh)
         finished = self.final.exists()
         if checkpoint is None:
-            if finished and changes.keys() & {*LENGTH_KEYS, "data.train"}:
+            if finished and any(key.startswith(("data.", *LENGTH_KEYS)) for key in changes):
                 raise self._refuse("holds a finished run, and no checkpoint to go on from")
             return None, finished
         if checkpoint.state["data_fingerprint"] != data_fingerprint:

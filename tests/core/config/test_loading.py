@@ -80,7 +80,7 @@ def test_mistakes_in_a_file_name_the_line(config_file, text, message):
         ("teacher.path=t loss.divergence=jsd loss.jsd_beta=1", "strictly between 0 and 1"),
         ("teacher.path=t teacher.top_k=1 loss.tail=renormalize", "loss of 0"),
         ("parallel.virtual_stages=2", "needs a pipeline"),
-        ("data.prompt_key=q", "go together"),
+        ("data.train=rows.jsonl data.prompt_key=q", "go together"),
     ],
 )
 def test_bad_overrides(config_file, overrides, message):

@@ -73,3 +73,23 @@ def test_evaluation_gives_exact_kl_and_overlap(bench):
     ours, theirs = (target_logits(model, rows)[0].topk(6).indices.tolist() for model in (student, teacher))
     shared = sum(len(set(a) & set(b)) for a, b in zip(ours, theirs, strict=True))
     assert result["val_topk_overlap"] == pytest.approx(shared / 6 / len(ours))
+
+
+@pytest.mark.parametrize("top_k", [0, 8])
+@pytest.mark.parametrize(
+    ("world", "student", "teacher_tp"), [(4, {}, 2), (4, {"tp": 2}, 1), (6, {"tp": 2}, 3), (4, {"pp": 2}, 2)]
+)
+def test_a_teacher_on_a_layout_of_its_own(bench, top_k, world, student, teacher_tp):
+    teacher = {"path": bench.zoo("gemma2", 1, vocab_size=72), "top_k": top_k}
+    teacher |= {"parallel": {"tp": teacher_tp, "micro_batch_tokens": 70}}
+    bench.check_parity({f"teacher.{key}": value for key, value in teacher.items()} | {"parallel": student}, world)
+
+
+def test_a_teacher_on_its_own_layout_evaluates_and_serves_idle_ranks(bench):
+    settings = {"teacher.path": bench.zoo(seed=1), "data.val": bench.file(token_rows(5)), "train.batch_size": 4}
+    moved = bench.evaluate(settings | {"teacher.parallel.tp": 2}, 4)
+    assert moved == pytest.approx(bench.evaluate(settings), rel=1e-5)
+
+
+def test_a_teacher_layout_that_does_not_fit(bench):
+    assert "teacher.parallel.tp=2" in bench.refused({"teacher.path": bench.zoo(), "teacher.parallel.tp": 2})

@@ -28,6 +28,11 @@ teacher:
   path: null
   revision: null
   top_k: null
+  cache: null
+  min_prob: 0.0003
+  parallel:
+    tp: null
+    micro_batch_tokens: null
 loss:
   ce_weight: 1.0
   kd_weight: 0.0
@@ -36,17 +41,29 @@ loss:
   temperature: 1.0
   tail: bucket
 data:
-  train: rows.jsonl
-  val: null
-  test: null
   prompt_key: null
   response_key: null
+  text_key: null
+  prompt_template: null
+  response_template: null
   chat_template: auto
   chat_template_kwargs: {}
   train_on: response
+  filter: null
+  skip_bad_rows: false
+  max_samples: null
+  encoding: null
+  window: null
+  bos: null
+  eos: false
+  train: rows.jsonl
+  val: null
+  test: null
+  val_fraction: 0.0
   shuffle: true
   packing: true
-  max_samples: null
+  store_dir: null
+  workers: null
 parallel:
   tp: 2
   pp: 1

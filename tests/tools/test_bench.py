@@ -1,0 +1,42 @@
+"""That the benchmarks run, and measure what they say. No speed is asserted."""
+
+import json
+
+import pytest
+
+from tests.support.commands import command
+from tests.support.tiny import token_rows
+
+
+@pytest.fixture
+def results(capsys):
+    def run(*arguments):
+        command("bench", *arguments, "--device", "cpu", "--repeats", 1)
+        return json.loads(capsys.readouterr().out.splitlines()[-1])["results"]
+
+    return run
+
+
+def test_head(results):
+    rows = results("head", "--shape", 64, 16, 500, 8, "--only", "stillhouse", "pytorch", "trl")
+    floor, ours, plain, peer = rows
+    assert floor["ratio_to_floor"] == 1 and ours["loss"] == pytest.approx(plain["loss"], rel=1e-4)
+    assert 0 < ours["peak_bytes"] < plain["peak_bytes"] and ("skipped" in peer) != ("seconds" in peer)
+
+
+def test_recompute(results):
+    kept = {row["name"]: row["kept_bytes"] for row in results("recompute", "--layers", 1, "--tokens", 16)}
+    assert kept["layer"] < kept["mlp"] < kept["mlp_act"] < kept["none"]
+
+
+def test_cache(bench, results):
+    models = "--model", bench.zoo(), "--teacher", bench.zoo(seed=1)
+    figures = {row["name"]: row["value"] for row in results("cache", *models, "--data", bench.file(token_rows(40)))}
+    # All 61 tokens of this flat teacher are kept, at 4 bytes each, so only quantization is left.
+    assert 4 * 61 < figures["bytes per target token"] < 4 * 61 + 15
+    assert 0 < figures["hidden-state gradient error, %"] < 0.1
+
+
+def test_data(zoo, results):
+    (row,) = results("data", "--model", zoo(), "--rows", 600, "--sentences", 1)
+    assert row["rows"] == 600 and 600 * 80 < row["tokens"] < 600 * 110

@@ -1,0 +1,89 @@
+import json
+import os
+import pty
+import socket
+import sys
+
+import pytest
+import torch
+
+from stillhouse.core.training.console import ProgressDisplay
+from tests.support.commands import command, finish, start, torchrun
+from tests.support.runs import assert_same_weights, metric_rows
+from tests.support.tiny import token_rows
+
+STEPS = {"train.steps": 3, "optim.lr": 1e-3, "optim.eps": 1e-4}
+
+
+def test_a_mistake_ends_with_one_line_and_status_2(bench):
+    output = finish(start("stillhouse.tools.cli", "train", bench.config(), "optim.lrr=1"), status=2)
+    assert output == "error: override optim.lrr=1: unknown key optim.lrr. Did you mean optim.lr?\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "parallel.tp=2"], "torchrun --nproc-per-node 2"),
+        (["train", "data.train=absent.jsonl"], "absent.jsonl does not exist"),
+        (["train", "model.path=./absent"], "is not a folder"),
+        (["eval"], "data.val"),
+        (["cache"], "needs teacher.path"),
+    ],
+)
+def test_mistakes_name_their_cure(bench, capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        command(arguments[0], bench.config(), *arguments[1:])
+    assert message in capsys.readouterr().err
+
+
+def test_cache_train_and_eval(bench, caplog):
+    run, teacher = bench.folder / "run", {"teacher.path": bench.zoo(seed=1), "teacher.cache": bench.folder / "cache"}
+    path = bench.config(STEPS | teacher | {"data.val": bench.file(token_rows(3, 1)), "run.dir": run})
+    command("cache", path)
+    command("train", path)
+    command("eval", path, f"model.path={run / 'final'}")
+    assert json.loads(caplog.messages[-1])["val_loss"] == pytest.approx(metric_rows(run, "val_loss")[0]["val_loss"])
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    screen, terminal = pty.openpty()
+    monkeypatch.setenv("TERM", "xterm")
+    with open(terminal, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stream)
+        display = ProgressDisplay("step", 0, 4)
+        display.write({"step": 2, "loss": 1.5, "tokens_per_second": 1234.0})
+        display.close()
+    shown = os.read(screen, 10**5).decode()
+    os.close(screen)
+    assert "2/4" in shown and "━" in shown and "loss 1.5000  1,234 tokens/s" in shown and "left" in shown
+
+
+def test_two_torchrun_agents_on_loopback(bench):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    settings = STEPS | {"teacher.path": bench.zoo(seed=1)}
+    path = bench.config(settings | {"parallel.tp": 2, "parallel.pp": 2, "run.dir": bench.folder / "run"})
+    meeting = "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port
+    agents = [torchrun(2, "stillhouse.tools.train", path, launch=(*meeting, "--node-rank", node)) for node in (0, 1)]
+    try:
+        first, second = map(finish, agents)
+    finally:
+        agents[1].terminate()
+    assert first.count("step 3/3") == 1 and "step 3/3" not in second
+    assert "rank 3 (pp 1, dp 0, tp 1): peak memory after making the optimizer" in second
+    assert_same_weights(bench.folder / "run/final", bench.train(settings) / "final", atol=1e-5)
+
+
+def test_torchrun_refuses_a_layout_before_the_ranks_meet(bench):
+    output = finish(torchrun(2, "stillhouse.tools.train", bench.config(), "parallel.pp=3"), status=1)
+    assert "error: parallel.tp=1 parallel.pp=3 does not fit" in output and "parallel.pp=2 (dp=1)" in output
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("layout", [{}, {"parallel.tp": 2}, {"parallel.pp": 2, "parallel.virtual_stages": 2}])
+def test_nccl_equals_one_cpu_process(bench, layout):
+    settings = STEPS | {"teacher.path": bench.zoo(seed=1), "teacher.top_k": 8, "run.precision": "fp32"}
+    path = bench.config(settings | layout | {"run.device": "cuda", "run.dir": bench.folder / "run"})
+    finish(torchrun(2, "stillhouse.tools.train", path))
+    assert_same_weights(bench.folder / "run/final", bench.train(settings) / "final", atol=1e-4)

@@ -1,0 +1,72 @@
+"""Time and memory from a file of rows to the first micro-batches, on a first and on a second start."""
+
+import argparse
+import json
+import multiprocessing
+import random
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stillhouse.core.config.schema import Config
+from stillhouse.core.data.order import SampleOrder
+from stillhouse.core.data.packing import Planner
+from stillhouse.core.device import peak_memory
+from stillhouse.core.training.inputs import read_inputs
+from stillhouse.parallel.mesh import Mesh
+from stillhouse.tools.benchmarks.jobs import quickstart_with
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--sentences", type=int, nargs="+", default=[2], help="in each answer (default: 2)")
+
+
+def _write_rows(path: Path, rows: int, sentences: int) -> None:
+    rng = random.Random(0)
+    with path.open("w") as file:
+        for _ in range(rows):
+            a, b = rng.randrange(1000), rng.randrange(1000)
+            answer = f"adding {b} more jars to the {a} on the shelf makes {a + b} jars. " * sentences
+            file.write(json.dumps({"prompt": f"what is {a} plus {b}?", "completion": answer}) + "\n")
+
+
+def _start(config: Config) -> tuple[float, int, int]:
+    began = time.perf_counter()
+    inputs = read_inputs(config, ["train"])
+    dataset = inputs.datasets["train"]
+    Planner(Mesh(), config.model.max_seq_len).micro_batches(dataset, SampleOrder.for_run(config, dataset).samples(1))
+    return time.perf_counter() - began, peak_memory(torch.device("cpu")), int(dataset.lengths.sum())
+
+
+def _in_new_process(config: Config) -> tuple[float, int, int]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_start, config).result()
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+    settings = {"model.path": arguments.model, "teacher.path": None, "run.device": device.type}
+    for rows in arguments.rows:
+        for sentences in arguments.sentences:
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder) / "rows.jsonl"
+                _write_rows(path, rows, sentences)
+                config = quickstart_with(settings | {"data.train": str(path), "data.store_dir": folder})
+                first_seconds, first_peak, tokens = _in_new_process(config)
+                again = [_in_new_process(config) for _ in range(arguments.repeats)]
+                yield {
+                    "case": f"chat rows, tokenized for {arguments.model}",
+                    "rows": rows,
+                    "tokens": tokens,
+                    "file_bytes": path.stat().st_size,
+                    "first_start_seconds": first_seconds,
+                    "first_peak_bytes": first_peak,
+                    "second_start_seconds": sorted(seconds for seconds, _, _ in again)[len(again) // 2],
+                    "second_peak_bytes": max(peak for _, peak, _ in again),
+                }
