@@ -1,8 +1,13 @@
 """The choice of device and precision, and the few calls that differ between CPU and CUDA."""
 
+import gc
 import os
 import resource
 import sys
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -90,3 +95,59 @@ class HostLink:
         """Makes later computation wait for a copy. The host does not wait."""
         if isinstance(event, torch.cuda.Event):
             torch.cuda.current_stream(self.device).wait_event(event)
+
+
+class Replayer:
+    """Runs work of static shapes. On a GPU a key's first call warms up, and the later ones replay a CUDA graph.
+
+    The work must read only tensors that stay where they are: a replay ignores the closure that it is given.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled, self._pool = enabled, None
+        self._graphs: dict[Hashable, tuple[Callable[[], None], Tensor] | None] = {}
+
+    def _capture(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            result = work()
+        self._pool = graph.pool()  # type: ignore[assignment]
+        return graph.replay, result
+
+    def __call__(self, key: Hashable, work: Callable[[], Tensor]) -> Tensor:
+        if not self._enabled or key not in self._graphs:
+            self._graphs[key] = None
+            return work()
+        replay, result = self._graphs[key] = self._graphs[key] or self._capture(work)
+        replay()
+        return result.clone()  # the graphs share their memory
+
+
+class Stopwatch:
+    """Splits time among named parts, by the device's own clock and without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._marks: deque[tuple[str, Any]] = deque()
+        self.lap("")
+
+    def lap(self, name: str) -> None:
+        """The time since the last lap was spent on `name`."""
+        mark = torch.cuda.Event(enable_timing=True) if self._on_gpu else time.perf_counter()
+        if isinstance(mark, torch.cuda.Event):
+            mark.record()
+        self._marks.append((name, mark))
+
+    def read(self) -> dict[str, float]:
+        """Seconds by name, for the laps that the device has finished since the last reading."""
+        seconds: Counter[str] = Counter()
+        while len(self._marks) > 1 and (not self._on_gpu or self._marks[1][1].query()):
+            start, (name, end) = self._marks.popleft()[1], self._marks[0]
+            seconds[name] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+        return dict(seconds)
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()  # a model's hooks form cycles
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

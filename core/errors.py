@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable
 from types import ModuleType
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Group
@@ -19,6 +19,12 @@ class UserError(Exception):
 
 class DivergedError(UserError):
     """Training produced non-finite steps and was stopped."""
+
+    exit_status = 1
+
+
+class StalledError(UserError):
+    """The other side of an asynchronous run has gone."""
 
     exit_status = 1
 
@@ -39,9 +45,14 @@ def on_every_rank(group: Group, work: Callable[[], T]) -> T:
     try:
         result = work()
     except UserError as error:
-        gather_objects(str(error), group)
+        gather_objects(error, group)
         raise
-    for message in gather_objects("", group):
-        if message:
-            raise UserError(message)
+    for elsewhere in gather_objects(cast(UserError | None, None), group):
+        if elsewhere is not None:
+            raise elsewhere
     return result
+
+
+def on_main_rank(group: Group, work: Callable[[], T]) -> T:
+    """Runs `work` on the first rank alone. All get its result, or its `UserError`."""
+    return cast(T, gather_objects(on_every_rank(group, lambda: None if group.index else work()), group)[0])

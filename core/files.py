@@ -1,15 +1,17 @@
 """Reading the text files that people edit, and writing files that survive a crash."""
 
 import codecs
+import fcntl
 import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.errors import UserError
+from stillhouse.core.errors import UserError, on_main_rank
+from stillhouse.parallel.mesh import Group
 
 
 def has_wide_mark(start: bytes) -> bool:
@@ -86,3 +88,21 @@ def remove_folder(path: Path) -> None:
     """Takes the name away first, so that a kill cannot leave half a folder under it."""
     shutil.rmtree(partial_path(path), ignore_errors=True)
     shutil.rmtree(path.rename(partial_path(path)))
+
+
+@contextmanager
+def claim_file(path: Path, ranks: Group, what: Path, key: str) -> Iterator[None]:
+    """The first rank holds a lock that the system drops when the process ends, however it ends."""
+    with ExitStack() as stack:
+
+        def lock() -> None:
+            with writing(what):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(path.open("a"))
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise UserError(f"Another run is writing to {what}. Stop it, or choose another {key}") from None
+
+        on_main_rank(ranks, lock)
+        yield

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from stillhouse.parallel.mesh import launched_rank
 
@@ -12,7 +14,7 @@ log.addFilter(lambda record: launched_rank() == 0)  # a logger's filters do not 
 
 def printable(text: str) -> str:
     """Spells out control characters, so that text from a file cannot drive the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
 class _Console(logging.Handler):
@@ -36,3 +38,13 @@ def format_bytes(count: float) -> str:
     if count >= 2**30:
         return f"{count / 2**30:.2f} GiB"
     return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
+
+
+@contextmanager
+def only_warnings() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

@@ -23,6 +23,7 @@ class LossOptions:
     jsd_beta: float = 0.5
     temperature: float = 1.0
     tail: str = "bucket"
+    policy_weight: float = 0.0  # of a `Policy`'s terms, if the loss is given one
 
     def __post_init__(self) -> None:
         if self.divergence not in DIVERGENCES:

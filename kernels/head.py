@@ -7,17 +7,19 @@ from torch import Tensor
 
 from stillhouse.kernels.divergence import LossOptions
 from stillhouse.kernels.matmul import add_product, wide_dtype
+from stillhouse.kernels.policy import POLICY_FIGURES, Policy
 from stillhouse.kernels.vocabulary import LogitBuffer, VocabShard
 
-FIGURES = ("kd", "ce", "teacher_entropy", "teacher_mass", "top1_agreement")
+FIGURES = ("kd", "ce", "teacher_entropy", "teacher_mass", "top1_agreement", "token_accuracy")
 
 
 class ChunkLoss(Protocol):
     vocab: VocabShard
     options: LossOptions
+    policy: Policy | None
 
     def __call__(self, logits: Tensor, padded: Tensor, rows: slice, gain: float | None) -> Tensor:
-        """Returns `FIGURES` per row, `[5, rows]`. With a gain, leaves gain times the gradient in `logits`."""
+        """Returns `FIGURES` per row, then a policy's. With a gain, leaves gain times the gradient in `logits`."""
 
 
 def _gain(options: LossOptions, dtype: torch.dtype) -> float:
@@ -25,7 +27,7 @@ def _gain(options: LossOptions, dtype: torch.dtype) -> float:
 
     A typical entry is 1 / V, which is subnormal in fp16; the largest are about 1 for unit weights.
     """
-    size = abs(options.kd_weight) * options.temperature + abs(options.ce_weight)
+    size = abs(options.kd_weight) * options.temperature + abs(options.ce_weight) + abs(options.policy_weight)
     return 256 / size if dtype == torch.float16 and size else 1.0
 
 
@@ -49,7 +51,8 @@ def run_head(
     weight = loss.vocab.weight
     gain = _gain(loss.options, weight.dtype)
     wants_gradient = grad_hidden is not None or grad_weight is not None
-    sums = hidden.new_zeros(len(FIGURES), dtype=wide_dtype(hidden.dtype))
+    count = len(FIGURES) + (0 if loss.policy is None else len(POLICY_FIGURES))
+    sums = hidden.new_zeros(count, dtype=wide_dtype(hidden.dtype))
     buffer = LogitBuffer(loss.vocab, len(hidden))
     for rows in buffer.chunks():
         chunk = hidden[rows]

@@ -168,7 +168,7 @@ def linear_kd(
 def _evaluate(hidden: Tensor, loss: ChunkLoss, token_weights: Tensor) -> LossOutput:
     with torch.autocast(hidden.device.type, enabled=False):
         total, sums = _FusedLoss.apply(hidden, loss.vocab.weight, loss, token_weights, torch.is_grad_enabled())
-    return LossOutput(total, *sums.unbind())
+    return LossOutput(total, *sums.unbind()[:5])
 
 
 class _FusedLoss(torch.autograd.Function):

@@ -69,8 +69,8 @@ def sparse_gradient(
         capped = apply_cap(logits[rows], softcap)
         shifted = capped - peak[rows, None]
         gradient = (shifted * scales[0]).exp_().mul_(factors[0, rows, None])
-        if len(scales) == 2:
-            gradient.addcmul_(shifted.mul_(scales[1]).exp_(), factors[1, rows, None])
+        for index, scale in enumerate(scales[1:], 1):
+            gradient.addcmul_((shifted * scale).exp_(), factors[index, rows, None])
         logits[rows] = gradient if softcap is None else gradient.mul_(cap_slope(capped, softcap))
 
 
@@ -116,12 +116,12 @@ def dense_gradient(
     softcaps: tuple[float | None, float | None],
     divergence: str,
     beta: float,
-    with_ce: bool,
+    label_scales: tuple[float, ...],
 ) -> None:
     """Overwrites the student's logits with their gradient.
 
-    `factors` is `[4, rows]`: the weight of the pull, of q, of `exp(logit - peak)` and of the label's
-    column. The last two belong to the cross-entropy. A label column of V or more means none.
+    `factors` has, per row, the weight of the pull, of q, of the label's column, and then of
+    `exp(s * (logit - peak))` for each s of `label_scales`. A label column of V or more means none.
     """
     width = student.shape[1]
     for rows in _blocks(student):
@@ -129,8 +129,9 @@ def dense_gradient(
         log_q, log_p = _log_probs(ours, norms[:2, rows], scale), _log_probs(theirs, norms[2:, rows], scale)
         pull = divergence_terms(log_p, log_q, divergence, beta)[1]
         gradient = pull.mul_(factors[0, rows, None]).addcmul_(log_q.exp_(), factors[1, rows, None])
-        if with_ce:
-            gradient.addcmul_((ours - norms[0, rows, None]).exp_(), factors[2, rows, None])
+        for index, label_scale in enumerate(label_scales, 3):
+            gradient.addcmul_((ours - norms[0, rows, None]).mul_(label_scale).exp_(), factors[index, rows, None])
+        if label_scales:
             column = label_columns[rows, None]
-            gradient.scatter_add_(1, column.clamp_max(width - 1), factors[3, rows, None] * (column < width))
+            gradient.scatter_add_(1, column.clamp_max(width - 1), factors[2, rows, None] * (column < width))
         student[rows] = gradient if softcaps[0] is None else gradient.mul_(cap_slope(ours, softcaps[0]))

@@ -58,43 +58,52 @@ def _store_gradient(row, columns, gradient, capped, WIDTH: tl.constexpr, CAP: tl
 
 @triton.jit
 def row_sums_kernel(
-    logits, stride, sums, scale_a, scale_b,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, TWO_SCALES: tl.constexpr,
+    logits, stride, sums, scale_a, scale_b, scale_c,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, SCALES: tl.constexpr,
 ):  # fmt: skip
     row = _row_start(logits, stride)
     peak = tl.full((), LOG_ZERO, tl.float32)
     # The sums stay spread over the lanes, so a step has only one reduction: the peak.
     sum_a = tl.zeros((BLOCK,), tl.float32)
     sum_b = tl.zeros((BLOCK,), tl.float32)
+    sum_c = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, WIDTH, BLOCK):
         capped = _load_capped(row, start + tl.arange(0, BLOCK), WIDTH, CAP)
         raised = tl.maximum(peak, tl.max(capped, 0))
         sum_a = sum_a * tl.exp((peak - raised) * scale_a) + tl.exp((capped - raised) * scale_a)
-        if TWO_SCALES:
+        if SCALES > 1:
             sum_b = sum_b * tl.exp((peak - raised) * scale_b) + tl.exp((capped - raised) * scale_b)
+        if SCALES > 2:
+            sum_c = sum_c * tl.exp((peak - raised) * scale_c) + tl.exp((capped - raised) * scale_c)
         peak = raised
     tl.store(_figure(sums, 0), peak)
     tl.store(_figure(sums, 1), tl.sum(sum_a, 0))
-    if TWO_SCALES:
+    if SCALES > 1:
         tl.store(_figure(sums, 2), tl.sum(sum_b, 0))
+    if SCALES > 2:
+        tl.store(_figure(sums, 3), tl.sum(sum_c, 0))
 
 
 @triton.jit
 def sparse_gradient_kernel(
-    logits, stride, peaks, factors, scale_a, scale_b,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, TWO_SCALES: tl.constexpr,
+    logits, stride, peaks, factors, scale_a, scale_b, scale_c,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, SCALES: tl.constexpr,
 ):  # fmt: skip
     row = _row_start(logits, stride)
     peak = tl.load(_figure(peaks, 0))
     factor_a = tl.load(_figure(factors, 0))
-    if TWO_SCALES:
+    if SCALES > 1:
         factor_b = tl.load(_figure(factors, 1))
+    if SCALES > 2:
+        factor_c = tl.load(_figure(factors, 2))
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         capped = _load_capped(row, columns, WIDTH, CAP)
         gradient = factor_a * tl.exp((capped - peak) * scale_a)
-        if TWO_SCALES:
+        if SCALES > 1:
             gradient += factor_b * tl.exp((capped - peak) * scale_b)
+        if SCALES > 2:
+            gradient += factor_c * tl.exp((capped - peak) * scale_c)
         _store_gradient(row, columns, gradient, capped, WIDTH, CAP)
 
 
@@ -151,15 +160,18 @@ def dense_sums_kernel(
 
 @triton.jit
 def dense_gradient_kernel(
-    student, student_stride, teacher, teacher_stride, norms, factors, label_columns, scale, beta,
+    student, student_stride, teacher, teacher_stride, norms, factors, label_columns, scale, beta, scale_a, scale_b,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, TEACHER_CAP: tl.constexpr, DIVERGENCE: tl.constexpr,
-    WITH_CE: tl.constexpr,
+    LABEL_SCALES: tl.constexpr,
 ):  # fmt: skip
     our_row, their_row = _row_start(student, student_stride), _row_start(teacher, teacher_stride)
     our_peak, our_log_sum = tl.load(_figure(norms, 0)), tl.load(_figure(norms, 1))
     their_peak, their_log_sum = tl.load(_figure(norms, 2)), tl.load(_figure(norms, 3))
     pull_factor, q_factor = tl.load(_figure(factors, 0)), tl.load(_figure(factors, 1))
-    softmax_factor, label_factor = tl.load(_figure(factors, 2)), tl.load(_figure(factors, 3))
+    if LABEL_SCALES > 0:
+        label_factor, factor_a = tl.load(_figure(factors, 2)), tl.load(_figure(factors, 3))
+    if LABEL_SCALES > 1:
+        factor_b = tl.load(_figure(factors, 4))
     label = tl.load(_figure(label_columns, 0)).to(tl.int32)
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
@@ -168,8 +180,10 @@ def dense_gradient_kernel(
         log_q = _log_probs(ours, our_peak, our_log_sum, scale)
         _, pull = _divergence_terms(_log_probs(theirs, their_peak, their_log_sum, scale), log_q, beta, DIVERGENCE)
         gradient = pull_factor * pull + q_factor * tl.exp(log_q)
-        if WITH_CE:
-            gradient += softmax_factor * tl.exp(ours - our_peak) + tl.where(columns == label, label_factor, 0.0)
+        if LABEL_SCALES > 0:
+            gradient += factor_a * tl.exp((ours - our_peak) * scale_a) + tl.where(columns == label, label_factor, 0.0)
+        if LABEL_SCALES > 1:
+            gradient += factor_b * tl.exp((ours - our_peak) * scale_b)
         _store_gradient(our_row, columns, gradient, ours, WIDTH, CAP)
 
 
@@ -180,8 +194,12 @@ def _launch(kernel: Any, block: int, logits: Tensor, *arguments: Any, **constant
         kernel[(rows,)](logits, logits.stride(0), *arguments, WIDTH=width, BLOCK=block, num_warps=WARPS, **constants)
 
 
+def _filled(scales: tuple[float, ...], count: int) -> tuple[float, ...]:
+    return scales + (1.0,) * (count - len(scales))
+
+
 def _sparse_constants(scales: tuple[float, ...], softcap: float | None) -> dict[str, Any]:
-    return {"CAP": float(softcap or 0), "TWO_SCALES": len(scales) == 2}
+    return {"CAP": float(softcap or 0), "SCALES": len(scales)}
 
 
 def _dense_constants(softcaps: tuple[float | None, float | None], divergence: str) -> dict[str, Any]:
@@ -192,14 +210,14 @@ def _dense_constants(softcaps: tuple[float | None, float | None], divergence: st
 def row_sums(logits: Tensor, scales: tuple[float, ...], softcap: float | None, consume: bool = False) -> Tensor:
     # Writing the exponentials back would cost more than taking them again, so nothing is consumed.
     sums = logits.new_empty(1 + len(scales), len(logits), dtype=torch.float32)
-    _launch(row_sums_kernel, SPARSE_BLOCK, logits, sums, scales[0], scales[-1], **_sparse_constants(scales, softcap))
+    _launch(row_sums_kernel, SPARSE_BLOCK, logits, sums, *_filled(scales, 3), **_sparse_constants(scales, softcap))
     return sums
 
 
 def sparse_gradient(
     logits: Tensor, peak: Tensor, factors: Tensor, scales: tuple[float, ...], softcap: float | None
 ) -> None:
-    arguments = peak.contiguous(), factors.contiguous(), scales[0], scales[-1]
+    arguments = peak.contiguous(), factors.contiguous(), *_filled(scales, 3)
     _launch(sparse_gradient_kernel, SPARSE_BLOCK, logits, *arguments, **_sparse_constants(scales, softcap))
 
 
@@ -228,8 +246,17 @@ def dense_gradient(
     softcaps: tuple[float | None, float | None],
     divergence: str,
     beta: float,
-    with_ce: bool,
+    label_scales: tuple[float, ...],
 ) -> None:
-    figures = norms.contiguous(), factors.contiguous(), label_columns.contiguous()
-    constants = _dense_constants(softcaps, divergence) | {"WITH_CE": with_ce}
-    _launch(dense_gradient_kernel, DENSE_BLOCK, student, teacher, teacher.stride(0), *figures, scale, beta, **constants)
+    figures = norms.contiguous(), factors.contiguous(), label_columns.contiguous(), scale, beta
+    constants = _dense_constants(softcaps, divergence) | {"LABEL_SCALES": len(label_scales)}
+    _launch(
+        dense_gradient_kernel,
+        DENSE_BLOCK,
+        student,
+        teacher,
+        teacher.stride(0),
+        *figures,
+        *_filled(label_scales, 2),
+        **constants,
+    )

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stillhouse.kernels.divergence import LOG_ZERO, LossOptions, divergence_terms
 from stillhouse.kernels.passes_torch import apply_cap, cap_slope
+from stillhouse.kernels.policy import Policy
 from stillhouse.kernels.vocabulary import LogitBuffer, VocabShard
 
 # Replaces a teacher's tail of exactly zero where the student has one. It is zero in fp32 as a
@@ -37,17 +38,18 @@ class SparseLoss:
     passes: ModuleType
     labels: Tensor | None
     top: TopK | None
+    policy: Policy | None = None
 
     def __call__(self, logits: Tensor, padded: Tensor, rows: slice, gain: float | None) -> Tensor:
-        vocab, options = self.vocab, self.options
+        vocab, options, policy = self.vocab, self.options, self.policy
         slots, is_label = self._slots(rows)  # [rows, S]
         columns = vocab.columns(slots)
-        picked = vocab.sum(apply_cap(padded.gather(1, columns), vocab.softcap)).masked_fill(slots < 0, LOG_ZERO)
+        picked = vocab.pick(padded, slots).masked_fill(slots < 0, LOG_ZERO)
         padded.scatter_(1, columns, -torch.inf)
 
-        # The distinct inverse temperatures: distillation's comes first, cross-entropy's last.
+        # The distinct inverse temperatures. Distillation's comes first.
         wanted = [1 / options.temperature] * (self.top is not None) + [1.0] * (self.labels is not None)
-        scales = tuple(dict.fromkeys(wanted))
+        scales = tuple(dict.fromkeys(wanted + ([] if policy is None else [policy.scale])))
         own = self.passes.row_sums(logits, scales, vocab.softcap, consume=True)
         rest = vocab.merge_sums(own, scales)
         # From here on logits are relative to the row's largest, which keeps fp32 precise.
@@ -55,21 +57,43 @@ class SparseLoss:
         shifted = picked - peak[:, None]
         rest_lse = [((rest[0] - peak) * s + rest[i].log()).clamp_min(LOG_ZERO) for i, s in enumerate(scales, 1)]
 
-        figures = picked.new_zeros(5, len(picked))
+        figures = picked.new_zeros(6, len(picked))
         picked_slopes = torch.zeros_like(picked)
         rest_slopes = picked.new_zeros(len(scales), len(picked))
+
+        def add_slopes(scale: float, slopes: Tensor) -> None:
+            picked_slopes.add_(slopes[:, :-1])
+            rest_slopes[scales.index(scale)] += slopes[:, -1]
+
+        def label_at(scale: float) -> tuple[Tensor, Tensor, Tensor]:
+            """Log-probabilities `[rows, S + 1]` with the remainder last, the label's, and that one's slopes."""
+            assert is_label is not None
+            log_q = torch.cat([shifted * scale, rest_lse[scales.index(scale)][:, None]], 1).log_softmax(1)
+            chosen = F.pad(is_label, (0, 1)).to(log_q.dtype)
+            return log_q, (log_q * chosen).sum(1), scale * (chosen - log_q.exp() * chosen.sum(1, keepdim=True))
+
         if self.top is not None:
             log_p = self._teacher_log_probs(self.top, rows, slots).to(picked.dtype)
             slopes = _distil(shifted * scales[0], rest_lse[0], log_p, options, figures)
-            slopes *= options.kd_weight * options.temperature
-            picked_slopes += slopes[:, :-1]
-            rest_slopes[0] += slopes[:, -1]
+            add_slopes(scales[0], slopes * (options.kd_weight * options.temperature))
+            if policy is not None and policy.teacher_logprobs is not None:
+                log_q, label, slopes = label_at(scales[0])
+                # Reverse KL within the tail, estimated from a sampled token that fell there. The ratio
+                # to the sampler keeps it unbiased when that had other weights or another temperature.
+                within = (label - log_q[:, -2:].logsumexp(1)) - (policy.teacher_logprobs[rows] - log_p[:, -1])
+                term = within * (label - policy.sampler_logprobs[rows]).exp() * options.temperature**2
+                term = term.masked_fill(slots[:, -1] < 0, 0)
+                figures[0] += term
+                add_slopes(scales[0], slopes * (options.kd_weight * term)[:, None])
         if is_label is not None:
-            log_q = torch.cat([shifted, rest_lse[-1][:, None]], 1).log_softmax(1)
-            figures[1] = -(log_q[:, :-1] * is_label).sum(1)
-            slopes = log_q.exp() * is_label.any(1, keepdim=True)
-            picked_slopes += options.ce_weight * (slopes[:, :-1] - is_label.to(slopes.dtype))
-            rest_slopes[-1] += options.ce_weight * slopes[:, -1]
+            _, label, slopes = label_at(1.0)
+            figures[1], figures[5] = -label, (is_label & (shifted >= 0)).any(1)
+            add_slopes(1.0, slopes * -options.ce_weight)
+        if policy is not None:
+            _, label, slopes = label_at(policy.scale)
+            more, slope = policy.terms(label, rows)
+            figures = torch.cat([figures, more])
+            add_slopes(policy.scale, slopes * (options.policy_weight * slope)[:, None])
 
         if gain is not None:
             # A remainder's slope is shared among its columns by their softmax. Its sum is 0 or at least 1.
@@ -126,8 +150,10 @@ def _distil(picked: Tensor, rest_lse: Tensor, log_p: Tensor, options: LossOption
 
 
 @torch.no_grad()
-def find_topk(hidden: Tensor, vocab: VocabShard, k: int, temperature: float, passes: ModuleType) -> TopK:
-    """The k most likely tokens of each row, most likely first. Ranks exchange k candidates each."""
+def score_rows(
+    hidden: Tensor, vocab: VocabShard, k: int, temperature: float, passes: ModuleType, labels: Tensor | None
+) -> tuple[TopK, Tensor | None]:
+    """The k most likely tokens of each row, and each label's log-probability. Ranks exchange k candidates each."""
     wide = torch.promote_types(hidden.dtype, torch.float32)
     tokens, scales, own_k = len(hidden), (1 / temperature,), min(k, vocab.width)
     top = TopK(
@@ -135,9 +161,11 @@ def find_topk(hidden: Tensor, vocab: VocabShard, k: int, temperature: float, pas
         hidden.new_empty(tokens, k, dtype=wide),
         hidden.new_empty(tokens, dtype=wide),
     )
-    buffer = LogitBuffer(vocab, tokens)
+    label_logprobs, buffer = torch.empty_like(top.tail_logprob), LogitBuffer(vocab, tokens)
     for rows in buffer.chunks():
-        logits, _ = buffer.project(hidden[rows])
+        logits, padded = buffer.project(hidden[rows])
+        if labels is not None:
+            label_logprobs[rows] = vocab.pick(padded, labels[rows, None])[:, 0]
         values, columns = logits.topk(own_k, sorted=False)
         logits.scatter_(1, columns, -torch.inf)
         rest = vocab.merge_sums(passes.row_sums(logits, scales, vocab.softcap, consume=True), scales)
@@ -153,4 +181,11 @@ def find_topk(hidden: Tensor, vocab: VocabShard, k: int, temperature: float, pas
         log_probs = torch.cat([(values - peak) * scales[0], rest_lse], 1).log_softmax(1)
         top.logprobs[rows] = log_probs[:, :k]
         top.tail_logprob[rows] = log_probs[:, k:].logsumexp(1).clamp_min(LOG_ZERO)
-    return top
+        if labels is not None:
+            label_logprobs[rows] = (label_logprobs[rows] - peak[:, 0]) * scales[0] + log_probs[:, 0]
+    return top, None if labels is None else label_logprobs
+
+
+def find_topk(hidden: Tensor, vocab: VocabShard, k: int, temperature: float, passes: ModuleType) -> TopK:
+    """Most likely first."""
+    return score_rows(hidden, vocab, k, temperature, passes, None)[0]

@@ -38,6 +38,10 @@ class VocabShard:
         local = ids - self.start
         return torch.where((local >= 0) & (local < self.width), local, self.width)
 
+    def pick(self, padded: Tensor, ids: Tensor) -> Tensor:
+        """The capped logits of `ids` `[rows, S]`, whichever rank holds them. A negative id gives 0."""
+        return self.sum(passes_torch.apply_cap(padded.gather(1, self.columns(ids)), self.softcap))
+
     def gather(self, figures: Tensor) -> Tensor:
         """Every rank's `figures`, stacked in a new first dimension."""
         if self.group is None:

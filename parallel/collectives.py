@@ -24,6 +24,13 @@ def all_reduce(tensor: Tensor, group: Group) -> Tensor:
     return tensor
 
 
+def broadcast(tensor: Tensor, group: Group, source: int = 0) -> Tensor:
+    """In place, from the group's member `source`."""
+    if group.size > 1:
+        dist.broadcast(tensor, group.ranks[source], group.handle)
+    return tensor
+
+
 def gather_rows(tensor: Tensor, group: Group) -> Tensor:
     if group.size == 1:
         return tensor

@@ -1,7 +1,7 @@
 """Sharded linear and embedding layers. On a mesh of one they are the ordinary ones."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -10,94 +10,87 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.kernels.matmul import add_product
-from stillhouse.parallel.boxes import Box, Shape
+from stillhouse.parallel.builder import Adapter, Builder, Part
 from stillhouse.parallel.collectives import enter_shards, leave_shards, whole_sequence
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.dropout import Mode
 from stillhouse.parallel.weight import Weight
+
+LORA_DOWN, LORA_UP = ".lora_A.weight", ".lora_B.weight"
 
 
 @dataclass(frozen=True)
-class Part:
-    """The features of a stored projection that this rank computes."""
+class _LowRank:
+    """Adds `scale * dropout(x) @ down.T @ up.T` to some of a layer's output features."""
 
-    module: str  # the stored name, without .weight or .bias
-    features: int  # how many the stored tensor has
-    span: range
-    replicas: Group = field(default_factory=Group)  # ranks that compute the same ones
+    settings: Adapter
+    down: Weight  # [rank, in]
+    up: Weight  # [out, rank]
+    features: slice
+    site: str
 
+    def forward(self, x: Tensor, out: Tensor, mode: Mode) -> Tensor:
+        low = F.linear(mode.drop(x, self.settings.dropout, self.site), self.down.read())
+        out[:, self.features].addmm_(low, self.up.read().T, alpha=self.settings.scale)
+        return low
 
-@dataclass
-class Builder:
-    """Describes a model's weights on a mesh, and keeps the list of them in order of use."""
-
-    mesh: Mesh
-    is_trainable: Callable[[str], bool]
-    input_major: bool = False  # matrices are stored [in, out], as GPT-2's are
-    weights: list[Weight] = field(default_factory=list)
-
-    def add(self, shape: Shape, boxes: Sequence[Box], **sharing: Any) -> Weight:
-        self.weights.append(Weight(shape, tuple(boxes), self.is_trainable(boxes[0].name), **sharing))
-        return self.weights[-1]
-
-    def replicated(self, name: str, shape: Shape, *, inside_shards: bool = False) -> Weight:
-        """A weight that each tensor-parallel rank holds whole, and applies to its own heads or tokens."""
-        partial = inside_shards or self.mesh.sequence_parallel
-        return self.add(shape, [Box.whole(name, shape)], replicas=self.mesh.tp, partial_grad=partial)
-
-    def fused(self, parts: Sequence[Part], suffix: str, axis: int, other: Shape) -> list[Weight]:
-        """`parts` side by side along `axis`: one weight, unless they differ in being frozen or replicated."""
-
-        def shape(along: int, across: Shape = other) -> Shape:
-            return (*across[:axis], along, *across[axis:])
-
-        weights, zeros = [], (0,) * len(other)
-        for (_, replicas), run in groupby(parts, lambda part: (self.is_trainable(part.module + suffix), part.replicas)):
-            boxes, used = [], 0
-            for part in run:
-                offset, size = shape(part.span.start, zeros), shape(len(part.span))
-                boxes.append(Box(part.module + suffix, shape(part.features), offset, size, shape(used, zeros)))
-                used += len(part.span)
-            weights.append(self.add(shape(used), boxes, replicas=replicas, partial_grad=True))
-        return weights
+    def backward(self, x: Tensor, low: Tensor, grad: Tensor, grad_x: Tensor | None, mode: Mode) -> None:
+        grad, scale, rate = grad[:, self.features], self.settings.scale, self.settings.dropout
+        grad_low = grad @ self.up.data
+        if grad_x is not None and rate:
+            grad_x.add_(mode.drop(grad_low @ self.down.data, rate, self.site), alpha=scale)
+        elif grad_x is not None:
+            grad_x.addmm_(grad_low, self.down.data, alpha=scale)
+        for weight, left, right in ((self.up, grad, low), (self.down, grad_low, mode.drop(x, rate, self.site))):
+            if weight.trainable:
+                add_product(weight.grad, left.T, right, alpha=scale)
+                weight.after_grad()
 
 
 class _Product(torch.autograd.Function):
-    """`x @ W.T + bias`, with W's gradient added straight into its fp32 buffer."""
+    """`x @ W.T + bias` and any adapters, with each weight's gradient added straight into its fp32 buffer."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kept: Tensor, bias: Tensor | None, layer: "_Linear", *anchors: Tensor) -> Tensor:
-        ctx.layer = layer
-        if anchors:
-            ctx.save_for_backward(kept)
-        matrices = [layer.oriented(weight.read()) for weight in layer.weights]
+    def forward(
+        ctx: Any, x: Tensor, kept: Tensor, bias: Tensor | None, layer: "_Linear", mode: Mode, *anchors: Tensor
+    ) -> Tensor:
+        ctx.layer, ctx.mode = layer, mode
+        matrices = [layer.matrix(weight) for weight in layer.weights]
         if len(matrices) == 1:
-            return F.linear(x, matrices[0], bias)
-        out = torch.cat([F.linear(x, matrix) for matrix in matrices], 1)
-        return out if bias is None else out.add_(bias)
+            out = F.linear(x, matrices[0], bias)
+        else:
+            out = torch.cat([F.linear(x, matrix) for matrix in matrices], 1)
+            out = out if bias is None else out.add_(bias)
+        lows = [adapter.forward(x, out, mode) for adapter in layer.adapters if mode.adapters]
+        if anchors or lows:
+            ctx.save_for_backward(kept, *lows)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layer, grad_x, saved = ctx.layer, None, ctx.saved_tensors
         x = layer.restore_input(saved[0]) if saved else None
-        pieces = grad.split([len(layer.oriented(weight.data)) for weight in layer.weights], 1)
+        pieces = grad.split([weight.shape[layer.input_major] for weight in layer.weights], 1)
         for weight, piece in zip(layer.weights, pieces, strict=True):
             if ctx.needs_input_grad[0]:
-                matrix = layer.oriented(weight.data)
+                matrix = layer.matrix(weight)
                 grad_x = piece @ matrix if grad_x is None else grad_x.addmm_(piece, matrix)
             if x is not None and weight.trainable:
                 add_product(weight.grad, *((x.T, piece) if layer.input_major else (piece.T, x)))
                 weight.after_grad()
+        for adapter, low in zip(layer.adapters, saved[1:], strict=False):
+            adapter.backward(x, low, grad, grad_x, ctx.mode)
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         return grad_x, None, grad_bias, *(None,) * (len(ctx.needs_input_grad) - 3)
 
 
 class _Linear:
-    def __init__(self, build: Builder, weights: list[Weight]) -> None:
-        self.mesh, self.input_major, self.weights = build.mesh, build.input_major, weights
-        self.anchors = [weight.anchor for weight in weights if weight.trainable]
+    def __init__(self, build: Builder, weights: list[Weight], adapters: list[_LowRank]) -> None:
+        self.mesh, self.input_major, self.weights, self.adapters = build.mesh, build.input_major, weights, adapters
+        every = [*weights, *(weight for adapter in adapters for weight in (adapter.down, adapter.up))]
+        self.anchors = [weight.anchor for weight in every if weight.trainable]
 
-    def oriented(self, matrix: Tensor) -> Tensor:
-        return matrix.T if self.input_major else matrix  # [out, in]
+    def matrix(self, weight: Weight) -> Tensor:
+        return weight.read().T if self.input_major else weight.read()  # [out, in]
 
     def restore_input(self, kept: Tensor) -> Tensor:
         return kept
@@ -107,27 +100,43 @@ class ColumnLinear(_Linear):
     """Residual stream in, this rank's output features out, for one or several fused projections."""
 
     def __init__(self, build: Builder, parts: Sequence[Part], inputs: int, bias: bool) -> None:
-        super().__init__(build, build.fused(parts, ".weight", int(build.input_major), (inputs,)))
+        weights, adapters, used = build.fused(parts, ".weight", int(build.input_major), (inputs,)), [], 0
+        for module, group in groupby(parts, lambda part: part.module):
+            own = list(group)
+            features = slice(used, used := used + sum(len(part.span) for part in own))
+            build.projections[module] = own[0].features, inputs
+            if settings := build.adapters.get(module):
+                down = build.replicated(module + LORA_DOWN, (settings.rank, inputs), inside_shards=True)
+                adapters.append(
+                    _LowRank(settings, down, build.fused(own, LORA_UP, 0, (settings.rank,))[0], features, module)
+                )
+        super().__init__(build, weights, adapters)
         self.biases = build.fused(parts, ".bias", 0, ()) if bias else []
 
     def restore_input(self, kept: Tensor) -> Tensor:
         # Only this rank's tokens were kept; gathering again is what lets sequence parallelism save memory.
         return whole_sequence(kept, self.mesh)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, mode: Mode) -> Tensor:
         bias = torch.cat([weight.tracked() for weight in self.biases]) if self.biases else None
-        return _Product.apply(enter_shards(x, self.mesh), x.detach(), bias, self, *self.anchors)
+        return _Product.apply(enter_shards(x, self.mesh), x.detach(), bias, self, mode, *self.anchors)
 
 
 class RowLinear(_Linear):
     """This rank's input features in, residual stream out."""
 
     def __init__(self, build: Builder, part: Part, outputs: int, bias: bool) -> None:
-        super().__init__(build, build.fused([part], ".weight", int(not build.input_major), (outputs,)))
+        weights, adapters = build.fused([part], ".weight", int(not build.input_major), (outputs,)), []
+        build.projections[part.module] = outputs, part.features
+        if settings := build.adapters.get(part.module):
+            down = build.fused([part], LORA_DOWN, 1, (settings.rank,))[0]
+            up = build.replicated(part.module + LORA_UP, (outputs, settings.rank), inside_shards=True)
+            adapters.append(_LowRank(settings, down, up, slice(None), f"{part.module} {part.span}"))
+        super().__init__(build, weights, adapters)
         self.bias = build.replicated(f"{part.module}.bias", (outputs,)) if bias else None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        out = leave_shards(_Product.apply(x, x.detach(), None, self, *self.anchors), self.mesh)
+    def __call__(self, x: Tensor, mode: Mode) -> Tensor:
+        out = leave_shards(_Product.apply(x, x.detach(), None, self, mode, *self.anchors), self.mesh)
         return out if self.bias is None else out + self.bias.tracked()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from stillhouse.tools.command import plain_errors
 
-BENCHMARKS = ("head", "recompute", "cache", "data")
+BENCHMARKS = ("head", "recompute", "cache", "data", "sample")
 
 
 def _cell(key: str, value: Any) -> str:

@@ -9,13 +9,15 @@ COMMANDS = {
     "train": "train a model; resumes if run.dir holds a checkpoint",
     "eval": "evaluate model.path on data.val and data.test",
     "cache": "write the teacher's top-k for the data to teacher.cache",
+    "actor": "sample and score rollouts for a learner",
+    "generate": "sample from a model",
     "convert": "convert a checkpoint to or from a Hugging Face folder",
     "bench": "run a benchmark",
 }
 
 
 def main() -> None:
-    listing = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="stillhouse",
         usage="stillhouse COMMAND ...",

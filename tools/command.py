@@ -7,11 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
-def parse_config_arguments(name: str, description: str | None, argv: Sequence[str] | None) -> tuple[str, list[str]]:
+def config_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"stillhouse {name}", description=description)
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a bundled recipe")
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="such as optim.lr=1e-4")
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def parse_config_arguments(name: str, description: str | None, argv: Sequence[str] | None) -> tuple[str, list[str]]:
+    arguments = config_parser(name, description).parse_args(argv)
     return arguments.config, arguments.overrides
 
 

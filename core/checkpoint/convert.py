@@ -1,13 +1,16 @@
 """Streams tensors between Stillhouse checkpoints and Hugging Face folders."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from stillhouse.core.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_FILES, PEFT_PREFIX, merged_weights
+from stillhouse.core.checkpoint.folders import SMALL_FILES, WEIGHT_FILES
 from stillhouse.core.checkpoint.index import INDEX_NAME, Checkpoint, ShardRecord, piece_key, write_index
-from stillhouse.core.checkpoint.pretrained import SMALL_FILES, WEIGHT_FILES, Pretrained
+from stillhouse.core.checkpoint.pretrained import Pretrained
 from stillhouse.core.checkpoint.tensors import Entry, write_tensors
 from stillhouse.core.errors import on_every_rank
 from stillhouse.core.files import flush_to_disk, partial_path, publish, read_json, write_json, writing
@@ -48,60 +51,83 @@ def _build_folder(target: Path, ranks: Group, fill: Callable[[Path], None]) -> N
             shutil.rmtree(partial, ignore_errors=True)
 
 
+def _copy_small_files(source: Path, folder: Path) -> None:
+    for pattern in (*SMALL_FILES, "*.py", "additional_chat_templates/*.jinja"):
+        for path in source.glob(pattern):
+            if path.name not in (*WEIGHT_FILES, INDEX_NAME):
+                copy = folder / path.relative_to(source)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
+
+
+def _record_dtype(folder: Path, config: dict[str, Any], entries: Sequence[Entry]) -> None:
+    widest = max((entry.dtype for entry in entries), key=lambda kind: (kind.is_floating_point, kind.itemsize))
+    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
+    write_json(folder / "config.json", config | dict.fromkeys(keys, str(widest).removeprefix("torch.")))
+
+
+def _write_model(folder: Path, entries: Sequence[Entry], shard_bytes: int, ranks: Group) -> None:
+    shards = _fill_shards(entries, shard_bytes)
+    names = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
+    names = names if len(shards) > 1 else ["model.safetensors"]
+    for number in range(ranks.index, len(shards), ranks.size):
+        write_tensors(folder / names[number], shards[number])
+        flush_to_disk(folder / names[number])
+    if len(shards) > 1 and ranks.index == 0:
+        places = {entry.key: name for name, shard in zip(names, shards, strict=True) for entry in shard}
+        metadata = {"total_size": sum(entry.nbytes for entry in entries)}
+        write_json(folder / "model.safetensors.index.json", {"metadata": metadata, "weight_map": places})
+
+
 def to_hugging_face(
     checkpoint: Checkpoint,
     target: Path,
     dtype: torch.dtype | None = None,
     shard_bytes: int = SHARD_BYTES,
     ranks: Group = Group(),  # noqa: B008
+    notes: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes the weights as `dtype`, or as they are stored. The output shards are dealt out among `ranks`."""
-    entries = [Entry.copying(name, stored, dtype) for name, stored in checkpoint.weights.items()]
-    shards = _fill_shards(entries, shard_bytes)
-    names = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
-    names = names if len(shards) > 1 else ["model.safetensors"]
-
-    def describe(folder: Path) -> None:
-        for name in checkpoint.files:
-            if not name.endswith(".safetensors"):
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(checkpoint.folder / name, folder / name)
-        if dtype is not None or checkpoint.step > 0:  # training keeps fp32 weights, whatever the config said
-            config = read_json(folder / "config.json")
-            widest = max((entry.dtype for entry in entries), key=lambda kind: (kind.is_floating_point, kind.itemsize))
-            keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
-            write_json(folder / "config.json", config | dict.fromkeys(keys, str(widest).removeprefix("torch.")))
-        if len(shards) > 1:
-            places = {entry.key: name for name, shard in zip(names, shards, strict=True) for entry in shard}
-            size = sum(entry.nbytes for entry in entries)
-            write_json(
-                folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places}
-            )
+    """Writes a model or an adapter, as `dtype` or as it is stored. `notes` are more JSON files, by name."""
+    prefix = PEFT_PREFIX if ADAPTER_CONFIG in checkpoint.files else ""
+    entries = [Entry.copying(prefix + name, stored, dtype) for name, stored in checkpoint.weights.items()]
 
     def fill(folder: Path) -> None:
-        for number in range(ranks.index, len(shards), ranks.size):
-            write_tensors(folder / names[number], shards[number])
-            flush_to_disk(folder / names[number])
-        if ranks.index == 0:
-            describe(folder)
+        if not prefix:
+            _write_model(folder, entries, shard_bytes, ranks)
+        if ranks.index:
+            return
+        _copy_small_files(checkpoint.folder, folder)
+        if prefix:
+            write_tensors(folder / ADAPTER_FILES[0], entries)
+        elif dtype is not None or checkpoint.state:  # training keeps fp32 weights, whatever the config said
+            _record_dtype(folder, read_json(folder / "config.json"), entries)
+        for name, content in (notes or {}).items():
+            write_json(folder / name, content)
 
     _build_folder(target, ranks, fill)
+
+
+def merge_adapter(model: Pretrained, target: Path, dtype: torch.dtype | None, shard_bytes: int) -> None:
+    entries = [Entry.copying(name, stored, dtype) for name, stored in merged_weights(model).items()]
+
+    def fill(folder: Path) -> None:
+        _copy_small_files(model.folder.path, folder)
+        (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
+        _record_dtype(folder, model.config, entries)
+        _write_model(folder, entries, shard_bytes, Group())
+
+    _build_folder(target, Group(), fill)
 
 
 def from_hugging_face(source: Pretrained, target: Path, shard_bytes: int = SHARD_BYTES) -> None:
     """Writes a checkpoint of step 0 with the model's tensors, names and dtypes as they are."""
     source.weights()  # refuses a model that could not be trained
-    stored = source.stored_tensors()
+    stored = source.folder.tensors()
     boxes = {piece_key(box): box for box in (Box.whole(name, tensor.shape) for name, tensor in stored.items())}
     entries = [Entry.copying(key, stored[box.name]) for key, box in boxes.items()]
 
     def fill(folder: Path) -> None:
-        for pattern in (*SMALL_FILES, "*.py", "additional_chat_templates/*.jinja"):
-            for path in source.folder.glob(pattern):
-                if path.name not in (*WEIGHT_FILES, INDEX_NAME):
-                    copy = folder / path.relative_to(source.folder)
-                    copy.parent.mkdir(exist_ok=True)
-                    shutil.copyfile(path, copy)
+        _copy_small_files(source.folder.path, folder)
         records = []
         for number, shard in enumerate(_fill_shards(entries, shard_bytes)):
             name = f"shard-{number:05}.safetensors"

@@ -37,12 +37,22 @@ def step_folder(root: Path, step: int) -> Path:
     return root / f"step-{step}"
 
 
-def find_checkpoint(folder: Path) -> Checkpoint:
-    """The verified checkpoint in `folder`, or the newest one of the run that is there."""
+def remove_old(root: Path, keep_last: int, best: int | None) -> None:
+    with writing(root):
+        for step in set(saved_steps(root)[:-keep_last]) - {best}:
+            remove_folder(step_folder(root, step))
+
+
+def newest_in(folder: Path) -> Path:
+    """The newest checkpoint of the run that is in `folder`, or else the folder itself."""
     for root in (folder / "checkpoints", folder):
         if steps := saved_steps(root):
-            folder = step_folder(root, steps[-1])
-            break
+            return step_folder(root, steps[-1])
+    return folder
+
+
+def find_checkpoint(folder: Path) -> Checkpoint:
+    folder = newest_in(folder)
     if not is_checkpoint(folder):
         raise UserError(f"{folder} is not a Stillhouse checkpoint. Give a run's folder, or its checkpoints/step-N")
     checkpoint = open_checkpoint(folder)
@@ -78,18 +88,25 @@ def newest_whole_checkpoint(root: Path, mesh: Mesh) -> Checkpoint | None:
 
 
 class Saver:
-    """At most one save is in flight. Its outcome is the same on every rank."""
+    """At most one write is in flight. Its outcome is the same on every rank."""
 
-    def __init__(self, root: Path, mesh: Mesh, keep_last: int, describe_model: Callable[[Path], None]) -> None:
-        self.root, self.mesh, self.keep_last, self.describe_model = root, mesh, keep_last, describe_model
+    def __init__(self, mesh: Mesh, describe_model: Callable[[Path], None]) -> None:
+        self.mesh, self.describe_model = mesh, describe_model
         self._thread: threading.Thread | None = None
         self.error: Exception | None = None
 
-    def save(self, step: int, views: Iterable[tuple[Box, Tensor]], state: dict[str, Any]) -> None:
-        """Returns once this rank's boxes have been copied to host memory."""
+    def save(
+        self,
+        folder: Path,
+        step: int,
+        views: Iterable[tuple[Box, Tensor]],
+        state: dict[str, Any],
+        then: Callable[[], None],
+    ) -> None:
+        """Returns once this rank's boxes are in host memory. Every rank calls `then`, in the background, after it."""
         self.wait()
         snapshot = [(box, torch.empty(view.shape, dtype=view.dtype).copy_(view)) for box, view in views]
-        self._thread = threading.Thread(target=self._run, args=(step, snapshot, state), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(folder, step, snapshot, state, then), daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
@@ -99,12 +116,20 @@ class Saver:
         if self.error is not None:
             raise self.error
 
-    def _run(self, step: int, snapshot: list[tuple[Box, Tensor]], state: dict[str, Any]) -> None:
-        folder, ranks = step_folder(self.root, step), self.mesh.saver
+    def _run(
+        self,
+        folder: Path,
+        step: int,
+        snapshot: list[tuple[Box, Tensor]],
+        state: dict[str, Any],
+        then: Callable[[], None],
+    ) -> None:
+        ranks = self.mesh.saver
         try:
             on_every_rank(ranks, lambda: self._prepare(folder))
             shards = gather_objects(on_every_rank(ranks, lambda: self._write_shard(folder, snapshot)), ranks)
             on_every_rank(ranks, lambda: self._publish(folder, step, state, shards))
+            on_every_rank(ranks, then)
         except Exception as error:
             if self.mesh.is_main:
                 shutil.rmtree(partial_path(folder), ignore_errors=True)
@@ -113,7 +138,7 @@ class Saver:
     def _prepare(self, folder: Path) -> None:
         if self.mesh.is_main:
             with writing(folder):
-                for leftover in self.root.glob(".*.partial"):
+                for leftover in folder.parent.glob(".*.partial"):
                     shutil.rmtree(leftover)
                 partial_path(folder).mkdir(parents=True)
 
@@ -130,5 +155,3 @@ class Saver:
                 self.describe_model(partial_path(folder))
                 write_index(partial_path(folder), step, state, shards)
                 publish(folder)
-                for old in saved_steps(self.root)[: -self.keep_last]:
-                    remove_folder(step_folder(self.root, old))

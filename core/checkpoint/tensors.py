@@ -7,6 +7,7 @@ import pickle
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -49,10 +50,35 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class MadePiece:
+    """A block that is computed when it is read."""
+
+    make: Callable[[], Tensor]
+    offset: Shape
+    size: Shape
+
+    def copy_to(self, target: Tensor, where: tuple[slice, ...]) -> None:
+        target.copy_(self.make()[where])
+
+
+@dataclass(frozen=True)
 class StoredTensor:
     shape: Shape
     dtype: torch.dtype
-    pieces: tuple[Piece, ...]
+    pieces: tuple[Piece | MadePiece, ...]
+
+    @staticmethod
+    def made(shape: Shape, dtype: torch.dtype, make: Callable[[range], Tensor], rows: int) -> "StoredTensor":
+        """`make` gives a range of rows, so that a reader computes only the blocks that it touches."""
+        spans = (range(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))
+        zeros = (0,) * len(shape[1:])
+        pieces = (MadePiece(partial(make, span), (span.start, *zeros), (len(span), *shape[1:])) for span in spans)
+        return StoredTensor(shape, dtype, tuple(pieces))
+
+    def read_rows(self, rows: range | None = None) -> Tensor:
+        """As fp32."""
+        rows = range(self.shape[0]) if rows is None else rows
+        return self.read_into(torch.empty(len(rows), *self.shape[1:]), (rows.start, *(0,) * len(self.shape[1:])))
 
     def read_into(self, target: Tensor, offset: Shape) -> Tensor:
         """Fills `target` with the block at `offset`, casting it and reading nothing else."""

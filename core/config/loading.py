@@ -3,7 +3,8 @@
 import difflib
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import is_dataclass
+from dataclasses import asdict, is_dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, cast, get_args, get_origin, get_type_hints
 
@@ -12,10 +13,10 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from stillhouse.core.config.schema import SPLITS, Config, SourceConfig
-from stillhouse.core.config.validation import resolve
+from stillhouse.core.config.schema import SPLITS, Config, RewardConfig, SourceConfig, escaped
+from stillhouse.core.config.validation import check_stages, resolve
 from stillhouse.core.errors import UserError, first_line
-from stillhouse.core.files import read_text
+from stillhouse.core.files import read_text, write_text
 
 BUNDLED = Path(__file__).parents[2] / "configs"  # beside core/, in a checkout and when installed
 
@@ -33,8 +34,42 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     if isinstance(overrides, str):
         raise UserError(f"overrides is a list of key=value strings: pass [{overrides!r}]")
     _register_bundled()
+    config = _merge([*_file_layers(_find(str(source), Path()), ()), *map(_override_layer, overrides)], str(source))
+    for stage in stage_configs(config):
+        resolve(stage)
+    return config
+
+
+def make_config(settings: dict[str, Any], overrides: Sequence[str] = (), base: str | None = None) -> Config:
+    """From dotted keys whose values are taken as they are."""
+    _register_bundled()
+    layers = [*(_file_layers(_find(base, Path()), ()) if base else ()), *_setting_layers(settings, "the arguments")]
+    config = _merge([*layers, *map(_override_layer, overrides)], "the arguments")
+    resolve(config)
+    return config
+
+
+def _setting_layers(settings: dict[str, Any], origin: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    for key, value in escaped(settings).items():
+        yield origin, "", reduce(lambda tree, name: {name: tree}, reversed(key.split(".")), value)
+
+
+def stage_configs(config: Config) -> list[Config]:
+    """A configuration for each stage. A run without stages is its own only one."""
+    check_stages(config)
+    base, configs = escaped(asdict(replace(config, stages=[]))), []
+    for stage in config.stages:
+        origin, own = f"stage {stage.name}", stage.overrides | {"train.steps": stage.steps}
+        configs.append(_merge([(origin, "", base), *_setting_layers(own, origin)], origin))
+    return configs or [config]
+
+
+def save_config(config: Config, path: Path, header: str = "") -> None:
+    write_text(path, header + yaml.safe_dump(escaped(asdict(config)), sort_keys=False, allow_unicode=True))
+
+
+def _merge(layers: Sequence[tuple[str, str, dict[str, Any]]], source: str) -> Config:
     merged = OmegaConf.structured(Config)
-    layers = [*_file_layers(_find(str(source), Path()), ()), *map(_override_layer, overrides)]
     for origin, text, tree in layers:
         _check_keys(tree, Config, "", origin, text)
         try:
@@ -44,13 +79,11 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
             key = str(error.full_key or "")
             raise UserError(f"{_locate(origin, text, key)}: {key} has the wrong type. {first_line(error)}") from None
     try:
-        config = cast(Config, OmegaConf.to_object(merged))
+        return cast(Config, OmegaConf.to_object(merged))
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} is not set. Add it to {source}, or pass {error.full_key}=...") from None
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {first_line(error)}. Write \\${{ for a literal ${{") from None
-    resolve(config)
-    return config
 
 
 def _make_room_for_sources(merged: Any, tree: dict[str, Any]) -> None:
@@ -129,6 +162,8 @@ def _check_keys(tree: Any, kind: Any, path: str, origin: str, text: str) -> None
         if path in (f"data.{split}" for split in SPLITS):
             for source in tree if isinstance(tree, list) else [tree]:
                 _check_keys(source, SourceConfig if isinstance(source, dict) else str, path, origin, text)
+        elif path == "rollout.rewards":
+            _check_keys(tree, RewardConfig if isinstance(tree, dict) else str, path, origin, text)
         return
     container = dict if is_dataclass(kind) else get_origin(kind)
     if container in (dict, list) and not isinstance(tree, container) and not str(tree).startswith("${"):

@@ -33,6 +33,15 @@ class FreezeConfig:
 
 
 @dataclass
+class LoraConfig:
+    rank: int = 0
+    alpha: float = 16.0
+    dropout: float = 0.0
+    targets: Any = "all-linear"  # or patterns
+    path: str | None = None
+
+
+@dataclass
 class ModelConfig:
     path: str = MISSING
     revision: str | None = None
@@ -42,6 +51,7 @@ class ModelConfig:
     recompute: list[str] = field(default_factory=list)
     activation_offloading: bool = False
     freeze: FreezeConfig = field(default_factory=FreezeConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
 
 
 @dataclass
@@ -61,13 +71,24 @@ class TeacherConfig:
 
 
 @dataclass
+class GrpoConfig:
+    kl_weight: float = 0.0
+    clip: float = 0.2
+    importance_cap: float = 2.0
+    mask_truncated: bool = False
+
+
+@dataclass
 class LossConfig:
     ce_weight: float | None = None
     kd_weight: float | None = None
+    policy_weight: float | None = None
+    gold_ce_weight: float = 0.0
     divergence: str = "forward_kl"
     jsd_beta: float = 0.5
     temperature: float = 1.0
     tail: str = "bucket"
+    grpo: GrpoConfig = field(default_factory=GrpoConfig)
 
 
 @dataclass
@@ -89,6 +110,10 @@ class RowConfig:
     window: int | None = None
     bos: bool | None = None
     eos: bool = False
+    cut: str = "none"
+    prompt_tokens: int | None = None
+    seed: int = 0
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -164,6 +189,58 @@ class TrainConfig:
     eval_first: bool = False
     save_every: int = 0
     keep_last: int = 2
+    stage_mode: str = "fresh"
+
+
+@dataclass
+class RolloutConfig:
+    mode: str = "none"
+    max_new_tokens: int = 256
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    stop_tokens: list[Any] = field(default_factory=list)
+    samples_per_prompt: int = 1
+    rewards: list[Any] = field(default_factory=list)  # names, or the keys of a RewardConfig
+    max_batch: int = 256
+    cache_gib: float = 4.0
+    actors: int = 0
+    actor_devices: list[str] = field(default_factory=list)
+    expected_actors: int = 1
+    publish_every: int = 1
+    max_staleness: int = 2
+    strict_versions: bool = False
+    drain_threshold: int = 0
+    max_backlog: int | None = None
+    timeout_seconds: float = 600.0
+
+
+@dataclass
+class RewardConfig:
+    name: str = MISSING
+    weight: float = 1.0
+
+
+@dataclass
+class EvalConfig:
+    metrics: list[str] = field(default_factory=list)
+    splits: list[str] = field(default_factory=lambda: ["val", "test"])
+    max_samples: int | None = None
+    max_new_tokens: int | None = None
+    temperature: float = 0.0
+    show_samples: int | None = None
+    bertscore_model: str = "roberta-large"
+    adapters: bool = True
+    best_metric: str | None = None
+    best_mode: str = "auto"
+    export_best: bool = False
+
+
+@dataclass
+class StageConfig:
+    name: str = MISSING
+    steps: int = MISSING
+    overrides: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -176,6 +253,9 @@ class Config:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    stages: list[StageConfig] = field(default_factory=list)
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -184,3 +264,12 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
     return flat
+
+
+def escaped(value: Any) -> Any:
+    """Keeps a literal ${ from being read back as an interpolation."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    return value.replace("${", "\\${") if isinstance(value, str) else value

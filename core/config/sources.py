@@ -14,11 +14,13 @@ from stillhouse.core.config.schema import DataConfig, RowConfig, SourceConfig
 from stillhouse.core.errors import UserError, first_line
 
 FORMATS = ("json", "parquet", "csv", "text", "hub")
+GO_TOGETHER = "prompt_key (or prompt_template) and response_key (or response_template) go together"
+CUTS = ("none", "random", "response")
 PROMPT_KEYS, RESPONSE_KEYS = ("prompt_key", "prompt_template"), ("response_key", "response_template")
 
 
 def _typed(key: str, name: str, value: Any) -> Any:
-    if name in ("filter", "chat_template_kwargs") or (isinstance(value, str) and "${" in value):
+    if name in ("filter", "chat_template_kwargs", "options") or (isinstance(value, str) and "${" in value):
         return value
     try:
         return OmegaConf.merge(OmegaConf.structured(SourceConfig), {name: value})[name]  # type: ignore[index]
@@ -41,17 +43,18 @@ def _source(data: DataConfig, split: str, given: Any) -> SourceConfig:
     if own.get("chat_template") == "none":
         settings["chat_template_kwargs"] = {}
     source = SourceConfig(**settings | {name: _typed(key, name, value) for name, value in own.items()})
-    source.name = source.name or re.sub(r"[^\w-]+", "_", PurePath(source.path).name.split(".")[0]).strip("_") or "data"
+    stem = PurePath(source.path.removeprefix("task:")).name.split(".")[0]
+    source.name = source.name or re.sub(r"[^\w-]+", "_", stem).strip("_") or "data"
     _check(source, key, split)
     return source
 
 
 def _check(source: SourceConfig, key: str, split: str) -> None:
     values = asdict(source)
-    for name, choices in (("train_on", ("response", "all")), ("format", FORMATS)):
+    for name, choices in (("train_on", ("response", "all")), ("format", FORMATS), ("cut", CUTS)):
         if values[name] not in (None, *choices):
             raise UserError(f"{key}: {name} cannot be {values[name]!r}. Choose from: {', '.join(choices)}")
-    for name in ("max_samples", "weight", "window"):
+    for name in ("max_samples", "weight", "window", "prompt_tokens"):
         if values[name] is not None and not 0 < values[name] < math.inf:
             raise UserError(f"{key}: {name} must be positive, not {values[name]}")
     if source.weight is not None and split != "train":
@@ -60,8 +63,10 @@ def _check(source: SourceConfig, key: str, split: str) -> None:
     for chosen in (prompts, responses):
         if chosen and len(both := chosen + ["text_key"] * (source.text_key is not None)) > 1:
             raise UserError(f"{key}: {' and '.join(both)} are both set. Keep one")
-    if bool(prompts) != bool(responses):
-        raise UserError(f"{key}: prompt_key (or prompt_template) and response_key (or response_template) go together")
+    if responses and not prompts:
+        raise UserError(f"{key}: {GO_TOGETHER}")
+    if not isinstance(source.options, dict) or (source.options and not source.path.startswith("task:")):
+        raise UserError(f"{key}: options are the settings of a built-in task, such as task:sort")
     if not isinstance(source.filter, str | dict | None):
         raise UserError(f"{key}: filter must be an expression, or columns with the values to keep")
     try:

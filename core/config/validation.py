@@ -2,17 +2,32 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from stillhouse.core.config.schema import SPLITS, Config, flatten
+from omegaconf import MISSING
+
+from stillhouse.core.config.schema import SPLITS, Config, RewardConfig, flatten
 from stillhouse.core.config.sources import sources_of
 from stillhouse.core.errors import UserError
 from stillhouse.kernels.divergence import DIVERGENCES, TAILS
 
 RECOMPUTE_PARTS = ("norm", "attn_up_proj", "attn", "attn_down_proj", "mlp", "mlp_act", "layer")
 DEFAULT_TOP_K = 64
+TEACHER_LOSS_KEYS = ("loss.divergence", "loss.jsd_beta", "loss.temperature", "loss.tail")
+SAMPLER_KEYS = ("max_new_tokens", "top_p", "top_k", "stop_tokens", "max_batch", "cache_gib")
+ASYNC_KEYS = (
+    "actors", "actor_devices", "expected_actors", "publish_every", "max_staleness", "strict_versions", "max_backlog",
+    "timeout_seconds",
+)  # fmt: skip
+# What a stage cannot change: the run's model, its place and its length.
+RUN_WIDE_KEYS = (
+    "run", "parallel", "stages", "model.path", "model.revision", "model.tokenizer", "model.lora.rank",
+    "model.lora.alpha", "model.lora.targets", "model.lora.path", "train.steps", "train.epochs", "train.stage_mode",
+    "eval.best_metric", "eval.best_mode", "eval.export_best",
+)  # fmt: skip
 
 CHOICES = {
     "run.device": ("auto", "cpu", "cuda"),
@@ -24,6 +39,10 @@ CHOICES = {
     "loss.tail": TAILS,
     "optim.name": ("adamw", "sgd", "none"),
     "optim.schedule": ("cosine", "linear", "constant", "wsd"),
+    "train.stage_mode": ("fresh", "continuous"),
+    "rollout.mode": ("none", "colocated", "async"),
+    "eval.splits": SPLITS[1:],
+    "eval.best_mode": ("auto", "min", "max"),
 }
 
 RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
@@ -31,21 +50,30 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda value: 0 < value < math.inf,
         "loss.temperature data.workers parallel.tp parallel.pp parallel.virtual_stages parallel.timeout_seconds "
         "optim.eps train.steps train.epochs train.batch_size train.micro_batch_tokens train.keep_last "
-        "teacher.parallel.tp teacher.parallel.micro_batch_tokens",
+        "teacher.parallel.tp teacher.parallel.micro_batch_tokens model.lora.alpha loss.grpo.clip "
+        "rollout.max_new_tokens rollout.samples_per_prompt rollout.max_batch rollout.cache_gib rollout.expected_actors "
+        "rollout.publish_every rollout.max_backlog rollout.timeout_seconds eval.max_samples eval.max_new_tokens",
     ),
     "zero or more": (
         lambda value: 0 <= value < math.inf,
         "model.freeze.all_but_last_n_layers teacher.top_k loss.ce_weight loss.kd_weight parallel.first_stage_layers "
         "parallel.last_stage_layers optim.lr optim.weight_decay optim.max_grad_norm optim.warmup_steps "
-        "optim.groups.lr optim.groups.weight_decay train.eval_every train.save_every",
+        "optim.groups.lr optim.groups.weight_decay train.eval_every train.save_every model.lora.rank "
+        "loss.policy_weight loss.gold_ce_weight loss.grpo.kl_weight rollout.temperature rollout.top_k rollout.actors "
+        "rollout.max_staleness rollout.drain_threshold eval.temperature eval.show_samples",
     ),
     "from 0 to 1": (
         lambda value: 0 <= value <= 1,
         "optim.warmup_ratio optim.warmup_start_ratio optim.min_lr_ratio optim.decay_ratio",
     ),
+    "above 0 and at most 1": (lambda value: 0 < value <= 1, "rollout.top_p"),
+    "at least 1": (lambda value: value >= 1, "loss.grpo.importance_cap"),
     "at least 2": (lambda value: value >= 2, "model.max_seq_len"),
     "from 0 to 4294967295": (lambda value: 0 <= value < 2**32, "run.seed"),
-    "at least 0 and below 1": (lambda value: 0 <= value < 1, "optim.betas teacher.min_prob data.val_fraction"),
+    "at least 0 and below 1": (
+        lambda value: 0 <= value < 1,
+        "optim.betas teacher.min_prob data.val_fraction model.lora.dropout",
+    ),
     "strictly between 0 and 1 (the limits are forward_kl and reverse_kl)": (lambda v: 0 < v < 1, "loss.jsd_beta"),
 }
 
@@ -81,8 +109,7 @@ def _check_combinations(config: Config) -> None:
     loss, optim, train, data = config.loss, config.optim, config.train, config.data
     if config.teacher.path is None and config.teacher.cache is None:
         for key in _changed(config):
-            harmless = key == "loss.ce_weight" or (key == "loss.kd_weight" and not loss.kd_weight)
-            if key.startswith(("teacher.", "loss.")) and not harmless:
+            if key.startswith(("teacher.", *TEACHER_LOSS_KEYS)) or (key == "loss.kd_weight" and loss.kd_weight):
                 raise UserError(f"{key} needs a teacher. Set teacher.path, or remove {key}")
     if config.teacher.cache is not None and config.teacher.top_k == 0:
         raise UserError("teacher.top_k=0 needs a live teacher: a cache holds only the top k. Unset one of them")
@@ -98,8 +125,66 @@ def _check_combinations(config: Config) -> None:
         raise UserError(f"optim.betas must be two numbers, not {optim.betas}")
     if data.val_fraction and data.val is not None:
         raise UserError("data.val and data.val_fraction are both set. Set data.val=null or data.val_fraction=0")
+    if config.eval.export_best and config.eval.best_metric is None:
+        raise UserError("eval.export_best needs eval.best_metric, such as val_loss")
+    targets = config.model.lora.targets
+    if not targets or not all(isinstance(name, str) for name in (targets if isinstance(targets, list) else [targets])):
+        raise UserError("model.lora.targets must be all-linear or a list of names, such as [q_proj, v_proj]")
     for split in SPLITS:
         sources_of(data, split)
+
+
+def rewards_of(config: Config) -> list[RewardConfig]:
+    rewards = [RewardConfig(**(item if isinstance(item, dict) else {"name": item})) for item in config.rollout.rewards]
+    for reward in rewards:
+        if not isinstance(reward.name, str) or reward.name == MISSING:
+            raise UserError("rollout.rewards: each needs a name, built in or as package.module:function")
+        if type(reward.weight) not in (int, float) or not math.isfinite(reward.weight):
+            raise UserError(f"rollout.rewards: the weight of {reward.name} must be a number, not {reward.weight!r}")
+    return rewards
+
+
+def generates(config: Config) -> bool:
+    """Whether evaluation samples answers."""
+    return bool(config.eval.metrics or config.rollout.rewards or config.eval.show_samples)
+
+
+def _check_rollouts(config: Config) -> None:
+    rollout, loss, rewards = config.rollout, config.loss, rewards_of(config)
+    if loss.policy_weight and not rewards:
+        raise UserError("loss.policy_weight needs rewards. Set rollout.rewards, or remove the weight")
+    if rollout.mode == "none":
+        for key, value in (("rollout.rewards", rewards), ("loss.gold_ce_weight", loss.gold_ce_weight)):
+            if value:
+                raise UserError(f"{key} needs rollouts. Set rollout.mode=colocated, or remove {key}")
+        return
+    if config.teacher.cache is not None:
+        raise UserError("A cache cannot score new samples. Unset teacher.cache, or set rollout.mode=none")
+    if config.train.batch_size % rollout.samples_per_prompt:
+        raise UserError("train.batch_size counts completions, so rollout.samples_per_prompt must divide it")
+    if not (rewards or config.teacher.path or loss.ce_weight or loss.gold_ce_weight):
+        raise UserError("Nothing scores the rollouts. Set teacher.path or rollout.rewards")
+    if rewards and loss.policy_weight != 0 and (rollout.samples_per_prompt < 2 or rollout.temperature == 0):
+        raise UserError(
+            "GRPO compares different answers to one prompt. "
+            "Set rollout.samples_per_prompt to 2 or more, and rollout.temperature above 0"
+        )
+    devices = rollout.actor_devices
+    if devices and (len(devices) != rollout.actors or not all(re.fullmatch(r"cpu|cuda:\d+", d) for d in devices)):
+        raise UserError(f"rollout.actor_devices must name cpu or cuda:N for each of rollout.actors={rollout.actors}")
+
+
+def check_stages(config: Config) -> None:
+    if config.stages and (config.train.steps or config.train.epochs):
+        raise UserError("With stages, each has its own steps. Set train.steps and train.epochs to null")
+    fixed = RUN_WIDE_KEYS + (("model.freeze", "optim.name") if config.train.stage_mode == "continuous" else ())
+    names = [stage.name.lower() for stage in config.stages]
+    for stage in config.stages:
+        if not re.fullmatch(r"\w[\w.-]*", stage.name) or names.count(stage.name.lower()) > 1:
+            raise UserError(f"stages: {stage.name!r} will name a folder, so it must be a plain word, used once")
+        for key in flatten(stage.overrides):
+            if f"{key}.".startswith(tuple(f"{prefix}." for prefix in fixed)):
+                raise UserError(f"stage {stage.name}: {key} holds for the whole run. Set it outside the stages")
 
 
 def unused_settings(config: Config) -> list[str]:
@@ -118,6 +203,21 @@ def unused_settings(config: Config) -> list[str]:
     }
     for name in ("project", "entity", "name", "tags"):
         needs[f"run.tracker.{name}"] = ("wandb" in config.run.log_to, "wandb in run.log_to")
+    rollout, sampling = config.rollout, config.rollout.mode != "none"
+    for name in SAMPLER_KEYS:
+        needs[f"rollout.{name}"] = (sampling or generates(config), "rollout.mode or eval.metrics")
+    for name in ("temperature", "samples_per_prompt"):
+        needs[f"rollout.{name}"] = (sampling, "rollout.mode")
+    for name in ASYNC_KEYS:
+        needs[f"rollout.{name}"] = (rollout.mode == "async", "rollout.mode=async")
+    needs["rollout.drain_threshold"] = (rollout.strict_versions, "rollout.strict_versions")
+    for name in asdict(config.loss.grpo):
+        needs[f"loss.grpo.{name}"] = (bool(rollout.rewards) and config.loss.policy_weight != 0, "a policy loss")
+    for name in ("splits", "max_samples", "max_new_tokens", "temperature"):
+        needs[f"eval.{name}"] = (generates(config), "eval.metrics")
+    needs["eval.bertscore_model"] = ("bertscore" in config.eval.metrics, "bertscore in eval.metrics")
+    needs["eval.best_mode"] = (config.eval.best_metric is not None, "eval.best_metric")
+    needs["data.prompt_tokens"] = (sampling or generates(config), "rollout.mode or eval.metrics")
     changed = _changed(config)
     return [f"{key} has no effect without {what}" for key, (met, what) in needs.items() if key in changed and not met]
 
@@ -126,14 +226,17 @@ def resolve(config: Config) -> Config:
     """A checked copy in which the loss weights, top-k and micro-batch size are concrete."""
     _check_values(config)
     _check_combinations(config)
+    _check_rollouts(config)
     config = copy.deepcopy(config)
     loss, teacher = config.loss, config.teacher
     distilling = teacher.path is not None or teacher.cache is not None
     if loss.kd_weight is None:
         loss.kd_weight = float(distilling)
+    if loss.policy_weight is None and config.rollout.rewards:
+        loss.policy_weight = 1.0
     if loss.ce_weight is None:
-        loss.ce_weight = float(not distilling)
-    if loss.kd_weight == loss.ce_weight == 0:
+        loss.ce_weight = float(not distilling and config.rollout.mode == "none")
+    if not (loss.kd_weight or loss.ce_weight or loss.policy_weight or loss.gold_ce_weight):
         raise UserError("loss.kd_weight and loss.ce_weight are both 0, so nothing would be learned. Raise one")
     if distilling and teacher.top_k is None and teacher.cache is None:  # a cache knows its own
         teacher.top_k = DEFAULT_TOP_K if loss.divergence == "forward_kl" else 0

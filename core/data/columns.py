@@ -8,6 +8,7 @@ import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from stillhouse.core.config.schema import SourceConfig
+from stillhouse.core.config.sources import GO_TOGETHER
 from stillhouse.core.data.rows import (
     Row,
     RowError,
@@ -45,11 +46,14 @@ def _spellings(value: Any) -> set[str]:
 
 
 class Columns:
-    def __init__(self, source: SourceConfig) -> None:
+    def __init__(self, source: SourceConfig, prompt_only: bool = False) -> None:
+        self.prompt_only = prompt_only  # a row may lack a response
         self.needed: set[str] = set()  # what a table's header must name
         self.prompt = self._getter(source.prompt_key, source.prompt_template, "prompt_template")
         self.response = self._getter(source.response_key, source.response_template, "response_template")
         self.text = self._getter(source.text_key, None, "")
+        if self.prompt and not self.response and not prompt_only:
+            raise UserError(f"{source.path}: {GO_TOGETHER}")
         self.keeps: Getter = lambda row: True
         if isinstance(source.filter, str):
             self.keeps = self._compile(source.filter, "filter", expression=True)
@@ -89,7 +93,7 @@ class Columns:
 
     def is_header(self, names: Collection[str]) -> bool:
         if not self.needed:
-            return has_known_form(names)
+            return has_known_form(names, self.prompt_only)
         # A template's columns may be optional, so any two will do. One alone could be a title.
         return len(self.needed & set(names)) >= min(2, len(self.needed - {"row"})) and any(names)
 
@@ -102,9 +106,9 @@ class Columns:
             return None
         if row.get("images"):
             raise RowError("the row has images; only text is supported")
-        if self.prompt and self.response:
-            return pair_row(row, _joined(self.prompt(row)), _joined(self.response(row)))
-        return text_row(_joined(self.text(row))) if self.text else detect_row(row)
+        if self.prompt:
+            return pair_row(row, _joined(self.prompt(row)), _joined(self.response(row)) if self.response else None)
+        return text_row(_joined(self.text(row))) if self.text else detect_row(row, self.prompt_only)
 
 
 def _joined(value: Any) -> Any:

@@ -1,20 +1,38 @@
 """A split's samples: the rows of one or more stores."""
 
 import hashlib
+import json
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
+from typing import Protocol
 
 import numpy as np
 
 from stillhouse.core.config.schema import Config, SourceConfig
 from stillhouse.core.config.sources import sources_of
+from stillhouse.core.config.validation import generates
 from stillhouse.core.data.columns import Columns
+from stillhouse.core.data.prompts import Prompt
 from stillhouse.core.data.store import Store, load_store
 from stillhouse.core.data.tokenizer import TextFormat, format_for
 from stillhouse.core.data.tokenizing import Encoder
 from stillhouse.core.errors import UserError
 from stillhouse.core.logs import log
+
+
+class Samples(Protocol):
+    """Planning a step needs only `lengths` and `target_counts`."""
+
+    @property
+    def lengths(self) -> np.ndarray: ...
+
+    @property
+    def target_counts(self) -> np.ndarray: ...
+
+    def ids(self, index: int) -> np.ndarray: ...
+
+    def labels(self, index: int) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -26,7 +44,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Planning a step needs only `lengths` and `target_counts`; tokens stay on disk until they are asked for."""
+    """Tokens stay on disk until they are asked for."""
 
     parts: tuple[Part, ...]
 
@@ -53,9 +71,13 @@ class Dataset:
     def keys(self) -> np.ndarray:
         return self._column("key")
 
-    @property
-    def fingerprint(self) -> str:
+    @cached_property
+    def prompt_lengths(self) -> np.ndarray:
+        return self._column("prompt_length")
+
+    def fingerprint(self, with_prompts: bool) -> str:
         about = [f"{part.store.fingerprint} {len(part.rows)} {part.source.weight}" for part in self.parts]
+        about += [part.store.prompt_fingerprint for part in self.parts if with_prompts]
         return hashlib.sha256("\n".join(about).encode()).hexdigest()
 
     def _place(self, index: int) -> tuple[Part, int]:
@@ -73,59 +95,72 @@ class Dataset:
     def labels(self, index: int) -> np.ndarray:
         return self._tokens(index, "labels")
 
+    def prompt(self, index: int) -> Prompt:
+        part, row = self._place(index)
+        ends = part.store.samples["prompt_end"]
+        return Prompt(**json.loads(part.store.prompts[ends[row - 1] if row else 0 : ends[row]].tobytes()))
+
     def describe(self, index: int) -> str:
         part, row = self._place(index)
         return f"sample {row + 1} of {part.source.path}"
 
 
-def _report(source: SourceConfig, store: Store, split: str, limit: int) -> None:
-    counts, without_targets = store.tally.counts, int((store.samples["targets"] == 0).sum())
+def _usable_rows(source: SourceConfig, store: Store, split: str, limit: int, prompt_only: bool) -> np.ndarray:
+    counts, samples = store.tally.counts, store.samples
+    # Cutting a prompt would take away its end, where the answer is asked for.
+    unusable = samples["prompt_length"] >= limit if prompt_only else samples["targets"] == 0
+    fault = f"prompts were left out for filling model.max_seq_len={limit}" if prompt_only else "samples have no targets"
     notes = {
         f"rows were skipped as broken (the first: {store.tally.first_fault})": counts["skipped"],
         "rows were filtered out": counts["filtered"],
         f"samples were truncated at model.max_seq_len={limit}": counts["truncated"],
-        "samples have no targets": without_targets,
+        fault: int(unusable.sum()),
     }
     summary = "; ".join(f"{count:,} {what}" for what, count in notes.items() if count)
-    if without_targets == len(store.samples):
-        cure = "Raise model.max_seq_len" if counts["truncated"] else "Rows need an assistant turn, a response or labels"
-        raise UserError(f"data.{split}: {source.path} has no target tokens: {summary or 'it has no rows'}. {cure}")
+    if unusable.all():
+        too_long = counts["truncated"] or (prompt_only and len(samples))
+        cure = "Raise model.max_seq_len" if too_long else "Rows need an assistant turn, a response or labels"
+        lacks = "usable prompt" if prompt_only else "target tokens"
+        raise UserError(f"data.{split}: {source.path} has no {lacks}: {summary or 'it has no rows'}. {cure}")
     if summary:
-        only_filtered = sum(notes.values()) == counts["filtered"]
-        (log.info if only_filtered else log.warning)(
-            "%s gives %s samples: %s", source.path, f"{len(store.samples):,}", summary
-        )
+        tell = log.info if sum(notes.values()) == counts["filtered"] else log.warning
+        tell("%s gives %s samples: %s", source.path, f"{len(samples):,}", summary)
+    return np.flatnonzero(~unusable) if prompt_only else np.arange(len(samples))
 
 
-def _load_split(config: Config, split: str, form: TextFormat, vocab_rows: int) -> Dataset:
+def _load_split(config: Config, split: str, form: TextFormat, vocab_rows: int, prompt_only: bool) -> Dataset:
     data, limit, parts = config.data, config.model.max_seq_len, []
+    evaluated = {split, "val"} if split == "train" and data.val_fraction else {split}
+    keeps_prompts = prompt_only or (generates(config) and bool(evaluated & set(config.eval.splits)))
     for source in sources_of(data, split):
         usual = (source.chat_template, source.chat_template_kwargs) == (data.chat_template, data.chat_template_kwargs)
         own_form = form if usual else format_for(form.tokenizer, form.eos_id, source)
-        store = load_store(Encoder(source, Columns(source), own_form, limit, vocab_rows), split, data)
-        _report(source, store, split, limit)
-        parts.append(Part(source, store, np.arange(len(store.samples))))
+        encoder = Encoder(source, Columns(source, prompt_only), own_form, limit, vocab_rows, keeps_prompts)
+        store = load_store(encoder, split, data)
+        parts.append(Part(source, store, _usable_rows(source, store, split, limit, prompt_only)))
     return Dataset(tuple(parts))
 
 
-def _hold_out(part: Part, fraction: float) -> tuple[Part, Part]:
+def _hold_out(part: Part, fraction: float, prompt_only: bool) -> tuple[Part, Part]:
     """By each sample's hash: the seed has no say, and copies of a sample never end up on both sides."""
-    keys, scored = part.store.samples["key"], part.store.samples["targets"] > 0
+    samples = part.store.samples[part.rows]
+    keys, scored = samples["key"], (samples["targets"] > 0) | prompt_only
     count = max(1, round(fraction * int(scored.sum())))
     held = scored & (keys <= np.partition(keys[scored], count - 1)[count - 1])
     if not (scored & ~held).any():
         raise UserError(f"data.val_fraction={fraction} leaves nothing of {part.source.path} to train on. Lower it")
-    return replace(part, rows=np.flatnonzero(~held)), replace(part, rows=np.flatnonzero(held))
+    return replace(part, rows=part.rows[~held]), replace(part, rows=part.rows[held])
 
 
-def load_datasets(config: Config, splits: list[str], form: TextFormat, vocab_rows: int) -> dict[str, Dataset]:
-    """Those of `splits` that the config provides."""
-    datasets = {}
+def load_datasets(
+    config: Config, splits: list[str], form: TextFormat, vocab_rows: int, prompt_only: bool
+) -> dict[str, Dataset]:
+    """Those of `splits` that the config provides. With `prompt_only`, rows are prompts and need no answer."""
+    datasets, load = {}, partial(_load_split, config, form=form, vocab_rows=vocab_rows, prompt_only=prompt_only)
     if config.data.val_fraction:
         if config.data.train is None:
             raise UserError("data.val_fraction holds out a part of data.train, which is not set")
-        whole = _load_split(config, "train", form, vocab_rows)
-        kept, held = zip(*(_hold_out(part, config.data.val_fraction) for part in whole.parts), strict=True)
-        datasets = {"train": Dataset(kept), "val": Dataset(held)}
+        halves = (_hold_out(part, config.data.val_fraction, prompt_only) for part in load("train").parts)
+        datasets = dict(zip(("train", "val"), map(Dataset, zip(*halves, strict=True)), strict=True))
     provided = [split for split in splits if split in datasets or getattr(config.data, split) is not None]
-    return {split: datasets.get(split) or _load_split(config, split, form, vocab_rows) for split in provided}
+    return {split: datasets.get(split) or load(split) for split in provided}

@@ -1,9 +1,10 @@
 """Turns a row into token ids and labels."""
 
 from bisect import bisect_left, bisect_right
+from typing import Any
 
 from stillhouse.core.data.chat import ChatTemplate
-from stillhouse.core.data.rows import NO_TARGET, Conversation, Row, RowError, Text, Tokens
+from stillhouse.core.data.rows import NO_TARGET, Conversation, Message, Row, RowError, Text, Tokens
 from stillhouse.core.data.tokenizer import TextFormat
 
 NO_TOKENIZER = "this is text, but the model has no tokenizer. Set model.tokenizer"
@@ -24,11 +25,14 @@ def _closed(ids: list[int], form: TextFormat) -> list[int]:
 
 
 def _without_template(conversation: Conversation, form: TextFormat) -> Tokens:
-    if [message["role"] for message in conversation.messages] != ["user", "assistant"]:
+    if [message["role"] for message in conversation.messages] not in (["user"], ["user", "assistant"]):
         raise RowError("a conversation needs a chat template, and none is in use. Set data.chat_template to a file")
     # Tokenized apart, as they are when the model is later given the prompt alone.
     prompt = _plain_ids(conversation.messages[0]["content"], form, opens=True)
-    response = _closed(_plain_ids(conversation.messages[1]["content"], form, opens=False), form)
+    answers = (
+        _closed(_plain_ids(message["content"], form, opens=False), form) for message in conversation.messages[1:]
+    )
+    response = next(answers, [])
     return Tokens(prompt + response, [NO_TARGET] * len(prompt) + response)
 
 
@@ -59,3 +63,10 @@ def encode_row(row: Row, form: TextFormat) -> Tokens:
         ids = _closed(_plain_ids(row.text, form, opens=True), form)
         return Tokens(ids, ids)
     return _without_template(row, form) if form.template is None else _with_template(row, form.template)
+
+
+def encode_history(messages: list[Message], tools: list[Any] | None, form: TextFormat) -> list[int]:
+    """The ids after which the assistant's next turn would begin."""
+    if form.template is None:
+        return _without_template(Conversation(messages), form).ids
+    return form.tokenizer.encode(form.template.render(messages, tools, True), add_special_tokens=False, verbose=False)

@@ -28,23 +28,33 @@ class SampleOrder:
     batch_size: int
     total_samples: int
     seed: int | None  # None: file order
+    steps_before: int = 0  # those of earlier stages, on other data
 
     @staticmethod
     def for_run(config: Config, dataset: Dataset) -> "SampleOrder":
+        """With rollouts, the samples are the prompts."""
         train, seed = config.train, config.run.seed if config.data.shuffle else None
-        total = train.steps * train.batch_size if train.steps else max(1, round((train.epochs or 1) * len(dataset)))
+        size = train.batch_size // (1 if config.rollout.mode == "none" else config.rollout.samples_per_prompt)
+        total = train.steps * size if train.steps else max(1, round((train.epochs or 1) * len(dataset)))
         weights = tuple(part.source.weight for part in dataset.parts if part.source.weight is not None)
-        return SampleOrder(tuple(map(len, dataset.spans)), weights or None, train.batch_size, total, seed)
+        return SampleOrder(tuple(map(len, dataset.spans)), weights or None, size, total, seed)
 
     @property
     def steps(self) -> int:
-        return math.ceil(self.total_samples / self.batch_size)
+        """The number of the last step."""
+        return self.steps_before + math.ceil(self.total_samples / self.batch_size)
 
-    def samples(self, step: int) -> list[int]:
-        """Steps count from 1."""
-        positions = range((step - 1) * self.batch_size, min(step * self.batch_size, self.total_samples))
+    def positions(self, step: int) -> range:
+        """A step's place in the stream of samples. Steps count from 1."""
+        start = (step - 1 - self.steps_before) * self.batch_size
+        return range(start, min(start + self.batch_size, self.total_samples))
+
+    def at(self, positions: range) -> list[int]:
         places = (divmod(position, sum(self.sizes)) for position in positions)
         return [int(_epoch(self, epoch)[index]) for epoch, index in places]
+
+    def samples(self, step: int) -> list[int]:
+        return self.at(self.positions(step))
 
 
 def _draws_before(weights: tuple[float, ...], position: int) -> list[int]:

@@ -5,14 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.data.dataset import Samples
 from stillhouse.core.data.rows import NO_TARGET
-from stillhouse.core.device import to_device
-from stillhouse.core.model.attention import Pack
-from stillhouse.core.model.batch import MicroBatch
+from stillhouse.core.model.batch import MicroBatch, pack_documents, pack_ids, place
 from stillhouse.parallel.mesh import Mesh
 
 
@@ -50,31 +46,23 @@ class Planner:
     budget: int  # tokens per micro-batch; 0 gives each sample its own
     by_stage: bool = True  # the first stage alone reads ids, and the last alone reads targets
 
-    def shares(self, dataset: Dataset, samples: Sequence[int]) -> list[list[int]]:
+    def shares(self, dataset: Samples, samples: Sequence[int]) -> list[list[int]]:
         return spread(samples, dataset.lengths, self.mesh.dp.size)
 
-    def packs(self, dataset: Dataset, samples: Sequence[int]) -> list[list[int]]:
+    def packs(self, dataset: Samples, samples: Sequence[int]) -> list[list[int]]:
         """The samples of each of this rank's micro-batches."""
         return pack(self.shares(dataset, samples)[self.mesh.dp.index], dataset.lengths, self.budget)
 
-    def micro_batches(self, dataset: Dataset, samples: Sequence[int]) -> list[MicroBatch]:
+    def micro_batches(self, dataset: Samples, samples: Sequence[int]) -> list[MicroBatch]:
         return [self._build(dataset, members) for members in self.packs(dataset, samples)]
 
-    def _place(self, array: np.ndarray, dtype: torch.dtype = torch.long) -> Tensor:
-        return to_device(torch.from_numpy(array).to(dtype), self.mesh.device)
-
-    def _build(self, dataset: Dataset, samples: list[int]) -> MicroBatch:
-        mesh, lengths = self.mesh, [int(dataset.lengths[sample]) for sample in samples]
-        # Sequence parallelism needs equal shares. One-token documents without targets make them up.
-        filler = -sum(lengths) % mesh.tp.size if mesh.sequence_parallel else 0
-        lengths += [1] * filler
-        positions = np.concatenate([np.arange(length) for length in lengths])
-        bounds = np.cumsum([0, *lengths])
-        batch = MicroBatch(samples, Pack(lengths, self._place(positions), self._place(bounds, torch.int32)))
+    def _build(self, dataset: Samples, samples: list[int]) -> MicroBatch:
+        mesh = self.mesh
+        batch = MicroBatch(samples, pack_documents(dataset.lengths[samples].tolist(), mesh))
         if mesh.pp.index == 0 or not self.by_stage:
-            batch.ids = self._place(np.pad(np.concatenate([dataset.ids(sample) for sample in samples]), (0, filler)))
+            batch.ids = pack_ids([dataset.ids(sample) for sample in samples], batch.pack, mesh)
         if mesh.is_last_stage or not self.by_stage:
             labels = np.concatenate([dataset.labels(sample) for sample in samples])
             targets = np.flatnonzero(labels != NO_TARGET)
-            batch.target_rows, batch.labels = self._place(targets - 1), self._place(labels[targets])
+            batch.target_rows, batch.labels = place(targets - 1, mesh), place(labels[targets], mesh)
         return batch

@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 NO_TARGET = -100
@@ -32,6 +32,7 @@ COLUMN_PAIRS = [
     ("question", "answer"),
     ("input", "output"),
 ]
+PROMPTS = ("prompt", "instruction", "question")
 
 Message = dict[str, Any]
 
@@ -56,6 +57,7 @@ class Conversation:
     messages: list[Message]
     tools: list[Any] | None = None
     first_target: int = 0  # assistant turns before this message belong to the prompt
+    given_as_text: bool = False  # the prompt was a string, not a list of messages
 
 
 Row = Tokens | Text | Conversation
@@ -158,31 +160,33 @@ def _tokens(row: dict[str, Any]) -> Tokens:
 
 
 def pair_row(row: dict[str, Any], prompt: Any, response: Any) -> Conversation:
-    return _conversation(row, _turns(prompt, "the prompt", "user"), _turns(response, "the response", "assistant"))
+    answer = [] if response is None else _turns(response, "the response", "assistant")
+    conversation = _conversation(row, _turns(prompt, "the prompt", "user"), answer)
+    return replace(conversation, given_as_text=not isinstance(prompt, list))
 
 
 def text_row(value: Any) -> Text:
     return Text(_text(value, "text"))
 
 
-def has_known_form(columns: Collection[str]) -> bool:
-    alone = any(key in columns for key in ("input_ids", "messages", "conversations", "text"))
+def has_known_form(columns: Collection[str], prompt_only: bool) -> bool:
+    alone = any(key in columns for key in ("input_ids", "messages", "conversations", "text", *PROMPTS * prompt_only))
     return alone or any(first in columns and second in columns for first, second in COLUMN_PAIRS)
 
 
-def detect_row(row: dict[str, Any]) -> Row:
-    """`row` has been through `by_name`."""
+def detect_row(row: dict[str, Any], prompt_only: bool) -> Row:
+    """`row` has been through `by_name`. With `prompt_only`, it need not have a response."""
     if "input_ids" in row:
         return _tokens(row)
     for key in ("messages", "conversations"):
         if key in row:
             return _conversation(row, [], _messages(row[key], key))
-    for first, second in COLUMN_PAIRS:
-        if first in row and second in row:
+    for first, second in (*COLUMN_PAIRS, *((name, "") for name in PROMPTS * prompt_only)):
+        if first in row and (second in row or not second):
             prompt, extra = row[first], row.get("input") or row.get("context")
             if first == "instruction" and extra:
                 prompt = f"{_text(prompt, first)}\n\n{_text(extra, 'input')}"
-            return pair_row(row, prompt, row[second])
+            return pair_row(row, prompt, row[second] if second else None)
     if "text" in row:
         return text_row(row["text"])
     raise RowError(

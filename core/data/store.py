@@ -27,8 +27,17 @@ from stillhouse.core.files import partial_path, publish, read_json, remove_folde
 from stillhouse.core.logs import log
 
 VERSION = 1  # raise it whenever a row could become other tokens
-SAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("targets", "<i4"), ("key", "S16")])
-FILES = {"samples": SAMPLE, "ids": np.dtype("<i4"), "labels": np.dtype("<i4")}
+SAMPLE = np.dtype(
+    [
+        ("start", "<i8"),
+        ("length", "<i4"),
+        ("targets", "<i4"),
+        ("key", "S16"),
+        ("prompt_length", "<i4"),
+        ("prompt_end", "<i8"),
+    ]
+)
+FILES = {"samples": SAMPLE, "ids": np.dtype("<i4"), "labels": np.dtype("<i4"), "prompts": np.dtype("u1")}
 MAX_WORKERS = 16
 
 
@@ -37,7 +46,9 @@ class Store:
     samples: np.ndarray
     ids: np.ndarray
     labels: np.ndarray
+    prompts: np.ndarray  # JSON, end to end; empty unless they were asked for
     fingerprint: str
+    prompt_fingerprint: str
     tally: Tally
 
 
@@ -47,23 +58,28 @@ def sample_key(ids: np.ndarray, is_target: np.ndarray) -> bytes:
 
 
 def _write(folder: Path, samples: Iterable[Sample], tally: Tally) -> None:
-    digest, start = hashlib.sha256(), 0
+    digest, prompt_digest, start, prompt_end = hashlib.sha256(), hashlib.sha256(), 0, 0
     with (
         (folder / "samples").open("wb") as table,
         (folder / "ids").open("wb") as ids,
         (folder / "labels").open("wb") as labels,
+        (folder / "prompts").open("wb") as prompts,
     ):
         for sample in samples:
             is_target = sample.labels != NO_TARGET
             entry = start, len(sample.ids), np.count_nonzero(is_target), sample_key(sample.ids, is_target)
-            table.write(np.array(entry, SAMPLE).tobytes())
+            prompt_end += prompts.write(sample.prompt)
+            prompt_digest.update(sample.prompt)
+            table.write(np.array((*entry, sample.prompt_length, prompt_end), SAMPLE).tobytes())
             for file, values in ((ids, sample.ids), (labels, sample.labels)):
                 file.write(values.tobytes())
                 digest.update(values.tobytes())
             start += len(sample.ids)
     sizes = {name: (folder / name).stat().st_size for name in FILES}
     notes = {"counts": tally.counts, "first_fault": tally.first_fault}
-    write_json(folder / "store.json", {"fingerprint": digest.hexdigest(), "sizes": sizes, **notes})
+    write_json(
+        folder / "store.json", {"digests": [digest.hexdigest(), prompt_digest.hexdigest()], "sizes": sizes, **notes}
+    )
 
 
 def _open(folder: Path) -> Store | None:
@@ -73,11 +89,12 @@ def _open(folder: Path) -> Store | None:
             return None
     except (UserError, OSError, KeyError):
         return None
-    samples, ids, labels = (
+    samples, ids, labels, prompts = (
         np.asarray(np.memmap(folder / name, kind, "r")) if about["sizes"][name] else np.empty(0, kind)
         for name, kind in FILES.items()
     )
-    return Store(samples, ids, labels, about["fingerprint"], Tally(Counter(about["counts"]), about["first_fault"]))
+    tally = Tally(Counter(about["counts"]), about["first_fault"])
+    return Store(samples, ids, labels, prompts, about["digests"][0], about["digests"][1], tally)
 
 
 def _root(data: DataConfig) -> Path:
@@ -85,7 +102,7 @@ def _root(data: DataConfig) -> Path:
     return Path(data.store_dir or default).expanduser()
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -94,6 +111,7 @@ def load_store(encoder: Encoder, split: str, data: DataConfig) -> Store:
     source = encoder.source
     opened = open_source(source, split, encoder.columns.is_header)
     settings: dict[str, Any] = asdict(source) | {"name": None, "weight": None}
+    settings |= {"prompts": (encoder.keeps_prompts, encoder.columns.prompt_only)}
     recipe = [VERSION, opened.identity, settings, encoder.form.fingerprint, encoder.max_length, encoder.vocab_rows]
     folder = _root(data) / hashlib.sha256(json.dumps(recipe, default=str).encode()).hexdigest()[:32]
     if store := _open(folder):
@@ -108,7 +126,7 @@ def load_store(encoder: Encoder, split: str, data: DataConfig) -> Store:
                     remove_folder(folder)
                 partial, tally = partial_path(folder), Tally()
                 partial.mkdir(exist_ok=True)
-                workers = data.workers or min(MAX_WORKERS, _usable_cores())
+                workers = data.workers or min(MAX_WORKERS, usable_cores())
                 try:
                     with closing(tokenize(opened.records(), encoder, workers, tally)) as samples:
                         _write(partial, islice(samples, source.max_samples), tally)

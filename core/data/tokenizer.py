@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,11 @@ class TextFormat:
     template: ChatTemplate | None = None
     eos_id: int | None = None  # ends text that has no template
     end_of_turn_id: int | None = None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            return " ".join(map(str, ids))
+        return self.tokenizer.decode(ids, skip_special_tokens=True)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -6,17 +6,19 @@ import threading
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
+from typing import Any, cast
 
 import numpy as np
 
 from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.columns import Columns
 from stillhouse.core.data.encoding import NO_TOKENIZER, encode_row
+from stillhouse.core.data.prompts import cut_point, find_prompt
 from stillhouse.core.data.readers.plain_text import TextBlock
 from stillhouse.core.data.readers.streams import Record
-from stillhouse.core.data.rows import NO_TARGET, RowError
+from stillhouse.core.data.rows import NO_TARGET, Row, RowError, Tokens
 from stillhouse.core.data.tokenizer import TextFormat
 from stillhouse.core.errors import UserError
 
@@ -29,6 +31,8 @@ class Sample:
     ids: np.ndarray  # int32
     labels: np.ndarray  # int32, unshifted; the first is never a target, since nothing predicts it
     truncated: bool = False
+    prompt_length: int = 0
+    prompt: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Encoder:
     form: TextFormat
     max_length: int
     vocab_rows: int
+    keeps_prompts: bool = False
 
     def _in_vocabulary(self, ids: list[int]) -> np.ndarray:
         for token in (min(ids, default=0), max(ids, default=0)):
@@ -75,13 +80,19 @@ class Encoder:
             lead, whole = (self.form.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
             return _TextIds(self._in_vocabulary(whole[len(lead) :]), value.is_last)
         row = self.columns.parse(value)
-        if row is None:
-            return None
-        tokens, limit = encode_row(row, self.form), self.max_length
-        labels = (tokens.ids if self.source.train_on == "all" else tokens.labels)[1:limit]
+        return None if row is None else self.sample(row, cast(dict[str, Any], value))
+
+    def sample(self, row: Row, columns: dict[str, Any]) -> Sample:
+        whole, limit = encode_row(row, self.form), self.max_length
+        cut = cut_point(Tokens(whole.ids[:limit], whole.labels[:limit]), self.source)
+        labels = (whole.ids if self.source.train_on == "all" else whole.labels)[cut or 1 : limit]
         self._in_vocabulary([label for label in labels if label != NO_TARGET])
-        ids = self._in_vocabulary(tokens.ids[:limit])
-        return Sample(ids, np.array([NO_TARGET, *labels], np.int32), len(tokens.ids) > limit)
+        ids = self._in_vocabulary(whole.ids[:limit])
+        sample = Sample(ids, np.array([NO_TARGET] * (cut or 1) + labels, np.int32), len(whole.ids) > limit)
+        if not self.keeps_prompts:
+            return sample
+        prompt = find_prompt(row, whole, cut, columns, self.source, self.form)
+        return replace(sample, prompt_length=len(self._in_vocabulary(prompt.ids)), prompt=prompt.to_bytes())
 
     def __call__(self, records: list[Record]) -> list[_Outcome]:
         outcomes = []
@@ -167,8 +178,8 @@ def tokenize(records: Iterable[Record], encoder: Encoder, workers: int, tally: T
             opening, size, closing = encoder.window_parts()
             carried = np.concatenate([carried, outcome.ids])
             while len(carried) >= (1 if outcome.is_last else size):
-                ids, carried = np.array([*opening, *carried[:size].tolist(), *closing], np.int32), carried[size:]
-                yield Sample(ids, np.insert(ids[1:], 0, NO_TARGET))
+                ids, carried = [*opening, *carried[:size].tolist(), *closing], carried[size:]
+                yield encoder.sample(Tokens(ids, ids), {})
         elif outcome is None:
             tally.counts["filtered"] += 1
         elif encoder.source.skip_bad_rows:

@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.core.errors import import_extra
+from stillhouse.core.model.cache import CacheView
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.parallel.dropout import Mode
 
 
 @dataclass
@@ -22,6 +24,8 @@ class Pack:
     positions: Tensor  # [tokens], from 0 in each document
     cumulative: Tensor  # [documents + 1], int32
     block_masks: dict[int | None, Any] = field(default_factory=dict)  # flex attention's, by window
+    mode: Mode = field(default_factory=Mode)
+    cache: CacheView | None = None  # while sampling
 
 
 # q is [tokens, heads, head_dim]; k and v may have fewer heads. Then: pack, scale, window, soft cap.

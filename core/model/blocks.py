@@ -10,7 +10,8 @@ from stillhouse.core.model.attention import Attend, Pack
 from stillhouse.core.model.layout import share_heads
 from stillhouse.core.model.recompute import Stash
 from stillhouse.core.model.spec import ACTIVATIONS, ModelSpec, Rope
-from stillhouse.parallel.layers import Builder, ColumnLinear, Part, RowLinear
+from stillhouse.parallel.builder import Builder, Part
+from stillhouse.parallel.layers import ColumnLinear, RowLinear
 from stillhouse.parallel.mesh import Group
 
 
@@ -56,6 +57,7 @@ class Attention:
         names, prefix, size = spec.names, f"{spec.names.layers}.{layer}", spec.head_dim
         heads = share_heads(spec, build.mesh.tp)
         self.head_counts, self.head_dim = [len(heads.queries), len(heads.kv), len(heads.kv)], size
+        self.layer = layer
         self.settings = spec.attention_scales[layer], spec.windows[layer], spec.attention_softcap
 
         def features(span: range, skip: int = 0) -> range:
@@ -75,8 +77,13 @@ class Attention:
         inputs = Part(f"{prefix}.{names.attention_out}", spec.heads * size, features(heads.queries))
         self.out = RowLinear(build, inputs, spec.hidden, spec.attention_out_bias)
 
-    def project(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = self.qkv(x).unflatten(1, (-1, self.head_dim)).split(self.head_counts, 1)
+    def empty_state(self, like: Tensor, slots: int, length: int) -> tuple[Tensor, ...]:
+        """What the sampler keeps of this layer: keys and values."""
+        return tuple(like.new_zeros(slots, heads, length, self.head_dim) for heads in self.head_counts[1:])
+
+    def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        rotation = context.rotation
+        q, k, v = self.qkv(x, context.pack.mode).unflatten(1, (-1, self.head_dim)).split(self.head_counts, 1)
         if self.qk_norms:
             q, k = self.qk_norms[0](q), self.qk_norms[1](k)
         if rotation is not None:
@@ -85,6 +92,10 @@ class Attention:
         return q, k, v
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        if (cache := context.pack.cache) is not None:
+            cache.write(self.layer, k, v)
+            if cache.span:
+                return cache.attend(self.layer, q, *self.settings).flatten(1)
         return context.attend(q, k, v, context.pack, *self.settings).flatten(1)
 
 
@@ -104,8 +115,9 @@ class MLP:
         gate, up = wide.chunk(2, 1)
         return self.activation(gate) * up
 
-    def __call__(self, x: Tensor, stash: Stash) -> Tensor:
-        return self.down(stash.run("mlp_act", self._activate, self.up(x)))
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
+        mode = context.pack.mode
+        return self.down(context.stash.run("mlp_act", self._activate, self.up(x, mode)), mode)
 
 
 class Layer:
@@ -122,10 +134,10 @@ class Layer:
         run, attention = context.stash.run, self.attention
 
         def add_attention(mixed: Tensor, residual: Tensor) -> Tensor:
-            out = attention.out(mixed)
+            out = attention.out(mixed, context.pack.mode)
             return residual + (run("norm", self.attention_out_norm, out) if self.attention_out_norm else out)
 
-        qkv = run("attn_up_proj", lambda h: attention.project(h, context.rotation), run("norm", self.attention_norm, x))
+        qkv = run("attn_up_proj", lambda h: attention.project(h, context), run("norm", self.attention_norm, x))
         x = run("attn_down_proj", add_attention, run("attn", lambda q, k, v: attention.mix(q, k, v, context), *qkv), x)
-        out = run("mlp", lambda h: self.mlp(h, context.stash), run("norm", self.mlp_norm, x))
+        out = run("mlp", lambda h: self.mlp(h, context), run("norm", self.mlp_norm, x))
         return x + (run("norm", self.mlp_out_norm, out) if self.mlp_out_norm else out)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from stillhouse.core.model.attention import Pack
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.buffers import GradientBuffers
@@ -24,10 +25,10 @@ def _run(
     run_pipeline(actions, pp, run, lambda work: model.stream_buffer(batches[work.micro_batch].tokens))
 
 
-def _forward(model: Transformer, batch: MicroBatch, chunk: int, received: Tensor | None) -> Tensor:
+def _input(batch: MicroBatch, chunk: int, received: Tensor | None) -> Tensor:
     x = batch.ids if chunk == 0 else received
     assert x is not None
-    return model.forward(chunk, x, batch.pack)
+    return x
 
 
 def _target_states(model: Transformer, batch: MicroBatch, hidden: Tensor) -> Tensor:
@@ -35,12 +36,17 @@ def _target_states(model: Transformer, batch: MicroBatch, hidden: Tensor) -> Ten
 
 
 @torch.no_grad()
-def forward_only(model: Transformer, batches: Sequence[MicroBatch], use: Callable[[MicroBatch, Tensor], None]) -> None:
+def forward_only(
+    model: Transformer,
+    batches: Sequence[MicroBatch],
+    use: Callable[[MicroBatch, Tensor], None],
+    forward: Callable[[int, Tensor, Pack], Tensor] | None = None,
+) -> None:
     """On the last stage, calls `use` with each micro-batch and its targets' hidden states."""
 
     def run(work: Pass, received: Tensor | None) -> Tensor | None:
         batch = batches[work.micro_batch]
-        out = _forward(model, batch, work.chunk, received)
+        out = (forward or model.forward)(work.chunk, _input(batch, work.chunk, received), batch.pack)
         if work.chunk < model.last_chunk:
             return out
         use(batch, _target_states(model, batch, out))
@@ -71,7 +77,7 @@ def forward_backward(model: Transformer, buffers: GradientBuffers, batches: Sequ
         if not work.backward:
             if received is not None:
                 received.requires_grad_(work.chunk > lowest)
-            out = _forward(model, batch, work.chunk, received)
+            out = model.forward(work.chunk, _input(batch, work.chunk, received), batch.pack)
             if work.chunk >= lowest:
                 graphs[key] = received, out
             return None if is_last else out.detach()

@@ -1,11 +1,13 @@
 """What the one model needs to know about an architecture."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor
+
+from stillhouse.parallel.builder import Adapter
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -72,6 +74,7 @@ class ModelSpec:
     logit_softcap: float | None = None
     embedding_scale: float = 1.0
     padding_id: int | None = None
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # by module
 
     @property
     def embedding_name(self) -> str:

@@ -9,14 +9,16 @@ from torch import Tensor
 from stillhouse.core.device import HostLink
 from stillhouse.core.model.attention import PATHS, Pack, choose_path
 from stillhouse.core.model.blocks import Context, Layer, Norm, rotation_table
+from stillhouse.core.model.cache import States
 from stillhouse.core.model.layout import kv_replica_ranks, share_vocab, split_layers
 from stillhouse.core.model.offload import Offloader
 from stillhouse.core.model.recompute import Stash
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.kernels.vocabulary import VocabShard
 from stillhouse.parallel.boxes import Box, Shape
+from stillhouse.parallel.builder import Builder
 from stillhouse.parallel.collectives import leave_shards
-from stillhouse.parallel.layers import Builder, look_up
+from stillhouse.parallel.layers import look_up
 from stillhouse.parallel.mesh import Group, Mesh
 from stillhouse.parallel.weight import Weight
 
@@ -54,12 +56,13 @@ class Transformer:
         self.scored_rows = scored_rows or spec.vocab
         self.attention_path = choose_path(spec, mesh.device, dtype)
         self.link = HostLink(mesh.device) if offload else None
+        self.embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype))  # rounded, as Gemma was trained
         self.frequencies = torch.tensor(spec.rope.frequencies if spec.rope else (), device=mesh.device)
 
-        build = Builder(mesh, is_trainable, spec.names.input_major)
+        build = Builder(mesh, is_trainable, spec.names.input_major, spec.adapters)
         kv_ranks = kv_replica_ranks(spec, mesh.tp.size)
         kv_replicas = mesh.split_tp(kv_ranks) if kv_ranks else Group()
-        self.weights = build.weights
+        self.weights, self.projections = build.weights, build.projections
         self.chunks = {index: Chunk() for index in range(mesh.pp.index, len(self.stages), mesh.pp.size)}
         for index, chunk in self.chunks.items():
             known = len(self.weights)
@@ -113,11 +116,17 @@ class Transformer:
         rows = tokens // self.mesh.tp.size if self.mesh.sequence_parallel else tokens
         return torch.empty(rows, self.spec.hidden, dtype=self.dtype, device=self.mesh.device)
 
+    def empty_states(self, slots: int, length: int, device: torch.device) -> States:
+        """The sampler's cache for this rank's layers."""
+        like = torch.empty(0, dtype=self.dtype, device=device)
+        mixers = (layer.attention for chunk in self.chunks.values() for layer in chunk.layers)
+        return {mixer.layer: mixer.empty_state(like, slots, length) for mixer in mixers}
+
     def _embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         spec, mesh = self.spec, self.mesh
         x = leave_shards(look_up(self.embedding, ids, spec.padding_id), mesh)
         if spec.embedding_scale != 1:
-            x = x * float(torch.tensor(spec.embedding_scale, dtype=x.dtype))  # rounded first, as Gemma was trained
+            x = x * self.embedding_scale
         if spec.names.positions:
             own = positions.chunk(mesh.tp.size)[mesh.tp.index] if mesh.sequence_parallel else positions
             x = x + look_up(self.positions, own)
@@ -149,3 +158,8 @@ def weight_shapes(spec: ModelSpec) -> dict[str, Shape]:
     """Every stored tensor of the whole model, in order of use."""
     weights = Transformer(spec, Mesh(), torch.float32).weights
     return {box.name: box.global_shape for weight in weights for box in weight.boxes}
+
+
+def projection_shapes(spec: ModelSpec) -> dict[str, Shape]:
+    """The outputs and inputs of each module that can take an adapter."""
+    return Transformer(spec, Mesh(), torch.float32).projections

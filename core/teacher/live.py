@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.data.dataset import Samples
 from stillhouse.core.data.packing import Planner
 from stillhouse.core.model.batch import MicroBatch, TeacherStates
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.kernels.sparse import TopK, find_topk
+from stillhouse.kernels.sparse import TopK, score_rows
 from stillhouse.kernels.vocabulary import VocabShard, select_passes
 from stillhouse.parallel.collectives import exchange_rows
 
@@ -26,16 +26,24 @@ class Scorer:
     planner: Planner
     top_k: int  # 0: hidden states only
     temperature: float
+    scores_labels: bool = False  # whether a top-k comes with each label's own log-probability
 
-    def run(self, dataset: Dataset, samples: Sequence[int], with_states: bool = False) -> dict[str, Rows]:
-        """This data-parallel rank's results, on the last stage: the fields of `TopK`, and `hidden`."""
+    @property
+    def sparse_names(self) -> list[str]:
+        return [*TopK._fields, *["label_logprobs"] * self.scores_labels] if self.top_k else []
+
+    def run(self, dataset: Samples, samples: Sequence[int], with_states: bool = False) -> dict[str, Rows]:
+        """This data-parallel rank's results, on the last stage: `sparse_names`, and `hidden`."""
         results: dict[str, Rows] = {}
 
         def keep(batch: MicroBatch, hidden: Tensor) -> None:
             found = {"hidden": hidden} if with_states else {}
             if self.top_k:
-                vocab = self.model.vocab()
-                found |= find_topk(hidden, vocab, self.top_k, self.temperature, select_passes("auto", hidden))._asdict()
+                settings = self.top_k, self.temperature, select_passes("auto", hidden)
+                top, own = score_rows(
+                    hidden, self.model.vocab(), *settings, batch.labels if self.scores_labels else None
+                )
+                found |= top._asdict() | ({} if own is None else {"label_logprobs": own})
             counts = dataset.target_counts[batch.samples].tolist()
             for name, rows in found.items():
                 results.setdefault(name, {}).update(zip(batch.samples, rows.split(counts), strict=True))
@@ -50,6 +58,7 @@ class Scorer:
             "ids": ((0, self.top_k), torch.long),
             "logprobs": ((0, self.top_k), torch.float32),
             "tail_logprob": ((0,), torch.float32),
+            "label_logprobs": ((0,), torch.float32),
         }[name]
         return torch.empty(shape, dtype=dtype, device=self.model.mesh.device)
 
@@ -60,18 +69,18 @@ class LiveTeacher:
     student_planner: Planner
     head: VocabShard | None  # the teacher's, cut as the student's is; only the exact loss and evaluation need it
 
-    def prefetch(self, dataset: Dataset, samples: Sequence[int]) -> None:
+    def prefetch(self, dataset: Samples, samples: Sequence[int]) -> None:
         """Nothing can be done ahead: the teacher needs the devices that the student is using."""
 
     def score(
-        self, dataset: Dataset, samples: Sequence[int], batches: Sequence[MicroBatch], exact: bool = False
+        self, dataset: Samples, samples: Sequence[int], batches: Sequence[MicroBatch], exact: bool = False
     ) -> None:
         """Leaves the scores on the student's micro-batches. With `exact`, hidden states too."""
         with_states = exact or not self.scorer.top_k
         results = self.scorer.run(dataset, samples, with_states)
         if not self.student_planner.mesh.is_last_stage:
             return
-        names = [*(TopK._fields if self.scorer.top_k else ()), *["hidden"] * with_states]
+        names = [*self.scorer.sparse_names, *["hidden"] * with_states]
         rows = {name: results.get(name, {}) for name in names}
         if self.scorer.model.mesh.tp.size != self.student_planner.mesh.tp.size:
             routes = self._routes(dataset, samples)
@@ -82,9 +91,10 @@ class LiveTeacher:
                 assert self.head is not None
                 batch.teacher_states = TeacherStates(joined.pop("hidden"), self.head)
             if joined:
+                batch.teacher_logprobs = joined.pop("label_logprobs", None)
                 batch.teacher_top = TopK(**joined)
 
-    def _routes(self, dataset: Dataset, samples: Sequence[int]) -> tuple[list[list[int]], list[list[int]]]:
+    def _routes(self, dataset: Samples, samples: Sequence[int]) -> tuple[list[list[int]], list[list[int]]]:
         """For each rank of the last stage: the samples that this rank sends it, and those that it gets from it."""
         stage, student_tp = self.student_planner.mesh.stage, self.student_planner.mesh.tp.size
         teacher_tp, scored = self.scorer.model.mesh.tp.size, self.scorer.planner.shares(dataset, samples)
@@ -102,7 +112,7 @@ class LiveTeacher:
         return sends, receives
 
     def _exchange(
-        self, dataset: Dataset, rows: Rows, empty: Tensor, sends: list[list[int]], receives: list[list[int]]
+        self, dataset: Samples, rows: Rows, empty: Tensor, sends: list[list[int]], receives: list[list[int]]
     ) -> Rows:
         outgoing = torch.cat([empty, *(rows[sample] for share in sends for sample in share)])
         counts = ([int(dataset.target_counts[share].sum()) for share in side] for side in (sends, receives))

@@ -155,7 +155,7 @@ def fill_cache(config: Config) -> None:
     for key, value in (("teacher.path", config.teacher.path), ("teacher.cache", config.teacher.cache)):
         if value is None:
             raise UserError(f"Writing a cache needs {key}. Add it to the config, or pass {key}=...")
-    inputs = read_inputs(config, list(SPLITS), filling_cache=True)
+    inputs = read_inputs(config, list(SPLITS), "cache")
     config, folder = inputs.config, Path(str(config.teacher.cache)).expanduser()
     assert inputs.teacher is not None and config.teacher.top_k
     top_k = min(config.teacher.top_k, inputs.scored_rows)

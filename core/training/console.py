@@ -41,6 +41,11 @@ def show_memory(mesh: Mesh, moment: str) -> None:
     rank_log.info("%speak memory after %s: %s", who, moment, format_bytes(peak_memory(mesh.device)))
 
 
+def _shortened(text: str) -> str:
+    half = SHOWN_CHARACTERS // 2
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
+
+
 def show_sample(dataset: Dataset, tokenizer: Any) -> None:
     index = int((dataset.target_counts > 0).argmax())
     pairs = zip(dataset.ids(index).tolist(), (dataset.labels(index) != NO_TARGET).tolist(), strict=True)
@@ -48,15 +53,18 @@ def show_sample(dataset: Dataset, tokenizer: Any) -> None:
     for is_target, run in groupby(pairs, lambda pair: pair[1]):
         ids = [token for token, _ in run]
         text = " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids)
-        if len(text) > SHOWN_CHARACTERS:
-            text = f"{text[: SHOWN_CHARACTERS // 2]} ... {text[-SHOWN_CHARACTERS // 2 :]}"
-        stretches.append(f"[[{text}]]" if is_target else text)
+        stretches.append(f"[[{_shortened(text)}]]" if is_target else _shortened(text))
     log.info("A sample, with its target tokens in [[double brackets]]:\n%s", "".join(stretches))
 
 
 def describe_evaluation(row: Row) -> str:
-    shown = [key for key in row if re.fullmatch(r"[a-z]+_(loss(/.*)?|ce_loss|kl|topk_overlap)", key)]
-    return "  ".join(f"{key} {row[key]:.4f}" for key in shown)
+    minor = r"step|best_step|[a-z]+_((kd_loss|teacher_\w+|top1_agreement)(/.*)?|(ce_loss|perplexity|token_accuracy)/.*)"
+    samples = [sample for value in row.values() if isinstance(value, list) for sample in value]
+    shown = [key for key in row if not re.fullmatch(minor, key) and not isinstance(row[key], list)]
+    lines = [
+        f"  {name}: {_shortened(str(text))}" for sample in samples for name, text in sample.items() if text is not None
+    ]
+    return "\n".join(["  ".join(f"{key} {row[key]:.4f}" for key in shown), *lines])
 
 
 class ProgressDisplay:
@@ -81,7 +89,8 @@ class ProgressDisplay:
 
     def write(self, row: Row) -> None:
         if "loss" in row:
-            self.update(row["step"], f"loss {row['loss']:.4f}  {row['tokens_per_second']:,.0f} tokens/s")
+            reward = f"  reward {row['reward']:.3f}" if "reward" in row else ""
+            self.update(row["step"], f"loss {row['loss']:.4f}{reward}  {row['tokens_per_second']:,.0f} tokens/s")
         else:
             log.info("step %d  %s", row["step"], describe_evaluation(row))
 

@@ -12,18 +12,18 @@ import torch
 
 from stillhouse.core.checkpoint.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.config.validation import DEFAULT_TOP_K
-from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.data.packing import Planner
+from stillhouse.core.device import Stopwatch
 from stillhouse.core.logs import log
-from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.teacher.cached import CachedTeacher, open_shards
 from stillhouse.core.teacher.live import LiveTeacher, Scorer
 from stillhouse.core.training.console import show_model
 from stillhouse.core.training.evaluation import Evaluator
+from stillhouse.core.training.generation import evaluate_answers
 from stillhouse.core.training.inputs import Inputs
-from stillhouse.core.training.objective import Objective, loss_options
+from stillhouse.core.training.metrics import Row
+from stillhouse.core.training.objective import Objective
 from stillhouse.kernels.vocabulary import VocabShard
 from stillhouse.parallel.mesh import Mesh, open_mesh
 
@@ -37,21 +37,14 @@ class Job:
     teacher: LiveTeacher | CachedTeacher | None
     objective: Objective
     planner: Planner
+    stopwatch: Stopwatch
 
-    def micro_batches(self, order: SampleOrder, step: int) -> list[MicroBatch]:
-        """This rank's share of a training step, with the teacher's scores."""
-        dataset, samples = self.inputs.datasets["train"], order.samples(step)
-        batches = self.planner.micro_batches(dataset, samples)
-        if self.teacher is not None:
-            self.teacher.score(dataset, samples, batches)
-            self.teacher.prefetch(dataset, order.samples(step + 1))
-        return batches
-
-    def evaluate(self, split: str) -> dict[str, float]:
-        config = self.inputs.config
-        overlap_k = min(config.teacher.top_k or DEFAULT_TOP_K, self.model.scored_rows)
-        evaluator = Evaluator(self.objective, self.teacher, self.planner, config.train.batch_size, overlap_k)
-        return evaluator.run(split, self.inputs.datasets[split])
+    def evaluate(self, split: str, step: int = 0) -> Row:
+        inputs, dataset = self.inputs, self.inputs.datasets[split]
+        row: Row = Evaluator(self.objective, self.teacher, self.planner).run(split, dataset)
+        if inputs.generates_on(split):
+            row |= evaluate_answers(self.model, split, dataset, inputs.config, inputs.answerer, inputs.scoring, step)
+        return row
 
 
 def join_mesh(inputs: Inputs) -> AbstractContextManager[Mesh]:
@@ -89,7 +82,8 @@ def load_scorer(inputs: Inputs, mesh: Mesh, weights: Tensors) -> Scorer:
     show_model("teacher", inputs.teacher.name, model)
     load_weights(model, weights)
     top_k = min(config.teacher.top_k, inputs.scored_rows)
-    return Scorer(model, _planner(inputs, mesh, own.micro_batch_tokens), top_k, config.loss.temperature)
+    planner = _planner(inputs, mesh, own.micro_batch_tokens)
+    return Scorer(model, planner, top_k, config.loss.temperature, config.rollout.mode != "none")
 
 
 def _head_at_student_cuts(inputs: Inputs, teacher: Transformer, mesh: Mesh, weights: Tensors) -> VocabShard | None:
@@ -116,22 +110,26 @@ def _load_teacher(inputs: Inputs, planner: Planner, weights: Tensors | None) -> 
     return LiveTeacher(scorer, planner, _head_at_student_cuts(inputs, scorer.model, planner.mesh, weights))
 
 
-def build_job(inputs: Inputs, mesh: Mesh, teacher_weights: Tensors | None, trainable: Collection[str] = ()) -> Job:
-    config, sizes = inputs.config, (mesh.tp.size, mesh.pp.size, mesh.dp.size)
-    log.info("%s in %s; tp %d, pp %d, dp %d", mesh.device.type, config.run.precision, *sizes)
-    if config.model.activation_offloading and mesh.device.type == "cpu":
-        log.warning("On the CPU, model.activation_offloading copies activations but frees no memory")
+def build_model(inputs: Inputs, mesh: Mesh, trainable: Collection[str] = (), role: str = "model") -> Transformer:
     model = Transformer(
         inputs.student.spec,
         mesh,
         inputs.dtype,
         is_trainable=set(trainable).__contains__,
-        stages=inputs.stages,
+        stages=inputs.layers,
         scored_rows=inputs.scored_rows,
-        recompute=config.model.recompute,
-        offload=config.model.activation_offloading,
+        recompute=inputs.config.model.recompute,
+        offload=inputs.config.model.activation_offloading,
     )
-    show_model("model", inputs.student.name, model, list(trainable))
-    planner = _planner(inputs, mesh)
+    show_model(role, inputs.student.name, model, list(trainable))
+    return model
+
+
+def build_job(inputs: Inputs, mesh: Mesh, teacher_weights: Tensors | None, trainable: Collection[str] = ()) -> Job:
+    config, sizes = inputs.config, (mesh.tp.size, mesh.pp.size, mesh.dp.size)
+    log.info("%s in %s; tp %d, pp %d, dp %d", mesh.device.type, config.run.precision, *sizes)
+    if config.model.activation_offloading and mesh.device.type == "cpu":
+        log.warning("On the CPU, model.activation_offloading copies activations but frees no memory")
+    model, planner = build_model(inputs, mesh, trainable), _planner(inputs, mesh)
     teacher = _load_teacher(inputs, planner, teacher_weights)
-    return Job(inputs, model, teacher, Objective(model, loss_options(config.loss), teacher is not None), planner)
+    return Job(inputs, model, teacher, Objective.of(model, config), planner, Stopwatch(mesh.device))

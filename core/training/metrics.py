@@ -42,12 +42,19 @@ class _JsonLines:
 
     def write(self, row: Row) -> None:
         # JSON has no NaN.
-        plain = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        plain = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
+        }
         with writing(self.path), self.path.open("a") as file:
             file.write(json.dumps(plain) + "\n")
 
     def close(self, failed: bool) -> None:
         pass
+
+
+def _verbatim(value: Any) -> str:
+    """TensorBoard reads text as Markdown, and leaves an indented block as it is."""
+    return "    " + json.dumps(value, indent=2, ensure_ascii=False).replace("\n", "\n    ")
 
 
 class _TensorBoard:
@@ -56,11 +63,13 @@ class _TensorBoard:
 
         # Hides what a killed run logged after its last checkpoint.
         self.writer = SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_step + bool(resumed_step))
-        self.writer.add_text("config", "    " + json.dumps(asdict(config), indent=2).replace("\n", "\n    "))
+        self.writer.add_text("config", _verbatim(asdict(config)))
 
     def write(self, row: Row) -> None:
         for key, value in row.items():
-            if key != "step":
+            if isinstance(value, list):
+                self.writer.add_text(key, _verbatim(value), row["step"])
+            elif key != "step":
                 self.writer.add_scalar(key, value, row["step"])
         self.writer.flush()
 
@@ -95,7 +104,14 @@ class _WandB:
         self.run.define_metric("*", step_metric="step")
 
     def write(self, row: Row) -> None:
-        self.run.log(row)
+        import wandb
+
+        tables = {
+            key: wandb.Table(columns=list(value[0]), data=[list(map(str, sample.values())) for sample in value])
+            for key, value in row.items()
+            if isinstance(value, list)
+        }
+        self.run.log(row | tables)
 
     def close(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))

@@ -1,41 +1,33 @@
 """A run's folder: who may write to it, and whether what is there is this run or another."""
 
-import fcntl
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from stillhouse.core.checkpoint.index import Checkpoint
 from stillhouse.core.checkpoint.saver import newest_whole_checkpoint, saved_steps
-from stillhouse.core.config.schema import Config, DataConfig, flatten
+from stillhouse.core.config.loading import save_config
+from stillhouse.core.config.schema import Config, DataConfig, EvalConfig, escaped, flatten
+from stillhouse.core.config.validation import ASYNC_KEYS
 from stillhouse.core.errors import UserError, on_every_rank
-from stillhouse.core.files import read_text, write_text, writing
+from stillhouse.core.files import claim_file, read_text, writing
 from stillhouse.core.logs import log
 from stillhouse.parallel.mesh import Mesh
 
 HEADER = "# The resolved configuration of this Stillhouse run.\n"
-OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "final")
+OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "final", "stages")
 LENGTH_KEYS = ("train.steps", "train.epochs")
 # These change only how a run is carried out or watched. The training data is compared by content instead.
 FREE_KEYS = (
     "run.dir", "run.device", "run.log_to", "run.tracker", "model.recompute", "model.activation_offloading",
     "model.trust_remote_code", "parallel", "teacher.parallel", "train.micro_batch_tokens", "train.eval_every",
-    "train.eval_first", "train.save_every", "train.keep_last",
+    "train.eval_first", "train.save_every", "train.keep_last", "rollout.max_batch", "rollout.cache_gib",
+    "rollout.drain_threshold", *(f"rollout.{name}" for name in ASYNC_KEYS),
+    *(f"eval.{item.name}" for item in fields(EvalConfig) if not item.name.startswith("best_")),
     *(f"data.{item.name}" for item in fields(DataConfig) if item.name != "shuffle"),
 )  # fmt: skip
-
-
-def _escaped(value: Any) -> Any:
-    """Keeps a literal ${ from being read back as an interpolation."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return value.replace("${", "\\${") if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)
@@ -49,6 +41,9 @@ class RunFolder:
     @property
     def final(self) -> Path:
         return self.path / "final"
+
+    def stage(self, name: str) -> Path:
+        return self.path / "stages" / name
 
     def _refuse(self, reason: str) -> UserError:
         return UserError(f"run.dir {self.path} {reason}. Nothing was changed; choose another run.dir")
@@ -67,7 +62,7 @@ class RunFolder:
             old = flatten(asdict(Config())) | flatten(yaml.safe_load(text))
         except (yaml.YAMLError, AttributeError):
             raise self._refuse("has a damaged config.yaml") from None
-        new = flatten(_escaped(asdict(config)))
+        new = flatten(escaped(asdict(config)))
         changed = [key for key in sorted(old.keys() | new.keys()) if old.get(key, {}) != new.get(key, {})]
         return {key: f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in changed}
 
@@ -99,25 +94,8 @@ class RunFolder:
             log.info("Going on past the end of a finished run. Its export stays as %s", kept)
             with writing(kept):
                 self.final.rename(kept)
-        text = yaml.safe_dump(_escaped(asdict(config)), sort_keys=False, allow_unicode=True)
-        write_text(self.path / "config.yaml", HEADER + text)
+        save_config(config, self.path / "config.yaml", HEADER)
 
 
-@contextmanager
-def claim_folder(path: Path, mesh: Mesh, key: str) -> Iterator[None]:
-    """Holds a lock that the system drops when the process ends, however it ends."""
-    with ExitStack() as stack:
-
-        def lock() -> None:
-            if not mesh.is_main:
-                return
-            with writing(path):
-                path.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context((path / ".lock").open("a"))
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise UserError(f"Another run is writing to {path}. Stop it, or choose another {key}") from None
-
-        on_every_rank(mesh.host, lock)
-        yield
+def claim_folder(path: Path, mesh: Mesh, key: str) -> AbstractContextManager[None]:
+    return claim_file(path / ".lock", mesh.host, path, key)

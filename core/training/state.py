@@ -1,7 +1,8 @@
 """All that changes as a run trains, and how it enters and leaves a checkpoint."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -10,14 +11,26 @@ from torch import Tensor
 from stillhouse.core.checkpoint.index import Checkpoint
 from stillhouse.core.checkpoint.tensors import load_boxes
 from stillhouse.core.device import random_state, set_random_state
+from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.training.guard import StepGuard
 from stillhouse.core.training.optimizer import MappedOptimizer
+from stillhouse.core.training.stages import Stage
 from stillhouse.parallel.boxes import Box
+from stillhouse.parallel.layers import LORA_DOWN, LORA_UP
 from stillhouse.parallel.mesh import Mesh
+from stillhouse.parallel.weight import Weight
 
 
 def _random_box(mesh: Mesh, state: Tensor) -> Box:
     return Box.whole(f"random/{mesh.device.type}/{mesh.rank}-of-{mesh.world.size}", tuple(state.shape))
+
+
+def weight_views(model: Transformer, wanted: Callable[[Weight], bool]) -> Iterator[tuple[Box, Tensor]]:
+    """This rank's share of the weights as they are computed with. Under LoRA the base is left out: it never changes."""
+    mesh, adapters = model.mesh, model.spec.adapters
+    own = [w for w in model.weights if not adapters or w.boxes[0].name.endswith((LORA_DOWN, LORA_UP))]
+    for weight in [w for w in own if wanted(w) and w.replicas.index == 0][mesh.dp.index :: mesh.dp.size]:
+        yield from weight.views(weight.read())
 
 
 @dataclass
@@ -28,26 +41,31 @@ class TrainState:
     guard: StepGuard
     data_fingerprint: str
     step: int = 0
+    best: tuple[int, float] | None = None  # the step and value of the best evaluation
+    began: float = field(default_factory=time.monotonic)  # when the stage would have, had it never been stopped
 
     def views(self) -> Iterator[tuple[Box, Tensor]]:
         """What this rank saves. Over all ranks, each element appears once."""
-        model, mesh = self.optimizer.model, self.optimizer.model.mesh
+        model = self.optimizer.model
         self.optimizer.buffers.wait()
         yield from self.optimizer.views(masters=True, moments=True, once=True)
-        frozen = [weight for weight in model.weights if not weight.trainable and weight.replicas.index == 0]
-        for weight in frozen[mesh.dp.index :: mesh.dp.size]:
-            yield from weight.views(weight.data)
-        state = random_state(mesh.device)
-        yield _random_box(mesh, state), state
+        yield from weight_views(model, lambda weight: not weight.trainable)
+        state = random_state(model.mesh.device)
+        yield _random_box(model.mesh, state), state
 
     def scalars(self) -> dict[str, Any]:
-        return {"updates": self.optimizer.updates, "data_fingerprint": self.data_fingerprint, **asdict(self.guard)}
+        progress = {"updates": self.optimizer.updates, "best": self.best, "seconds": time.monotonic() - self.began}
+        return progress | {"data_fingerprint": self.data_fingerprint, **asdict(self.guard)}
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: Checkpoint, stage: Stage) -> None:
         """All but the weights, which load as any model's do."""
         mesh, saved = self.optimizer.model.mesh, checkpoint.state
-        load_boxes(checkpoint.tensors, self.optimizer.views(masters=False, moments=True))
-        self.step, self.optimizer.updates = checkpoint.step, saved["updates"]
+        self.step, self.best = checkpoint.step, saved.get("best") and tuple(saved["best"])  # type: ignore[assignment]
+        if self.step in stage.steps:
+            self.began -= saved.get("seconds", 0.0)
+        if self.step in stage.schedule:
+            load_boxes(checkpoint.tensors, self.optimizer.views(masters=False, moments=True))
+            self.optimizer.updates = saved["updates"]
         self.guard = StepGuard(**{name: saved[name] for name in asdict(self.guard)})
         state = torch.empty_like(random_state(mesh.device))
         box = _random_box(mesh, state)

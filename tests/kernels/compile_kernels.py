@@ -21,16 +21,16 @@ def variants(target):
     for dtype, width, cap in [("bf16", 151_936, 0.0), ("fp16", 256_000, 30.0), ("fp32", 50_257, 0.0)]:
         if everything or cap:
             for name in ("row_sums_kernel", "sparse_gradient_kernel"):
-                for two in (False, True) if everything else (True,):
+                for scales in (1, 3) if everything else (3,):
                     yield (
                         name,
                         dtype,
-                        {"WIDTH": width, "BLOCK": passes_triton.SPARSE_BLOCK, "CAP": cap, "TWO_SCALES": two},
+                        {"WIDTH": width, "BLOCK": passes_triton.SPARSE_BLOCK, "CAP": cap, "SCALES": scales},
                     )
             for divergence in range(3):
                 dense = {"WIDTH": width, "BLOCK": passes_triton.DENSE_BLOCK, "CAP": cap, "TEACHER_CAP": cap}
                 yield "dense_sums_kernel", dtype, dense | {"DIVERGENCE": divergence}
-                yield "dense_gradient_kernel", dtype, dense | {"DIVERGENCE": divergence, "WITH_CE": divergence != 1}
+                yield "dense_gradient_kernel", dtype, dense | {"DIVERGENCE": divergence, "LABEL_SCALES": divergence}
 
 
 def argument_type(name, dtype):

@@ -2,16 +2,21 @@
 
 import torch
 
-from stillhouse.core.checkpoint.pretrained import find_pretrained, load_weights
+from stillhouse.core.checkpoint.models import open_model
+from stillhouse.core.checkpoint.pretrained import load_weights
 from stillhouse.core.model.attention import Pack
+from stillhouse.core.model.layout import split_layers
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.mesh import Mesh
 
 
-def build_model(folder, dtype=torch.float32, device="cpu", is_trainable=lambda name: True, **options):
-    source = find_pretrained(str(folder), None, "model.path")
-    model = Transformer(source.spec, Mesh(torch.device(device)), dtype, is_trainable=is_trainable, **options)
+def build_model(
+    folder, dtype=torch.float32, device="cpu", is_trainable=lambda name: True, mesh=None, chunks=1, **options
+):
+    source = open_model(str(folder), None, "model.path")
+    mesh, stages = mesh or Mesh(torch.device(device)), split_layers(source.spec, chunks)
+    model = Transformer(source.spec, mesh, dtype, is_trainable=is_trainable, stages=stages, **options)
     GradientBuffers(model.weights, model.mesh, dtype)
     load_weights(model, source.weights())
     return model

@@ -1,5 +1,8 @@
 """References that share no code with Stillhouse: float64 formulas, and the transformers models."""
 
+import json
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
@@ -41,7 +44,21 @@ def token_losses(
     return temperature**2 * divergence_of(p, q, divergence, jsd_beta), ce
 
 
+def grpo_terms(log_q, sampler, advantages, reference, clip=0.2, cap=2.0):
+    """Per token: the clipped surrogate with a truncated importance ratio, and the k3 estimate of the KL."""
+    ratio = (log_q - sampler).exp()
+    ratio = ratio * (cap / ratio.detach()).clamp(max=1)
+    surrogate = -torch.min(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+    return surrogate, (reference - log_q).exp() - (reference - log_q) - 1
+
+
 def load_reference(folder):
+    """Through PEFT, if it is an adapter."""
+    if (adapter := Path(folder) / "adapter_config.json").exists():
+        from peft import PeftModel
+
+        base = load_reference(json.loads(adapter.read_text())["base_model_name_or_path"])
+        return PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 

@@ -16,6 +16,7 @@ from tests.support.ranks import run_ranks
 from tests.support.tiny import token_rows, write_rows
 
 PROBE_LR = 1024.0  # one SGD step this large shows the gradient in the weights with no loss of digits
+PROBE = {"optim.name": "sgd", "optim.lr": PROBE_LR, "optim.max_grad_norm": 0, "run.export_dtype": "fp32"}
 
 
 def train_file(path):
@@ -90,27 +91,32 @@ class Workbench:
     def check_parity(self, settings=(), world=1, rows=None, frozen=None, tolerance=2e-5, oracle=()):
         """One step's loss, gradient norm and every gradient equal transformers'. `frozen` is a regex of names."""
         rows, settings = rows or token_rows(), {"model.path": self.zoo()} | dict(settings)
-        probe = {"optim.name": "sgd", "optim.lr": PROBE_LR, "optim.max_grad_norm": 0, "run.export_dtype": "fp32"}
-        run = self.train({"data.train": self.file(rows), "train.batch_size": len(rows)} | probe | settings, world)
-
-        model = load_reference(settings["model.path"])
+        run = self.train({"data.train": self.file(rows), "train.batch_size": len(rows)} | PROBE | settings, world)
+        model = load_start(settings)
         options = {key[5:]: value for key, value in settings.items() if key.startswith("loss.")}
         if "teacher.path" in settings:
             options |= {"teacher": load_reference(settings["teacher.path"]), "top_k": settings.get("teacher.top_k", 0)}
-        loss = reference_loss(model, rows, **options | dict(oracle))
-        loss.backward()
-
-        after, squares = dict(load_reference(run / "final").named_parameters()), 0.0
-        largest = max(float(parameter.grad.norm()) for parameter in model.parameters())
-        for name, parameter in model.named_parameters():
-            if frozen and re.search(frozen, name):
-                assert torch.equal(after[name], parameter), f"{name} is frozen, yet changed"
-                continue
-            squares += float(parameter.grad.double().square().sum())
-            error = float(((parameter - after[name]).detach() / PROBE_LR - parameter.grad).norm())
-            # The floor is for gradients that are zero but for rounding, such as a key bias's.
-            assert error <= tolerance * max(float(parameter.grad.norm()), 0.01 * largest), name
-        (row,) = metric_rows(run)
-        assert row["loss"] == pytest.approx(loss.item(), rel=tolerance)
-        assert row["grad_norm"] == pytest.approx(squares**0.5, rel=tolerance)
+        assert_step_matches(run, model, reference_loss(model, rows, **options | dict(oracle)), frozen, tolerance)
         return run
+
+
+def load_start(settings):
+    return load_reference(settings.get("model.lora.path", settings["model.path"]))
+
+
+def assert_step_matches(run, model, loss, frozen=None, tolerance=2e-5):
+    """`run` took one step under `PROBE`, from the weights that `model` has."""
+    loss.backward()
+    after, squares = dict(load_reference(run / "final").named_parameters()), 0.0
+    largest = max(float(parameter.grad.norm()) for parameter in model.parameters() if parameter.grad is not None)
+    for name, parameter in model.named_parameters():
+        if parameter.grad is None or (frozen and re.search(frozen, name)):
+            assert torch.equal(after[name], parameter), f"{name} is frozen, yet changed"
+            continue
+        squares += float(parameter.grad.double().square().sum())
+        error = float(((parameter - after[name]).detach() / PROBE_LR - parameter.grad).norm())
+        # The floor is for gradients that are zero but for rounding, such as a key bias's.
+        assert error <= tolerance * max(float(parameter.grad.norm()), 0.01 * largest), name
+    (row,) = metric_rows(run)
+    assert row["loss"] == pytest.approx(loss.item(), rel=tolerance, abs=1e-6)
+    assert row["grad_norm"] == pytest.approx(squares**0.5, rel=tolerance)

@@ -79,6 +79,20 @@ class Zoo:
             make_tokenizer(**(tokenizer or {})).save_pretrained(self.made[key])
         return self.made[key]
 
+    def adapter(self, base, **options):
+        """Written by PEFT. B is not zero, or A would have no gradient."""
+        from peft import LoraConfig, get_peft_model
+
+        key = json.dumps([str(base), options], sort_keys=True)
+        if key not in self.made:
+            self.made[key] = self.folder / f"adapter-{len(self.made)}"
+            settings = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options
+            torch.manual_seed(0)
+            model = AutoModelForCausalLM.from_pretrained(base)
+            settings |= {"init_lora_weights": False, "fan_in_fan_out": model.config.model_type == "gpt2"}
+            get_peft_model(model, LoraConfig(**settings)).save_pretrained(self.made[key])
+        return self.made[key]
+
 
 def token_rows(count=7, seed=0, vocab=60, longest=19):
     """Rows of unequal length, each with a prompt that has no targets."""

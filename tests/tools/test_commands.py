@@ -9,8 +9,10 @@ import torch
 
 from stillhouse.core.training.console import ProgressDisplay
 from tests.support.commands import command, finish, start, torchrun
+from tests.support.data import texts
+from tests.support.oracle import load_reference
 from tests.support.runs import assert_same_weights, metric_rows
-from tests.support.tiny import token_rows
+from tests.support.tiny import make_tokenizer, token_rows
 
 STEPS = {"train.steps": 3, "optim.lr": 1e-3, "optim.eps": 1e-4}
 
@@ -87,3 +89,36 @@ def test_nccl_equals_one_cpu_process(bench, layout):
     path = bench.config(settings | layout | {"run.device": "cuda", "run.dir": bench.folder / "run"})
     finish(torchrun(2, "stillhouse.tools.train", path))
     assert_same_weights(bench.folder / "run/final", bench.train(settings) / "final", atol=1e-4)
+
+
+def test_generate_equals_transformers_and_takes_an_adapter(bench, capsys):
+    adapter, tokenizer = bench.zoo.adapter(bench.zoo("qwen3")), make_tokenizer()
+    chat = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "${a} b"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    ids = load_reference(adapter).generate(**chat, max_new_tokens=9, do_sample=False, eos_token_id=[2, 4])
+    capsys.readouterr()
+    command("generate", adapter, "--prompt", "${a} b", "--max-new-tokens", 9, "run.device=cpu")
+    assert (
+        capsys.readouterr().out
+        == tokenizer.decode(ids[0, chat["input_ids"].shape[1] :], skip_special_tokens=True) + "\n"
+    )
+
+
+def test_generate_writes_a_training_file_and_goes_on_after_a_kill(bench, capsys):
+    rows = [{"question": f"{n}+1?", "answer": str(n + 1), "topic": "sums"} for n in range(7)]
+    output, options = bench.folder / "out.jsonl", ["--temperature", 1, "--samples", 2, "--max-new-tokens", 8]
+    arguments = ["generate", bench.zoo(), "--prompts", bench.file(rows), "--output", output, *options]
+    arguments += ["--judge", "final_number", "rollout.max_batch=2", "run.device=cpu"]
+    command(*arguments)
+    whole = output.read_text()
+    output.write_text("".join(whole.splitlines(True)[:5]) + '{"question": "cut sh')
+    command(*arguments)
+    written = list(map(json.loads, whole.splitlines()))
+    assert output.read_text() == whole and len(written) == 14
+    assert written[2].items() >= {"prompt": "1+1?", "reference": "2", "topic": "sums"}.items()
+    assert all(row["final_number"] in (0, 1) for row in written)
+    assert texts(bench, output)[2].endswith(f"1+1?<|end|>\n<|start|>assistant\n«{written[2]['completion']}<|end|>»\n")
+    with pytest.raises(SystemExit):
+        command(*arguments, "--seed", 1)
+    assert "begun with another seed" in capsys.readouterr().err and output.read_text() == whole

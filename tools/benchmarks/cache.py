@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stillhouse.core.logs import only_warnings
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.teacher.cached import CachedTeacher
@@ -19,7 +20,7 @@ from stillhouse.core.training.caching import fill_cache
 from stillhouse.core.training.job import Job
 from stillhouse.core.training.loop import train_step
 from stillhouse.kernels.head import run_head
-from stillhouse.tools.benchmarks.jobs import only_warnings, quickstart_with, start_job
+from stillhouse.tools.benchmarks.jobs import quickstart_with, start_job
 from stillhouse.tools.benchmarks.measure import median_ratio, time_in_turns
 
 DECODED_SAMPLES = 32  # at a time, as in a step of the default size

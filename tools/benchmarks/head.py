@@ -69,7 +69,8 @@ def _liger_ce(p: Problem) -> Tensor:
 def _liger_kd(p: Problem) -> Tensor:
     from liger_kernel.transformers import LigerFusedLinearJSD
 
-    return LigerFusedLinearJSD(jsd_beta=0.0)(p.hidden, p.weight, p.teacher_hidden, p.teacher_weight) * len(p.hidden)
+    loss = LigerFusedLinearJSD(jsd_beta=0.0)
+    return loss(p.hidden, p.weight, p.teacher_hidden, p.teacher_weight, None) * len(p.hidden)
 
 
 def _liger_chunked_kd(p: Problem) -> Tensor:

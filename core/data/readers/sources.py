@@ -12,6 +12,7 @@ from stillhouse.core.data.readers.json_rows import read_json_rows
 from stillhouse.core.data.readers.plain_text import read_plain_text
 from stillhouse.core.data.readers.streams import Record, within_limits
 from stillhouse.core.data.readers.tables import IsHeader, read_csv, read_parquet
+from stillhouse.core.data.readers.tasks import read_task
 from stillhouse.core.errors import UserError, first_line, import_extra
 from stillhouse.core.logs import log
 
@@ -88,6 +89,8 @@ def _open_hub(source: SourceConfig, split: str) -> OpenSource:
 
 def open_source(source: SourceConfig, split: str, is_header: IsHeader) -> OpenSource:
     key = f"data.{split}"
+    if source.path.startswith("task:"):
+        return OpenSource(split, lambda: read_task(source, split))
     if source.format == "hub" or _is_hub_id(source):
         return _open_hub(source, split)
     files = {path: source.format or _format_of(path) for path in _files(source, key)}

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from stillhouse.core.api import load_config
-from stillhouse.core.config.loading import BUNDLED
+from stillhouse.core.config.loading import BUNDLED, stage_configs
 from stillhouse.core.config.schema import Config, flatten
 from stillhouse.core.config.validation import resolve, unused_settings
 from tests.support.runs import refusal
@@ -80,7 +80,7 @@ def test_mistakes_in_a_file_name_the_line(config_file, text, message):
         ("teacher.path=t loss.divergence=jsd loss.jsd_beta=1", "strictly between 0 and 1"),
         ("teacher.path=t teacher.top_k=1 loss.tail=renormalize", "loss of 0"),
         ("parallel.virtual_stages=2", "needs a pipeline"),
-        ("data.train=rows.jsonl data.prompt_key=q", "go together"),
+        ("data.train=rows.jsonl data.response_key=q", "go together"),
     ],
 )
 def test_bad_overrides(config_file, overrides, message):
@@ -105,12 +105,12 @@ def test_a_key_without_effect_is_reported(config_file):
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in BUNDLED.glob("*.yaml")))
 def test_bundled_recipes_load(recipe):
-    assert unused_settings(load_config(recipe)) == []
+    assert not any(map(unused_settings, stage_configs(load_config(recipe))))
 
 
 def test_every_key_is_documented():
     page = (Path(__file__).parents[3] / "docs/configuration.md").read_text()
     sections = {block.split("\n")[0].strip("`"): block for block in page.split("\n## ")}
     for key in flatten(asdict(Config())):
-        section, name = key.split(".", 1)
-        assert f"`{name}`" in sections[section], key
+        section, _, name = key.partition(".")
+        assert f"`{name or 'overrides'}`" in sections[section], key

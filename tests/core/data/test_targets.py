@@ -187,7 +187,7 @@ def test_a_tokenizers_own_code_runs_only_on_request(bench, monkeypatch):
     ],
 )
 def test_a_broken_row_is_named_before_any_weight_is_read(bench, monkeypatch, row, message):
-    monkeypatch.setattr("stillhouse.core.checkpoint.pretrained.Pretrained.weights", None)
+    monkeypatch.setattr("stillhouse.core.checkpoint.folders.Folder.tensors", None)
     path = bench.file([{"text": "fine"}, row])
     refused = bench.refused({"data.train": path})
     assert refused.startswith(f"{path}:2: ") and message in refused

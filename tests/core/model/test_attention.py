@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention, varlen
 
-from stillhouse.core.checkpoint.pretrained import find_pretrained
+from stillhouse.core.checkpoint.models import open_model
 from stillhouse.core.model import attention
 from tests.support.models import make_pack
 from tests.support.oracle import relative_error
@@ -106,7 +106,7 @@ def test_calls_to_the_gpu_kernels(stand_in_kernels, path, cap, window):
     ],
 )
 def test_choice_of_path(zoo, monkeypatch, stand_in_kernels, device, dtype, installed, plain, capped):
-    spec = replace(find_pretrained(str(zoo()), None, "model.path").spec, head_dim=64)
+    spec = replace(open_model(str(zoo()), None, "model.path").spec, head_dim=64)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: installed)
     assert attention.choose_path(spec, torch.device(device), dtype) == plain

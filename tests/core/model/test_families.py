@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from stillhouse.core.checkpoint.pretrained import find_pretrained
+from stillhouse.core.checkpoint.models import open_model
 from tests.support.models import build_model, packed_logits
 from tests.support.oracle import load_reference
 from tests.support.runs import refusal, stored
@@ -115,9 +115,7 @@ def test_pickled_weights_load_as_tensors_only(zoo, tmp_path):
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(zoo, tmp_path, family, changes, named):
-    assert named in refusal(
-        find_pretrained, str(edited(zoo(family), tmp_path / "model", **changes)), None, "model.path"
-    )
+    assert named in refusal(open_model, str(edited(zoo(family), tmp_path / "model", **changes)), None, "model.path")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stillhouse.core.checkpoint.pretrained import Pretrained, find_pretrained
+from stillhouse.core.checkpoint.folders import Folder
+from stillhouse.core.checkpoint.models import open_model
 from stillhouse.core.model.layout import share_heads, split_layers
 from stillhouse.parallel.mesh import Group, open_mesh
 from tests.support.ranks import run_ranks
@@ -13,7 +14,7 @@ from tests.support.runs import refusal, train_file
 
 @pytest.fixture
 def spec(zoo):
-    return find_pretrained(str(zoo()), None, "model.path").spec
+    return open_model(str(zoo()), None, "model.path").spec
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (15, 5), (8, 1), (4, 4)])
@@ -46,7 +47,7 @@ def test_tensor_parallelism_is_innermost():
 
 
 def _refusal_before_weights(path):
-    Pretrained.stored_tensors = None
+    Folder.tensors = None
     return refusal(train_file, path)
 
 

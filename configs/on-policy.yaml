@@ -1,0 +1,16 @@
+# The student answers the sample's prompts, and the teacher corrects each token. Minutes on a CPU.
+base: quickstart
+run:
+  dir: runs/on-policy
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+loss:
+  divergence: reverse_kl
+optim:
+  lr: 5.0e-5
+train:
+  batch_size: 8
+rollout:
+  mode: colocated
+  max_new_tokens: 64
+  samples_per_prompt: 2

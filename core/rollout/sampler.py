@@ -1,0 +1,118 @@
+"""Batched decoding on the training model's own weights. A finished row gives its slot to a waiting sample."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from stillhouse.core.errors import DivergedError
+from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.rollout.choosing import Choice
+from stillhouse.core.rollout.decoder import Decoder
+from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.dropout import Mode
+
+
+@dataclass(frozen=True)
+class Sampling:
+    choice: Choice = field(default_factory=Choice)
+    stop_ids: frozenset[int] = frozenset()
+    max_batch: int = 256
+    cache_bytes: float = 2**32
+    prefill_tokens: int = 2048
+    adapters: bool = True
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_new_tokens: int
+    seeds: Sequence[tuple[int, ...]]  # one for each sample
+
+
+@dataclass
+class Completion:
+    ids: list[int] = field(default_factory=list)  # with the stop token, if one came
+    logprobs: list[float] = field(default_factory=list)
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class _Row:
+    request: Request
+    completion: Completion
+    draws: np.random.RandomState
+
+
+def _admit(
+    decoder: Decoder, rows: list[_Row], waiting: deque[_Row], held: Request | None, budget: int
+) -> Request | None:
+    """Fills the free slots. `held` is the request whose prompt is in the spare slot; so is the result."""
+    slots, documents, copies = {id(held): decoder.spare}, {}, {}
+    while waiting and len(rows) < decoder.rows:
+        request = waiting[0].request
+        if id(request) in slots:
+            copies[len(rows)] = slots[id(request)]
+        else:  # the last token is left to the first decode step, so a prefill need give no logits
+            slots[id(request)], documents[len(rows)] = len(rows), np.array(request.prompt[:-1], np.int64)
+        rows.append(waiting.popleft())
+    if waiting and waiting[0].request is not held and id(waiting[0].request) in slots:
+        held = waiting[0].request
+        copies[decoder.spare] = slots[id(held)]
+    decoder.prefill(documents, budget)
+    decoder.copy(list(copies.values()), list(copies))
+    return held
+
+
+def _decode(decoder: Decoder, rows: list[_Row], settings: Sampling) -> None:
+    """One token for each row. The rows that go on are then moved into the first slots."""
+    tokens = [(row.completion.ids or row.request.prompt)[-1] for row in rows]
+    places = [len(row.request.prompt) + len(row.completion.ids) - 1 for row in rows]
+    results = decoder.step(tokens, places, [row.draws.random_sample() for row in rows], settings.choice)
+    going = []
+    for row, token, logprob in zip(rows, *results, strict=True):
+        done = row.completion
+        done.ids.append(token)
+        done.logprobs.append(logprob)
+        done.truncated = token not in settings.stop_ids and len(done.ids) == row.request.max_new_tokens
+        going.append(token not in settings.stop_ids and not done.truncated and not math.isnan(logprob))
+    holes = [slot for slot in range(sum(going)) if not going[slot]]
+    movers = [slot for slot in range(sum(going), len(rows)) if going[slot]]
+    decoder.copy(movers, holes)
+    for hole, mover in zip(holes, movers, strict=True):
+        rows[hole] = rows[mover]
+    del rows[sum(going) :]
+
+
+@torch.no_grad()
+def sample(model: Transformer, requests: Sequence[Request], settings: Sampling) -> tuple[list[list[Completion]], int]:
+    """Every rank gives all requests and gets all completions, and the number of decode steps that they took."""
+    mesh = model.mesh
+    own = {
+        index: [Completion() for _ in requests[index].seeds]
+        for index in range(mesh.dp.index, len(requests), mesh.dp.size)
+    }
+    waiting = deque(
+        _Row(requests[index], completion, np.random.RandomState(seed))
+        for index, completions in own.items()
+        for completion, seed in zip(completions, requests[index].seeds, strict=True)
+    )
+    length = max(len(request.prompt) + request.max_new_tokens - 1 for request in requests)
+    most = max(1, min(len(waiting), settings.max_batch))
+    decoder = Decoder(model, most, length, settings.cache_bytes, Mode(adapters=settings.adapters))
+    rows: list[_Row] = []
+    held, steps = None, 0
+    while waiting or rows:
+        if waiting and len(rows) < decoder.rows:
+            held = _admit(decoder, rows, waiting, held, settings.prefill_tokens)
+        _decode(decoder, rows, settings)
+        steps += 1
+    speaks = mesh.tp.index == mesh.pp.index == 0
+    shares = gather_objects((own, steps) if speaks else ({}, 0), mesh.host)
+    merged = {index: completions for share, _ in shares for index, completions in share.items()}
+    if any(math.isnan(done.logprobs[-1]) for completions in merged.values() for done in completions):
+        raise DivergedError("The model gave NaN while sampling. Use bf16 or fp32, or check the checkpoint for NaN")
+    return [merged[index] for index in range(len(requests))], sum(count for _, count in shares)

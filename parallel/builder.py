@@ -1,0 +1,66 @@
+"""Describes a model's weights on a mesh, before any of them has storage."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from stillhouse.parallel.boxes import Box, Shape
+from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.weight import Weight
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """LoRA on one stored projection."""
+
+    rank: int
+    scale: float
+    dropout: float = 0.0
+
+
+@dataclass(frozen=True)
+class Part:
+    """The features of a stored projection that this rank computes."""
+
+    module: str  # the stored name, without .weight or .bias
+    features: int  # how many the stored tensor has
+    span: range
+    replicas: Group = field(default_factory=Group)  # ranks that compute the same ones
+
+
+@dataclass
+class Builder:
+    """Keeps the list of weights, in order of use."""
+
+    mesh: Mesh
+    is_trainable: Callable[[str], bool]
+    input_major: bool = False  # matrices are stored [in, out], as GPT-2's are
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # by module
+    weights: list[Weight] = field(default_factory=list)
+    projections: dict[str, Shape] = field(default_factory=dict)  # the modules that could take an adapter: out, in
+
+    def add(self, shape: Shape, boxes: Sequence[Box], **sharing: Any) -> Weight:
+        self.weights.append(Weight(shape, tuple(boxes), self.is_trainable(boxes[0].name), **sharing))
+        return self.weights[-1]
+
+    def replicated(self, name: str, shape: Shape, *, inside_shards: bool = False) -> Weight:
+        """A weight that each tensor-parallel rank holds whole, and applies to its own heads or tokens."""
+        partial = inside_shards or self.mesh.sequence_parallel
+        return self.add(shape, [Box.whole(name, shape)], replicas=self.mesh.tp, partial_grad=partial)
+
+    def fused(self, parts: Sequence[Part], suffix: str, axis: int, other: Shape) -> list[Weight]:
+        """`parts` side by side along `axis`: one weight, unless they differ in being frozen or replicated."""
+
+        def shape(along: int, across: Shape = other) -> Shape:
+            return (*across[:axis], along, *across[axis:])
+
+        weights, zeros = [], (0,) * len(other)
+        for (_, replicas), run in groupby(parts, lambda part: (self.is_trainable(part.module + suffix), part.replicas)):
+            boxes, used = [], 0
+            for part in run:
+                offset, size = shape(part.span.start, zeros), shape(len(part.span))
+                boxes.append(Box(part.module + suffix, shape(part.features), offset, size, shape(used, zeros)))
+                used += len(part.span)
+            weights.append(self.add(shape(used), boxes, replicas=replicas, partial_grad=True))
+        return weights
