@@ -37,6 +37,12 @@ def select_precision(name: str, device: torch.device) -> str:
     return name
 
 
+def use_device(device: torch.device) -> None:
+    """Each thread has its own current GPU."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies from the host without waiting for the work that is queued on the GPU."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

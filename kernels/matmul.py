@@ -1,6 +1,7 @@
-"""Matrix products whose result is wider than their operands."""
+"""Matrix products that accumulate in fp32, and grouped ones."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -17,3 +18,24 @@ def add_product(out: Tensor, left: Tensor, right: Tensor, *, alpha: float = 1.0,
     else:
         # The CPU has no mixed-precision product, and its 16-bit ones are far slower than a cast.
         out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=beta, alpha=alpha)
+
+
+def _aligned(x: Tensor, dims: int) -> Tensor:
+    """Grouped products need strides of 16 bytes. Published models have them; an uneven split may not."""
+    gaps = [-x.shape[-1 - dim] % (16 // x.itemsize) for dim in range(dims)]
+    return F.pad(x, [side for gap in gaps for side in (0, gap)]) if any(gaps) else x.contiguous()
+
+
+def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+    """Each group of `rows`, up to its int32 entry of `ends`, times its own of `matrices` `[groups, m, n]`."""
+    width = matrices.shape[1 if transposed else 2]
+    if len(rows) == 0:
+        return rows.new_empty(0, width)
+    right = _aligned(matrices, 2)
+    return F.grouped_mm(_aligned(rows, 1), right.mT if transposed else right, offs=ends)[:, :width].contiguous()
+
+
+def add_grouped_outer(out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+    """`out[g] += left[group g].T @ right[group g]`. The product is rounded once, since none gives fp32 directly."""
+    if len(left):
+        out += F.grouped_mm(_aligned(left, 1).T, _aligned(right, 1), offs=ends)[:, : out.shape[1], : out.shape[2]]

@@ -135,3 +135,10 @@ def dense_gradient(
             column = label_columns[rows, None]
             gradient.scatter_add_(1, column.clamp_max(width - 1), factors[2, rows, None] * (column < width))
         student[rows] = gradient if softcaps[0] is None else gradient.mul_(cap_slope(ours, softcaps[0]))
+
+
+def block_peaks(logits: Tensor, block: int) -> Tensor:
+    """`[rows, blocks]`: the largest of each `block` columns. The last block may be short."""
+    whole = logits.shape[1] // block * block
+    peaks = logits[:, :whole].unflatten(1, (-1, block)).amax(2)
+    return peaks if whole == logits.shape[1] else torch.cat([peaks, logits[:, whole:].amax(1, keepdim=True)], 1)

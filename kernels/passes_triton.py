@@ -187,6 +187,15 @@ def dense_gradient_kernel(
         _store_gradient(our_row, columns, gradient, ours, WIDTH, CAP)
 
 
+@triton.jit
+def block_peaks_kernel(logits, stride, peaks, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr):
+    row, count = _row_start(logits, stride), (WIDTH + SIZE - 1) // SIZE
+    for start in range(0, WIDTH, BLOCK):
+        blocks = start // SIZE + tl.arange(0, BLOCK // SIZE)
+        values = _load_capped(row, blocks[:, None] * SIZE + tl.arange(0, SIZE)[None, :], WIDTH, 0.0)
+        tl.store(_row_start(peaks, count) + blocks, tl.max(values, 1), mask=blocks < count)
+
+
 def _launch(kernel: Any, block: int, logits: Tensor, *arguments: Any, **constants: Any) -> None:
     rows, width = logits.shape
     block = min(block, 2 ** math.ceil(math.log2(max(width, 16))))
@@ -260,3 +269,9 @@ def dense_gradient(
         *_filled(label_scales, 2),
         **constants,
     )
+
+
+def block_peaks(logits: Tensor, block: int) -> Tensor:
+    peaks = logits.new_empty(len(logits), triton.cdiv(logits.shape[1], block), dtype=torch.float32)
+    _launch(block_peaks_kernel, max(block, SPARSE_BLOCK), logits, peaks, SIZE=block)
+    return peaks

@@ -19,6 +19,7 @@ from stillhouse.kernels.vocabulary import LogitBuffer, VocabShard
 # Replaces a teacher's tail of exactly zero where the student has one. It is zero in fp32 as a
 # probability, yet keeps reverse KL and its slopes within fp16's range.
 NO_TAIL_LOGPROB = -120.0
+TOPK_BLOCK = 32
 
 
 class TopK(NamedTuple):
@@ -149,6 +150,18 @@ def _distil(picked: Tensor, rest_lse: Tensor, log_p: Tensor, options: LossOption
     return F.pad(slopes, (0, outside.shape[1]))
 
 
+def largest(logits: Tensor, k: int, passes: ModuleType) -> tuple[Tensor, Tensor]:
+    """`logits.topk(k)`, unsorted. Only the k blocks with the highest peaks can hold the k largest."""
+    width = logits.shape[1]
+    if width < 4 * k * TOPK_BLOCK:
+        return logits.topk(k, sorted=False)
+    blocks = passes.block_peaks(logits, TOPK_BLOCK).topk(k, sorted=False).indices
+    columns = (blocks[:, :, None] * TOPK_BLOCK + torch.arange(TOPK_BLOCK, device=logits.device)).flatten(1)
+    inside = columns.clamp_max(width - 1)
+    values, picks = logits.gather(1, inside).masked_fill_(columns >= width, -torch.inf).topk(k, sorted=False)
+    return values, inside.gather(1, picks)
+
+
 @torch.no_grad()
 def score_rows(
     hidden: Tensor, vocab: VocabShard, k: int, temperature: float, passes: ModuleType, labels: Tensor | None
@@ -166,7 +179,7 @@ def score_rows(
         logits, padded = buffer.project(hidden[rows])
         if labels is not None:
             label_logprobs[rows] = vocab.pick(padded, labels[rows, None])[:, 0]
-        values, columns = logits.topk(own_k, sorted=False)
+        values, columns = largest(logits, own_k, passes)
         logits.scatter_(1, columns, -torch.inf)
         rest = vocab.merge_sums(passes.row_sums(logits, scales, vocab.softcap, consume=True), scales)
 

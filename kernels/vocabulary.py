@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stillhouse.kernels import passes_torch
+from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.memory import borrow_scratch
 
 # Rows of logits alive at once. Each chunk reads and writes the whole weight gradient, so small
@@ -91,19 +92,7 @@ class LogitBuffer:
 
 
 def select_passes(backend: str, weight: Tensor) -> ModuleType:
-    """`passes_triton` or `passes_torch`. A back end that cannot run is an error, never a fallback."""
-    if backend not in ("auto", "triton", "torch"):
-        raise ValueError(f"backend must be auto, triton or torch, not {backend!r}")
-    if backend == "torch" or (backend == "auto" and not weight.is_cuda):
-        return passes_torch
-    try:
-        import triton
-
-        from stillhouse.kernels import passes_triton
-    except ImportError as error:
-        raise ImportError("The Triton kernels need `pip install triton`; or pass backend='torch'") from error
-    if not weight.is_cuda and not triton.knobs.runtime.interpret:
-        raise ValueError("backend='triton' needs CUDA tensors, or TRITON_INTERPRET=1 set before Triton is imported")
-    if weight.dtype == torch.float64:
+    passes = select_twin("passes", backend, weight.device)
+    if passes is not passes_torch and weight.dtype == torch.float64:
         raise ValueError("The Triton kernels compute in fp32; pass backend='torch' for float64 inputs")
-    return passes_triton
+    return passes

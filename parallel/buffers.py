@@ -24,7 +24,7 @@ class Bucket:
     """Weights with the same replicas, end to end. Each data-parallel rank owns an equal slice."""
 
     def __init__(self, weights: list[Weight], mesh: Mesh, dtype: torch.dtype) -> None:
-        self.weights, self.dp, self.replicas = weights, mesh.dp, weights[0].replicas
+        self.weights, self.dp, self.replicas = weights, weights[0].data_ranks(mesh), weights[0].replicas
         *self.starts, used = accumulate((_round_up(weight.numel, ALIGNMENT) for weight in weights), initial=0)
         share = _round_up(used, ALIGNMENT * self.dp.size) // self.dp.size
         self.owned = slice(self.dp.index * share, (self.dp.index + 1) * share)
@@ -77,23 +77,28 @@ def _fill_buckets(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
         yield bucket
 
 
+def bucket_members(weights: Sequence[Weight]) -> list[list[Weight]]:
+    # Replicas must sit at equal offsets of equal buckets: with three or more ranks, a reduction's
+    # rounding depends on the offset, and the copies would drift apart.
+    kinds: dict[Any, list[Weight]] = {}
+    for weight in weights:
+        shared = (weight.replicas.ranks, weight.partial_grad) if weight.replicas.size > 1 else ((), False)
+        if weight.trainable:
+            kinds.setdefault((*shared, weight.reused, weight.is_expert), []).append(weight)
+    # Sorted, so that ranks which share several kinds sum them in one order.
+    return [members for kind in sorted(kinds) for members in _fill_buckets(kinds[kind])]
+
+
 class GradientBuffers:
     """Gives trainable weights their storage, and reduces their gradients while backward still runs."""
 
     def __init__(self, weights: Sequence[Weight], mesh: Mesh, dtype: torch.dtype) -> None:
-        # Replicas must sit at equal offsets of equal buckets: with three or more ranks, a reduction's
-        # rounding depends on the offset, and the copies would drift apart.
-        kinds: dict[Any, list[Weight]] = {}
-        for weight in weights:
-            shared = (weight.replicas.ranks, weight.partial_grad) if weight.replicas.size > 1 else ((), False)
-            if weight.trainable:
-                kinds.setdefault((*shared, weight.reused), []).append(weight)
         self._early: list[Bucket] = []
         self._late: list[Bucket] = []
-        # Sorted, so that ranks which share several kinds sum them in one order.
-        for (ranks, _, reused), members in sorted(kinds.items(), key=lambda item: item[0]):
-            buckets = [Bucket(bucket, mesh, dtype) for bucket in _fill_buckets(members)]
-            (self._late if ranks or reused else self._early).extend(buckets)
+        for members in bucket_members(weights):
+            waits = members[0].replicas.size > 1 or members[0].reused
+            (self._late if waits else self._early).append(Bucket(members, mesh, dtype))
+        self._early.sort(key=lambda bucket: list(weights).index(bucket.weights[0]))
         self.buckets = self._late + self._early  # in the order that a forward pass needs them
         self._bucket_of = {weight: bucket for bucket in self._early for weight in bucket.weights}
         self._queue: list[Bucket] = []

@@ -1,7 +1,7 @@
 """Describes a model's weights on a mesh, before any of them has storage."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -37,19 +37,26 @@ class Builder:
     is_trainable: Callable[[str], bool]
     input_major: bool = False  # matrices are stored [in, out], as GPT-2's are
     adapters: Mapping[str, Adapter] = field(default_factory=dict)  # by module
+    peft_name: Callable[[str], str] = str  # PEFT goes by transformers' modules, which may not be the stored names
+    always: Mapping[str, Any] = field(default_factory=dict)  # fields that every weight gets
     weights: list[Weight] = field(default_factory=list)
     projections: dict[str, Shape] = field(default_factory=dict)  # the modules that could take an adapter: out, in
 
     def add(self, shape: Shape, boxes: Sequence[Box], **sharing: Any) -> Weight:
-        self.weights.append(Weight(shape, tuple(boxes), self.is_trainable(boxes[0].name), **sharing))
+        self.weights.append(Weight(shape, tuple(boxes), self.is_trainable(boxes[0].name), **{**sharing, **self.always}))
         return self.weights[-1]
+
+    def unsplit(self) -> "Builder":
+        """For a module that each tensor-parallel rank holds whole, and runs on inputs of its own."""
+        always = {"replicas": self.mesh.tp, "partial_grad": True, "quantizable": False}
+        return replace(self, mesh=Mesh(self.mesh.device), always=always)
 
     def replicated(self, name: str, shape: Shape, *, inside_shards: bool = False) -> Weight:
         """A weight that each tensor-parallel rank holds whole, and applies to its own heads or tokens."""
         partial = inside_shards or self.mesh.sequence_parallel
         return self.add(shape, [Box.whole(name, shape)], replicas=self.mesh.tp, partial_grad=partial)
 
-    def fused(self, parts: Sequence[Part], suffix: str, axis: int, other: Shape) -> list[Weight]:
+    def fused(self, parts: Sequence[Part], suffix: str, axis: int, other: Shape, **kind: bool) -> list[Weight]:
         """`parts` side by side along `axis`: one weight, unless they differ in being frozen or replicated."""
 
         def shape(along: int, across: Shape = other) -> Shape:
@@ -62,5 +69,5 @@ class Builder:
                 offset, size = shape(part.span.start, zeros), shape(len(part.span))
                 boxes.append(Box(part.module + suffix, shape(part.features), offset, size, shape(used, zeros)))
                 used += len(part.span)
-            weights.append(self.add(shape(used), boxes, replicas=replicas, partial_grad=True))
+            weights.append(self.add(shape(used), boxes, replicas=replicas, partial_grad=True, **kind))
         return weights

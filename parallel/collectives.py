@@ -39,6 +39,13 @@ def gather_rows(tensor: Tensor, group: Group) -> Tensor:
     return gathered
 
 
+def scatter_sum(tensor: Tensor, group: Group) -> Tensor:
+    """This rank's equal share of the rows, summed over the group."""
+    own = tensor.new_empty(len(tensor) // group.size, *tensor.shape[1:])
+    reduce_scatter_into(own, tensor.contiguous(), group=group.handle)
+    return own
+
+
 def exchange_rows(rows: Tensor, send_counts: list[int], receive_counts: list[int], group: Group) -> Tensor:
     """All-to-all. Rows are in the order of the ranks that they go to, or came from."""
     received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
@@ -60,29 +67,27 @@ def whole_sequence(tokens: Tensor, mesh: Mesh) -> Tensor:
 
 def sum_partials(partial: Tensor, mesh: Mesh) -> Tensor:
     """Sums the ranks' partial results into this rank's part of the residual stream. May overwrite `partial`."""
-    if not mesh.sequence_parallel:
-        return all_reduce(partial, mesh.tp)
-    own = partial.new_empty(len(partial) // mesh.tp.size, *partial.shape[1:])
-    reduce_scatter_into(own, partial.contiguous(), group=mesh.tp.handle)
-    return own
+    return scatter_sum(partial, mesh.tp) if mesh.sequence_parallel else all_reduce(partial, mesh.tp)
 
 
-class _Pair(torch.autograd.Function):
+class Pair(torch.autograd.Function):
+    """One collective forward and its adjoint backward. Both get the tensor and `over`."""
+
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, mesh: Mesh, forward: Callable, backward: Callable) -> Tensor:
-        ctx.mesh, ctx.backward_collective = mesh, backward
-        return forward(tensor, mesh)
+    def forward(ctx: Any, tensor: Tensor, over: Any, forward: Callable, backward: Callable) -> Tensor:
+        ctx.over, ctx.backward_collective = over, backward
+        return forward(tensor, over)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.backward_collective(grad, ctx.mesh), None, None, None
+        return ctx.backward_collective(grad, ctx.over), None, None, None
 
 
 def enter_shards(tokens: Tensor, mesh: Mesh) -> Tensor:
     """From the residual stream into sharded work: gathers forward, sums backward."""
-    return tokens if mesh.tp.size == 1 else _Pair.apply(tokens, mesh, whole_sequence, sum_partials)
+    return tokens if mesh.tp.size == 1 else Pair.apply(tokens, mesh, whole_sequence, sum_partials)
 
 
 def leave_shards(partial: Tensor, mesh: Mesh) -> Tensor:
     """From sharded work back to the residual stream: sums forward, gathers backward."""
-    return partial if mesh.tp.size == 1 else _Pair.apply(partial, mesh, sum_partials, whole_sequence)
+    return partial if mesh.tp.size == 1 else Pair.apply(partial, mesh, sum_partials, whole_sequence)

@@ -1,7 +1,7 @@
 """Sharded linear and embedding layers. On a mesh of one they are the ordinary ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.kernels.matmul import add_product
+from stillhouse.kernels.matmul import add_grouped_outer, add_product, grouped_product
 from stillhouse.parallel.builder import Adapter, Builder, Part
 from stillhouse.parallel.collectives import enter_shards, leave_shards, whole_sequence
 from stillhouse.parallel.dropout import Mode
@@ -100,9 +100,10 @@ class ColumnLinear(_Linear):
     """Residual stream in, this rank's output features out, for one or several fused projections."""
 
     def __init__(self, build: Builder, parts: Sequence[Part], inputs: int, bias: bool) -> None:
-        weights, adapters, used = build.fused(parts, ".weight", int(build.input_major), (inputs,)), [], 0
-        for module, group in groupby(parts, lambda part: part.module):
-            own = list(group)
+        weights = build.fused(parts, ".weight", int(build.input_major), (inputs,), quantizable=True)
+        adapters, used = [], 0
+        for module, group in groupby(parts, lambda part: build.peft_name(part.module)):
+            own = [replace(part, module=module) for part in group]
             features = slice(used, used := used + sum(len(part.span) for part in own))
             build.projections[module] = own[0].features, inputs
             if settings := build.adapters.get(module):
@@ -117,27 +118,59 @@ class ColumnLinear(_Linear):
         # Only this rank's tokens were kept; gathering again is what lets sequence parallelism save memory.
         return whole_sequence(kept, self.mesh)
 
-    def __call__(self, x: Tensor, mode: Mode) -> Tensor:
+    def __call__(self, x: Tensor, mode: Mode, entered: Tensor | None = None) -> Tensor:
+        """`entered` is `enter_shards(x)`, if the caller has it already."""
         bias = torch.cat([weight.tracked() for weight in self.biases]) if self.biases else None
-        return _Product.apply(enter_shards(x, self.mesh), x.detach(), bias, self, mode, *self.anchors)
+        return _Product.apply(
+            enter_shards(x, self.mesh) if entered is None else entered, x.detach(), bias, self, mode, *self.anchors
+        )
 
 
 class RowLinear(_Linear):
     """This rank's input features in, residual stream out."""
 
     def __init__(self, build: Builder, part: Part, outputs: int, bias: bool) -> None:
-        weights, adapters = build.fused([part], ".weight", int(not build.input_major), (outputs,)), []
-        build.projections[part.module] = outputs, part.features
-        if settings := build.adapters.get(part.module):
-            down = build.fused([part], LORA_DOWN, 1, (settings.rank,))[0]
-            up = build.replicated(part.module + LORA_UP, (outputs, settings.rank), inside_shards=True)
-            adapters.append(_LowRank(settings, down, up, slice(None), f"{part.module} {part.span}"))
+        weights = build.fused([part], ".weight", int(not build.input_major), (outputs,), quantizable=True)
+        adapters, module = [], build.peft_name(part.module)
+        build.projections[module] = outputs, part.features
+        if settings := build.adapters.get(module):
+            down = build.fused([replace(part, module=module)], LORA_DOWN, 1, (settings.rank,))[0]
+            up = build.replicated(module + LORA_UP, (outputs, settings.rank), inside_shards=True)
+            adapters.append(_LowRank(settings, down, up, slice(None), f"{module} {part.span}"))
         super().__init__(build, weights, adapters)
         self.bias = build.replicated(f"{part.module}.bias", (outputs,)) if bias else None
 
+    def partial(self, x: Tensor, mode: Mode) -> Tensor:
+        """This rank's term of the sum, without the bias."""
+        return _Product.apply(x, x.detach(), None, self, mode, *self.anchors)
+
     def __call__(self, x: Tensor, mode: Mode) -> Tensor:
-        out = leave_shards(_Product.apply(x, x.detach(), None, self, mode, *self.anchors), self.mesh)
+        out = leave_shards(self.partial(x, mode), self.mesh)
         return out if self.bias is None else out + self.bias.tracked()
+
+
+class _GroupedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, ends: Tensor, weight: Weight, anchor: Tensor | None) -> Tensor:
+        ctx.weight, ctx.ends = weight, ends
+        if weight.trainable:
+            ctx.save_for_backward(rows)
+        return grouped_product(rows, weight.read().unflatten(0, (len(ends), -1)), ends, transposed=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, ends, grad_rows = ctx.weight, ctx.ends, None
+        if ctx.needs_input_grad[0]:
+            grad_rows = grouped_product(grad, weight.read().unflatten(0, (len(ends), -1)), ends, transposed=False)
+        if weight.trainable:
+            add_grouped_outer(weight.grad.unflatten(0, (len(ends), -1)), grad, *ctx.saved_tensors, ends)
+            weight.after_grad()
+        return grad_rows, None, None, None
+
+
+def grouped_linear(rows: Tensor, ends: Tensor, weight: Weight) -> Tensor:
+    """`weight` stacks an `[out, in]` matrix for each expert. Rows are sorted by expert, and `ends` bounds them."""
+    return _GroupedProduct.apply(rows, ends, weight, weight.anchor)
 
 
 class _Lookup(torch.autograd.Function):

@@ -43,6 +43,8 @@ class Mesh:
     tp: Group = Group()
     dp: Group = Group()
     pp: Group = Group()
+    ep: Group = Group()  # neighbours within dp, which share out the experts
+    expert_dp: Group = Group()  # the ranks of dp that hold the same experts
     pipeline_ends: Group = Group()  # the first and last stage, which both hold a tied embedding
     stage: Group = Group()  # all ranks of this pipeline stage
     world: Group = Group()
@@ -63,17 +65,23 @@ class Mesh:
     def is_last_stage(self) -> bool:
         return self.pp.index == self.pp.size - 1
 
-    def with_tp(self, tp: int, sequence_parallel: bool) -> "Mesh":
-        """The same ranks and stages, split anew between tp and dp. Every rank of the world must call this."""
-        grid = torch.arange(self.world.size).view(self.pp.size, -1, tp)
+    def regrouped(self, tp: int, ep: int, sequence_parallel: bool) -> "Mesh":
+        """The same ranks and stages, split anew between tp, ep and dp. Every rank of the world must call this."""
+        grid = torch.arange(self.world.size).view(self.pp.size, -1, ep, tp)
+        dp = self._own(grid.flatten(1, 2).transpose(1, 2).flatten(0, 1).tolist())
         return replace(
             self,
-            tp=self._own(grid.flatten(0, 1).tolist()),
-            dp=self._own(grid.transpose(1, 2).flatten(0, 1).tolist()),
+            tp=self._own(grid.flatten(0, 2).tolist()),
+            dp=dp,
+            ep=self._own(grid.transpose(2, 3).flatten(0, 2).tolist()),
+            expert_dp=dp if ep == 1 else self._own(grid.movedim(1, 3).flatten(0, 2).tolist()),
             sequence_parallel=sequence_parallel and tp > 1,
         )
 
     def _own(self, candidates: list[list[int]]) -> Group:
+        if self.world.handle is None:  # one process, or a mesh that is only described
+            ranks = next(ranks for ranks in candidates if self.rank in ranks)
+            return Group(tuple(ranks), ranks.index(self.rank))
         return _own_group(candidates, self.rank, self.timeout, BACKENDS[self.device.type])
 
     def describe_rank(self) -> str:
@@ -111,6 +119,7 @@ def open_mesh(
     pp: int = 1,
     sequence_parallel: bool = True,
     timeout: timedelta = timedelta(minutes=10),
+    ep: int = 1,
 ) -> Iterator[Mesh]:
     """Joins the ranks that `torchrun` started, or those of a process group that the caller made."""
     size, rank = launched_world_size(), launched_rank()
@@ -134,7 +143,7 @@ def open_mesh(
         host=_own_group(everyone, rank, timeout, "gloo"),
         saver=_own_group(everyone, rank, timeout, "gloo"),
         timeout=timeout,
-    ).with_tp(tp, sequence_parallel)
+    ).regrouped(tp, ep, sequence_parallel)
     yield mesh
     # Not after an error: tearing down waits for peers, which may be gone or inside another collective.
     dist.barrier(mesh.host.handle)

@@ -50,10 +50,18 @@ def _attach(base: Pretrained, peft: dict[str, Any], modules: Iterable[str], drop
         rank, alpha = setting(module, "rank_pattern", peft["r"]), setting(module, "alpha_pattern", peft["lora_alpha"])
         adapters[module] = Adapter(rank, alpha / (rank**0.5 if peft.get("use_rslora") else rank), dropout)
     for module, adapter in adapters.items():
-        check_tensor(base.folder, module + LORA_DOWN, own[module + LORA_DOWN], (adapter.rank, shapes[module][1]))
-        check_tensor(base.folder, module + LORA_UP, own[module + LORA_UP], (shapes[module][0], adapter.rank))
-    where = str(base.folder.path.resolve()) if base.folder.is_local else base.name
-    peft = peft | {"base_model_name_or_path": where, "revision": base.folder.revision, "lora_dropout": dropout}
+        check_tensor(
+            f"the adapter for {base.name}",
+            module + LORA_DOWN,
+            own[module + LORA_DOWN],
+            (adapter.rank, shapes[module][1]),
+        )
+        check_tensor(
+            f"the adapter for {base.name}", module + LORA_UP, own[module + LORA_UP], (shapes[module][0], adapter.rank)
+        )
+    folder = base.folder
+    where = str(folder.path.resolve()) if folder and folder.is_local else base.name
+    peft = peft | {"base_model_name_or_path": where, "revision": folder and folder.revision, "lora_dropout": dropout}
     spec = replace(base.spec, adapters=adapters)
     return replace(base, spec=spec, adapter_config=peft, weights=lambda: base.weights() | own)
 
@@ -123,8 +131,10 @@ def merged_weights(model: Pretrained) -> Tensors:
         )
         return base.read_rows(rows).addmm_(left[rows.start : rows.stop], right, alpha=scale)
 
+    stored_names = {model.spec.names.module_name(name): name for name in weights}
     for module, adapter in model.spec.adapters.items():
-        base, down, up = weights[f"{module}.weight"], weights.pop(module + LORA_DOWN), weights.pop(module + LORA_UP)
+        name = stored_names[f"{module}.weight"]
+        base, down, up = weights[name], weights.pop(module + LORA_DOWN), weights.pop(module + LORA_UP)
         make = partial(merge, base, down, up, adapter.scale)
-        weights[f"{module}.weight"] = StoredTensor.made(base.shape, base.dtype, make, MERGED_ROWS)
+        weights[name] = StoredTensor.made(base.shape, base.dtype, make, MERGED_ROWS)
     return weights

@@ -9,9 +9,9 @@ import torch
 
 from stillhouse.core.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_FILES, PEFT_PREFIX, merged_weights
 from stillhouse.core.checkpoint.folders import SMALL_FILES, WEIGHT_FILES
-from stillhouse.core.checkpoint.index import INDEX_NAME, Checkpoint, ShardRecord, piece_key, write_index
+from stillhouse.core.checkpoint.index import CARRIED, INDEX_NAME, Checkpoint, ShardRecord, piece_key, write_index
 from stillhouse.core.checkpoint.pretrained import Pretrained
-from stillhouse.core.checkpoint.tensors import Entry, write_tensors
+from stillhouse.core.checkpoint.tensors import Entry, Tensors, write_tensors
 from stillhouse.core.errors import on_every_rank
 from stillhouse.core.files import flush_to_disk, partial_path, publish, read_json, write_json, writing
 from stillhouse.parallel.boxes import Box
@@ -60,10 +60,19 @@ def _copy_small_files(source: Path, folder: Path) -> None:
                 shutil.copyfile(path, copy)
 
 
-def _record_dtype(folder: Path, config: dict[str, Any], entries: Sequence[Entry]) -> None:
-    widest = max((entry.dtype for entry in entries), key=lambda kind: (kind.is_floating_point, kind.itemsize))
+def _entries(weights: Tensors, dtype: torch.dtype | None) -> list[Entry]:
+    return [
+        Entry.copying(name.removeprefix(CARRIED), stored, None if name.startswith(CARRIED) else dtype)
+        for name, stored in weights.items()
+    ]
+
+
+def _record_dtype(folder: Path, config: dict[str, Any], entries: Sequence[Entry], dtype: torch.dtype | None) -> None:
+    widest = dtype or max((entry.dtype for entry in entries), key=lambda kind: (kind.is_floating_point, kind.itemsize))
     keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
-    write_json(folder / "config.json", config | dict.fromkeys(keys, str(widest).removeprefix("torch.")))
+    stated = dict.fromkeys(keys, str(widest).removeprefix("torch."))
+    parts = {key: part | stated for key, part in config.items() if key in ("text_config", "vision_config") and part}
+    write_json(folder / "config.json", config | parts | stated)
 
 
 def _write_model(folder: Path, entries: Sequence[Entry], shard_bytes: int, ranks: Group) -> None:
@@ -89,7 +98,7 @@ def to_hugging_face(
 ) -> None:
     """Writes a model or an adapter, as `dtype` or as it is stored. `notes` are more JSON files, by name."""
     prefix = PEFT_PREFIX if ADAPTER_CONFIG in checkpoint.files else ""
-    entries = [Entry.copying(prefix + name, stored, dtype) for name, stored in checkpoint.weights.items()]
+    entries = _entries({prefix + name: stored for name, stored in checkpoint.weights.items()}, dtype)
 
     def fill(folder: Path) -> None:
         if not prefix:
@@ -100,7 +109,7 @@ def to_hugging_face(
         if prefix:
             write_tensors(folder / ADAPTER_FILES[0], entries)
         elif dtype is not None or checkpoint.state:  # training keeps fp32 weights, whatever the config said
-            _record_dtype(folder, read_json(folder / "config.json"), entries)
+            _record_dtype(folder, read_json(folder / "config.json"), entries, dtype)
         for name, content in (notes or {}).items():
             write_json(folder / name, content)
 
@@ -108,12 +117,13 @@ def to_hugging_face(
 
 
 def merge_adapter(model: Pretrained, target: Path, dtype: torch.dtype | None, shard_bytes: int) -> None:
-    entries = [Entry.copying(name, stored, dtype) for name, stored in merged_weights(model).items()]
+    entries = _entries(merged_weights(model), dtype)
 
     def fill(folder: Path) -> None:
+        assert model.folder is not None
         _copy_small_files(model.folder.path, folder)
         (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
-        _record_dtype(folder, model.config, entries)
+        _record_dtype(folder, model.config, entries, dtype)
         _write_model(folder, entries, shard_bytes, Group())
 
     _build_folder(target, Group(), fill)
@@ -122,12 +132,13 @@ def merge_adapter(model: Pretrained, target: Path, dtype: torch.dtype | None, sh
 def from_hugging_face(source: Pretrained, target: Path, shard_bytes: int = SHARD_BYTES) -> None:
     """Writes a checkpoint of step 0 with the model's tensors, names and dtypes as they are."""
     source.weights()  # refuses a model that could not be trained
-    stored = source.folder.tensors()
+    assert source.folder is not None
+    origin, stored = source.folder.path, source.folder.tensors()
     boxes = {piece_key(box): box for box in (Box.whole(name, tensor.shape) for name, tensor in stored.items())}
     entries = [Entry.copying(key, stored[box.name]) for key, box in boxes.items()]
 
     def fill(folder: Path) -> None:
-        _copy_small_files(source.folder.path, folder)
+        _copy_small_files(origin, folder)
         records = []
         for number, shard in enumerate(_fill_shards(entries, shard_bytes)):
             name = f"shard-{number:05}.safetensors"

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint
+from stillhouse.core.checkpoint.index import CARRIED, is_checkpoint, open_checkpoint
 from stillhouse.core.checkpoint.tensors import Tensors, list_tensors
 from stillhouse.core.errors import UserError, first_line
 from stillhouse.core.files import read_json
@@ -61,7 +61,7 @@ class Folder:
         if is_checkpoint(self.path):
             checkpoint = open_checkpoint(self.path)
             checkpoint.verify(sorted(name for name in checkpoint.files if name.endswith(".safetensors")))
-            return checkpoint.weights
+            return {name.removeprefix(CARRIED): tensor for name, tensor in checkpoint.weights.items()}
         # What is already here comes first, so that a cached model needs no network.
         found = next(filter(None, map(self._file, sorted(files, key=lambda n: not (self.path / n).is_file()))), None)
         if found is None:

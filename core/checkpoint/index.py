@@ -17,6 +17,7 @@ from stillhouse.parallel.boxes import Box
 INDEX_NAME = "index.json"
 FORMAT = "stillhouse-checkpoint"
 VERSION = 1
+CARRIED = "carried/"  # before the name of a tensor that passes unchanged from the source into an export
 
 
 class DamagedError(UserError):
@@ -42,8 +43,8 @@ class Checkpoint:
 
     @property
     def weights(self) -> Tensors:
-        """The model's tensors. All others have a slash in their name."""
-        return {name: tensor for name, tensor in self.tensors.items() if "/" not in name}
+        """The model's tensors. The optimizer's and the others have a slash in their name."""
+        return {name: tensor for name, tensor in self.tensors.items() if "/" not in name.removeprefix(CARRIED)}
 
     def verify(self, names: Iterable[str]) -> None:
         for name in names:

@@ -3,11 +3,14 @@
 import hashlib
 import math
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from stillhouse.core.checkpoint.tensors import StoredTensor
+from stillhouse.core.checkpoint.tensors import MadePiece, StoredTensor, Tensors
+from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.parallel.boxes import Shape
 
 BLOCK_ELEMENTS = 2**20
@@ -27,3 +30,30 @@ def constant(shape: Shape, value: float) -> StoredTensor:
 
 def uniform(name: str, shape: Shape, seed: int, bound: float) -> StoredTensor:
     return drawn(name, shape, seed, lambda block, generator: block.uniform_(-bound, bound, generator=generator))
+
+
+def _initial(spec: ModelSpec, name: str, shape: Shape, seed: int) -> StoredTensor:
+    """As transformers starts each kind of weight."""
+    if name.endswith("A_log"):
+        return drawn(name, shape, seed, lambda block, generator: block.uniform_(0.01, 16, generator=generator).log_())
+    if len(shape) == 1:
+        stored_less_one = spec.norm == "rms_plus_one" and name.endswith(".weight") and ".linear_attn." not in name
+        return constant(shape, 0.0 if stored_less_one or name.endswith(".bias") else 1.0)
+    scale = spec.initial_scale / (math.sqrt(2 * spec.layers) if name.endswith("c_proj.weight") else 1)
+    return drawn(name, shape, seed, lambda block, generator: block.normal_(0, scale, generator=generator))
+
+
+def random_weights(spec: ModelSpec, seed: int) -> Tensors:
+    return {name: _initial(spec, name, shape, seed) for name, shape in weight_shapes(spec).items()}
+
+
+def with_more_rows(stored: StoredTensor, rows: int) -> StoredTensor:
+    """Each new row is the mean of the old ones, so that the model's predictions hardly move."""
+
+    @cache
+    def mean() -> Tensor:
+        return torch.stack([block.sum(0) for block in stored.blocks(torch.float64)]).sum(0) / stored.shape[0]
+
+    size = rows - stored.shape[0], stored.shape[1]
+    added = MadePiece(lambda: mean().expand(size), (stored.shape[0], 0), size)
+    return StoredTensor((rows, stored.shape[1]), stored.dtype, (*stored.pieces, added))

@@ -1,6 +1,8 @@
 """Opens whatever a config names as a model."""
 
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from stillhouse.core.checkpoint.adapters import (
     chosen_modules,
@@ -10,13 +12,19 @@ from stillhouse.core.checkpoint.adapters import (
     with_stored_adapter,
 )
 from stillhouse.core.checkpoint.folders import find_folder
+from stillhouse.core.checkpoint.initial import random_weights, with_more_rows
 from stillhouse.core.checkpoint.pretrained import Pretrained, read_generation_config, read_pretrained
-from stillhouse.core.config.schema import Config, LoraConfig
+from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.schema import LoraConfig
 from stillhouse.core.errors import UserError
+from stillhouse.core.model.families import read_spec
+from stillhouse.core.model.sizes import SIZES, changed
 
 
 def open_model(name: str, revision: str | None, key: str, dropout: float = 0.0) -> Pretrained:
     """A model, or an adapter on the base that it names."""
+    if name in SIZES and not Path(name).is_dir():
+        raise UserError(f"{key}: {name} is a named size, which has no weights. Set {key.partition('.')[0]}.init=random")
     folder = find_folder(name, revision, key)
     if not is_adapter(folder):
         return read_pretrained(folder)
@@ -26,7 +34,7 @@ def open_model(name: str, revision: str | None, key: str, dropout: float = 0.0) 
             f"{key}: the adapter {name} names no base. Give that as model.path, and this as model.lora.path"
         )
     base = read_pretrained(find_folder(peft["base_model_name_or_path"], peft.get("revision"), f"the base of {name}"))
-    model = with_stored_adapter(base, folder, dropout)
+    model = replace(with_stored_adapter(base, folder, dropout), name=name)
     if not (folder.path / "tokenizer_config.json").is_file():
         return model
     return replace(model, folder=folder, generation_config=read_generation_config(folder) or base.generation_config)
@@ -44,9 +52,7 @@ def _check_agreement(model: Pretrained, lora: LoraConfig) -> None:
             )
 
 
-def open_student(config: Config) -> Pretrained:
-    lora = config.model.lora
-    model = open_model(config.model.path, config.model.revision, "model.path", lora.dropout)
+def with_lora(model: Pretrained, lora: LoraConfig, seed: int) -> Pretrained:
     if lora.path is not None:
         if model.spec.adapters:
             raise UserError("model.path is an adapter already. Give its base there, or unset model.lora.path")
@@ -56,4 +62,37 @@ def open_student(config: Config) -> Pretrained:
         return model
     if not lora.rank and lora != LoraConfig():
         raise UserError("model.lora has settings, but its rank is 0, which turns it off. Set model.lora.rank")
-    return with_new_adapter(model, lora, config.run.seed) if lora.rank else model
+    return with_new_adapter(model, lora, seed) if lora.rank else model
+
+
+def random_model(name: str, revision: str | None, key: str, changes: dict[str, Any], seed: int) -> Pretrained:
+    """From a named size, or from any model's config alone."""
+    if name in SIZES and not Path(name).is_dir():
+        folder, config, generation = None, SIZES[name], {}
+    else:
+        source = read_pretrained(find_folder(name, revision, f"{key} (the named sizes are {', '.join(SIZES)})"))
+        folder, config, generation = source.folder, source.config, source.generation_config
+    config = changed(config, changes)
+    spec = read_spec(config, name)
+    if spec.carries_others:
+        raise UserError(
+            f"{key}: only the language model of {name} could start from random. Give a folder with its text_config"
+        )
+    if spec.names.positions and spec.hidden % spec.heads:
+        raise UserError(f"model.config: {spec.heads} heads do not divide a width of {spec.hidden}")
+    if spec.rope and spec.head_dim % 2:
+        raise UserError(f"model.config: rope needs heads of an even size, and these have {spec.head_dim} features")
+    return Pretrained(name, folder, config, generation, spec, lambda: random_weights(spec, seed))
+
+
+def with_vocabulary(model: Pretrained, rows: int) -> Pretrained:
+    """Makes the embedding and the head, tied or not, that long."""
+
+    def weights() -> Tensors:
+        tensors = model.weights()
+        return tensors | {
+            n: with_more_rows(tensors[n], rows) for n in (model.spec.embedding_name, model.spec.head_name)
+        }
+
+    config = changed(model.config, {"vocab": rows})
+    return replace(model, config=config, spec=replace(model.spec, vocab=rows), weights=weights)

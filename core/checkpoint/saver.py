@@ -19,7 +19,7 @@ from stillhouse.core.checkpoint.index import (
     piece_key,
     write_index,
 )
-from stillhouse.core.checkpoint.tensors import Entry, write_tensors
+from stillhouse.core.checkpoint.tensors import Entry, Tensors, write_tensors
 from stillhouse.core.errors import UserError, on_every_rank
 from stillhouse.core.files import flush_to_disk, partial_path, publish, remove_folder, writing
 from stillhouse.core.logs import log
@@ -90,7 +90,8 @@ def newest_whole_checkpoint(root: Path, mesh: Mesh) -> Checkpoint | None:
 class Saver:
     """At most one write is in flight. Its outcome is the same on every rank."""
 
-    def __init__(self, mesh: Mesh, describe_model: Callable[[Path], None]) -> None:
+    def __init__(self, mesh: Mesh, describe_model: Callable[[Path], None], carried: Tensors) -> None:
+        self._carried = list(carried.items())[mesh.rank :: mesh.world.size]
         self.mesh, self.describe_model = mesh, describe_model
         self._thread: threading.Thread | None = None
         self.error: Exception | None = None
@@ -144,10 +145,13 @@ class Saver:
 
     def _write_shard(self, folder: Path, snapshot: list[tuple[Box, Tensor]]) -> ShardRecord:
         path = partial_path(folder) / f"shard-{self.mesh.rank:05}.safetensors"
+        entries = [(box, Entry.of(piece_key(box), tensor)) for box, tensor in snapshot]
+        for box, stored in ((Box.whole(name, stored.shape), stored) for name, stored in self._carried):
+            entries.append((box, Entry.copying(piece_key(box), stored)))
         with writing(folder):
-            digest = write_tensors(path, [Entry.of(piece_key(box), tensor) for box, tensor in snapshot])
+            digest = write_tensors(path, [entry for _, entry in entries])
             flush_to_disk(path)  # rank 0 cannot flush what another node wrote
-        return ShardRecord(path.name, digest, [(box, tensor.dtype) for box, tensor in snapshot])
+        return ShardRecord(path.name, digest, [(box, entry.dtype) for box, entry in entries])
 
     def _publish(self, folder: Path, step: int, state: dict[str, Any], shards: list[ShardRecord]) -> None:
         if self.mesh.is_main:

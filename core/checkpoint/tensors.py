@@ -7,9 +7,11 @@ import pickle
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -22,6 +24,7 @@ DTYPE_CODES = {
     torch.float32: "F32",
     torch.bfloat16: "BF16",
     torch.float16: "F16",
+    torch.float8_e4m3fn: "F8_E4M3",
     torch.int64: "I64",
     torch.int32: "I32",
     torch.uint8: "U8",
@@ -29,6 +32,14 @@ DTYPE_CODES = {
 }
 DTYPES_BY_CODE = {code: dtype for dtype, code in DTYPE_CODES.items()}
 BLOCK_BYTES = 2**25  # a tensor is streamed in blocks of about this size
+
+
+@lru_cache(maxsize=64)
+def _header(path: Path, *identity: int) -> tuple[int, dict[str, Any]]:
+    """The library would parse this again for each read, and a file of experts lists tens of thousands."""
+    with path.open("rb") as file:
+        (size,) = struct.unpack("<Q", file.read(8))
+        return 8 + size, json.loads(file.read(size))
 
 
 @dataclass(frozen=True)
@@ -41,12 +52,15 @@ class Piece:
     size: Shape
 
     def copy_to(self, target: Tensor, where: tuple[slice, ...]) -> None:
-        # Opened for each read: a file that stayed mapped would count towards resident memory.
+        # Mapped for each read: a file that stayed mapped would count towards resident memory.
         if self.file.suffix == ".bin":
             target.copy_(_load_pickled(self.file)[self.key][where])
             return
-        with safe_open(self.file, "pt") as file:
-            target.copy_(file.get_slice(self.key)[where] if where else file.get_tensor(self.key))
+        status = self.file.stat()
+        start, header = _header(self.file, status.st_ino, status.st_mtime_ns)
+        (first, last), dtype = header[self.key]["data_offsets"], DTYPES_BY_CODE[header[self.key]["dtype"]]
+        raw = torch.from_numpy(np.memmap(self.file, np.uint8, "c", start + first, last - first))
+        target.copy_(raw.view(dtype).view(self.size)[where])
 
 
 @dataclass(frozen=True)
@@ -122,7 +136,7 @@ def list_tensors(path: Path) -> Tensors:
                 headers = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
                 found = {key: (tuple(h.get_shape()), DTYPES_BY_CODE[h.get_dtype()]) for key, h in headers.items()}
     except KeyError as error:
-        raise UserError(f"{path} holds {error} tensors. Quantized checkpoints are not supported") from None
+        raise UserError(f"{path} holds {error} tensors. That kind of quantization is not supported") from None
     except pickle.UnpicklingError:
         raise UserError(f"{path} is damaged, or holds objects besides tensors, which are never loaded") from None
     except (OSError, SafetensorError, RuntimeError, EOFError) as error:

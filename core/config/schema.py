@@ -23,13 +23,24 @@ class RunConfig:
     export_dtype: str = "auto"
     log_to: list[str] = field(default_factory=list)
     tracker: TrackerConfig = field(default_factory=TrackerConfig)
+    peak_tflops: float | None = None
+    profile_steps: list[int] = field(default_factory=list)
 
 
 @dataclass
 class FreezeConfig:
     vocab: bool = False
     all_but_last_n_layers: int | None = None
+    visual_encoder: bool = False
+    visual_aligner: bool = False
     patterns: list[str] = field(default_factory=list)
+
+
+@dataclass
+class DropoutConfig:
+    embedding: float = 0.0
+    attention: float = 0.0
+    residual: float = 0.0
 
 
 @dataclass
@@ -45,11 +56,18 @@ class LoraConfig:
 class ModelConfig:
     path: str = MISSING
     revision: str | None = None
+    init: str = "pretrained"
+    config: dict[str, Any] = field(default_factory=dict)
     tokenizer: str | None = None
+    add_tokens: list[str] = field(default_factory=list)
+    pad_token: str | None = None
     trust_remote_code: bool = False
     max_seq_len: int = 2048
     recompute: list[str] = field(default_factory=list)
     activation_offloading: bool = False
+    visual_activation_offloading: bool = False
+    dropout: DropoutConfig = field(default_factory=DropoutConfig)
+    quantize: str | None = None
     freeze: FreezeConfig = field(default_factory=FreezeConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
 
@@ -57,6 +75,7 @@ class ModelConfig:
 @dataclass
 class TeacherParallelConfig:
     tp: int | None = None
+    ep: int | None = None
     micro_batch_tokens: int | None = None
 
 
@@ -64,6 +83,8 @@ class TeacherParallelConfig:
 class TeacherConfig:
     path: str | None = None
     revision: str | None = None
+    init: str = "pretrained"
+    quantize: str | None = None
     top_k: int | None = None
     cache: str | None = None
     min_prob: float = 3e-4
@@ -88,6 +109,8 @@ class LossConfig:
     jsd_beta: float = 0.5
     temperature: float = 1.0
     tail: str = "bucket"
+    router_z_weight: float = 0.0
+    router_balance_weight: float = 0.0
     grpo: GrpoConfig = field(default_factory=GrpoConfig)
 
 
@@ -147,11 +170,13 @@ SPLITS = ("train", "val", "test")
 class ParallelConfig:
     tp: int = 1
     pp: int = 1
+    ep: int = 1
     sequence_parallel: bool = True
     virtual_stages: int = 1
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
     distributed_dataloading: bool = True
+    token_dispatch: str = "alltoall"
     timeout_seconds: float = 600.0
 
 
@@ -166,6 +191,7 @@ class GroupConfig:
 class OptimConfig:
     name: str = "adamw"
     lr: float = 1e-5
+    visual_lr: float | None = None
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
     eps: float = 1e-8
     weight_decay: float = 0.0
@@ -190,6 +216,7 @@ class TrainConfig:
     save_every: int = 0
     keep_last: int = 2
     stage_mode: str = "fresh"
+    compile: bool = False
 
 
 @dataclass

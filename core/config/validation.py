@@ -15,18 +15,15 @@ from stillhouse.core.errors import UserError
 from stillhouse.kernels.divergence import DIVERGENCES, TAILS
 
 RECOMPUTE_PARTS = ("norm", "attn_up_proj", "attn", "attn_down_proj", "mlp", "mlp_act", "layer")
+OTHER_RECOMPUTE_PARTS = ("dispatch", "visual")  # of experts, and of the vision encoder
 DEFAULT_TOP_K = 64
 TEACHER_LOSS_KEYS = ("loss.divergence", "loss.jsd_beta", "loss.temperature", "loss.tail")
-SAMPLER_KEYS = ("max_new_tokens", "top_p", "top_k", "stop_tokens", "max_batch", "cache_gib")
-ASYNC_KEYS = (
-    "actors", "actor_devices", "expected_actors", "publish_every", "max_staleness", "strict_versions", "max_backlog",
-    "timeout_seconds",
-)  # fmt: skip
 # What a stage cannot change: the run's model, its place and its length.
 RUN_WIDE_KEYS = (
     "run", "parallel", "stages", "model.path", "model.revision", "model.tokenizer", "model.lora.rank",
     "model.lora.alpha", "model.lora.targets", "model.lora.path", "train.steps", "train.epochs", "train.stage_mode",
-    "eval.best_metric", "eval.best_mode", "eval.export_best",
+    "eval.best_metric", "eval.best_mode", "eval.export_best", "model.init", "model.config", "model.add_tokens",
+    "model.pad_token", "model.quantize",
 )  # fmt: skip
 
 CHOICES = {
@@ -34,7 +31,12 @@ CHOICES = {
     "run.precision": ("auto", "bf16", "fp16", "fp32"),
     "run.export_dtype": ("auto", "bf16", "fp16", "fp32"),
     "run.log_to": ("tensorboard", "wandb"),
-    "model.recompute": RECOMPUTE_PARTS,
+    "model.recompute": RECOMPUTE_PARTS + OTHER_RECOMPUTE_PARTS,
+    "model.init": ("pretrained", "random"),
+    "model.quantize": ("nf4",),
+    "teacher.init": ("pretrained", "random"),
+    "teacher.quantize": ("nf4",),
+    "parallel.token_dispatch": ("alltoall", "allgather"),
     "loss.divergence": DIVERGENCES,
     "loss.tail": TAILS,
     "optim.name": ("adamw", "sgd", "none"),
@@ -52,7 +54,8 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         "optim.eps train.steps train.epochs train.batch_size train.micro_batch_tokens train.keep_last "
         "teacher.parallel.tp teacher.parallel.micro_batch_tokens model.lora.alpha loss.grpo.clip "
         "rollout.max_new_tokens rollout.samples_per_prompt rollout.max_batch rollout.cache_gib rollout.expected_actors "
-        "rollout.publish_every rollout.max_backlog rollout.timeout_seconds eval.max_samples eval.max_new_tokens",
+        "rollout.publish_every rollout.max_backlog rollout.timeout_seconds eval.max_samples eval.max_new_tokens "
+        "parallel.ep teacher.parallel.ep run.peak_tflops run.profile_steps",
     ),
     "zero or more": (
         lambda value: 0 <= value < math.inf,
@@ -60,7 +63,8 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         "parallel.last_stage_layers optim.lr optim.weight_decay optim.max_grad_norm optim.warmup_steps "
         "optim.groups.lr optim.groups.weight_decay train.eval_every train.save_every model.lora.rank "
         "loss.policy_weight loss.gold_ce_weight loss.grpo.kl_weight rollout.temperature rollout.top_k rollout.actors "
-        "rollout.max_staleness rollout.drain_threshold eval.temperature eval.show_samples",
+        "rollout.max_staleness rollout.drain_threshold eval.temperature eval.show_samples optim.visual_lr "
+        "loss.router_z_weight loss.router_balance_weight",
     ),
     "from 0 to 1": (
         lambda value: 0 <= value <= 1,
@@ -72,13 +76,14 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "from 0 to 4294967295": (lambda value: 0 <= value < 2**32, "run.seed"),
     "at least 0 and below 1": (
         lambda value: 0 <= value < 1,
-        "optim.betas teacher.min_prob data.val_fraction model.lora.dropout",
+        "optim.betas teacher.min_prob data.val_fraction model.lora.dropout model.dropout.embedding "
+        "model.dropout.attention model.dropout.residual",
     ),
     "strictly between 0 and 1 (the limits are forward_kl and reverse_kl)": (lambda v: 0 < v < 1, "loss.jsd_beta"),
 }
 
 
-def _changed(config: Config) -> list[str]:
+def changed_keys(config: Config) -> list[str]:
     defaults = flatten(asdict(Config()))
     return [key for key, value in flatten(asdict(config)).items() if value != defaults.get(key)]
 
@@ -108,14 +113,14 @@ def _check_values(config: Config) -> None:
 def _check_combinations(config: Config) -> None:
     loss, optim, train, data = config.loss, config.optim, config.train, config.data
     if config.teacher.path is None and config.teacher.cache is None:
-        for key in _changed(config):
+        for key in changed_keys(config):
             if key.startswith(("teacher.", *TEACHER_LOSS_KEYS)) or (key == "loss.kd_weight" and loss.kd_weight):
                 raise UserError(f"{key} needs a teacher. Set teacher.path, or remove {key}")
     if config.teacher.cache is not None and config.teacher.top_k == 0:
         raise UserError("teacher.top_k=0 needs a live teacher: a cache holds only the top k. Unset one of them")
     if config.parallel.pp == 1:
         for key in ("virtual_stages", "first_stage_layers", "last_stage_layers"):
-            if f"parallel.{key}" in _changed(config):
+            if f"parallel.{key}" in changed_keys(config):
                 raise UserError(f"parallel.{key} needs a pipeline. Set parallel.pp to 2 or more, or remove the key")
     if train.steps is not None and train.epochs is not None:
         raise UserError("train.steps and train.epochs are both set. Set one of them to null")
@@ -125,6 +130,8 @@ def _check_combinations(config: Config) -> None:
         raise UserError(f"optim.betas must be two numbers, not {optim.betas}")
     if data.val_fraction and data.val is not None:
         raise UserError("data.val and data.val_fraction are both set. Set data.val=null or data.val_fraction=0")
+    if config.model.config and config.model.init != "random":
+        raise UserError("model.config changes the model's shape, so it needs model.init=random")
     if config.eval.export_best and config.eval.best_metric is None:
         raise UserError("eval.export_best needs eval.best_metric, such as val_loss")
     targets = config.model.lora.targets
@@ -185,41 +192,6 @@ def check_stages(config: Config) -> None:
         for key in flatten(stage.overrides):
             if f"{key}.".startswith(tuple(f"{prefix}." for prefix in fixed)):
                 raise UserError(f"stage {stage.name}: {key} holds for the whole run. Set it outside the stages")
-
-
-def unused_settings(config: Config) -> list[str]:
-    """A sentence for each key that was set but has no effect beside the others."""
-    optim, has_val = config.optim, config.data.val is not None or config.data.val_fraction > 0
-    needs = {
-        "teacher.min_prob": (config.teacher.cache is not None, "teacher.cache"),
-        "loss.jsd_beta": (config.loss.divergence == "jsd", "loss.divergence=jsd"),
-        "optim.betas": (optim.name == "adamw", "optim.name=adamw"),
-        "optim.eps": (optim.name == "adamw", "optim.name=adamw"),
-        "optim.decay_ratio": (optim.schedule == "wsd", "optim.schedule=wsd"),
-        "optim.min_lr_ratio": (optim.schedule != "constant", "a schedule that decays"),
-        "optim.warmup_start_ratio": (bool(optim.warmup_steps or optim.warmup_ratio), "a warmup"),
-        "train.eval_every": (has_val, "data.val"),
-        "train.eval_first": (has_val, "data.val"),
-    }
-    for name in ("project", "entity", "name", "tags"):
-        needs[f"run.tracker.{name}"] = ("wandb" in config.run.log_to, "wandb in run.log_to")
-    rollout, sampling = config.rollout, config.rollout.mode != "none"
-    for name in SAMPLER_KEYS:
-        needs[f"rollout.{name}"] = (sampling or generates(config), "rollout.mode or eval.metrics")
-    for name in ("temperature", "samples_per_prompt"):
-        needs[f"rollout.{name}"] = (sampling, "rollout.mode")
-    for name in ASYNC_KEYS:
-        needs[f"rollout.{name}"] = (rollout.mode == "async", "rollout.mode=async")
-    needs["rollout.drain_threshold"] = (rollout.strict_versions, "rollout.strict_versions")
-    for name in asdict(config.loss.grpo):
-        needs[f"loss.grpo.{name}"] = (bool(rollout.rewards) and config.loss.policy_weight != 0, "a policy loss")
-    for name in ("splits", "max_samples", "max_new_tokens", "temperature"):
-        needs[f"eval.{name}"] = (generates(config), "eval.metrics")
-    needs["eval.bertscore_model"] = ("bertscore" in config.eval.metrics, "bertscore in eval.metrics")
-    needs["eval.best_mode"] = (config.eval.best_metric is not None, "eval.best_metric")
-    needs["data.prompt_tokens"] = (sampling or generates(config), "rollout.mode or eval.metrics")
-    changed = _changed(config)
-    return [f"{key} has no effect without {what}" for key, (met, what) in needs.items() if key in changed and not met]
 
 
 def resolve(config: Config) -> Config:

@@ -104,8 +104,6 @@ class Columns:
         row = by_name(raw)
         if not self.keeps(row):
             return None
-        if row.get("images"):
-            raise RowError("the row has images; only text is supported")
         if self.prompt:
             return pair_row(row, _joined(self.prompt(row)), _joined(self.response(row)) if self.response else None)
         return text_row(_joined(self.text(row))) if self.text else detect_row(row, self.prompt_only)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
@@ -19,6 +20,7 @@ from stillhouse.core.data.tokenizer import TextFormat, format_for
 from stillhouse.core.data.tokenizing import Encoder
 from stillhouse.core.errors import UserError
 from stillhouse.core.logs import log
+from stillhouse.core.model.pack import Image
 
 
 class Samples(Protocol):
@@ -33,6 +35,8 @@ class Samples(Protocol):
     def ids(self, index: int) -> np.ndarray: ...
 
     def labels(self, index: int) -> np.ndarray: ...
+
+    def images(self, index: int) -> Sequence[Image]: ...
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,7 @@ class Dataset:
     def _tokens(self, index: int, name: str) -> np.ndarray:
         part, row = self._place(index)
         start = part.store.samples["start"][row]
-        return getattr(part.store, name)[start : start + self.lengths[index]]
+        return part.store.arrays[name][start : start + self.lengths[index]]
 
     def ids(self, index: int) -> np.ndarray:
         return self._tokens(index, "ids")
@@ -97,8 +101,17 @@ class Dataset:
 
     def prompt(self, index: int) -> Prompt:
         part, row = self._place(index)
-        ends = part.store.samples["prompt_end"]
-        return Prompt(**json.loads(part.store.prompts[ends[row - 1] if row else 0 : ends[row]].tobytes()))
+        return Prompt.from_bytes(part.store.note("prompts", row))
+
+    @cached_property
+    def has_images(self) -> bool:
+        return any(len(part.store.arrays["images"]) for part in self.parts)
+
+    def images(self, index: int) -> Sequence[Image]:
+        if not self.has_images:
+            return ()
+        part, row = self._place(index)
+        return [Image(*fields) for fields in json.loads(part.store.note("images", row) or "[]")]
 
     def describe(self, index: int) -> str:
         part, row = self._place(index)
@@ -134,7 +147,7 @@ def _load_split(config: Config, split: str, form: TextFormat, vocab_rows: int, p
     keeps_prompts = prompt_only or (generates(config) and bool(evaluated & set(config.eval.splits)))
     for source in sources_of(data, split):
         usual = (source.chat_template, source.chat_template_kwargs) == (data.chat_template, data.chat_template_kwargs)
-        own_form = form if usual else format_for(form.tokenizer, form.eos_id, source)
+        own_form = form if usual else replace(format_for(form.tokenizer, form.eos_id, source), images=form.images)
         encoder = Encoder(source, Columns(source, prompt_only), own_form, limit, vocab_rows, keeps_prompts)
         store = load_store(encoder, split, data)
         parts.append(Part(source, store, _usable_rows(source, store, split, limit, prompt_only)))

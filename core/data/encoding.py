@@ -4,7 +4,17 @@ from bisect import bisect_left, bisect_right
 from typing import Any
 
 from stillhouse.core.data.chat import ChatTemplate
-from stillhouse.core.data.rows import NO_TARGET, Conversation, Message, Row, RowError, Text, Tokens
+from stillhouse.core.data.rows import (
+    NO_TARGET,
+    Conversation,
+    Message,
+    Row,
+    RowError,
+    Text,
+    Tokens,
+    count_image_parts,
+    text_of,
+)
 from stillhouse.core.data.tokenizer import TextFormat
 
 NO_TOKENIZER = "this is text, but the model has no tokenizer. Set model.tokenizer"
@@ -25,7 +35,8 @@ def _closed(ids: list[int], form: TextFormat) -> list[int]:
 
 
 def _without_template(conversation: Conversation, form: TextFormat) -> Tokens:
-    if [message["role"] for message in conversation.messages] not in (["user"], ["user", "assistant"]):
+    roles = [message["role"] for message in conversation.messages]
+    if roles not in (["user"], ["user", "assistant"]) or count_image_parts(conversation):
         raise RowError("a conversation needs a chat template, and none is in use. Set data.chat_template to a file")
     # Tokenized apart, as they are when the model is later given the prompt alone.
     prompt = _plain_ids(conversation.messages[0]["content"], form, opens=True)
@@ -56,7 +67,7 @@ def encode_row(row: Row, form: TextFormat) -> Tokens:
     if form.tokenizer is None:
         raise RowError(NO_TOKENIZER)
     try:
-        (row.text if isinstance(row, Text) else "".join(message["content"] for message in row.messages)).encode()
+        (row.text if isinstance(row, Text) else "".join(map(text_of, row.messages))).encode()
     except UnicodeEncodeError:
         raise RowError("the text holds half of a surrogate pair, such as a cut emoji") from None
     if isinstance(row, Text):

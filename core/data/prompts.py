@@ -2,13 +2,15 @@
 
 import json
 import random
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.encoding import encode_history
-from stillhouse.core.data.rows import NO_TARGET, Conversation, Message, Row, RowError, Text, Tokens
+from stillhouse.core.data.rows import NO_TARGET, Conversation, Message, Row, RowError, Text, Tokens, text_of
 from stillhouse.core.data.tokenizer import TextFormat
+from stillhouse.core.model.pack import Image
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,19 @@ class Prompt:
     given: str | list[Message] | None  # None where the prompt is only known as ids
     reference: str | list[int] | None  # the row's own answer
     columns: dict[str, Any]
+    images: list[Image] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
-        return json.dumps(asdict(self), default=str, separators=(",", ":")).encode()
+        return json.dumps(vars(self) | {"images": image_rows(self.images)}, default=str, separators=(",", ":")).encode()
+
+    @staticmethod
+    def from_bytes(content: bytes) -> "Prompt":
+        fields = json.loads(content)
+        return Prompt(**fields | {"images": [Image(*row) for row in fields["images"]]})
+
+
+def image_rows(images: Sequence[Image]) -> list[tuple[Any, ...]]:
+    return list(map(astuple, images))
 
 
 def _last_answer(labels: list[int]) -> range:
@@ -46,11 +58,11 @@ def find_prompt(
         history = messages[:-1] if answered else messages
         if not history:
             raise RowError("the conversation has no prompt: it is only an assistant's turn")
-        given = history[-1]["content"] if row.given_as_text and history[-1]["role"] == "user" else history
+        given = text_of(history[-1]) if row.given_as_text and history[-1]["role"] == "user" else history
         ids = encode_history(history, row.tools, form)
         if not ids:
             raise RowError("the prompt is empty")
-        return Prompt(ids, given, messages[-1]["content"] if answered else None, columns)
+        return Prompt(ids, given, text_of(messages[-1]) if answered else None, columns)
     answer = _last_answer(tokens.labels)
     if cut is None and answer.start:
         cut = answer.start

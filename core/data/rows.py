@@ -89,13 +89,46 @@ def _json_if_text(value: Any, what: str) -> Any:
         raise RowError(f"{what} is text, but not JSON ({error})") from None
 
 
-def _content(value: Any, what: str) -> str:
+def _content(value: Any, what: str) -> str | list[dict[str, Any]]:
+    """Text, unless there is an image among its parts."""
     if not isinstance(value, list):
         return _text(value, what)
+    parts = []
     for part in value:
-        if not isinstance(part, dict) or part.get("type") != "text":
-            raise RowError(f"{what} has a part that is not of type text; only text is supported")
-    return "".join(_text(part.get("text"), what) for part in value)
+        if not isinstance(part, dict) or part.get("type") not in ("text", "image"):
+            raise RowError(f"{what} has a part whose type is neither text nor image")
+        parts.append(
+            {"type": "image"} if part["type"] == "image" else {"type": "text", "text": _text(part.get("text"), what)}
+        )
+    return parts if {"type": "image"} in parts else "".join(part["text"] for part in parts)
+
+
+def text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def count_image_parts(row: "Row") -> int:
+    contents = (message["content"] for message in row.messages) if isinstance(row, Conversation) else ()
+    return sum(content.count({"type": "image"}) for content in contents if isinstance(content, list))
+
+
+def image_paths(row: dict[str, Any]) -> list[str]:
+    paths = row.get("images") or []
+    paths = _json_if_text(paths, "images") if str(paths).startswith("[") else [paths]
+    if not all(isinstance(path, str) for path in paths):
+        raise RowError("images must be a list of paths")
+    return paths
+
+
+def with_images_first(row: "Row", count: int) -> "Row":
+    """A prompt that is plain text has nowhere to say where its images go."""
+    if not (isinstance(row, Conversation) and row.given_as_text and count):
+        return row
+    messages, last = list(row.messages), row.first_target - 1
+    parts = [*[{"type": "image"}] * count, {"type": "text", "text": messages[last]["content"]}]
+    messages[last] = messages[last] | {"content": parts}
+    return replace(row, messages=messages)
 
 
 def _message(raw: Any, what: str) -> Message:

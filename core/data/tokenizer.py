@@ -10,6 +10,7 @@ from typing import Any
 
 from stillhouse.core.config.schema import RowConfig
 from stillhouse.core.data.chat import ChatTemplate
+from stillhouse.core.data.images import ImageReader
 from stillhouse.core.data.rows import RowError
 from stillhouse.core.errors import UserError, first_line
 from stillhouse.core.files import read_json, read_text
@@ -28,6 +29,7 @@ class TextFormat:
     template: ChatTemplate | None = None
     eos_id: int | None = None  # ends text that has no template
     end_of_turn_id: int | None = None
+    images: ImageReader | None = None
 
     def decode(self, ids: Sequence[int]) -> str:
         if self.tokenizer is None:
@@ -83,13 +85,28 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     if not has_code and not any((folder / name).is_file() for name in VOCABULARY_FILES):
         return None
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises plain exceptions
         if has_code and not trust_remote_code:
             raise UserError(
                 f"The tokenizer in {folder} comes with code of its own. Read it, then set model.trust_remote_code=true"
             ) from error
         raise UserError(f"Cannot load the tokenizer in {folder}: {first_line(error)}") from error
+    if (processors := folder / "chat_template.json").is_file():  # a vision model's, which knows about images
+        tokenizer.chat_template = read_json(processors).get("chat_template") or tokenizer.chat_template
+    return tokenizer
+
+
+def byte_tokenizer() -> Any:
+    """A token for each byte, so that a model can start from nothing."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    tokens = ["<|bos|>", "<|eos|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=[("<|bos|>", 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token=tokens[0], eos_token=tokens[1])
 
 
 def check_same_vocabulary(student: Any, teacher: Any) -> None:

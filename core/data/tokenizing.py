@@ -4,10 +4,11 @@ import multiprocessing
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -15,12 +16,23 @@ import numpy as np
 from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.columns import Columns
 from stillhouse.core.data.encoding import NO_TOKENIZER, encode_row
+from stillhouse.core.data.images import outside_images, place_images
 from stillhouse.core.data.prompts import cut_point, find_prompt
 from stillhouse.core.data.readers.plain_text import TextBlock
 from stillhouse.core.data.readers.streams import Record
-from stillhouse.core.data.rows import NO_TARGET, Row, RowError, Tokens
+from stillhouse.core.data.rows import (
+    NO_TARGET,
+    Row,
+    RowError,
+    Tokens,
+    by_name,
+    count_image_parts,
+    image_paths,
+    with_images_first,
+)
 from stillhouse.core.data.tokenizer import TextFormat
 from stillhouse.core.errors import UserError
+from stillhouse.core.model.pack import Image
 
 ROWS_PER_TASK = 512
 TEXT_BLOCK_ROWS = 128  # a block of plain text is about as much work as this many rows
@@ -31,6 +43,7 @@ class Sample:
     ids: np.ndarray  # int32
     labels: np.ndarray  # int32, unshifted; the first is never a target, since nothing predicts it
     truncated: bool = False
+    images: Sequence[Image] = ()
     prompt_length: int = 0
     prompt: bytes = b""
 
@@ -70,7 +83,7 @@ class Encoder:
                 raise RowError(f"token id {token} is outside the vocabulary of {self.vocab_rows} rows")
         return np.array(ids, np.int32)
 
-    def _encode(self, value: object) -> _Outcome:
+    def _encode(self, value: object, folder: Path) -> _Outcome:
         if isinstance(value, RowError):
             raise value
         if isinstance(value, TextBlock):
@@ -80,25 +93,49 @@ class Encoder:
             lead, whole = (self.form.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
             return _TextIds(self._in_vocabulary(whole[len(lead) :]), value.is_last)
         row = self.columns.parse(value)
-        return None if row is None else self.sample(row, cast(dict[str, Any], value))
+        if row is None:
+            return None
+        columns = cast(dict[str, Any], value)
+        paths = image_paths(by_name(columns))
+        if self.form.images is None and (paths or count_image_parts(row)):
+            raise RowError("the row has images, but this model is trained on text alone")
+        images = [self.form.images.inspect(path, folder) for path in paths] if self.form.images else []
+        return self.sample(with_images_first(row, len(images)), columns, images)
 
-    def sample(self, row: Row, columns: dict[str, Any]) -> Sample:
-        whole, limit = encode_row(row, self.form), self.max_length
-        cut = cut_point(Tokens(whole.ids[:limit], whole.labels[:limit]), self.source)
-        labels = (whole.ids if self.source.train_on == "all" else whole.labels)[cut or 1 : limit]
+    def _placed(self, tokens: Tokens, images: Sequence[Image]) -> tuple[Tokens, list[Image]]:
+        return place_images(tokens, images, self.form.images.vision.image_token) if self.form.images else (tokens, [])
+
+    def sample(self, row: Row, columns: dict[str, Any], images: Sequence[Image] = ()) -> Sample:
+        whole, placed = self._placed(encode_row(row, self.form), images)
+        limit = max(1, outside_images(self.max_length, placed))
+        if cut := cut_point(Tokens(whole.ids[:limit], whole.labels[:limit]), self.source):
+            cut = max(1, outside_images(cut, placed))
+        labels = [NO_TARGET] * (cut or 1) + (whole.ids if self.source.train_on == "all" else whole.labels)[
+            cut or 1 : limit
+        ]
+        kept = [image for image in placed if image.stop <= limit]
+        for image in kept:
+            labels[image.start : image.stop] = [NO_TARGET] * (image.stop - image.start)
         self._in_vocabulary([label for label in labels if label != NO_TARGET])
-        ids = self._in_vocabulary(whole.ids[:limit])
-        sample = Sample(ids, np.array([NO_TARGET] * (cut or 1) + labels, np.int32), len(whole.ids) > limit)
+        sample = Sample(
+            self._in_vocabulary(whole.ids[:limit]), np.array(labels, np.int32), len(whole.ids) > limit, kept
+        )
         if not self.keeps_prompts:
             return sample
         prompt = find_prompt(row, whole, cut, columns, self.source, self.form)
+        if prompt.given is not None:  # rendered anew, with a placeholder for each image
+            widened, placed = self._placed(Tokens(prompt.ids, prompt.ids), images)
+            prompt = replace(prompt, ids=widened.ids)
+        prompt = replace(prompt, images=[image for image in placed if image.start < len(prompt.ids)])
+        if prompt.images and prompt.images[-1].stop >= len(prompt.ids):
+            raise RowError("the prompt ends inside an image")
         return replace(sample, prompt_length=len(self._in_vocabulary(prompt.ids)), prompt=prompt.to_bytes())
 
     def __call__(self, records: list[Record]) -> list[_Outcome]:
         outcomes = []
         for record in records:
             try:
-                outcomes.append(self._encode(record.value))
+                outcomes.append(self._encode(record.value, record.folder))
             except RowError as error:
                 outcomes.append(_Fault(f"{record.where}: {error}"))
         return outcomes

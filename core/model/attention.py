@@ -1,39 +1,33 @@
-"""Causal attention over packed documents, through the best kernel that the machine has."""
+"""Attention over packed documents, through the best kernel that the machine has."""
 
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.core.errors import import_extra
-from stillhouse.core.model.cache import CacheView
+from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.spec import ModelSpec
-from stillhouse.parallel.dropout import Mode
 
 
-@dataclass
-class Pack:
-    """Documents laid end to end. None attends to another."""
-
-    lengths: list[int]
-    positions: Tensor  # [tokens], from 0 in each document
-    cumulative: Tensor  # [documents + 1], int32
-    block_masks: dict[int | None, Any] = field(default_factory=dict)  # flex attention's, by window
-    mode: Mode = field(default_factory=Mode)
-    cache: CacheView | None = None  # while sampling
+@dataclass(frozen=True)
+class Scores:
+    scale: float
+    window: int | None = None
+    cap: float | None = None
+    dropout: float = 0.0
 
 
-# q is [tokens, heads, head_dim]; k and v may have fewer heads. Then: pack, scale, window, soft cap.
-Attend = Callable[[Tensor, Tensor, Tensor, Pack, float, int | None, float | None], Tensor]
+# q is [tokens, heads, head_dim]; k and v may have fewer heads.
+Attend = Callable[[Tensor, Tensor, Tensor, Pack, Scores], Tensor]
 
 
-def _flash_window(window: int | None) -> tuple[int, int]:
-    return -1 if window is None else window - 1, 0  # these kernels count the tokens before the current one
+def _flash_window(pack: Pack, window: int | None) -> tuple[int, int]:
+    return -1 if window is None else window - 1, 0 if pack.causal else -1  # counted before and after the current token
 
 
 def _repeat_heads(kv: Tensor, heads: int) -> Tensor:
@@ -45,21 +39,20 @@ def _visible(length: int, window: int | None, device: torch.device) -> Tensor:
     return mask if window is None else mask.triu(1 - window)
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scale: float, window: int | None, cap: float | None) -> Tensor:
+def _flash(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
     bounds = pack.cumulative, pack.cumulative, max(pack.lengths), max(pack.lengths)
-    return flash_attn_varlen_func(
-        q, k, v, *bounds, softmax_scale=scale, causal=True, window_size=_flash_window(window), softcap=cap or 0.0
-    )
+    options = {"causal": pack.causal, "window_size": _flash_window(pack, scores.window), "softcap": scores.cap or 0.0}
+    return flash_attn_varlen_func(q, k, v, *bounds, softmax_scale=scores.scale, dropout_p=scores.dropout, **options)
 
 
-def _varlen(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scale: float, window: int | None, cap: float | None) -> Tensor:
+def _varlen(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     k, v = _repeat_heads(k, q.shape[1]), _repeat_heads(v, q.shape[1])  # torch 2.11 has no enable_gqa here
     bounds = pack.cumulative, pack.cumulative, max(pack.lengths), max(pack.lengths)
-    out = varlen_attn(q, k, v, *bounds, scale=scale, window_size=_flash_window(window))
+    out = varlen_attn(q, k, v, *bounds, scale=scores.scale, window_size=_flash_window(pack, scores.window))
     assert isinstance(out, Tensor)
     return out
 
@@ -72,9 +65,9 @@ def _compiled_flex() -> tuple[Callable, Callable]:
     return torch.compile(flex_attention, fullgraph=True), torch.compile(create_block_mask, fullgraph=True)
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scale: float, window: int | None, cap: float | None) -> Tensor:
+def _flex(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tensor:
     attend, make_mask = _compiled_flex()
-    tokens = len(q)
+    tokens, scale, window, cap = len(q), scores.scale, scores.window, scores.cap
     padded = -(-tokens // 128) * 128  # whole blocks, so that the mask's lookups stay in bounds
     if window not in pack.block_masks:
         # How far back each token sees. As data, so that one compiled kernel serves every window.
@@ -94,24 +87,28 @@ def _per_document(q: Tensor, k: Tensor, v: Tensor, pack: Pack, attend: Callable[
     return outs[0] if len(outs) == 1 else torch.cat(outs)
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scale: float, window: int | None, cap: float | None) -> Tensor:
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tensor:
     if q.is_cuda:  # the memory-efficient kernel, the only fused one for fp32, needs equal head counts
         k, v = _repeat_heads(k, q.shape[1]), _repeat_heads(v, q.shape[1])
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        mask = _visible(q.shape[2], window, q.device) if window is not None and window < q.shape[2] else None
+        windowed = scores.window is not None and scores.window < q.shape[2]
+        mask, causal = _visible(q.shape[2], scores.window, q.device) if windowed else None, pack.causal and not windowed
         grouped = k.shape[1] != q.shape[1]
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped)
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, scores.dropout, causal, scale=scores.scale, enable_gqa=grouped
+        )
 
     return _per_document(q, k, v, pack, attend)
 
 
-def _maths(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scale: float, window: int | None, cap: float | None) -> Tensor:
+def _maths(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tensor:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        scores = q.float() @ k.float().mT * scale
-        if cap is not None:
-            scores = cap * torch.tanh(scores / cap)
-        return scores.masked_fill(~_visible(q.shape[2], window, q.device), -torch.inf).softmax(-1).to(v.dtype) @ v
+        logits = q.float() @ k.float().mT * scores.scale
+        if scores.cap is not None:
+            logits = scores.cap * torch.tanh(logits / scores.cap)
+        logits = logits.masked_fill(~_visible(q.shape[2], scores.window, q.device), -torch.inf)
+        return F.dropout(logits.softmax(-1), scores.dropout).to(v.dtype) @ v
 
     return _per_document(q, _repeat_heads(k, q.shape[1]), _repeat_heads(v, q.shape[1]), pack, attend)
 
@@ -120,7 +117,7 @@ PATHS: dict[str, Attend] = {"flash-attn": _flash, "varlen": _varlen, "flex": _fl
 
 
 def choose_path(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> str:
-    """A key of `PATHS`. Neither varlen nor SDPA has a soft cap, and flex has no backward on the CPU."""
+    """A key of `PATHS`. Varlen and SDPA have no soft cap, varlen and flex no dropout, and flex no CPU backward."""
     on_gpu = device.type == "cuda"
     flash_fits = on_gpu and dtype != torch.float32 and spec.head_dim % 8 == 0 and spec.head_dim <= 256
     flash_fits = flash_fits and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -128,5 +125,5 @@ def choose_path(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> st
         import_extra("flash_attn", "flash-attn", "The installed flash-attn does not import, so attention")
         return "flash-attn"
     if spec.attention_softcap is not None:
-        return "flex" if on_gpu and spec.head_dim >= 16 else "maths"
-    return "varlen" if flash_fits else "sdpa"
+        return "flex" if on_gpu and spec.head_dim >= 16 and not spec.dropout.attention else "maths"
+    return "varlen" if flash_fits and not spec.dropout.attention else "sdpa"

@@ -17,6 +17,7 @@ class CacheView:
     slots: Tensor  # [tokens]; filler at the end of a pack has none
     places: Tensor  # [tokens]: where in its slot each token goes
     span: int = 0  # how many places a decode step looks at
+    owners: Tensor | None = None  # [documents]: in a prefill, each one's slot
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
 
     def write(self, layer: int, k: Tensor, v: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Which heads, vocabulary rows and layers each rank holds. Splits may be uneven, so no weight is padded."""
 
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 
 from stillhouse.core.errors import UserError
 from stillhouse.core.model.spec import ModelSpec
@@ -39,7 +39,10 @@ def share_vocab(rows: int, scored_rows: int, tp: Group) -> range:
 def _head_cost(spec: ModelSpec) -> float:
     """The output head's arithmetic, in layers."""
     attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
-    return spec.vocab / (attention + (len(spec.names.mlp_in) + 1) * spec.intermediate)
+    width = spec.intermediate
+    if experts := spec.experts:
+        width = experts.per_token * experts.intermediate + experts.shared_intermediate
+    return spec.vocab / (attention + (len(spec.names.mlp_in) + 1) * width)
 
 
 def split_layers(spec: ModelSpec, chunks: int, first: int | None = None, last: int | None = None) -> list[range]:
@@ -62,32 +65,41 @@ def split_layers(spec: ModelSpec, chunks: int, first: int | None = None, last: i
     return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
-def _misfit(world: int, tp: int, pp: int, virtual_stages: int, specs: dict[str, ModelSpec]) -> str | None:
-    if world % (tp * pp):
-        return f"tp × pp = {tp * pp} does not divide the world size of {world}"
+def misfit(world: int, tp: int, pp: int, ep: int, virtual_stages: int, specs: dict[str, ModelSpec]) -> str | None:
+    """Why the layout does not fit, if it does not."""
+    if world % (tp * pp * ep):
+        return f"tp × pp{' × ep' * (ep > 1)} = {tp * pp * ep} does not divide the world size of {world}"
+    if ep > 1 and not any(spec.experts for spec in specs.values()):
+        return "there are no experts to share out"
     for role, spec in specs.items():
-        for count, what in ((spec.heads, "attention heads"), (spec.intermediate, "MLP features"), (spec.vocab, "rows")):
+        counts = {"attention heads": spec.heads, "MLP features": spec.intermediate, "rows": spec.vocab}
+        counts |= {"DeltaNet key heads": spec.recurrence.key_heads} if spec.recurrence else {}
+        counts |= {"expert features": spec.experts.intermediate} if spec.experts else {}
+        for what, count in counts.items():
             if tp > count:
                 return f"the {role} has only {count} {what} to split over tp={tp}"
+        if spec.experts and spec.experts.count % ep:
+            return f"ep={ep} does not divide the {role}'s {spec.experts.count} experts"
     if "model" in specs and pp > 1 and pp * virtual_stages > specs["model"].layers:
         return f"the model has only {specs['model'].layers} layers for {pp * virtual_stages} pipeline stages"
     return None
 
 
 def check_layout(
-    world: int, tp: int, pp: int, virtual_stages: int, specs: dict[str, ModelSpec], key: str = "parallel.tp"
+    world: int, tp: int, pp: int, ep: int, virtual_stages: int, specs: dict[str, ModelSpec], section: str = "parallel"
 ) -> None:
     """Refuses a layout that does not fit the world or a model, and names the nearest that do."""
-    reason = _misfit(world, tp, pp, virtual_stages, specs)
+    reason = misfit(world, tp, pp, ep, virtual_stages, specs)
     if reason is None:
         return
-    fits = [
-        (t, p)
-        for t in range(1, world + 1)
-        for p in range(1, world // t + 1)
-        if _misfit(world, t, p, virtual_stages, specs) is None
-    ]
-    fits.sort(key=lambda fit: (abs(fit[0] - tp) + abs(fit[1] - pp), -fit[0] * fit[1]))
-    nearest = "; ".join(f"{key}={t} parallel.pp={p} (dp={world // (t * p)})" for t, p in fits[:3])
-    launch = f". Or launch with torchrun --nproc-per-node {tp * pp}" if world < tp * pp else ""
-    raise UserError(f"{key}={tp} parallel.pp={pp} does not fit: {reason}. The nearest that do: {nearest}{launch}")
+
+    def keys(t: int, p: int, e: int) -> str:
+        return f"{section}.tp={t} parallel.pp={p}" + f" {section}.ep={e}" * (ep > 1)
+
+    degrees = [degree for degree in range(1, world + 1) if world % degree == 0]
+    layouts = product(degrees, degrees, degrees if ep > 1 else [1])
+    fits = [fit for fit in layouts if misfit(world, *fit, virtual_stages, specs) is None]
+    fits.sort(key=lambda fit: (abs(fit[0] - tp) + abs(fit[1] - pp) + abs(fit[2] - ep), -fit[0] * fit[1]))
+    nearest = "; ".join(f"{keys(t, p, e)} (dp={world // (t * p)})" for t, p, e in fits[:3])
+    launch = f". Or launch with torchrun --nproc-per-node {tp * pp * ep}" if world < tp * pp * ep else ""
+    raise UserError(f"{keys(tp, pp, ep)} does not fit: {reason}. The nearest that do: {nearest}{launch}")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.attention import Pack
 from stillhouse.core.model.batch import MicroBatch
+from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.collectives import sum_partials, whole_sequence

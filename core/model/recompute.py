@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stillhouse.core.model.offload import Offloader
 
-Result = TypeVar("Result", Tensor, tuple[Tensor, ...], tuple[Tensor, Tensor, Tensor])
+Result = TypeVar("Result", Tensor, tuple[Tensor, ...])
 Restore = Callable[[], Tensor]
 
 
@@ -119,6 +119,13 @@ class Stash:
             return _restore_view(moved, tensor)
         kept = tensor.detach()  # a node that held its own result would never be freed
         return lambda: kept
+
+    def recomputes(self, name: str) -> bool:
+        return name in self._recompute
+
+    def finish(self) -> None:
+        if self._offloader is not None:
+            self._offloader.finish()
 
     def run(self, name: str, part: Callable[..., Result], *inputs: Tensor) -> Result:
         """Calls `part`. If `name` is recomputed, only the inputs are kept. An enclosing region covers inner ones."""

@@ -1,8 +1,9 @@
 """What the one model needs to know about an architecture."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,6 +18,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate="tanh"),
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
 }
+FUSED_GATES = {"silu": "silu", "swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,62 @@ class WeightNames:
     mlp_out: str = "mlp.down_proj"
     mlp_out_norm: str | None = None
     input_major: bool = False  # projections are stored [in, out]
+    moe: str = "mlp"
+    expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    renames: tuple[tuple[str, str], ...] = ()  # a pattern in a stored name, and what transformers' modules have there
+
+    def module_name(self, stored: str) -> str:
+        return reduce(lambda name, rename: re.sub(*rename, name), self.renames, stored)
 
 
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]  # radians per position, one per pair of features
     magnitude: float = 1.0
+    axes: tuple[int, ...] = ()  # for positions with several coordinates: the one that each pair goes by
+
+
+@dataclass(frozen=True)
+class Experts:
+    layers: frozenset[int]  # the others are dense
+    count: int
+    per_token: int
+    intermediate: int
+    normalized: bool  # the chosen experts' weights sum to one
+    shared_intermediate: int = 0  # of one more expert, which sees every token
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Gated DeltaNet."""
+
+    layers: frozenset[int]  # the others attend
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_width: int
+
+
+@dataclass(frozen=True)
+class Vision:
+    tower: "ModelSpec"  # its layers are those of a decoder without the causal mask
+    patch_shape: tuple[int, int, int, int]  # channels, frames, height, width
+    merge: int  # patches to a token, along each side
+    window: int  # in tokens, along each side
+    global_layers: frozenset[int]  # which attend over the whole image
+    image_token: int
+
+    @property
+    def aligner(self) -> str:
+        return f"{self.tower.names.body}.merger"
+
+
+@dataclass(frozen=True)
+class Dropout:
+    embedding: float = 0.0
+    attention: float = 0.0
+    residual: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -74,7 +126,20 @@ class ModelSpec:
     logit_softcap: float | None = None
     embedding_scale: float = 1.0
     padding_id: int | None = None
+    gated_attention: bool = False
+    experts: Experts | None = None
+    recurrence: Recurrence | None = None
+    vision: Vision | None = None
+    carries_others: bool = False  # its checkpoints hold modules that pass unchanged into an export
+    initial_scale: float = 0.02
+    dropout: Dropout = Dropout()
     adapters: Mapping[str, Adapter] = field(default_factory=dict)  # by module
+
+    def is_sparse(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.recurrence is not None and layer in self.recurrence.layers
 
     @property
     def embedding_name(self) -> str:

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.device import HostLink
-from stillhouse.core.model.attention import PATHS, Pack, choose_path
-from stillhouse.core.model.blocks import Context, Layer, Norm, rotation_table
+from stillhouse.core.model.attention import PATHS, choose_path
+from stillhouse.core.model.blocks import Context, Norm, Rotary
 from stillhouse.core.model.cache import States
+from stillhouse.core.model.layer import Layer, run_layers, stream_site
 from stillhouse.core.model.layout import kv_replica_ranks, share_vocab, split_layers
 from stillhouse.core.model.offload import Offloader
+from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.recompute import Stash
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.vision import VisionEncoder
+from stillhouse.kernels.layer import select_kernels
 from stillhouse.kernels.vocabulary import VocabShard
 from stillhouse.parallel.boxes import Box, Shape
 from stillhouse.parallel.builder import Builder
@@ -32,7 +36,7 @@ class Chunk:
 
 
 class Transformer:
-    """Made without storage: `allocate`, or the optimizer's buffers, give the weights theirs.
+    """Made without storage: loading, or the optimizer's buffers, give the weights theirs.
 
     `scored_rows` is how many vocabulary rows the head scores; a student and its teacher use the
     rows that both have. `stages` lists the layers of every chunk, on all ranks.
@@ -49,6 +53,10 @@ class Transformer:
         scored_rows: int | None = None,
         recompute: Collection[str] = (),
         offload: bool = False,
+        offload_vision: bool = False,
+        dispatch: str = "alltoall",
+        backend: str = "auto",
+        quantized: bool = False,
     ) -> None:
         self.spec, self.mesh, self.dtype, self.recompute = spec, mesh, dtype, recompute
         self.stages = stages or split_layers(spec, mesh.pp.size)
@@ -57,9 +65,11 @@ class Transformer:
         self.attention_path = choose_path(spec, mesh.device, dtype)
         self.link = HostLink(mesh.device) if offload else None
         self.embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype))  # rounded, as Gemma was trained
-        self.frequencies = torch.tensor(spec.rope.frequencies if spec.rope else (), device=mesh.device)
+        self.vision_link = HostLink(mesh.device) if offload_vision else None
+        self.rotary = None if spec.rope is None else Rotary(spec.rope, mesh.device)
+        self.kernels, self.quantized = select_kernels(backend, mesh.device), quantized
 
-        build = Builder(mesh, is_trainable, spec.names.input_major, spec.adapters)
+        build = Builder(mesh, is_trainable, spec.names.input_major, spec.adapters, spec.names.module_name)
         kv_ranks = kv_replica_ranks(spec, mesh.tp.size)
         kv_replicas = mesh.split_tp(kv_ranks) if kv_ranks else Group()
         self.weights, self.projections = build.weights, build.projections
@@ -67,11 +77,12 @@ class Transformer:
         for index, chunk in self.chunks.items():
             known = len(self.weights)
             if index == 0:
+                self.vision = VisionEncoder(build, spec.vision, spec.hidden, dtype) if spec.vision else None
                 self.embedding = self._vocab_weight(build, spec.embedding_name)
                 if spec.names.positions:
                     shape = spec.max_positions, spec.hidden
                     self.positions = build.replicated(f"{spec.names.positions}.weight", shape)
-            chunk.layers = [Layer(build, spec, layer, kv_replicas) for layer in self.stages[index]]
+            chunk.layers = [Layer(build, spec, layer, kv_replicas, dispatch) for layer in self.stages[index]]
             if index == self.last_chunk:
                 self.final_norm = Norm(build, spec, spec.names.final_norm)
                 holds_embedding = spec.tied and 0 in self.chunks
@@ -87,23 +98,11 @@ class Transformer:
 
     def _lowest_trained_chunk(self, is_trainable: Callable[[str], bool]) -> int:
         """Worked out from names alone, so that every stage agrees on where backward stops."""
-        if len(self.stages) == 1:
-            return 0 if any(weight.trainable for weight in self.weights) else 1
-        whole = Transformer(self.spec, Mesh(), self.dtype, is_trainable=is_trainable)
-        names = (box.name for weight in whole.weights if weight.trainable for box in weight.boxes)
-        lowest, prefix = next(names, None), f"{self.spec.names.layers}."
-        if lowest is None:
-            return len(self.stages)
-        if lowest.startswith(prefix):
-            layer = int(lowest.removeprefix(prefix).split(".")[0])
-            return next(index for index, layers in enumerate(self.stages) if layer in layers)
-        return 0 if lowest in (self.spec.embedding_name, f"{self.spec.names.positions}.weight") else self.last_chunk
-
-    def allocate(self) -> None:
-        """Gives storage to the weights that have none yet."""
-        for weight in self.weights:
-            if not hasattr(weight, "data"):
-                weight.data = torch.empty(weight.shape, dtype=self.dtype, device=self.mesh.device)
+        whole = self
+        if self.mesh.pp.size > 1:
+            whole = Transformer(self.spec, Mesh(), self.dtype, is_trainable=is_trainable, stages=self.stages)
+        trained = (index for index, chunk in whole.chunks.items() if any(weight.trainable for weight in chunk.weights))
+        return next(trained, len(self.stages))
 
     def vocab(self) -> VocabShard:
         """This rank's scored rows of the output head."""
@@ -119,39 +118,42 @@ class Transformer:
     def empty_states(self, slots: int, length: int, device: torch.device) -> States:
         """The sampler's cache for this rank's layers."""
         like = torch.empty(0, dtype=self.dtype, device=device)
-        mixers = (layer.attention for chunk in self.chunks.values() for layer in chunk.layers)
+        mixers = (layer.mixer for chunk in self.chunks.values() for layer in chunk.layers)
         return {mixer.layer: mixer.empty_state(like, slots, length) for mixer in mixers}
 
-    def _embed(self, ids: Tensor, positions: Tensor) -> Tensor:
-        spec, mesh = self.spec, self.mesh
-        x = leave_shards(look_up(self.embedding, ids, spec.padding_id), mesh)
+    def _stash(self, recompute: Collection[str], link: HostLink | None, tables: list[Tensor]) -> Stash:
+        return Stash(recompute, Offloader(link, [*tables, *(weight.data for weight in self.weights)]) if link else None)
+
+    def _embed(self, ids: Tensor, pack: Pack) -> Tensor:
+        spec, mesh, pictures = self.spec, self.mesh, pack.pictures
+        x = look_up(self.embedding, ids, spec.padding_id)
+        if pictures is not None:
+            x = x.index_fill(0, pictures.covered, 0)
+            if self.vision is not None and pictures.own:  # the sum below brings the ranks' images together
+                stash = self._stash(["layer"] * ("visual" in self.recompute), self.vision_link, [])
+                features, rows = self.vision(pack, stash, self.kernels)
+                x = x.index_add(0, rows, features)
+        if self.vision is not None and self.vision.trainable and torch.is_grad_enabled():
+            x.requires_grad_()  # a rank without images must still go through backward's collectives
+        x = leave_shards(x.clone() if x.is_leaf and x.requires_grad else x, mesh)
         if spec.embedding_scale != 1:
             x = x * self.embedding_scale
         if spec.names.positions:
-            own = positions.chunk(mesh.tp.size)[mesh.tp.index] if mesh.sequence_parallel else positions
+            own = pack.positions.chunk(mesh.tp.size)[mesh.tp.index] if mesh.sequence_parallel else pack.positions
             x = x + look_up(self.positions, own)
-        return x
+        return pack.mode.drop(x, spec.dropout.embedding, stream_site("embedding", mesh))
 
     def forward(self, index: int, x: Tensor, pack: Pack) -> Tensor:
         """Runs chunk `index` on token ids, if it is the first, or else on the residual stream."""
-        chunk, rope = self.chunks[index], self.spec.rope
-        if index == 0:
-            x = self._embed(x, pack.positions)
-        rotation = None if rope is None else rotation_table(rope, self.frequencies, pack.positions, self.dtype)
-        offloader = None
-        if self.link is not None:
-            tables = [pack.positions, pack.cumulative] + ([] if rotation is None else [rotation])
-            offloader = Offloader(self.link, [*tables, *(weight.data for weight in chunk.weights)])
-        stash = Stash(self.recompute, offloader)
-        context = Context(pack, rotation, PATHS[self.attention_path], stash)
-        for layer in chunk.layers:
-            with stash.layer():
-                x = stash.run("layer", lambda x, layer=layer: layer(x, context), x)  # type: ignore[misc]
-        if index == self.last_chunk:
-            x = self.final_norm(x)
-        if offloader is not None:
-            offloader.finish()
-        return x
+        layers, stash = (
+            self.chunks[index].layers,
+            self._stash(self.recompute, self.link, [pack.positions, pack.cumulative]),
+        )
+        rotation = self.rotary(pack) if self.rotary else None
+        context = Context(pack, rotation, PATHS[self.attention_path], stash, self.kernels)
+        x = run_layers(layers, [context] * len(layers), self._embed(x, pack) if index == 0 else x)
+        stash.finish()
+        return self.final_norm(x, self.kernels) if index == self.last_chunk else x
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, Shape]:

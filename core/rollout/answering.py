@@ -31,6 +31,7 @@ class Answerer:
                 prompt.ids,
                 min(self.max_new_tokens, self.max_length - len(prompt.ids)),
                 [(*seed, number) for number in range(samples)],
+                prompt.images,
             )
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]

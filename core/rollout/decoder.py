@@ -1,6 +1,6 @@
 """The sampler's work on the device: a cache of slots, prefills into it, and decode steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,22 +11,35 @@ from stillhouse.core.data.packing import pack
 from stillhouse.core.device import Replayer
 from stillhouse.core.errors import UserError
 from stillhouse.core.logs import format_bytes
-from stillhouse.core.model.attention import Pack
 from stillhouse.core.model.batch import MicroBatch, pack_documents, pack_ids, place
 from stillhouse.core.model.cache import CacheView
+from stillhouse.core.model.pack import Image, Pack
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout.choosing import Choice, choose, whole_logits
-from stillhouse.parallel.collectives import broadcast, gather_objects
+from stillhouse.parallel.collectives import broadcast, gather_objects, gather_rows
 from stillhouse.parallel.dropout import Mode
 
 GRAPHED_DEVICES = ("cuda",)
 SPAN_STEP = 256  # where steps are graphed, they look at a multiple of this many places
 LENGTH_STEP = 16  # fused attention wants its mask's rows aligned
 
+Document = tuple[np.ndarray, Sequence[Image]]
+
 
 def _round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+def can_graph(model: Transformer) -> bool:
+    """Dispatching tokens needs the host, and so do grouped products anywhere but in bf16 on sm_90 and sm_100."""
+    device = model.mesh.device
+    if device.type not in GRAPHED_DEVICES or model.spec.experts is None:
+        return device.type in GRAPHED_DEVICES
+    fused = device.type != "cuda" or (
+        model.dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    )
+    return fused and model.mesh.ep.size == 1
 
 
 class Decoder:
@@ -45,10 +58,10 @@ class Decoder:
         self.rows = min(rows, affordable)
         self.spare = _round_up(self.rows, self._multiple)
         self._states = model.empty_states(self.spare + 1, self._length, mesh.device)
-        self._graphed = mesh.device.type in GRAPHED_DEVICES
+        self._graphed = can_graph(model)
         self._replay = Replayer(self._graphed)
         # A graph reads its inputs from where they were when it was captured.
-        self._inputs = torch.zeros(2, self.spare, dtype=torch.long, device=mesh.device)  # tokens, places
+        self._inputs = torch.zeros(3, self.spare, dtype=torch.long, device=mesh.device)
         self._stream = model.stream_buffer(self.spare)
         self._counting = torch.arange(self.spare + 1, device=mesh.device)
 
@@ -58,15 +71,24 @@ class Decoder:
             for tensor in (tensor for state in self._states.values() for tensor in state):
                 tensor[target] = tensor[source]
 
-    def prefill(self, documents: dict[int, np.ndarray], budget: int) -> None:
+    def most_among_peers(self, count: int) -> int:
+        """Ranks that share experts must make the same passes, whether they have rows or not."""
+        ep = self.model.mesh.ep
+        return count if ep.size == 1 else int(gather_rows(self._counting.new_full((1,), count), ep).max())
+
+    def prefill(
+        self, documents: dict[int, Document], budget: int, read_pixels: Callable[[Image], Tensor] | None
+    ) -> None:
         """`documents` by slot."""
         mesh, batches = self.model.mesh, []
-        lengths = np.array([len(documents.get(slot, ())) for slot in range(self.spare)])
-        for slots in pack(np.flatnonzero(lengths).tolist(), lengths, budget):
-            packed = pack_documents(lengths[slots].tolist(), mesh)
-            owners = place(np.repeat(slots, lengths[slots]), mesh)
-            packed.mode, packed.cache = self.mode, CacheView(self._states, owners, packed.positions[: len(owners)])
-            ids = pack_ids([documents[slot] for slot in slots], packed, mesh)
+        lengths = np.array([len(documents[slot][0]) if slot in documents else 0 for slot in range(self.spare)])
+        packs = pack(np.flatnonzero(lengths).tolist(), lengths, budget)
+        for slots in packs + [[]] * (self.most_among_peers(len(packs)) - len(packs)):
+            packed = pack_documents(lengths[slots].tolist(), mesh, [documents[slot][1] for slot in slots], read_pixels)
+            by_token, owners = place(np.repeat(slots, lengths[slots]), mesh), place(np.array(slots), mesh)
+            packed.mode = self.mode
+            packed.cache = CacheView(self._states, by_token, packed.positions[: len(by_token)], owners=owners)
+            ids = pack_ids([documents[slot][0] for slot in slots], packed, mesh)
             batches.append(MicroBatch(slots, packed, ids, self._counting[:0]))
         forward_only(self.model, batches, lambda batch, hidden: None)
 
@@ -78,14 +100,14 @@ class Decoder:
         return min(rows, self.spare), min(_round_up(last_place + 1, SPAN_STEP), self._length)
 
     def step(
-        self, tokens: list[int], places: list[int], uniforms: list[float], choice: Choice
+        self, inputs: list[tuple[int, int, int]], uniforms: list[float], choice: Choice
     ) -> tuple[list[int], list[float]]:
-        """Feeds one token to each of the first slots. Returns the next ones and their log-probabilities."""
-        model, mesh, count = self.model, self.model.mesh, len(tokens)
-        rows, span = self._shape(count, max(places))
-        self._inputs[:, :rows] = place(np.pad([tokens, places], ((0, 0), (0, rows - count))), mesh)
-        ids, positions = self._inputs[:, :rows]
-        packed = Pack([1] * rows, positions, self._counting[: rows + 1], mode=self.mode)
+        """Takes a token, its place and its rope position for each slot. Returns new tokens and log-probabilities."""
+        model, mesh, count = self.model, self.model.mesh, len(inputs)
+        rows, span = self._shape(max(count, 1), max((own[1] for own in inputs), default=0))
+        self._inputs[:, :rows] = place(np.array(inputs + [(0, 0, 0)] * (rows - count)).T, mesh)
+        ids, positions, coordinates = self._inputs[:, :rows]
+        packed = Pack([1] * rows, positions, self._counting[: rows + 1], coordinates=coordinates, mode=self.mode)
         result = torch.empty(2, count, dtype=torch.float64, device=mesh.device)
 
         def forward(chunk: int, x: Tensor, packed: Pack) -> Tensor:

@@ -2,13 +2,14 @@
 
 import json
 import struct
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from stillhouse.core.data.rows import NO_TARGET
+from stillhouse.core.model.pack import Image
 from stillhouse.core.rollout.groups import PromptGroup
 from stillhouse.core.rollout.sampler import Completion
 
@@ -54,6 +55,7 @@ def encode_record(group: PromptGroup, terms: Terms, identity: str) -> bytes:
     if group.gold is not None:
         tensors |= {"gold_ids": group.gold[0], "gold_labels": group.gold[1]}
     about = {"format": FORMAT, "version": VERSION, "id": identity, "model_version": group.version, **terms.stated}
+    about |= {name: list(map(asdict, own)) for name in ("images", "gold_images") if (own := getattr(group, name))}
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     return safetensors.numpy.save(contiguous, {"record": json.dumps(about)})
 
@@ -63,7 +65,7 @@ def _require(condition: Any, fault: str) -> None:
         raise BadRecord(fault)
 
 
-def _open(content: bytes, terms: Terms) -> tuple[dict[str, np.ndarray], int]:
+def _open(content: bytes, terms: Terms) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     try:
         tensors = safetensors.numpy.load(content)
         header = json.loads(content[8 : 8 + struct.unpack_from("<Q", content)[0]])
@@ -73,11 +75,25 @@ def _open(content: bytes, terms: Terms) -> tuple[dict[str, np.ndarray], int]:
     for key, value in ({"format": FORMAT, "version": VERSION} | terms.stated).items():
         _require(about.get(key) == value, f"its {key} is {about.get(key)!r}, not {value!r}")
     _require(type(about.get("model_version")) is int, "it has no model_version")
-    return tensors, about["model_version"]
+    return tensors, about
+
+
+def _images(listed: Any, tokens: int) -> list[Image]:
+    try:
+        images = [
+            Image(str(i["path"]), str(i["digest"]), int(i["height"]), int(i["width"]), int(i["start"])) for i in listed
+        ]
+    except (TypeError, KeyError, ValueError):
+        raise BadRecord("its images lack a path, digest, height, width or start") from None
+    bounds = [0, *(bound for image in images for bound in (image.start, image.stop)), tokens]
+    _require(
+        bounds == sorted(bounds) and all(min(i.height, i.width) > 0 for i in images), "its images do not fit its ids"
+    )
+    return images
 
 
 def decode_record(content: bytes, terms: Terms) -> PromptGroup:
-    tensors, version = _open(content, terms)
+    tensors, about = _open(content, terms)
 
     def take(name: str, kinds: str, *shape: int | None) -> np.ndarray:
         _require(name in tensors, f"it has no {name}")
@@ -109,11 +125,13 @@ def decode_record(content: bytes, terms: Terms) -> PromptGroup:
     completions = [Completion(own.tolist(), scores.tolist(), bool(truncated)) for own, scores, truncated in rows]
     rewards = take("rewards", "fiu", count, len(terms.rewards)) if terms.rewards else np.empty((count, 0))
     _require(not np.isinf(rewards).any(), "a reward is infinite")
-    group = PromptGroup(prompt.tolist(), completions, rewards.astype(np.float64), version=version)
+    group = PromptGroup(prompt.tolist(), completions, rewards.astype(np.float64), version=about["model_version"])
+    group.images = _images(about.get("images", ()), len(prompt))
     if "decode_steps" in tensors:
         group.decode_steps = float(take("decode_steps", "fiu", 1)[0])
     if "gold_ids" in tensors:
         gold = ids("gold_ids", None)
+        group.gold_images = _images(about.get("gold_images", ()), len(gold))
         group.gold = gold, ids("gold_labels", len(gold), empty=NO_TARGET)
         _require(
             len(gold) <= terms.max_seq_len and group.gold[1][0] == NO_TARGET,

@@ -2,13 +2,16 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from stillhouse.core.errors import DivergedError
+from stillhouse.core.model.batch import image_coordinates
+from stillhouse.core.model.pack import Image
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout.choosing import Choice
 from stillhouse.core.rollout.decoder import Decoder
@@ -24,6 +27,7 @@ class Sampling:
     cache_bytes: float = 2**32
     prefill_tokens: int = 2048
     adapters: bool = True
+    read_pixels: Callable[[Image], torch.Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,12 @@ class Request:
     prompt: Sequence[int]
     max_new_tokens: int
     seeds: Sequence[tuple[int, ...]]  # one for each sample
+    images: Sequence[Image] = ()
+
+    @cached_property
+    def lag(self) -> int:
+        """How far rope's position is behind the place, after the images."""
+        return len(self.prompt) - 1 - int(image_coordinates(len(self.prompt), self.images)[0, -1])
 
 
 @dataclass
@@ -48,7 +58,7 @@ class _Row:
 
 
 def _admit(
-    decoder: Decoder, rows: list[_Row], waiting: deque[_Row], held: Request | None, budget: int
+    decoder: Decoder, rows: list[_Row], waiting: deque[_Row], held: Request | None, settings: Sampling
 ) -> Request | None:
     """Fills the free slots. `held` is the request whose prompt is in the spare slot; so is the result."""
     slots, documents, copies = {id(held): decoder.spare}, {}, {}
@@ -57,21 +67,24 @@ def _admit(
         if id(request) in slots:
             copies[len(rows)] = slots[id(request)]
         else:  # the last token is left to the first decode step, so a prefill need give no logits
-            slots[id(request)], documents[len(rows)] = len(rows), np.array(request.prompt[:-1], np.int64)
+            slots[id(request)], documents[len(rows)] = (
+                len(rows),
+                (np.array(request.prompt[:-1], np.int64), request.images),
+            )
         rows.append(waiting.popleft())
     if waiting and waiting[0].request is not held and id(waiting[0].request) in slots:
         held = waiting[0].request
         copies[decoder.spare] = slots[id(held)]
-    decoder.prefill(documents, budget)
+    decoder.prefill(documents, settings.prefill_tokens, settings.read_pixels)
     decoder.copy(list(copies.values()), list(copies))
     return held
 
 
 def _decode(decoder: Decoder, rows: list[_Row], settings: Sampling) -> None:
     """One token for each row. The rows that go on are then moved into the first slots."""
-    tokens = [(row.completion.ids or row.request.prompt)[-1] for row in rows]
-    places = [len(row.request.prompt) + len(row.completion.ids) - 1 for row in rows]
-    results = decoder.step(tokens, places, [row.draws.random_sample() for row in rows], settings.choice)
+    places = ((row, len(row.request.prompt) + len(row.completion.ids) - 1) for row in rows)
+    inputs = [((row.completion.ids or row.request.prompt)[-1], place, place - row.request.lag) for row, place in places]
+    results = decoder.step(inputs, [row.draws.random_sample() for row in rows], settings.choice)
     going = []
     for row, token, logprob in zip(rows, *results, strict=True):
         done = row.completion
@@ -105,11 +118,11 @@ def sample(model: Transformer, requests: Sequence[Request], settings: Sampling) 
     decoder = Decoder(model, most, length, settings.cache_bytes, Mode(adapters=settings.adapters))
     rows: list[_Row] = []
     held, steps = None, 0
-    while waiting or rows:
-        if waiting and len(rows) < decoder.rows:
-            held = _admit(decoder, rows, waiting, held, settings.prefill_tokens)
+    while needs := decoder.most_among_peers(2 if waiting and len(rows) < decoder.rows else bool(rows)):
+        if needs == 2:  # a prefill, and not only a decode step
+            held = _admit(decoder, rows, waiting, held, settings)
+        steps += bool(rows)
         _decode(decoder, rows, settings)
-        steps += 1
     speaks = mesh.tp.index == mesh.pp.index == 0
     shares = gather_objects((own, steps) if speaks else ({}, 0), mesh.host)
     merged = {index: completions for share, _ in shares for index, completions in share.items()}

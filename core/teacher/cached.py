@@ -1,14 +1,13 @@
 """A teacher that is only its stored scores."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.packing import Planner
+from stillhouse.core.data.packing import Ahead, Planner
 from stillhouse.core.device import to_device
 from stillhouse.core.errors import UserError, on_every_rank
 from stillhouse.core.model.batch import MicroBatch
@@ -41,8 +40,7 @@ class CachedTeacher:
     def __init__(self, shards: ShardSet, manifest: Manifest, planner: Planner) -> None:
         self._shards, self._planner = shards, planner
         self._codec = Codec(manifest.vocab_rows, manifest.min_prob)
-        self._reader = ThreadPoolExecutor(1)  # the only thread that touches the shards
-        self._ahead: tuple[Dataset, list[int], Future[Decoded]] | None = None
+        self._ahead = Ahead(self.decode, planner.mesh.device)  # the only thread that touches the shards
 
     def decode(self, dataset: Dataset, samples: Sequence[int]) -> Decoded:
         packs = self._planner.packs(dataset, samples)
@@ -52,7 +50,7 @@ class CachedTeacher:
     def prefetch(self, dataset: Dataset, samples: Sequence[int]) -> None:
         """Starts on the samples that `score` will be asked for next."""
         if self._planner.mesh.is_last_stage:
-            self._ahead = dataset, list(samples), self._reader.submit(self.decode, dataset, samples)
+            self._ahead.start(dataset, samples)
 
     def score(
         self, dataset: Dataset, samples: Sequence[int], batches: Sequence[MicroBatch], exact: bool = False
@@ -60,10 +58,6 @@ class CachedTeacher:
         mesh = self._planner.mesh
         if not mesh.is_last_stage:
             return
-        if self._ahead is not None and self._ahead[0] is dataset and self._ahead[1] == list(samples):
-            decoded = self._ahead[2]
-        else:
-            decoded = self._reader.submit(self.decode, dataset, samples)
-        for batch, arrays in zip(batches, decoded.result(), strict=True):
+        for batch, arrays in zip(batches, self._ahead.take(dataset, samples), strict=True):
             ids, logprobs, tail = (to_device(torch.from_numpy(array), mesh.device) for array in arrays)
             batch.teacher_top = TopK(ids.long(), logprobs, tail)

@@ -44,9 +44,8 @@ class Scorer:
                     hidden, self.model.vocab(), *settings, batch.labels if self.scores_labels else None
                 )
                 found |= top._asdict() | ({} if own is None else {"label_logprobs": own})
-            counts = dataset.target_counts[batch.samples].tolist()
-            for name, rows in found.items():
-                results.setdefault(name, {}).update(zip(batch.samples, rows.split(counts), strict=True))
+            for name, rows in found.items() if batch.samples else ():
+                results.setdefault(name, {}).update(zip(batch.samples, rows.split(batch.target_counts), strict=True))
 
         forward_only(self.model, self.planner.micro_batches(dataset, samples), keep)
         return results
@@ -70,7 +69,8 @@ class LiveTeacher:
     head: VocabShard | None  # the teacher's, cut as the student's is; only the exact loss and evaluation need it
 
     def prefetch(self, dataset: Samples, samples: Sequence[int]) -> None:
-        """Nothing can be done ahead: the teacher needs the devices that the student is using."""
+        """Only its micro-batches can be made ahead: the teacher needs the devices that the student is using."""
+        self.scorer.planner.prefetch(dataset, samples)
 
     def score(
         self, dataset: Samples, samples: Sequence[int], batches: Sequence[MicroBatch], exact: bool = False
@@ -86,7 +86,9 @@ class LiveTeacher:
             routes = self._routes(dataset, samples)
             rows = {name: self._exchange(dataset, rows[name], self.scorer.no_rows(name), *routes) for name in names}
         for batch in batches:
-            joined = {name: torch.cat([rows[name][sample] for sample in batch.samples]) for name in names}
+            joined = {
+                name: torch.cat([self.scorer.no_rows(name), *(rows[name][n] for n in batch.samples)]) for name in names
+            }
             if with_states:
                 assert self.head is not None
                 batch.teacher_states = TeacherStates(joined.pop("hidden"), self.head)

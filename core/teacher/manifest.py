@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stillhouse.core.checkpoint.index import read_sealed, write_sealed
+from stillhouse.core.checkpoint.index import CARRIED, read_sealed, write_sealed
 from stillhouse.core.checkpoint.pretrained import Pretrained
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config
@@ -37,6 +37,7 @@ class Manifest:
     top_k: int
     min_prob: float
     precision: str
+    quantize: str | None = None
 
     @property
     def identity(self) -> bytes:
@@ -103,7 +104,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 def fingerprint_weights(teacher: Pretrained, weights: Tensors, ranks: Group) -> str:
     """SHA-256 of the config and of every value as fp32, whatever the files' layout. Ranks share the reading."""
     own = {}
-    for name in sorted(weights)[ranks.index :: ranks.size]:
+    for name in sorted(name for name in weights if not name.startswith(CARRIED))[ranks.index :: ranks.size]:
         digest = hashlib.sha256()
         for block in weights[name].blocks(torch.float32):
             digest.update(block.numpy().data)

@@ -45,6 +45,7 @@ def _settle_manifest(inputs: Inputs, weights: Tensors, folder: Path, mesh: Mesh)
         top_k=config.teacher.top_k,
         min_prob=config.teacher.min_prob,
         precision=config.run.precision,
+        quantize=config.teacher.quantize,
     )
 
     def settle() -> Manifest:
@@ -60,8 +61,11 @@ def _settle_manifest(inputs: Inputs, weights: Tensors, folder: Path, mesh: Mesh)
             )
         if stored.vocabularies and wanted.vocabularies and not set(stored.vocabularies) & set(wanted.vocabularies):
             raise UserError(f"{folder} was scored for another tokenizer. Use another teacher.cache")
-        if stored.precision != wanted.precision:
-            raise UserError(f"{folder} was scored with run.precision={stored.precision}. Set that to add to it")
+        for key, name in (("run.precision", "precision"), ("teacher.quantize", "quantize")):
+            if getattr(stored, name) != getattr(wanted, name):
+                raise UserError(
+                    f"{folder} was scored with {key}={getattr(stored, name) or 'null'}. Set that to add to it"
+                )
         known = {
             name: list(dict.fromkeys(getattr(stored, name) + getattr(wanted, name)))
             for name in ("teacher_names", "vocabularies")

@@ -14,6 +14,7 @@ from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows import NO_TARGET
 from stillhouse.core.device import peak_memory
 from stillhouse.core.logs import format_bytes, log, rank_log
+from stillhouse.core.model.mixers import recurrence_path
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.training.metrics import Row
 from stillhouse.parallel.boxes import Box
@@ -25,7 +26,10 @@ SHOWN_CHARACTERS = 600  # of each marked or unmarked stretch
 def show_model(role: str, name: str, model: Transformer, trainable: Sequence[str] = ()) -> None:
     sizes = {name: Box.whole(name, shape).numel for name, shape in weight_shapes(model.spec).items()}
     counts = f"{sum(sizes.values()):,} parameters, {sum(sizes[name] for name in trainable):,} trainable"
-    log.info("%s: %s (%s), %s; attention: %s", role, name, model.spec.family, counts, model.attention_path)
+    paths = model.attention_path
+    if model.spec.recurrence:
+        paths += f"; DeltaNet: {recurrence_path(model.mesh.device, model.dtype)}"
+    log.info("%s: %s (%s), %s; attention: %s", role, name, model.spec.family, counts, paths)
     if model.mesh.world.size > 1:
         held = sum(weight.numel for weight in model.weights)
         trained = sum(weight.numel for weight in model.weights if weight.trainable)

@@ -8,6 +8,7 @@ import numpy as np
 from stillhouse.core.config.schema import Config, RewardConfig
 from stillhouse.core.config.validation import rewards_of
 from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.data.rows import text_of
 from stillhouse.core.errors import UserError, on_main_rank
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout.answering import Answerer, score_groups
@@ -92,7 +93,7 @@ def evaluate_answers(
             row |= {f"{split}_{name}{suffix}": value for name, value in figures.items()}
         picks = [answers[index] for part in range(len(fitting)) for index in np.flatnonzero(owners == part)[:shown]]
         examples = [
-            {"prompt": a.prompt if isinstance(a.prompt, str) else a.prompt[-1]["content"], "answer": a.text}
+            {"prompt": a.prompt if isinstance(a.prompt, str) else text_of(a.prompt[-1]), "answer": a.text}
             | {"reference": a.columns["reference"]}
             for a in picks
         ]

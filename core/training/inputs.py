@@ -1,37 +1,38 @@
 """Reads and checks all that a job is given, short of the weights' values. Needs no other rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from stillhouse.core.checkpoint.adapters import ADAPTER_CONFIG
-from stillhouse.core.checkpoint.folders import Folder, find_folder
-from stillhouse.core.checkpoint.models import open_model, open_student
+from stillhouse.core.checkpoint.models import open_model, random_model
 from stillhouse.core.checkpoint.pretrained import Pretrained
 from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.effects import unused_settings
 from stillhouse.core.config.schema import Config
-from stillhouse.core.config.validation import DEFAULT_TOP_K, generates, resolve, unused_settings
+from stillhouse.core.config.validation import DEFAULT_TOP_K, generates, resolve
 from stillhouse.core.data.dataset import Dataset, load_datasets
+from stillhouse.core.data.images import ImageReader
 from stillhouse.core.data.tokenizer import (
     ChatStyle,
     TextFormat,
     check_same_vocabulary,
     choose_format,
-    load_tokenizer,
     vocabulary_digest,
 )
 from stillhouse.core.device import DTYPES, select_device, select_precision
 from stillhouse.core.errors import UserError
-from stillhouse.core.files import write_json
 from stillhouse.core.logs import log
 from stillhouse.core.model.layout import check_layout, split_layers
+from stillhouse.core.model.quantize import import_quantizer
+from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.rollout.answering import Answerer
 from stillhouse.core.rollout.choosing import Choice
 from stillhouse.core.rollout.sampler import Sampling
 from stillhouse.core.teacher.manifest import Manifest, read_manifest
 from stillhouse.core.training.generation import Scoring
+from stillhouse.core.training.student import describe_student, open_student, tokenizer_in
 from stillhouse.parallel.mesh import launched_world_size
 
 
@@ -74,45 +75,13 @@ class Inputs:
         return DTYPES[self.config.run.precision]
 
     def describe_model(self, folder: Path) -> None:
-        """Writes the student's config and tokenizer, set to stop where training taught it to."""
-        student, tokenizer, end = self.student, self.text_format.tokenizer, self.text_format.end_of_turn_id
-        config, generation = dict(student.config), dict(student.generation_config)
-        if end is not None and end not in student.stop_ids:
-            # The old stop token still ends plain text.
-            generation["eos_token_id"] = [end, *student.stop_ids]
-            generation.pop("_from_model_config", None)
-            if end == tokenizer.eos_token_id:
-                config["eos_token_id"] = end
-        if student.adapter_config is None:
-            write_json(folder / "config.json", config)
-        else:
-            write_json(folder / ADAPTER_CONFIG, student.adapter_config)
-        if generation:
-            write_json(folder / "generation_config.json", generation)
-        if tokenizer is not None:
-            try:
-                tokenizer.save_pretrained(folder)
-            except Exception as error:  # the tokenizers library reports a full disk as a plain exception
-                raise OSError(str(error)) from error
-
-
-def _tokenizer(config: Config, folder: Folder) -> Any:
-    if config.model.trust_remote_code:
-        folder.download("*.py")
-    return load_tokenizer(folder.path, config.model.trust_remote_code)
-
-
-def _student_tokenizer(config: Config, student: Pretrained) -> Any:
-    if (name := config.model.tokenizer) is None:
-        return _tokenizer(config, student.folder)
-    if (tokenizer := _tokenizer(config, find_folder(name, None, "model.tokenizer"))) is None:
-        raise UserError(f"model.tokenizer: {name} holds no tokenizer")
-    return tokenizer
+        describe_student(self.student, self.text_format, folder)
 
 
 def _live_voice(config: Config, teacher: Pretrained, student_tokenizer: Any) -> TeacherVoice:
-    tokenizer = _tokenizer(config, teacher.folder)
-    check_same_vocabulary(student_tokenizer, tokenizer)
+    tokenizer = tokenizer_in(teacher.folder, config)
+    if teacher.folder is not None:
+        check_same_vocabulary(student_tokenizer, tokenizer)
     digests = map(vocabulary_digest, (tokenizer, student_tokenizer) if config.teacher.cache else ())
     return TeacherVoice(ChatStyle.of(tokenizer), teacher.stop_ids, list(dict.fromkeys(filter(None, digests))))
 
@@ -149,12 +118,38 @@ def _warn_about_sparsity(config: Config) -> None:
         log.warning("loss.tail=renormalize sees only the cached entries above teacher.min_prob, often far fewer than k")
 
 
+def open_teacher(config: Config) -> Pretrained:
+    teacher = config.teacher
+    assert teacher.path is not None
+    if teacher.init == "random":
+        return random_model(teacher.path, teacher.revision, "teacher.path", {}, config.run.seed + 1)
+    return open_model(teacher.path, teacher.revision, "teacher.path")
+
+
+def teacher_degrees(config: Config, teacher: ModelSpec) -> tuple[int, int]:
+    """Its tp and ep."""
+    own, usual = config.teacher.parallel, config.parallel
+    return own.tp or usual.tp, own.ep or (usual.ep if teacher.experts else 1)
+
+
 def _check_layouts(config: Config, student: Pretrained, teacher: Pretrained | None) -> None:
-    parallel, world, own_tp = config.parallel, launched_world_size(), config.teacher.parallel.tp
-    specs = {"model": student.spec} | ({"teacher": teacher.spec} if teacher and own_tp is None else {})
-    check_layout(world, parallel.tp, parallel.pp, parallel.virtual_stages, specs)
-    if teacher and own_tp is not None:
-        check_layout(world, own_tp, parallel.pp, 1, {"teacher": teacher.spec}, "teacher.parallel.tp")
+    parallel, world, own = config.parallel, launched_world_size(), config.teacher.parallel
+    shares_layout = teacher is not None and own.tp is None and own.ep is None
+    specs = {"model": student.spec} | ({"teacher": teacher.spec} if teacher and shares_layout else {})
+    check_layout(world, parallel.tp, parallel.pp, parallel.ep, parallel.virtual_stages, specs)
+    quantized = {"model": (config.model.quantize, parallel.tp)}
+    if teacher is not None:
+        tp, ep = teacher_degrees(config, teacher.spec)
+        check_layout(world, tp, parallel.pp, ep, 1, {"teacher": teacher.spec}, "teacher.parallel")
+        quantized["teacher"] = config.teacher.quantize, tp
+    for section, (kind, tp) in quantized.items():
+        if kind and tp > 1:
+            raise UserError(
+                f"{section}.quantize cannot serve tp={tp}: the blocks that are quantized would depend on the split. "
+                "Use pp, ep or dp"
+            )
+        if kind:
+            import_quantizer()
 
 
 def _listed(ids: list[int]) -> str:
@@ -187,6 +182,7 @@ def _answerer(config: Config, form: TextFormat, stop_ids: list[int]) -> Answerer
         rollout.max_batch,
         rollout.cache_gib * 2**30,
         config.train.micro_batch_tokens or config.model.max_seq_len,
+        read_pixels=form.images.pixels if form.images else None,
     )
     return Answerer(form, sampling, rollout.max_new_tokens, config.model.max_seq_len)
 
@@ -207,6 +203,14 @@ def _check_data(inputs: Inputs, role: str) -> None:
             raise UserError("loss.gold_ce_weight needs rows with an answer, and data.train has only prompts")
     for model in filter(None, (inputs.student, inputs.teacher)):
         check_length(model, longest)
+    if inputs.teacher and any(dataset.has_images for dataset in inputs.datasets.values()):
+        ours, theirs = (
+            v and (v.patch_shape, v.merge) for v in (inputs.student.spec.vision, inputs.teacher.spec.vision)
+        )
+        if ours != theirs:
+            raise UserError(
+                f"The data has images, so {inputs.teacher.name} needs a vision encoder with the student's patches"
+            )
 
 
 def read_inputs(config: Config, splits: list[str], role: str = "train") -> Inputs:
@@ -222,12 +226,14 @@ def read_inputs(config: Config, splits: list[str], role: str = "train") -> Input
     if run.export_dtype == "auto":
         run.export_dtype = run.precision
 
-    student, manifest, teacher = open_student(config), _read_cache(config, role == "cache"), None
+    (student, tokenizer), manifest, teacher = open_student(config), _read_cache(config, role == "cache"), None
+    if config.model.quantize and not student.spec.adapters and role in ("train", "actor"):
+        raise UserError("model.quantize freezes the model, so training needs an adapter. Set model.lora.rank")
     if not config.eval.adapters and not student.spec.adapters:
         raise UserError("eval.adapters=false needs a model with an adapter. Set model.lora.path")
     _warn_about_sparsity(config)
     if config.teacher.path is not None and manifest is None:
-        teacher = open_model(config.teacher.path, config.teacher.revision, "teacher.path")
+        teacher = open_teacher(config)
     # With actors, they run a sparse teacher and the learner runs an exact one.
     other_side = "train" if config.teacher.top_k else "actor"
     runs_teacher = teacher is not None and not (config.rollout.mode == "async" and role == other_side)
@@ -235,13 +241,15 @@ def read_inputs(config: Config, splits: list[str], role: str = "train") -> Input
     chunks = parallel.pp * parallel.virtual_stages
     layers = split_layers(student.spec, chunks, parallel.first_stage_layers, parallel.last_stage_layers)
 
-    tokenizer, rows, voice = _student_tokenizer(config, student), student.spec.vocab, None
+    rows, voice = student.spec.vocab, None
     if manifest is not None:
         manifest.check(config, rows, vocabulary_digest(tokenizer))
         rows, voice = manifest.vocab_rows, TeacherVoice(manifest.style, manifest.stop_ids, manifest.vocabularies)
     elif teacher is not None:
         rows, voice = min(rows, teacher.spec.vocab), _live_voice(config, teacher, tokenizer)
     form = choose_format(tokenizer, voice.style if voice else None, config.data)
+    if student.spec.vision and student.folder:
+        form = replace(form, images=ImageReader(student.spec.vision, student.folder.path))
     if voice and voice.stop_ids and student.stop_ids and not set(student.stop_ids) & set(voice.stop_ids):
         remedy = (
             "; the export stops on both" if form.end_of_turn_id in voice.stop_ids else ", so it may not learn to stop"

@@ -1,31 +1,37 @@
 """Builds the models of a job on its mesh."""
 
+import math
 import signal
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from stillhouse.core.checkpoint.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.data.dataset import Samples
 from stillhouse.core.data.packing import Planner
 from stillhouse.core.device import Stopwatch
 from stillhouse.core.logs import log
+from stillhouse.core.model.flops import Flops
 from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.rollout.decoder import can_graph
 from stillhouse.core.teacher.cached import CachedTeacher, open_shards
 from stillhouse.core.teacher.live import LiveTeacher, Scorer
 from stillhouse.core.training.console import show_model
 from stillhouse.core.training.evaluation import Evaluator
 from stillhouse.core.training.generation import evaluate_answers
-from stillhouse.core.training.inputs import Inputs
+from stillhouse.core.training.inputs import Inputs, teacher_degrees
 from stillhouse.core.training.metrics import Row
 from stillhouse.core.training.objective import Objective
+from stillhouse.core.training.speed import peak_flops
 from stillhouse.kernels.vocabulary import VocabShard
-from stillhouse.parallel.mesh import Mesh, open_mesh
+from stillhouse.parallel.mesh import Group, Mesh, open_mesh
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,12 @@ class Job:
     objective: Objective
     planner: Planner
     stopwatch: Stopwatch
+    costs: list[Flops]  # the student's, then a live teacher's
+    peak_flops: float  # of all ranks
+
+    def flops(self, dataset: Samples, samples: Sequence[int], with_teacher: bool = True) -> float:
+        lengths, targets = dataset.lengths[list(samples)], int(dataset.target_counts[list(samples)].sum())
+        return sum(cost.count(lengths, targets) for cost in self.costs[: 1 + with_teacher])
 
     def evaluate(self, split: str, step: int = 0) -> Row:
         inputs, dataset = self.inputs, self.inputs.datasets[split]
@@ -50,7 +62,7 @@ class Job:
 def join_mesh(inputs: Inputs) -> AbstractContextManager[Mesh]:
     parallel = inputs.config.parallel
     timeout = timedelta(seconds=parallel.timeout_seconds)
-    return open_mesh(inputs.device, parallel.tp, parallel.pp, parallel.sequence_parallel, timeout)
+    return open_mesh(inputs.device, parallel.tp, parallel.pp, parallel.sequence_parallel, timeout, parallel.ep)
 
 
 @contextmanager
@@ -66,23 +78,31 @@ def stop_on_sigterm() -> Iterator[threading.Event]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _planner(inputs: Inputs, mesh: Mesh, budget: int | None = None) -> Planner:
-    config = inputs.config
+def _planner(inputs: Inputs, model: Transformer, budget: int | None = None) -> Planner:
+    config, mesh = inputs.config, model.mesh if model.spec.experts else replace(model.mesh, ep=Group())
     assert config.train.micro_batch_tokens is not None
     budget = (budget or config.train.micro_batch_tokens) if config.data.packing else 0
-    return Planner(mesh, budget, config.parallel.distributed_dataloading)
+    return Planner(mesh, budget, config.parallel.distributed_dataloading, inputs.answerer.sampling.read_pixels)
+
+
+def _common_options(inputs: Inputs) -> dict[str, Any]:
+    config, backend = inputs.config, "compile" if inputs.config.train.compile else "auto"
+    return {"scored_rows": inputs.scored_rows, "dispatch": config.parallel.token_dispatch, "backend": backend}
 
 
 def load_scorer(inputs: Inputs, mesh: Mesh, weights: Tensors) -> Scorer:
-    config, own = inputs.config, inputs.config.teacher.parallel
-    assert inputs.teacher is not None and config.teacher.top_k is not None
-    if own.tp not in (None, mesh.tp.size):
-        mesh = mesh.with_tp(own.tp, config.parallel.sequence_parallel)
-    model = Transformer(inputs.teacher.spec, mesh, inputs.dtype, scored_rows=inputs.scored_rows)
-    show_model("teacher", inputs.teacher.name, model)
+    config, teacher = inputs.config, inputs.teacher
+    assert teacher is not None and config.teacher.top_k is not None
+    tp, ep = teacher_degrees(config, teacher.spec)
+    if (tp, ep) != (mesh.tp.size, mesh.ep.size):
+        mesh = mesh.regrouped(tp, ep, config.parallel.sequence_parallel)
+    model = Transformer(
+        teacher.spec, mesh, inputs.dtype, quantized=bool(config.teacher.quantize), **_common_options(inputs)
+    )
+    show_model("teacher", teacher.name, model)
     load_weights(model, weights)
     top_k = min(config.teacher.top_k, inputs.scored_rows)
-    planner = _planner(inputs, mesh, own.micro_batch_tokens)
+    planner = _planner(inputs, model, config.teacher.parallel.micro_batch_tokens)
     return Scorer(model, planner, top_k, config.loss.temperature, config.rollout.mode != "none")
 
 
@@ -117,9 +137,11 @@ def build_model(inputs: Inputs, mesh: Mesh, trainable: Collection[str] = (), rol
         inputs.dtype,
         is_trainable=set(trainable).__contains__,
         stages=inputs.layers,
-        scored_rows=inputs.scored_rows,
         recompute=inputs.config.model.recompute,
         offload=inputs.config.model.activation_offloading,
+        offload_vision=inputs.config.model.visual_activation_offloading,
+        quantized=bool(inputs.config.model.quantize),
+        **_common_options(inputs),
     )
     show_model(role, inputs.student.name, model, list(trainable))
     return model
@@ -127,9 +149,14 @@ def build_model(inputs: Inputs, mesh: Mesh, trainable: Collection[str] = (), rol
 
 def build_job(inputs: Inputs, mesh: Mesh, teacher_weights: Tensors | None, trainable: Collection[str] = ()) -> Job:
     config, sizes = inputs.config, (mesh.tp.size, mesh.pp.size, mesh.dp.size)
-    log.info("%s in %s; tp %d, pp %d, dp %d", mesh.device.type, config.run.precision, *sizes)
-    if config.model.activation_offloading and mesh.device.type == "cpu":
-        log.warning("On the CPU, model.activation_offloading copies activations but frees no memory")
-    model, planner = build_model(inputs, mesh, trainable), _planner(inputs, mesh)
-    teacher = _load_teacher(inputs, planner, teacher_weights)
-    return Job(inputs, model, teacher, Objective.of(model, config), planner, Stopwatch(mesh.device))
+    log.info("%s in %s; tp %d, pp %d, dp %d, ep %d", mesh.device.type, config.run.precision, *sizes, mesh.ep.size)
+    if (config.model.activation_offloading or config.model.visual_activation_offloading) and mesh.device.type == "cpu":
+        log.warning("On the CPU, offloading copies activations but frees no memory")
+    model = build_model(inputs, mesh, trainable)
+    if config.rollout.mode == "colocated" and mesh.device.type == "cuda" and not can_graph(model):
+        log.warning("These experts need the host on each pass, so decode steps are not replayed as CUDA graphs")
+    planner = _planner(inputs, model)
+    teacher, costs = _load_teacher(inputs, planner, teacher_weights), [Flops.of(model.spec, trainable)]
+    costs += [Flops.of(teacher.scorer.model.spec)] if isinstance(teacher, LiveTeacher) else []
+    peak = peak_flops(config.run, mesh.device, inputs.dtype) * mesh.world.size if trainable else math.nan
+    return Job(inputs, model, teacher, Objective.of(model, config), planner, Stopwatch(mesh.device), costs, peak)

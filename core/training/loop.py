@@ -15,7 +15,9 @@ from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.passes import forward_backward
 from stillhouse.core.training.job import Job
 from stillhouse.core.training.metrics import Row
+from stillhouse.core.training.routing import RouterLosses
 from stillhouse.core.training.sources import Source
+from stillhouse.core.training.speed import tracing
 from stillhouse.core.training.state import TrainState
 from stillhouse.parallel.collectives import all_reduce
 from stillhouse.parallel.dropout import Mode
@@ -31,6 +33,7 @@ def train_step(job: Job, state: TrainState, source: Source, wants_stop: Callable
     loss_scale, sums, targets = state.guard.loss_scale, job.objective.empty_sums(), data.counts.targets
     for number, batch in enumerate(data.batches):
         batch.pack.mode = Mode((config.run.seed, step, mesh.dp.index, number))
+    routers = RouterLosses(job.model, config.loss, data.batches, targets + data.counts.gold, loss_scale)
 
     def head(batch: MicroBatch, hidden: Tensor, grad_hidden: Tensor | None) -> None:
         sums.add_(job.objective.backward(batch, hidden, grad_hidden, data.counts, loss_scale))
@@ -39,9 +42,11 @@ def train_step(job: Job, state: TrainState, source: Source, wants_stop: Callable
     watch.lap("forward_backward")
 
     # One reduction and one host sync carry everything. Tensor-parallel ranks hold the same sums.
-    shared = [sums * (mesh.tp.index == 0), state.optimizer.squared_norm()[None], sums.new_full((1,), wants_stop())]
+    own = torch.cat([sums, routers.sums()]) * (mesh.tp.index == 0)
+    shared = [own, state.optimizer.squared_norm()[None], sums.new_full((1,), wants_stop())]
     *totals, squared_norm, stops = all_reduce(torch.cat(shared), mesh.world).tolist()
-    row: Row = {"step": step, **job.objective.metrics(totals, data.counts), **data.metrics}
+    row: Row = {"step": step, **job.objective.metrics(totals[: len(sums)], data.counts), **data.metrics}
+    routers.add_to(row, totals[len(sums) :])
     grad_norm, factor, most = squared_norm**0.5 / loss_scale, source.stage.lr_factor(step), config.optim.max_grad_norm
     if targets == 0:
         log.warning("step %d has no target tokens and was skipped", step)
@@ -53,7 +58,11 @@ def train_step(job: Job, state: TrainState, source: Source, wants_stop: Callable
 
     seconds = time.perf_counter() - began
     row |= {"grad_norm": grad_norm, "lr": config.optim.lr * factor, "tokens": data.tokens, "target_tokens": targets}
-    row |= {"step_seconds": seconds, "tokens_per_second": data.tokens / seconds}
+    row |= {
+        "step_seconds": seconds,
+        "tokens_per_second": data.tokens / seconds,
+        "mfu": data.flops / seconds / job.peak_flops,
+    }
     row |= {"peak_memory_bytes": peak_memory(mesh.device), "skipped": not applied}
     row |= {f"{name}_seconds": spent for name, spent in watch.read().items()}
     return row | ({"loss_scale": loss_scale} if state.guard.dynamic else {}), stops > 0
@@ -97,7 +106,8 @@ def run_loop(
         evaluate("val")
     stopping = False
     while state.step < last and not stopping:
-        row, stopping = train_step(job, state, source, wants_stop)
+        with tracing(config.run, state.step + 1, job.model.mesh):
+            row, stopping = train_step(job, state, source, wants_stop)
         if row is not None:
             record(row)
             state.guard.raise_if_diverged(state.step, state.step == last and state.optimizer.updates == 0)

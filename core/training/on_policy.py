@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.batch import MicroBatch, place
+from stillhouse.core.model.batch import MicroBatch, joined, place
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout.answering import score_groups
@@ -36,10 +36,10 @@ def roll_out(model: Transformer, stage: Stage, positions: range, step: int) -> l
     answers = [[answerer.answer(prompt, done.ids) for done in own] for prompt, own in pairs]
     scores = np.split(score_groups(inputs.scoring.rewards, answers, step - 1, model.mesh), len(prompts))
     groups = [PromptGroup(prompt.ids, own, rewards) for (prompt, own), rewards in zip(pairs, scores, strict=True)]
-    for group, sample in zip(groups, samples, strict=True):
-        group.decode_steps = decode_steps / len(groups)
+    for group, prompt, sample in zip(groups, prompts, samples, strict=True):
+        group.images, group.decode_steps = prompt.images, decode_steps / len(groups)
         if config.loss.gold_ce_weight and dataset.target_counts[sample]:
-            group.gold = dataset.ids(sample), dataset.labels(sample)
+            group.gold, group.gold_images = (dataset.ids(sample), dataset.labels(sample)), dataset.images(sample)
     return groups
 
 
@@ -99,7 +99,7 @@ class OnPolicySource(Source):
         columns |= {"advantages": np.nan_to_num(advantages).repeat(lengths), "counted": counted.repeat(lengths)}
         ends, unbiased = lengths.cumsum(), (loss.divergence, loss.tail) == ("reverse_kl", "bucket")
         for batch, reference in zip(batches, references, strict=True) if mesh.is_last_stage else ():
-            rows = np.concatenate([np.arange(ends[sample] - lengths[sample], ends[sample]) for sample in batch.samples])
+            rows = joined(np.arange(ends[sample] - lengths[sample], ends[sample]) for sample in batch.samples)
             own = {n: place(v[rows], mesh, torch.long if n == "ids" else torch.float32) for n, v in columns.items()}
             if "ids" in own:
                 batch.teacher_top = TopK(own["ids"], own["logprobs"], own["tail_logprob"])
@@ -110,4 +110,5 @@ class OnPolicySource(Source):
         metrics |= {"answer_length": float(lengths.mean()), "truncated_share": float(truncated.mean())}
         metrics |= {"rollout_tokens_per_pass": int(ends[-1]) / max(sum(group.decode_steps for group in groups), 1e-9)}
         counts = Counts(int(ends[-1]), int(lengths[counted].sum()), int(rollouts.target_counts[len(lengths) :].sum()))
-        return Step(batches + gold, int(rollouts.lengths.sum()), counts, metrics)
+        flops = job.flops(rollouts, rollouts.sampled) + job.flops(rollouts, rollouts.gold, with_teacher=False)
+        return Step(batches + gold, int(rollouts.lengths.sum()), flops, counts, metrics)

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from stillhouse.core.config.schema import OptimConfig
 from stillhouse.core.errors import UserError
+from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.names import matching_names
+from stillhouse.kernels.backends import select_twin
+from stillhouse.kernels.update_torch import AdamStep
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.buffers import ALIGNMENT, Bucket, GradientBuffers
 
@@ -27,6 +29,10 @@ class Rates(NamedTuple):
 def assign_rates(spec: ModelSpec, trainable: Sequence[str], optim: OptimConfig) -> dict[str, Rates]:
     """The first group that matches a name decides. Norms and biases decay only in a group of their own."""
     shapes, rates = weight_shapes(spec), dict[str, Rates]()
+
+    def usual_lr(name: str) -> float:
+        return optim.visual_lr if optim.visual_lr is not None and is_visual(spec, name) else optim.lr
+
     for group in optim.groups:
         members = matching_names(group.pattern, list(shapes), spec.aliases, "optim.groups")
         members = (members & set(trainable)) - set(rates)
@@ -36,8 +42,10 @@ def assign_rates(spec: ModelSpec, trainable: Sequence[str], optim: OptimConfig) 
         decays_vectors = group.weight_decay is not None and all(len(shapes[name]) == 1 for name in members)
         for name in members:
             decays = len(shapes[name]) > 1 or decays_vectors
-            rates[name] = Rates(optim.lr if group.lr is None else group.lr, decay if decays else 0.0)
-    return {name: rates.get(name, Rates(optim.lr, optim.weight_decay * (len(shapes[name]) > 1))) for name in trainable}
+            rates[name] = Rates(usual_lr(name) if group.lr is None else group.lr, decay if decays else 0.0)
+    return {
+        name: rates.get(name, Rates(usual_lr(name), optim.weight_decay * (len(shapes[name]) > 1))) for name in trainable
+    }
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,7 @@ class _Slice:
     bucket: Bucket
     master: Tensor | None  # None where the weights are their own master
     moments: tuple[Tensor, ...]
+    runs: Sequence[tuple[Rates, slice]] = ()
 
     @property
     def weights(self) -> Tensor:
@@ -66,7 +75,6 @@ class MappedOptimizer:
         self.updates = 0
         self._rates = rates
         self._slices = [_Slice(bucket, None, ()) for bucket in self.buffers.buckets]
-        self._groups: dict[Rates, list[list[Tensor]]] = {}  # runs of weights, gradients and moments
 
     def allocate_state(self) -> None:
         """Master weights and moments, to be filled through `views`."""
@@ -75,14 +83,12 @@ class MappedOptimizer:
         for index, part in enumerate(self._slices):
             master = None if self.model.dtype == torch.float32 else torch.zeros_like(part.grad)
             moments = tuple(torch.zeros_like(part.grad) for _ in MOMENTS if self.config.name == "adamw")
-            part = self._slices[index] = _Slice(part.bucket, master, moments)
-            for rates, run in self._runs(part):
-                self._groups.setdefault(rates, []).append([flat[run] for flat in (part.weights, part.grad, *moments)])
+            self._slices[index] = _Slice(part.bucket, master, moments, self._runs(part))
 
     def _runs(self, part: _Slice) -> list[tuple[Rates, slice]]:
         """The slice cut wherever the rates change. Padding goes with its neighbour: it is zero, and stays so."""
         starts: list[tuple[int, Rates]] = []
-        for box, view in part.bucket.owned_views(part.grad):
+        for box, view in sorted(part.bucket.owned_views(part.grad), key=lambda pair: pair[1].storage_offset()):
             if not starts or starts[-1][1] != self._rates[box.name]:
                 starts.append((int(view.storage_offset()) - part.bucket.owned.start, self._rates[box.name]))
         stops = [start for start, _ in starts[1:]] + [len(part.grad)]
@@ -102,30 +108,19 @@ class MappedOptimizer:
         self.updates += 1
         if self.config.name == "none":
             return
-        for rates, runs in self._groups.items():
-            self._update_group(
-                rates.lr * lr_factor, rates.weight_decay, grad_factor, *map(list, zip(*runs, strict=True))
-            )
+        config, fused = self.config, select_twin("update", "auto", self.model.mesh.device).adamw_update
         for part in self._slices:
-            if part.master is not None:
-                part.bucket.data[part.bucket.owned] = part.master
+            for (lr, decay), run in part.runs:
+                weights, grad, lr = part.weights[run], part.grad[run], lr * lr_factor
+                rounded = None if part.master is None else part.bucket.data[part.bucket.owned][run]
+                if config.name == "adamw":
+                    step = AdamStep(self.updates, lr, decay, config.betas[0], config.betas[1], config.eps, grad_factor)
+                    fused(weights, grad, part.moments[0][run], part.moments[1][run], rounded, step)
+                    continue
+                (weights.mul_(1 - lr * decay) if decay else weights).add_(grad, alpha=-lr * grad_factor)
+                if rounded is not None:
+                    rounded.copy_(weights)
             part.bucket.start_gather()
-
-    def _update_group(
-        self, lr: float, decay: float, grad_factor: float, weights: list[Tensor], grads: list[Tensor], *moments: list
-    ) -> None:
-        if self.config.name == "sgd":
-            for weight, grad in zip(weights, grads, strict=True):
-                (weight.mul_(1 - lr * decay) if decay else weight).add_(grad, alpha=-lr * grad_factor)
-            return
-        device = weights[0].device
-        counts = list(torch.full((len(weights),), self.updates - 1.0, device=device).unbind())  # adamw adds the 1
-        adamw(
-            weights, grads, moments[0], moments[1], [], counts,
-            fused=True, grad_scale=None if grad_factor == 1 else torch.full((), 1 / grad_factor, device=device),
-            amsgrad=False, beta1=self.config.betas[0], beta2=self.config.betas[1], lr=lr, weight_decay=decay,
-            eps=self.config.eps, maximize=False,
-        )  # fmt: skip
 
     def views(self, *, masters: bool, moments: bool, once: bool = False) -> Iterator[tuple[Box, Tensor]]:
         """This rank's state by checkpoint name. With `once`, only what no earlier replica holds too."""

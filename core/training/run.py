@@ -9,7 +9,7 @@ import torch
 
 from stillhouse.core.checkpoint.convert import to_hugging_face
 from stillhouse.core.checkpoint.folders import find_folder
-from stillhouse.core.checkpoint.index import Checkpoint, open_checkpoint
+from stillhouse.core.checkpoint.index import CARRIED, Checkpoint, open_checkpoint
 from stillhouse.core.checkpoint.pretrained import load_weights
 from stillhouse.core.checkpoint.saver import Saver, remove_old, step_folder
 from stillhouse.core.checkpoint.tensors import Tensors, load_boxes
@@ -18,6 +18,7 @@ from stillhouse.core.device import DTYPES, release_memory
 from stillhouse.core.errors import DivergedError, UserError, on_main_rank
 from stillhouse.core.logs import log, log_to_console
 from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.training.advice import out_of_memory_advice
 from stillhouse.core.training.console import ProgressDisplay, show_memory, show_sample
 from stillhouse.core.training.exchange import Exchange
 from stillhouse.core.training.guard import StepGuard
@@ -94,9 +95,12 @@ class _Run:
         inputs, dataset, root = stage.inputs, stage.inputs.datasets["train"], self.folder.checkpoints
         job = build_job(inputs, self.mesh, inputs.teacher_weights(), stage.rates)
         weights = self.weights | (checkpoint.weights if checkpoint else {})
+        carried = {
+            n: tensor for n, tensor in self.weights.items() if n.startswith(CARRIED) and not job.model.spec.adapters
+        }
         state, saver = (
             load_state(job, stage, weights, data_fingerprint(self.stages)),
-            Saver(self.mesh, inputs.describe_model),
+            Saver(self.mesh, inputs.describe_model, carried),
         )
         if checkpoint is not None:
             log.info("Resuming from %s", checkpoint.folder)
@@ -179,6 +183,8 @@ class _Run:
         try:
             self._train(checkpoint)
             failed = False
+        except torch.OutOfMemoryError as error:
+            raise UserError(out_of_memory_advice(self.config, self.mesh, error)) from None
         finally:
             for tracker in self.trackers or ():
                 tracker.close(failed)

@@ -8,9 +8,9 @@ import yaml
 
 from stillhouse.core.checkpoint.index import Checkpoint
 from stillhouse.core.checkpoint.saver import newest_whole_checkpoint, saved_steps
+from stillhouse.core.config.effects import ASYNC_KEYS
 from stillhouse.core.config.loading import save_config
 from stillhouse.core.config.schema import Config, DataConfig, EvalConfig, escaped, flatten
-from stillhouse.core.config.validation import ASYNC_KEYS
 from stillhouse.core.errors import UserError, on_every_rank
 from stillhouse.core.files import claim_file, read_text, writing
 from stillhouse.core.logs import log
@@ -23,7 +23,8 @@ LENGTH_KEYS = ("train.steps", "train.epochs")
 FREE_KEYS = (
     "run.dir", "run.device", "run.log_to", "run.tracker", "model.recompute", "model.activation_offloading",
     "model.trust_remote_code", "parallel", "teacher.parallel", "train.micro_batch_tokens", "train.eval_every",
-    "train.eval_first", "train.save_every", "train.keep_last", "rollout.max_batch", "rollout.cache_gib",
+    "train.eval_first", "train.save_every", "train.keep_last", "run.peak_tflops", "run.profile_steps", "train.compile",
+    "model.visual_activation_offloading", "rollout.max_batch", "rollout.cache_gib",
     "rollout.drain_threshold", *(f"rollout.{name}" for name in ASYNC_KEYS),
     *(f"eval.{item.name}" for item in fields(EvalConfig) if not item.name.startswith("best_")),
     *(f"data.{item.name}" for item in fields(DataConfig) if item.name != "shuffle"),

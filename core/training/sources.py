@@ -15,6 +15,7 @@ from stillhouse.core.training.stages import Stage
 class Step:
     batches: list[MicroBatch]  # this rank's, with all the scores that the objective needs
     tokens: int  # over all ranks
+    flops: float
     counts: Counts
     metrics: Row = field(default_factory=dict)
 
@@ -32,12 +33,14 @@ class Source:
         job, order = self.job, self.stage.order
         dataset, samples = job.inputs.datasets["train"], order.samples(step)
         batches = job.planner.micro_batches(dataset, samples)
+        job.planner.prefetch(dataset, order.samples(step + 1))
         job.stopwatch.lap("data")
         if job.teacher is not None:
             job.teacher.score(dataset, samples, batches)
             job.teacher.prefetch(dataset, order.samples(step + 1))
             job.stopwatch.lap("teacher")
-        return Step(batches, int(dataset.lengths[samples].sum()), Counts(int(dataset.target_counts[samples].sum())))
+        counts = Counts(int(dataset.target_counts[samples].sum()))
+        return Step(batches, int(dataset.lengths[samples].sum()), job.flops(dataset, samples), counts)
 
     def after_step(self, step: int) -> None:
         pass

@@ -29,8 +29,9 @@ def weight_views(model: Transformer, wanted: Callable[[Weight], bool]) -> Iterat
     """This rank's share of the weights as they are computed with. Under LoRA the base is left out: it never changes."""
     mesh, adapters = model.mesh, model.spec.adapters
     own = [w for w in model.weights if not adapters or w.boxes[0].name.endswith((LORA_DOWN, LORA_UP))]
-    for weight in [w for w in own if wanted(w) and w.replicas.index == 0][mesh.dp.index :: mesh.dp.size]:
-        yield from weight.views(weight.read())
+    for number, weight in enumerate(w for w in own if wanted(w) and w.replicas.index == 0):
+        if number % (ranks := weight.data_ranks(mesh)).size == ranks.index:
+            yield from weight.views(weight.read())
 
 
 @dataclass

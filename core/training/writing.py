@@ -61,6 +61,7 @@ def _row(inputs: Inputs, prompt: Prompt, done: Completion, answer: Answer) -> di
         row |= {"input_ids": prompt.ids + done.ids, "labels": [NO_TARGET] * len(prompt.ids) + done.ids}
     else:
         row |= {"prompt": answer.prompt, "completion": answer.completion}
+    row |= {"images": [image.path for image in prompt.images]} if prompt.images else {}
     return row | {"truncated": done.truncated}
 
 

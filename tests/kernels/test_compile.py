@@ -1,12 +1,14 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-passes_triton = pytest.importorskip("stillhouse.kernels.passes_triton")
+pytest.importorskip("triton")
+SOURCES = "".join(path.read_text() for path in (Path(__file__).parents[2] / "kernels").glob("*.py"))
 
 
 def without_interpreter(*arguments):
@@ -19,7 +21,7 @@ def test_every_kernel_compiles(target):
     done = without_interpreter(Path(__file__).with_name("compile_kernels.py"), target)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
-    assert {row["kernel"] for row in results} == {name for name in vars(passes_triton) if name.endswith("_kernel")}
+    assert {row["kernel"] for row in results} == set(re.findall(r"def (\w+_kernel)\(", SOURCES))
     assert all(row["bytes"] > 0 for row in results)
     if target == "sm_90":
         assert [row for row in results if row["stack"] or row["local"]] == [], "registers spill"

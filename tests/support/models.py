@@ -4,8 +4,8 @@ import torch
 
 from stillhouse.core.checkpoint.models import open_model
 from stillhouse.core.checkpoint.pretrained import load_weights
-from stillhouse.core.model.attention import Pack
 from stillhouse.core.model.layout import split_layers
+from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.mesh import Mesh

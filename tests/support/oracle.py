@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 
 def capped(logits, softcap):
@@ -59,12 +59,24 @@ def load_reference(folder):
 
         base = load_reference(json.loads(adapter.read_text())["base_model_name_or_path"])
         return PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    config = (Path(folder) / "config.json").read_text() if Path(folder).is_dir() else ""
+    kind = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+    return kind.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
+
+
+def model_inputs(row):
+    """A row's `pictures` are what the image processor made of its images."""
+    ids = torch.tensor([row["input_ids"]])
+    return {"input_ids": ids} | (
+        {**row["pictures"], "mm_token_type_ids": (ids == 60).int()} if row.get("pictures") else {}
+    )
 
 
 def target_logits(model, rows):
     """The logits that predict each target, one unpacked row at a time, and the targets."""
-    logits = torch.cat([model(torch.tensor([row["input_ids"]])).logits[0, :-1] for row in rows])
+    logits = torch.cat([model(**model_inputs(row)).logits[0, :-1] for row in rows])
     labels = torch.tensor([label for row in rows for label in row["labels"][1:]], dtype=torch.long)
     return logits[labels != -100], labels[labels != -100]
 

@@ -11,6 +11,7 @@ import yaml
 from safetensors.torch import load_file
 
 from stillhouse.core.api import UserError, evaluate, load_config, train
+from stillhouse.core.checkpoint.index import open_checkpoint
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.ranks import run_ranks
 from tests.support.tiny import token_rows, write_rows
@@ -40,6 +41,11 @@ def metric_rows(run, key="loss"):
 
 def stored(folder):
     return {name: value for path in Path(folder).glob("*.safetensors") for name, value in load_file(path).items()}
+
+
+def whole_tensors(folder):
+    tensors = open_checkpoint(folder).tensors
+    return {name: torch.cat(list(t.blocks(t.dtype))) for name, t in tensors.items() if not name.startswith("random/")}
 
 
 def assert_same_weights(first, second, atol=0.0):

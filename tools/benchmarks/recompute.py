@@ -11,12 +11,13 @@ from torch import Tensor
 
 from stillhouse.core.config.validation import RECOMPUTE_PARTS
 from stillhouse.core.device import HostLink
-from stillhouse.core.model.attention import Pack
 from stillhouse.core.model.families import read_spec
+from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.tools.benchmarks.measure import median_ratio, peak_bytes, retained_bytes, time_in_turns
+from stillhouse.tools.benchmarks.peers import fill_randomly
 
 # The layers of SmolLM2-135M and of Qwen3-1.7B: family, hidden, MLP width, heads, KV heads, head size, tokens.
 MODELS = {"cpu": ("llama", 576, 1536, 9, 3, 64, 1024), "cuda": ("qwen3", 2048, 6144, 16, 8, 128, 8192)}
@@ -35,8 +36,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     model = Transformer(spec, Mesh(device), dtype, is_trainable=lambda name: True)
     GradientBuffers(model.weights, model.mesh, dtype)
-    for weight in model.weights:
-        weight.data.normal_(float(len(weight.shape) == 1), 0.02)
+    fill_randomly(model)
     half = max(1, (arguments.tokens or tokens) // 2)
     bounds = torch.tensor([0, half, 2 * half], dtype=torch.int32, device=device)
     pack = Pack([half, half], torch.arange(half, device=device).repeat(2), bounds)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from stillhouse.core.checkpoint.pretrained import load_weights
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.logs import only_warnings
 from stillhouse.core.rollout.choosing import Choice
@@ -17,7 +16,7 @@ from stillhouse.core.training.inputs import read_inputs
 from stillhouse.core.training.job import build_model
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.tools.benchmarks.measure import Work, median_ratio, time_in_turns
-from stillhouse.tools.benchmarks.peers import model_settings, peer_model
+from stillhouse.tools.benchmarks.peers import fill_randomly, peer_model
 
 # The model, prompts, samples of each, rows decoded at once, and the longest answer.
 DEFAULTS = {"cpu": ("smollm2-135m", 8, 4, 16, 96), "cuda": ("qwen3-1.7b", 32, 4, 64, 256)}
@@ -49,10 +48,12 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
         own or usual for own, usual in zip(given, DEFAULTS[device.type], strict=True)
     )
     with only_warnings():
-        inputs = read_inputs(make_config(model_settings(name) | {"run.device": device.type}), [], "generate")
+        inputs = read_inputs(
+            make_config({"model.path": name, "model.init": "random", "run.device": device.type}), [], "generate"
+        )
         model = build_model(inputs, Mesh(device))
-    load_weights(model, inputs.student.weights())
-    peer, rng, requests = peer_model(inputs).eval(), random.Random(0), []
+    fill_randomly(model)
+    peer, rng, requests = peer_model(inputs.student, model).eval(), random.Random(0), []
     peer.generation_config.eos_token_id = None
     for index in range(prompts):
         prompt = [

@@ -1,6 +1,7 @@
 """Finds a source's files or hub dataset, and picks the reader for each."""
 
 import glob
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -109,15 +110,21 @@ def open_source(source: SourceConfig, split: str, is_header: IsHeader) -> OpenSo
             f"{key}: {source.path} is plain text, which has no columns to filter by. Set its filter to null"
         )
 
-    def records() -> Iterator[Record]:
-        for path, kind in files.items():
-            if kind == "csv":
-                yield from read_csv(path, source.encoding, is_header)
-            elif kind == "parquet":
-                yield from read_parquet(path)
-            else:
-                yield from (read_json_rows if kind == "json" else read_plain_text)(path, source.encoding)
+    def read(path: Path) -> Iterator[Record]:
+        if files[path] == "csv":
+            return read_csv(path, source.encoding, is_header)
+        if files[path] == "parquet":
+            return read_parquet(path)
+        return (read_json_rows if files[path] == "json" else read_plain_text)(path, source.encoding)
 
-    # Unlike the modification time, the change time cannot be set back by a copy or an archive.
-    stats = {str(path.resolve()): path.stat() for path in files}
-    return OpenSource([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()], records)
+    def records() -> Iterator[Record]:
+        for path, folder in ((path, path.parent) for path in files):
+            yield from (Record(record.where, record.value, folder) for record in read(path))
+
+    return OpenSource([file_identity(str(path.resolve())) for path in files], records)
+
+
+def file_identity(path: str) -> list[Any]:
+    """Unlike the modification time, the change time cannot be set back by a copy or an archive."""
+    status = os.stat(path)
+    return [path, status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -29,6 +29,7 @@ UNDECODED = re.compile("[\udc80-\udcff]")  # bytes that did not decode are read 
 class Record:
     where: str  # file and line, for messages
     value: Any  # a RowError if the row could not be read
+    folder: Path = Path()  # where its file is
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from stillhouse.core.checkpoint import saver
 from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.core.training import loop
 from tests.support.ranks import end_ranks, run_ranks, start_ranks
-from tests.support.runs import assert_same_weights, metric_rows, refusal, train_file
+from tests.support.runs import assert_same_weights, metric_rows, refusal, train_file, whole_tensors
 from tests.support.tiny import token_rows
 
 FIXTURE = Path(__file__).parent / "format-1"
@@ -32,11 +32,6 @@ def rewound(run, target, step):
     with (target / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "lo')
     return target
-
-
-def whole_tensors(folder):
-    tensors = open_checkpoint(folder).tensors
-    return {name: torch.cat(list(t.blocks(t.dtype))) for name, t in tensors.items() if not name.startswith("random/")}
 
 
 def column(run, key):

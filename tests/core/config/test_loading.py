@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from stillhouse.core.api import load_config
+from stillhouse.core.config.effects import unused_settings
 from stillhouse.core.config.loading import BUNDLED, stage_configs
 from stillhouse.core.config.schema import Config, flatten
-from stillhouse.core.config.validation import resolve, unused_settings
+from stillhouse.core.config.validation import resolve
 from tests.support.runs import refusal
 
 MINIMAL = "model:\n  path: somewhere\n"

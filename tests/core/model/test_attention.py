@@ -33,7 +33,7 @@ def check_path(path, window, cap, device="cpu", dtype=torch.float32, tolerance=1
     pack = make_pack(lengths, device)
     inputs = [torch.randn(sum(lengths), heads, 64, device=device).to(dtype) for heads in (4, 2, 2)]
     exact = [x.double().requires_grad_() for x in inputs]
-    out = attention.PATHS[path](*(x.requires_grad_(backward) for x in inputs), pack, 0.2, window, cap)
+    out = attention.PATHS[path](*(x.requires_grad_(backward) for x in inputs), pack, attention.Scores(0.2, window, cap))
     expected = formula(*exact, pack.cumulative.long(), 0.2, -1 if window is None else window - 1, cap)
     assert relative_error(out, expected) < tolerance
     if backward:
@@ -76,7 +76,7 @@ def test_flex_mask_and_cap_without_the_compiler(monkeypatch, window):
 def stand_in_kernels(monkeypatch):
     """The GPU kernels' documented conventions, on the CPU: this checks how they are called, not the kernels."""
 
-    def flash(q, k, v, cu_q, cu_k, max_q, max_k, *, softmax_scale, causal, window_size, softcap):
+    def flash(q, k, v, cu_q, cu_k, max_q, max_k, *, softmax_scale, causal, window_size, softcap, dropout_p=0):
         assert causal and cu_q.dtype == torch.int32 and max_q == max_k == max(LENGTHS) and window_size[1] == 0
         return formula(q, k, v, cu_q.long(), softmax_scale, window_size[0], softcap)
 

@@ -9,11 +9,12 @@ from stillhouse.core.checkpoint.models import open_model
 from tests.support.models import build_model, packed_logits
 from tests.support.oracle import load_reference
 from tests.support.runs import refusal, stored
-from tests.support.tiny import FAMILIES, make_model
+from tests.support.tiny import FAMILIES, MULTIMODAL, NEWER_FAMILIES, make_model
 
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 32}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
-VARIANTS = [(family, {}) for family in FAMILIES] + [
+VARIANTS = [(family, {}) for family in FAMILIES | NEWER_FAMILIES | MULTIMODAL] + [
+    ("qwen3_moe", {"norm_topk_prob": True, "decoder_sparse_step": 2, "mlp_only_layers": []}),
     ("llama", {"rope_parameters": {"rope_theta": 100.0, **LLAMA3}, "head_dim": 16}),
     ("llama", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, **ORIGINAL}, "head_dim": 16}),
     ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}}),
@@ -46,7 +47,7 @@ def test_logits_and_gradients_match_transformers(bench, family, changes):
     bench.check_parity({"model.path": folder})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | NEWER_FAMILIES | MULTIMODAL)
 def test_export_of_an_unchanged_model_is_bit_equal(bench, family):
     run = bench.train({"model.path": bench.zoo(family), "optim.name": "none"})
     source, exported = stored(bench.zoo(family)), stored(run / "final")
@@ -54,7 +55,7 @@ def test_export_of_an_unchanged_model_is_bit_equal(bench, family):
     assert all(torch.equal(source[name], exported[name]) for name in source)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | NEWER_FAMILIES)
 def test_documents_do_not_see_each_other(zoo, family):
     model = build_model(zoo(family))
     before, after = (packed_logits(model, [first, DOCUMENTS[2]]) for first in (DOCUMENTS[0], DOCUMENTS[0] + 7))

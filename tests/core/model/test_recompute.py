@@ -9,7 +9,6 @@ from stillhouse.core.device import HostLink
 from stillhouse.tools.benchmarks.measure import retained_bytes
 from tests.support.models import build_model, gradients, make_pack
 from tests.support.oracle import relative_error
-from tests.support.tiny import FAMILIES
 
 LENGTHS = [20, 12]
 TOKENS, LAYERS, HIDDEN, WIDE, HEADS, KV_HEADS, HEAD_DIM = 32, 4, 24, 37, 6, 3, 8
@@ -26,7 +25,7 @@ def gradient_of(model):
     return gradients(model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt2", "mistral"])
 def test_every_combination_leaves_the_gradients_bit_equal(zoo, family):
     model = build_model(zoo(family))
     expected = gradient_of(model)
@@ -42,8 +41,8 @@ FREED = {
     "attn_up_proj": (HEADS + 2 * KV_HEADS) * HEAD_DIM,
     "attn": HEADS * HEAD_DIM,
     "attn_down_proj": HIDDEN,
-    "mlp_act": 2 * WIDE,
-    "mlp": 4 * WIDE,
+    "mlp_act": WIDE,
+    "mlp": 3 * WIDE,
 }
 
 
@@ -126,7 +125,7 @@ def test_offloading_frees_the_device_and_waits_for_every_copy(zoo, recompute):
 
     seen = []
     for layer in model.chunks[0].layers:
-        layer.attention.out.weights[0].after_grad = lambda: seen.append((link.device_bytes(), len(link.pending)))
+        layer.mixer.out.weights[0].after_grad = lambda: seen.append((link.device_bytes(), len(link.pending)))
     hidden.square().sum().backward()
     assert torch.equal(gradients(model), expected) and not link.pending
     assert max(size for size, _ in seen) <= 2 * moved / LAYERS

@@ -17,7 +17,7 @@ from tests.support.models import build_model
 from tests.support.oracle import load_reference
 from tests.support.ranks import run_ranks
 from tests.support.runs import refusal
-from tests.support.tiny import FAMILIES
+from tests.support.tiny import FAMILIES, NEWER_FAMILIES
 
 STOPS = frozenset({2, 9, 30})
 GREEDY = Sampling(Choice(0), STOPS, max_batch=3, prefill_tokens=12)
@@ -45,7 +45,7 @@ def assert_logprobs_are_the_models(folder, asked, completions, temperature, tole
             assert len(done.ids) == request.max_new_tokens or not done.truncated
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | NEWER_FAMILIES)
 def test_greedy_output_equals_transformers(zoo, family):
     reference, expected = load_reference(zoo(family)), []
     for request in requests():
@@ -56,7 +56,7 @@ def test_greedy_output_equals_transformers(zoo, family):
     assert ids_of(sample(build_model(zoo(family)), requests(), GREEDY)[0]) == expected
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | NEWER_FAMILIES)
 def test_samples_are_seeded_one_by_one_and_carry_their_log_probabilities(zoo, family):
     model, asked = build_model(zoo(family)), requests(4)
     completions = sample(model, asked, WARM)[0]
@@ -144,7 +144,7 @@ def record_instead_of_capturing(patch):
     return captures
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | NEWER_FAMILIES)
 def test_decode_steps_can_be_replayed_as_graphs(zoo, monkeypatch, family):
     model, settings = build_model(zoo(family)), replace(WARM, max_batch=6)
     expected, steps = sample(model, requests(4), settings)
@@ -154,7 +154,7 @@ def test_decode_steps_can_be_replayed_as_graphs(zoo, monkeypatch, family):
 
 
 def _sample_on_a_mesh(folder, tp, pp, virtual_stages, asked):
-    with open_mesh(torch.device("cpu"), tp, pp) as mesh:
+    with open_mesh(torch.device("cpu"), tp, pp, ep=2 if "moe" in str(folder) else 1) as mesh:
         if tp == 1:
             record_instead_of_capturing(pytest.MonkeyPatch())
         return sample(build_model(folder, mesh=mesh, chunks=pp * virtual_stages), asked, WARM)[0]
@@ -162,7 +162,14 @@ def _sample_on_a_mesh(folder, tp, pp, virtual_stages, asked):
 
 @pytest.mark.parametrize(
     ("family", "world", "tp", "pp", "virtual_stages", "prompts"),
-    [("gemma2", 8, 2, 2, 1, 7), ("gpt2", 3, 3, 1, 1, 7), ("qwen2", 4, 4, 1, 1, 3), ("llama", 4, 1, 2, 2, 1)],
+    [
+        ("gemma2", 8, 2, 2, 1, 7),
+        ("gpt2", 3, 3, 1, 1, 7),
+        ("qwen2", 4, 4, 1, 1, 3),
+        ("llama", 4, 1, 2, 2, 1),
+        ("qwen3_moe", 4, 1, 2, 1, 1),
+        ("qwen3_5_moe_text", 4, 2, 1, 1, 7),
+    ],
 )
 def test_any_layout_gives_the_same_samples(zoo, family, world, tp, pp, virtual_stages, prompts):
     asked = requests(4)[:prompts]
@@ -173,7 +180,7 @@ def test_any_layout_gives_the_same_samples(zoo, family, world, tp, pp, virtual_s
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | NEWER_FAMILIES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.3)])
 def test_sampling_through_cuda_graphs(zoo, family, dtype, tolerance):
     asked = requests(4)

@@ -1,0 +1,148 @@
+"""The layer kernels, the update, the two-stage top-k and the delta rule, against float64 formulas."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from stillhouse.kernels import delta_rule, layer
+from stillhouse.kernels.backends import select_twin
+from stillhouse.kernels.sparse import largest
+from stillhouse.kernels.update_torch import AdamStep
+from tests.support.heads import BACKENDS
+from tests.support.oracle import relative_error
+
+PRECISIONS = [(torch.float32, 1e-5), (torch.bfloat16, 1.5e-2)]
+
+
+def compare(ours, formula, shapes, device, dtype, tolerance):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, device=device).to(dtype).requires_grad_() for shape in shapes]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    found, expected = (torch.cat([y.flatten() for y in f(*xs)]) for f, xs in ((ours, inputs), (formula, exact)))
+    upstream = torch.randn_like(found)
+    found.backward(upstream), expected.backward(upstream.double())
+    for actual, wanted in [(found, expected), *((a.grad, b.grad) for a, b in zip(inputs, exact, strict=True))]:
+        assert wanted is None or relative_error(actual, wanted) < tolerance
+
+
+def normed(x, weight, offset):
+    return x / (x.square().mean(-1, keepdim=True) + 1e-3).sqrt() * (offset + weight)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize(("tokens", "width", "offset"), [(70, 576, 0.0), (1, 24, 1.0)])
+def test_norm_with_and_without_the_residual(backend, dtype, tolerance, tokens, width, offset):
+    options = (1e-3, offset), layer.select_kernels(backend[0], torch.device(backend[1]))
+    compare(
+        lambda x, y, w: (*layer.add_rms_norm(x, y, w, *options), layer.rms_norm(y, w, *options)),
+        lambda x, y, w: (x + y, normed(x + y, w, offset), normed(y, w, offset)),
+        [(tokens, width), (tokens, width), (width,)], backend[1], dtype, tolerance,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize(("size", "pairs", "norms"), [(80, 40, False), (128, 64, True), (24, 3, True)])
+def test_rope_on_a_slice_of_the_heads(backend, dtype, tolerance, size, pairs, norms):
+    kernels, angles = (
+        layer.select_kernels(backend[0], torch.device(backend[1])),
+        torch.randn(37, pairs, device=backend[1]),
+    )
+
+    def formula(x, w):
+        x = normed(x[:, 1:4], w, 1.0) if norms else x[:, 1:4]
+        turned = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * (1j * angles.double()).exp()[:, None]
+        return [torch.cat([turned.real, turned.imag, x[..., 2 * pairs :]], -1)]
+
+    def ours(x, w):
+        return [
+            layer.rope(x[:, 1:4], torch.stack([angles.cos(), angles.sin()]), w if norms else None, (1e-3, 1.0), kernels)
+        ]
+
+    compare(ours, formula, [(37, 5, size), (size,)], backend[1], dtype, tolerance)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+def test_gated_activation(backend, dtype, tolerance, kind):
+    kernels, act = (
+        layer.select_kernels(backend[0], torch.device(backend[1])),
+        F.silu if kind == "silu" else torch.nn.GELU("tanh"),
+    )
+    compare(
+        lambda x: [layer.gated(4 * x, kind, kernels)],
+        lambda x: [act(4 * x[:, :1100]) * 4 * x[:, 1100:]],
+        [(3, 2200)],
+        backend[1],
+        dtype,
+        tolerance,
+    )
+    assert layer.gated(torch.empty(0, 8, device=backend[1]), kind, kernels).shape == (0, 4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_adamw_update(backend):
+    torch.manual_seed(0)
+    master, update = (
+        torch.randn(2500, device=backend[1]),
+        select_twin("update", backend[0], torch.device(backend[1])).adamw_update,
+    )
+    exact, start = master.double().requires_grad_(), master.clone()
+    optimizer = torch.optim.AdamW([exact], 0.01, (0.8, 0.999), 1e-6, 0.1)
+    mean, square, rounded = (
+        torch.zeros_like(master),
+        torch.zeros_like(master),
+        torch.zeros_like(master, dtype=torch.float16),
+    )
+    for number in (1, 2, 3):
+        exact.grad = torch.randn_like(master).double()
+        update(
+            master, exact.grad.float() * 4, mean, square, rounded, AdamStep(number, 0.01, 0.1, 0.8, 0.999, 1e-6, 0.25)
+        )
+        optimizer.step()
+    assert relative_error(master - start, exact - start) < 2e-5 and torch.equal(rounded, master.half())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("width", "k"), [(5003, 16), (1024, 8), (700, 1)])
+def test_top_k_in_two_stages(backend, width, k):
+    torch.manual_seed(0)
+    logits = torch.randn(4, width + 64, device=backend[1])[:, :width] - 9
+    logits[1, -k:] += 20  # all in the last, short block
+    logits[2] = logits[2].round()  # ties
+    values, columns = largest(logits, k, select_twin("passes", backend[0], logits.device))
+    assert torch.equal(values.sort(descending=True).values, logits.topk(k).values)
+    assert torch.equal(logits.gather(1, columns), values) and all(len(set(row)) == k for row in columns.tolist())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_delta_rule_restarts_with_each_document(device):
+    lengths, on_gpu = [150, 1, 64], device == "cuda" and pytest.importorskip("fla")
+
+    def formula(q, k, v, g, beta):
+        q, k, outs = F.normalize(q, dim=-1) / 32**0.5, F.normalize(k, dim=-1), []
+        for token in range(len(q)):
+            if token in (0, 150, 151):
+                state = q.new_zeros(2, 32, 32)
+            state = state * (-3 * g[token].square()).exp()[:, None, None]
+            error = v[token] - torch.einsum("hkv,hk->hv", state, k[token])
+            state = state + torch.einsum("h,hk,hv->hkv", beta[token].sigmoid(), k[token], error)
+            outs.append(torch.einsum("hkv,hk->hv", state, q[token]))
+        return outs
+
+    def ours(q, k, v, g, beta):
+        rule, bounds = (
+            delta_rule.through_fla if on_gpu else delta_rule.chunked,
+            torch.tensor([0, 150, 151, 215], device=device),
+        )
+        return rule(q, k, v, -3 * g.float().square(), beta.sigmoid(), lengths, bounds)[:1]
+
+    compare(
+        ours,
+        formula,
+        [(215, 2, 32)] * 3 + [(215, 2)] * 2,
+        device,
+        *((torch.bfloat16, 4e-2) if on_gpu else (torch.float32, 5e-5)),
+    )
