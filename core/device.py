@@ -2,11 +2,14 @@
 
 import gc
 import os
+import re
 import resource
 import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,6 +60,8 @@ def peak_memory(device: torch.device) -> int:
     """The most that this process has held: allocated GPU memory, or resident host memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    with suppress(OSError, TypeError):  # getrusage would count the peak of the process that started this one, too
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024  # type: ignore[index]
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

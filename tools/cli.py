@@ -12,6 +12,8 @@ COMMANDS = {
     "actor": "sample and score rollouts for a learner",
     "generate": "sample from a model",
     "convert": "convert a checkpoint to or from a Hugging Face folder",
+    "plan": "list the layouts that fit",
+    "report": "plot and compare runs",
     "bench": "run a benchmark",
 }
 

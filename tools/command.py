@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 
 def config_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -50,3 +51,22 @@ def plain_errors() -> Iterator[None]:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)  # an orderly exit would wait for transfers that will never finish
+
+
+def _cell(key: str, value: Any) -> str:
+    if value is None:
+        return ""
+    if key.endswith("_bytes"):
+        return f"{value / 2**20:,.0f} MiB"
+    if isinstance(value, float):
+        return f"{value:.2f}×" if key.startswith("ratio") else f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+    return str(value).replace("|", "/")
+
+
+def markdown_table(rows: Sequence[dict[str, Any]]) -> str:
+    keys = [key for key in dict.fromkeys(key for row in rows for key in row) if key != "case"]
+    lines = [[key.removesuffix("_bytes").replace("_", " ") for key in keys]]
+    lines += [[_cell(key, row.get(key)) for key in keys] for row in rows]
+    widths = [max(len(cell) for cell in column) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
 from stillhouse.tools.command import plain_errors
@@ -28,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument("--prompt", metavar="TEXT", help="a user's turn, if the model has a chat template")
     source.add_argument("--prompts", metavar="FILE", help="any data source; needs --output")
     parser.add_argument("--output", type=Path, metavar="FILE", help="JSON Lines; the same command goes on after a kill")
+    parser.add_argument("--config", help="take the data section's templates and columns from this file or recipe")
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 256")
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     parser.add_argument("--top-p", type=float)
@@ -45,13 +47,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     if (arguments.prompts is None) != (arguments.output is None) or (arguments.judge and not arguments.output):
         parser.error("--prompts and --output go together, and --judge needs them")
     with plain_errors():
-        from stillhouse.core.config.loading import make_config
+        from stillhouse.core.config.loading import load_config, make_config
+        from stillhouse.core.config.schema import RowConfig
         from stillhouse.core.errors import UserError
         from stillhouse.core.logs import only_warnings, printable
         from stillhouse.core.training.writing import answer_file, answer_prompt
         from stillhouse.parallel.mesh import launched_rank
 
         given = {key: getattr(arguments, name) for name, key in KEYS.items() if getattr(arguments, name) is not None}
+        if arguments.config:
+            data = load_config(arguments.config).data
+            given |= {f"data.{item.name}": getattr(data, item.name) for item in fields(RowConfig)}
         config = make_config(given, arguments.overrides)
         rollout = config.rollout
         if not rollout.temperature and (rollout.top_p < 1 or rollout.top_k or rollout.samples_per_prompt > 1):

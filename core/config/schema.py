@@ -135,6 +135,8 @@ class RowConfig:
     eos: bool = False
     cut: str = "none"
     prompt_tokens: int | None = None
+    shots: int = 0
+    shots_from: dict[str, Any] = field(default_factory=dict)
     seed: int = 0
     options: dict[str, Any] = field(default_factory=dict)
 

@@ -20,7 +20,9 @@ PROMPT_KEYS, RESPONSE_KEYS = ("prompt_key", "prompt_template"), ("response_key",
 
 
 def _typed(key: str, name: str, value: Any) -> Any:
-    if name in ("filter", "chat_template_kwargs", "options") or (isinstance(value, str) and "${" in value):
+    if name in ("filter", "chat_template_kwargs", "options", "shots_from") or (
+        isinstance(value, str) and "${" in value
+    ):
         return value
     try:
         return OmegaConf.merge(OmegaConf.structured(SourceConfig), {name: value})[name]  # type: ignore[index]
@@ -67,6 +69,10 @@ def _check(source: SourceConfig, key: str, split: str) -> None:
         raise UserError(f"{key}: {GO_TOGETHER}")
     if not isinstance(source.options, dict) or (source.options and not source.path.startswith("task:")):
         raise UserError(f"{key}: options are the settings of a built-in task, such as task:sort")
+    if source.shots < 0 or (source.shots and not (isinstance(source.shots_from, dict) and source.shots_from)):
+        raise UserError(f"{key}: shots is a count, and needs shots_from, such as {{path: dev.jsonl}} or {{split: dev}}")
+    if stray := set(source.shots_from or ()) - set(values):
+        raise UserError(f"{key}: shots_from takes the keys of a source, and {min(stray)} is not one")
     if not isinstance(source.filter, str | dict | None):
         raise UserError(f"{key}: filter must be an expression, or columns with the values to keep")
     try:

@@ -15,6 +15,7 @@ from stillhouse.core.config.sources import sources_of
 from stillhouse.core.config.validation import generates
 from stillhouse.core.data.columns import Columns
 from stillhouse.core.data.prompts import Prompt
+from stillhouse.core.data.shots import read_shots
 from stillhouse.core.data.store import Store, load_store
 from stillhouse.core.data.tokenizer import TextFormat, format_for
 from stillhouse.core.data.tokenizing import Encoder
@@ -148,7 +149,9 @@ def _load_split(config: Config, split: str, form: TextFormat, vocab_rows: int, p
     for source in sources_of(data, split):
         usual = (source.chat_template, source.chat_template_kwargs) == (data.chat_template, data.chat_template_kwargs)
         own_form = form if usual else replace(format_for(form.tokenizer, form.eos_id, source), images=form.images)
-        encoder = Encoder(source, Columns(source, prompt_only), own_form, limit, vocab_rows, keeps_prompts)
+        encoder = Encoder(
+            source, Columns(source, prompt_only), own_form, limit, vocab_rows, keeps_prompts, read_shots(source)
+        )
         store = load_store(encoder, split, data)
         parts.append(Part(source, store, _usable_rows(source, store, split, limit, prompt_only)))
     return Dataset(tuple(parts))

@@ -132,7 +132,7 @@ def load_store(encoder: Encoder, split: str, data: DataConfig) -> Store:
     source, images = encoder.source, encoder.form.images
     opened = open_source(source, split, encoder.columns.is_header)
     settings: dict[str, Any] = asdict(source) | {"name": None, "weight": None}
-    settings |= {"prompts": (encoder.keeps_prompts, encoder.columns.prompt_only)}
+    settings |= {"prompts": (encoder.keeps_prompts, encoder.columns.prompt_only), "shots": encoder.shots}
     settings |= {"images": images and (images.settings, images.vision.image_token, Path.cwd())}
     recipe = [VERSION, opened.identity, settings, encoder.form.fingerprint, encoder.max_length, encoder.vocab_rows]
     folder = _root(data) / hashlib.sha256(json.dumps(recipe, default=str).encode()).hexdigest()[:32]

@@ -22,6 +22,7 @@ from stillhouse.core.data.readers.plain_text import TextBlock
 from stillhouse.core.data.readers.streams import Record
 from stillhouse.core.data.rows import (
     NO_TARGET,
+    Message,
     Row,
     RowError,
     Tokens,
@@ -30,6 +31,7 @@ from stillhouse.core.data.rows import (
     image_paths,
     with_images_first,
 )
+from stillhouse.core.data.shots import with_shots
 from stillhouse.core.data.tokenizer import TextFormat
 from stillhouse.core.errors import UserError
 from stillhouse.core.model.pack import Image
@@ -76,6 +78,7 @@ class Encoder:
     max_length: int
     vocab_rows: int
     keeps_prompts: bool = False
+    shots: list[Message] = field(default_factory=list)
 
     def _in_vocabulary(self, ids: list[int]) -> np.ndarray:
         for token in (min(ids, default=0), max(ids, default=0)):
@@ -100,7 +103,8 @@ class Encoder:
         if self.form.images is None and (paths or count_image_parts(row)):
             raise RowError("the row has images, but this model is trained on text alone")
         images = [self.form.images.inspect(path, folder) for path in paths] if self.form.images else []
-        return self.sample(with_images_first(row, len(images)), columns, images)
+        row = with_shots(with_images_first(row, len(images)), self.shots, self.form.template is not None)
+        return self.sample(row, columns, images)
 
     def _placed(self, tokens: Tokens, images: Sequence[Image]) -> tuple[Tokens, list[Image]]:
         return place_images(tokens, images, self.form.images.vision.image_token) if self.form.images else (tokens, [])

@@ -31,7 +31,7 @@ def read_rows(folder: Path) -> list[Row]:
             rows.append(json.loads(line))
         except ValueError:
             continue
-    return rows
+    return [row for row in rows if isinstance(row, dict) and type(row.get("step")) is int]
 
 
 class _JsonLines:

@@ -68,7 +68,7 @@ MULTIMODAL = {
 VISION_TEMPLATE = TEMPLATE.replace(
     "{{ m.content }}",
     "{% if m.content is string %}{{ m.content }}{% else %}"
-    "{% for p in m.content %}{{ '[é]' if p.type == 'image' else p.text }}{% endfor %}{% endif %}",
+    "{% for p in m.content %}{{ '[<|image|>]' if p.type == 'image' else p.text }}{% endfor %}{% endif %}",
 )
 
 
@@ -83,6 +83,7 @@ def make_tokenizer(template=TEMPLATE, eos="</s>", swap=(), added="<s> $A"):
     core.add_special_tokens(SPECIALS)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token=eos, unk_token="<unk>")
     tokenizer.chat_template = template
+    tokenizer.add_tokens(["<|image|>"] * (template == VISION_TEMPLATE), special_tokens=True)
     return tokenizer
 
 

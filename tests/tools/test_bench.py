@@ -40,3 +40,23 @@ def test_cache(bench, results):
 def test_data(zoo, results):
     (row,) = results("data", "--model", zoo(), "--rows", 600, "--sentences", 1)
     assert row["rows"] == 600 and 600 * 80 < row["tokens"] < 600 * 110
+
+
+def test_sample(zoo, results):
+    theirs, ours = results("sample", "--model", zoo(), "--prompts", 3, "--samples", 2, "--batch", 2, "--longest", 12)
+    assert ours["ratio_to_transformers"] == pytest.approx(
+        ours["useful_tokens_per_second"] / theirs["useful_tokens_per_second"]
+    )
+
+
+def test_layer(results):
+    rows = results("layer", "--tokens", 8, "--no-compile")
+    assert len({row["case"] for row in rows if row["name"] == "stillhouse" and row["milliseconds"] > 0}) == 5
+
+
+def test_train_agrees_with_the_peer(zoo, results, monkeypatch):
+    monkeypatch.setattr("stillhouse.tools.benchmarks.train.in_new_process", lambda function, *given: function(*given))
+    rows = results("train", "--model", zoo(), "--length", 24, "--jobs", "fine-tune", "lora", "--set", "optim.lr=0.01")
+    for ours, *peers in (rows[:4], rows[4:]):
+        assert [peer["last_loss"] for peer in peers] == pytest.approx([ours["last_loss"]] * 3, rel=1e-3)
+        assert ours["ratio_to_products"] > 1 and max(peer["ratio_to_best_peer"] for peer in peers) == 1

@@ -2,12 +2,10 @@
 
 import argparse
 import json
-import multiprocessing
 import random
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ from stillhouse.core.device import peak_memory
 from stillhouse.core.training.inputs import read_inputs
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.tools.benchmarks.jobs import quickstart_with
+from stillhouse.tools.benchmarks.measure import in_new_process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,11 +44,6 @@ def _start(config: Config) -> tuple[float, int, int]:
     return time.perf_counter() - began, peak_memory(torch.device("cpu")), int(dataset.lengths.sum())
 
 
-def _in_new_process(config: Config) -> tuple[float, int, int]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_start, config).result()
-
-
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
     settings = {"model.path": arguments.model, "teacher.path": None, "run.device": device.type}
     for rows in arguments.rows:
@@ -58,8 +52,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
                 path = Path(folder) / "rows.jsonl"
                 _write_rows(path, rows, sentences)
                 config = quickstart_with(settings | {"data.train": str(path), "data.store_dir": folder})
-                first_seconds, first_peak, tokens = _in_new_process(config)
-                again = [_in_new_process(config) for _ in range(arguments.repeats)]
+                first_seconds, first_peak, tokens = in_new_process(_start, config)
+                again = [in_new_process(_start, config) for _ in range(arguments.repeats)]
                 yield {
                     "case": f"chat rows, tokenized for {arguments.model}",
                     "rows": rows,

@@ -8,7 +8,7 @@ from stillhouse.core.training.job import Job, build_job
 from stillhouse.core.training.on_policy import OnPolicySource
 from stillhouse.core.training.run import load_state
 from stillhouse.core.training.sources import Source
-from stillhouse.core.training.stages import plan_stages
+from stillhouse.core.training.stages import Stage, plan_stages
 from stillhouse.core.training.state import TrainState
 from stillhouse.parallel.mesh import Mesh
 
@@ -18,7 +18,10 @@ def quickstart_with(settings: dict[str, Any]) -> Config:
 
 
 def start_job(config: Config) -> tuple[Job, TrainState, Source]:
-    (stage,) = plan_stages(config)
+    return start_stage(plan_stages(config)[0])
+
+
+def start_stage(stage: Stage) -> tuple[Job, TrainState, Source]:
     job = build_job(stage.inputs, Mesh(stage.inputs.device), stage.inputs.teacher_weights(), stage.rates)
-    source = Source(job, stage) if config.rollout.mode == "none" else OnPolicySource(job, stage, None)
+    source = Source(job, stage) if stage.inputs.config.rollout.mode == "none" else OnPolicySource(job, stage, None)
     return job, load_state(job, stage, stage.inputs.student.weights()), source

@@ -1,20 +1,23 @@
 """Timing and memory measurements that the benchmarks share."""
 
+import multiprocessing
 import os
 import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from stillhouse.core.device import synchronize
 from stillhouse.kernels.memory import spare_scratch
 
+T = TypeVar("T")
 Work = Callable[[], object]
 
 
@@ -68,3 +71,9 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         names = (line.partition(":")[2].strip() for line in info.read_text().splitlines() if "model name" in line)
         name = next(names, name)
     return {"device": name, "cores": os.cpu_count(), "threads": torch.get_num_threads(), "torch": version("torch")}
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    """So that its peak memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()

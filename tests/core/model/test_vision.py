@@ -152,7 +152,11 @@ def test_only_the_first_stage_opens_images(bench):
 
 def test_truncation_never_cuts_through_an_image(bench):
     settings, (row, _) = pictured(bench, [[(8, 8), (12, 12)], []])
-    first, second = (index for index in range(60) if row["input_ids"][index - 1 : index + 1] == [55, IMAGE_TOKEN])
+    first, second = (
+        index
+        for index in range(60)
+        if row["input_ids"][index - 1 : index + 1] == [make_tokenizer().vocab["["], IMAGE_TOKEN]
+    )
     for limit, length, kept in ((first + 2, first, 0), (second + 8, second, 1), (second + 10, second + 10, 2)):
         dataset = read_splits(bench, settings | {"model.max_seq_len": limit, "data.train_on": "all"}).datasets["train"]
         assert (dataset.lengths[0], len(dataset.images(0))) == (length, kept) and IMAGE_TOKEN not in dataset.labels(0)

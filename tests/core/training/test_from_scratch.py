@@ -72,7 +72,7 @@ def test_named_sizes_have_the_published_parameter_counts(name, parameters):
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_new_tokens_grow_the_embeddings_and_the_export_carries_them(bench, family):
-    settings = {"model.path": bench.zoo(family), "model.add_tokens": ["<tool>"], "model.pad_token": "<pad>"}
+    settings = {"model.path": bench.zoo(family), "model.add_tokens": ["<spare>", "<tool>"], "model.pad_token": "<pad>"}
     settings |= {"data.train": bench.file([{"text": "a<tool>b"}]), "optim.name": "none", "parallel.tp": 2}
     final = bench.train(settings, 2) / "final"
     before, after, tokenizer = (
@@ -155,18 +155,18 @@ def test_tasks_over_integers_and_their_seed(bench):
         for question, answer in rows
     )
     assert rows != problems(bench, "sort", options=options, seed=1)[0]
-    assert "has no option symbols" in refusal(lambda: problems(bench, "add", options=options))
+    assert "has no option max_value" in refusal(lambda: problems(bench, "add", options=options))
     assert "The tasks are" in refusal(problems, bench, "divide")
 
 
 @pytest.mark.parametrize(("cut", "earliest"), [("random", 0), ("response", 6)])
 def test_a_cut_moves_the_end_of_the_prompt(bench, cut, earliest):
     rows = [{"prompt": f"ask {n:02}", "completion": "abcd"} for n in range(99)]
-    found = texts(bench, rows, chat_template="none", cut=cut)
+    found = texts(bench, rows, chat_template="none", cut=cut, train_on="all")
     assert all(text.replace("«", "") == f"<s>{row['prompt']}abcd</s>»" for text, row in zip(found, rows, strict=True))
     places = {text.index("«") - len("<s>") for text in found}
-    assert places == set(range(6, 11)) and len(places) > 1 if earliest else min(places) == 0
-    assert texts(bench, rows[::-1], chat_template="none", cut=cut) == found[::-1]
+    assert places == set(range(earliest, 11))
+    assert texts(bench, rows[::-1], chat_template="none", cut=cut, train_on="all") == found[::-1]
 
 
 def rounded_to_nf4(source, target):
@@ -204,7 +204,7 @@ def test_qlora_and_a_four_bit_teacher_equal_peft_on_the_rounded_weights(bench, w
         ({"model.config": {"width": 8}}, "needs model.init=random"),
         (RANDOM | {"model.config": {"widht": 8}}, "has no widht"),
         (RANDOM | {"model.path": "gpt2-tiny", "model.config": {"width": 30}}, "do not divide"),
-        ({"model.add_tokens": ["<x>"], "model.lora.rank": 2}, "LoRA does not train"),
+        ({"model.add_tokens": ["<x>", "<y>"], "model.lora.rank": 2}, "LoRA does not train"),
         ({"model.quantize": "nf4"}, "needs an adapter"),
     ],
 )

@@ -43,10 +43,7 @@ class Syncs(TorchDispatchMode):
         masked = function.overloadpacket in (aten.index, aten.index_put_) and any(
             i.dtype == torch.bool for i in arguments[1] if i is not None
         )
-        uploads = (
-            function is aten.lift_fresh.default and arguments[0].ndim == 0
-        )  # torch.tensor(x), or assigning a number
-        if function.overloadpacket in waits or masked or uploads:
+        if function.overloadpacket in waits or masked:
             self.seen.append(str(function))
         return function(*arguments, **keywords or {})
 

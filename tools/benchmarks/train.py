@@ -1,0 +1,132 @@
+"""Whole steps beside TRL (or else the transformers Trainer): the same model, data, batch, optimizer and precision."""
+
+import argparse
+import importlib.util
+import json
+import random
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stillhouse.core.config.loading import BUNDLED, make_config
+from stillhouse.core.errors import UserError, first_line
+from stillhouse.core.model.sizes import SIZES
+from stillhouse.tools.benchmarks.measure import in_new_process
+from stillhouse.tools.benchmarks.trainers import Result, run_peer, run_stillhouse
+
+# The student, the teacher, samples in a step, their length, and tokens in a micro-batch.
+SMALL = "smollm2-135m", "smollm2-360m", 4, 512, 2048
+LARGE = "qwen3-1.7b", "qwen3-8b", 8, 4096, 8192
+DEFAULTS: dict[str, dict[str, tuple[str, str, int, int, int]]] = {
+    "fine-tune": {"cpu": SMALL, "cuda": LARGE},
+    "lora": {"cpu": SMALL, "cuda": ("llama-3-8b", "", 8, 4096, 4096)},
+    "distil": {"cpu": SMALL, "cuda": ("qwen3-1.7b", "qwen3-8b", 8, 2048, 4096)},
+    "on-policy": dict.fromkeys(
+        ("cpu", "cuda"), ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct", 8, 512, 4096)
+    ),
+}
+BATCHINGS = ["single", "padded", "packed"]
+AGREEMENT = {"cpu": 2e-3, "cuda": 3e-2}  # between losses, relative
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--jobs", nargs="+", choices=DEFAULTS, default=list(DEFAULTS)[:3], help="on-policy downloads its models"
+    )
+    for name in ("model", "teacher"):
+        parser.add_argument(f"--{name}", help="a named size, for random weights, or a hub id or folder")
+    parser.add_argument("--data", help="default: random tokens; for on-policy, the quickstart's prompts")
+    for name in ("batch-size", "length", "micro-batch-tokens"):
+        parser.add_argument(f"--{name}", type=int)
+    parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument(
+        "--batchings", nargs="*", choices=BATCHINGS, default=BATCHINGS, help="the peer's settings to try"
+    )
+    parser.add_argument(
+        "--set", nargs="+", default=[], metavar="key=value", help="more settings, such as train.compile=true"
+    )
+
+
+def _settings(job: str, arguments: argparse.Namespace, device: torch.device, folder: Path) -> dict[str, Any]:
+    given = arguments.model, arguments.teacher, arguments.batch_size, arguments.length, arguments.micro_batch_tokens
+    model, teacher, size, length, tokens = (
+        own or usual for own, usual in zip(given, DEFAULTS[job][device.type], strict=True)
+    )
+    rng, steps, data = random.Random(0), arguments.repeats + 2, folder / "rows.jsonl"
+    lengths = (
+        length if device.type == "cuda" else rng.randint(length // 4 + 2, length // 2 + 2) for _ in range(size * steps)
+    )
+    data.write_text("".join(json.dumps({"input_ids": rng.choices(range(50), k=n)}) + "\n" for n in lengths))
+    settings = {"run.device": device.type, "model.max_seq_len": length, "data.train": arguments.data or str(data)}
+    settings |= {
+        "train.steps": steps,
+        "train.batch_size": size,
+        "train.micro_batch_tokens": tokens,
+        "optim.schedule": "constant",
+    }
+    for section, name in (("model", model), *[("teacher", teacher)] * (job in ("distil", "on-policy"))):
+        settings |= {f"{section}.path": name, f"{section}.init": "random" if name in SIZES else "pretrained"}
+    if job == "on-policy":
+        settings["data.train"] = arguments.data or str(BUNDLED / "data" / "sums-train.jsonl")
+        settings |= {
+            "rollout.mode": "colocated",
+            "rollout.max_new_tokens": arguments.max_new_tokens,
+            "loss.divergence": "reverse_kl",
+        }
+    return settings | {"lora": {"model.lora.rank": 16}, "distil": {"teacher.top_k": 0}}.get(job, {})
+
+
+def _peers(job: str, batchings: list[str], device: torch.device) -> Iterator[tuple[str, str, bool]]:
+    library = "trl" if importlib.util.find_spec("trl") or job in ("distil", "on-policy") else "transformers"
+    liger = device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
+    for batching in batchings:
+        if batching != "packed" or job in ("fine-tune", "lora"):  # the distillation trainers take no packs
+            yield f"{library}{' + liger' * liger}, {batching}", batching, liger
+
+
+def _speed(result: Result) -> float:
+    return sum(result.tokens[1:]) / sum(result.seconds[1:])  # the first step warms up
+
+
+def _compare(job: str, arguments: argparse.Namespace, device: torch.device, folder: Path) -> Iterator[dict[str, Any]]:
+    settings = _settings(job, arguments, device, folder)
+    config, case = (
+        make_config(settings, arguments.set),
+        f"{job}: {settings['model.path']}, {settings['train.batch_size']} samples a step",
+    )
+    ours = in_new_process(run_stillhouse, config)
+    results, skipped = {"stillhouse": ours}, {}
+    if job == "distil":
+        results["stillhouse, top 64"] = in_new_process(
+            run_stillhouse, make_config(settings | {"teacher.top_k": 64}, arguments.set)
+        )
+    peers = {}
+    for name, *options in _peers(job, arguments.batchings, device):
+        try:
+            peers[name] = in_new_process(run_peer, config, *options)
+        except Exception as error:
+            skipped[name] = first_line(error)[:80]
+    gaps = {name: max(abs(a / b - 1) for a, b in zip(r.losses, ours.losses, strict=True)) for name, r in peers.items()}
+    for name, gap in gaps.items() if job != "on-policy" else ():  # there, each side draws its own samples
+        if not gap < AGREEMENT[device.type]:
+            raise UserError(f"{case}: {name} gives the losses {peers[name].losses}, and Stillhouse {ours.losses}")
+    for name, result in (results | peers).items():
+        row: dict[str, Any] = {
+            "case": case,
+            "name": name,
+            "first_loss": result.losses[0],
+            "last_loss": result.losses[-1],
+        }
+        row |= {"tokens_per_second": _speed(result), "mfu": _speed(result) * (ours.mfu_per_speed or 0)}
+        row |= {"ratio_to_best_peer": _speed(result) / max(map(_speed, peers.values())) if peers else None}
+        yield row | {"peak_bytes": result.peak_bytes, "ratio_to_products": result.ratio_to_products}
+    yield from ({"case": case, "name": name, "skipped": reason} for name, reason in skipped.items())
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        for job in arguments.jobs:
+            yield from _compare(job, arguments, device, Path(folder))

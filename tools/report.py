@@ -1,0 +1,37 @@
+"""Plots and compares runs, finished or not, as one HTML page and a PNG beside it."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from stillhouse.tools.command import plain_errors
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="stillhouse report", description=__doc__)
+    parser.add_argument("runs", metavar="RUN_DIR", nargs="+", type=Path)
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE.html", help="default: report.html in the first run's folder"
+    )
+    arguments = parser.parse_args(argv)
+    page = arguments.output or arguments.runs[0] / "report.html"
+    if page.suffix != ".html":
+        parser.error("--output must end in .html")
+    with plain_errors():
+        from stillhouse.core.files import writing
+        from stillhouse.core.logs import log
+        from stillhouse.core.report.figure import draw
+        from stillhouse.core.report.page import render
+        from stillhouse.core.report.runs import read_runs
+
+        runs = read_runs(arguments.runs)
+        picture = draw(runs)
+        with writing(page):
+            page.parent.mkdir(parents=True, exist_ok=True)
+            page.with_suffix(".png").write_bytes(picture)
+            page.write_text(render(runs, picture), encoding="utf-8", errors="replace")
+        log.info("Wrote %s and %s", page, page.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()
