@@ -5,12 +5,13 @@ run:
 model:
   path: Qwen/Qwen3-1.7B
   max_seq_len: 32768
-  recompute: [norm, mlp]
 teacher:
   path: Qwen/Qwen3-30B-A3B
-  parallel: {tp: 1, ep: 8}
+  parallel: {tp: 2, ep: 1}
 data:
   train: ${bundled:sums-train.jsonl}
+parallel:
+  tp: 2
 optim:
   lr: 2.0e-5
   warmup_ratio: 0.03

@@ -4,10 +4,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+FEW_ROWS = 64
+
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype that sums of `dtype` values are kept in."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. With a decode step's few rows, the CPU is up to twice as fast if the large operand is on the left."""
+    if not (x.is_cpu and 1 < len(x) <= FEW_ROWS):
+        return F.linear(x, matrix, bias)
+    padded = F.pad(x, (0, 0, 0, -len(x) % 8)) if len(x) > 8 else x  # a ragged last tile costs more than a full one
+    out = (matrix @ padded.T).T[: len(x)].contiguous()
+    return out if bias is None else out.add_(bias)
 
 
 def add_product(out: Tensor, left: Tensor, right: Tensor, *, alpha: float = 1.0, overwrite: bool = False) -> None:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.kernels.matmul import add_grouped_outer, add_product, grouped_product
+from stillhouse.kernels.matmul import add_grouped_outer, add_product, grouped_product, linear
 from stillhouse.parallel.builder import Adapter, Builder, Part
 from stillhouse.parallel.collectives import enter_shards, leave_shards, whole_sequence
 from stillhouse.parallel.dropout import Mode
@@ -56,9 +56,9 @@ class _Product(torch.autograd.Function):
         ctx.layer, ctx.mode = layer, mode
         matrices = [layer.matrix(weight) for weight in layer.weights]
         if len(matrices) == 1:
-            out = F.linear(x, matrices[0], bias)
+            out = linear(x, matrices[0], bias)
         else:
-            out = torch.cat([F.linear(x, matrix) for matrix in matrices], 1)
+            out = torch.cat([linear(x, matrix) for matrix in matrices], 1)
             out = out if bias is None else out.add_(bias)
         lows = [adapter.forward(x, out, mode) for adapter in layer.adapters if mode.adapters]
         if anchors or lows:

@@ -45,20 +45,16 @@ class MixtureOfExperts:
     def __init__(self, build: Builder, spec: ModelSpec, layer: int, dispatch: str) -> None:
         assert spec.experts is not None
         self.layer, self.shape, self.mesh, self.dispatch = layer, spec.experts, build.mesh, dispatch
-        self.activation, prefix, width = (
-            spec.activation,
-            f"{spec.names.layers}.{layer}.{spec.names.moe}",
-            spec.experts.intermediate,
-        )
+        self.activation = spec.activation
+        prefix = f"{spec.names.layers}.{layer}.{spec.names.moe}"
+        width = spec.experts.intermediate
         self.router = build.replicated(f"{prefix}.gate.weight", (self.shape.count, spec.hidden), inside_shards=True)
         own, features = build.mesh.ep.share(self.shape.count), build.mesh.tp.share(width)
         gate, up, down = ([f"{prefix}.experts.{expert}.{name}" for expert in own] for name in spec.names.expert)
         # One product for gate and up, unless only one of them is frozen.
         same = build.is_trainable(f"{gate[0]}.weight") == build.is_trainable(f"{up[0]}.weight")
-        stacks, kind = (
-            [[name for pair in zip(gate, up, strict=True) for name in pair]] if same else [gate, up],
-            {"is_expert": True, "quantizable": True},
-        )
+        stacks = [[name for pair in zip(gate, up, strict=True) for name in pair]] if same else [gate, up]
+        kind = {"is_expert": True, "quantizable": True}
         self.ups = [
             build.fused([Part(n, width, features) for n in names], ".weight", 0, (spec.hidden,), **kind)[0]
             for names in stacks

@@ -171,10 +171,8 @@ def _qwen2_5_vl(config: Any) -> ModelSpec:
     axes = tuple(index % 3 for index, size in enumerate(sections) for _ in range(size))
     if len(axes) != len(text.rope.frequencies):
         raise _Unsupported("mrope_section", sections, f"sections that add up to {len(text.rope.frequencies)}")
-    size, theta = (
-        seen.hidden_size // seen.num_heads,
-        (getattr(seen, "rope_parameters", None) or {}).get("rope_theta", 1e4),
-    )
+    size = seen.hidden_size // seen.num_heads
+    theta = (getattr(seen, "rope_parameters", None) or {}).get("rope_theta", 1e4)
     frequencies = (1.0 / theta ** (torch.arange(0, size // 2, 2, dtype=torch.float32) / (size // 2))).tolist()
     names = {"attention_norm": "norm1", "attention_out": "attn.proj", "mlp_norm": "norm2"}
     tower = replace(

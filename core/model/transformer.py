@@ -145,10 +145,8 @@ class Transformer:
 
     def forward(self, index: int, x: Tensor, pack: Pack) -> Tensor:
         """Runs chunk `index` on token ids, if it is the first, or else on the residual stream."""
-        layers, stash = (
-            self.chunks[index].layers,
-            self._stash(self.recompute, self.link, [pack.positions, pack.cumulative]),
-        )
+        layers = self.chunks[index].layers
+        stash = self._stash(self.recompute, self.link, [pack.positions, pack.cumulative])
         rotation = self.rotary(pack) if self.rotary else None
         context = Context(pack, rotation, PATHS[self.attention_path], stash, self.kernels)
         x = run_layers(layers, [context] * len(layers), self._embed(x, pack) if index == 0 else x)

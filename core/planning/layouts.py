@@ -107,10 +107,8 @@ class Estimator:
         parts, tp = self._held(True, layout.teacher_tp, layout.teacher_ep), layout.teacher_tp
         weights = _of_stage(parts, split_layers(spec, layout.pp), stage, layout.pp, spec.tied).weight_bytes
         weights += spec.vocab / layout.tp * spec.hidden * self.dtype.itemsize * (last and tp != layout.tp)
-        sizes, own_tokens = (
-            self._activations(spec, tp),
-            self._split(tp, layout.pp, teacher.parallel.micro_batch_tokens)[1],
-        )
+        sizes = self._activations(spec, tp)
+        own_tokens = self._split(tp, layout.pp, teacher.parallel.micro_batch_tokens)[1]
         working = own_tokens * max(sizes.working(layer, False) for layer in {0, spec.layers - 1})
         return weights + scores, scores + max(working, self._logit_bytes(own_tokens, tp) * last)
 
@@ -149,10 +147,8 @@ class Estimator:
     ) -> list[tuple[float, bool]]:
         """Bytes that the passes send, and whether they leave the node."""
         count, tokens = self._split(tp, pp)
-        stream, sparse = (
-            count * tokens * spec.hidden * self.dtype.itemsize,
-            len(spec.experts.layers) if spec.experts else 0,
-        )
+        stream = count * tokens * spec.hidden * self.dtype.itemsize
+        sparse = len(spec.experts.layers) if spec.experts else 0
         copies = spec.experts.per_token if spec.experts else 0
         return [
             (stream * (5 * passes - (passes == 1)) * spec.layers / pp * (tp - 1) / tp, tp > self.per_node),
@@ -166,10 +162,8 @@ class Estimator:
         traffic = self._traffic(self.student, tp, pp, layout.ep, 2, chunks)
         traffic.append((memory["gradients"] / 4 * (4 + self.dtype.itemsize) * (dp - 1) / dp, tp * dp > self.per_node))
         count, tokens = self._split(tp, pp)
-        bubble, each = (
-            (pp - 1) / (chunks * count + pp - 1),
-            [c.count(np.array([self.length]), self.length) / self.length for c in self.costs],
-        )
+        bubble = (pp - 1) / (chunks * count + pp - 1)
+        each = [c.count(np.array([self.length]), self.length) / self.length for c in self.costs]
         extra = next(more for parts, offload, more in SAVINGS if (parts, offload) == (layout.recompute, layout.offload))
         cost = each[0] * count * tokens / (tp * pp) * (1 + extra) / (1 - bubble)
         if self.teacher:

@@ -10,8 +10,8 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.errors import UserError
 from stillhouse.core.planning.layouts import Estimate, Estimator, Layout
-from stillhouse.core.training.inputs import open_teacher
 from stillhouse.core.training.student import open_student
+from stillhouse.core.training.teacher_inputs import open_teacher
 
 USABLE = 0.9  # the rest is left to the CUDA context, NCCL and the allocator's gaps
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stillhouse.kernels.matmul import linear
 from stillhouse.kernels.passes_torch import apply_cap
 from stillhouse.kernels.vocabulary import VocabShard
 from stillhouse.parallel.mesh import split_evenly
@@ -20,7 +21,7 @@ class Choice:
 
 def whole_logits(hidden: Tensor, vocab: VocabShard) -> Tensor:
     """A decode step has few rows, so here the logits themselves cross ranks."""
-    logits = apply_cap(F.linear(hidden, vocab.weight), vocab.softcap)
+    logits = apply_cap(linear(hidden, vocab.weight), vocab.softcap)
     if vocab.group is None:
         return logits
     shards = split_evenly(int(vocab.total), vocab.group.size())

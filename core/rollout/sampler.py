@@ -67,10 +67,8 @@ def _admit(
         if id(request) in slots:
             copies[len(rows)] = slots[id(request)]
         else:  # the last token is left to the first decode step, so a prefill need give no logits
-            slots[id(request)], documents[len(rows)] = (
-                len(rows),
-                (np.array(request.prompt[:-1], np.int64), request.images),
-            )
+            slots[id(request)] = len(rows)
+            documents[len(rows)] = (np.array(request.prompt[:-1], np.int64), request.images)
         rows.append(waiting.popleft())
     if waiting and waiting[0].request is not held and id(waiting[0].request) in slots:
         held = waiting[0].request

@@ -9,6 +9,7 @@ import numpy as np
 
 from stillhouse.core.checkpoint.index import DamagedError
 from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import SPLITS, Config
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.errors import UserError, on_every_rank
@@ -139,10 +140,8 @@ def _score(
             on_every_rank(mesh.host, lambda results=results: store(results))  # type: ignore[misc]
             sizes, stops = zip(*gather_objects((writer.total_bytes, stop.is_set()), mesh.host), strict=True)
             if display is not None:
-                speed, size = (
-                    targets[done - 1] / (time.monotonic() - began),
-                    sum(sizes) / targets[done - 1] * targets[-1],
-                )
+                speed = targets[done - 1] / (time.monotonic() - began)
+                size = sum(sizes) / targets[done - 1] * targets[-1]
                 display.update(done, f"{speed:,.0f} targets/s  about {format_bytes(size)} in all")
             if any(stops):
                 break
@@ -156,11 +155,15 @@ def _score(
 def fill_cache(config: Config) -> None:
     """Scores every sample of every split that `teacher.cache` does not hold yet."""
     log_to_console()
-    for key, value in (("teacher.path", config.teacher.path), ("teacher.cache", config.teacher.cache)):
+    stages = stage_configs(config)
+    stages = [stage for stage in stages if stage.teacher.cache is not None] or stages
+    for key, value in (("teacher.path", stages[0].teacher.path), ("teacher.cache", stages[0].teacher.cache)):
         if value is None:
             raise UserError(f"Writing a cache needs {key}. Add it to the config, or pass {key}=...")
-    inputs = read_inputs(config, list(SPLITS), "cache")
-    config, folder = inputs.config, Path(str(config.teacher.cache)).expanduser()
+    if any((own.teacher, own.loss.temperature) != (stages[0].teacher, stages[0].loss.temperature) for own in stages):
+        raise UserError("These stages need different caches. Write each one with a config that has only its stage")
+    inputs, *later = (read_inputs(stage, list(SPLITS), "cache") for stage in stages)
+    config, folder = inputs.config, Path(str(inputs.config.teacher.cache)).expanduser()
     assert inputs.teacher is not None and config.teacher.top_k
     top_k = min(config.teacher.top_k, inputs.scored_rows)
     if inputs.scored_rows > MAX_VOCAB_ROWS or top_k > MAX_TOP_K:
@@ -168,7 +171,9 @@ def fill_cache(config: Config) -> None:
             f"A cache holds at most {MAX_VOCAB_ROWS:,} vocabulary rows, and teacher.top_k up to {MAX_TOP_K:,}"
         )
     weights = inputs.teacher.weights()
-    dataset = Dataset(tuple(part for split in inputs.datasets.values() for part in split.parts))
+    dataset = Dataset(
+        tuple(part for own in (inputs, *later) for split in own.datasets.values() for part in split.parts)
+    )
 
     with join_mesh(inputs) as mesh, claim_folder(folder, mesh, "teacher.cache"), stop_on_sigterm() as stop:
         manifest = _settle_manifest(inputs, weights, folder, mesh)

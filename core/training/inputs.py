@@ -2,22 +2,18 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from stillhouse.core.checkpoint.models import open_model, random_model
 from stillhouse.core.checkpoint.pretrained import Pretrained
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.effects import unused_settings
 from stillhouse.core.config.schema import Config
-from stillhouse.core.config.validation import DEFAULT_TOP_K, generates, resolve
+from stillhouse.core.config.validation import generates, resolve
 from stillhouse.core.data.dataset import Dataset, load_datasets
 from stillhouse.core.data.images import ImageReader
 from stillhouse.core.data.tokenizer import (
-    ChatStyle,
     TextFormat,
-    check_same_vocabulary,
     choose_format,
     vocabulary_digest,
 )
@@ -26,23 +22,22 @@ from stillhouse.core.errors import UserError
 from stillhouse.core.logs import log
 from stillhouse.core.model.layout import check_layout, split_layers
 from stillhouse.core.model.quantize import import_quantizer
-from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.rollout.answering import Answerer
 from stillhouse.core.rollout.choosing import Choice
 from stillhouse.core.rollout.sampler import Sampling
-from stillhouse.core.teacher.manifest import Manifest, read_manifest
+from stillhouse.core.teacher.manifest import Manifest
 from stillhouse.core.training.generation import Scoring
-from stillhouse.core.training.student import describe_student, open_student, tokenizer_in
+from stillhouse.core.training.student import describe_student, open_student
+from stillhouse.core.training.teacher_inputs import (
+    TeacherVoice,
+    live_voice,
+    open_teacher,
+    read_cache,
+    teacher_degrees,
+    warn_about_sparsity,
+    warn_about_stop_tokens,
+)
 from stillhouse.parallel.mesh import launched_world_size
-
-
-@dataclass(frozen=True)
-class TeacherVoice:
-    """How a teacher writes, known from its own files or from a cache's manifest."""
-
-    style: ChatStyle | None
-    stop_ids: list[int]
-    vocabularies: list[str]
 
 
 @dataclass(frozen=True)
@@ -78,60 +73,6 @@ class Inputs:
         describe_student(self.student, self.text_format, folder)
 
 
-def _live_voice(config: Config, teacher: Pretrained, student_tokenizer: Any) -> TeacherVoice:
-    tokenizer = tokenizer_in(teacher.folder, config)
-    if teacher.folder is not None:
-        check_same_vocabulary(student_tokenizer, tokenizer)
-    digests = map(vocabulary_digest, (tokenizer, student_tokenizer) if config.teacher.cache else ())
-    return TeacherVoice(ChatStyle.of(tokenizer), teacher.stop_ids, list(dict.fromkeys(filter(None, digests))))
-
-
-def _read_cache(config: Config, filling: bool) -> Manifest | None:
-    """Also settles `teacher.top_k`. Returns the manifest only if training will read the cache."""
-    if config.teacher.cache is None:
-        return None
-    manifest = read_manifest(Path(config.teacher.cache).expanduser())
-    config.teacher.top_k = config.teacher.top_k or (manifest.top_k if manifest else DEFAULT_TOP_K)
-    if filling:
-        return None
-    if manifest is None:
-        raise UserError(
-            f"teacher.cache: {config.teacher.cache} holds no cache. Run `stillhouse cache` with this config first"
-        )
-    manifest.check_teacher_name(config)
-    return manifest
-
-
-def _warn_about_sparsity(config: Config) -> None:
-    loss, teacher = config.loss, config.teacher
-    rollout, sparse_reverse = config.rollout, loss.divergence == "reverse_kl" and teacher.top_k
-    if sparse_reverse and rollout.mode != "none":
-        if loss.tail != "bucket" or not rollout.temperature or rollout.top_k or rollout.top_p < 1:
-            log.warning("Sparse reverse KL is biased unless loss.tail is bucket and the sampler can reach every token")
-    elif sparse_reverse:
-        log.warning(
-            "Sparse reverse KL on fixed data is biased: what the student puts outside the teacher's top %d is "
-            "scored as one lump. A live teacher with teacher.top_k=0 gives the exact loss",
-            teacher.top_k,
-        )
-    if loss.tail == "renormalize" and teacher.cache is not None and teacher.min_prob:
-        log.warning("loss.tail=renormalize sees only the cached entries above teacher.min_prob, often far fewer than k")
-
-
-def open_teacher(config: Config) -> Pretrained:
-    teacher = config.teacher
-    assert teacher.path is not None
-    if teacher.init == "random":
-        return random_model(teacher.path, teacher.revision, "teacher.path", {}, config.run.seed + 1)
-    return open_model(teacher.path, teacher.revision, "teacher.path")
-
-
-def teacher_degrees(config: Config, teacher: ModelSpec) -> tuple[int, int]:
-    """Its tp and ep."""
-    own, usual = config.teacher.parallel, config.parallel
-    return own.tp or usual.tp, own.ep or (usual.ep if teacher.experts else 1)
-
-
 def _check_layouts(config: Config, student: Pretrained, teacher: Pretrained | None) -> None:
     parallel, world, own = config.parallel, launched_world_size(), config.teacher.parallel
     shares_layout = teacher is not None and own.tp is None and own.ep is None
@@ -150,10 +91,6 @@ def _check_layouts(config: Config, student: Pretrained, teacher: Pretrained | No
             )
         if kind:
             import_quantizer()
-
-
-def _listed(ids: list[int]) -> str:
-    return " or ".join(map(str, ids))
 
 
 def check_length(model: Pretrained, longest: int) -> None:
@@ -226,12 +163,12 @@ def read_inputs(config: Config, splits: list[str], role: str = "train") -> Input
     if run.export_dtype == "auto":
         run.export_dtype = run.precision
 
-    (student, tokenizer), manifest, teacher = open_student(config), _read_cache(config, role == "cache"), None
+    (student, tokenizer), manifest, teacher = open_student(config), read_cache(config, role == "cache"), None
     if config.model.quantize and not student.spec.adapters and role in ("train", "actor"):
         raise UserError("model.quantize freezes the model, so training needs an adapter. Set model.lora.rank")
     if not config.eval.adapters and not student.spec.adapters:
         raise UserError("eval.adapters=false needs a model with an adapter. Set model.lora.path")
-    _warn_about_sparsity(config)
+    warn_about_sparsity(config)
     if config.teacher.path is not None and manifest is None:
         teacher = open_teacher(config)
     # With actors, they run a sparse teacher and the learner runs an exact one.
@@ -246,21 +183,14 @@ def read_inputs(config: Config, splits: list[str], role: str = "train") -> Input
         manifest.check(config, rows, vocabulary_digest(tokenizer))
         rows, voice = manifest.vocab_rows, TeacherVoice(manifest.style, manifest.stop_ids, manifest.vocabularies)
     elif teacher is not None:
-        rows, voice = min(rows, teacher.spec.vocab), _live_voice(config, teacher, tokenizer)
+        rows, voice = min(rows, teacher.spec.vocab), live_voice(config, teacher, tokenizer)
     form = choose_format(tokenizer, voice.style if voice else None, config.data)
     if student.spec.vision and student.folder:
         form = replace(form, images=ImageReader(student.spec.vision, student.folder.path))
-    if voice and voice.stop_ids and student.stop_ids and not set(student.stop_ids) & set(voice.stop_ids):
-        remedy = (
-            "; the export stops on both" if form.end_of_turn_id in voice.stop_ids else ", so it may not learn to stop"
-        )
-        stops = _listed(student.stop_ids), _listed(voice.stop_ids)
-        log.warning("The student stops on token id %s and the teacher on %s%s", *stops, remedy)
+    warn_about_stop_tokens(student, voice, form)
 
-    answerer, scoring = (
-        _answerer(config, form, student.stop_ids + (voice.stop_ids if voice else [])),
-        Scoring.of(config),
-    )
+    answerer = _answerer(config, form, student.stop_ids + (voice.stop_ids if voice else []))
+    scoring = Scoring.of(config)
     datasets = load_datasets(config, splits, form, rows, config.rollout.mode != "none" or role == "generate")
     inputs = Inputs(
         config, device, student, teacher, runs_teacher, manifest, voice, layers, rows, answerer, scoring, datasets

@@ -26,10 +26,11 @@ from stillhouse.core.teacher.live import LiveTeacher, Scorer
 from stillhouse.core.training.console import show_model
 from stillhouse.core.training.evaluation import Evaluator
 from stillhouse.core.training.generation import evaluate_answers
-from stillhouse.core.training.inputs import Inputs, teacher_degrees
+from stillhouse.core.training.inputs import Inputs
 from stillhouse.core.training.metrics import Row
 from stillhouse.core.training.objective import Objective
 from stillhouse.core.training.speed import peak_flops
+from stillhouse.core.training.teacher_inputs import teacher_degrees
 from stillhouse.kernels.vocabulary import VocabShard
 from stillhouse.parallel.mesh import Group, Mesh, open_mesh
 

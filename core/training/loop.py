@@ -82,8 +82,8 @@ def run_loop(
     save: Callable[[], None],
     record: Callable[[Row], None],
     wants_stop: Callable[[], bool],
-) -> None:
-    """Trains to the stage's end or until a stop, and leaves a checkpoint of the step that it reached."""
+) -> bool:
+    """Trains to the stage's end, and leaves a checkpoint of the step that it reached. Says whether it was stopped."""
     config, last, resumed = job.inputs.config, source.stage.steps[-1], state.step
     done = {"val": resumed or -1, "test": -1, "save": resumed}  # the step at which each last happened
 
@@ -121,3 +121,4 @@ def run_loop(
             save()
             done["save"] = state.step
         job.stopwatch.lap("saving")
+    return stopping and not source.exhausted

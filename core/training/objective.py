@@ -100,11 +100,9 @@ class Objective:
         return row | {name: means[name] for name in TEACHER_FIGURES if self.distilling}
 
     def metrics(self, totals: list[float], counts: Counts) -> dict[str, float]:
-        row, sums, loss = (
-            self.token_metrics(totals, counts.targets),
-            dict(zip(SUMS, totals, strict=True)),
-            self.config.loss,
-        )
+        row = self.token_metrics(totals, counts.targets)
+        sums = dict(zip(SUMS, totals, strict=True))
+        loss = self.config.loss
         if self.config.rollout.mode == "none":
             return row
         row |= {"ce_tokens": counts.targets, "logprob_gap": sums["logprob_gap"] / counts.targets}

@@ -79,10 +79,8 @@ class OnPolicySource(Source):
 
     def step_of(self, groups: Sequence[PromptGroup], metrics: Row) -> Step:
         job, loss, mesh, rollouts = self.job, self.config.loss, self.job.model.mesh, Rollouts(groups)
-        lengths, truncated = (
-            rollouts.target_counts[rollouts.sampled],
-            np.array([c.truncated for c in rollouts.completions]),
-        )
+        lengths = rollouts.target_counts[rollouts.sampled]
+        truncated = np.array([c.truncated for c in rollouts.completions])
         totals = [total_rewards(g.rewards, [reward.weight for reward in job.inputs.scoring.rewards]) for g in groups]
         advantages = np.concatenate(list(map(group_advantages, totals)))
         counted = ~np.isnan(advantages) & ~(truncated & loss.grpo.mask_truncated)

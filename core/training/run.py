@@ -1,6 +1,5 @@
 """A whole run: check, resume or start, train each stage, export."""
 
-import statistics
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,13 +25,14 @@ from stillhouse.core.training.inputs import read_inputs
 from stillhouse.core.training.job import Job, build_job, build_model, join_mesh, stop_on_sigterm
 from stillhouse.core.training.learner import Learner
 from stillhouse.core.training.loop import run_loop
-from stillhouse.core.training.metrics import Row, Tracker, check_trackers, open_trackers, read_rows
+from stillhouse.core.training.metrics import Row, Tracker, check_trackers, open_trackers
 from stillhouse.core.training.on_policy import OnPolicySource
 from stillhouse.core.training.optimizer import MappedOptimizer
 from stillhouse.core.training.run_folder import RunFolder, claim_folder
 from stillhouse.core.training.sources import Source
 from stillhouse.core.training.stages import Stage, data_fingerprint, plan_stages
 from stillhouse.core.training.state import TrainState
+from stillhouse.core.training.summaries import last_figures, stage_summary
 from stillhouse.parallel.mesh import Mesh
 
 
@@ -91,17 +91,15 @@ class _Run:
         return Source(job, stage) if mode == "none" else OnPolicySource(job, stage, self._reference(job, stage))
 
     def _train_stage(self, stage: Stage, checkpoint: Checkpoint | None) -> tuple[int, bool]:
-        """The step that was reached and saved, and whether the stage has ended."""
+        """The step that was reached and saved, and whether the run may go on."""
         inputs, dataset, root = stage.inputs, stage.inputs.datasets["train"], self.folder.checkpoints
         job = build_job(inputs, self.mesh, inputs.teacher_weights(), stage.rates)
         weights = self.weights | (checkpoint.weights if checkpoint else {})
         carried = {
             n: tensor for n, tensor in self.weights.items() if n.startswith(CARRIED) and not job.model.spec.adapters
         }
-        state, saver = (
-            load_state(job, stage, weights, data_fingerprint(self.stages)),
-            Saver(self.mesh, inputs.describe_model, carried),
-        )
+        state = load_state(job, stage, weights, data_fingerprint(self.stages))
+        saver = Saver(self.mesh, inputs.describe_model, carried)
         if checkpoint is not None:
             log.info("Resuming from %s", checkpoint.folder)
             state.restore(checkpoint, stage)
@@ -119,7 +117,9 @@ class _Run:
             self._begin(state.step)
             with closing(self._source(job, stage, saver, state.step)) as source:
                 try:
-                    run_loop(job, state, source, save, self._record, lambda: stop.is_set() or saver.error is not None)
+                    stopped = run_loop(
+                        job, state, source, save, self._record, lambda: stop.is_set() or saver.error is not None
+                    )
                 except DivergedError:
                     with suppress(UserError):
                         saver.wait()
@@ -127,19 +127,12 @@ class _Run:
                 saver.wait()
         if source.fault is not None or (source.exhausted and state.step == 0):
             raise source.fault or UserError("Every actor is done, and none of them left a usable record")
-        return state.step, (state.step == stage.steps[-1] or source.exhausted) and not (stop.is_set() and stage.name)
+        return state.step, not stopped or state.step == self.stages[-1].steps[-1]
 
     def _export(self, checkpoint: Checkpoint, target: Path, notes: Row | None = None) -> None:
         dtype = DTYPES[self.config.run.export_dtype]
         to_hugging_face(checkpoint, target, dtype, ranks=self.mesh.host, notes=notes)
         log.info("Wrote %s", target)
-
-    def _summary(self, stage: Stage, checkpoint: Checkpoint) -> Row:
-        rows = [row for row in read_rows(self.folder.path) if row["step"] in stage.steps and "loss" in row]
-        keys = dict.fromkeys(key for row in rows for key in row if key.partition("/")[0] in ("loss", "reward"))
-        known = {key: [row[key] for row in rows if row.get(key) is not None] for key in keys}
-        span = {"first_step": stage.steps[0], "last_step": checkpoint.step, "wall_seconds": checkpoint.state["seconds"]}
-        return {"name": stage.name} | span | {f"mean_{k}": statistics.fmean(v) for k, v in known.items() if v}
 
     def _best(self, checkpoint: Checkpoint) -> Checkpoint:
         """Also scores it on the test split."""
@@ -159,9 +152,9 @@ class _Run:
             if checkpoint is None or checkpoint.step < stage.steps[-1]:
                 if stage.name:
                     log.info("Stage %s: steps %d to %d", stage.name, stage.steps[0], stage.steps[-1])
-                step, ended = self._train_stage(stage, checkpoint)
+                step, goes_on = self._train_stage(stage, checkpoint)
                 release_memory(self.mesh.device)
-                if not ended:
+                if not goes_on:
                     log.info(
                         "Stopped and saved at step %d of %d. The same command resumes", step, self.stages[-1].steps[-1]
                     )
@@ -169,7 +162,7 @@ class _Run:
                 checkpoint = open_checkpoint(step_folder(self.folder.checkpoints, step))
             target = self.folder.stage(stage.name or "")
             if stage.name and checkpoint.step in stage.steps and not on_main_rank(self.mesh.host, target.exists):
-                self._export(checkpoint, target, {"summary.json": self._summary(stage, checkpoint)})
+                self._export(checkpoint, target, {"summary.json": stage_summary(self.folder.path, stage, checkpoint)})
             if checkpoint.step < stage.steps[-1]:  # its actors are done
                 break
         assert checkpoint is not None
@@ -188,15 +181,6 @@ class _Run:
         finally:
             for tracker in self.trackers or ():
                 tracker.close(failed)
-
-
-def _summarize(rows: list[Row]) -> Row:
-    evaluations = [row for row in rows if any(key.startswith("val_") for key in row)]
-    if len(evaluations) > 1 and evaluations[0]["step"] == 0:
-        for key in ("val_loss", "val_kl", "val_reward", "val_exact_match"):
-            if None not in (values := (evaluations[0].get(key), evaluations[-1].get(key))):
-                log.info("%s: %.4f before, %.4f after", key, *values)
-    return {key: value for row in rows if row["step"] == rows[-1]["step"] for key, value in row.items()}
 
 
 def train(config: Config) -> Row:
@@ -219,7 +203,7 @@ def train(config: Config) -> Row:
             log.info("This run has already finished: its model is in %s", folder.final)
         else:
             _Run(config, stages, weights, folder, mesh).train(checkpoint)
-        return on_main_rank(mesh.host, lambda: _summarize(read_rows(folder.path)))
+        return on_main_rank(mesh.host, lambda: last_figures(folder.path))
 
 
 def evaluate(config: Config) -> Row:

@@ -45,10 +45,8 @@ def test_norm_with_and_without_the_residual(backend, dtype, tolerance, tokens, w
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize(("size", "pairs", "norms"), [(80, 40, False), (128, 64, True), (24, 3, True)])
 def test_rope_on_a_slice_of_the_heads(backend, dtype, tolerance, size, pairs, norms):
-    kernels, angles = (
-        layer.select_kernels(backend[0], torch.device(backend[1])),
-        torch.randn(37, pairs, device=backend[1]),
-    )
+    kernels = layer.select_kernels(backend[0], torch.device(backend[1]))
+    angles = torch.randn(37, pairs, device=backend[1])
 
     def formula(x, w):
         x = normed(x[:, 1:4], w, 1.0) if norms else x[:, 1:4]
@@ -67,10 +65,8 @@ def test_rope_on_a_slice_of_the_heads(backend, dtype, tolerance, size, pairs, no
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
 def test_gated_activation(backend, dtype, tolerance, kind):
-    kernels, act = (
-        layer.select_kernels(backend[0], torch.device(backend[1])),
-        F.silu if kind == "silu" else torch.nn.GELU("tanh"),
-    )
+    kernels = layer.select_kernels(backend[0], torch.device(backend[1]))
+    act = F.silu if kind == "silu" else torch.nn.GELU("tanh")
     compare(
         lambda x: [layer.gated(4 * x, kind, kernels)],
         lambda x: [act(4 * x[:, :1100]) * 4 * x[:, 1100:]],
@@ -85,17 +81,13 @@ def test_gated_activation(backend, dtype, tolerance, kind):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_adamw_update(backend):
     torch.manual_seed(0)
-    master, update = (
-        torch.randn(2500, device=backend[1]),
-        select_twin("update", backend[0], torch.device(backend[1])).adamw_update,
-    )
+    master = torch.randn(2500, device=backend[1])
+    update = select_twin("update", backend[0], torch.device(backend[1])).adamw_update
     exact, start = master.double().requires_grad_(), master.clone()
     optimizer = torch.optim.AdamW([exact], 0.01, (0.8, 0.999), 1e-6, 0.1)
-    mean, square, rounded = (
-        torch.zeros_like(master),
-        torch.zeros_like(master),
-        torch.zeros_like(master, dtype=torch.float16),
-    )
+    mean = torch.zeros_like(master)
+    square = torch.zeros_like(master)
+    rounded = torch.zeros_like(master, dtype=torch.float16)
     for number in (1, 2, 3):
         exact.grad = torch.randn_like(master).double()
         update(
@@ -133,10 +125,8 @@ def test_the_delta_rule_restarts_with_each_document(device):
         return outs
 
     def ours(q, k, v, g, beta):
-        rule, bounds = (
-            delta_rule.through_fla if on_gpu else delta_rule.chunked,
-            torch.tensor([0, 150, 151, 215], device=device),
-        )
+        rule = delta_rule.through_fla if on_gpu else delta_rule.chunked
+        bounds = torch.tensor([0, 150, 151, 215], device=device)
         return rule(q, k, v, -3 * g.float().square(), beta.sigmoid(), lengths, bounds)[:1]
 
     compare(

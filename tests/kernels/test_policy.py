@@ -29,18 +29,14 @@ def test_grpo_with_a_stale_sampler_beside_distillation_and_cross_entropy(
     case = make_case(tokens=12, device=backend[1])
     labels, passes = case.labels.clamp_min(0), select_passes(backend[0], case.weight)
     h, w = case.hidden.double().requires_grad_(), case.weight.double().requires_grad_()
-    logits, teacher_logits = (
-        capped(h @ w.T, cap),
-        capped(case.teacher_hidden.double() @ case.teacher_weight.double().T, cap),
-    )
+    logits = capped(h @ w.T, cap)
+    teacher_logits = capped(case.teacher_hidden.double() @ case.teacher_weight.double().T, cap)
     log_q = (logits / sampled_at).log_softmax(1).gather(1, labels[:, None])[:, 0]
     # Ratios below, inside and above the clip, and past the cap, each with advantages of both signs.
     ratios, advantages = h.new_tensor([0.5, 0.9, 1.1, 1.5, 3.0, 1.0] * 2), h.new_tensor([1.3] * 6 + [-0.7] * 6)
-    sampler, reference, counted = (
-        log_q.detach() - ratios.log(),
-        log_q.detach() + case.token_weights,
-        (ratios != 1).double(),
-    )
+    sampler = log_q.detach() - ratios.log()
+    reference = log_q.detach() + case.token_weights
+    counted = (ratios != 1).double()
 
     vocab, theirs = (VocabShard(weight, 0, 45, None, cap) for weight in (case.weight, case.teacher_weight))
     top = score_rows(case.teacher_hidden, theirs, 5, distilled_at, passes, None)[0] if teacher == "topk" else None

@@ -19,6 +19,7 @@ CONTEXT.set_forkserver_preload(
         "transformers.models.auto.tokenization_auto",
         "transformers.models.auto.modeling_auto",
         "transformers.modeling_rope_utils",
+        *(f"transformers.models.{name}.configuration_{name}" for name in ("llama", "qwen3", "gemma2", "mistral")),
         "stillhouse.core.api",
         "pytest",
         "hypothesis",

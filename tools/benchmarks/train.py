@@ -93,10 +93,8 @@ def _speed(result: Result) -> float:
 
 def _compare(job: str, arguments: argparse.Namespace, device: torch.device, folder: Path) -> Iterator[dict[str, Any]]:
     settings = _settings(job, arguments, device, folder)
-    config, case = (
-        make_config(settings, arguments.set),
-        f"{job}: {settings['model.path']}, {settings['train.batch_size']} samples a step",
-    )
+    config = make_config(settings, arguments.set)
+    case = f"{job}: {settings['model.path']}, {settings['train.batch_size']} samples a step"
     ours = in_new_process(run_stillhouse, config)
     results, skipped = {"stillhouse": ours}, {}
     if job == "distil":

@@ -1,6 +1,7 @@
-"""One training job through Stillhouse, or through TRL or the transformers Trainer. Each runs in a process of its own."""
+"""One training job, through Stillhouse or through TRL or the transformers Trainer."""
 
 import importlib.util
+import os
 import tempfile
 import time
 import zlib
@@ -67,6 +68,7 @@ def run_stillhouse(config: Config) -> Result:
         result.mfu_per_speed = row["mfu"] * row["step_seconds"] / result.tokens[-1]
     result.peak_bytes = peak_memory(device)
     if config.rollout.mode == "none":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce its start and stop
         with torch.profiler.profile() as profile:
             began = time.perf_counter()
             train_step(*started, lambda: False)

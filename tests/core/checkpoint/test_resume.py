@@ -260,3 +260,10 @@ def test_a_format_1_checkpoint_still_resumes(tmp_path, monkeypatch, world):
     expected = json.loads(Path("expected-losses.json").read_text())
     assert column("run", "loss") == pytest.approx(expected, rel=1e-5)
     assert column("run", "step_seconds")[:2] == column(FIXTURE / "run", "step_seconds")
+
+
+def test_sigterm_to_one_rank_at_the_end_of_a_stage_stops_all(bench):
+    settings = {"stages": [{"name": "a", "steps": 2}, {"name": "b", "steps": 1}], "run.dir": bench.folder / "run"}
+    results = run_ranks(2, _train_and_signal_self, bench.config(settings), 1, 2, signal.SIGTERM)
+    assert [result["step"] for result in results] == [2, 2]
+    assert (bench.train(settings) / "stages/a/summary.json").exists()

@@ -37,6 +37,11 @@ def test_ranks_and_experts_without_tokens(bench, dispatch, recompute):
     assert metric_rows(run)[0]["unused_experts"] >= 2 * 4
 
 
+def test_experts_without_sequence_parallelism(bench):
+    parallel = {"tp": 2, "ep": 2, "sequence_parallel": False}
+    bench.check_parity({"model.path": bench.zoo("qwen3_5_moe_text"), "parallel": parallel}, 4, tolerance=5e-5)
+
+
 def test_clipping_counts_each_expert_once(bench):
     rows = [{"input_ids": [5, 6], "labels": [-100, 6]}]
     model, settings = load_reference(bench.zoo("qwen3_moe")), PROBE | {"optim.max_grad_norm": 0.5, "optim.lr": 1.0}

@@ -105,10 +105,8 @@ def test_a_teacher_sees_the_images_and_the_cache_is_keyed_by_their_content(bench
 
 def test_visual_lr(bench):
     settings = pictured(bench)[0]
-    before, after = (
-        stored(settings["model.path"]),
-        stored(bench.train(settings | {"optim": {"lr": 0, "visual_lr": 0.1}}) / "final"),
-    )
+    before = stored(settings["model.path"])
+    after = stored(bench.train(settings | {"optim": {"lr": 0, "visual_lr": 0.1}}) / "final")
     assert all(torch.equal(before[name], after[name]) != name.startswith("visual.") for name in before)
 
 

@@ -89,10 +89,8 @@ def test_grpo_under_lora_with_the_base_as_reference_and_a_teacher(bench, world, 
             advantages += [(row["reward"] - statistics.mean(group)) / (statistics.stdev(group) + 1e-4)] * len(
                 row["ids"]
             )
-    log_q, reference = (
-        sampled_logprobs(model, counted, 0.5),
-        sampled_logprobs(load_reference(bench.zoo()), counted, 0.5),
-    )
+    log_q = sampled_logprobs(model, counted, 0.5)
+    reference = sampled_logprobs(load_reference(bench.zoo()), counted, 0.5)
     surrogate, kl = grpo_terms(log_q, log_q.detach(), torch.tensor(advantages), reference.detach())
     loss = 0.7 * (surrogate + 0.2 * kl).mean() + 0.1 * reference_loss(model, drawn, load_reference(bench.zoo(seed=1)))
     assert_step_matches(run, model, loss, tolerance=5e-5)

@@ -216,3 +216,10 @@ def test_a_format_1_cache_still_trains_and_grows(tmp_path, monkeypatch):
     Path("more.jsonl").write_text('{"input_ids": [5, 6, 7]}\n')
     caching.fill_cache(load_config("train.yaml", ["teacher.path=teacher", "data.val=more.jsonl"]))
     assert len(shard_paths(Path("cache"))) == 2
+
+
+def test_one_cache_covers_every_stage(bench, cached):
+    later = {"name": "b", "steps": 1, "overrides": {"data.train": str(bench.file(token_rows(seed=4)))}}
+    settings = cached | {"stages": [{"name": "a", "steps": 1}, later]}
+    fill(bench, settings)
+    assert len(metric_rows(bench.train(settings))) == 2

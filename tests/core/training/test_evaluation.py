@@ -35,11 +35,9 @@ def test_each_metric_equals_its_librarys_value_from_one_generation(bench, monkey
     from rouge_score.rouge_scorer import RougeScorer
     from transformers import BertConfig, BertModel, BertTokenizer
 
-    answers, references, calls = (
-        ["the cat sat on the mat", "two dogs ran to a barn", "yes"],
-        [r["completion"] for r in ROWS],
-        [],
-    )
+    answers = ["the cat sat on the mat", "two dogs ran to a barn", "yes"]
+    references = [r["completion"] for r in ROWS]
+    calls = []
     sample = answering.sample
 
     def fixed(*arguments):
@@ -50,10 +48,8 @@ def test_each_metric_equals_its_librarys_value_from_one_generation(bench, monkey
         return completions, steps
 
     monkeypatch.setattr(answering, "sample", fixed)
-    encoder, words = (
-        str(bench.folder / "encoder"),
-        ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted({*" ".join(references).split()})],
-    )
+    encoder = str(bench.folder / "encoder")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted({*" ".join(references).split()})]
     BertModel(
         BertConfig(vocab_size=30, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
     ).save_pretrained(encoder)

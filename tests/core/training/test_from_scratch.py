@@ -75,11 +75,9 @@ def test_new_tokens_grow_the_embeddings_and_the_export_carries_them(bench, famil
     settings = {"model.path": bench.zoo(family), "model.add_tokens": ["<spare>", "<tool>"], "model.pad_token": "<pad>"}
     settings |= {"data.train": bench.file([{"text": "a<tool>b"}]), "optim.name": "none", "parallel.tp": 2}
     final = bench.train(settings, 2) / "final"
-    before, after, tokenizer = (
-        load_reference(bench.zoo(family)),
-        load_reference(final),
-        AutoTokenizer.from_pretrained(final),
-    )
+    before = load_reference(bench.zoo(family))
+    after = load_reference(final)
+    tokenizer = AutoTokenizer.from_pretrained(final)
     assert tokenizer.encode("<tool><pad>")[1:] == [61, 62] and after.config.pad_token_id == tokenizer.pad_token_id == 62
     for old, new in ((before.lm_head, after.lm_head), (before.model.embed_tokens, after.model.embed_tokens)):
         torch.testing.assert_close(new.weight, torch.cat([old.weight, old.weight.mean(0).expand(2, -1)]))
@@ -181,10 +179,8 @@ def rounded_to_nf4(source, target):
 
 @pytest.mark.parametrize(("world", "more"), [(1, {}), (4, {"parallel.pp": 2})])
 def test_qlora_and_a_four_bit_teacher_equal_peft_on_the_rounded_weights(bench, world, more):
-    base, teacher = (
-        bench.zoo("mistral", intermediate_size=64),
-        bench.zoo("qwen3_moe", moe_intermediate_size=16, intermediate_size=16),
-    )
+    base = bench.zoo("mistral", intermediate_size=64)
+    teacher = bench.zoo("qwen3_moe", moe_intermediate_size=16, intermediate_size=16)
     adapter = shutil.copytree(bench.zoo.adapter(base), bench.folder / "adapter")
     settings = {"model.path": base, "model.lora.path": adapter, "model.quantize": "nf4"}
     run = bench.train(settings | PROBE | more | {"teacher.path": teacher, "teacher.quantize": "nf4"}, world)
