@@ -141,6 +141,7 @@ class _Run:
         on_main_rank(self.mesh.host, lambda: best.verify(best.files))
         log.info("The best %s was at step %d", self.config.eval.best_metric, step)
         if "test" in inputs.datasets:
+            release_memory(self.mesh.device)
             job = build_job(inputs, self.mesh, inputs.teacher_weights())
             load_weights(job.model, self.weights | best.weights)
             self._begin(checkpoint.step)
@@ -151,9 +152,9 @@ class _Run:
         for stage in self.stages:
             if checkpoint is None or checkpoint.step < stage.steps[-1]:
                 if stage.name:
+                    release_memory(self.mesh.device)
                     log.info("Stage %s: steps %d to %d", stage.name, stage.steps[0], stage.steps[-1])
                 step, goes_on = self._train_stage(stage, checkpoint)
-                release_memory(self.mesh.device)
                 if not goes_on:
                     log.info(
                         "Stopped and saved at step %d of %d. The same command resumes", step, self.stages[-1].steps[-1]

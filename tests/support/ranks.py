@@ -1,5 +1,6 @@
 """Runs a function on several gloo ranks. A fork server with the libraries loaded starts them in well under a second."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -30,6 +31,7 @@ CONTEXT.set_forkserver_preload(
 def _rank_main(rank, world, folder, environment, function, arguments):
     os.environ.update(environment, LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
+    gc.freeze()  # a collection would walk, and so copy, all that was inherited
     try:
         if world > 1:
             store = dist.FileStore(str(folder / "store"), world)
