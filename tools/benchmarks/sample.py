@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
     speeds = {key: [count / time for count, time in zip(useful[key], seconds[key], strict=True)] for key in works}
     for key in works:
         yield {
-            "case": f"{name}: {prompts} prompts, {samples} samples of each, {batch} at once, up to {longest} new tokens",
+            "case": f"{name}: {prompts} prompts, {samples} samples of each, {batch} at once, up to {longest} tokens",
             "name": key,
             "mean_length": statistics.fmean(useful[key]) / (prompts * samples),
             "useful_tokens_per_second": statistics.median(speeds[key]),
