@@ -45,8 +45,8 @@ def run_head(
     """Returns the weighted sums of `FIGURES`, and fills whichever fp32 gradient buffers are given.
 
     `grad_hidden` is overwritten with this vocabulary shard's share, which the caller sums over
-    ranks; `grad_weight` is added to. Both are multiplied by `grad_scale`, in fp32. Token weights
-    pass through the hidden dtype, so the largest should be about 1.
+    ranks; `grad_weight` is added to, and may cover only the last features. Both are multiplied by
+    `grad_scale`, in fp32. Token weights pass through the hidden dtype, so the largest should be about 1.
     """
     weight = loss.vocab.weight
     gain = _gain(loss.options, weight.dtype)
@@ -67,7 +67,9 @@ def run_head(
             if token_weights is not None:
                 chunk = (chunk * token_weights[rows, None]).to(chunk.dtype)
             overwrite = overwrite_grad_weight and rows.start == 0
-            add_product(grad_weight, logits.T, chunk, alpha=grad_scale / gain, overwrite=overwrite)
+            add_product(
+                grad_weight, logits.T, chunk[:, -grad_weight.shape[1] :], alpha=grad_scale / gain, overwrite=overwrite
+            )
     if grad_weight is not None and overwrite_grad_weight and len(hidden) == 0:
         grad_weight.zero_()
     return sums

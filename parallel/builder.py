@@ -17,6 +17,7 @@ class Adapter:
     rank: int
     scale: float
     dropout: float = 0.0
+    dora: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,17 @@ class Builder:
     input_major: bool = False  # matrices are stored [in, out], as GPT-2's are
     adapters: Mapping[str, Adapter] = field(default_factory=dict)  # by module
     peft_name: Callable[[str], str] = str  # PEFT goes by transformers' modules, which may not be the stored names
+    replaced: Mapping[str, str] = field(default_factory=dict)  # an adapter's names for the tensors it holds whole
     always: Mapping[str, Any] = field(default_factory=dict)  # fields that every weight gets
     weights: list[Weight] = field(default_factory=list)
     projections: dict[str, Shape] = field(default_factory=dict)  # the modules that could take an adapter: out, in
 
+    def trains(self, name: str) -> bool:
+        return self.is_trainable(self.replaced.get(name, name))
+
     def add(self, shape: Shape, boxes: Sequence[Box], **sharing: Any) -> Weight:
-        self.weights.append(Weight(shape, tuple(boxes), self.is_trainable(boxes[0].name), **{**sharing, **self.always}))
+        named = tuple(replace(box, name=self.replaced[box.name]) if box.name in self.replaced else box for box in boxes)
+        self.weights.append(Weight(shape, named, self.trains(boxes[0].name), **{**sharing, **self.always}))
         return self.weights[-1]
 
     def unsplit(self) -> "Builder":
@@ -63,7 +69,7 @@ class Builder:
             return (*across[:axis], along, *across[axis:])
 
         weights, zeros = [], (0,) * len(other)
-        for (_, replicas), run in groupby(parts, lambda part: (self.is_trainable(part.module + suffix), part.replicas)):
+        for (_, replicas), run in groupby(parts, lambda part: (self.trains(part.module + suffix), part.replicas)):
             boxes, used = [], 0
             for part in run:
                 offset, size = shape(part.span.start, zeros), shape(len(part.span))

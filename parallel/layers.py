@@ -1,7 +1,7 @@
 """Sharded linear and embedding layers. On a mesh of one they are the ordinary ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -10,40 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.kernels.matmul import add_grouped_outer, add_product, grouped_product, linear
-from stillhouse.parallel.builder import Adapter, Builder, Part
+from stillhouse.parallel.builder import Builder, Part
 from stillhouse.parallel.collectives import enter_shards, leave_shards, whole_sequence
 from stillhouse.parallel.dropout import Mode
+from stillhouse.parallel.lora import LORA_DOWN, LORA_MAGNITUDE, LORA_UP, LowRank
+from stillhouse.parallel.mesh import Group
 from stillhouse.parallel.weight import Weight
-
-LORA_DOWN, LORA_UP = ".lora_A.weight", ".lora_B.weight"
-
-
-@dataclass(frozen=True)
-class _LowRank:
-    """Adds `scale * dropout(x) @ down.T @ up.T` to some of a layer's output features."""
-
-    settings: Adapter
-    down: Weight  # [rank, in]
-    up: Weight  # [out, rank]
-    features: slice
-    site: str
-
-    def forward(self, x: Tensor, out: Tensor, mode: Mode) -> Tensor:
-        low = F.linear(mode.drop(x, self.settings.dropout, self.site), self.down.read())
-        out[:, self.features].addmm_(low, self.up.read().T, alpha=self.settings.scale)
-        return low
-
-    def backward(self, x: Tensor, low: Tensor, grad: Tensor, grad_x: Tensor | None, mode: Mode) -> None:
-        grad, scale, rate = grad[:, self.features], self.settings.scale, self.settings.dropout
-        grad_low = grad @ self.up.data
-        if grad_x is not None and rate:
-            grad_x.add_(mode.drop(grad_low @ self.down.data, rate, self.site), alpha=scale)
-        elif grad_x is not None:
-            grad_x.addmm_(grad_low, self.down.data, alpha=scale)
-        for weight, left, right in ((self.up, grad, low), (self.down, grad_low, mode.drop(x, rate, self.site))):
-            if weight.trainable:
-                add_product(weight.grad, left.T, right, alpha=scale)
-                weight.after_grad()
 
 
 class _Product(torch.autograd.Function):
@@ -84,7 +56,7 @@ class _Product(torch.autograd.Function):
 
 
 class _Linear:
-    def __init__(self, build: Builder, weights: list[Weight], adapters: list[_LowRank]) -> None:
+    def __init__(self, build: Builder, weights: list[Weight], adapters: list[LowRank]) -> None:
         self.mesh, self.input_major, self.weights, self.adapters = build.mesh, build.input_major, weights, adapters
         every = [*weights, *(weight for adapter in adapters for weight in (adapter.down, adapter.up))]
         self.anchors = [weight.anchor for weight in every if weight.trainable]
@@ -94,6 +66,17 @@ class _Linear:
 
     def restore_input(self, kept: Tensor) -> Tensor:
         return kept
+
+    def product(self, x: Tensor, kept: Tensor, bias: Tensor | None, mode: Mode, input_shards: Group) -> Tensor:
+        rescaled = [adapter for adapter in self.adapters if adapter.magnitude and mode.adapters]
+        if not rescaled:
+            return _Product.apply(x, kept, bias, self, mode, *self.anchors)
+        base = torch.cat([self.matrix(weight) for weight in self.weights])
+        factors = base.new_ones(len(base))
+        for adapter in rescaled:
+            factors[adapter.features] = adapter.row_factors(base, input_shards)
+        out = _Product.apply(x, kept, None, self, mode, *self.anchors) * factors
+        return out if bias is None else out + bias
 
 
 class ColumnLinear(_Linear):
@@ -108,9 +91,9 @@ class ColumnLinear(_Linear):
             build.projections[module] = own[0].features, inputs
             if settings := build.adapters.get(module):
                 down = build.replicated(module + LORA_DOWN, (settings.rank, inputs), inside_shards=True)
-                adapters.append(
-                    _LowRank(settings, down, build.fused(own, LORA_UP, 0, (settings.rank,))[0], features, module)
-                )
+                (up,) = build.fused(own, LORA_UP, 0, (settings.rank,))
+                magnitude = build.fused(own, LORA_MAGNITUDE, 0, ())[0] if settings.dora else None
+                adapters.append(LowRank(settings, down, up, magnitude, features, module))
         super().__init__(build, weights, adapters)
         self.biases = build.fused(parts, ".bias", 0, ()) if bias else []
 
@@ -121,9 +104,7 @@ class ColumnLinear(_Linear):
     def __call__(self, x: Tensor, mode: Mode, entered: Tensor | None = None) -> Tensor:
         """`entered` is `enter_shards(x)`, if the caller has it already."""
         bias = torch.cat([weight.tracked() for weight in self.biases]) if self.biases else None
-        return _Product.apply(
-            enter_shards(x, self.mesh) if entered is None else entered, x.detach(), bias, self, mode, *self.anchors
-        )
+        return self.product(enter_shards(x, self.mesh) if entered is None else entered, x.detach(), bias, mode, Group())
 
 
 class RowLinear(_Linear):
@@ -136,13 +117,15 @@ class RowLinear(_Linear):
         if settings := build.adapters.get(module):
             down = build.fused([replace(part, module=module)], LORA_DOWN, 1, (settings.rank,))[0]
             up = build.replicated(module + LORA_UP, (outputs, settings.rank), inside_shards=True)
-            adapters.append(_LowRank(settings, down, up, slice(None), f"{module} {part.span}"))
+            name = module + LORA_MAGNITUDE
+            magnitude = build.replicated(name, (outputs,), inside_shards=True) if settings.dora else None
+            adapters.append(LowRank(settings, down, up, magnitude, slice(None), f"{module} {part.span}"))
         super().__init__(build, weights, adapters)
         self.bias = build.replicated(f"{part.module}.bias", (outputs,)) if bias else None
 
     def partial(self, x: Tensor, mode: Mode) -> Tensor:
         """This rank's term of the sum, without the bias."""
-        return _Product.apply(x, x.detach(), None, self, mode, *self.anchors)
+        return self.product(x, x.detach(), None, mode, self.mesh.tp)
 
     def __call__(self, x: Tensor, mode: Mode) -> Tensor:
         out = leave_shards(self.partial(x, mode), self.mesh)
@@ -163,7 +146,7 @@ class _GroupedProduct(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             grad_rows = grouped_product(grad, weight.read().unflatten(0, (len(ends), -1)), ends, transposed=False)
         if weight.trainable:
-            add_grouped_outer(weight.grad.unflatten(0, (len(ends), -1)), grad, *ctx.saved_tensors, ends)
+            add_grouped_outer(weight.grad.unflatten(0, (len(ends), -1)), grad, ctx.saved_tensors[0], ends)
             weight.after_grad()
         return grad_rows, None, None, None
 

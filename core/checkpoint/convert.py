@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from stillhouse.core.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_FILES, PEFT_PREFIX, merged_weights
+from stillhouse.core.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_FILES, PEFT_PREFIX
 from stillhouse.core.checkpoint.folders import SMALL_FILES, WEIGHT_FILES
 from stillhouse.core.checkpoint.index import CARRIED, INDEX_NAME, Checkpoint, ShardRecord, piece_key, write_index
+from stillhouse.core.checkpoint.merging import merged
 from stillhouse.core.checkpoint.pretrained import Pretrained
 from stillhouse.core.checkpoint.tensors import Entry, Tensors, write_tensors
 from stillhouse.core.errors import on_every_rank
@@ -117,7 +118,8 @@ def to_hugging_face(
 
 
 def merge_adapter(model: Pretrained, target: Path, dtype: torch.dtype | None, shard_bytes: int) -> None:
-    entries = _entries(merged_weights(model), dtype)
+    model = merged(model)
+    entries = _entries(model.weights(), dtype)
 
     def fill(folder: Path) -> None:
         assert model.folder is not None

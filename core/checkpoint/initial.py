@@ -3,12 +3,11 @@
 import hashlib
 import math
 from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor
 
-from stillhouse.core.checkpoint.tensors import MadePiece, StoredTensor, Tensors
+from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.parallel.boxes import Shape
@@ -45,15 +44,3 @@ def _initial(spec: ModelSpec, name: str, shape: Shape, seed: int) -> StoredTenso
 
 def random_weights(spec: ModelSpec, seed: int) -> Tensors:
     return {name: _initial(spec, name, shape, seed) for name, shape in weight_shapes(spec).items()}
-
-
-def with_more_rows(stored: StoredTensor, rows: int) -> StoredTensor:
-    """Each new row is the mean of the old ones, so that the model's predictions hardly move."""
-
-    @cache
-    def mean() -> Tensor:
-        return torch.stack([block.sum(0) for block in stored.blocks(torch.float64)]).sum(0) / stored.shape[0]
-
-    size = rows - stored.shape[0], stored.shape[1]
-    added = MadePiece(lambda: mean().expand(size), (stored.shape[0], 0), size)
-    return StoredTensor((rows, stored.shape[1]), stored.dtype, (*stored.pieces, added))

@@ -12,9 +12,8 @@ from stillhouse.core.checkpoint.adapters import (
     with_stored_adapter,
 )
 from stillhouse.core.checkpoint.folders import find_folder
-from stillhouse.core.checkpoint.initial import random_weights, with_more_rows
+from stillhouse.core.checkpoint.initial import random_weights
 from stillhouse.core.checkpoint.pretrained import Pretrained, read_generation_config, read_pretrained
-from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import LoraConfig
 from stillhouse.core.errors import UserError
 from stillhouse.core.model.families import read_spec
@@ -83,16 +82,3 @@ def random_model(name: str, revision: str | None, key: str, changes: dict[str, A
     if spec.rope and spec.head_dim % 2:
         raise UserError(f"model.config: rope needs heads of an even size, and these have {spec.head_dim} features")
     return Pretrained(name, folder, config, generation, spec, lambda: random_weights(spec, seed))
-
-
-def with_vocabulary(model: Pretrained, rows: int) -> Pretrained:
-    """Makes the embedding and the head, tied or not, that long."""
-
-    def weights() -> Tensors:
-        tensors = model.weights()
-        return tensors | {
-            n: with_more_rows(tensors[n], rows) for n in (model.spec.embedding_name, model.spec.head_name)
-        }
-
-    config = changed(model.config, {"vocab": rows})
-    return replace(model, config=config, spec=replace(model.spec, vocab=rows), weights=weights)

@@ -38,6 +38,7 @@ class Pretrained:
     spec: ModelSpec
     weights: Callable[[], Tensors]
     adapter_config: dict[str, Any] | None = None  # PEFT's
+    base: "Pretrained | None" = None  # an adapter's
 
     @property
     def stop_ids(self) -> list[int]:

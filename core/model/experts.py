@@ -52,7 +52,7 @@ class MixtureOfExperts:
         own, features = build.mesh.ep.share(self.shape.count), build.mesh.tp.share(width)
         gate, up, down = ([f"{prefix}.experts.{expert}.{name}" for expert in own] for name in spec.names.expert)
         # One product for gate and up, unless only one of them is frozen.
-        same = build.is_trainable(f"{gate[0]}.weight") == build.is_trainable(f"{up[0]}.weight")
+        same = build.trains(f"{gate[0]}.weight") == build.trains(f"{up[0]}.weight")
         stacks = [[name for pair in zip(gate, up, strict=True) for name in pair]] if same else [gate, up]
         kind = {"is_expert": True, "quantizable": True}
         self.ups = [

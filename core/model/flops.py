@@ -24,7 +24,7 @@ class Flops:
         """With nothing trainable, forward only."""
         trainable, shapes = set(trainable), weight_shapes(spec)
         layers = {name: int(found[1]) for name in shapes if (found := re.search(r"\.(?:layers|h)\.(\d+)\.", name))}
-        below = [name for name in trainable if name == spec.embedding_name or is_visual(spec, name) or ".wpe." in name]
+        below = [name for name in trainable if re.search(r"\.(embed_tokens|wte|wpe)\.", name) or is_visual(spec, name)]
         lowest = 0 if below else min((layers[name] for name in trainable if name in layers), default=spec.layers)
         per_token, per_pair = 0.0, Counter[int | None]()
         for name, layer in layers.items():

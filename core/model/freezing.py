@@ -7,7 +7,6 @@ from stillhouse.core.errors import UserError
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.names import matching_names
-from stillhouse.parallel.layers import LORA_DOWN, LORA_UP
 
 
 def is_visual(spec: ModelSpec, name: str) -> bool:
@@ -16,9 +15,10 @@ def is_visual(spec: ModelSpec, name: str) -> bool:
 
 def trainable_names(spec: ModelSpec, freeze: FreezeConfig) -> list[str]:
     names = list(weight_shapes(spec))
-    frozen = {spec.embedding_name, spec.head_name} if freeze.vocab else set()
-    if spec.adapters:
-        frozen |= {name for name in names if not name.endswith((LORA_DOWN, LORA_UP))}
+    frozen = {name for name in names if not spec.in_adapter(name)} | spec.replaced_frozen if spec.adapters else set()
+    if freeze.vocab:
+        modules = f"{spec.names.embedding}.", f"{spec.names.head}."
+        frozen |= {name for name in names if name.startswith((*modules, *map(spec.names.module_name, modules)))}
     if (kept := freeze.all_but_last_n_layers) is not None:
         if kept > spec.layers:
             raise UserError(f"model.freeze.all_but_last_n_layers is {kept}, but the model has {spec.layers} layers")

@@ -61,7 +61,7 @@ def _head_gradient(model: Transformer, batch: MicroBatch, hidden: Tensor, head: 
     head(batch, states, grad_states)
     if grad_states is None:
         return None
-    grad = grad_states.new_zeros(batch.tokens, model.spec.hidden)
+    grad = grad_states.new_zeros(batch.tokens, hidden.shape[1])
     grad[batch.target_rows] = grad_states
     return sum_partials(grad, model.mesh).to(hidden.dtype)
 

@@ -47,7 +47,7 @@ class WeightNames:
     renames: tuple[tuple[str, str], ...] = ()  # a pattern in a stored name, and what transformers' modules have there
 
     def module_name(self, stored: str) -> str:
-        return reduce(lambda name, rename: re.sub(*rename, name), self.renames, stored)
+        return reduce(lambda name, rename: re.sub(rename[0], rename[1], name), self.renames, stored)
 
 
 @dataclass(frozen=True)
@@ -134,6 +134,19 @@ class ModelSpec:
     initial_scale: float = 0.02
     dropout: Dropout = Dropout()
     adapters: Mapping[str, Adapter] = field(default_factory=dict)  # by module
+    replaced: Mapping[str, str] = field(default_factory=dict)  # an adapter's names for the tensors it holds whole
+    replaced_frozen: frozenset[str] = frozenset()  # those of them that it does not train
+
+    def in_adapter(self, name: str) -> bool:
+        return ".lora_" in name or name in self.replaced.values()
+
+    def adapter_on(self, module: str) -> Adapter | None:
+        return self.adapters.get(self.names.module_name(module))
+
+    @property
+    def switches_to_base(self) -> bool:
+        """Whether switching its adapters off gives the base."""
+        return bool(self.adapters) and not self.replaced
 
     def is_sparse(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers

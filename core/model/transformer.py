@@ -17,6 +17,7 @@ from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.recompute import Stash
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.vision import VisionEncoder
+from stillhouse.core.model.vocabulary_lora import EmbeddingAdapter, HeadAdapter
 from stillhouse.kernels.layer import select_kernels
 from stillhouse.kernels.vocabulary import VocabShard
 from stillhouse.parallel.boxes import Box, Shape
@@ -69,7 +70,9 @@ class Transformer:
         self.rotary = None if spec.rope is None else Rotary(spec.rope, mesh.device)
         self.kernels, self.quantized = select_kernels(backend, mesh.device), quantized
 
-        build = Builder(mesh, is_trainable, spec.names.input_major, spec.adapters, spec.names.module_name)
+        build = Builder(
+            mesh, is_trainable, spec.names.input_major, spec.adapters, spec.names.module_name, spec.replaced
+        )
         kv_ranks = kv_replica_ranks(spec, mesh.tp.size)
         kv_replicas = mesh.split_tp(kv_ranks) if kv_ranks else Group()
         self.weights, self.projections = build.weights, build.projections
@@ -79,6 +82,8 @@ class Transformer:
             if index == 0:
                 self.vision = VisionEncoder(build, spec.vision, spec.hidden, dtype) if spec.vision else None
                 self.embedding = self._vocab_weight(build, spec.embedding_name)
+                lora = spec.adapter_on(spec.names.embedding)
+                self.embedding_adapter = lora and EmbeddingAdapter(build, spec, lora)
                 if spec.names.positions:
                     shape = spec.max_positions, spec.hidden
                     self.positions = build.replicated(f"{spec.names.positions}.weight", shape)
@@ -87,6 +92,8 @@ class Transformer:
                 self.final_norm = Norm(build, spec, spec.names.final_norm)
                 holds_embedding = spec.tied and 0 in self.chunks
                 self.head = self.embedding if holds_embedding else self._vocab_weight(build, spec.head_name)
+                lora, rows = spec.adapter_on(spec.names.head), share_vocab(spec.vocab, self.scored_rows, mesh.tp)
+                self.head_adapter = lora and HeadAdapter(build, spec, lora, rows)
             chunk.weights = self.weights[known:]
         self.lowest_trained_chunk = self._lowest_trained_chunk(is_trainable)
 
@@ -108,6 +115,8 @@ class Transformer:
         """This rank's scored rows of the output head."""
         rows = self.mesh.tp.share(self.scored_rows)
         weight = self.head.read()[: len(rows)]
+        if self.head_adapter:
+            weight = torch.cat([weight, self.head_adapter.up.read()[: len(rows)]], 1)
         return VocabShard(weight, rows.start, self.scored_rows, self.mesh.tp.handle, self.spec.logit_softcap)
 
     def stream_buffer(self, tokens: int) -> Tensor:
@@ -127,6 +136,8 @@ class Transformer:
     def _embed(self, ids: Tensor, pack: Pack) -> Tensor:
         spec, mesh, pictures = self.spec, self.mesh, pack.pictures
         x = look_up(self.embedding, ids, spec.padding_id)
+        if self.embedding_adapter and pack.mode.adapters:
+            x = x + self.embedding_adapter(ids)
         if pictures is not None:
             x = x.index_fill(0, pictures.covered, 0)
             if self.vision is not None and pictures.own:  # the sum below brings the ranks' images together
@@ -151,7 +162,10 @@ class Transformer:
         context = Context(pack, rotation, PATHS[self.attention_path], stash, self.kernels)
         x = run_layers(layers, [context] * len(layers), self._embed(x, pack) if index == 0 else x)
         stash.finish()
-        return self.final_norm(x, self.kernels) if index == self.last_chunk else x
+        if index < self.last_chunk:
+            return x
+        x = self.final_norm(x, self.kernels)
+        return self.head_adapter.widen(x, pack.mode) if self.head_adapter else x
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, Shape]:
@@ -161,5 +175,5 @@ def weight_shapes(spec: ModelSpec) -> dict[str, Shape]:
 
 
 def projection_shapes(spec: ModelSpec) -> dict[str, Shape]:
-    """The outputs and inputs of each module that can take an adapter."""
+    """The outputs and inputs of each module in the layers that can take an adapter."""
     return Transformer(spec, Mesh(), torch.float32).projections

@@ -117,7 +117,7 @@ class Estimator:
         chunks, dp = split_layers(spec, layout.pp * layout.virtual_stages), self.gpus // (layout.tp * layout.pp)
         held = _of_stage(self._held(False, layout.tp, layout.ep), chunks, stage, layout.pp, spec.tied)
         state = {"adamw": 8, "sgd": 0, "none": 0}[config.optim.name] + 4 * (size < 4 and config.optim.name != "none")
-        copies = 1 + bool(config.loss.policy_weight and config.loss.grpo.kl_weight and not spec.adapters)
+        copies = 1 + bool(config.loss.policy_weight and config.loss.grpo.kl_weight and not spec.switches_to_base)
         memory = {"weights": held.weight_bytes * copies, "gradients": 4 * held.trained}
         memory["optimizer"] = state * (held.trained + held.trained_experts * (layout.ep - 1)) / dp
 

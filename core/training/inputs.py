@@ -168,6 +168,8 @@ def read_inputs(config: Config, splits: list[str], role: str = "train") -> Input
         raise UserError("model.quantize freezes the model, so training needs an adapter. Set model.lora.rank")
     if not config.eval.adapters and not student.spec.adapters:
         raise UserError("eval.adapters=false needs a model with an adapter. Set model.lora.path")
+    if not config.eval.adapters and student.spec.replaced:
+        raise UserError("eval.adapters=false cannot undo an adapter that replaces whole tensors. Evaluate its base")
     warn_about_sparsity(config)
     if config.teacher.path is not None and manifest is None:
         teacher = open_teacher(config)

@@ -74,7 +74,8 @@ class Objective:
         self, batch: MicroBatch, hidden: Tensor, grad_hidden: Tensor | None, counts: Counts, loss_scale: float
     ) -> Tensor:
         """Adds the head's gradient to its buffer, fills `grad_hidden`, and returns the `SUMS`."""
-        options, scale, head = self.options, loss_scale / max(counts.targets, 1), self.model.head
+        options, scale, model = self.options, loss_scale / max(counts.targets, 1), self.model
+        head = model.head_adapter.up if model.head_adapter else model.head
         is_gold = batch.policy is None and self.config.rollout.mode != "none"
         if is_gold:
             options, scale = LossOptions(), loss_scale * self.config.loss.gold_ce_weight / max(counts.gold, 1)

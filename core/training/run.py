@@ -75,8 +75,12 @@ class _Run:
         loss = job.inputs.config.loss
         if not (loss.policy_weight and loss.grpo.kl_weight):
             return None
-        if job.model.spec.adapters:
+        if job.model.spec.switches_to_base:
             return job.model
+        if base := job.inputs.student.base:
+            reference = build_model(replace(job.inputs, student=base), self.mesh, role="reference")
+            load_weights(reference, base.weights())
+            return reference
         before = [
             self.folder.stage(str(other.name)) for other in self.stages if other.steps.stop == stage.schedule.start
         ]

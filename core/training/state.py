@@ -16,7 +16,6 @@ from stillhouse.core.training.guard import StepGuard
 from stillhouse.core.training.optimizer import MappedOptimizer
 from stillhouse.core.training.stages import Stage
 from stillhouse.parallel.boxes import Box
-from stillhouse.parallel.layers import LORA_DOWN, LORA_UP
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.weight import Weight
 
@@ -27,8 +26,8 @@ def _random_box(mesh: Mesh, state: Tensor) -> Box:
 
 def weight_views(model: Transformer, wanted: Callable[[Weight], bool]) -> Iterator[tuple[Box, Tensor]]:
     """This rank's share of the weights as they are computed with. Under LoRA the base is left out: it never changes."""
-    mesh, adapters = model.mesh, model.spec.adapters
-    own = [w for w in model.weights if not adapters or w.boxes[0].name.endswith((LORA_DOWN, LORA_UP))]
+    mesh, spec = model.mesh, model.spec
+    own = [w for w in model.weights if not spec.adapters or spec.in_adapter(w.boxes[0].name)]
     for number, weight in enumerate(w for w in own if wanted(w) and w.replicas.index == 0):
         if number % (ranks := weight.data_ranks(mesh)).size == ranks.index:
             yield from weight.views(weight.read())

@@ -7,8 +7,9 @@ from typing import Any
 
 from stillhouse.core.checkpoint.adapters import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.folders import Folder, find_folder
-from stillhouse.core.checkpoint.models import open_model, random_model, with_lora, with_vocabulary
+from stillhouse.core.checkpoint.models import open_model, random_model, with_lora
 from stillhouse.core.checkpoint.pretrained import Pretrained
+from stillhouse.core.checkpoint.vocabulary import with_vocabulary
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import changed_keys
 from stillhouse.core.data.images import PROCESSOR_FILES

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stillhouse.core.checkpoint.merging import merged
 from stillhouse.core.checkpoint.models import open_model, random_model
 from stillhouse.core.checkpoint.pretrained import Pretrained
 from stillhouse.core.config.schema import Config
@@ -75,7 +76,9 @@ def open_teacher(config: Config) -> Pretrained:
     assert teacher.path is not None
     if teacher.init == "random":
         return random_model(teacher.path, teacher.revision, "teacher.path", {}, config.run.seed + 1)
-    return open_model(teacher.path, teacher.revision, "teacher.path")
+    model = open_model(teacher.path, teacher.revision, "teacher.path")
+    # Its head is read from the files again, to be cut as the student's is.
+    return merged(model) if model.spec.replaced or model.spec.adapter_on(model.spec.names.head) else model
 
 
 def teacher_degrees(config: Config, teacher: ModelSpec) -> tuple[int, int]:

@@ -124,18 +124,23 @@ class Zoo:
             make_tokenizer(**(tokenizer or {})).save_pretrained(self.made[key])
         return self.made[key]
 
-    def adapter(self, base, **options):
-        """Written by PEFT. B is not zero, or A would have no gradient."""
+    def adapter(self, base, rows=None, **options):
+        """Written by PEFT, with all that it trains moved from its start. `rows` resizes the vocabulary first."""
         from peft import LoraConfig, get_peft_model
 
-        key = json.dumps([str(base), options], sort_keys=True)
+        key = json.dumps([str(base), rows, options], sort_keys=True)
         if key not in self.made:
             self.made[key] = self.folder / f"adapter-{len(self.made)}"
             settings = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options
             torch.manual_seed(0)
             model = load_reference(base)
             settings |= {"init_lora_weights": False, "fan_in_fan_out": model.config.model_type == "gpt2"}
-            get_peft_model(model, LoraConfig(**settings)).save_pretrained(self.made[key])
+            if rows:
+                model.resize_token_embeddings(rows, mean_resizing=False)
+            model = get_peft_model(model, LoraConfig(**settings))
+            for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+                parameter.data += 0.02 * torch.randn_like(parameter)
+            model.save_pretrained(self.made[key])
         return self.made[key]
 
 

@@ -18,7 +18,7 @@ from stillhouse.tools.benchmarks.measure import median_ratio, time_in_turns
 from stillhouse.tools.benchmarks.peers import fill_randomly, peer_model
 
 # The model, prompts, samples of each, rows decoded at once, and the longest answer.
-DEFAULTS = {"cpu": ("smollm2-135m", 16, 4, 16, 64), "cuda": ("qwen3-1.7b", 64, 4, 64, 128)}
+DEFAULTS: dict[str, tuple[Any, ...]] = {"cpu": ("smollm2-135m", 16, 4, 16, 64), "cuda": ("qwen3-1.7b", 64, 4, 64, 128)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,7 +20,7 @@ from stillhouse.tools.benchmarks.trainers import Result, run_peer, run_stillhous
 # The student, the teacher, samples in a step, their length, and tokens in a micro-batch.
 SMALL = "smollm2-135m", "smollm2-360m", 4, 512, 2048
 LARGE = "qwen3-1.7b", "qwen3-8b", 8, 4096, 8192
-DEFAULTS: dict[str, dict[str, tuple[str, str, int, int, int]]] = {
+DEFAULTS: dict[str, dict[str, tuple[Any, ...]]] = {
     "fine-tune": {"cpu": SMALL, "cuda": LARGE},
     "lora": {"cpu": SMALL, "cuda": ("llama-3-8b", "", 8, 4096, 4096)},
     "distil": {"cpu": SMALL, "cuda": ("qwen3-1.7b", "qwen3-8b", 8, 2048, 4096)},

@@ -103,9 +103,9 @@ def test_dropout_keeps_the_mean():
         ({"model.lora.rank": 2, "model.lora.targets": ["qproj"]}, "self_attn.q_proj"),
         ({"model.lora.dropout": 0.1}, "its rank is 0"),
         ({"model.lora.path": {}, "model.lora.rank": 7}, "model.lora.rank is 7"),
-        ({"model.lora.path": {"use_dora": True}}, "use_dora=True"),
-        ({"model.lora.path": {"modules_to_save": ["norm"]}}, "modules_to_save"),
-        ({"model.lora.path": {"target_modules": ["embed_tokens"]}}, "embed_tokens"),
+        ({"model.lora.path": {"use_dora": True}, "model.lora.dropout": 0.1}, "without dropout"),
+        ({"model.lora.path": {"use_dora": True, "target_modules": ["lm_head"]}}, "lm_head.lora_magnitude_vector"),
+        ({"model.lora.path": {"trainable_token_indices": [1]}}, "trainable_token_indices"),
     ],
 )
 def test_bad_adapters(bench, settings, message):

@@ -1,0 +1,96 @@
+"""Adapters that are more than low-rank terms on the layers' projections."""
+
+import pytest
+import torch
+from peft import PeftModel
+
+from tests.support.commands import command
+from tests.support.oracle import load_reference, reference_loss, target_logits
+from tests.support.runs import assert_same_weights, metric_rows
+from tests.support.tiny import token_rows
+
+TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
+VARIANTS = {
+    "dora": ("qwen2", {"num_key_value_heads": 1}, {"use_dora": True}),
+    "dora on some of a fused product": ("qwen3", {}, {"use_dora": True, "target_modules": ["k_proj", "down_proj"]}),
+    "dora on gpt2": ("gpt2", {}, {"use_dora": True}),
+    "biases": ("gpt2", {}, {"bias": "all", "target_modules": ["c_attn"]}),
+    "the targets' biases": ("qwen2", {}, {"bias": "lora_only", "target_modules": ["k_proj"]}),
+    "copies of tied modules": ("llama", TIED, {"modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
+    "a copy of a projection": ("llama", UNTIED, {"modules_to_save": ["up_proj"], "target_modules": ["q_proj"]}),
+    "tied vocabulary": ("gemma2", {}, {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}),
+    "the head alone": ("gpt2", {}, {"target_modules": ["lm_head"]}),
+    "one of each": ("llama", TIED, {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}),
+}
+
+
+def settings_of(bench, variant):
+    family, model, options = VARIANTS[variant]
+    base = bench.zoo(family, **model)
+    return {"model.path": base, "model.lora.path": bench.zoo.adapter(base, **options)}
+
+
+def assert_same_logits(first, second):
+    torch.testing.assert_close(*(target_logits(m, token_rows())[0] for m in (first, second)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_gradients_equal_pefts_and_the_merge_has_its_logits(bench, variant):
+    settings = settings_of(bench, variant)
+    bench.check_parity(settings | {"model.recompute": ["attn_up_proj", "mlp"]})
+    bench.check_parity(settings | {"parallel": {"tp": 2, "pp": 2, "sequence_parallel": len(variant) % 2 == 0}}, 4)
+    command("convert", "to-hf", settings["model.lora.path"], bench.folder / "merged", "--merge")
+    assert_same_logits(load_reference(bench.folder / "merged"), load_reference(settings["model.lora.path"]))
+
+
+@pytest.mark.parametrize("rows", [60, 70])
+def test_a_resized_vocabulary(bench, rows):
+    base = bench.zoo()
+    adapter = bench.zoo.adapter(base, rows, modules_to_save=["embed_tokens", "lm_head"])
+    run = bench.train({"model.lora.path": adapter, "optim.lr": 0.01})
+    command("convert", "to-hf", run, bench.folder / "merged", "--merge")
+    before, after = (load_reference(base) for _ in range(2))
+    for model in (before, after):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    expected = reference_loss(PeftModel.from_pretrained(before, adapter), token_rows())
+    assert metric_rows(run)[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert_same_logits(load_reference(bench.folder / "merged"), PeftModel.from_pretrained(after, run / "final"))
+
+
+def test_as_a_teacher(bench):
+    teacher = settings_of(bench, "one of each")["model.lora.path"]
+    bench.check_parity({"teacher.path": teacher, "teacher.top_k": 0, "teacher.parallel.tp": 2}, 2)
+
+
+def test_a_new_adapter_on_the_vocabulary_starts_as_the_base_trains_and_resumes(bench):
+    settings = {"model.lora": {"rank": 2, "targets": ["all-linear", "embed_tokens", "lm_head"], "dropout": 0.1}}
+    settings |= {"optim.lr": 0.01, "optim.schedule": "constant", "data.val": bench.file(token_rows())}
+    run = bench.train(settings | {"train.steps": 3, "eval.adapters": False})
+    base_loss = reference_loss(load_reference(bench.zoo()), token_rows()).item()
+    assert metric_rows(run)[0]["loss"] == pytest.approx(base_loss) == metric_rows(run, "val_loss")[0]["val_loss"]
+    trained = load_reference(run / "final")
+    assert reference_loss(trained, token_rows()) < base_loss
+    assert all(parameter.any() for name, parameter in trained.named_parameters() if "lora_" in name)
+    half = bench.train(settings | {"train.steps": 1})
+    assert_same_weights(bench.train(settings | {"train.steps": 3, "run.dir": half}) / "final", run / "final")
+
+
+@pytest.mark.parametrize("variant", ["dora", "one of each", "tied vocabulary"])
+def test_the_sampler_follows_it_and_the_reference_is_the_base(bench, variant):
+    settings = settings_of(bench, variant)
+    prompt = {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, -100, 8]}
+    rollout = {"mode": "colocated", "max_new_tokens": 1, "samples_per_prompt": 2, "top_k": 1}
+    rollout |= {"rewards": ["tests.support.rewards:low_ids"]}
+    more = {"data.train": bench.file([prompt]), "train.batch_size": 2, "loss.grpo.kl_weight": 0.1, "rollout": rollout}
+    (row,) = metric_rows(bench.train(settings | more))
+    ours, theirs = (
+        load_reference(settings[key])(torch.tensor([[5, 6, 7]])).logits[0, -1].log_softmax(0)
+        for key in ("model.lora.path", "model.path")
+    )
+    gap = (theirs - ours)[ours.argmax()].detach()
+    assert row["logprob_gap"] < 1e-5 and row["reference_kl"] == pytest.approx(float(gap.exp() - gap - 1), rel=1e-3)
+
+
+def test_whole_tensors_cannot_be_switched_off(bench):
+    settings = settings_of(bench, "biases") | {"eval.adapters": False, "data.val": bench.file(token_rows())}
+    assert "Evaluate its base" in bench.refused(settings)
