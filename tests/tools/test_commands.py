@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -55,7 +56,11 @@ def test_a_terminal_gets_a_bar(monkeypatch):
         display = ProgressDisplay("step", 0, 4)
         display.write({"step": 2, "loss": 1.5, "tokens_per_second": 1234.0})
         display.close()
-    shown = os.read(screen, 10**5).decode()
+    written = b""
+    with contextlib.suppress(OSError):  # which is how Linux says that the other end is closed
+        while more := os.read(screen, 10**5):
+            written += more
+    shown = written.decode()
     os.close(screen)
     assert "2/4" in shown and "━" in shown and "loss 1.5000  1,234 tokens/s" in shown and "left" in shown
 

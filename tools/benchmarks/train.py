@@ -120,7 +120,7 @@ def _compare(job: str, arguments: argparse.Namespace, device: torch.device, fold
         }
         row |= {"tokens_per_second": _speed(result), "mfu": _speed(result) * (ours.mfu_per_speed or 0)}
         row |= {"ratio_to_best_peer": _speed(result) / max(map(_speed, peers.values())) if peers else None}
-        yield row | {"peak_bytes": result.peak_bytes, "ratio_to_products": result.ratio_to_products}
+        yield row | {key: getattr(result, key) for key in ("peak_bytes", "ratio_to_products", "ratio_with_attention")}
     yield from ({"case": case, "name": name, "skipped": reason} for name, reason in skipped.items())
 
 

@@ -30,7 +30,8 @@ class Result:
     tokens: list[float] = field(default_factory=list)  # with rollouts, those that were sampled
     peak_bytes: int = 0
     mfu_per_speed: float | None = None
-    ratio_to_products: float | None = None
+    ratio_to_products: float | None = None  # those of the linear layers and the head
+    ratio_with_attention: float | None = None  # to those and the attention kernels, which fuse theirs with a softmax
 
 
 def _drawn(name: str, shape: tuple[int, ...], device: torch.device, rows: range) -> Tensor:
@@ -75,9 +76,10 @@ def run_stillhouse(config: Config) -> Result:
             synchronize(device)
             seconds = time.perf_counter() - began
         clock = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
-        result.ratio_to_products = (
-            seconds * 1e6 / sum(getattr(e, clock) for e in profile.key_averages() if e.key in PRODUCTS)
-        )
+        spent = {event.key: getattr(event, clock) / 1e6 for event in profile.key_averages()}
+        products = sum(spent.get(name, 0) for name in PRODUCTS)
+        attention = sum(own for name, own in spent.items() if name.startswith("aten::") and "attention" in name)
+        result.ratio_to_products, result.ratio_with_attention = seconds / products, seconds / (products + attention)
     return result
 
 

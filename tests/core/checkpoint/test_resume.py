@@ -222,6 +222,11 @@ def _train_and_die_at_a_write(path, survive):
     train_file(path)
 
 
+def _begun_at(run):
+    config = run / "config.yaml"
+    return config.stat().st_mtime_ns if config.exists() else 0
+
+
 @pytest.mark.parametrize("world", [1, 2])
 def test_sigkill_at_random_moments_ends_on_the_unbroken_weights(bench, tmp_path_factory, world):
     rng, run = random.Random(world), bench.folder / "run"
@@ -233,10 +238,10 @@ def test_sigkill_at_random_moments_ends_on_the_unbroken_weights(bench, tmp_path_
         assert kills < 80
         by_clock = kills % 3 == 2
         job = (train_file, path) if by_clock else (_train_and_die_at_a_write, path, rng.randrange(45))
-        started = (run / "config.yaml").stat().st_mtime_ns if by_clock and kills and run.exists() else 0
+        started = _begun_at(run)
         processes = start_ranks(world, tmp_path_factory.mktemp("ranks"), *job)
         if by_clock:
-            while (run / "config.yaml").stat().st_mtime_ns == started and processes[0].is_alive():
+            while _begun_at(run) == started and processes[0].is_alive():
                 time.sleep(0.005)
             time.sleep(rng.uniform(0, 0.1))
         else:
