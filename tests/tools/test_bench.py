@@ -57,6 +57,8 @@ def test_layer(results):
 def test_train_agrees_with_the_peer(zoo, results, monkeypatch):
     monkeypatch.setattr("stillhouse.tools.benchmarks.train.in_new_process", lambda function, *given: function(*given))
     rows = results("train", "--model", zoo(), "--length", 24, "--jobs", "fine-tune", "lora", "--set", "optim.lr=0.01")
-    for ours, *peers in (rows[:4], rows[4:]):
-        assert [peer["last_loss"] for peer in peers] == pytest.approx([ours["last_loss"]] * 3, rel=1e-3)
-        assert ours["ratio_to_products"] > 1 and max(peer["ratio_to_best_peer"] for peer in peers) == 1
+    for ours, in_short_packs, *peers in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+        losses = [row["last_loss"] for row in (in_short_packs, *peers)]
+        assert len(peers) >= 3 and losses == pytest.approx([ours["last_loss"]] * len(losses), rel=1e-3)
+        assert ours["ratio_to_products"] > ours["ratio_with_attention"] > 1
+        assert max(peer["ratio_to_best_peer"] for peer in peers) == 1

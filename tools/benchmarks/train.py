@@ -1,4 +1,4 @@
-"""Whole steps beside TRL (or else the transformers Trainer): the same model, data, batch, optimizer and precision."""
+"""Whole steps beside TRL and the transformers Trainer: the same model, data, batch, optimizer and precision."""
 
 import argparse
 import importlib.util
@@ -6,6 +6,7 @@ import json
 import random
 import tempfile
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -79,12 +80,13 @@ def _settings(job: str, arguments: argparse.Namespace, device: torch.device, fol
     return settings | {"lora": {"model.lora.rank": 16}, "distil": {"teacher.top_k": 0}}.get(job, {})
 
 
-def _peers(job: str, batchings: list[str], device: torch.device) -> Iterator[tuple[str, str, bool]]:
-    library = "trl" if importlib.util.find_spec("trl") or job in ("distil", "on-policy") else "transformers"
+def _peers(job: str, batchings: list[str], device: torch.device) -> Iterator[tuple[str, str, str, bool]]:
+    distils = job in ("distil", "on-policy")
+    libraries = ["trl"] * (distils or bool(importlib.util.find_spec("trl"))) + ["transformers"] * (not distils)
     liger = device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
-    for batching in batchings:
-        if batching != "packed" or job in ("fine-tune", "lora"):  # the distillation trainers take no packs
-            yield f"{library}{' + liger' * liger}, {batching}", batching, liger
+    for library, batching in product(libraries, batchings):
+        if batching != "packed" or not distils:  # the distillation trainers take no packs
+            yield f"{library}{' + liger' * liger}, {batching}", library, batching, liger
 
 
 def _speed(result: Result) -> float:
@@ -97,10 +99,11 @@ def _compare(job: str, arguments: argparse.Namespace, device: torch.device, fold
     case = f"{job}: {settings['model.path']}, {settings['train.batch_size']} samples a step"
     ours = in_new_process(run_stillhouse, config)
     results, skipped = {"stillhouse": ours}, {}
-    if job == "distil":
-        results["stillhouse, top 64"] = in_new_process(
-            run_stillhouse, make_config(settings | {"teacher.top_k": 64}, arguments.set)
-        )
+    variants = {"top 64": {"teacher.top_k": 64}} if job == "distil" else {}
+    if "single" in arguments.batchings and (length := config.model.max_seq_len) < settings["train.micro_batch_tokens"]:
+        variants[f"packs of {length}"] = {"train.micro_batch_tokens": length}  # to compare memory with that setting
+    for name, changes in variants.items():
+        results[f"stillhouse, {name}"] = in_new_process(run_stillhouse, make_config(settings | changes, arguments.set))
     peers = {}
     for name, *options in _peers(job, arguments.batchings, device):
         try:

@@ -1,6 +1,5 @@
 """One training job, through Stillhouse or through TRL or the transformers Trainer."""
 
-import importlib.util
 import os
 import tempfile
 import time
@@ -109,7 +108,7 @@ def _collate(rows: list[dict[str, list[int]]], flat: bool) -> dict[str, Tensor]:
     return {"input_ids": pad(ids), "labels": pad(labels, padding_value=-100), "attention_mask": mask}
 
 
-def _peer_trainer(stage: Stage, batching: str, common: dict[str, Any]) -> Any:
+def _peer_trainer(stage: Stage, library: str, batching: str, common: dict[str, Any]) -> Any:
     import transformers
     from datasets import Dataset
 
@@ -145,7 +144,7 @@ def _peer_trainer(stage: Stage, batching: str, common: dict[str, Any]) -> Any:
         return GKDTrainer(
             model, teacher, GKDConfig(lmbda=0.0, beta=0.0, temperature=1.0, max_length=None, **common), **shared
         )
-    if not importlib.util.find_spec("trl"):
+    if library == "transformers":
         return transformers.Trainer(model, transformers.TrainingArguments(**common), **shared)
     from trl import SFTConfig, SFTTrainer
 
@@ -154,7 +153,7 @@ def _peer_trainer(stage: Stage, batching: str, common: dict[str, Any]) -> Any:
     )
 
 
-def run_peer(config: Config, batching: str, liger: bool) -> Result:
+def run_peer(config: Config, library: str, batching: str, liger: bool) -> Result:
     """`batching` is padded, packed or single."""
     import transformers
 
@@ -182,14 +181,14 @@ def run_peer(config: Config, batching: str, liger: bool) -> Result:
         if batching == "single"
         else min(size, max(1, (config.train.micro_batch_tokens or 0) // config.model.max_seq_len))
     )
-    common = {"per_device_train_batch_size": together, "gradient_accumulation_steps": size // together}
-    common |= {"max_steps": len(stage.steps) - 1, "learning_rate": config.optim.lr, "lr_scheduler_type": "constant"}  # type: ignore[dict-item]
-    options: dict[str, Any] = {"adam_beta2": config.optim.betas[1], "optim": "adamw_torch_fused", "logging_steps": 1}
+    options: dict[str, Any] = {"per_device_train_batch_size": together, "gradient_accumulation_steps": size // together}
+    options |= {"max_steps": len(stage.steps) - 1, "learning_rate": config.optim.lr, "lr_scheduler_type": "constant"}
+    options |= {"adam_beta2": config.optim.betas[1], "optim": "adamw_torch_fused", "logging_steps": 1}
     options |= {"use_cpu": device.type == "cpu", "bf16": device.type == "cuda", "use_liger_kernel": liger}
     options |= {"gradient_checkpointing": False, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as folder:
         trainer = _peer_trainer(
-            stage, batching, common | options | {"output_dir": folder, "remove_unused_columns": False}
+            stage, library, batching, options | {"output_dir": folder, "remove_unused_columns": False}
         )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(Clock())

@@ -4,6 +4,7 @@ import csv
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pyarrow
 import pyarrow.parquet
@@ -19,7 +20,7 @@ HEADER_SEARCH_LINES = 30
 IsHeader = Callable[[Collection[str]], bool]
 
 
-def _find_header(lines: Iterator[str | None], path: Path, is_header: IsHeader) -> tuple[int, str, list[str]]:
+def _find_header(lines: Iterator[str | None], path: Path, is_header: IsHeader) -> tuple[int, dict[str, Any], list[str]]:
     """The first line that names the columns in use, under some delimiter. Titles above it are passed over."""
     fallback, seen = WesternFallback(path), ""
     for number, line in enumerate(islice(lines, HEADER_SEARCH_LINES), 1):
@@ -29,11 +30,14 @@ def _find_header(lines: Iterator[str | None], path: Path, is_header: IsHeader) -
             raise UserError(f"{path}:{number}: {error}") from None
         seen = seen or text.strip()[:200]
         for delimiter in sorted(DELIMITERS, key=lambda candidate: candidate != "\t" or ".tsv" not in path.suffixes):
-            names = [column_name(cell).strip('"') for cell in next(csv.reader([text], delimiter=delimiter), [])]
+            cells = next(csv.reader([text], delimiter=delimiter), [])
+            names = [column_name(cell).strip('"') for cell in cells]
             if is_header(names):
                 if repeated := next((name for name in names if name and names.count(name) > 1), None):
                     raise UserError(f"{path}:{number}: two columns are called {repeated!r}. Rename one")
-                return number, delimiter, names
+                # Where the header has no such spaces, one that opens a cell is part of its text.
+                spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+                return number, {"delimiter": delimiter, "skipinitialspace": spaced}, names
     raise UserError(
         f"{path}:1: no header with the columns to train on; the file begins {seen!r}. "
         "Name the columns in a header, and set data.prompt_key and data.response_key to them"
@@ -52,8 +56,8 @@ def read_csv(path: Path, encoding: str | None, is_header: IsHeader) -> Iterator[
     csv.field_size_limit(max(csv.field_size_limit(), streams.MAX_ROW_CHARACTERS))
     with open_text(path, encoding) as file:
         lines, fallback = bounded_lines(file), WesternFallback(path)
-        header_line, delimiter, names = _find_header(lines, path, is_header)
-        reader = csv.reader(lines, delimiter=delimiter, strict=True)  # type: ignore[arg-type]
+        header_line, dialect, names = _find_header(lines, path, is_header)
+        reader = csv.reader(lines, strict=True, **dialect)  # type: ignore[arg-type]
         while True:
             where = f"{path}:{header_line + reader.line_num + 1}"
             try:

@@ -51,6 +51,7 @@ FILES = {
     "rows.tsv": table("\t").encode(),
     "excel.csv": ("\ufeff" + table(";", (" Question", "ANSWER ")).replace("\n", "\r\n") + ";\r\n").encode(),
     "titled.csv": ("My questions, March\n\n" + table()).encode(),
+    "spaced.csv": b'question, answer\n"caf\xc3\xa9, or tea?", "say ""tea""\nthen 2"\n1+1, 2\n[a] {b}, c\n',
     "western.csv": table().encode("cp1252"),
     "ROWS.CSV.GZ": gzip.compress(table().encode()),
 }
