@@ -41,12 +41,12 @@ def _qwen3(shape: tuple[int, ...], tied: bool, family: str = "qwen3", **more: An
 
 # A vocabulary of 1 row grows to the tokenizer's.
 SIZES = {
-    "gpt2-tiny": _gpt2(128, 4, 4, vocab_size=1),
+    "gpt2-tiny": _gpt2(128, 4, 4, vocab_size=1, bos_token_id=None, eos_token_id=None),
     "gpt2-small": _gpt2(768, 12, 12),
     "gpt2-medium": _gpt2(1024, 24, 16),
     "gpt2-large": _gpt2(1280, 36, 20),
     "gpt2-xl": _gpt2(1600, 48, 25),
-    "llama-tiny": _decoder("llama", (128, 4, 4, 4, 384, 2048, 1), True, 1e4),
+    "llama-tiny": _decoder("llama", (128, 4, 4, 4, 384, 2048, 1), True, 1e4, bos_token_id=None, eos_token_id=None),
     "smollm2-135m": _decoder("llama", (576, 30, 9, 3, 1536, 8192, 49_152), True, 1e5),
     "smollm2-360m": _decoder("llama", (960, 32, 15, 5, 2560, 8192, 49_152), True, 1e5),
     "llama-3-1b": _decoder("llama", (2048, 16, 32, 8, 8192, 8192, 128_256), True, 5e5),

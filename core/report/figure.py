@@ -74,9 +74,9 @@ def _time_split(axes: Any, runs: Sequence[Run]) -> None:
             )
         left += seconds
     axes.set_yticks(range(len(runs)), [run.name[-16:] for run in runs])
-    axes.set(title="where a step's time goes", xlabel="seconds", ylim=(len(runs) * 2 + 0.2, -0.5))
+    axes.set(title="where a step's time goes", xlabel="seconds", ylim=(len(runs) * 1.6, -0.5))
     if left.any():
-        axes.legend(fontsize=7, ncols=2, loc="lower center")
+        axes.legend(fontsize=7, ncols=2 * len(axes.get_subplotspec().colspan), loc="lower center")
 
 
 def draw(runs: Sequence[Run]) -> bytes:
@@ -90,7 +90,7 @@ def draw(runs: Sequence[Run]) -> bytes:
         figure = Figure((3.4 * COLUMNS, 2.6 * rows + 0.4), dpi=100, layout="constrained")
         for number, key in enumerate(keys, 1):
             _curves(figure.add_subplot(rows, COLUMNS, number), key, runs)
-        _time_split(figure.add_subplot(rows, COLUMNS, len(keys) + 1), runs)
+        _time_split(figure.add_subplot(rows, COLUMNS, (len(keys) + 1, rows * COLUMNS)), runs)
         handles = [Line2D([], [], color=f"C{index}") for index in range(len(runs))]
         figure.legend(handles, [run.name for run in runs], loc="outside upper center", ncols=6, frameon=False)
         figure.savefig(picture, format="png")

@@ -39,7 +39,7 @@ FILES = {
     "no-final-newline.jsonl": LINES.strip().encode(),
     "upper-case.jsonl": LINES.replace('"question"', '"Question"').replace('"answer"', '"ANSWER"').encode(),
     "wide.jsonl": LINES.encode("utf-16"),
-    "rows.jsonl.gz": gzip.compress(LINES.encode()),
+    "rows.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
     "rows.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
     "really-lines.json": LINES.encode(),
     "array.json": json.dumps(ROWS).encode(),
@@ -53,7 +53,7 @@ FILES = {
     "titled.csv": ("My questions, March\n\n" + table()).encode(),
     "spaced.csv": b'question, answer\n"caf\xc3\xa9, or tea?", "say ""tea""\nthen 2"\n1+1, 2\n[a] {b}, c\n',
     "western.csv": table().encode("cp1252"),
-    "ROWS.CSV.GZ": gzip.compress(table().encode()),
+    "ROWS.CSV.GZ": gzip.compress(table().encode(), mtime=0),
 }
 
 
@@ -92,7 +92,7 @@ def test_folders_and_globs_are_read_in_name_order(bench):
         ("a.csv", table() + 'a,"b\n', "a.csv:6: not valid CSV"),
         ("a.csv", "left,right\na,b\n", "a.csv:1: no header"),
         ("a.csv", "question,answer,Answer\n", "two columns"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "Cannot read"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-20], "Cannot read"),
         ("a.parquet", "not parquet", "as Parquet"),
         ("a.jsonl", "", "it has no rows"),
         ("a.xlsx", "", "cannot tell the format"),

@@ -40,6 +40,8 @@ def test_random_weights_are_drawn_as_transformers_does_on_any_layout(bench, monk
 
 @pytest.mark.parametrize("name", ["gpt2-tiny", "llama-tiny"])
 def test_a_named_size_with_overrides_needs_no_download(bench, name):
+    own = AutoConfig.for_model(**SIZES[name])
+    assert own.bos_token_id is own.eos_token_id is None  # or transformers warns that they are past the vocabulary
     shape = {"width": 32, "depth": 2, "heads": 2, "context": 64}
     data = {"data.train": bench.file([{"text": "naïve"}]), "model.max_seq_len": 64}
     final = bench.train(RANDOM | data | {"model.path": name, "model.config": shape}) / "final"
