@@ -63,13 +63,16 @@ class Builder:
         return self.add(shape, [Box.whole(name, shape)], replicas=self.mesh.tp, partial_grad=partial)
 
     def fused(self, parts: Sequence[Part], suffix: str, axis: int, other: Shape, **kind: bool) -> list[Weight]:
-        """`parts` side by side along `axis`: one weight, unless they differ in being frozen or replicated."""
+        """`parts` side by side along `axis`: one weight, unless some are frozen, replicated or an adapter's."""
 
         def shape(along: int, across: Shape = other) -> Shape:
             return (*across[:axis], along, *across[axis:])
 
+        def kind_of(part: Part) -> tuple[Group, bool, bool]:
+            return part.replicas, self.trains(part.module + suffix), part.module + suffix in self.replaced
+
         weights, zeros = [], (0,) * len(other)
-        for (_, replicas), run in groupby(parts, lambda part: (self.trains(part.module + suffix), part.replicas)):
+        for (replicas, *_), run in groupby(parts, kind_of):
             boxes, used = [], 0
             for part in run:
                 offset, size = shape(part.span.start, zeros), shape(len(part.span))

@@ -119,7 +119,7 @@ def _with_whole_tensors(base: Pretrained, peft: dict[str, Any], own: Tensors) ->
     if any(_trains_whole(peft, key) for key in vocabulary):  # PEFT trains a copy
         base = untied(base)
     spec = base.spec
-    names = {name: name for name in weight_shapes(spec)} | spec.aliases
+    names = {name: name for name in weight_shapes(spec) if ".experts." not in name} | spec.aliases
     replaced = {names[name]: key for name in names if (key := keys.get(spec.names.module_name(name)))}
     frozen = frozenset(key for key in replaced.values() if not _trains_whole(peft, key))
     return base, replace(spec, replaced=replaced, replaced_frozen=frozen)

@@ -104,7 +104,7 @@ def load_weights(model: Transformer, tensors: Tensors) -> None:
     for weight in model.weights:
         if weight.boxes[0].name not in tensors:
             continue
-        packs = model.quantized and weight.quantizable
+        packs = model.quantized and weight.quantizable and not model.spec.in_adapter(weight.boxes[0].name)
         if packs or not hasattr(weight, "data"):
             weight.data = torch.empty(weight.shape, dtype=model.dtype, device=model.mesh.device)
         load_boxes(tensors, weight.views(weight.data))

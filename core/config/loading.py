@@ -74,7 +74,7 @@ def _merge(layers: Sequence[tuple[str, str, dict[str, Any]]], source: str) -> Co
         _check_keys(tree, Config, "", origin, text)
         try:
             _make_room_for_sources(merged, tree)
-            merged = OmegaConf.merge(merged, tree)
+            merged = OmegaConf.unsafe_merge(merged, tree)  # which only spares a copy of `merged`
         except OmegaConfBaseException as error:
             key = str(error.full_key or "")
             raise UserError(f"{_locate(origin, text, key)}: {key} has the wrong type. {first_line(error)}") from None

@@ -20,9 +20,8 @@ PROMPT_KEYS, RESPONSE_KEYS = ("prompt_key", "prompt_template"), ("response_key",
 
 
 def _typed(key: str, name: str, value: Any) -> Any:
-    if name in ("filter", "chat_template_kwargs", "options", "shots_from") or (
-        isinstance(value, str) and "${" in value
-    ):
+    is_plain_text = isinstance(value, str) and (name == "path" or "${" in value)
+    if is_plain_text or name in ("filter", "chat_template_kwargs", "options", "shots_from"):
         return value
     try:
         return OmegaConf.merge(OmegaConf.structured(SourceConfig), {name: value})[name]  # type: ignore[index]

@@ -138,7 +138,7 @@ def test_bf16_weight_gradient_does_not_decay_with_the_number_of_chunks(where, mo
     exact = case.weight.double().requires_grad_()
     token_losses(case.hidden.double() @ exact.T, None, case.labels)[1].sum().backward()
     errors = []
-    for rows in (1024, 1):
+    for rows in (1024, 8 if (backend, device) == ("triton", "cpu") else 1):  # the interpreter is slow to launch
         monkeypatch.setitem(vocabulary.CHUNK_ROWS, device, rows)
         weight = case.weight.clone().requires_grad_()
         linear_cross_entropy(case.hidden, weight, case.labels, backend=backend).loss.backward()

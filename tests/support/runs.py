@@ -66,7 +66,8 @@ class Workbench:
 
     def config(self, settings=()):
         number = next(self.numbers)
-        flat = {"run.dir": self.folder / f"run-{number}", "run.device": "cpu", "data.shuffle": False}
+        flat = {"run.dir": self.folder / f"run-{number}", "run.device": "cpu", "run.peak_tflops": 1.0}
+        flat |= {"data.shuffle": False}
         flat |= {"model.path": self.zoo(), "train.batch_size": 7, "train.micro_batch_tokens": 30} | dict(settings)
         if "data.train" not in flat:
             flat["data.train"] = self.file(token_rows())
@@ -83,13 +84,13 @@ class Workbench:
 
     def train(self, settings=(), world=1):
         """The run's folder."""
-        path = self.config(settings)
-        train_file(path) if world == 1 else run_ranks(world, train_file, path)
-        return Path(yaml.safe_load(path.read_text())["run"]["dir"])
+        config = load_config(self.config(settings))
+        train(config) if world == 1 else run_ranks(world, train, config)
+        return Path(config.run.dir)
 
     def evaluate(self, settings=(), world=1):
-        path = self.config(settings)
-        return evaluate_file(path) if world == 1 else run_ranks(world, evaluate_file, path)[0]
+        config = load_config(self.config(settings))
+        return evaluate(config) if world == 1 else run_ranks(world, evaluate, config)[0]
 
     def refused(self, settings=()):
         return refusal(train_file, self.config(settings))

@@ -4,6 +4,11 @@ import pytest
 import torch
 from peft import PeftModel
 
+from stillhouse.core.checkpoint.initial import constant
+from stillhouse.core.checkpoint.models import open_model
+from stillhouse.core.checkpoint.pretrained import load_weights
+from stillhouse.core.model.transformer import Transformer
+from stillhouse.parallel.mesh import Mesh
 from tests.support.commands import command
 from tests.support.oracle import load_reference, reference_loss, target_logits
 from tests.support.runs import assert_same_weights, metric_rows
@@ -94,3 +99,16 @@ def test_the_sampler_follows_it_and_the_reference_is_the_base(bench, variant):
 def test_whole_tensors_cannot_be_switched_off(bench):
     settings = settings_of(bench, "biases") | {"eval.adapters": False, "data.val": bench.file(token_rows())}
     assert "Evaluate its base" in bench.refused(settings)
+
+
+@pytest.mark.parametrize("variant", ["the targets' biases", "a copy of a projection"])
+def test_an_actor_on_a_four_bit_base_takes_every_tensor_of_a_new_version(bench, variant):
+    """An actor trains nothing, so freezing does not part the adapter's tensors from their fused neighbours."""
+    source = open_model(str(settings_of(bench, variant)["model.lora.path"]), None, "model.path")
+    model, weights = Transformer(source.spec, Mesh(), torch.float32, quantized=True), source.weights()
+    load_weights(model, weights)
+    version = {name: constant(weights[name].shape, 0.3) for name in source.spec.replaced.values()}
+    load_weights(model, version)
+    views = {box.name: view for weight in model.weights for box, view in weight.views(weight.read())}
+    assert version and all((views[name] == 0.3).all() for name in version)
+    assert not any(weight.unpack for weight in model.weights if weight.boxes[0].name in version)
