@@ -106,7 +106,7 @@ def run_loop(
         evaluate("val")
     stopping = False
     while state.step < last and not stopping:
-        with tracing(config.run, state.step + 1, job.model.mesh):
+        with tracing(config.run, state.step + 1, job.model.mesh, state.optimizer.buffers):
             row, stopping = train_step(job, state, source, wants_stop)
         if row is not None:
             record(row)

@@ -12,6 +12,7 @@ from stillhouse.core.config.schema import RunConfig
 from stillhouse.core.device import synchronize
 from stillhouse.core.files import writing
 from stillhouse.core.logs import log
+from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.mesh import Mesh
 
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that the device's contains decides.
@@ -44,12 +45,13 @@ def peak_flops(run: RunConfig, device: torch.device, dtype: torch.dtype) -> floa
 
 
 @contextmanager
-def tracing(run: RunConfig, step: int, mesh: Mesh) -> Iterator[None]:
+def tracing(run: RunConfig, step: int, mesh: Mesh, buffers: GradientBuffers) -> Iterator[None]:
     if step not in run.profile_steps:
         yield
         return
     with torch.profiler.profile(record_shapes=True) as profile:
         yield
+        buffers.wait()  # a transfer that ends after the profiler has can crash it
         synchronize(mesh.device)
     path = Path(run.dir).expanduser() / "profile" / f"step-{step}-rank-{mesh.rank}.json"
     with writing(path):

@@ -39,7 +39,9 @@ def _peak_of_a_real_step(path):
 
     def work():
         job = build_job(stage.inputs, mesh, stage.inputs.teacher_weights(), stage.rates)
-        train_step(job, load_state(job, stage, stage.inputs.student.weights()), Source(job, stage), lambda: False)
+        state = load_state(job, stage, stage.inputs.student.weights())
+        train_step(job, state, Source(job, stage), lambda: False)
+        state.optimizer.buffers.wait()  # a transfer that ends after the profiler has can crash it
 
     with join_mesh(stage.inputs) as mesh:
         return peak_bytes(work, mesh.device)

@@ -1,5 +1,6 @@
 """Runs a function on several gloo ranks. A fork server with the libraries loaded starts them in well under a second."""
 
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -31,6 +32,7 @@ CONTEXT.set_forkserver_preload(
 def _rank_main(rank, world, folder, environment, function, arguments):
     os.environ.update(environment, LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
+    faulthandler.enable()
     gc.freeze()  # a collection would walk, and so copy, all that was inherited
     try:
         if world > 1:

@@ -24,10 +24,6 @@ def train_file(path):
     return train(load_config(path))
 
 
-def evaluate_file(path):
-    return evaluate(load_config(path))
-
-
 def refusal(function, *arguments):
     with pytest.raises(UserError) as caught:
         function(*arguments)

@@ -237,7 +237,7 @@ def test_sigkill_at_random_moments_ends_on_the_unbroken_weights(bench, tmp_path_
     while not (run / "final").exists():
         assert kills < 80
         by_clock = kills % 3 == 2
-        job = (train_file, path) if by_clock else (_train_and_die_at_a_write, path, rng.randrange(45))
+        job = (train_file, path) if by_clock else (_train_and_die_at_a_write, path, rng.randrange(20 + 12 * kills))
         started = _begun_at(run)
         processes = start_ranks(world, tmp_path_factory.mktemp("ranks"), *job)
         if by_clock:

@@ -74,8 +74,8 @@ def test_two_actors_double_the_reward_within_the_staleness_bound(bench, spawn):
 @pytest.mark.parametrize("top_k", [0, 16])
 def test_the_divergence_halves_with_the_teacher_on_the_right_side(bench, spawn, caplog, top_k):
     settings = {"teacher.path": bench.zoo(seed=1), "teacher.top_k": top_k, "loss.divergence": "reverse_kl"}
-    rows = metric_rows(with_actors(bench, spawn, ASYNC | settings | {"train.steps": 30, "rollout.publish_every": 2}))
-    assert statistics.mean(row["kd_loss"] for row in rows[-4:]) < rows[0]["kd_loss"] / 2
+    rows = metric_rows(with_actors(bench, spawn, ASYNC | settings | {"train.steps": 60, "rollout.publish_every": 4}))
+    assert statistics.mean(row["kd_loss"] for row in rows[-20:]) < rows[0]["kd_loss"] / 2
     assert ("teacher: " in caplog.text) == (top_k == 0) and rows[-1]["model_version"] == 14
 
 

@@ -147,3 +147,10 @@ def test_running_out_of_memory_names_what_would_help(bench, monkeypatch):
         and "teacher.cache" in message
         and "recompute" not in message
     )
+
+
+def test_a_trace_waits_for_the_weights_that_are_in_flight(bench):
+    run = bench.train({"train.steps": 2, "run.profile_steps": [1]}, 2)
+    events = json.loads((run / "profile/step-1-rank-1.json").read_text())["traceEvents"]
+    names = [event["name"] for event in events]
+    assert names.count("gloo:all_gather") == sum("allgather" in name for name in names) > 0
