@@ -78,10 +78,6 @@ def gate_forward(wide: Tensor, kind: str) -> Tensor:
 
 
 def gate_backward(grad: Tensor, wide: Tensor, kind: str) -> Tensor:
-    (gate, up), aten = _wide(wide).chunk(2, 1), torch.ops.aten
-    inner = (
-        aten.silu_backward(grad * up, gate)
-        if kind == "silu"
-        else aten.gelu_backward(grad * up, gate, approximate="tanh")
-    )
-    return torch.cat([inner, _activate(gate, kind).mul_(grad)], 1).to(wide.dtype)
+    (gate, up), grad, aten = _wide(wide).chunk(2, 1), _wide(grad), torch.ops.aten
+    inner = aten.silu_backward(grad, gate) if kind == "silu" else aten.gelu_backward(grad, gate, approximate="tanh")
+    return torch.cat([inner.mul_(up), _activate(gate, kind).mul_(grad)], 1).to(wide.dtype)
