@@ -16,6 +16,7 @@ from tests.support.oracle import load_reference, reference_loss
 from tests.support.ranks import run_ranks
 from tests.support.tiny import token_rows, write_rows
 
+ON_GPU = {"run.device": "cuda", "run.precision": "fp32"}  # held to 1e-3, as its sums run in another order
 PROBE_LR = 1024.0  # one SGD step this large shows the gradient in the weights with no loss of digits
 PROBE = {"optim.name": "sgd", "optim.lr": PROBE_LR, "optim.max_grad_norm": 0, "run.export_dtype": "fp32"}
 

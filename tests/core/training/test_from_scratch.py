@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,13 +10,14 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from stillhouse.core.checkpoint.models import random_model
+from stillhouse.core.model.quantize import store_quantized
 from stillhouse.core.model.sizes import SIZES
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.parallel.dropout import Mode
 from tests.support.data import marked, read_splits, texts
 from tests.support.models import build_model
 from tests.support.oracle import load_reference, reference_loss
-from tests.support.runs import PROBE, assert_same_weights, assert_step_matches, metric_rows, refusal, stored
+from tests.support.runs import ON_GPU, PROBE, assert_same_weights, assert_step_matches, metric_rows, refusal, stored
 from tests.support.tiny import token_rows
 
 RANDOM = {"model.init": "random", "optim.name": "none"}
@@ -169,18 +171,36 @@ def test_a_cut_moves_the_end_of_the_prompt(bench, cut, earliest):
     assert texts(bench, rows[::-1], chat_template="none", cut=cut, train_on="all") == found[::-1]
 
 
-def rounded_to_nf4(source, target):
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+def nf4_values(matrix):
+    """bitsandbytes' codes and scales, multiplied out here."""
+    from bitsandbytes.functional import quantize_4bit
 
+    packed, state = quantize_4bit(matrix.contiguous(), blocksize=64, quant_type="nf4")
+    codes, size = torch.cat([packed >> 4, packed & 15], 1).flatten().long(), matrix.numel()
+    return (state.code[codes[:size]] * state.absmax.repeat_interleave(64)[:size]).view(matrix.shape)
+
+
+@pytest.mark.parametrize("shape", [(8, 128), (32, 32), (6, 96), (5, 16), (3, 7)])
+@pytest.mark.parametrize("input_major", [False, True])
+def test_four_bit_blocks_may_straddle_rows(shape, input_major):
+    matrix, weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)), SimpleNamespace()
+    store_quantized(weight, matrix.T.contiguous() if input_major else matrix, input_major)
+    torch.testing.assert_close(weight.unpack().T if input_major else weight.unpack(), nf4_values(matrix))
+
+
+def rounded_to_nf4(source, target):
     tensors = stored(shutil.copytree(source, target))
     for name in [name for name in tensors if name.endswith("proj.weight")]:
-        tensors[name] = dequantize_4bit(*quantize_4bit(tensors[name], blocksize=64, quant_type="nf4"))
+        tensors[name] = nf4_values(tensors[name])
     save_file(tensors, target / "model.safetensors")
     return target
 
 
-@pytest.mark.parametrize(("world", "more"), [(1, {}), (4, {"parallel.pp": 2})])
-def test_qlora_and_a_four_bit_teacher_equal_peft_on_the_rounded_weights(bench, world, more):
+@pytest.mark.parametrize(
+    ("world", "more", "tolerance"),
+    [(1, {}, 5e-5), (4, {"parallel.pp": 2}, 5e-5), pytest.param(1, ON_GPU, 1e-3, marks=pytest.mark.cuda)],
+)
+def test_qlora_and_a_four_bit_teacher_equal_peft_on_the_rounded_weights(bench, world, more, tolerance):
     base = bench.zoo("mistral", intermediate_size=64)
     teacher = bench.zoo("qwen3_moe", moe_intermediate_size=16, intermediate_size=16)
     adapter = shutil.copytree(bench.zoo.adapter(base), bench.folder / "adapter")
@@ -190,7 +210,7 @@ def test_qlora_and_a_four_bit_teacher_equal_peft_on_the_rounded_weights(bench, w
     for path in (adapter / "adapter_config.json", run / "final/adapter_config.json"):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": rounded}))
     model, scorer = load_reference(adapter), load_reference(rounded_to_nf4(teacher, bench.folder / "teacher"))
-    assert_step_matches(run, model, reference_loss(model, token_rows(), scorer), tolerance=5e-5)
+    assert_step_matches(run, model, reference_loss(model, token_rows(), scorer), tolerance=tolerance)
     packed = [w for w in build_model(base, is_trainable=lambda name: False, quantized=True).weights if w.quantizable]
     assert sum(weight.data.nbytes for weight in packed) == sum(weight.numel for weight in packed) / 2
 
