@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from stillhouse.tools.benchmarks.trainers import Result
 from tests.support.commands import command
 from tests.support.tiny import token_rows
 
@@ -62,3 +63,13 @@ def test_train_agrees_with_the_peer(zoo, results, monkeypatch):
         assert len(peers) >= 3 and losses == pytest.approx([ours["last_loss"]] * len(losses), rel=1e-3)
         assert ours["ratio_to_products"] > ours["ratio_with_attention"] > 1
         assert max(peer["ratio_to_best_peer"] for peer in peers) == 1
+
+
+def test_train_counts_each_contenders_fastest_turn(results, monkeypatch):
+    seconds = iter([4.0, 8.0, 1.0, 2.0, 5.0, 5.0])  # ours, then the peer's, in each of three turns
+    monkeypatch.setattr("stillhouse.tools.benchmarks.train._peers", lambda *_: [("peer", "trl", "packed", False)])
+    monkeypatch.setattr(
+        "stillhouse.tools.benchmarks.train.in_new_process", lambda *_: Result([1, 1], [9, next(seconds)], [10, 10])
+    )
+    ours, peer = results("train", "--jobs", "fine-tune", "--batchings", "packed", "--turns", 3)
+    assert (ours["tokens_per_second"], peer["tokens_per_second"], ours["ratio_to_best_peer"]) == (10, 5, 2)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from stillhouse.core.config.loading import BUNDLED, make_config
+from stillhouse.core.config.schema import Config
 from stillhouse.core.errors import UserError, first_line
 from stillhouse.core.model.sizes import SIZES
 from stillhouse.tools.benchmarks.measure import in_new_process
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in ("batch-size", "length", "micro-batch-tokens"):
         parser.add_argument(f"--{name}", type=int)
     parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--turns", type=int, default=1, help="runs of each contender, in turn; its fastest counts")
     parser.add_argument(
         "--batchings", nargs="*", choices=BATCHINGS, default=BATCHINGS, help="the peer's settings to try"
     )
@@ -93,35 +95,46 @@ def _speed(result: Result) -> float:
     return sum(result.tokens[1:]) / sum(result.seconds[1:])  # the first step warms up
 
 
+def _own_configs(job: str, settings: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Config]:
+    variants: dict[str, dict[str, int]] = {"stillhouse": {}}
+    if job == "distil":
+        variants["stillhouse, top 64"] = {"teacher.top_k": 64}
+    length = settings["model.max_seq_len"]
+    if "single" in arguments.batchings and length < settings["train.micro_batch_tokens"]:
+        variants[f"stillhouse, packs of {length}"] = {"train.micro_batch_tokens": length}  # the peers' least memory
+    return {name: make_config(settings | changes, arguments.set) for name, changes in variants.items()}
+
+
 def _compare(job: str, arguments: argparse.Namespace, device: torch.device, folder: Path) -> Iterator[dict[str, Any]]:
     settings = _settings(job, arguments, device, folder)
-    config = make_config(settings, arguments.set)
+    configs = _own_configs(job, settings, arguments)
     case = f"{job}: {settings['model.path']}, {settings['train.batch_size']} samples a step"
-    ours = in_new_process(run_stillhouse, config)
-    results, skipped = {"stillhouse": ours}, {}
-    variants = {"top 64": {"teacher.top_k": 64}} if job == "distil" else {}
-    if "single" in arguments.batchings and (length := config.model.max_seq_len) < settings["train.micro_batch_tokens"]:
-        variants[f"packs of {length}"] = {"train.micro_batch_tokens": length}  # to compare memory with that setting
-    for name, changes in variants.items():
-        results[f"stillhouse, {name}"] = in_new_process(run_stillhouse, make_config(settings | changes, arguments.set))
-    peers = {}
-    for name, *options in _peers(job, arguments.batchings, device):
-        try:
-            peers[name] = in_new_process(run_peer, config, *options)
-        except Exception as error:
-            skipped[name] = first_line(error)[:80]
+    runs: dict[str, list[Result]] = {}
+    skipped = {}
+    for _ in range(arguments.turns):  # whole runs take turns, as all the models would not fit in memory at once
+        for name, config in configs.items():
+            runs.setdefault(name, []).append(in_new_process(run_stillhouse, config))
+        for name, *options in _peers(job, arguments.batchings, device):
+            try:
+                result = in_new_process(run_peer, configs["stillhouse"], *options)
+                runs.setdefault(name, []).append(result)
+            except Exception as error:
+                skipped[name] = first_line(error)[:80]
+    results = {name: max(own, key=_speed) for name, own in runs.items()}
+    ours, peers = results["stillhouse"], {name: result for name, result in results.items() if name not in configs}
+    mfu_per_speed = min(result.mfu_per_speed or 0 for result in runs["stillhouse"])  # by the highest peak seen
     gaps = {name: max(abs(a / b - 1) for a, b in zip(r.losses, ours.losses, strict=True)) for name, r in peers.items()}
     for name, gap in gaps.items() if job != "on-policy" else ():  # there, each side draws its own samples
         if not gap < AGREEMENT[device.type]:
             raise UserError(f"{case}: {name} gives the losses {peers[name].losses}, and Stillhouse {ours.losses}")
-    for name, result in (results | peers).items():
+    for name, result in results.items():
         row: dict[str, Any] = {
             "case": case,
             "name": name,
             "first_loss": result.losses[0],
             "last_loss": result.losses[-1],
         }
-        row |= {"tokens_per_second": _speed(result), "mfu": _speed(result) * (ours.mfu_per_speed or 0)}
+        row |= {"tokens_per_second": _speed(result), "mfu": _speed(result) * mfu_per_speed}
         row |= {"ratio_to_best_peer": _speed(result) / max(map(_speed, peers.values())) if peers else None}
         yield row | {key: getattr(result, key) for key in ("peak_bytes", "ratio_to_products", "ratio_with_attention")}
     yield from ({"case": case, "name": name, "skipped": reason} for name, reason in skipped.items())
