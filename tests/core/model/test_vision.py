@@ -15,7 +15,7 @@ from tests.support.commands import command
 from tests.support.data import read_splits
 from tests.support.oracle import load_reference, model_inputs, reference_loss, target_logits
 from tests.support.ranks import run_ranks
-from tests.support.runs import PROBE, assert_step_matches, load_start, metric_rows, stored, train_file
+from tests.support.runs import ON_GPU, PROBE, assert_step_matches, load_start, metric_rows, stored, train_file
 from tests.support.tiny import IMAGE_TOKEN, VISION_TEMPLATE, make_image_processor, make_tokenizer
 
 SIZES = [[(21, 9), (4, 4)], [], [(13, 30)], []]
@@ -75,6 +75,15 @@ def test_parity_with_images_and_text_in_one_pack(bench, world, more, frozen):
     run, model = bench.train(settings | PROBE | more, world), load_start(settings)
     assert_step_matches(run, model, reference_loss(model, rows), frozen, 5e-5)
     assert (run / "final/preprocessor_config.json").exists()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.2)])
+def test_images_on_the_gpu(bench, precision, tolerance):
+    settings, rows = pictured(bench)
+    more = ON_GPU | {"run.precision": precision, "model.visual_activation_offloading": True}
+    run, model = bench.train(settings | PROBE | more), load_start(settings)
+    assert_step_matches(run, model, reference_loss(model, rows), tolerance=tolerance)
 
 
 def test_lora_on_both_towers_loads_in_peft_and_merges(bench):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.oracle import grpo_terms, load_reference, reference_loss, target_logits
-from tests.support.runs import PROBE, assert_same_weights, assert_step_matches, load_start, metric_rows
+from tests.support.runs import ON_GPU, PROBE, assert_same_weights, assert_step_matches, load_start, metric_rows
 from tests.support.tiny import token_rows
 
 ROLLOUTS = {"rollout.mode": "colocated", "rollout.max_new_tokens": 6, "rollout.samples_per_prompt": 4}
@@ -98,6 +98,23 @@ def test_grpo_under_lora_with_the_base_as_reference_and_a_teacher(bench, world, 
     assert row["reward"] == row["reward/logged"] == pytest.approx(statistics.mean(rewards))
     assert row["missing_rewards"] == 12 - len(rewards) > 0 and row["policy_tokens"] == len(advantages)
     assert row["logprob_gap"] < 1e-5 and row["clipped_share"] == 0  # an unchanged policy has a ratio of 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("top_k", [0, 8])
+def test_distillation_on_the_gpu(bench, top_k):
+    settings = {"model.path": bench.zoo(), "teacher.path": bench.zoo(seed=1), "teacher.top_k": top_k}
+    run, _, drawn = one_step(bench, settings | ON_GPU | {"loss.policy_weight": 0}, 1)
+    model, teacher = load_start(settings), load_reference(settings["teacher.path"])
+    assert_step_matches(run, model, reference_loss(model, drawn, teacher, top_k), tolerance=1e-3)
+
+
+@pytest.mark.cuda
+def test_grpo_under_lora_on_the_gpu(bench):
+    settings = ROLLOUTS | LOW_IDS | ON_GPU | {"model.lora.rank": 4, "optim.lr": 0.03, "loss.grpo.kl_weight": 0.1}
+    rows = metric_rows(bench.train(settings | {"train.steps": 3}))
+    assert max(row["logprob_gap"] for row in rows) < 1e-3
+    assert rows[0]["reference_kl"] < 1e-6 and rows[-1]["reference_kl"] > 0.01
 
 
 def test_equal_rewards_give_no_gradient(bench):

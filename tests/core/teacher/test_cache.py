@@ -13,7 +13,7 @@ from stillhouse.core.teacher.shards import shard_paths
 from stillhouse.core.training import caching
 from tests.support.oracle import load_reference, outcomes, target_logits
 from tests.support.ranks import end_ranks, run_ranks, start_ranks
-from tests.support.runs import metric_rows, refusal, train_file
+from tests.support.runs import ON_GPU, metric_rows, refusal, train_file
 from tests.support.tiny import make_model, token_rows
 
 FIXTURE = Path(__file__).parent / "format-1"
@@ -51,6 +51,12 @@ def test_cached_gradients_equal_live_ones_on_any_seed_layout_and_batch(
     fill(bench, cached | written_on | {"data.train": bench.file(rows), "train.batch_size": 5, "run.seed": 3}, writers)
     other = {"model.path": bench.zoo("mistral"), "data.shuffle": True, "run.seed": 9, "loss.ce_weight": 0.3}
     bench.check_parity(cached | read_on | other, readers, rows[::-2], tolerance=QUANTIZATION)
+
+
+@pytest.mark.cuda
+def test_the_cache_on_the_gpu(bench, cached):
+    fill(bench, cached | ON_GPU)
+    bench.check_parity(cached | ON_GPU, tolerance=QUANTIZATION)
 
 
 def test_rare_entries_are_folded_into_the_tail(bench, cached):

@@ -19,7 +19,7 @@ from stillhouse.core.training import loop
 from stillhouse.kernels import layer
 from stillhouse.tools.benchmarks.jobs import start_job
 from tests.support.oracle import load_reference
-from tests.support.runs import assert_same_weights, metric_rows
+from tests.support.runs import ON_GPU, assert_same_weights, metric_rows
 from tests.support.tiny import token_rows
 
 aten = torch.ops.aten
@@ -106,6 +106,11 @@ def test_compiled_layers_give_the_same_run_and_new_lengths_compile_nothing(bench
     run = bench.train(settings | {"train.compile": True})
     assert counts[0] == counts[-1] >= 6 and len({row["tokens"] for row in metric_rows(run)}) > 3
     assert_same_weights(run / "final", expected / "final", atol=1e-5)
+
+
+@pytest.mark.cuda
+def test_compiled_layers_on_the_gpu(bench):
+    bench.check_parity(ON_GPU | {"model.path": bench.zoo("qwen3"), "train.compile": True}, tolerance=1e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
