@@ -1,5 +1,6 @@
 """The choice of device and precision, and the few calls that differ between CPU and CUDA."""
 
+import ctypes
 import gc
 import os
 import re
@@ -162,3 +163,5 @@ def release_memory(device: torch.device) -> None:
     gc.collect()  # a model's hooks form cycles
     if device.type == "cuda":
         torch.cuda.empty_cache()
+    elif trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps the holes in its heap resident
+        trim(0)

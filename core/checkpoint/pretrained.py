@@ -12,6 +12,7 @@ from stillhouse.core.checkpoint.folders import Folder
 from stillhouse.core.checkpoint.index import CARRIED
 from stillhouse.core.checkpoint.spellings import dequantize, split_experts
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors, load_boxes
+from stillhouse.core.device import release_memory
 from stillhouse.core.errors import UserError
 from stillhouse.core.files import read_json
 from stillhouse.core.logs import log
@@ -110,3 +111,5 @@ def load_weights(model: Transformer, tensors: Tensors) -> None:
         load_boxes(tensors, weight.views(weight.data))
         if packs:
             store_quantized(weight, weight.data, model.spec.names.input_major)
+    if model.quantized:
+        release_memory(model.mesh.device)  # that of the unquantized copies
