@@ -102,6 +102,7 @@ def read_pretrained(folder: Folder) -> Pretrained:
 
 def load_weights(model: Transformer, tensors: Tensors) -> None:
     """Reads this rank's boxes and nothing else. Weights that `tensors` lacks stay as they are."""
+    packed_any = False
     for weight in model.weights:
         if weight.boxes[0].name not in tensors:
             continue
@@ -111,5 +112,6 @@ def load_weights(model: Transformer, tensors: Tensors) -> None:
         load_boxes(tensors, weight.views(weight.data))
         if packs:
             store_quantized(weight, weight.data, model.spec.names.input_major)
-    if model.quantized:
+            packed_any = True
+    if packed_any:  # and not each time that an actor takes a new adapter
         release_memory(model.mesh.device)  # that of the unquantized copies

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from stillhouse.core.checkpoint.models import random_model
+from stillhouse.core.checkpoint.pretrained import load_weights
 from stillhouse.core.model.quantize import store_quantized
 from stillhouse.core.model.sizes import SIZES
 from stillhouse.core.model.transformer import weight_shapes
@@ -186,6 +187,14 @@ def test_four_bit_blocks_may_straddle_rows(shape, input_major):
     matrix, weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)), SimpleNamespace()
     store_quantized(weight, matrix.T.contiguous() if input_major else matrix, input_major)
     torch.testing.assert_close(weight.unpack().T if input_major else weight.unpack(), nf4_values(matrix))
+
+
+def test_memory_is_released_only_after_a_load_that_quantizes(zoo, monkeypatch):
+    released = []
+    monkeypatch.setattr("stillhouse.core.checkpoint.pretrained.release_memory", released.append)
+    model = build_model(zoo(), is_trainable=lambda name: False, quantized=True)
+    load_weights(model, {})
+    assert len(released) == 1
 
 
 def rounded_to_nf4(source, target):
