@@ -17,14 +17,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from stillhouse.kernels.dense import DenseLoss
-from stillhouse.kernels.divergence import LossOptions
-from stillhouse.kernels.head import ChunkLoss, run_head
-from stillhouse.kernels.inputs import check_ids, check_shape, prepare_projection, prepare_rows
+from stillhouse.kernels.head.chunks import ChunkLoss, run_head
+from stillhouse.kernels.head.dense import DenseLoss
+from stillhouse.kernels.head.divergence import LossOptions
+from stillhouse.kernels.head.inputs import check_ids, check_shape, prepare_projection, prepare_rows
+from stillhouse.kernels.head.memory import large_empty
+from stillhouse.kernels.head.sparse import SparseLoss, TopK, find_topk
+from stillhouse.kernels.head.vocabulary import select_passes
 from stillhouse.kernels.matmul import wide_dtype
-from stillhouse.kernels.memory import large_empty
-from stillhouse.kernels.sparse import SparseLoss, TopK, find_topk
-from stillhouse.kernels.vocabulary import select_passes
 
 __all__ = ["LossOutput", "TopK", "linear_cross_entropy", "linear_kd", "linear_topk", "linear_topk_kd"]
 

@@ -12,7 +12,7 @@ from omegaconf import MISSING
 from stillhouse.core.config.schema import SPLITS, Config, RewardConfig, flatten
 from stillhouse.core.config.sources import sources_of
 from stillhouse.core.errors import UserError
-from stillhouse.kernels.divergence import DIVERGENCES, TAILS
+from stillhouse.kernels.head.divergence import DIVERGENCES, TAILS
 
 RECOMPUTE_PARTS = ("norm", "attn_up_proj", "attn", "attn_down_proj", "mlp", "mlp_act", "layer")
 OTHER_RECOMPUTE_PARTS = ("dispatch", "visual")  # of experts, and of the vision encoder

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from stillhouse.core.device import to_device
 from stillhouse.core.model.pack import Image, Pack, Pictures
-from stillhouse.kernels.policy import Policy
-from stillhouse.kernels.sparse import TopK
-from stillhouse.kernels.vocabulary import VocabShard
+from stillhouse.kernels.head.policy import Policy
+from stillhouse.kernels.head.sparse import TopK
+from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.parallel.mesh import Mesh
 
 

@@ -10,7 +10,7 @@ from stillhouse.core.model.attention import Attend
 from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.recompute import Stash
 from stillhouse.core.model.spec import ACTIVATIONS, FUSED_GATES, ModelSpec, Rope
-from stillhouse.kernels.layer import Kernels, add_rms_norm, gated, rms_norm
+from stillhouse.kernels.layer.ops import Kernels, add_rms_norm, gated, rms_norm
 from stillhouse.parallel.builder import Builder, Part
 from stillhouse.parallel.layers import ColumnLinear, RowLinear
 

@@ -12,8 +12,8 @@ from stillhouse.core.model.blocks import Context, Norm
 from stillhouse.core.model.layout import share_heads
 from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.spec import ModelSpec
-from stillhouse.kernels import delta_rule
-from stillhouse.kernels.layer import rope
+from stillhouse.kernels.layer import delta_rule
+from stillhouse.kernels.layer.ops import rope
 from stillhouse.parallel.builder import Builder, Part
 from stillhouse.parallel.layers import ColumnLinear, RowLinear
 from stillhouse.parallel.mesh import Group

@@ -18,8 +18,8 @@ from stillhouse.core.model.recompute import Stash
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.vision import VisionEncoder
 from stillhouse.core.model.vocabulary_lora import EmbeddingAdapter, HeadAdapter
-from stillhouse.kernels.layer import select_kernels
-from stillhouse.kernels.vocabulary import VocabShard
+from stillhouse.kernels.head.vocabulary import VocabShard
+from stillhouse.kernels.layer.ops import select_kernels
 from stillhouse.parallel.boxes import Box, Shape
 from stillhouse.parallel.builder import Builder
 from stillhouse.parallel.collectives import leave_shards

@@ -15,7 +15,7 @@ from stillhouse.core.model.layer import Layer, run_layers
 from stillhouse.core.model.pack import Image, Pack
 from stillhouse.core.model.recompute import Stash
 from stillhouse.core.model.spec import Vision
-from stillhouse.kernels.layer import Kernels
+from stillhouse.kernels.layer.ops import Kernels
 from stillhouse.parallel.builder import Builder, Part
 from stillhouse.parallel.layers import ColumnLinear
 from stillhouse.parallel.mesh import Group

@@ -16,7 +16,7 @@ from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.model.layout import misfit, split_layers
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.planning.memory import Activations, Held, held_by_part
-from stillhouse.kernels.vocabulary import CHUNK_ROWS
+from stillhouse.kernels.head.vocabulary import CHUNK_ROWS
 from stillhouse.parallel.schedule import build_schedule
 
 # Recompute settings, with the share that each adds to a step's arithmetic. The last also offloads.

@@ -8,9 +8,9 @@ import numpy as np
 from stillhouse.core.data.prompts import Prompt
 from stillhouse.core.data.tokenizer import TextFormat
 from stillhouse.core.errors import on_every_rank
+from stillhouse.core.inference.sampler import Completion, Request, Sampling, sample
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout.rewards import Answer, Reward, score_answers
-from stillhouse.core.rollout.sampler import Completion, Request, Sampling, sample
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 

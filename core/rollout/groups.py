@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stillhouse.core.data.rows import NO_TARGET
+from stillhouse.core.inference.sampler import Completion
 from stillhouse.core.model.pack import Image
-from stillhouse.core.rollout.sampler import Completion
 
 
 @dataclass

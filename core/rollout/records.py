@@ -9,9 +9,9 @@ import numpy as np
 import safetensors.numpy
 
 from stillhouse.core.data.rows import NO_TARGET
+from stillhouse.core.inference.sampler import Completion
 from stillhouse.core.model.pack import Image
 from stillhouse.core.rollout.groups import PromptGroup
-from stillhouse.core.rollout.sampler import Completion
 
 FORMAT = "stillhouse-rollout"
 VERSION = 1

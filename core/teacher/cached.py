@@ -14,7 +14,7 @@ from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.teacher.codec import Codec
 from stillhouse.core.teacher.manifest import Manifest
 from stillhouse.core.teacher.shards import ShardSet, shard_paths, verify_shard
-from stillhouse.kernels.sparse import TopK
+from stillhouse.kernels.head.sparse import TopK
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 

@@ -11,8 +11,8 @@ from stillhouse.core.data.packing import Planner
 from stillhouse.core.model.batch import MicroBatch, TeacherStates
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.kernels.sparse import TopK, score_rows
-from stillhouse.kernels.vocabulary import VocabShard, select_passes
+from stillhouse.kernels.head.sparse import TopK, score_rows
+from stillhouse.kernels.head.vocabulary import VocabShard, select_passes
 from stillhouse.parallel.collectives import exchange_rows
 
 Rows = dict[int, Tensor]  # by sample: a row per target token

@@ -23,7 +23,7 @@ from stillhouse.core.training.console import ProgressDisplay
 from stillhouse.core.training.inputs import Inputs, read_inputs
 from stillhouse.core.training.job import join_mesh, load_scorer, stop_on_sigterm
 from stillhouse.core.training.run_folder import claim_folder
-from stillhouse.kernels.sparse import TopK
+from stillhouse.kernels.head.sparse import TopK
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 

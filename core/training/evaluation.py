@@ -13,8 +13,8 @@ from stillhouse.core.model.passes import forward_only
 from stillhouse.core.teacher.cached import CachedTeacher
 from stillhouse.core.teacher.live import LiveTeacher
 from stillhouse.core.training.objective import Objective
-from stillhouse.kernels.divergence import LossOptions
-from stillhouse.kernels.head import FIGURES, run_head
+from stillhouse.kernels.head.chunks import FIGURES, run_head
+from stillhouse.kernels.head.divergence import LossOptions
 from stillhouse.parallel.collectives import all_reduce
 from stillhouse.parallel.dropout import Mode
 

@@ -19,12 +19,12 @@ from stillhouse.core.data.tokenizer import (
 )
 from stillhouse.core.device import DTYPES, select_device, select_precision
 from stillhouse.core.errors import UserError
+from stillhouse.core.inference.choosing import Choice
+from stillhouse.core.inference.sampler import Sampling
 from stillhouse.core.logs import log
 from stillhouse.core.model.layout import check_layout, split_layers
 from stillhouse.core.model.quantize import import_quantizer
 from stillhouse.core.rollout.answering import Answerer
-from stillhouse.core.rollout.choosing import Choice
-from stillhouse.core.rollout.sampler import Sampling
 from stillhouse.core.teacher.manifest import Manifest
 from stillhouse.core.training.generation import Scoring
 from stillhouse.core.training.student import describe_student, open_student

@@ -17,10 +17,10 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.data.dataset import Samples
 from stillhouse.core.data.packing import Planner
 from stillhouse.core.device import Stopwatch
+from stillhouse.core.inference.decoder import can_graph
 from stillhouse.core.logs import log
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.rollout.decoder import can_graph
 from stillhouse.core.teacher.cached import CachedTeacher, open_shards
 from stillhouse.core.teacher.live import LiveTeacher, Scorer
 from stillhouse.core.training.console import show_model
@@ -31,7 +31,7 @@ from stillhouse.core.training.metrics import Row
 from stillhouse.core.training.objective import Objective
 from stillhouse.core.training.speed import peak_flops
 from stillhouse.core.training.teacher_inputs import teacher_degrees
-from stillhouse.kernels.vocabulary import VocabShard
+from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.parallel.mesh import Group, Mesh, open_mesh
 
 

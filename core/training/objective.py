@@ -9,12 +9,12 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import DEFAULT_TOP_K
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.kernels.dense import DenseLoss
-from stillhouse.kernels.divergence import LossOptions
-from stillhouse.kernels.head import FIGURES, ChunkLoss, run_head
-from stillhouse.kernels.policy import POLICY_FIGURES
-from stillhouse.kernels.sparse import SparseLoss, find_topk
-from stillhouse.kernels.vocabulary import select_passes
+from stillhouse.kernels.head.chunks import FIGURES, ChunkLoss, run_head
+from stillhouse.kernels.head.dense import DenseLoss
+from stillhouse.kernels.head.divergence import LossOptions
+from stillhouse.kernels.head.policy import POLICY_FIGURES
+from stillhouse.kernels.head.sparse import SparseLoss, find_topk
+from stillhouse.kernels.head.vocabulary import select_passes
 
 SUMS = (*FIGURES, *POLICY_FIGURES, "gold_ce_loss", "topk_overlap", "overlap_rows")
 TEACHER_FIGURES = ("teacher_entropy", "teacher_mass", "top1_agreement")

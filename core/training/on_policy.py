@@ -19,9 +19,9 @@ from stillhouse.core.training.metrics import Row
 from stillhouse.core.training.objective import Counts
 from stillhouse.core.training.sources import Source, Step
 from stillhouse.core.training.stages import Stage
-from stillhouse.kernels.policy import Policy, PolicyOptions
-from stillhouse.kernels.sparse import TopK, score_rows
-from stillhouse.kernels.vocabulary import select_passes
+from stillhouse.kernels.head.policy import Policy, PolicyOptions
+from stillhouse.kernels.head.sparse import TopK, score_rows
+from stillhouse.kernels.head.vocabulary import select_passes
 from stillhouse.parallel.dropout import Mode
 
 

@@ -14,7 +14,7 @@ from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.names import matching_names
 from stillhouse.kernels.backends import select_twin
-from stillhouse.kernels.update_torch import AdamStep
+from stillhouse.kernels.optim.update_torch import AdamStep
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.buffers import ALIGNMENT, Bucket, GradientBuffers
 
@@ -108,7 +108,7 @@ class MappedOptimizer:
         self.updates += 1
         if self.config.name == "none":
             return
-        config, fused = self.config, select_twin("update", "auto", self.model.mesh.device).adamw_update
+        config, fused = self.config, select_twin("optim.update", "auto", self.model.mesh.device).adamw_update
         for part in self._slices:
             for (lr, decay), run in part.runs:
                 weights, grad, lr = part.weights[run], part.grad[run], lr * lr_factor

@@ -14,11 +14,11 @@ from stillhouse.core.data.prompts import Prompt, find_prompt
 from stillhouse.core.data.rows import NO_TARGET, RowError, Tokens, column_name, pair_row
 from stillhouse.core.errors import UserError, on_main_rank
 from stillhouse.core.files import claim_file, read_json, write_json, writing
+from stillhouse.core.inference.sampler import Completion
 from stillhouse.core.logs import log
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout.answering import score_groups
 from stillhouse.core.rollout.rewards import Answer
-from stillhouse.core.rollout.sampler import Completion
 from stillhouse.core.training.console import ProgressDisplay
 from stillhouse.core.training.inputs import Inputs, check_length, read_inputs
 from stillhouse.core.training.job import build_model, join_mesh

@@ -22,7 +22,7 @@ from stillhouse.core.training.optimizer import MappedOptimizer
 from stillhouse.core.training.run import load_state
 from stillhouse.core.training.sources import Source
 from stillhouse.core.training.stages import plan_stages
-from stillhouse.kernels import passes_torch
+from stillhouse.kernels.head import passes_torch
 from stillhouse.parallel import mesh as meshes
 from stillhouse.tools.benchmarks.measure import peak_bytes
 from tests.support.commands import command

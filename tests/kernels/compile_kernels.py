@@ -10,7 +10,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from stillhouse.kernels import layer_triton, passes_triton, update_triton
+from stillhouse.kernels.head import passes_triton
+from stillhouse.kernels.layer import layer_triton
+from stillhouse.kernels.optim import update_triton
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 NARROW = {

@@ -1,12 +1,12 @@
 import pytest
 
-from stillhouse.kernels import passes_torch, vocabulary
+from stillhouse.kernels.head import passes_torch, vocabulary
 
 
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Tiny inputs then cross several chunks, row blocks and column blocks."""
-    from stillhouse.kernels import passes_triton
+    from stillhouse.kernels.head import passes_triton
 
     for device in ("cpu", "cuda"):
         monkeypatch.setitem(vocabulary.CHUNK_ROWS, device, 3)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
-SOURCES = "".join(path.read_text() for path in (Path(__file__).parents[2] / "kernels").glob("*.py"))
+SOURCES = "".join(path.read_text() for path in (Path(__file__).parents[2] / "kernels").rglob("*.py"))
 
 
 def without_interpreter(*arguments):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stillhouse.kernels import memory, vocabulary
+from stillhouse.kernels.head import memory, vocabulary
 from stillhouse.kernels.losses import linear_cross_entropy, linear_kd, linear_topk, linear_topk_kd
 from stillhouse.tools.benchmarks.measure import peak_bytes
 from tests.support.heads import check_loss, make_case

@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from stillhouse.kernels import delta_rule, layer
 from stillhouse.kernels.backends import select_twin
-from stillhouse.kernels.sparse import largest
-from stillhouse.kernels.update_torch import AdamStep
+from stillhouse.kernels.head.sparse import largest
+from stillhouse.kernels.layer import delta_rule, ops
+from stillhouse.kernels.optim.update_torch import AdamStep
 from tests.support.heads import BACKENDS
 from tests.support.oracle import relative_error
 
@@ -33,9 +33,9 @@ def normed(x, weight, offset):
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize(("tokens", "width", "offset"), [(70, 576, 0.0), (1, 24, 1.0)])
 def test_norm_with_and_without_the_residual(backend, dtype, tolerance, tokens, width, offset):
-    options = (1e-3, offset), layer.select_kernels(backend[0], torch.device(backend[1]))
+    options = (1e-3, offset), ops.select_kernels(backend[0], torch.device(backend[1]))
     compare(
-        lambda x, y, w: (*layer.add_rms_norm(x, y, w, *options), layer.rms_norm(y, w, *options)),
+        lambda x, y, w: (*ops.add_rms_norm(x, y, w, *options), ops.rms_norm(y, w, *options)),
         lambda x, y, w: (x + y, normed(x + y, w, offset), normed(y, w, offset)),
         [(tokens, width), (tokens, width), (width,)], backend[1], dtype, tolerance,
     )  # fmt: skip
@@ -45,7 +45,7 @@ def test_norm_with_and_without_the_residual(backend, dtype, tolerance, tokens, w
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize(("size", "pairs", "norms"), [(80, 40, False), (128, 64, True), (24, 3, True)])
 def test_rope_on_a_slice_of_the_heads(backend, dtype, tolerance, size, pairs, norms):
-    kernels = layer.select_kernels(backend[0], torch.device(backend[1]))
+    kernels = ops.select_kernels(backend[0], torch.device(backend[1]))
     angles = torch.randn(37, pairs, device=backend[1])
 
     def formula(x, w):
@@ -55,7 +55,7 @@ def test_rope_on_a_slice_of_the_heads(backend, dtype, tolerance, size, pairs, no
 
     def ours(x, w):
         return [
-            layer.rope(x[:, 1:4], torch.stack([angles.cos(), angles.sin()]), w if norms else None, (1e-3, 1.0), kernels)
+            ops.rope(x[:, 1:4], torch.stack([angles.cos(), angles.sin()]), w if norms else None, (1e-3, 1.0), kernels)
         ]
 
     compare(ours, formula, [(37, 5, size), (size,)], backend[1], dtype, tolerance)
@@ -65,24 +65,24 @@ def test_rope_on_a_slice_of_the_heads(backend, dtype, tolerance, size, pairs, no
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
 def test_gated_activation(backend, dtype, tolerance, kind):
-    kernels = layer.select_kernels(backend[0], torch.device(backend[1]))
+    kernels = ops.select_kernels(backend[0], torch.device(backend[1]))
     act = F.silu if kind == "silu" else torch.nn.GELU("tanh")
     compare(
-        lambda x: [layer.gated(4 * x, kind, kernels)],
+        lambda x: [ops.gated(4 * x, kind, kernels)],
         lambda x: [act(4 * x[:, :1100]) * 4 * x[:, 1100:]],
         [(3, 2200)],
         backend[1],
         dtype,
         tolerance,
     )
-    assert layer.gated(torch.empty(0, 8, device=backend[1]), kind, kernels).shape == (0, 4)
+    assert ops.gated(torch.empty(0, 8, device=backend[1]), kind, kernels).shape == (0, 4)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_adamw_update(backend):
     torch.manual_seed(0)
     master = torch.randn(2500, device=backend[1])
-    update = select_twin("update", backend[0], torch.device(backend[1])).adamw_update
+    update = select_twin("optim.update", backend[0], torch.device(backend[1])).adamw_update
     exact, start = master.double().requires_grad_(), master.clone()
     optimizer = torch.optim.AdamW([exact], 0.01, (0.8, 0.999), 1e-6, 0.1)
     mean = torch.zeros_like(master)
@@ -104,7 +104,7 @@ def test_top_k_in_two_stages(backend, width, k):
     logits = torch.randn(4, width + 64, device=backend[1])[:, :width] - 9
     logits[1, -k:] += 20  # all in the last, short block
     logits[2] = logits[2].round()  # ties
-    values, columns = largest(logits, k, select_twin("passes", backend[0], logits.device))
+    values, columns = largest(logits, k, select_twin("head.passes", backend[0], logits.device))
     assert torch.equal(values.sort(descending=True).values, logits.topk(k).values)
     assert torch.equal(logits.gather(1, columns), values) and all(len(set(row)) == k for row in columns.tolist())
 

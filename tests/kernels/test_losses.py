@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stillhouse.kernels import vocabulary
+from stillhouse.kernels.head import vocabulary
 from stillhouse.kernels.losses import linear_cross_entropy, linear_kd, linear_topk, linear_topk_kd
 from tests.support.heads import BACKENDS, check_loss, interpreted, make_case
 from tests.support.oracle import capped, outcomes, relative_error, token_losses

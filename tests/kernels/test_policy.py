@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from stillhouse.kernels.dense import DenseLoss
-from stillhouse.kernels.divergence import LossOptions
-from stillhouse.kernels.head import run_head
-from stillhouse.kernels.policy import Policy, PolicyOptions
-from stillhouse.kernels.sparse import SparseLoss, score_rows
-from stillhouse.kernels.vocabulary import VocabShard, select_passes
+from stillhouse.kernels.head.chunks import run_head
+from stillhouse.kernels.head.dense import DenseLoss
+from stillhouse.kernels.head.divergence import LossOptions
+from stillhouse.kernels.head.policy import Policy, PolicyOptions
+from stillhouse.kernels.head.sparse import SparseLoss, score_rows
+from stillhouse.kernels.head.vocabulary import VocabShard, select_passes
 from tests.support.heads import BACKENDS, make_case
 from tests.support.oracle import capped, divergence_of, grpo_terms, relative_error, token_losses
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from stillhouse.kernels import vocabulary
+from stillhouse.kernels.head import vocabulary
 from stillhouse.kernels.losses import linear_cross_entropy, linear_kd, linear_topk, linear_topk_kd
 from tests.support.heads import BACKENDS, check_loss, make_case
 from tests.support.oracle import relative_error, token_losses

@@ -19,7 +19,7 @@ from stillhouse.core.teacher.cached import CachedTeacher
 from stillhouse.core.training.caching import fill_cache
 from stillhouse.core.training.job import Job
 from stillhouse.core.training.loop import train_step
-from stillhouse.kernels.head import run_head
+from stillhouse.kernels.head.chunks import run_head
 from stillhouse.tools.benchmarks.jobs import quickstart_with, start_job
 from stillhouse.tools.benchmarks.measure import median_ratio, time_in_turns
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.core.errors import first_line
-from stillhouse.kernels import layer
 from stillhouse.kernels.backends import select_twin
-from stillhouse.kernels.sparse import largest
-from stillhouse.kernels.update_torch import AdamStep
+from stillhouse.kernels.head.sparse import largest
+from stillhouse.kernels.layer import ops
+from stillhouse.kernels.optim.update_torch import AdamStep
 from stillhouse.tools.benchmarks.measure import Work, median_ratio, time_in_turns
 
 # Tokens, hidden, MLP width, head size and vocabulary: SmolLM2-135M's, and Qwen3-1.7B's.
@@ -34,7 +34,7 @@ def _liger(name: str) -> Any:
 
 
 def _cases(tokens: int, device: torch.device) -> Iterator[Case]:
-    (_, hidden, width, size, vocab), kernels = SHAPES[device.type], layer.select_kernels("auto", device)
+    (_, hidden, width, size, vocab), kernels = SHAPES[device.type], ops.select_kernels("auto", device)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
 
     def inputs(*shapes: tuple[int, ...]) -> list[Tensor]:
@@ -42,7 +42,7 @@ def _cases(tokens: int, device: torch.device) -> Iterator[Case]:
 
     yield "add and RMS norm", inputs((tokens, hidden), (tokens, hidden), (hidden,)), {
         "pytorch": lambda x, y, w: (total := x + y, F.rms_norm(total, w.shape, w, 1e-6)),
-        "stillhouse": lambda x, y, w: layer.add_rms_norm(x, y, w, (1e-6, 0.0), kernels),
+        "stillhouse": lambda x, y, w: ops.add_rms_norm(x, y, w, (1e-6, 0.0), kernels),
         "liger": lambda x, y, w: _liger("LigerFusedAddRMSNormFunction")(x, y, w, 1e-6),
     }  # fmt: skip
     angles = torch.randn(tokens, size // 2, device=device)
@@ -59,16 +59,19 @@ def _cases(tokens: int, device: torch.device) -> Iterator[Case]:
 
     yield "QK-norm and rope", inputs((tokens, hidden // size, size), (tokens, hidden // size // 2, size), (size,)), {
         "pytorch": lambda q, k, w: (plain_rope(q, w), plain_rope(k, w)),
-        "stillhouse": lambda q, k, w: [layer.rope(x, rotation, w, (1e-6, 0.0), kernels) for x in (q, k)],
+        "stillhouse": lambda q, k, w: [ops.rope(x, rotation, w, (1e-6, 0.0), kernels) for x in (q, k)],
         "liger": liger_rope,
     }  # fmt: skip
     yield "gated SiLU", inputs((tokens, 2 * width), (tokens, width), (tokens, width)), {
         "pytorch": lambda wide, gate, up: [F.silu(gate) * up],
-        "stillhouse": lambda wide, gate, up: [layer.gated(wide, "silu", kernels)],
+        "stillhouse": lambda wide, gate, up: [ops.gated(wide, "silu", kernels)],
         "liger": lambda wide, gate, up: [_liger("LigerSiLUMulFunction")(gate, up)],
     }  # fmt: skip
     state = [torch.rand(tokens * hidden * 2, device=device) for _ in range(4)]
-    step, update = AdamStep(5, 1e-3, 0.1, 0.9, 0.95, 1e-8, 1.0), select_twin("update", "auto", device).adamw_update
+    step, update = (
+        AdamStep(5, 1e-3, 0.1, 0.9, 0.95, 1e-8, 1.0),
+        select_twin("optim.update", "auto", device).adamw_update,
+    )
 
     def plain_update(master: Tensor, grad: Tensor, mean: Tensor, square: Tensor, rounded: Tensor) -> None:
         spread = square.mul_(0.95).addcmul_(grad, grad, value=0.05).sqrt().div_(0.476).add_(1e-8)
@@ -76,12 +79,12 @@ def _cases(tokens: int, device: torch.device) -> Iterator[Case]:
 
     yield "AdamW, with rounding to bf16", [*state, state[0].bfloat16()], {
         "pytorch": plain_update,
-        "pytorch-fused": lambda *flat: select_twin("update", "torch", device).adamw_update(*flat, step),
+        "pytorch-fused": lambda *flat: select_twin("optim.update", "torch", device).adamw_update(*flat, step),
         "stillhouse": lambda *flat: update(*flat, step),
     }  # fmt: skip
     yield "top 64", [inputs((tokens // 4, vocab))[0].detach()], {
         "pytorch": lambda logits: logits.topk(64, sorted=False),
-        "stillhouse": lambda logits: largest(logits, 64, select_twin("passes", "auto", device)),
+        "stillhouse": lambda logits: largest(logits, 64, select_twin("head.passes", "auto", device)),
     }  # fmt: skip
 
 

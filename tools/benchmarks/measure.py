@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from stillhouse.core.device import synchronize
-from stillhouse.kernels.memory import spare_scratch
+from stillhouse.kernels.head.memory import spare_scratch
 
 T = TypeVar("T")
 Work = Callable[[], object]

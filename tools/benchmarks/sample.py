@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from stillhouse.core.config.loading import make_config
+from stillhouse.core.inference.sampler import Request, Sampling, sample
 from stillhouse.core.logs import only_warnings
-from stillhouse.core.rollout.sampler import Request, Sampling, sample
 from stillhouse.core.training.inputs import read_inputs
 from stillhouse.core.training.job import build_model
 from stillhouse.parallel.mesh import Mesh

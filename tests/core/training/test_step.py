@@ -16,7 +16,7 @@ from stillhouse.core.checkpoint.models import open_model
 from stillhouse.core.data.packing import Planner
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.training import loop
-from stillhouse.kernels import layer
+from stillhouse.kernels.layer import ops
 from stillhouse.tools.benchmarks.jobs import start_job
 from tests.support.oracle import load_reference
 from tests.support.runs import ON_GPU, assert_same_weights, metric_rows
@@ -93,7 +93,7 @@ def test_compiled_layers_give_the_same_run_and_new_lengths_compile_nothing(bench
     monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend=lambda graph, _: (graphs.append(graph), graph)[1])
     )
-    monkeypatch.setattr(layer, "_compiled", layer._compiled.__wrapped__)
+    monkeypatch.setattr(ops, "_compiled", ops._compiled.__wrapped__)
     settings = {
         "model.path": bench.zoo("qwen3"),
         "data.train": bench.file(token_rows(12)),

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stillhouse.kernels.divergence import LossOptions
+from stillhouse.kernels.head.divergence import LossOptions
+from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.kernels.matmul import wide_dtype
-from stillhouse.kernels.vocabulary import VocabShard
 
 NO_LABEL = -100
 

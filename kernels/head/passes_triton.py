@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stillhouse.kernels import divergence as maths
+from stillhouse.kernels.head import divergence as maths
 
 LOG_ZERO = tl.constexpr(maths.LOG_ZERO)
 FORWARD_KL = tl.constexpr(maths.DIVERGENCES.index("forward_kl"))

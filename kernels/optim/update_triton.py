@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stillhouse.kernels.update_torch import AdamStep
+from stillhouse.kernels.optim.update_torch import AdamStep
 
 BLOCK = 1024
 

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.kernels.divergence import LOG_ZERO, LossOptions, divergence_terms
-from stillhouse.kernels.passes_torch import apply_cap, cap_slope
-from stillhouse.kernels.policy import Policy
-from stillhouse.kernels.vocabulary import LogitBuffer, VocabShard
+from stillhouse.kernels.head.divergence import LOG_ZERO, LossOptions, divergence_terms
+from stillhouse.kernels.head.passes_torch import apply_cap, cap_slope
+from stillhouse.kernels.head.policy import Policy
+from stillhouse.kernels.head.vocabulary import LogitBuffer, VocabShard
 
 # Replaces a teacher's tail of exactly zero where the student has one. It is zero in fp32 as a
 # probability, yet keeps reverse KL and its slopes within fp16's range.

@@ -5,10 +5,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from stillhouse.kernels.divergence import LossOptions
+from stillhouse.kernels.head.divergence import LossOptions
+from stillhouse.kernels.head.policy import POLICY_FIGURES, Policy
+from stillhouse.kernels.head.vocabulary import LogitBuffer, VocabShard
 from stillhouse.kernels.matmul import add_product, wide_dtype
-from stillhouse.kernels.policy import POLICY_FIGURES, Policy
-from stillhouse.kernels.vocabulary import LogitBuffer, VocabShard
 
 FIGURES = ("kd", "ce", "teacher_entropy", "teacher_mass", "top1_agreement", "token_accuracy")
 

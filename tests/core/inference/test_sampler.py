@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from stillhouse.core.device import Replayer
+from stillhouse.core.inference import decoder
+from stillhouse.core.inference.choosing import Choice, choose
+from stillhouse.core.inference.sampler import Request, Sampling, sample
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.rollout import decoder
-from stillhouse.core.rollout.choosing import Choice, choose
-from stillhouse.core.rollout.sampler import Request, Sampling, sample
 from stillhouse.parallel.mesh import open_mesh
 from tests.support.models import build_model
 from tests.support.oracle import load_reference

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from stillhouse.kernels.divergence import LOG_ZERO, divergence_terms
+from stillhouse.kernels.head.divergence import LOG_ZERO, divergence_terms
 from stillhouse.kernels.matmul import wide_dtype
 
 # Each pass is several PyTorch operations. On the CPU they take a few rows at a time, so that

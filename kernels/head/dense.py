@@ -6,9 +6,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from stillhouse.kernels.divergence import LossOptions
-from stillhouse.kernels.policy import Policy
-from stillhouse.kernels.vocabulary import LogitBuffer, VocabShard
+from stillhouse.kernels.head.divergence import LossOptions
+from stillhouse.kernels.head.policy import Policy
+from stillhouse.kernels.head.vocabulary import LogitBuffer, VocabShard
 
 
 @dataclass

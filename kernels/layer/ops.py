@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.kernels import layer_torch
 from stillhouse.kernels.backends import select_twin
+from stillhouse.kernels.layer import layer_torch
 
 Kernels = Any  # a namespace with the functions of `layer_torch`
 Norming = tuple[float, float]  # eps, and what is added to the weight
@@ -29,7 +29,7 @@ def _compiled() -> Kernels:
 
 
 def select_kernels(backend: str, device: torch.device) -> Kernels:
-    return _compiled() if backend == "compile" else select_twin("layer", backend, device)
+    return _compiled() if backend == "compile" else select_twin("layer.layer", backend, device)
 
 
 class _Norm(torch.autograd.Function):

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stillhouse.kernels.head.passes_torch import apply_cap
+from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.kernels.matmul import linear
-from stillhouse.kernels.passes_torch import apply_cap
-from stillhouse.kernels.vocabulary import VocabShard
 from stillhouse.parallel.mesh import split_evenly
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from stillhouse.core.errors import DivergedError
+from stillhouse.core.inference.choosing import Choice
+from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.model.batch import image_coordinates
 from stillhouse.core.model.pack import Image
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.rollout.choosing import Choice
-from stillhouse.core.rollout.decoder import Decoder
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.dropout import Mode
 

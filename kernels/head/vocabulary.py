@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stillhouse.kernels import passes_torch
 from stillhouse.kernels.backends import select_twin
-from stillhouse.kernels.memory import borrow_scratch
+from stillhouse.kernels.head import passes_torch
+from stillhouse.kernels.head.memory import borrow_scratch
 
 # Rows of logits alive at once. Each chunk reads and writes the whole weight gradient, so small
 # chunks make that product memory-bound. Ranks must agree on it, so it cannot depend on the shard.
@@ -92,7 +92,7 @@ class LogitBuffer:
 
 
 def select_passes(backend: str, weight: Tensor) -> ModuleType:
-    passes = select_twin("passes", backend, weight.device)
+    passes = select_twin("head.passes", backend, weight.device)
     if passes is not passes_torch and weight.dtype == torch.float64:
         raise ValueError("The Triton kernels compute in fp32; pass backend='torch' for float64 inputs")
     return passes

@@ -10,13 +10,13 @@ from torch import Tensor
 from stillhouse.core.data.packing import pack
 from stillhouse.core.device import Replayer
 from stillhouse.core.errors import UserError
+from stillhouse.core.inference.choosing import Choice, choose, whole_logits
 from stillhouse.core.logs import format_bytes
 from stillhouse.core.model.batch import MicroBatch, pack_documents, pack_ids, place
 from stillhouse.core.model.cache import CacheView
 from stillhouse.core.model.pack import Image, Pack
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.rollout.choosing import Choice, choose, whole_logits
 from stillhouse.parallel.collectives import broadcast, gather_objects, gather_rows
 from stillhouse.parallel.dropout import Mode
 
