@@ -8,7 +8,6 @@ import resource
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -49,7 +48,7 @@ def use_device(device: torch.device) -> None:
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies from the host without waiting for the work that is queued on the GPU."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def synchronize(device: torch.device) -> None:
@@ -64,6 +63,14 @@ def peak_memory(device: torch.device) -> int:
     with suppress(OSError, TypeError):  # getrusage would count the peak of the process that started this one, too
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024  # type: ignore[index]
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def free_gpu_memory(device: torch.device) -> int | None:
+    """The bytes that this process could still allocate there. None for the CPU."""
+    if device.type != "cuda":
+        return None
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def random_state(device: torch.device) -> Tensor:
@@ -107,32 +114,6 @@ class HostLink:
         """Makes later computation wait for a copy. The host does not wait."""
         if isinstance(event, torch.cuda.Event):
             torch.cuda.current_stream(self.device).wait_event(event)
-
-
-class Replayer:
-    """Runs work of static shapes. On a GPU a key's first call warms up, and the later ones replay a CUDA graph.
-
-    The work must read only tensors that stay where they are: a replay ignores the closure that it is given.
-    """
-
-    def __init__(self, enabled: bool) -> None:
-        self._enabled, self._pool = enabled, None
-        self._graphs: dict[Hashable, tuple[Callable[[], None], Tensor] | None] = {}
-
-    def _capture(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            result = work()
-        self._pool = graph.pool()  # type: ignore[assignment]
-        return graph.replay, result
-
-    def __call__(self, key: Hashable, work: Callable[[], Tensor]) -> Tensor:
-        if not self._enabled or key not in self._graphs:
-            self._graphs[key] = None
-            return work()
-        replay, result = self._graphs[key] = self._graphs[key] or self._capture(work)
-        replay()
-        return result.clone()  # the graphs share their memory
 
 
 class Stopwatch:

@@ -1,38 +1,56 @@
-"""Matrix products that accumulate in fp32, and grouped ones."""
+"""Matmuls, each through the routine that is fastest for it, and those that accumulate in fp32."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FEW_ROWS = 64
+FEW_ROWS = 64  # up to here a matmul waits for its matrix to arrive from memory
+# PyTorch's fp32 matmuls go to MKL, which keeps its best kernels for Intel's processors. oneDNN does not.
+PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+ONEDNN_MIN_ELEMENTS = 2**17  # of the matrix. oneDNN generates code for each new shape, which a small one never repays
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype that sums of `dtype` values are kept in."""
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` itself if it is wide already."""
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
+def _cpu_linear(x: Tensor, matrix: Tensor, through_onednn: bool) -> Tensor:
+    if through_onednn:
+        return torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
+    return x @ matrix.T
 
 
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. With a decode step's few rows, the CPU is up to twice as fast if the large operand is on the left."""
-    if not (x.is_cpu and 1 < len(x) <= FEW_ROWS):
+    """`x @ matrix.T + bias` for `x` `[rows, in]` and `matrix` `[out, in]`. Not differentiable."""
+    if not x.is_cpu or len(x) == 0:
         return F.linear(x, matrix, bias)
-    padded = F.pad(x, (0, 0, 0, -len(x) % 8)) if len(x) > 8 else x  # a ragged last tile costs more than a full one
-    out = (matrix @ padded.T).T[: len(x)].contiguous()
+    through_onednn = PREFERS_ONEDNN and x.dtype == torch.float32 and matrix.numel() >= ONEDNN_MIN_ELEMENTS
+    if 1 < len(x) <= FEW_ROWS and matrix.is_contiguous():
+        # Both libraries repack their right operand and stream the left, so the large one goes on the left.
+        out = _cpu_linear(matrix, x, through_onednn).T.contiguous()
+    else:
+        out = _cpu_linear(x, matrix, through_onednn)
     return out if bias is None else out.add_(bias)
 
 
 def add_product(out: Tensor, left: Tensor, right: Tensor, *, alpha: float = 1.0, overwrite: bool = False) -> None:
     """`out += alpha * left @ right`, never rounded to 16 bits. With `overwrite`, `out` may hold anything."""
     beta = 0.0 if overwrite else 1.0
-    if out.is_cuda and left.dtype != out.dtype:
+    if not out.is_cpu and left.dtype != out.dtype:
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=beta, alpha=alpha, out=out)
     else:
-        # The CPU has no mixed-precision product, and its 16-bit ones are far slower than a cast.
+        # The CPU has no mixed-precision matmul, and its 16-bit ones are far slower than a cast.
         out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=beta, alpha=alpha)
 
 
 def _aligned(x: Tensor, dims: int) -> Tensor:
-    """Grouped products need strides of 16 bytes. Published models have them; an uneven split may not."""
+    """Grouped matmuls need strides of 16 bytes. Published models have them; an uneven split may not."""
     gaps = [-x.shape[-1 - dim] % (16 // x.itemsize) for dim in range(dims)]
     return F.pad(x, [side for gap in gaps for side in (0, gap)]) if any(gaps) else x.contiguous()
 
@@ -44,9 +62,3 @@ def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor, transposed: bo
         return rows.new_empty(0, width)
     right = _aligned(matrices, 2)
     return F.grouped_mm(_aligned(rows, 1), right.mT if transposed else right, offs=ends)[:, :width].contiguous()
-
-
-def add_grouped_outer(out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
-    """`out[g] += left[group g].T @ right[group g]`. The product is rounded once, since none gives fp32 directly."""
-    if len(left):
-        out += F.grouped_mm(_aligned(left, 1).T, _aligned(right, 1), offs=ends)[:, : out.shape[1], : out.shape[2]]

@@ -107,6 +107,9 @@ class GradientBuffers:
         for bucket in self.buckets:
             bucket.grad.zero_()
             bucket.unfinished = len(bucket.weights)
+        # A hook that never fired, as in a step that was cut short or did not use its weight, must not fire early now.
+        for weight in self._bucket_of:
+            weight.after_grad = lambda: None
         self._queue = list(self._early)
 
     def expect_last_gradients(self, weights: Sequence[Weight]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stillhouse.tools.command import markdown_table, plain_errors
 
-BENCHMARKS = ("head", "recompute", "cache", "data", "sample", "layer", "train")
+BENCHMARKS = ("head", "recompute", "cache", "data", "sample", "layer", "train", "counts")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -18,7 +18,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     modules = {name: importlib.import_module(f"stillhouse.tools.benchmarks.{name}") for name in BENCHMARKS}
     for name, module in modules.items():
         options = names.add_parser(name, help=module.__doc__, description=module.__doc__)
-        options.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+        devices = getattr(module, "DEVICES", ["auto", "cpu", "cuda"])
+        options.add_argument("--device", choices=devices, default=devices[0])
         options.add_argument("--repeats", type=int, default=5, help="timed rounds (default: 5)")
         options.add_argument("--json", type=Path, metavar="FILE", help="default: the last line printed")
         module.add_arguments(options)

@@ -9,6 +9,7 @@ import torch
 
 from stillhouse.core.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_FILES, PEFT_PREFIX
 from stillhouse.core.checkpoint.folders import SMALL_FILES, WEIGHT_FILES
+from stillhouse.core.checkpoint.gathering import ScatteredTensors, Snapshot
 from stillhouse.core.checkpoint.index import CARRIED, INDEX_NAME, Checkpoint, ShardRecord, piece_key, write_index
 from stillhouse.core.checkpoint.merging import merged
 from stillhouse.core.checkpoint.pretrained import Pretrained
@@ -112,6 +113,40 @@ def to_hugging_face(
         elif dtype is not None or checkpoint.state:  # training keeps fp32 weights, whatever the config said
             _record_dtype(folder, read_json(folder / "config.json"), entries, dtype)
         for name, content in (notes or {}).items():
+            write_json(folder / name, content)
+
+    _build_folder(target, ranks, fill)
+
+
+def export_boxes(
+    snapshot: Snapshot,
+    carried: Tensors,
+    describe_model: Callable[[Path], None],
+    target: Path,
+    dtype: torch.dtype,
+    ranks: Group,
+    notes: Mapping[str, Any],
+) -> None:
+    """Writes what `to_hugging_face` would, from the ranks' memory and with no checkpoint in between."""
+    scattered = ScatteredTensors(snapshot, dtype, ranks)
+    is_adapter = any(".lora_" in name for name in scattered.tensors)
+    prefix = PEFT_PREFIX if is_adapter else ""
+    entries = _entries({prefix + name: stored for name, stored in (scattered.tensors | carried).items()}, dtype)
+    shards = [list(entries)] if is_adapter else _fill_shards(entries, SHARD_BYTES)
+    # Before any write, so that a full disk leaves no rank waiting for a transfer.
+    scattered.collect({e.key.removeprefix(prefix): n % ranks.size for n, shard in enumerate(shards) for e in shard})
+
+    def fill(folder: Path) -> None:
+        if not is_adapter:
+            _write_model(folder, entries, SHARD_BYTES, ranks)
+        if ranks.index:
+            return
+        describe_model(folder)
+        if is_adapter:
+            write_tensors(folder / ADAPTER_FILES[0], entries)
+        else:
+            _record_dtype(folder, read_json(folder / "config.json"), entries, dtype)
+        for name, content in notes.items():
             write_json(folder / name, content)
 
     _build_folder(target, ranks, fill)

@@ -3,13 +3,15 @@
 import re
 import shutil
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stillhouse.core.checkpoint.convert import export_boxes
+from stillhouse.core.checkpoint.gathering import Snapshot
 from stillhouse.core.checkpoint.index import (
     Checkpoint,
     DamagedError,
@@ -91,6 +93,7 @@ class Saver:
     """At most one write is in flight. Its outcome is the same on every rank."""
 
     def __init__(self, mesh: Mesh, describe_model: Callable[[Path], None], carried: Tensors) -> None:
+        self._all_carried = carried
         self._carried = list(carried.items())[mesh.rank :: mesh.world.size]
         self.mesh, self.describe_model = mesh, describe_model
         self._thread: threading.Thread | None = None
@@ -105,9 +108,26 @@ class Saver:
         then: Callable[[], None],
     ) -> None:
         """Returns once this rank's boxes are in host memory. Every rank calls `then`, in the background, after it."""
+        self._start(views, lambda snapshot: self._write_checkpoint(folder, step, snapshot, state, then))
+
+    def export(
+        self, target: Path, views: Iterable[tuple[Box, Tensor]], dtype: torch.dtype, notes: Mapping[str, Any]
+    ) -> None:
+        """As `save`, but it writes a Hugging Face folder. `notes` are more JSON files, by name."""
+        ranks, carried = self.mesh.saver, self._all_carried
+        self._start(views, lambda boxes: export_boxes(boxes, carried, self.describe_model, target, dtype, ranks, notes))
+
+    def _start(self, views: Iterable[tuple[Box, Tensor]], write: Callable[[Snapshot], None]) -> None:
         self.wait()
         snapshot = [(box, torch.empty(view.shape, dtype=view.dtype).copy_(view)) for box, view in views]
-        self._thread = threading.Thread(target=self._run, args=(folder, step, snapshot, state, then), daemon=True)
+
+        def run() -> None:
+            try:
+                write(snapshot)
+            except Exception as error:
+                self.error = error
+
+        self._thread = threading.Thread(target=run, daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
@@ -117,11 +137,11 @@ class Saver:
         if self.error is not None:
             raise self.error
 
-    def _run(
+    def _write_checkpoint(
         self,
         folder: Path,
         step: int,
-        snapshot: list[tuple[Box, Tensor]],
+        snapshot: Snapshot,
         state: dict[str, Any],
         then: Callable[[], None],
     ) -> None:
@@ -131,10 +151,10 @@ class Saver:
             shards = gather_objects(on_every_rank(ranks, lambda: self._write_shard(folder, snapshot)), ranks)
             on_every_rank(ranks, lambda: self._publish(folder, step, state, shards))
             on_every_rank(ranks, then)
-        except Exception as error:
+        except Exception:
             if self.mesh.is_main:
                 shutil.rmtree(partial_path(folder), ignore_errors=True)
-            self.error = error
+            raise
 
     def _prepare(self, folder: Path) -> None:
         if self.mesh.is_main:
@@ -143,7 +163,7 @@ class Saver:
                     shutil.rmtree(leftover)
                 partial_path(folder).mkdir(parents=True)
 
-    def _write_shard(self, folder: Path, snapshot: list[tuple[Box, Tensor]]) -> ShardRecord:
+    def _write_shard(self, folder: Path, snapshot: Snapshot) -> ShardRecord:
         path = partial_path(folder) / f"shard-{self.mesh.rank:05}.safetensors"
         entries = [(box, Entry.of(piece_key(box), tensor)) for box, tensor in snapshot]
         for box, stored in ((Box.whole(name, stored.shape), stored) for name, stored in self._carried):

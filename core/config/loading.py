@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from stillhouse.core.config.schema import SPLITS, Config, RewardConfig, SourceConfig, escaped
-from stillhouse.core.config.validation import check_stages, resolve
+from stillhouse.core.config.validation import check_stages, resolve, settle_sizes
 from stillhouse.core.errors import UserError, first_line
 from stillhouse.core.files import read_text, write_text
 
@@ -79,11 +79,13 @@ def _merge(layers: Sequence[tuple[str, str, dict[str, Any]]], source: str) -> Co
             key = str(error.full_key or "")
             raise UserError(f"{_locate(origin, text, key)}: {key} has the wrong type. {first_line(error)}") from None
     try:
-        return cast(Config, OmegaConf.to_object(merged))
+        config = cast(Config, OmegaConf.to_object(merged))
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} is not set. Add it to {source}, or pass {error.full_key}=...") from None
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {first_line(error)}. Write \\${{ for a literal ${{") from None
+    settle_sizes(config)
+    return config
 
 
 def _make_room_for_sources(merged: Any, tree: dict[str, Any]) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 
 from omegaconf import MISSING
 
+AUTO = "auto"
+
 
 @dataclass
 class TrackerConfig:
@@ -63,6 +65,7 @@ class ModelConfig:
     pad_token: str | None = None
     trust_remote_code: bool = False
     max_seq_len: int = 2048
+    attention: str = "auto"
     recompute: list[str] = field(default_factory=list)
     activation_offloading: bool = False
     visual_activation_offloading: bool = False
@@ -76,7 +79,7 @@ class ModelConfig:
 class TeacherParallelConfig:
     tp: int | None = None
     ep: int | None = None
-    micro_batch_tokens: int | None = None
+    micro_batch_tokens: Any = AUTO  # or a whole number
 
 
 @dataclass
@@ -85,6 +88,7 @@ class TeacherConfig:
     revision: str | None = None
     init: str = "pretrained"
     quantize: str | None = None
+    attention: str = "auto"
     top_k: int | None = None
     cache: str | None = None
     min_prob: float = 3e-4
@@ -212,7 +216,7 @@ class TrainConfig:
     steps: int | None = None
     epochs: float | None = None
     batch_size: int = 32
-    micro_batch_tokens: int | None = None
+    micro_batch_tokens: Any = AUTO  # or a whole number
     eval_every: int = 0
     eval_first: bool = False
     save_every: int = 0
@@ -231,8 +235,8 @@ class RolloutConfig:
     stop_tokens: list[Any] = field(default_factory=list)
     samples_per_prompt: int = 1
     rewards: list[Any] = field(default_factory=list)  # names, or the keys of a RewardConfig
-    max_batch: int = 256
-    cache_gib: float = 4.0
+    max_batch: Any = AUTO  # or a whole number
+    cache_gib: Any = AUTO  # or a number
     actors: int = 0
     actor_devices: list[str] = field(default_factory=list)
     expected_actors: int = 1

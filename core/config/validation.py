@@ -9,13 +9,14 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from stillhouse.core.config.schema import SPLITS, Config, RewardConfig, flatten
+from stillhouse.core.config.schema import AUTO, SPLITS, Config, RewardConfig, flatten
 from stillhouse.core.config.sources import sources_of
 from stillhouse.core.errors import UserError
 from stillhouse.kernels.head.divergence import DIVERGENCES, TAILS
 
 RECOMPUTE_PARTS = ("norm", "attn_up_proj", "attn", "attn_down_proj", "mlp", "mlp_act", "layer")
 OTHER_RECOMPUTE_PARTS = ("dispatch", "visual")  # of experts, and of the vision encoder
+ATTENTION_PATHS = ("auto", "flash-attn-4", "flash-attn-3", "flash-attn-2", "varlen", "sdpa", "flex", "maths")
 DEFAULT_TOP_K = 64
 TEACHER_LOSS_KEYS = ("loss.divergence", "loss.jsd_beta", "loss.temperature", "loss.tail")
 # What a stage cannot change: the run's model, its place and its length.
@@ -34,6 +35,8 @@ CHOICES = {
     "model.recompute": RECOMPUTE_PARTS + OTHER_RECOMPUTE_PARTS,
     "model.init": ("pretrained", "random"),
     "model.quantize": ("nf4",),
+    "model.attention": ATTENTION_PATHS,
+    "teacher.attention": ATTENTION_PATHS,
     "teacher.init": ("pretrained", "random"),
     "teacher.quantize": ("nf4",),
     "parallel.token_dispatch": ("alltoall", "allgather"),
@@ -51,9 +54,9 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "positive": (
         lambda value: 0 < value < math.inf,
         "loss.temperature data.workers parallel.tp parallel.pp parallel.virtual_stages parallel.timeout_seconds "
-        "optim.eps train.steps train.epochs train.batch_size train.micro_batch_tokens train.keep_last "
-        "teacher.parallel.tp teacher.parallel.micro_batch_tokens model.lora.alpha loss.grpo.clip "
-        "rollout.max_new_tokens rollout.samples_per_prompt rollout.max_batch rollout.cache_gib rollout.expected_actors "
+        "optim.eps train.steps train.epochs train.batch_size train.keep_last "
+        "teacher.parallel.tp model.lora.alpha loss.grpo.clip "
+        "rollout.max_new_tokens rollout.samples_per_prompt rollout.expected_actors "
         "rollout.publish_every rollout.max_backlog rollout.timeout_seconds eval.max_samples eval.max_new_tokens "
         "parallel.ep teacher.parallel.ep run.peak_tflops run.profile_steps",
     ),
@@ -81,6 +84,28 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     ),
     "strictly between 0 and 1 (the limits are forward_kl and reverse_kl)": (lambda v: 0 < v < 1, "loss.jsd_beta"),
 }
+
+
+def _size(key: str, value: Any, kind: type[int] | type[float]) -> Any:
+    """A positive number or `auto`, for which null also stands. From `${oc.env:...}` a number comes as text."""
+    if value is None or value == AUTO:
+        return AUTO
+    try:
+        number = kind(str(value))
+    except ValueError:
+        raise UserError(f"{key} must be auto or a {'whole ' if kind is int else ''}number, not {value!r}") from None
+    if not 0 < number < math.inf:
+        raise UserError(f"{key} must be positive, not {value}")
+    return number
+
+
+def settle_sizes(config: Config) -> None:
+    """Checks and converts the keys that the schema cannot give one type."""
+    train, teacher, rollout = config.train, config.teacher.parallel, config.rollout
+    train.micro_batch_tokens = _size("train.micro_batch_tokens", train.micro_batch_tokens, int)
+    teacher.micro_batch_tokens = _size("teacher.parallel.micro_batch_tokens", teacher.micro_batch_tokens, int)
+    rollout.max_batch = _size("rollout.max_batch", rollout.max_batch, int)
+    rollout.cache_gib = _size("rollout.cache_gib", rollout.cache_gib, float)
 
 
 def changed_keys(config: Config) -> list[str]:
@@ -195,11 +220,12 @@ def check_stages(config: Config) -> None:
 
 
 def resolve(config: Config) -> Config:
-    """A checked copy in which the loss weights, top-k and micro-batch size are concrete."""
+    """A checked copy in which the loss weights and top-k are concrete."""
+    config = copy.deepcopy(config)
+    settle_sizes(config)
     _check_values(config)
     _check_combinations(config)
     _check_rollouts(config)
-    config = copy.deepcopy(config)
     loss, teacher = config.loss, config.teacher
     distilling = teacher.path is not None or teacher.cache is not None
     if loss.kd_weight is None:
@@ -214,6 +240,4 @@ def resolve(config: Config) -> Config:
         teacher.top_k = DEFAULT_TOP_K if loss.divergence == "forward_kl" else 0
     if teacher.top_k == 1 and loss.tail == "renormalize" and not loss.ce_weight:
         raise UserError("teacher.top_k=1 with loss.tail=renormalize is a loss of 0. Raise top_k, or use tail=bucket")
-    if config.train.micro_batch_tokens is None:
-        config.train.micro_batch_tokens = config.model.max_seq_len
     return config

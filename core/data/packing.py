@@ -58,6 +58,9 @@ class Ahead(Generic[T]):
     def start(self, dataset: Samples, samples: Sequence[int]) -> None:
         self._next = dataset, list(samples), self._thread.submit(self._prepare, dataset, samples)
 
+    def discard(self) -> None:
+        self._next = None
+
     def take(self, dataset: Samples, samples: Sequence[int]) -> T:
         """What was started for these samples, or else it is prepared now."""
         if self._next is None or self._next[0] is not dataset or self._next[1] != list(samples):
@@ -66,7 +69,7 @@ class Ahead(Generic[T]):
         return started.result()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Planner:
     """Every rank works out the same plan, so none has to be sent."""
 
@@ -92,6 +95,10 @@ class Planner:
         return Ahead(
             lambda data, samples: [self._build(data, own) for own in self.packs(data, samples)], self.mesh.device
         )
+
+    def resize(self, budget: int) -> None:
+        self.budget = budget
+        self._ahead.discard()
 
     def prefetch(self, dataset: Samples, samples: Sequence[int]) -> None:
         self._ahead.start(dataset, samples)

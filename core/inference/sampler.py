@@ -1,31 +1,34 @@
-"""Batched decoding on the training model's own weights. A finished row gives its slot to a waiting sample."""
+"""Continuous batching on the training model's own weights. A finished row gives its slot to a waiting sample."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from stillhouse.core.errors import DivergedError
-from stillhouse.core.inference.choosing import Choice
-from stillhouse.core.inference.decoder import Decoder
+from stillhouse.core.inference.decode_batch import RowInput
+from stillhouse.core.inference.decoder import Decoder, Prompt
+from stillhouse.core.inference.kv_cache import SPARE_SLOT, KVCache
 from stillhouse.core.model.batch import image_coordinates
 from stillhouse.core.model.pack import Image
-from stillhouse.core.model.transformer import Transformer
+from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.dropout import Mode
+from stillhouse.parallel.mesh import Group
+
+# A prefill takes as long as several decode steps, so new prompts wait until this share of the rows has finished.
+REFILL_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
 class Sampling:
-    choice: Choice = field(default_factory=Choice)
+    params: SamplingParams = field(default_factory=SamplingParams)
     stop_ids: frozenset[int] = frozenset()
-    max_batch: int = 256
-    cache_bytes: float = 2**32
-    prefill_tokens: int = 2048
     adapters: bool = True
     read_pixels: Callable[[Image], torch.Tensor] | None = None
 
@@ -37,9 +40,13 @@ class Request:
     seeds: Sequence[tuple[int, ...]]  # one for each sample
     images: Sequence[Image] = ()
 
+    @property
+    def prefilled(self) -> int:
+        """The prompt's last token is left to the first decode step, so a prefill need give no logits."""
+        return len(self.prompt) - 1
+
     @cached_property
-    def lag(self) -> int:
-        """How far rope's position is behind the place, after the images."""
+    def rope_lag(self) -> int:
         return len(self.prompt) - 1 - int(image_coordinates(len(self.prompt), self.images)[0, -1])
 
 
@@ -50,80 +57,155 @@ class Completion:
     truncated: bool = False
 
 
+class SampleId(NamedTuple):
+    request: int
+    number: int
+
+
+def share_samples(requests: Sequence[Request], dp: Group) -> list[SampleId]:
+    """This data-parallel rank's equal share. A prompt's samples stay together where they can, to share its prefill."""
+    # Neighbouring prompts are often alike in the length of their answers, so they are dealt to different ranks.
+    dealt = sorted(range(len(requests)), key=lambda index: index % dp.size)
+    samples = [SampleId(index, number) for index in dealt for number in range(len(requests[index].seeds))]
+    return [samples[index] for index in dp.share(len(samples))]
+
+
 @dataclass(frozen=True)
 class _Row:
+    """A sample that is being decoded."""
+
+    sample: SampleId
     request: Request
     completion: Completion
-    draws: np.random.RandomState
+    generator: np.random.RandomState
+    slot: int
+    pages: np.ndarray  # its own, which follow the prompt's
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.max_new_tokens - len(self.completion.ids)
+
+    def next_input(self) -> RowInput:
+        request, ids = self.request, self.completion.ids
+        return RowInput(
+            token=(ids or request.prompt)[-1],
+            position=request.prefilled + len(ids),
+            last_position=request.prefilled + request.max_new_tokens - 1,
+            rope_lag=request.rope_lag,
+            slot=self.slot,
+        )
 
 
-def _admit(
-    decoder: Decoder, rows: list[_Row], waiting: deque[_Row], held: Request | None, settings: Sampling
-) -> Request | None:
-    """Fills the free slots. `held` is the request whose prompt is in the spare slot; so is the result."""
-    slots, documents, copies = {id(held): decoder.spare}, {}, {}
-    while waiting and len(rows) < decoder.rows:
-        request = waiting[0].request
-        if id(request) in slots:
-            copies[len(rows)] = slots[id(request)]
-        else:  # the last token is left to the first decode step, so a prefill need give no logits
-            slots[id(request)] = len(rows)
-            documents[len(rows)] = (np.array(request.prompt[:-1], np.int64), request.images)
-        rows.append(waiting.popleft())
-    if waiting and waiting[0].request is not held and id(waiting[0].request) in slots:
-        held = waiting[0].request
-        copies[decoder.spare] = slots[id(held)]
-    decoder.prefill(documents, settings.prefill_tokens, settings.read_pixels)
-    decoder.copy(list(copies.values()), list(copies))
-    return held
+class _Scheduler:
+    """Takes one data-parallel rank's samples through the decoder, in order."""
 
+    def __init__(self, decoder: Decoder, cache: KVCache, requests: Sequence[Request], settings: Sampling) -> None:
+        self.decoder = decoder
+        self.cache = cache
+        self.requests = requests
+        self.settings = settings
+        self.mode = Mode(adapters=settings.adapters)
+        self.waiting = deque(share_samples(requests, decoder.model.mesh.dp))
+        self.running: list[_Row] = []
+        self.completions: dict[SampleId, Completion] = {}
+        self.steps = 0
+        self._unfinished = Counter(sample.request for sample in self.waiting)
+        self._prompt_pages: dict[int, np.ndarray] = {}  # by request, from its first sample's start to its last's end
+        self._finished_since_prefill = 0
 
-def _decode(decoder: Decoder, rows: list[_Row], settings: Sampling) -> None:
-    """One token for each row. The rows that go on are then moved into the first slots."""
-    places = ((row, len(row.request.prompt) + len(row.completion.ids) - 1) for row in rows)
-    inputs = [((row.completion.ids or row.request.prompt)[-1], place, place - row.request.lag) for row, place in places]
-    results = decoder.step(inputs, [row.draws.random_sample() for row in rows], settings.choice)
-    going = []
-    for row, token, logprob in zip(rows, *results, strict=True):
-        done = row.completion
-        done.ids.append(token)
-        done.logprobs.append(logprob)
-        done.truncated = token not in settings.stop_ids and len(done.ids) == row.request.max_new_tokens
-        going.append(token not in settings.stop_ids and not done.truncated and not math.isnan(logprob))
-    holes = [slot for slot in range(sum(going)) if not going[slot]]
-    movers = [slot for slot in range(sum(going), len(rows)) if going[slot]]
-    decoder.copy(movers, holes)
-    for hole, mover in zip(holes, movers, strict=True):
-        rows[hole] = rows[mover]
-    del rows[sum(going) :]
+    def run(self) -> None:
+        while any(self.decoder.most_among_peers(len(self.waiting), len(self.running))):
+            self._admit()
+            self._decode()
+
+    def _can_start(self, sample: SampleId) -> bool:
+        """A row gets the pages for its longest answer at once, so none ever has to be stopped for lack of one."""
+        request = self.requests[sample.request]
+        pages = request.max_new_tokens
+        if sample.request not in self._prompt_pages:
+            pages += request.prefilled
+        return bool(self.cache.free_slots) and pages <= self.cache.free_pages
+
+    def _start(self, sample: SampleId) -> _Row:
+        request = self.requests[sample.request]
+        generator = np.random.RandomState(request.seeds[sample.number])
+        pages = self.cache.take_pages(request.max_new_tokens)
+        row = _Row(sample, request, Completion(), generator, self.cache.free_slots.pop(), pages)
+        self.completions[sample] = row.completion
+        self.running.append(row)
+        return row
+
+    def _admit(self) -> None:
+        may_prefill = self._finished_since_prefill >= REFILL_SHARE * len(self.running)
+        prompts: list[Prompt] = []
+        pages_by_slot: dict[int, np.ndarray] = {}
+        prefill_slots: dict[int, int] = {}  # by request
+        state_sources: dict[int, int] = {}  # by slot: the one whose recurrent state it starts from
+        while self.waiting and self._can_start(self.waiting[0]):
+            index = self.waiting[0].request
+            if index not in self._prompt_pages and not may_prefill:
+                break
+            row = self._start(self.waiting.popleft())
+            if index in self._prompt_pages:
+                state_sources[row.slot] = prefill_slots.get(index, SPARE_SLOT)
+            else:
+                self._prompt_pages[index] = self.cache.take_pages(row.request.prefilled)
+                prefill_slots[index] = row.slot
+                ids = np.array(row.request.prompt[:-1], np.int64)
+                prompts.append(Prompt(ids, row.request.images, self._prompt_pages[index], row.slot))
+                self._finished_since_prefill = 0
+            pages_by_slot[row.slot] = np.concatenate([self._prompt_pages[index], row.pages])
+        if self.waiting and self.waiting[0].request in prefill_slots:
+            state_sources[SPARE_SLOT] = prefill_slots[self.waiting[0].request]
+        self.cache.assign(pages_by_slot)
+        self.decoder.prefill(prompts, self.mode, self.settings.read_pixels)
+        self.cache.copy_recurrent_states(list(state_sources.values()), list(state_sources))
+
+    def _decode(self) -> None:
+        rows = self.running
+        (most_left,) = self.decoder.most_among_peers(max((row.tokens_left for row in rows), default=0))
+        steps = min(self.decoder.burst_steps, most_left)
+        uniforms = np.array([row.generator.random_sample(steps) for row in rows]).reshape(len(rows), steps)
+        results = self.decoder.decode([row.next_input() for row in rows], uniforms, self.settings.params, self.mode)
+        self.steps += max((len(drawn.ids) for drawn in results), default=0)
+        self.running = []
+        for row, drawn in zip(rows, results, strict=True):
+            completion = row.completion
+            completion.ids += drawn.ids
+            completion.logprobs += drawn.logprobs
+            stopped = drawn.ids[-1] in self.settings.stop_ids
+            completion.truncated = not stopped and row.tokens_left == 0
+            if stopped or completion.truncated or math.isnan(drawn.logprobs[-1]):
+                self._finish(row)
+            else:
+                self.running.append(row)
+
+    def _finish(self, row: _Row) -> None:
+        index = row.sample.request
+        self.cache.free_slots.append(row.slot)
+        self.cache.return_pages(row.pages)
+        self._finished_since_prefill += 1
+        self._unfinished[index] -= 1
+        if not self._unfinished[index]:
+            self.cache.return_pages(self._prompt_pages.pop(index))
 
 
 @torch.no_grad()
-def sample(model: Transformer, requests: Sequence[Request], settings: Sampling) -> tuple[list[list[Completion]], int]:
+def sample(decoder: Decoder, requests: Sequence[Request], settings: Sampling) -> tuple[list[list[Completion]], int]:
     """Every rank gives all requests and gets all completions, and the number of decode steps that they took."""
-    mesh = model.mesh
-    own = {
-        index: [Completion() for _ in requests[index].seeds]
-        for index in range(mesh.dp.index, len(requests), mesh.dp.size)
-    }
-    waiting = deque(
-        _Row(requests[index], completion, np.random.RandomState(seed))
-        for index, completions in own.items()
-        for completion, seed in zip(completions, requests[index].seeds, strict=True)
-    )
-    length = max(len(request.prompt) + request.max_new_tokens - 1 for request in requests)
-    most = max(1, min(len(waiting), settings.max_batch))
-    decoder = Decoder(model, most, length, settings.cache_bytes, Mode(adapters=settings.adapters))
-    rows: list[_Row] = []
-    held, steps = None, 0
-    while needs := decoder.most_among_peers(2 if waiting and len(rows) < decoder.rows else bool(rows)):
-        if needs == 2:  # a prefill, and not only a decode step
-            held = _admit(decoder, rows, waiting, held, settings)
-        steps += bool(rows)
-        _decode(decoder, rows, settings)
+    mesh = decoder.model.mesh
+    longest = max(request.prefilled + request.max_new_tokens for request in requests)
+    with decoder.session(longest, settings.stop_ids) as cache:
+        scheduler = _Scheduler(decoder, cache, requests, settings)
+        scheduler.run()
+    # All ranks of a replica hold the same completions, so one speaks for them.
     speaks = mesh.tp.index == mesh.pp.index == 0
-    shares = gather_objects((own, steps) if speaks else ({}, 0), mesh.host)
-    merged = {index: completions for share, _ in shares for index, completions in share.items()}
-    if any(math.isnan(done.logprobs[-1]) for completions in merged.values() for done in completions):
+    shares = gather_objects((scheduler.completions, scheduler.steps) if speaks else ({}, 0), mesh.host)
+    completions = {sample: completion for share, _ in shares for sample, completion in share.items()}
+    if any(math.isnan(completion.logprobs[-1]) for completion in completions.values()):
         raise DivergedError("The model gave NaN while sampling. Use bf16 or fp32, or check the checkpoint for NaN")
-    return [merged[index] for index in range(len(requests))], sum(count for _, count in shares)
+    by_request = [
+        [completions[SampleId(index, number)] for number in range(len(request.seeds))]
+        for index, request in enumerate(requests)
+    ]
+    return by_request, sum(steps for _, steps in shares)

@@ -1,17 +1,23 @@
-"""Attention over packed documents, through the best kernel that the machine has."""
+"""Attention over packed documents, through each kernel that it can take. `attention_choice` picks among them."""
 
-import importlib.util
+import importlib
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.core.errors import import_extra
 from stillhouse.core.model.pack import Pack
-from stillhouse.core.model.spec import ModelSpec
+
+FLASH_MODULES = {
+    "flash-attn-4": "flash_attn.cute",
+    "flash-attn-3": "flash_attn_interface",
+    "flash-attn-2": "flash_attn",
+}
 
 
 @dataclass(frozen=True)
@@ -39,20 +45,55 @@ def _visible(length: int, window: int | None, device: torch.device) -> Tensor:
     return mask if window is None else mask.triu(1 - window)
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tensor:
-    from flash_attn import flash_attn_varlen_func
+def _call_flash(path: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores, **options: Any) -> Tensor:
+    longest = max(pack.lengths)
+    # By keyword, because the three versions order their arguments differently.
+    result = importlib.import_module(FLASH_MODULES[path]).flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q=pack.cumulative,
+        cu_seqlens_k=pack.cumulative,
+        max_seqlen_q=longest,
+        max_seqlen_k=longest,
+        softmax_scale=scores.scale,
+        causal=pack.causal,
+        softcap=scores.cap or 0.0,
+        **options,
+    )
+    return result[0] if isinstance(result, tuple) else result  # version 4 and early 3 also give the log-sum-exp
 
-    bounds = pack.cumulative, pack.cumulative, max(pack.lengths), max(pack.lengths)
-    options = {"causal": pack.causal, "window_size": _flash_window(pack, scores.window), "softcap": scores.cap or 0.0}
-    return flash_attn_varlen_func(q, k, v, *bounds, softmax_scale=scores.scale, dropout_p=scores.dropout, **options)
+
+def _flash_4(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tensor:
+    window = (None, None) if scores.window is None else _flash_window(pack, scores.window)
+    return _call_flash("flash-attn-4", q, k, v, pack, scores, window_size=window)
+
+
+def _flash_3(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tensor:
+    return _call_flash("flash-attn-3", q, k, v, pack, scores, window_size=_flash_window(pack, scores.window))
+
+
+def _flash_2(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tensor:
+    window = _flash_window(pack, scores.window)
+    return _call_flash("flash-attn-2", q, k, v, pack, scores, window_size=window, dropout_p=scores.dropout)
+
+
+@cache
+def _takes_grouped_heads(varlen_attn: Callable[..., Any]) -> bool:
+    return "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11's does not
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    k, v = _repeat_heads(k, q.shape[1]), _repeat_heads(v, q.shape[1])  # torch 2.11 has no enable_gqa here
-    bounds = pack.cumulative, pack.cumulative, max(pack.lengths), max(pack.lengths)
-    out = varlen_attn(q, k, v, *bounds, scale=scores.scale, window_size=_flash_window(pack, scores.window))
+    options: dict[str, Any] = {"scale": scores.scale, "window_size": _flash_window(pack, scores.window)}
+    if _takes_grouped_heads(varlen_attn):
+        options["enable_gqa"] = True
+    else:
+        k = _repeat_heads(k, q.shape[1])
+        v = _repeat_heads(v, q.shape[1])
+    longest = max(pack.lengths)
+    out = varlen_attn(q, k, v, pack.cumulative, pack.cumulative, longest, longest, **options)
     assert isinstance(out, Tensor)
     return out
 
@@ -70,11 +111,18 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tensor
     tokens, scale, window, cap = len(q), scores.scale, scores.window, scores.cap
     padded = -(-tokens // 128) * 128  # whole blocks, so that the mask's lookups stay in bounds
     if window not in pack.block_masks:
-        # How far back each token sees. As data, so that one compiled kernel serves every window.
-        reach = F.pad(pack.positions if window is None else pack.positions.clamp_max(window - 1), (0, padded - tokens))
-        pack.block_masks[window] = make_mask(
-            lambda b, h, row, column: (column <= row) & (row - column <= reach[row]), 1, 1, padded, padded, q.device
-        )
+        # How far back and ahead each token sees. As data, so that one compiled kernel serves every layer.
+        back = pack.positions if window is None else pack.positions.clamp_max(window - 1)
+        ahead = torch.zeros_like(back)
+        if not pack.causal:
+            lengths = pack.cumulative.diff().long()
+            ahead = lengths.repeat_interleave(lengths, output_size=tokens) - 1 - pack.positions
+        back, ahead = (F.pad(reach, (0, padded - tokens)) for reach in (back, ahead))
+
+        def is_visible(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+            return (column - row <= ahead[row]) & (row - column <= back[row])
+
+        pack.block_masks[window] = make_mask(is_visible, 1, 1, padded, padded, q.device)
     q, k, v = (F.pad(x.transpose(0, 1), (0, 0, 0, padded - tokens))[None] for x in (q, k, v))
     score_mod = None if cap is None else lambda score, b, h, row, column: cap * torch.tanh(score / cap)
     out = attend(q, k, v, score_mod=score_mod, block_mask=pack.block_masks[window], scale=scale, enable_gqa=True)
@@ -88,12 +136,15 @@ def _per_document(q: Tensor, k: Tensor, v: Tensor, pack: Pack, attend: Callable[
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tensor:
-    if q.is_cuda:  # the memory-efficient kernel, the only fused one for fp32, needs equal head counts
-        k, v = _repeat_heads(k, q.shape[1]), _repeat_heads(v, q.shape[1])
-
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         windowed = scores.window is not None and scores.window < q.shape[2]
         mask, causal = _visible(q.shape[2], scores.window, q.device) if windowed else None, pack.causal and not windowed
+        if q.is_cuda:
+            # Of the fused kernels only flash attention takes grouped heads. Otherwise torch drops to plain maths.
+            call = torch.backends.cuda.SDPAParams(q, k, v, mask, scores.dropout, causal, True)
+            if not torch.backends.cuda.can_use_flash_attention(call):
+                k = _repeat_heads(k, q.shape[1])
+                v = _repeat_heads(v, q.shape[1])
         grouped = k.shape[1] != q.shape[1]
         return F.scaled_dot_product_attention(
             q, k, v, mask, scores.dropout, causal, scale=scores.scale, enable_gqa=grouped
@@ -107,23 +158,20 @@ def _maths(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Tenso
         logits = q.float() @ k.float().mT * scores.scale
         if scores.cap is not None:
             logits = scores.cap * torch.tanh(logits / scores.cap)
-        logits = logits.masked_fill(~_visible(q.shape[2], scores.window, q.device), -torch.inf)
+        if pack.causal:
+            logits = logits.masked_fill(~_visible(q.shape[2], scores.window, q.device), -torch.inf)
         return F.dropout(logits.softmax(-1), scores.dropout).to(v.dtype) @ v
 
     return _per_document(q, _repeat_heads(k, q.shape[1]), _repeat_heads(v, q.shape[1]), pack, attend)
 
 
-PATHS: dict[str, Attend] = {"flash-attn": _flash, "varlen": _varlen, "flex": _flex, "sdpa": _sdpa, "maths": _maths}
-
-
-def choose_path(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> str:
-    """A key of `PATHS`. Varlen and SDPA have no soft cap, varlen and flex no dropout, and flex no CPU backward."""
-    on_gpu = device.type == "cuda"
-    flash_fits = on_gpu and dtype != torch.float32 and spec.head_dim % 8 == 0 and spec.head_dim <= 256
-    flash_fits = flash_fits and torch.cuda.get_device_capability(device) >= (8, 0)
-    if flash_fits and importlib.util.find_spec("flash_attn"):
-        import_extra("flash_attn", "flash-attn", "The installed flash-attn does not import, so attention")
-        return "flash-attn"
-    if spec.attention_softcap is not None:
-        return "flex" if on_gpu and spec.head_dim >= 16 and not spec.dropout.attention else "maths"
-    return "varlen" if flash_fits and not spec.dropout.attention else "sdpa"
+# The fastest first. SDPA launches kernels for each document, but unlike flex attention it needs no compiling.
+PATHS: dict[str, Attend] = {
+    "flash-attn-4": _flash_4,
+    "flash-attn-3": _flash_3,
+    "flash-attn-2": _flash_2,
+    "varlen": _varlen,
+    "sdpa": _sdpa,
+    "flex": _flex,
+    "maths": _maths,
+}

@@ -10,6 +10,7 @@ from stillhouse.core.model.attention import Attend
 from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.recompute import Stash
 from stillhouse.core.model.spec import ACTIVATIONS, FUSED_GATES, ModelSpec, Rope
+from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.layer.ops import Kernels, add_rms_norm, gated, rms_norm
 from stillhouse.parallel.builder import Builder, Part
 from stillhouse.parallel.layers import ColumnLinear, RowLinear
@@ -20,7 +21,7 @@ class Context:
     """What every layer of one forward pass shares. Activations are `[tokens, features]`."""
 
     pack: Pack
-    rotation: Tensor | None  # [2, tokens, pairs]: cosines and sines
+    rotation: Tensor | None  # [tokens, 2, pairs]: cosines and sines
     attend: Attend
     stash: Stash
     kernels: Kernels
@@ -34,19 +35,25 @@ class Rotary:
     def __call__(self, pack: Pack) -> Tensor:
         where = pack.positions if pack.coordinates is None else pack.coordinates
         angles = (where[:, None] if where.ndim == 1 else where[self.axes].T) * self.frequencies
-        return torch.stack([angles.cos(), angles.sin()]).mul_(self.magnitude).contiguous()
+        rotation = torch.stack([angles.cos(), angles.sin()], 1).contiguous()
+        return rotation if self.magnitude == 1 else rotation.mul_(self.magnitude)
+
+
+def norm_settings(spec: ModelSpec) -> NormSettings:
+    return NormSettings(spec.norm_eps, offset=float(spec.norm == "rms_plus_one"))
 
 
 class Norm:
     def __init__(self, build: Builder, spec: ModelSpec, module: str, head_size: int | None = None) -> None:
-        shape, self.norming = (head_size or spec.hidden,), (spec.norm_eps, float(spec.norm == "rms_plus_one"))
+        shape = (head_size or spec.hidden,)
+        self.settings = norm_settings(spec)
         self.weight = build.replicated(f"{module}.weight", shape, inside_shards=head_size is not None)
         self.bias = build.replicated(f"{module}.bias", shape) if spec.norm == "layer" else None
 
     def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
         if self.bias is not None:
-            return F.layer_norm(x, self.weight.shape, self.weight.tracked(), self.bias.tracked(), self.norming[0])
-        return rms_norm(x, self.weight.tracked(), self.norming, kernels)
+            return F.layer_norm(x, self.weight.shape, self.weight.tracked(), self.bias.tracked(), self.settings.eps)
+        return rms_norm(x, self.weight.tracked(), self.settings, kernels)
 
     def of(self, x: Tensor, context: Context) -> Tensor:
         return context.stash.run("norm", lambda h: self(h, context.kernels), x)
@@ -56,7 +63,7 @@ class Norm:
         if added is None or self.bias is not None or context.stash.recomputes("norm"):
             x = x if added is None else x + added
             return x, self.of(x, context)
-        return add_rms_norm(x, added, self.weight.tracked(), self.norming, context.kernels)
+        return add_rms_norm(x, added, self.weight.tracked(), self.settings, context.kernels)
 
 
 def activate(wide: Tensor, activation: str, kernels: Kernels) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from stillhouse.core.errors import import_extra
 from stillhouse.core.model.attention import Scores
-from stillhouse.core.model.blocks import Context, Norm
+from stillhouse.core.model.blocks import Context, Norm, norm_settings
+from stillhouse.core.model.cache import Decode, Prefill
 from stillhouse.core.model.layout import share_heads
 from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.spec import ModelSpec
@@ -28,7 +29,10 @@ class Attention:
         names, prefix, size = spec.names, f"{spec.names.layers}.{layer}", spec.head_dim
         heads, width = share_heads(spec, build.mesh.tp), spec.heads * spec.head_dim
         self.layer, self.head_dim, self.site = layer, size, f"{prefix} {heads.queries}"
-        self.head_counts = [len(heads.queries)] * (1 + spec.gated_attention) + [len(heads.kv)] * 2
+        self.q_heads = len(heads.queries)
+        self.kv_heads = len(heads.kv)
+        self.gated = spec.gated_attention
+        self.norm_settings = norm_settings(spec)
         self.scores = Scores(
             spec.attention_scales[layer], spec.windows[layer], spec.attention_softcap, spec.dropout.attention
         )
@@ -45,27 +49,28 @@ class Attention:
         inputs = Part(f"{prefix}.{names.attention_out}", width, _features(heads.queries, size))
         self.out = RowLinear(build, inputs, spec.hidden, spec.attention_out_bias)
 
-    def empty_state(self, like: Tensor, slots: int, length: int) -> tuple[Tensor, ...]:
-        """What the sampler keeps of this layer: keys and values."""
-        return tuple(like.new_zeros(slots, heads, length, self.head_dim) for heads in self.head_counts[-2:])
+    def empty_state(self, like: Tensor, slots: int, pages: int) -> tuple[Tensor, ...]:
+        """What the sampler keeps of this layer: keys and values, by page."""
+        return tuple(like.new_empty(pages, self.kv_heads, self.head_dim) for _ in ("keys", "values"))
 
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, ...]:
-        *gate, q, k, v = self.qkv(x, context.pack.mode).unflatten(1, (-1, self.head_dim)).split(self.head_counts, 1)
+        """q, k and v, and then the gate if there is one. Each is `[tokens, heads, head_dim]`."""
+        qkv = self.qkv(x, context.pack.mode).unflatten(1, (-1, self.head_dim))
+        gate = []
+        if self.gated:
+            *gate, qkv = qkv.split([self.q_heads, self.q_heads + 2 * self.kv_heads], 1)
         if context.rotation is None:
-            return q, k, v
-        norms = [(norm.weight.tracked(), norm.norming) for norm in self.qk_norms] or [(None, (0.0, 0.0))] * 2  # type: ignore[list-item]
-        q, k = (
-            rope(heads, context.rotation, *norm, context.kernels) for heads, norm in zip((q, k), norms, strict=True)
-        )
-        # Without a norm, v is copied out, or keeping it for backward would keep the unrotated q and k too.
-        return q, k, v if self.qk_norms else v.contiguous(), *gate
+            return *qkv.split([self.q_heads, self.kv_heads, self.kv_heads], 1), *gate
+        q_weight, k_weight = [norm.weight.tracked() for norm in self.qk_norms] or (None, None)
+        heads = rope(qkv, self.kv_heads, context.rotation, q_weight, k_weight, self.norm_settings, context.kernels)
+        return *heads, *gate
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         pack, scores = context.pack, self.scores
-        if pack.cache is not None:
-            pack.cache.write(self.layer, k, v)
-            if pack.cache.span:
-                return pack.cache.attend(self.layer, q, scores.scale, scores.window, scores.cap)
+        if isinstance(pack.cache, Decode):
+            return pack.cache.attend(self.layer, q, k, v, scores.scale, scores.window, scores.cap)
+        if isinstance(pack.cache, Prefill):
+            pack.cache.store(self.layer, k, v)
         if not scores.dropout or pack.mode.seed is None:
             return context.attend(q, k, v, pack, replace(scores, dropout=0.0) if scores.dropout else scores)
         with pack.mode.seeding(q.device, self.site):
@@ -116,24 +121,25 @@ class DeltaNet:
         self.norm = Norm(build, replace(spec, norm="rms"), f"{prefix}.norm", shape.value_size)
         self.out = RowLinear(build, by_head("out_proj", shape.value_size), spec.hidden, False)
 
-    def empty_state(self, like: Tensor, slots: int, length: int) -> tuple[Tensor, ...]:
-        """The convolution's last inputs, and the recurrent state."""
+    def empty_state(self, like: Tensor, slots: int, pages: int) -> tuple[Tensor, ...]:
+        """By slot: the convolution's last inputs, and the recurrent state."""
         state = like.new_zeros(slots, self.heads, self.shape.key_size, self.shape.value_size, dtype=torch.float32)
         return like.new_zeros(slots, self.shape.conv_width - 1, sum(self.widths)), state
 
     def _convolve(self, x: Tensor, pack: Pack) -> Tensor:
         taps, reach, cache = self.taps.tracked()[:, 0].T, self.shape.conv_width - 1, pack.cache
         backs = torch.arange(reach, -1, -1, device=x.device)
-        if cache is not None and cache.span:
-            recent = cache.states[self.layer][0][: len(x)]
-            # Masked by place, so that a slot needs no clearing between samples.
-            window = torch.cat([recent, x[:, None]], 1).masked_fill((pack.positions[:, None] < backs)[..., None], 0)
-            recent.copy_(window[:, 1:])
+        if isinstance(cache, Decode):
+            recent, slots = cache.states[self.layer][0], cache.rows.slots
+            # Masked by position, so that a slot needs no clearing between samples.
+            window = torch.cat([recent[slots], x[:, None]], 1)
+            window = window.masked_fill((pack.positions[:, None] < backs)[..., None], 0)
+            recent[slots] = window[:, 1:]
             return (window * taps).sum(1)
         padded = F.pad(x, (0, 0, reach, 0))
-        if cache is not None and cache.owners is not None:
-            ends = pack.cumulative[1 : len(cache.owners) + 1, None].long()
-            cache.states[self.layer][0][cache.owners] = padded[ends + reach - backs[:-1]]
+        if isinstance(cache, Prefill):
+            ends = pack.cumulative[1 : len(cache.slots) + 1, None].long()
+            cache.states[self.layer][0][cache.slots] = padded[ends + reach - backs[:-1]]
         outside = (pack.positions < backs[:, None])[..., None]
         terms = (
             (padded[tap : tap + len(x)] * taps[tap]).masked_fill(outside[tap], 0).float() for tap in range(reach + 1)
@@ -152,12 +158,14 @@ class DeltaNet:
         group = self.shape.value_heads // self.shape.key_heads
         q, k = (x.unflatten(1, (-1, self.shape.key_size)).repeat_interleave(group, 1) for x in (q, k))
         inputs = q, k, v.unflatten(1, (self.heads, -1)), log_decay, beta
-        if cache is not None and cache.span:
-            state = cache.states[self.layer][1][: len(q)].masked_fill_((pack.positions == 0)[:, None, None, None], 0)
+        if isinstance(cache, Decode):
+            kept, slots = cache.states[self.layer][1], cache.rows.slots
+            state = kept[slots].masked_fill_((pack.positions == 0)[:, None, None, None], 0)
             out = delta_rule.one_step(state, *inputs)
+            kept[slots] = state
         else:
             rule = delta_rule.through_fla if recurrence_path(q.device, q.dtype) == "fla-core" else delta_rule.chunked
             out, states = rule(*inputs, pack.lengths, pack.cumulative)
-            if cache is not None and cache.owners is not None:
-                cache.states[self.layer][1][cache.owners] = states[: len(cache.owners)]
+            if isinstance(cache, Prefill):
+                cache.states[self.layer][1][cache.slots] = states[: len(cache.slots)]
         return self.norm(out.flatten(0, 1), context.kernels).view(len(q), -1) * F.silu(gate)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stillhouse.core.model.cache import CacheView
+from stillhouse.core.model.cache import Decode, Prefill
 from stillhouse.parallel.dropout import Mode
 
 
@@ -56,5 +56,5 @@ class Pack:
     pictures: Pictures | None = None
     mode: Mode = field(default_factory=Mode)
     routing: Routing | None = None
-    cache: CacheView | None = None  # while sampling
+    cache: Prefill | Decode | None = None  # while sampling
     block_masks: dict[int | None, Any] = field(default_factory=dict)  # flex attention's, by window

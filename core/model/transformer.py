@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.device import HostLink
-from stillhouse.core.model.attention import PATHS, choose_path
+from stillhouse.core.model.attention import PATHS
+from stillhouse.core.model.attention_choice import choose_path
 from stillhouse.core.model.blocks import Context, Norm, Rotary
 from stillhouse.core.model.cache import States
 from stillhouse.core.model.layer import Layer, run_layers, stream_site
@@ -20,6 +21,7 @@ from stillhouse.core.model.vision import VisionEncoder
 from stillhouse.core.model.vocabulary_lora import EmbeddingAdapter, HeadAdapter
 from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.kernels.layer.ops import select_kernels
+from stillhouse.kernels.matmul import linear
 from stillhouse.parallel.boxes import Box, Shape
 from stillhouse.parallel.builder import Builder
 from stillhouse.parallel.collectives import leave_shards
@@ -58,12 +60,13 @@ class Transformer:
         dispatch: str = "alltoall",
         backend: str = "auto",
         quantized: bool = False,
+        attention: str = "auto",
     ) -> None:
         self.spec, self.mesh, self.dtype, self.recompute = spec, mesh, dtype, recompute
         self.stages = stages or split_layers(spec, mesh.pp.size)
         self.last_chunk = len(self.stages) - 1
         self.scored_rows = scored_rows or spec.vocab
-        self.attention_path = choose_path(spec, mesh.device, dtype)
+        self.attention_path = choose_path(spec, mesh.device, dtype, attention)
         self.link = HostLink(mesh.device) if offload else None
         self.embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype))  # rounded, as Gemma was trained
         self.vision_link = HostLink(mesh.device) if offload_vision else None
@@ -80,7 +83,7 @@ class Transformer:
         for index, chunk in self.chunks.items():
             known = len(self.weights)
             if index == 0:
-                self.vision = VisionEncoder(build, spec.vision, spec.hidden, dtype) if spec.vision else None
+                self.vision = VisionEncoder(build, spec.vision, spec.hidden, dtype, attention) if spec.vision else None
                 self.embedding = self._vocab_weight(build, spec.embedding_name)
                 lora = spec.adapter_on(spec.names.embedding)
                 self.embedding_adapter = lora and EmbeddingAdapter(build, spec, lora)
@@ -119,16 +122,24 @@ class Transformer:
             weight = torch.cat([weight, self.head_adapter.up.read()[: len(rows)]], 1)
         return VocabShard(weight, rows.start, self.scored_rows, self.mesh.tp.handle, self.spec.logit_softcap)
 
+    def local_logits(self, hidden: Tensor) -> Tensor:
+        """This rank's raw logits, for a decode step's few rows. Joining an adapter to the head would cost more."""
+        rows = len(self.mesh.tp.share(self.scored_rows))
+        logits = linear(hidden[:, : self.spec.hidden], self.head.read()[:rows])
+        if self.head_adapter:
+            logits.addmm_(hidden[:, self.spec.hidden :], self.head_adapter.up.read()[:rows].T)
+        return logits
+
     def stream_buffer(self, tokens: int) -> Tensor:
         """Room for this rank's part of the residual stream."""
         rows = tokens // self.mesh.tp.size if self.mesh.sequence_parallel else tokens
         return torch.empty(rows, self.spec.hidden, dtype=self.dtype, device=self.mesh.device)
 
-    def empty_states(self, slots: int, length: int, device: torch.device) -> States:
+    def empty_states(self, slots: int, pages: int, device: torch.device) -> States:
         """The sampler's cache for this rank's layers."""
         like = torch.empty(0, dtype=self.dtype, device=device)
         mixers = (layer.mixer for chunk in self.chunks.values() for layer in chunk.layers)
-        return {mixer.layer: mixer.empty_state(like, slots, length) for mixer in mixers}
+        return {mixer.layer: mixer.empty_state(like, slots, pages) for mixer in mixers}
 
     def _stash(self, recompute: Collection[str], link: HostLink | None, tables: list[Tensor]) -> Stash:
         return Stash(recompute, Offloader(link, [*tables, *(weight.data for weight in self.weights)]) if link else None)

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.core.model.attention import PATHS, choose_path
+from stillhouse.core.model.attention import PATHS
+from stillhouse.core.model.attention_choice import choose_path
 from stillhouse.core.model.batch import pack_documents, place
 from stillhouse.core.model.blocks import Context, Norm, Rotary
 from stillhouse.core.model.layer import Layer, run_layers
@@ -39,11 +40,11 @@ def _by_window(images: Sequence[Image], vision: Vision) -> tuple[np.ndarray, np.
 
 
 class VisionEncoder:
-    def __init__(self, outer: Builder, vision: Vision, outputs: int, dtype: torch.dtype) -> None:
+    def __init__(self, outer: Builder, vision: Vision, outputs: int, dtype: torch.dtype, attention: str) -> None:
         build, tower, known = outer.unsplit(), vision.tower, len(outer.weights)
         assert tower.rope is not None
         self.vision, self.mesh, self.rotary = vision, build.mesh, Rotary(tower.rope, build.mesh.device)
-        self.attention_path = choose_path(tower, build.mesh.device, dtype)
+        self.attention_path = choose_path(tower, build.mesh.device, dtype, attention)
         self.patches = build.replicated(
             f"{tower.names.body}.patch_embed.proj.weight", (tower.hidden, *vision.patch_shape)
         )

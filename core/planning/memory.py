@@ -51,6 +51,12 @@ class Activations:
     size: int  # of an element
     on_gpu: bool
     document: int  # the longest
+    keeps_scores: bool  # attention runs as plain maths
+
+    @property
+    def scores(self) -> float:
+        """Two fp32 matrices of attention scores, where no fused kernel spares them."""
+        return 2 * 4 * self.spec.heads / self.tp * self.document if self.keeps_scores else 0
 
     @property
     def stream(self) -> float:
@@ -66,11 +72,9 @@ class Activations:
             return {"attn_up_proj": 3 * (2 * keys + values) + values, "attn": 8 * values}
         q, kv = (len(own) * spec.head_dim * self.size for own in (heads.queries, heads.kv))
         projected = (2 + spec.gated_attention) * q + 3 * kv if spec.names.qk_norms else q + 2 * kv
-        # Without flash-attn, a GPU repeats the KV heads, and the CPU joins the documents' outputs in a copy.
+        # Some of a GPU's paths repeat the KV heads, and the CPU joins the documents' outputs in a copy.
         inside = (2 * (q - kv) if self.on_gpu else q) + 4 * len(heads.queries) + 2 * q * spec.gated_attention
-        if spec.attention_softcap is not None and not self.on_gpu:
-            inside += 2 * 4 * len(heads.queries) * self.document
-        return {"attn_up_proj": projected, "attn": q + inside}
+        return {"attn_up_proj": projected, "attn": q + inside + self.scores}
 
     def _feed_forward(self, layer: int) -> dict[str, float]:
         spec, experts, wide = self.spec, self.spec.experts, len(self.spec.names.mlp_in)

@@ -6,14 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from stillhouse.core.config.loading import load_config, stage_configs
-from stillhouse.core.config.schema import Config
+from stillhouse.core.config.schema import AUTO, Config
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.errors import UserError
-from stillhouse.core.planning.layouts import Estimate, Estimator, Layout
+from stillhouse.core.planning.layouts import USABLE, Estimate, Estimator, Layout
 from stillhouse.core.training.student import open_student
 from stillhouse.core.training.teacher_inputs import open_teacher
-
-USABLE = 0.9  # the rest is left to the CUDA context, NCCL and the allocator's gaps
 
 
 def estimators(config: Config, gpus: int, per_node: int) -> list[Estimator]:
@@ -74,10 +72,11 @@ def _what_would_fit(source: str, overrides: list[str], gpus: int, per_node: int,
     config = load_config(source, overrides)
     if count := next((gpus * 2**n for n in range(1, 8) if fits([], gpus * 2**n)), None):
         yield f"--gpus {count}"
-    lengths = (max(config.train.micro_batch_tokens or 0, config.model.max_seq_len) >> n for n in range(1, 6))
+    tokens = config.train.micro_batch_tokens
+    longest = config.model.max_seq_len if tokens == AUTO else max(tokens, config.model.max_seq_len)
     shorter = (
-        [f"train.micro_batch_tokens={n}", f"model.max_seq_len={min(n, config.model.max_seq_len)}"]
-        for n in lengths
+        [f"train.micro_batch_tokens={n}"] * (tokens != AUTO) + [f"model.max_seq_len={min(n, config.model.max_seq_len)}"]
+        for n in (longest >> halvings for halvings in range(1, 6))
         if n > 1
     )
     lora = [] if config.model.lora != replace(config.model.lora, rank=0, path=None) else ["model.lora.rank=16"]

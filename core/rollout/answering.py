@@ -8,8 +8,8 @@ import numpy as np
 from stillhouse.core.data.prompts import Prompt
 from stillhouse.core.data.tokenizer import TextFormat
 from stillhouse.core.errors import on_every_rank
+from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.inference.sampler import Completion, Request, Sampling, sample
-from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout.rewards import Answer, Reward, score_answers
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
@@ -23,7 +23,7 @@ class Answerer:
     max_length: int
 
     def complete(
-        self, model: Transformer, prompts: Sequence[Prompt], seeds: Sequence[tuple[int, ...]], samples: int
+        self, decoder: Decoder, prompts: Sequence[Prompt], seeds: Sequence[tuple[int, ...]], samples: int
     ) -> tuple[list[list[Completion]], int]:
         """A prompt's n-th sample is seeded by the prompt's seed and n."""
         requests = [
@@ -35,7 +35,7 @@ class Answerer:
             )
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
-        return sample(model, requests, self.sampling)
+        return sample(decoder, requests, self.sampling)
 
     def text(self, ids: list[int]) -> str:
         return self.form.decode(ids[:-1] if ids and ids[-1] in self.sampling.stop_ids else ids)

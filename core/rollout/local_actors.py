@@ -17,16 +17,31 @@ from stillhouse.core.logs import log
 
 LAUNCHER_VARIABLES = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
 MAX_RESTARTS = 5
+SHARERS_VARIABLE = "STILLHOUSE_DEVICE_SHARERS"  # how a learner tells its actor how many processes use that GPU
+
+
+def _learner_ranks() -> int:
+    """On this node. They take the first GPUs."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def actor_devices(config: Config, learner: torch.device) -> list[str]:
     """By default the GPUs after the learner's, and round again if there are too few."""
-    rollout, gpus, taken = config.rollout, torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    rollout, gpus, taken = config.rollout, torch.cuda.device_count(), _learner_ranks()
     usual = ("cpu" if learner.type == "cpu" else f"cuda:{(taken + index) % gpus}" for index in range(rollout.actors))
     for device in rollout.actor_devices:
         if device != "cpu" and int(device.removeprefix("cuda:")) >= gpus:
             raise UserError(f"rollout.actor_devices names {device}, but PyTorch sees {gpus} GPUs")
     return rollout.actor_devices or list(usual)
+
+
+def device_sharers(config: Config, device: torch.device) -> int:
+    """How many of the run's processes will use this process's GPU, itself included."""
+    if SHARERS_VARIABLE in os.environ:
+        return int(os.environ[SHARERS_VARIABLE])
+    if config.rollout.mode != "async" or device.type != "cuda":
+        return 1
+    return 1 + actor_devices(config, device).count(str(device))
 
 
 class LocalActors:
@@ -51,6 +66,8 @@ class LocalActors:
         if number:
             visible = environment.get("CUDA_VISIBLE_DEVICES")
             environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(number)] if visible else number
+            sharers = self._devices.count(self._devices[index]) + (int(number) < _learner_ranks())
+            environment[SHARERS_VARIABLE] = str(sharers)
         arguments = "--until-input-closes", str(self._folder / "actor.yaml"), f"run.device={kind}"
         with self._log(index).open("ab") as output:
             command = [sys.executable, "-m", "stillhouse.tools.actor", *arguments]

@@ -15,6 +15,7 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.device import release_memory
 from stillhouse.core.errors import StalledError, UserError, on_main_rank
 from stillhouse.core.files import writing
+from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.logs import log, log_to_console
 from stillhouse.core.rollout.groups import PromptGroup, Rollouts
 from stillhouse.core.rollout.presence import Heartbeat, Watch
@@ -22,6 +23,7 @@ from stillhouse.core.rollout.records import encode_record
 from stillhouse.core.rollout.registry import Version
 from stillhouse.core.rollout.store import version_of
 from stillhouse.core.rollout.versions import VersionPolicy
+from stillhouse.core.setup.sizing import choose_sizes, sampling_demand, show_sizes
 from stillhouse.core.training.exchange import POLL_SECONDS, Exchange, settings_of, terms_of
 from stillhouse.core.training.job import build_model, join_mesh, load_scorer
 from stillhouse.core.training.on_policy import roll_out
@@ -35,7 +37,12 @@ class _Worker:
 
     def __init__(self, stage: Stage, mesh: Mesh, exchange: Exchange, teacher: Tensors | None) -> None:
         self.stage, self.exchange, self.model = stage, exchange, build_model(stage.inputs, mesh)
-        self.scorer = None if teacher is None else load_scorer(stage.inputs, mesh, teacher)
+        demand = sampling_demand(stage.inputs, mesh, rolls_out=True)
+        sizes = choose_sizes(stage.inputs, mesh, model=self.model, demand=demand)
+        show_sizes(sizes, stage.inputs)
+        assert sizes.decoder is not None
+        self.decoder = Decoder(self.model, sizes.decoder)
+        self.scorer = None if teacher is None else load_scorer(stage.inputs, mesh, teacher, sizes)
         self.loaded: int | None = None
 
     def load(self, number: int) -> bool:
@@ -76,7 +83,7 @@ class _Worker:
         positions = on_main_rank(mesh.host, lambda: self.exchange.registry.take_prompts(version, count))
         if not (positions := range(positions.start, min(positions.stop, limit or positions.stop))):
             return False
-        groups = roll_out(self.model, self.stage, positions, version.step + 1)
+        groups = roll_out(self.decoder, self.stage, positions, version.step + 1)
         if self.scorer is not None:
             self._add_teacher_scores(groups)
 

@@ -15,6 +15,7 @@ from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.errors import UserError, on_every_rank
 from stillhouse.core.files import writing
 from stillhouse.core.logs import format_bytes, log, log_to_console, rank_log
+from stillhouse.core.setup.sizing import choose_sizes, show_sizes
 from stillhouse.core.teacher.codec import MAX_TOP_K, MAX_VOCAB_ROWS, Codec
 from stillhouse.core.teacher.live import Scorer
 from stillhouse.core.teacher.manifest import Manifest, fingerprint_weights, read_manifest, teacher_names
@@ -187,7 +188,10 @@ def fill_cache(config: Config) -> None:
             format_bytes(targets * 4 * (1 + top_k) + len(missing) * ENTRY.itemsize),
         )
         if len(missing):
-            scorer, writer = load_scorer(inputs, mesh, weights), _Writer(folder, manifest)
+            sizes = choose_sizes(inputs, mesh)
+            show_sizes(sizes, inputs)
+            scorer = load_scorer(inputs, mesh, weights, sizes)
+            writer = _Writer(folder, manifest)
             per_round = max(config.train.batch_size, scorer.model.mesh.dp.size)
             if _score(scorer, dataset, missing, writer, per_round, stop) < len(missing):
                 log.info("Stopped. The same command goes on from here")

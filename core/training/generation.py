@@ -10,7 +10,7 @@ from stillhouse.core.config.validation import rewards_of
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows import text_of
 from stillhouse.core.errors import UserError, on_main_rank
-from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.rollout.answering import Answerer, score_groups
 from stillhouse.core.rollout.rewards import Answer, Reward, load_rewards, mean_of_known, total_rewards
 from stillhouse.core.training.evaluation import groups_of
@@ -65,20 +65,29 @@ def _text_figures(metrics: list[TextMetric], answers: list[Answer]) -> dict[str,
     return {name: value for m in metrics if known for name, value in zip(m.names, m.score(*sides), strict=True)}
 
 
+def _shown_samples(config: Config) -> int:
+    return SHOWN_SAMPLES if config.eval.show_samples is None else config.eval.show_samples
+
+
+def samples_to_answer(dataset: Dataset, config: Config, scoring: Scoring) -> list[list[int]]:
+    """By source. With nothing to score them, only those that are shown."""
+    most = config.eval.max_samples if scoring.names else _shown_samples(config)
+    return [[i for i in span if dataset.prompt_lengths[i] < config.model.max_seq_len][:most] for span in dataset.spans]
+
+
 def evaluate_answers(
-    model: Transformer, split: str, dataset: Dataset, config: Config, answerer: Answerer, scoring: Scoring, step: int
+    decoder: Decoder, split: str, dataset: Dataset, config: Config, answerer: Answerer, scoring: Scoring, step: int
 ) -> dict[str, Any]:
-    settings, mesh, sampling = config.eval, model.mesh, answerer.sampling
+    settings, mesh, sampling = config.eval, decoder.model.mesh, answerer.sampling
     sampling = replace(
-        sampling, choice=replace(sampling.choice, temperature=settings.temperature), adapters=settings.adapters
+        sampling, params=replace(sampling.params, temperature=settings.temperature), adapters=settings.adapters
     )
     answerer = replace(answerer, sampling=sampling, max_new_tokens=settings.max_new_tokens or answerer.max_new_tokens)
-    shown = SHOWN_SAMPLES if settings.show_samples is None else settings.show_samples
-    most = settings.max_samples if scoring.names else shown
-    fitting = [[i for i in span if dataset.prompt_lengths[i] < answerer.max_length][:most] for span in dataset.spans]
+    shown = _shown_samples(config)
+    fitting = samples_to_answer(dataset, config, scoring)
     samples, owners = [i for own in fitting for i in own], np.repeat(range(len(fitting)), list(map(len, fitting)))
     prompts = list(map(dataset.prompt, samples))
-    completions, _ = answerer.complete(model, prompts, [(config.run.seed, sample) for sample in samples], 1)
+    completions, _ = answerer.complete(decoder, prompts, [(config.run.seed, sample) for sample in samples], 1)
     answers = [answerer.answer(prompt, own[0].ids) for prompt, own in zip(prompts, completions, strict=True)]
     scores = score_groups(scoring.metrics, [[answer] for answer in answers], step, mesh)
 

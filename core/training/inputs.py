@@ -19,9 +19,9 @@ from stillhouse.core.data.tokenizer import (
 )
 from stillhouse.core.device import DTYPES, select_device, select_precision
 from stillhouse.core.errors import UserError
-from stillhouse.core.inference.choosing import Choice
 from stillhouse.core.inference.sampler import Sampling
 from stillhouse.core.logs import log
+from stillhouse.core.model.attention_choice import choose_path
 from stillhouse.core.model.layout import check_layout, split_layers
 from stillhouse.core.model.quantize import import_quantizer
 from stillhouse.core.rollout.answering import Answerer
@@ -37,6 +37,7 @@ from stillhouse.core.training.teacher_inputs import (
     warn_about_sparsity,
     warn_about_stop_tokens,
 )
+from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.mesh import launched_world_size
 
 
@@ -93,6 +94,12 @@ def _check_layouts(config: Config, student: Pretrained, teacher: Pretrained | No
             import_quantizer()
 
 
+def _check_attention(model: Pretrained, device: torch.device, precision: str, wanted: str, key: str) -> None:
+    choose_path(model.spec, device, DTYPES[precision], wanted, key)
+    if model.spec.vision:
+        choose_path(model.spec.vision.tower, device, DTYPES[precision], wanted, key)
+
+
 def check_length(model: Pretrained, longest: int) -> None:
     limit = model.spec.max_positions
     if longest > limit and model.spec.rope is None:
@@ -114,11 +121,8 @@ def _answerer(config: Config, form: TextFormat, stop_ids: list[int]) -> Answerer
             raise UserError(f"rollout.stop_tokens: {token!r} is not one token. Give a token's id or its text")
         stops.add(spelled[0])
     sampling = Sampling(
-        Choice(rollout.temperature, rollout.top_p, rollout.top_k),
+        SamplingParams(rollout.temperature, rollout.top_p, rollout.top_k),
         frozenset(stop for stop in stops if stop is not None),
-        rollout.max_batch,
-        rollout.cache_gib * 2**30,
-        config.train.micro_batch_tokens or config.model.max_seq_len,
         read_pixels=form.images.pixels if form.images else None,
     )
     return Answerer(form, sampling, rollout.max_new_tokens, config.model.max_seq_len)
@@ -177,6 +181,9 @@ def read_inputs(config: Config, splits: list[str], role: str = "train") -> Input
     other_side = "train" if config.teacher.top_k else "actor"
     runs_teacher = teacher is not None and not (config.rollout.mode == "async" and role == other_side)
     _check_layouts(config, student, teacher if runs_teacher else None)
+    _check_attention(student, device, run.precision, config.model.attention, "model.attention")
+    if teacher is not None and runs_teacher:
+        _check_attention(teacher, device, run.precision, config.teacher.attention, "teacher.attention")
     chunks = parallel.pp * parallel.virtual_stages
     layers = split_layers(student.spec, chunks, parallel.first_stage_layers, parallel.last_stage_layers)
 

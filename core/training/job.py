@@ -17,10 +17,12 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.data.dataset import Samples
 from stillhouse.core.data.packing import Planner
 from stillhouse.core.device import Stopwatch
-from stillhouse.core.inference.decoder import can_graph
+from stillhouse.core.inference.decoder import Decoder
+from stillhouse.core.inference.graphs import can_graph
 from stillhouse.core.logs import log
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.setup.sizing import Sizes, choose_sizes, sampling_demand, show_sizes
 from stillhouse.core.teacher.cached import CachedTeacher, open_shards
 from stillhouse.core.teacher.live import LiveTeacher, Scorer
 from stillhouse.core.training.console import show_model
@@ -44,6 +46,7 @@ class Job:
     teacher: LiveTeacher | CachedTeacher | None
     objective: Objective
     planner: Planner
+    decoder: Decoder | None  # if the job ever samples
     stopwatch: Stopwatch
     costs: list[Flops]  # the student's, then a live teacher's
     peak_flops: float  # of all ranks
@@ -56,7 +59,8 @@ class Job:
         inputs, dataset = self.inputs, self.inputs.datasets[split]
         row: Row = Evaluator(self.objective, self.teacher, self.planner).run(split, dataset)
         if inputs.generates_on(split):
-            row |= evaluate_answers(self.model, split, dataset, inputs.config, inputs.answerer, inputs.scoring, step)
+            assert self.decoder is not None
+            row |= evaluate_answers(self.decoder, split, dataset, inputs.config, inputs.answerer, inputs.scoring, step)
         return row
 
 
@@ -79,10 +83,9 @@ def stop_on_sigterm() -> Iterator[threading.Event]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _planner(inputs: Inputs, model: Transformer, budget: int | None = None) -> Planner:
+def _planner(inputs: Inputs, model: Transformer, micro_batch_tokens: int) -> Planner:
     config, mesh = inputs.config, model.mesh if model.spec.experts else replace(model.mesh, ep=Group())
-    assert config.train.micro_batch_tokens is not None
-    budget = (budget or config.train.micro_batch_tokens) if config.data.packing else 0
+    budget = micro_batch_tokens if config.data.packing else 0
     return Planner(mesh, budget, config.parallel.distributed_dataloading, inputs.answerer.sampling.read_pixels)
 
 
@@ -91,19 +94,24 @@ def _common_options(inputs: Inputs) -> dict[str, Any]:
     return {"scored_rows": inputs.scored_rows, "dispatch": config.parallel.token_dispatch, "backend": backend}
 
 
-def load_scorer(inputs: Inputs, mesh: Mesh, weights: Tensors) -> Scorer:
+def load_scorer(inputs: Inputs, mesh: Mesh, weights: Tensors, sizes: Sizes) -> Scorer:
     config, teacher = inputs.config, inputs.teacher
     assert teacher is not None and config.teacher.top_k is not None
     tp, ep = teacher_degrees(config, teacher.spec)
     if (tp, ep) != (mesh.tp.size, mesh.ep.size):
         mesh = mesh.regrouped(tp, ep, config.parallel.sequence_parallel)
     model = Transformer(
-        teacher.spec, mesh, inputs.dtype, quantized=bool(config.teacher.quantize), **_common_options(inputs)
+        teacher.spec,
+        mesh,
+        inputs.dtype,
+        quantized=bool(config.teacher.quantize),
+        attention=config.teacher.attention,
+        **_common_options(inputs),
     )
     show_model("teacher", teacher.name, model)
     load_weights(model, weights)
     top_k = min(config.teacher.top_k, inputs.scored_rows)
-    planner = _planner(inputs, model, config.teacher.parallel.micro_batch_tokens)
+    planner = _planner(inputs, model, sizes.teacher_micro_batch_tokens)
     return Scorer(model, planner, top_k, config.loss.temperature, config.rollout.mode != "none")
 
 
@@ -119,7 +127,9 @@ def _head_at_student_cuts(inputs: Inputs, teacher: Transformer, mesh: Mesh, weig
     return VocabShard(head, rows.start, inputs.scored_rows, mesh.tp.handle, spec.logit_softcap)
 
 
-def _load_teacher(inputs: Inputs, planner: Planner, weights: Tensors | None) -> LiveTeacher | CachedTeacher | None:
+def _load_teacher(
+    inputs: Inputs, planner: Planner, weights: Tensors | None, sizes: Sizes
+) -> LiveTeacher | CachedTeacher | None:
     if inputs.manifest is not None:
         folder = Path(str(inputs.config.teacher.cache)).expanduser()
         shards = open_shards(folder, inputs.manifest, inputs.datasets, planner.mesh)
@@ -127,7 +137,7 @@ def _load_teacher(inputs: Inputs, planner: Planner, weights: Tensors | None) -> 
         return CachedTeacher(shards, inputs.manifest, planner)
     if weights is None:
         return None
-    scorer = load_scorer(inputs, planner.mesh, weights)
+    scorer = load_scorer(inputs, planner.mesh, weights, sizes)
     return LiveTeacher(scorer, planner, _head_at_student_cuts(inputs, scorer.model, planner.mesh, weights))
 
 
@@ -142,6 +152,7 @@ def build_model(inputs: Inputs, mesh: Mesh, trainable: Collection[str] = (), rol
         offload=inputs.config.model.activation_offloading,
         offload_vision=inputs.config.model.visual_activation_offloading,
         quantized=bool(inputs.config.model.quantize),
+        attention=inputs.config.model.attention,
         **_common_options(inputs),
     )
     show_model(role, inputs.student.name, model, list(trainable))
@@ -149,15 +160,22 @@ def build_model(inputs: Inputs, mesh: Mesh, trainable: Collection[str] = (), rol
 
 
 def build_job(inputs: Inputs, mesh: Mesh, teacher_weights: Tensors | None, trainable: Collection[str] = ()) -> Job:
-    config, sizes = inputs.config, (mesh.tp.size, mesh.pp.size, mesh.dp.size)
-    log.info("%s in %s; tp %d, pp %d, dp %d, ep %d", mesh.device.type, config.run.precision, *sizes, mesh.ep.size)
+    config, degrees = inputs.config, (mesh.tp.size, mesh.pp.size, mesh.dp.size)
+    log.info("%s in %s; tp %d, pp %d, dp %d, ep %d", mesh.device.type, config.run.precision, *degrees, mesh.ep.size)
     if (config.model.activation_offloading or config.model.visual_activation_offloading) and mesh.device.type == "cpu":
         log.warning("On the CPU, offloading copies activations but frees no memory")
     model = build_model(inputs, mesh, trainable)
     if config.rollout.mode == "colocated" and mesh.device.type == "cuda" and not can_graph(model):
         log.warning("These experts need the host on each pass, so decode steps are not replayed as CUDA graphs")
-    planner = _planner(inputs, model)
-    teacher, costs = _load_teacher(inputs, planner, teacher_weights), [Flops.of(model.spec, trainable)]
+    demand = sampling_demand(inputs, mesh, rolls_out=config.rollout.mode == "colocated" and "train" in inputs.datasets)
+    sizes = choose_sizes(inputs, mesh, trainable, model, demand)
+    show_sizes(sizes, inputs)
+    planner = _planner(inputs, model, sizes.micro_batch_tokens)
+    decoder = Decoder(model, sizes.decoder) if sizes.decoder else None
+    teacher = _load_teacher(inputs, planner, teacher_weights, sizes)
+    costs = [Flops.of(model.spec, trainable)]
     costs += [Flops.of(teacher.scorer.model.spec)] if isinstance(teacher, LiveTeacher) else []
     peak = peak_flops(config.run, mesh.device, inputs.dtype) * mesh.world.size if trainable else math.nan
-    return Job(inputs, model, teacher, Objective.of(model, config), planner, Stopwatch(mesh.device), costs, peak)
+    return Job(
+        inputs, model, teacher, Objective.of(model, config), planner, decoder, Stopwatch(mesh.device), costs, peak
+    )

@@ -6,11 +6,9 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from stillhouse.core.checkpoint.convert import to_hugging_face
-from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.core.checkpoint.saver import Saver, saved_steps
 from stillhouse.core.errors import StalledError, UserError, on_main_rank
-from stillhouse.core.files import remove_folder, writing
+from stillhouse.core.files import writing
 from stillhouse.core.logs import log
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout import registry
@@ -101,6 +99,7 @@ class Learner(OnPolicySource):
     def __init__(self, job: Job, stage: Stage, reference: Transformer | None, saver: Saver, step: int) -> None:
         super().__init__(job, stage, reference)
         self._exchange, self._saver, self._stack = Exchange.of(self.config), saver, ExitStack()
+        self._claims: dict[int, _Claim] = {}  # the latest step's
         self._checkpoints = self._exchange.root.parent / "checkpoints"
         self._version = on_main_rank(job.model.mesh.host, lambda: self._open(step))
         self._publish(step)
@@ -132,27 +131,18 @@ class Learner(OnPolicySource):
             log.info("Waiting for records in %s. `stillhouse actor` with this config makes them", self._exchange.root)
 
     def _publish(self, step: int) -> None:
-        """In the background: each rank writes its shards, and those are joined into a Hugging Face folder."""
-        model, old, staging = self.job.model, self._version, self._exchange.root / "staging" / "shards"
+        """In the background, straight into a Hugging Face folder."""
+        model, old = self.job.model, self._version
         self._version = replace(old, model_version=old.model_version + 1, step=step)
         target = self._exchange.registry.folder(self._version.model_version)
         note = {"format": registry.FORMAT, "version": registry.VERSION, **asdict(self._version)}
-
-        def join() -> None:
-            notes = {registry.NOTE_NAME: note}
-            to_hugging_face(open_checkpoint(staging), target, model.dtype, ranks=model.mesh.saver, notes=notes)
-            if model.mesh.is_main:
-                remove_folder(staging)
-
-        self._saver.wait()
-        on_main_rank(model.mesh.host, lambda: remove_folder(staging) if staging.exists() else None)
-        self._saver.save(staging, step, weight_views(model, lambda weight: True), {}, join)
+        self._saver.export(target, weight_views(model, lambda weight: True), model.dtype, {registry.NOTE_NAME: note})
 
     def after_step(self, step: int) -> None:
         if step < self.stage.steps[-1] and (step - self.stage.steps.start + 1) % self.config.rollout.publish_every == 0:
             self._publish(step)
 
-    def take(self, step: int, wants_stop: Callable[[], bool]) -> Step | None:
+    def _wait_for_claim(self, step: int, wants_stop: Callable[[], bool]) -> _Claim | None:
         host, version = self.job.model.mesh.host, self._version
         try:
             # Ranks meet on every poll, so that a long wait runs into no collective's timeout.
@@ -165,6 +155,14 @@ class Learner(OnPolicySource):
         except UserError as error:
             self.fault = error
             return None
+        return claim
+
+    def take(self, step: int, wants_stop: Callable[[], bool]) -> Step | None:
+        # A step that is tried again, for lack of memory, takes the same records.
+        claim = self._claims.get(step) or self._wait_for_claim(step, wants_stop)
+        if claim is None:
+            return None
+        self._claims = {step: claim}
         if not claim.paths:
             log.info("Every actor is done and the store is drained, so the run ends at step %d", step - 1)
             self.exhausted = True

@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.passes import forward_backward
 from stillhouse.core.training.job import Job
 from stillhouse.core.training.metrics import Row
+from stillhouse.core.training.out_of_memory import within_memory
 from stillhouse.core.training.routing import RouterLosses
 from stillhouse.core.training.sources import Source
 from stillhouse.core.training.speed import tracing
@@ -90,7 +92,9 @@ def run_loop(
     def evaluate(*splits: str) -> bool:
         """Whether that was the best so far."""
         splits = tuple(split for split in splits if split in job.inputs.datasets and done[split] != state.step)
-        row = {key: value for split in splits for key, value in job.evaluate(split, state.step).items()}
+        row: Row = {}
+        for split in splits:
+            row |= within_memory(job, partial(job.evaluate, split, state.step))
         done.update(dict.fromkeys(splits, state.step))
         if row:
             record({"step": state.step, **row})
@@ -107,7 +111,7 @@ def run_loop(
     stopping = False
     while state.step < last and not stopping:
         with tracing(config.run, state.step + 1, job.model.mesh, state.optimizer.buffers):
-            row, stopping = train_step(job, state, source, wants_stop)
+            row, stopping = within_memory(job, partial(train_step, job, state, source, wants_stop))
         if row is not None:
             record(row)
             state.guard.raise_if_diverged(state.step, state.step == last and state.optimizer.updates == 0)

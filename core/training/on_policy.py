@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.model.batch import MicroBatch, joined, place
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.transformer import Transformer
@@ -25,16 +26,16 @@ from stillhouse.kernels.head.vocabulary import select_passes
 from stillhouse.parallel.dropout import Mode
 
 
-def roll_out(model: Transformer, stage: Stage, positions: range, step: int) -> list[PromptGroup]:
+def roll_out(decoder: Decoder, stage: Stage, positions: range, step: int) -> list[PromptGroup]:
     """Samples and rewards the prompts at these places of the stream. Every rank gets all groups."""
     inputs, config, samples = stage.inputs, stage.inputs.config, stage.order.at(positions)
     dataset, answerer = inputs.datasets["train"], inputs.answerer
     prompts = list(map(dataset.prompt, samples))
     seeds = [(config.run.seed, stage.order.steps_before, position) for position in positions]
-    completions, decode_steps = answerer.complete(model, prompts, seeds, config.rollout.samples_per_prompt)
+    completions, decode_steps = answerer.complete(decoder, prompts, seeds, config.rollout.samples_per_prompt)
     pairs = list(zip(prompts, completions, strict=True))
     answers = [[answerer.answer(prompt, done.ids) for done in own] for prompt, own in pairs]
-    scores = np.split(score_groups(inputs.scoring.rewards, answers, step - 1, model.mesh), len(prompts))
+    scores = np.split(score_groups(inputs.scoring.rewards, answers, step - 1, decoder.model.mesh), len(prompts))
     groups = [PromptGroup(prompt.ids, own, rewards) for (prompt, own), rewards in zip(pairs, scores, strict=True)]
     for group, prompt, sample in zip(groups, prompts, samples, strict=True):
         group.images, group.decode_steps = prompt.images, decode_steps / len(groups)
@@ -55,7 +56,8 @@ class OnPolicySource(Source):
         )
 
     def take(self, step: int, wants_stop: Callable[[], bool]) -> Step | None:
-        groups = roll_out(self.job.model, self.stage, self.stage.order.positions(step), step)
+        assert self.job.decoder is not None
+        groups = roll_out(self.job.decoder, self.stage, self.stage.order.positions(step), step)
         self.job.stopwatch.lap("rollout")
         return self.step_of(groups, {})
 

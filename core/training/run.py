@@ -2,6 +2,7 @@
 
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,7 +18,6 @@ from stillhouse.core.device import DTYPES, release_memory
 from stillhouse.core.errors import DivergedError, UserError, on_main_rank
 from stillhouse.core.logs import log, log_to_console
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.training.advice import out_of_memory_advice
 from stillhouse.core.training.console import ProgressDisplay, show_memory, show_sample
 from stillhouse.core.training.exchange import Exchange
 from stillhouse.core.training.guard import StepGuard
@@ -28,6 +28,7 @@ from stillhouse.core.training.loop import run_loop
 from stillhouse.core.training.metrics import Row, Tracker, check_trackers, open_trackers
 from stillhouse.core.training.on_policy import OnPolicySource
 from stillhouse.core.training.optimizer import MappedOptimizer
+from stillhouse.core.training.out_of_memory import out_of_memory_advice, within_memory
 from stillhouse.core.training.run_folder import RunFolder, claim_folder
 from stillhouse.core.training.sources import Source
 from stillhouse.core.training.stages import Stage, data_fingerprint, plan_stages
@@ -149,7 +150,9 @@ class _Run:
             job = build_job(inputs, self.mesh, inputs.teacher_weights())
             load_weights(job.model, self.weights | best.weights)
             self._begin(checkpoint.step)
-            self._record({"step": checkpoint.step, "best_step": step, **job.evaluate("test", step)})
+            self._record(
+                {"step": checkpoint.step, "best_step": step, **within_memory(job, partial(job.evaluate, "test", step))}
+            )
         return best
 
     def _train(self, checkpoint: Checkpoint | None) -> None:
@@ -219,4 +222,5 @@ def evaluate(config: Config) -> Row:
     with join_mesh(inputs) as mesh:
         job = build_job(inputs, mesh, teacher_weights)
         load_weights(job.model, weights)
-        return {key: value for split in inputs.datasets for key, value in job.evaluate(split).items()}
+        rows = (within_memory(job, partial(job.evaluate, split)) for split in inputs.datasets)
+        return {key: value for row in rows for key, value in row.items()}

@@ -14,11 +14,12 @@ from stillhouse.core.data.prompts import Prompt, find_prompt
 from stillhouse.core.data.rows import NO_TARGET, RowError, Tokens, column_name, pair_row
 from stillhouse.core.errors import UserError, on_main_rank
 from stillhouse.core.files import claim_file, read_json, write_json, writing
+from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.inference.sampler import Completion
 from stillhouse.core.logs import log
-from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout.answering import score_groups
 from stillhouse.core.rollout.rewards import Answer
+from stillhouse.core.setup.sizing import Demand, choose_sizes, demand_of, show_sizes
 from stillhouse.core.training.console import ProgressDisplay
 from stillhouse.core.training.inputs import Inputs, check_length, read_inputs
 from stillhouse.core.training.job import build_model, join_mesh
@@ -29,12 +30,15 @@ BATCHES_PER_ROUND = 2  # a round is written when it ends, and its last answers d
 
 
 @contextmanager
-def _loaded(inputs: Inputs) -> Iterator[Transformer]:
+def _loaded(inputs: Inputs, demand: Demand) -> Iterator[Decoder]:
     weights = inputs.student.weights()
     with join_mesh(inputs) as mesh:
         model = build_model(inputs, mesh)
+        sizes = choose_sizes(inputs, mesh, model=model, demand=demand)
+        show_sizes(sizes, inputs)
         load_weights(model, weights)
-        yield model
+        assert sizes.decoder is not None
+        yield Decoder(model, sizes.decoder)
 
 
 def answer_prompt(config: Config, text: str) -> list[str]:
@@ -47,11 +51,11 @@ def answer_prompt(config: Config, text: str) -> list[str]:
         raise UserError(f"--prompt: {error}") from None
     if len(prompt.ids) >= config.model.max_seq_len:
         raise UserError(f"The prompt has {len(prompt.ids)} tokens. Pass a larger model.max_seq_len")
-    check_length(inputs.student, min(config.model.max_seq_len, len(prompt.ids) + config.rollout.max_new_tokens))
-    with _loaded(inputs) as model:
-        (completions,), _ = inputs.answerer.complete(
-            model, [prompt], [(config.run.seed, 0)], config.rollout.samples_per_prompt
-        )
+    samples, new_tokens = config.rollout.samples_per_prompt, config.rollout.max_new_tokens
+    length = min(config.model.max_seq_len, len(prompt.ids) + new_tokens)
+    check_length(inputs.student, length)
+    with _loaded(inputs, Demand(samples, length, new_tokens, is_frequent=True)) as decoder:
+        (completions,), _ = inputs.answerer.complete(decoder, [prompt], [(config.run.seed, 0)], samples)
     return [inputs.answerer.text(completion.ids) for completion in completions]
 
 
@@ -83,14 +87,14 @@ def _rows_written(inputs: Inputs, output: Path) -> int:
     return len(whole)
 
 
-def _answer_rows(inputs: Inputs, model: Transformer, samples: range) -> list[dict[str, Any]]:
+def _answer_rows(inputs: Inputs, decoder: Decoder, samples: range) -> list[dict[str, Any]]:
     config, answerer, checks = inputs.config, inputs.answerer, inputs.scoring.metrics
     prompts, seeds = list(map(inputs.datasets["train"].prompt, samples)), [(config.run.seed, n) for n in samples]
-    completions, _ = answerer.complete(model, prompts, seeds, config.rollout.samples_per_prompt)
+    completions, _ = answerer.complete(decoder, prompts, seeds, config.rollout.samples_per_prompt)
     made = [
         (p, done, answerer.answer(p, done.ids)) for p, own in zip(prompts, completions, strict=True) for done in own
     ]
-    scores = score_groups(checks, [[answer] for _, _, answer in made], 0, model.mesh).tolist()
+    scores = score_groups(checks, [[answer] for _, _, answer in made], 0, decoder.model.mesh).tolist()
     judged = ({check.name: v if v == v else None for check, v in zip(checks, own, strict=True)} for own in scores)
     return [_row(inputs, *parts) | verdicts for parts, verdicts in zip(made, judged, strict=True)]
 
@@ -101,14 +105,15 @@ def answer_file(config: Config, output: Path) -> None:
     if inputs.scoring.text_metrics:
         raise UserError("--judge takes reward functions. ROUGE, BLEU and BERTScore belong to `stillhouse eval`")
     total, each = len(inputs.datasets["train"]), config.rollout.samples_per_prompt
-    with _loaded(inputs) as model, claim_file(output, model.mesh.host, output, "--output"):
-        mesh = model.mesh
+    demand = demand_of(inputs, "train", total * each, config.rollout.max_new_tokens, is_frequent=True)
+    with _loaded(inputs, demand) as decoder, claim_file(output, decoder.model.mesh.host, output, "--output"):
+        mesh = decoder.model.mesh
         written = on_main_rank(mesh.host, lambda: _rows_written(inputs, output))
-        size = max(1, BATCHES_PER_ROUND * config.rollout.max_batch // each) * mesh.dp.size
+        size = max(1, BATCHES_PER_ROUND * decoder.limits.rows // each) * mesh.dp.size
         display = ProgressDisplay("prompt", written // each, total) if mesh.is_main else None
         for start in range(written // each, total, size):
             samples = range(total)[start : start + size]
-            rows = _answer_rows(inputs, model, samples)[max(0, written - start * each) :]
+            rows = _answer_rows(inputs, decoder, samples)[max(0, written - start * each) :]
 
             def append(rows: list[dict[str, Any]] = rows) -> None:
                 with writing(output), output.open("a", encoding="utf-8") as file:

@@ -15,15 +15,25 @@ import triton.language as tl
 from torch import Tensor
 
 from stillhouse.kernels.head import divergence as maths
+from stillhouse.kernels.launch import launch, settings_for
+from stillhouse.kernels.triton_math import soft_cap
 
 LOG_ZERO = tl.constexpr(maths.LOG_ZERO)
 FORWARD_KL = tl.constexpr(maths.DIVERGENCES.index("forward_kl"))
 REVERSE_KL = tl.constexpr(maths.DIVERGENCES.index("reverse_kl"))
 
-# Columns per loop step. The dense kernels hold two rows and more sums, so they take fewer.
-SPARSE_BLOCK = 4096
-DENSE_BLOCK = 2048
-WARPS = 8
+# By the row's width. BLOCK is the columns of one loop step: a narrow shard would leave most of a long one idle.
+SPARSE_LAUNCH: dict[float, dict[str, int]] = {
+    1024: {"BLOCK": 256, "num_warps": 1},
+    16_384: {"BLOCK": 2048, "num_warps": 4},
+    math.inf: {"BLOCK": 4096, "num_warps": 8},
+}
+# The dense kernels hold two rows and more sums, so they take fewer columns for each thread.
+DENSE_LAUNCH: dict[float, dict[str, int]] = {
+    1024: {"BLOCK": 256, "num_warps": 1},
+    16_384: {"BLOCK": 1024, "num_warps": 4},
+    math.inf: {"BLOCK": 2048, "num_warps": 8},
+}
 
 
 @triton.jit
@@ -39,13 +49,7 @@ def _figure(figures, index: tl.constexpr):
 
 @triton.jit
 def _load_capped(row, columns, WIDTH: tl.constexpr, CAP: tl.constexpr):
-    logits = tl.load(row + columns, mask=columns < WIDTH, other=float("-inf")).to(tl.float32)
-    if CAP > 0:
-        # tanh from exp, which every back end and the interpreter have.
-        decay = tl.exp(tl.abs(logits) * (-2.0 / CAP))
-        size = CAP * (1.0 - decay) / (1.0 + decay)
-        logits = tl.where(logits == float("-inf"), logits, tl.where(logits < 0, -size, size))
-    return logits
+    return soft_cap(tl.load(row + columns, mask=columns < WIDTH, other=float("-inf")).to(tl.float32), CAP)
 
 
 @triton.jit
@@ -196,11 +200,11 @@ def block_peaks_kernel(logits, stride, peaks, WIDTH: tl.constexpr, BLOCK: tl.con
         tl.store(_row_start(peaks, count) + blocks, tl.max(values, 1), mask=blocks < count)
 
 
-def _launch(kernel: Any, block: int, logits: Tensor, *arguments: Any, **constants: Any) -> None:
+def _launch(kernel: Any, table: dict[float, dict[str, int]], logits: Tensor, *arguments: Any, **constants: Any) -> None:
     rows, width = logits.shape
-    block = min(block, 2 ** math.ceil(math.log2(max(width, 16))))
-    with torch.cuda.device_of(logits):  # Triton launches on the current device, not on its arguments'
-        kernel[(rows,)](logits, logits.stride(0), *arguments, WIDTH=width, BLOCK=block, num_warps=WARPS, **constants)
+    launch(
+        kernel, (rows,), logits, logits.stride(0), *arguments, WIDTH=width, **settings_for(table, width), **constants
+    )
 
 
 def _filled(scales: tuple[float, ...], count: int) -> tuple[float, ...]:
@@ -219,7 +223,7 @@ def _dense_constants(softcaps: tuple[float | None, float | None], divergence: st
 def row_sums(logits: Tensor, scales: tuple[float, ...], softcap: float | None, consume: bool = False) -> Tensor:
     # Writing the exponentials back would cost more than taking them again, so nothing is consumed.
     sums = logits.new_empty(1 + len(scales), len(logits), dtype=torch.float32)
-    _launch(row_sums_kernel, SPARSE_BLOCK, logits, sums, *_filled(scales, 3), **_sparse_constants(scales, softcap))
+    _launch(row_sums_kernel, SPARSE_LAUNCH, logits, sums, *_filled(scales, 3), **_sparse_constants(scales, softcap))
     return sums
 
 
@@ -227,7 +231,7 @@ def sparse_gradient(
     logits: Tensor, peak: Tensor, factors: Tensor, scales: tuple[float, ...], softcap: float | None
 ) -> None:
     arguments = peak.contiguous(), factors.contiguous(), *_filled(scales, 3)
-    _launch(sparse_gradient_kernel, SPARSE_BLOCK, logits, *arguments, **_sparse_constants(scales, softcap))
+    _launch(sparse_gradient_kernel, SPARSE_LAUNCH, logits, *arguments, **_sparse_constants(scales, softcap))
 
 
 def dense_sums(
@@ -241,7 +245,7 @@ def dense_sums(
 ) -> Tensor:
     sums = norms.new_empty(4, len(student))
     arguments = teacher, teacher.stride(0), norms.contiguous(), sums, scale, beta
-    _launch(dense_sums_kernel, DENSE_BLOCK, student, *arguments, **_dense_constants(softcaps, divergence))
+    _launch(dense_sums_kernel, DENSE_LAUNCH, student, *arguments, **_dense_constants(softcaps, divergence))
     return sums
 
 
@@ -261,7 +265,7 @@ def dense_gradient(
     constants = _dense_constants(softcaps, divergence) | {"LABEL_SCALES": len(label_scales)}
     _launch(
         dense_gradient_kernel,
-        DENSE_BLOCK,
+        DENSE_LAUNCH,
         student,
         teacher,
         teacher.stride(0),
@@ -273,5 +277,5 @@ def dense_gradient(
 
 def block_peaks(logits: Tensor, block: int) -> Tensor:
     peaks = logits.new_empty(len(logits), triton.cdiv(logits.shape[1], block), dtype=torch.float32)
-    _launch(block_peaks_kernel, max(block, SPARSE_BLOCK), logits, peaks, SIZE=block)
+    _launch(block_peaks_kernel, SPARSE_LAUNCH, logits, peaks, SIZE=block)
     return peaks

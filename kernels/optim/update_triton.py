@@ -1,14 +1,20 @@
 # mypy: allow-untyped-defs
 """The AdamW update in one pass: unscale, clip, decay, step and round. `update_torch` is its twin."""
 
-import torch
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from stillhouse.kernels.launch import launch, settings_for
 from stillhouse.kernels.optim.update_torch import AdamStep
 
-BLOCK = 1024
+# By the number of elements. Norms and biases come in short runs, which small blocks spread over more of the GPU.
+LAUNCH: dict[float, dict[str, int]] = {
+    2**17: {"BLOCK": 256, "num_warps": 2},
+    math.inf: {"BLOCK": 1024, "num_warps": 4},
+}
 
 
 @triton.jit
@@ -37,6 +43,8 @@ def adamw_update(
     tensors = master, grad, mean, square, master if rounded is None else rounded
     rates = step.grad_factor, 1 - step.beta1, 1 - step.beta2, 1 - step.lr * step.weight_decay
     sizes = step.lr / (1 - step.beta1**step.number), (1 - step.beta2**step.number) ** -0.5, step.eps
-    with torch.cuda.device_of(master):
-        launch = adamw_kernel[(triton.cdiv(len(master), BLOCK),)]
-        launch(*tensors, len(master), *map(float, rates + sizes), BLOCK=BLOCK, ROUNDS=rounded is not None)
+    settings = settings_for(LAUNCH, len(master))
+    grid = (triton.cdiv(len(master), settings["BLOCK"]),)
+    launch(
+        adamw_kernel, grid, *tensors, len(master), *map(float, rates + sizes), ROUNDS=rounded is not None, **settings
+    )

@@ -1,83 +1,97 @@
-"""Compiles every kernel for one GPU target and prints JSON. A process of its own, since the tests interpret Triton."""
+"""Compiles the kernels for one GPU target and prints JSON. A process of its own, since the tests interpret Triton.
+
+The real functions are called on meta tensors, so each kernel gets the settings and the specialization of a real launch.
+"""
 
 import json
 import re
 import subprocess
 import sys
 import tempfile
+from collections import namedtuple
+from dataclasses import replace
+from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction
 
+from stillhouse.kernels.decode import attention_triton, draw_triton
+from stillhouse.kernels.decode.attention_torch import DecodeRows
+from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.kernels.head import passes_triton
-from stillhouse.kernels.layer import layer_triton
+from stillhouse.kernels.head.dense import DenseLoss
+from stillhouse.kernels.head.divergence import DIVERGENCES, LossOptions
+from stillhouse.kernels.head.policy import Policy, PolicyOptions
+from stillhouse.kernels.head.sparse import SparseLoss, find_topk
+from stillhouse.kernels.head.vocabulary import LogitBuffer, VocabShard
+from stillhouse.kernels.layer import expert_grad_triton, ops
+from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.optim import update_triton
+from stillhouse.kernels.optim.update_torch import AdamStep
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
-NARROW = {
-    "logits",
-    "student",
-    "teacher",
-    "x",
-    "added",
-    "total",
-    "out",
-    "weight",
-    "grad",
-    "grad_total",
-    "wide",
-    "rounded",
-}
-SCALARS = ("scale", "beta", "eps", "offset", "grad_factor", "rate", "kept", "step_size", "correction")
+# The first is for every target. Between them they reach every row of the launch tables.
+Model = namedtuple("Model", "dtype hidden mlp heads kv dim pairs vocab norms")
+MODELS = [
+    Model(torch.bfloat16, 2048, 6144, 16, 8, 128, 64, 151_936, True),
+    Model(torch.float16, 8192, 2560, 32, 4, 256, 32, 256_000, True),
+    Model(torch.float32, 576, 256, 9, 3, 80, 35, 50_257, False),
+    Model(torch.bfloat16, 4096, 24, 32, 8, 128, 64, 1000, False),
+    Model(torch.bfloat16, 128, 256, 2, 1, 64, 32, 8000, False),
+]
+FIRST_LENGTHS = [300]
+LATER_LENGTHS = [1, 2, 15, 16, 17, 64, 1023, 4097, 8192]
 
 
-def head_variants(everything):
-    for dtype, width, cap in [("bf16", 151_936, 0.0), ("fp16", 256_000, 30.0), ("fp32", 50_257, 0.0)]:
-        if everything or cap:
-            sparse = {"WIDTH": width, "BLOCK": passes_triton.SPARSE_BLOCK, "num_warps": passes_triton.WARPS}
-            yield passes_triton.block_peaks_kernel, dtype, sparse | {"SIZE": 32}
-            for kernel in (passes_triton.row_sums_kernel, passes_triton.sparse_gradient_kernel):
-                for scales in (1, 3) if everything else (3,):
-                    yield kernel, dtype, sparse | {"CAP": cap, "SCALES": scales}
-            for divergence in range(3) if everything else (2,):
-                dense = sparse | {
-                    "BLOCK": passes_triton.DENSE_BLOCK,
-                    "CAP": cap,
-                    "TEACHER_CAP": cap,
-                    "DIVERGENCE": divergence,
-                }
-                yield passes_triton.dense_sums_kernel, dtype, dense
-                yield passes_triton.dense_gradient_kernel, dtype, dense | {"LABEL_SCALES": divergence}
+def empty(*shape, dtype, grad=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
 
 
-def layer_variants(everything):
-    tiles = {"TILES": layer_triton.TILES_PER_PROGRAM}
-    for width, size, half, norms in [(2048, 128, 64, True), (8192, 256, 32, True), (576, 80, 40, False)][
-        : 3 if everything else 1
-    ]:
-        norm, rope = layer_triton.tiling(width) | {"ADDS": norms}, layer_triton.rope_tiling(12, size, half, norms)
-        yield from (
-            (layer_triton.norm_forward_kernel, "bf16", norm),
-            (layer_triton.norm_backward_kernel, "bf16", norm | tiles),
-        )
-        yield from (
-            (layer_triton.rope_forward_kernel, "bf16", rope),
-            (layer_triton.rope_backward_kernel, "bf16", rope | tiles),
-        )
-        for kernel in (layer_triton.gate_forward_kernel, layer_triton.gate_backward_kernel):
-            yield kernel, "bf16", {"WIDTH": 3 * width, "BLOCK": layer_triton.GATE_BLOCK, "GELU": not norms}
-    yield update_triton.adamw_kernel, "bf16", {"BLOCK": update_triton.BLOCK, "ROUNDS": True}
+def layer(model, tokens, softcap):
+    dtype, kernels, settings = model.dtype, ops.select_kernels("triton", torch.device("meta")), NormSettings(1e-6, 0.0)
+    x, weight = empty(tokens, model.hidden, dtype=dtype, grad=True), empty(model.hidden, dtype=dtype, grad=model.norms)
+    qkv = empty(tokens, (model.heads + 2 * model.kv) * model.dim, dtype=dtype, grad=True).unflatten(1, (-1, model.dim))
+    qk_weight = empty(model.dim, dtype=dtype, grad=True) if model.norms else None
+    rotation = empty(tokens, 2, model.pairs, dtype=torch.float32)
+    outs = [
+        *ops.add_rms_norm(x, x, weight, settings, kernels),
+        *ops.rope(qkv, model.kv, rotation, qk_weight, qk_weight, settings, kernels),
+        ops.gated(empty(tokens, 2 * model.mlp, dtype=dtype, grad=True), "gelu_tanh" if softcap else "silu", kernels),
+    ]
+    torch.autograd.backward(outs, [out.new_empty(out.shape) for out in outs])
+    weight_grad = empty(4, model.mlp, model.hidden, dtype=torch.float32)
+    grad = empty(tokens, model.mlp, dtype=dtype)
+    expert_grad_triton.add_weight_grad(weight_grad, grad, x.detach(), empty(4, dtype=torch.int32))
+    state = [empty(model.hidden * model.mlp, dtype=torch.float32)] * 4
+    update_triton.adamw_update(*state, state[0].to(dtype), AdamStep(tokens, 1e-3, 0.1, 0.9, 0.95, 1e-8, 1.0))
 
 
-def argument_type(kernel, name, dtype):
-    if name.isupper():
-        return "constexpr"
-    if name in NARROW and (kernel, name) != (update_triton.adamw_kernel, "grad"):
-        return f"*{dtype}"
-    if name.endswith(("stride", "count")):
-        return "i32"
-    return "*i64" if name == "label_columns" else "fp32" if name.startswith(SCALARS) else "*fp32"
+def head(model, tokens, softcap, divergence):
+    hidden, labels = empty(tokens, 64, dtype=model.dtype), empty(tokens, dtype=torch.long)
+    vocab = VocabShard(empty(model.vocab, 64, dtype=model.dtype), 0, model.vocab, softcap=softcap)
+    common = vocab, LossOptions(1.0, 0.5, divergence, temperature=2.0), passes_triton, labels
+    # With a policy at a third temperature, the kernels take every branch.
+    policy = Policy(PolicyOptions(0.7), *[empty(tokens, dtype=torch.float32)] * 3) if softcap else None
+    top = find_topk(hidden, vocab, 4, 2.0, passes_triton)
+    buffer = LogitBuffer(vocab, tokens)
+    for loss in (SparseLoss(*common, top, policy), DenseLoss(*common, hidden, vocab, policy)):
+        loss = replace(loss, options=replace(loss.options, policy_weight=1.0))
+        for rows in buffer.chunks():
+            loss(*buffer.project(hidden[rows]), rows, 1.0)
+
+
+def decode(model, rows, softcap):
+    qkv = empty(rows, model.heads + 2 * model.kv, model.dim, dtype=model.dtype).split([model.heads, *[model.kv] * 2], 1)
+    cache = [empty(100, model.kv, model.dim, dtype=model.dtype)] * 2
+    for count in (rows, 1):
+        slots = empty(count, dtype=torch.long)
+        step = DecodeRows(empty(9, 1000 + rows, dtype=torch.int32), slots, slots, 1000)
+        attention_triton.attend(*(x[:count] for x in qkv), *cache, step, 0.1, 512 if softcap else None, softcap)
+    logits, uniforms = empty(rows, model.vocab, dtype=model.dtype), empty(rows, dtype=torch.float64)
+    for params in (SamplingParams(0), SamplingParams(0.7, 0.9, 50)) if softcap else (SamplingParams(top_p=0.9),):
+        draw_triton.draw(logits, uniforms, params, softcap)
 
 
 def resources(binary):
@@ -89,19 +103,31 @@ def resources(binary):
 
 
 def main(target):
-    """sm_90 gets every branch; the others get the fullest."""
-    results = []
-    for kernel, dtype, settings in (*head_variants(target == "sm_90"), *layer_variants(target == "sm_90")):
-        constants = {name: value for name, value in settings.items() if name.isupper()}
-        signature = {name: argument_type(kernel, name, dtype) for name in kernel.arg_names}
-        # What a real launch knows about its pointers and strides.
-        aligned = [i for i, (name, kind) in enumerate(signature.items()) if kind[0] == "*" or name.endswith("stride")]
-        source = ASTSource(kernel, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned})
-        built = triton.compile(source, GPUTarget(*TARGETS[target]), {"num_warps": settings.get("num_warps", 4)})
-        binary = built.asm["hsaco" if target == "gfx942" else "cubin"]
-        usage = resources(binary) if target == "sm_90" else {}
-        results.append({"kernel": kernel.__name__, "dtype": dtype, **constants, "bytes": len(binary), **usage})
-    print(json.dumps(results))
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget(*TARGETS[target]),
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    built, run = {}, JITFunction.run
+
+    def compile_only(kernel, *arguments, grid, warmup, **constants):
+        binary = run(kernel, *arguments, grid=grid, warmup=True, **constants)
+        if binary.hash not in built:
+            code = binary.asm["hsaco" if target == "gfx942" else "cubin"]
+            row = {"kernel": kernel.__name__, **constants, "first_length": length, "bytes": len(code)}
+            row |= {"shared": binary.metadata.shared, "is_late": length in LATER_LENGTHS}
+            built[binary.hash] = row | (resources(code) if target == "sm_90" else {})
+
+    JITFunction.run = compile_only
+    for number, model in enumerate(MODELS if target == "sm_90" else MODELS[:1]):
+        softcap = 30.0 if number == 1 or target != "sm_90" else None
+        for length in FIRST_LENGTHS + LATER_LENGTHS:
+            layer(model, length, softcap)
+            head(model, length, softcap, DIVERGENCES[(number + 2) % 3])
+            decode(model, length, softcap)
+    print(json.dumps(list(built.values())))
 
 
 if __name__ == "__main__":

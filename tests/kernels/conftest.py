@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from stillhouse.kernels.head import passes_torch, vocabulary
@@ -11,5 +13,5 @@ def small_tiles(monkeypatch):
     for device in ("cpu", "cuda"):
         monkeypatch.setitem(vocabulary.CHUNK_ROWS, device, 3)
     monkeypatch.setitem(passes_torch.BLOCK_ELEMENTS, "cpu", 100)
-    monkeypatch.setattr(passes_triton, "SPARSE_BLOCK", 32)
-    monkeypatch.setattr(passes_triton, "DENSE_BLOCK", 32)
+    for table in ("SPARSE_LAUNCH", "DENSE_LAUNCH"):
+        monkeypatch.setattr(passes_triton, table, {math.inf: {"BLOCK": 32, "num_warps": 1}})

@@ -9,6 +9,8 @@ import pytest
 
 pytest.importorskip("triton")
 SOURCES = "".join(path.read_text() for path in (Path(__file__).parents[2] / "kernels").rglob("*.py"))
+# For one program. Consumer Ampere has the least of the GPUs that sm_80 serves.
+SHARED_BYTES = {"sm_80": 99 * 1024, "sm_90": 99 * 1024, "gfx942": 64 * 1024}
 
 
 def without_interpreter(*arguments):
@@ -17,12 +19,14 @@ def without_interpreter(*arguments):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_every_kernel_compiles(target):
+def test_every_kernel_compiles_and_no_new_length_compiles_it_again(target):
     done = without_interpreter(Path(__file__).with_name("compile_kernels.py"), target)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     assert {row["kernel"] for row in results} == set(re.findall(r"def (\w+_kernel)\(", SOURCES))
     assert all(row["bytes"] > 0 for row in results)
+    assert [row for row in results if row["is_late"]] == []
+    assert [row for row in results if row["shared"] > SHARED_BYTES[target]] == []
     if target == "sm_90":
         assert [row for row in results if row["stack"] or row["local"]] == [], "registers spill"
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from stillhouse.kernels import matmul
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.head.sparse import largest
 from stillhouse.kernels.layer import delta_rule, ops
+from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.optim.update_torch import AdamStep
 from tests.support.heads import BACKENDS
 from tests.support.oracle import relative_error
@@ -23,6 +25,12 @@ def compare(ours, formula, shapes, device, dtype, tolerance):
     found.backward(upstream), expected.backward(upstream.double())
     for actual, wanted in [(found, expected), *((a.grad, b.grad) for a, b in zip(inputs, exact, strict=True))]:
         assert wanted is None or relative_error(actual, wanted) < tolerance
+    with torch.no_grad():  # which takes a shorter path
+        assert relative_error(torch.cat([y.flatten() for y in ours(*inputs)]), expected) < tolerance
+    # And so does backward with frozen weights.
+    first = inputs[0].detach().requires_grad_()
+    torch.cat([y.flatten() for y in ours(first, *(x.detach() for x in inputs[1:]))]).backward(upstream)
+    assert relative_error(first.grad, exact[0].grad) < tolerance
 
 
 def normed(x, weight, offset):
@@ -33,7 +41,7 @@ def normed(x, weight, offset):
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize(("tokens", "width", "offset"), [(70, 576, 0.0), (1, 24, 1.0)])
 def test_norm_with_and_without_the_residual(backend, dtype, tolerance, tokens, width, offset):
-    options = (1e-3, offset), ops.select_kernels(backend[0], torch.device(backend[1]))
+    options = NormSettings(1e-3, offset), ops.select_kernels(backend[0], torch.device(backend[1]))
     compare(
         lambda x, y, w: (*ops.add_rms_norm(x, y, w, *options), ops.rms_norm(y, w, *options)),
         lambda x, y, w: (x + y, normed(x + y, w, offset), normed(y, w, offset)),
@@ -43,22 +51,29 @@ def test_norm_with_and_without_the_residual(backend, dtype, tolerance, tokens, w
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
-@pytest.mark.parametrize(("size", "pairs", "norms"), [(80, 40, False), (128, 64, True), (24, 3, True)])
-def test_rope_on_a_slice_of_the_heads(backend, dtype, tolerance, size, pairs, norms):
+@pytest.mark.parametrize(
+    ("heads", "size", "pairs", "norms"), [(3, 80, 40, False), (3, 128, 64, True), (17, 24, 3, True), (17, 24, 6, False)]
+)
+def test_rope_on_a_slice_of_the_heads(backend, dtype, tolerance, heads, size, pairs, norms):
     kernels = ops.select_kernels(backend[0], torch.device(backend[1]))
-    angles = torch.randn(37, pairs, device=backend[1])
+    angles = torch.randn(3, pairs, device=backend[1])
 
-    def formula(x, w):
-        x = normed(x[:, 1:4], w, 1.0) if norms else x[:, 1:4]
+    def turn(x, weight):
+        x = normed(x, weight, 1.0) if norms else x
         turned = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * (1j * angles.double()).exp()[:, None]
-        return [torch.cat([turned.real, turned.imag, x[..., 2 * pairs :]], -1)]
+        return torch.cat([turned.real, turned.imag, x[..., 2 * pairs :]], -1)
 
-    def ours(x, w):
-        return [
-            ops.rope(x[:, 1:4], torch.stack([angles.cos(), angles.sin()]), w if norms else None, (1e-3, 1.0), kernels)
-        ]
+    def formula(x, q_weight, k_weight):
+        q, k, v = x[:, 1:].split([2 * heads, heads, heads], 1)
+        return turn(q, q_weight), turn(k, k_weight), v
 
-    compare(ours, formula, [(37, 5, size), (size,)], backend[1], dtype, tolerance)
+    def ours(x, *weights):
+        rotation = torch.stack([angles.cos(), angles.sin()], 1)
+        return ops.rope(
+            x[:, 1:], heads, rotation, *weights if norms else (None, None), NormSettings(1e-3, 1.0), kernels
+        )
+
+    compare(ours, formula, [(3, 1 + 4 * heads, size), (size,), (size,)], backend[1], dtype, tolerance)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -76,6 +91,37 @@ def test_gated_activation(backend, dtype, tolerance, kind):
         tolerance,
     )
     assert ops.gated(torch.empty(0, 8, device=backend[1]), kind, kernels).shape == (0, 4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("outputs", "inputs"), [(13, 24), (70, 130)])
+def test_experts_weight_gradients_are_never_rounded_to_16_bits(backend, dtype, outputs, inputs):
+    if (backend, dtype) == (("triton", "cpu"), torch.bfloat16):
+        pytest.skip("Triton's interpreter has no bf16 matmul")
+    torch.manual_seed(0)
+    counts, device = [0, 150, 1, 0, 9], torch.device(backend[1])
+    grad, x = (torch.randn(sum(counts), width, device=device).to(dtype) for width in (outputs, inputs))
+    weight_grad = torch.randn(len(counts), outputs, inputs, device=device)
+    by_expert = zip(grad.double().split(counts), x.double().split(counts), strict=True)
+    expected = weight_grad + torch.stack([left.T @ right for left, right in by_expert])
+    ends = torch.tensor(counts, device=device).cumsum(0).int()
+    select_twin("layer.expert_grad", backend[0], device).add_weight_grad(weight_grad, grad, x, ends)
+    assert relative_error(weight_grad, expected) < 2e-6  # one rounding to fp16 would give 2e-4
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("rows", [0, 1, 5, 70])
+@pytest.mark.parametrize("input_major", [False, True])
+def test_each_cpu_matmul_routine(monkeypatch, onednn, rows, input_major):
+    monkeypatch.setattr(matmul, "PREFERS_ONEDNN", onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(matmul, "ONEDNN_MIN_ELEMENTS", 0)
+    torch.manual_seed(0)
+    x, bias = torch.randn(rows, 50)[:, 3:40], torch.randn(19)
+    matrix = torch.randn(37, 19).T if input_major else torch.randn(19, 37)
+    out = matmul.linear(x, matrix, bias)
+    assert out.is_contiguous()
+    torch.testing.assert_close(out, F.linear(x.double(), matrix.double(), bias.double()).float())
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -1,8 +1,9 @@
-"""The layer kernels, the optimizer's update and the teacher's top-k, beside PyTorch, torch.compile and Liger."""
+"""The layer kernels, the update, the teacher's top-k and the draw, beside PyTorch, torch.compile and Liger."""
 
 import argparse
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from stillhouse.core.errors import first_line
 from stillhouse.kernels.backends import select_twin
+from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.kernels.head.sparse import largest
 from stillhouse.kernels.layer import ops
+from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.optim.update_torch import AdamStep
 from stillhouse.tools.benchmarks.measure import Work, median_ratio, time_in_turns
 
@@ -36,18 +39,19 @@ def _liger(name: str) -> Any:
 def _cases(tokens: int, device: torch.device) -> Iterator[Case]:
     (_, hidden, width, size, vocab), kernels = SHAPES[device.type], ops.select_kernels("auto", device)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    settings = NormSettings(eps=1e-6, offset=0.0)
 
     def inputs(*shapes: tuple[int, ...]) -> list[Tensor]:
         return [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
 
     yield "add and RMS norm", inputs((tokens, hidden), (tokens, hidden), (hidden,)), {
         "pytorch": lambda x, y, w: (total := x + y, F.rms_norm(total, w.shape, w, 1e-6)),
-        "stillhouse": lambda x, y, w: ops.add_rms_norm(x, y, w, (1e-6, 0.0), kernels),
+        "stillhouse": lambda x, y, w: ops.add_rms_norm(x, y, w, settings, kernels),
         "liger": lambda x, y, w: _liger("LigerFusedAddRMSNormFunction")(x, y, w, 1e-6),
     }  # fmt: skip
     angles = torch.randn(tokens, size // 2, device=device)
-    rotation = torch.stack([angles.cos(), angles.sin()])
-    cos, sin = rotation.repeat(1, 1, 2).to(dtype)
+    rotation = torch.stack([angles.cos(), angles.sin()], 1)
+    cos, sin = rotation.repeat(1, 1, 2).to(dtype).unbind(1)
 
     def plain_rope(x: Tensor, w: Tensor) -> Tensor:
         first, second = (x := F.rms_norm(x, w.shape, w, 1e-6)).chunk(2, -1)
@@ -57,10 +61,14 @@ def _cases(tokens: int, device: torch.device) -> Iterator[Case]:
         normed = (_liger("LigerRMSNormFunction")(x, w, 1e-6).transpose(0, 1)[None] for x in (q, k))
         return _liger("LigerRopeFunction")(*normed, cos[None], sin[None])
 
-    yield "QK-norm and rope", inputs((tokens, hidden // size, size), (tokens, hidden // size // 2, size), (size,)), {
-        "pytorch": lambda q, k, w: (plain_rope(q, w), plain_rope(k, w)),
-        "stillhouse": lambda q, k, w: [ops.rope(x, rotation, w, (1e-6, 0.0), kernels) for x in (q, k)],
-        "liger": liger_rope,
+    q_heads = hidden // size
+    kv_heads = q_heads // 2
+    # The others get q and k apart, as from separate projections. Ours also carries v's gradient into the fused one.
+    shapes = [(tokens, heads, size) for heads in (q_heads + 2 * kv_heads, q_heads, kv_heads)]
+    yield "QK-norm and rope", inputs(*shapes, (size,)), {
+        "pytorch": lambda qkv, q, k, w: (plain_rope(q, w), plain_rope(k, w)),
+        "stillhouse": lambda qkv, q, k, w: ops.rope(qkv, kv_heads, rotation, w, w, settings, kernels),
+        "liger": lambda qkv, q, k, w: liger_rope(q, k, w),
     }  # fmt: skip
     yield "gated SiLU", inputs((tokens, 2 * width), (tokens, width), (tokens, width)), {
         "pytorch": lambda wide, gate, up: [F.silu(gate) * up],
@@ -86,6 +94,22 @@ def _cases(tokens: int, device: torch.device) -> Iterator[Case]:
         "pytorch": lambda logits: logits.topk(64, sorted=False),
         "stillhouse": lambda logits: largest(logits, 64, select_twin("head.passes", "auto", device)),
     }  # fmt: skip
+    logits = 3 * inputs((max(1, tokens // 32), vocab))[0].detach()
+    uniforms = torch.rand(len(logits), dtype=torch.float64, device=device)
+    draw = select_twin("decode.draw", "auto", device).draw
+    for name, top_p in (("draw", 1.0), ("draw with top-p", 0.9)):
+        yield f"{name}, for a 32nd of the tokens", [logits], {
+            "pytorch": partial(_plain_draw, top_p=top_p),
+            "stillhouse": partial(draw, uniforms=uniforms, params=SamplingParams(top_p=top_p), softcap=None),
+        }  # fmt: skip
+
+
+def _plain_draw(logits: Tensor, top_p: float) -> Tensor:
+    probabilities = logits.float().softmax(1)
+    if top_p == 1:
+        return probabilities.multinomial(1)
+    ranked, order = probabilities.sort(1, descending=True)
+    return order.gather(1, ranked.masked_fill(ranked.cumsum(1) - ranked >= top_p, 0).multinomial(1))
 
 
 def _work(function: Callable[..., Any], inputs: list[Tensor]) -> Work:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from stillhouse.core.config.loading import make_config
+from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.sampler import Request, Sampling, sample
 from stillhouse.core.logs import only_warnings
 from stillhouse.core.training.inputs import read_inputs
@@ -27,10 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", type=int)
 
 
-def _generate(model: Any, requests: list[Request], settings: Sampling) -> int:
+def _generate(model: Any, requests: list[Request], settings: Sampling, batch: int) -> int:
     """In batches, each of which runs until its last answer ends. Returns the tokens up to each answer's stop."""
     rows, stops, useful = [request for request in requests for _ in request.seeds], sorted(settings.stop_ids), 0
-    for own in (rows[start : start + settings.max_batch] for start in range(0, len(rows), settings.max_batch)):
+    for own in (rows[start : start + batch] for start in range(0, len(rows), batch)):
         width = max(len(row.prompt) for row in own)
         ids = torch.tensor([[0] * (width - len(row.prompt)) + list(row.prompt) for row in own], device=model.device)
         options = {"do_sample": True, "top_k": 0, "pad_token_id": stops[0], "eos_token_id": stops}
@@ -59,12 +60,13 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
     ]
     # A random model is nearly flat, so with this share of stop tokens an answer would average half the longest.
     stops = frozenset(rng.sample(tokens, min(len(tokens), 2 * len(tokens) // longest + 1)))
-    settings, useful = Sampling(stop_ids=stops, max_batch=batch, cache_bytes=2**34), dict[str, list[int]]()
+    settings, useful = Sampling(stop_ids=stops), dict[str, list[int]]()
+    decoder = Decoder(model, DecoderLimits(batch, 2 * longest + 1, longest, cache_bytes=2**35, prefill_tokens=8192))
 
     def ours(asked: list[Request]) -> int:
-        return sum(len(done.ids) for own in sample(model, asked, settings)[0] for done in own)
+        return sum(len(done.ids) for own in sample(decoder, asked, settings)[0] for done in own)
 
-    contenders = {"transformers": lambda asked: _generate(peer, asked, settings), "stillhouse": ours}
+    contenders = {"transformers": lambda asked: _generate(peer, asked, settings, batch), "stillhouse": ours}
     for contender in contenders.values():
         contender([Request(requests[0].prompt, 3, requests[0].seeds)])
     works = {key: lambda key=key: useful.setdefault(key, []).append(contenders[key](requests)) for key in contenders}

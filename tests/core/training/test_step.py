@@ -16,7 +16,7 @@ from stillhouse.core.checkpoint.models import open_model
 from stillhouse.core.data.packing import Planner
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.training import loop
-from stillhouse.kernels.layer import ops
+from stillhouse.kernels.layer import expert_grad_torch, ops
 from stillhouse.tools.benchmarks.jobs import start_job
 from tests.support.oracle import load_reference
 from tests.support.runs import ON_GPU, assert_same_weights, metric_rows
@@ -51,6 +51,8 @@ class Syncs(TorchDispatchMode):
 @pytest.mark.parametrize("job", JOBS)
 def test_one_host_sync_per_step(bench, monkeypatch, job):
     started, syncs = start_job(load_config(bench.config(JOBS[job](bench.zoo) | {"train.steps": 3}))), Syncs()
+    # This twin loops over the experts on the host. A GPU runs its Triton kernel, and `bench counts` holds that.
+    monkeypatch.setattr(expert_grad_torch, "add_weight_grad", lambda *arguments: None)
     for name in ("tolist", "numpy", "cpu"):
         original = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda x, name=name, f=original: (syncs.seen.append(name), f(x))[1])

@@ -1,0 +1,122 @@
+"""Rows that decode together, and all that the device needs to take several steps of them without the host."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stillhouse.core.inference.kv_cache import PADDING_SLOT, KVCache
+from stillhouse.core.model.batch import place
+from stillhouse.core.model.cache import Decode
+from stillhouse.core.model.pack import Pack
+from stillhouse.core.model.transformer import Transformer
+from stillhouse.kernels.backends import select_twin
+from stillhouse.kernels.decode.attention_torch import DecodeRows
+from stillhouse.kernels.decode.draw_torch import SamplingParams
+from stillhouse.parallel.collectives import gather_rows, whole_sequence
+from stillhouse.parallel.dropout import Mode
+from stillhouse.parallel.mesh import split_evenly
+
+
+class RowInput(NamedTuple):
+    """Where a row stands when the host hands it over."""
+
+    token: int  # the next to go in
+    position: int  # that token's
+    last_position: int  # of the last token that may go in
+    rope_lag: int  # how far rope's position is behind, after images
+    slot: int
+
+
+PADDING_ROW = RowInput(token=0, position=0, last_position=0, rope_lag=0, slot=PADDING_SLOT)
+
+
+def _whole_logits(model: Transformer, hidden: Tensor) -> Tensor:
+    """`[rows, V]`, the same on all tensor-parallel ranks. With so few rows, the logits themselves cross ranks."""
+    tp = model.mesh.tp
+    logits = model.local_logits(whole_sequence(hidden, model.mesh))
+    if tp.size == 1:
+        return logits
+    shards = split_evenly(model.scored_rows, tp.size)
+    gathered = gather_rows(F.pad(logits, (0, len(shards[0]) - logits.shape[1])), tp).chunk(tp.size)
+    return torch.cat([part[:, : len(shard)] for part, shard in zip(gathered, shards, strict=True)], 1)
+
+
+class DecodeBatch:
+    """Its tensors never move, because a CUDA graph reads them from where they were when it was captured.
+
+    A row that has stopped runs on in its own pages until the host looks, and those tokens are dropped. So
+    positions follow from the count of steps, and no pipeline stage but the last has to know who has stopped.
+    """
+
+    def __init__(self, model: Transformer, cache: KVCache, is_stop: Tensor, capacity: int, max_steps: int) -> None:
+        device = model.mesh.device
+        self._model = model
+        self._cache = cache
+        self._is_stop = is_stop  # [V]
+        self._inputs = torch.zeros(len(RowInput._fields), capacity, dtype=torch.long, device=device)
+        self._tokens, self._positions, self._last_positions, self._rope_lags, self._slots = self._inputs
+        self._stream = model.stream_buffer(capacity)  # what the stage before sent
+        self._cu_seqlens = torch.arange(capacity + 1, dtype=torch.int32, device=device)
+        self._step = torch.zeros(1, dtype=torch.long, device=device)  # since the host last looked
+        # Only the last stage uses the rest.
+        self._uniforms = torch.zeros(max_steps, capacity, dtype=torch.float64, device=device)
+        self._drawn = torch.zeros(max_steps, capacity, dtype=torch.long, device=device)
+        self._logprobs = torch.zeros(max_steps, capacity, dtype=torch.float32, device=device)
+        self._stopped = torch.zeros(capacity, dtype=torch.bool, device=device)
+        self._steps_after_stop = torch.zeros(capacity, dtype=torch.long, device=device)
+        self.size = 0  # rows, with padding
+
+    def load(self, rows: Sequence[RowInput], uniforms: np.ndarray, size: int) -> None:
+        """`uniforms` is `[rows, steps]`."""
+        mesh = self._model.mesh
+        self.size = size
+        self._inputs[:, :size] = place(np.array([*rows, *[PADDING_ROW] * (size - len(rows))]), mesh).T
+        self._step.zero_()
+        if mesh.is_last_stage:
+            self._uniforms[: uniforms.shape[1], : len(rows)] = place(uniforms, mesh, torch.float64).T
+            self._stopped.zero_()
+            self._steps_after_stop.zero_()
+
+    def input_of(self, chunk: int) -> Tensor:
+        """Where `advance` reads the tokens or, after the first chunk, this rank's part of the residual stream."""
+        mesh = self._model.mesh
+        if chunk == 0:
+            return self._tokens[: self.size]
+        return self._stream[: self.size // mesh.tp.size if mesh.sequence_parallel else self.size]
+
+    def advance(self, chunk: int, params: SamplingParams, mode: Mode, longest: int) -> Tensor:
+        """One step through one chunk, with no host sync. Returns the residual stream or, at the end, the tokens."""
+        model, size = self._model, self.size
+        positions = torch.minimum(self._positions[:size] + self._step, self._last_positions[:size])
+        rows = DecodeRows(self._cache.page_table, self._slots[:size], positions, longest)
+        pack = Pack([1] * size, positions, self._cu_seqlens[: size + 1], mode=mode)
+        pack.coordinates = positions - self._rope_lags[:size]
+        pack.cache = Decode(self._cache.states, rows)
+        out = model.forward(chunk, self.input_of(chunk), pack)
+        if chunk == model.last_chunk:
+            out = self._draw(out, positions, params)
+        if chunk == max(model.chunks):
+            self._step += 1
+        return out
+
+    def _draw(self, hidden: Tensor, positions: Tensor, params: SamplingParams) -> Tensor:
+        """The draw is deterministic, so tensor-parallel ranks agree on it without a word."""
+        model, size = self._model, self.size
+        uniforms = self._uniforms[:, :size].index_select(0, self._step)[0]
+        kernel = select_twin("decode.draw", "auto", hidden.device)
+        tokens, logprobs = kernel.draw(_whole_logits(model, hidden), uniforms, params, model.spec.logit_softcap)
+        self._drawn[:, :size].index_copy_(0, self._step, tokens[None])
+        self._logprobs[:, :size].index_copy_(0, self._step, logprobs[None])
+        self._steps_after_stop[:size].add_(self._stopped[:size])
+        is_last = self._is_stop[tokens] | (positions == self._last_positions[:size]) | logprobs.isnan()
+        self._stopped[:size].logical_or_(is_last)
+        return self._tokens[:size].copy_(tokens)
+
+    def results(self, rows: int, steps: int) -> Tensor:
+        """float64 `[2 * steps + 1, rows]`: the tokens, their log-probabilities, and how many came after the stop."""
+        parts = self._drawn[:steps], self._logprobs[:steps], self._steps_after_stop[None]
+        return torch.cat([part[:, :rows].double() for part in parts])

@@ -1,0 +1,231 @@
+"""Settles the sizes that a config leaves at `auto`. They change speed and memory, and no result.
+
+On a GPU each is the largest that the planner's memory model lets fit. Every rank works that out for its own
+pipeline stage and its own free memory, and all take the smallest.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+from stillhouse.core.config.schema import AUTO
+from stillhouse.core.device import free_gpu_memory
+from stillhouse.core.inference.decoder import DecoderLimits
+from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape
+from stillhouse.core.logs import format_bytes, log
+from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.planning.layouts import CPU_MICRO_BATCH_TOKENS, USABLE, Estimator, Layout
+from stillhouse.core.rollout.local_actors import device_sharers
+from stillhouse.core.training.generation import samples_to_answer
+from stillhouse.core.training.inputs import Inputs
+from stillhouse.core.training.teacher_inputs import teacher_degrees
+from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.mesh import Mesh
+
+# Of the memory that weights and optimizer leave. The rest covers the model's error and the gaps that packs of many
+# lengths leave in the allocator.
+FILLED_SHARE = 0.8
+TOKEN_STEP = 256
+BUSY_TOKENS = 8192  # a micro-batch this large keeps a GPU busy, so the KV cache need not make room for a larger one
+PIPELINE_ROUNDS = 4  # micro-batches for each stage; with fewer, the pipeline is idle for over a fifth of the step
+PIPELINE_MIN_TOKENS = 2048
+PREFILL_MAX_TOKENS = 16_384  # a prefill's activations come on top of the KV cache
+GPU_MAX_ROWS = 1024  # far past the point where a decode step is bound by arithmetic
+EVALUATION_MAX_ROWS = 256  # beside rollouts, so that a rare evaluation does not enlarge every step's cache
+CPU_MAX_ROWS = 256
+CPU_CACHE_GIB = 4.0
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The most that one call asks of the sampler."""
+
+    samples: int  # over all ranks
+    length: int  # of a prompt with its answer
+    new_tokens: int
+    is_frequent: bool  # rollouts and `generate` are; evaluation is not
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The same on every rank."""
+
+    micro_batch_tokens: int
+    teacher_micro_batch_tokens: int
+    decoder: DecoderLimits | None  # None for a job that never samples
+
+
+def demand_of(inputs: Inputs, split: str, samples: int, new_tokens: int, is_frequent: bool) -> Demand:
+    length = min(inputs.config.model.max_seq_len, int(inputs.datasets[split].prompt_lengths.max()) + new_tokens)
+    return Demand(samples, length, new_tokens, is_frequent)
+
+
+def sampling_demand(inputs: Inputs, mesh: Mesh, rolls_out: bool) -> Demand | None:
+    """Of this process's rollouts, if it makes them, and of evaluation."""
+    config, rollout = inputs.config, inputs.config.rollout
+    demands = []
+    if rolls_out:
+        demands.append(demand_of(inputs, "train", config.train.batch_size, rollout.max_new_tokens, True))
+    for split in filter(inputs.generates_on, inputs.datasets):
+        samples = sum(map(len, samples_to_answer(inputs.datasets[split], config, inputs.scoring)))
+        if rolls_out and rollout.max_batch == AUTO:
+            samples = min(samples, EVALUATION_MAX_ROWS * mesh.dp.size)
+        demands.append(demand_of(inputs, split, samples, config.eval.max_new_tokens or rollout.max_new_tokens, False))
+    if not demands:
+        return None
+    return Demand(
+        samples=max(demand.samples for demand in demands),
+        length=max(demand.length for demand in demands),
+        new_tokens=min(demand.new_tokens for demand in demands),
+        is_frequent=rolls_out,
+    )
+
+
+def _given_or(setting: int | str, default: int) -> int:
+    return default if isinstance(setting, str) else setting
+
+
+def _decoder_limits(inputs: Inputs, mesh: Mesh, demand: Demand, max_rows: int, cache_bytes: float) -> DecoderLimits:
+    """The two sizes count only where the config says `auto`."""
+    rollout = inputs.config.rollout
+    return DecoderLimits(
+        rows=max(1, min(math.ceil(demand.samples / mesh.dp.size), _given_or(rollout.max_batch, max_rows))),
+        length=demand.length,
+        new_tokens=demand.new_tokens,
+        cache_bytes=cache_bytes if rollout.cache_gib == AUTO else rollout.cache_gib * 2**30,
+        prefill_tokens=min(_given_or(inputs.config.train.micro_batch_tokens, PREFILL_MAX_TOKENS), PREFILL_MAX_TOKENS),
+        keeps_cache=demand.is_frequent,
+    )
+
+
+def _cpu_sizes(inputs: Inputs, mesh: Mesh, demand: Demand | None) -> Sizes:
+    tokens = _given_or(inputs.config.train.micro_batch_tokens, CPU_MICRO_BATCH_TOKENS)
+    teacher_tokens = _given_or(inputs.config.teacher.parallel.micro_batch_tokens, CPU_MICRO_BATCH_TOKENS)
+    if demand is None:
+        return Sizes(tokens, teacher_tokens, None)
+    limits = _decoder_limits(inputs, mesh, demand, CPU_MAX_ROWS, CPU_CACHE_GIB * 2**30)
+    return Sizes(tokens, teacher_tokens, replace(limits, prefill_tokens=tokens))
+
+
+class _GpuSizer:
+    """Every rank must call each method, since they agree on each answer."""
+
+    def __init__(
+        self, inputs: Inputs, mesh: Mesh, trainable: Collection[str], demand: Demand | None, free: int
+    ) -> None:
+        config, parallel = inputs.config, inputs.config.parallel
+        self.inputs = inputs
+        self.mesh = mesh
+        lengths = [dataset.lengths for dataset in inputs.datasets.values()]
+        self.longest = max([demand.length if demand else 1, *(int(own.max()) for own in lengths)])
+        self.usual_length = float(lengths[0].mean()) if lengths and config.rollout.mode == "none" else self.longest
+        teacher = inputs.teacher.spec if inputs.teacher and inputs.runs_teacher else None
+        self.estimator = Estimator(
+            config,
+            inputs.student.spec,
+            teacher,
+            mesh.world.size,
+            length=self.longest,
+            trainable=trainable,
+            has_images=any(dataset.has_images for dataset in inputs.datasets.values()),
+        )
+        teacher_tp, teacher_ep = teacher_degrees(config, teacher) if teacher else (parallel.tp, 1)
+        self.layout = Layout(
+            parallel.tp,
+            parallel.pp,
+            parallel.ep if inputs.student.spec.experts else 1,
+            parallel.virtual_stages,
+            tuple(config.model.recompute),
+            config.model.activation_offloading,
+            teacher_tp,
+            teacher_ep,
+            first_stage_layers=parallel.first_stage_layers,
+            last_stage_layers=parallel.last_stage_layers,
+        )
+        resident = sum(self.estimator.resident_bytes(self.layout, mesh.pp.index).values())
+        self.spare = (USABLE * free - resident) * FILLED_SHARE / device_sharers(config, mesh.device)
+
+    def _smallest(self, value: float) -> float:
+        return min(gather_objects(value, self.mesh.host))
+
+    def _student_bytes(self, tokens: int) -> float:
+        return sum(self.estimator.student_peak(replace(self.layout, micro_batch_tokens=tokens), self.mesh.pp.index))
+
+    def _teacher_bytes(self, tokens: int) -> float:
+        return self.estimator.teacher_peak(replace(self.layout, teacher_micro_batch_tokens=tokens), self.mesh.pp.index)
+
+    def _useful_tokens(self, tp: int) -> int:
+        """A rank's whole share of a step or, in a pipeline, a part that leaves enough micro-batches to fill it."""
+        pp = self.layout.pp
+        samples = math.ceil(self.inputs.config.train.batch_size / (self.mesh.world.size // (tp * pp)))
+        whole = samples * self.longest
+        if pp == 1:
+            return whole
+        return min(whole, max(PIPELINE_MIN_TOKENS, int(samples * self.usual_length / (PIPELINE_ROUNDS * pp))))
+
+    def _largest(self, setting: int | str, tp: int, bytes_for: Callable[[int], float], room: float) -> int:
+        if not isinstance(setting, str):
+            return setting
+        candidates = range(TOKEN_STEP, self._useful_tokens(tp) + TOKEN_STEP, TOKEN_STEP)
+        fitting = bisect_right(candidates, room, key=bytes_for)
+        # If not even the longest sample fits, a smaller pack would save nothing: that sample goes alone anyway.
+        return int(self._smallest(candidates[fitting - 1] if fitting else min(self.longest, candidates[-1])))
+
+    def micro_batches(self, room: float) -> tuple[int, int]:
+        """The student's tokens, and the teacher's. Their passes take turns, so each may use all of `room`."""
+        config, layout = self.inputs.config, self.layout
+        student = self._largest(config.train.micro_batch_tokens, layout.tp, self._student_bytes, room)
+        teacher = self._largest(
+            config.teacher.parallel.micro_batch_tokens, layout.teacher_tp, self._teacher_bytes, room
+        )
+        return student, teacher
+
+    def decoder(self, demand: Demand, costs: CacheCosts) -> DecoderLimits:
+        """The cache stays between steps if a micro-batch that keeps the GPU busy fits beside it."""
+        one_row = costs.total(CacheShape(1, demand.length, demand.length))
+        budget = max(one_row, self._smallest(self.spare))
+        limits = _decoder_limits(self.inputs, self.mesh, demand, GPU_MAX_ROWS, budget)
+        shape = costs.fit(limits.rows, limits.length, limits.new_tokens, limits.cache_bytes)
+        cache_bytes = costs.total(shape)
+
+        config = self.inputs.config
+        tokens, teacher_tokens = self.micro_batches(self.spare)
+        tokens = _given_or(config.train.micro_batch_tokens, min(tokens, BUSY_TOKENS))
+        teacher_tokens = _given_or(config.teacher.parallel.micro_batch_tokens, min(teacher_tokens, BUSY_TOKENS))
+        fits = cache_bytes + max(self._student_bytes(tokens), self._teacher_bytes(teacher_tokens)) <= self.spare
+        # `generate` runs nothing between its calls, whatever the model of a training step says.
+        is_alone = not self.estimator.trainable and self.estimator.teacher is None
+        keeps_cache = demand.is_frequent and bool(self._smallest(fits or is_alone))
+        return replace(
+            limits, rows=shape.rows, cache_bytes=min(limits.cache_bytes, cache_bytes), keeps_cache=keeps_cache
+        )
+
+
+def choose_sizes(
+    inputs: Inputs,
+    mesh: Mesh,
+    trainable: Collection[str] = (),
+    model: Transformer | None = None,
+    demand: Demand | None = None,
+) -> Sizes:
+    """Before any weight is loaded. `model` and `demand` are for a job that samples."""
+    free = free_gpu_memory(mesh.device)
+    if free is None:
+        return _cpu_sizes(inputs, mesh, demand)
+    sizer = _GpuSizer(inputs, mesh, trainable, demand, free)
+    limits = sizer.decoder(demand, CacheCosts.of(model)) if demand and model else None
+    kept_cache = limits.cache_bytes if limits and limits.keeps_cache else 0
+    return Sizes(*sizer.micro_batches(sizer.spare - kept_cache), limits)
+
+
+def show_sizes(sizes: Sizes, inputs: Inputs) -> None:
+    if inputs.config.data.packing:
+        teacher = f", and the teacher's up to {sizes.teacher_micro_batch_tokens:,}" if inputs.runs_teacher else ""
+        log.info("micro-batches: up to %s tokens%s", f"{sizes.micro_batch_tokens:,}", teacher)
+    if limits := sizes.decoder:
+        fate = "kept" if limits.keeps_cache else "freed"
+        cache = format_bytes(int(limits.cache_bytes))
+        log.info(
+            "sampler: up to %d rows on a rank; a KV cache of at most %s, %s between calls", limits.rows, cache, fate
+        )

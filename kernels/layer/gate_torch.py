@@ -1,0 +1,46 @@
+"""The gated activation `act(gate) * up` (Shazeer, 2020), in PyTorch. `gate_triton` is its twin.
+
+`gate_up` is `[tokens, 2 * features]`: the gate's features, then the others. `kind` is silu or gelu_tanh.
+"""
+
+import torch
+from torch import Tensor
+
+from stillhouse.kernels.matmul import widened
+
+aten = torch.ops.aten
+
+
+def _activation(gate: Tensor, kind: str, **out: Tensor) -> Tensor:
+    return aten.silu(gate, **out) if kind == "silu" else aten.gelu(gate, approximate="tanh", **out)
+
+
+def _times_derivative(factor: Tensor, gate: Tensor, kind: str, **out: Tensor) -> Tensor:
+    if kind == "silu":
+        return aten.silu_backward(factor, gate, **out)
+    return aten.gelu_backward(factor, gate, approximate="tanh", **out)
+
+
+def forward(gate_up: Tensor, kind: str, needs_grad: bool) -> tuple[Tensor, Tensor]:
+    """The result, and what `backward` needs.
+
+    That is the result's two partial derivatives, which take as much room as `gate_up`. Backward is
+    then one multiplication, and no exponential is taken twice. Compiled, taking it twice costs nothing.
+    """
+    if not needs_grad or torch.compiler.is_compiling():
+        gate, up = widened(gate_up).chunk(2, 1)
+        return _activation(gate, kind).mul_(up).to(gate_up.dtype), gate_up
+    gate, up = gate_up.chunk(2, 1)
+    derivatives = gate_up.new_empty(gate_up.shape)
+    by_gate, by_up = derivatives.chunk(2, 1)
+    _times_derivative(up, gate, kind, grad_input=by_gate)
+    return _activation(gate, kind, out=by_up) * up, derivatives
+
+
+def backward(grad: Tensor, saved: Tensor, kind: str) -> Tensor:
+    """The gradient of `gate_up`. May overwrite `saved`."""
+    if torch.compiler.is_compiling():
+        gate, up = widened(saved).chunk(2, 1)
+        grad_gate = _times_derivative(grad * up, gate, kind)
+        return torch.cat([grad_gate, grad * _activation(gate, kind)], 1).to(saved.dtype)
+    return saved.unflatten(1, (2, -1)).mul_(grad[:, None]).flatten(1)

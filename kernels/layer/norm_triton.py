@@ -1,0 +1,110 @@
+# mypy: allow-untyped-defs
+"""The residual add and the RMS norm, in Triton. `norm_torch` is its twin and documents it."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stillhouse.kernels.launch import launch, settings_for
+from stillhouse.kernels.layer.norm_torch import NormSettings
+from stillhouse.kernels.triton_math import load_fp32, store_rounded
+
+# By width. A tile is ROWS whole rows, of which a thread holds at most 16 numbers up to a width of 8,192.
+LAUNCH: dict[float, dict[str, int]] = {
+    256: {"ROWS": 8, "num_warps": 4},
+    1024: {"ROWS": 2, "num_warps": 4},
+    2048: {"ROWS": 1, "num_warps": 4},
+    4096: {"ROWS": 1, "num_warps": 8},
+    math.inf: {"ROWS": 1, "num_warps": 16},
+}
+TILES_PER_PROGRAM = 16  # in backward, where each program sums its own part of the weight's gradient
+
+
+@triton.jit
+def _tile(index, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    rows = (index.to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    return rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
+
+
+@triton.jit
+def _inverse_rms(x, eps, WIDTH: tl.constexpr):
+    return tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def norm_forward_kernel(
+    x, residual, total, out, weight, tokens, eps, offset,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    at, mask = _tile(tl.program_id(0), tokens, WIDTH, ROWS, BLOCK)
+    values = load_fp32(x + at, mask)
+    if residual is not None:
+        rounded = (values + load_fp32(residual + at, mask)).to(total.dtype.element_ty)  # as backward will read it
+        tl.store(total + at, rounded, mask=mask)
+        values = rounded.to(tl.float32)
+    columns = tl.arange(0, BLOCK)[None, :]
+    scale = load_fp32(weight + columns, columns < WIDTH) + offset
+    store_rounded(out + at, values * _inverse_rms(values, eps, WIDTH) * scale, mask)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def norm_backward_kernel(
+    grad, grad_total, total, weight, grad_x, grad_weight_parts, tokens, eps, offset,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, TILES: tl.constexpr,
+):  # fmt: skip
+    program = tl.program_id(0)
+    columns = tl.arange(0, BLOCK)
+    scale = (load_fp32(weight + columns, columns < WIDTH) + offset)[None, :]
+    grad_weight = tl.zeros((ROWS, BLOCK), tl.float32)
+    for index in range(TILES):
+        at, mask = _tile(program * TILES + index, tokens, WIDTH, ROWS, BLOCK)
+        upstream = load_fp32(grad + at, mask)
+        x = load_fp32(total + at, mask)
+        inverse_rms = _inverse_rms(x, eps, WIDTH)
+        unit = x * inverse_rms
+        grad_unit = upstream * scale
+        along_x = tl.sum(grad_unit * unit, 1)[:, None] / WIDTH
+        result = (grad_unit - unit * along_x) * inverse_rms
+        if grad_total is not None:
+            result += load_fp32(grad_total + at, mask)
+        store_rounded(grad_x + at, result, mask)
+        grad_weight += upstream * unit
+    if grad_weight_parts is not None:
+        tl.store(grad_weight_parts + program.to(tl.int64) * WIDTH + columns, tl.sum(grad_weight, 0), columns < WIDTH)
+
+
+def _constants(width: int) -> dict[str, Any]:
+    return {"WIDTH": width, "BLOCK": triton.next_power_of_2(width), **settings_for(LAUNCH, width)}
+
+
+def forward(x: Tensor, residual: Tensor | None, weight: Tensor, settings: NormSettings) -> tuple[Tensor, Tensor]:
+    tokens, width = x.shape
+    constants = _constants(width)
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    total = None
+    if residual is not None:
+        residual = residual.contiguous()
+        total = torch.empty_like(x)
+    grid = (triton.cdiv(tokens, constants["ROWS"]),)
+    launch(norm_forward_kernel, grid, x, residual, total, out, weight, tokens, *settings, **constants)
+    return x if total is None else total, out
+
+
+def backward(
+    grad_total: Tensor | None, grad: Tensor, total: Tensor, weight: Tensor, settings: NormSettings, trains_weight: bool
+) -> tuple[Tensor, Tensor | None]:
+    tokens, width = total.shape
+    constants = _constants(width) | {"TILES": TILES_PER_PROGRAM}
+    programs = triton.cdiv(tokens, constants["ROWS"] * TILES_PER_PROGRAM)
+    grad_x = total.new_empty(tokens, width)
+    # Summed afterwards and not with atomics, so that replicas of the weight get the same bits.
+    parts = total.new_empty(programs, width, dtype=torch.float32) if trains_weight else None
+    inputs = grad.contiguous(), None if grad_total is None else grad_total.contiguous(), total.contiguous(), weight
+    launch(norm_backward_kernel, (programs,), *inputs, grad_x, parts, tokens, *settings, **constants)
+    return grad_x, None if parts is None else parts.sum(0)

@@ -1,0 +1,108 @@
+"""Counts, with no GPU, what one micro-batch and one decode step ask of one: launches, bytes, syncs and host time."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stillhouse.core.checkpoint.models import random_model, with_lora
+from stillhouse.core.config.loading import make_config
+from stillhouse.core.config.schema import Config
+from stillhouse.core.config.validation import resolve
+from stillhouse.core.errors import UserError
+from stillhouse.core.inference.decoder import Decoder, DecoderLimits
+from stillhouse.core.inference.sampler import Request, Sampling, sample
+from stillhouse.core.model.batch import MicroBatch, pack_documents, place
+from stillhouse.core.model.freezing import trainable_names
+from stillhouse.core.model.passes import forward_backward
+from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.training.objective import Counts, Objective
+from stillhouse.kernels.decode.draw_torch import SamplingParams
+from stillhouse.parallel.buffers import GradientBuffers
+from stillhouse.parallel.mesh import Mesh, split_evenly
+from stillhouse.tools.benchmarks.tally import Counter, Tally
+
+DEVICES = ["cpu"]  # the host is all that runs
+DOCUMENTS = 4  # in the micro-batch
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default="qwen3-1.7b", help="a named size, hub id or folder; no weights are read")
+    parser.add_argument("--tokens", type=int, default=8192, help="in the micro-batch")
+    parser.add_argument("--rows", type=int, default=64, help="decoded at once")
+    parser.add_argument("--new-tokens", type=int, default=256, help="for each row")
+
+
+def meta_model(name: str, settings: dict[str, Any]) -> tuple[Transformer, Config]:
+    """In bf16, with attention as one fused kernel."""
+    config = resolve(make_config({"model.path": name, "model.init": "random"} | settings))
+    spec = with_lora(random_model(name, None, "--model", {}, seed=0), config.model.lora, seed=0).spec
+    if spec.recurrence:
+        raise UserError(f"{name} has DeltaNet layers, whose GPU kernels are fla-core's and cannot be counted")
+    trainable = set(trainable_names(spec, config.model.freeze))
+    model = Transformer(spec, Mesh(torch.device("meta")), torch.bfloat16, is_trainable=trainable.__contains__)
+    model.attention_path = "varlen"
+    for weight in model.weights:
+        weight.data = torch.empty(weight.shape, dtype=model.dtype, device="meta")
+    GradientBuffers(model.weights, model.mesh, model.dtype)
+    return model, config
+
+
+def micro_batch_work(model: Transformer, config: Config, tokens: int) -> Callable[[], None]:
+    """Forward, the head and backward, with every token a target."""
+    pack = pack_documents([len(part) for part in split_evenly(tokens, min(tokens, DOCUMENTS))], model.mesh)
+    rows = place(np.arange(tokens), model.mesh)
+    batch = MicroBatch([], pack, ids=rows, target_rows=rows, labels=rows)
+    objective = Objective.of(model, config)
+    no_buffers = GradientBuffers([], model.mesh, model.dtype)  # clearing them is the step's work
+
+    def head(batch: MicroBatch, hidden: Tensor, grad_hidden: Tensor | None) -> None:
+        objective.backward(batch, hidden, grad_hidden, Counts(tokens), 1.0)
+
+    return lambda: forward_backward(model, no_buffers, [batch], head)
+
+
+def sampling_work(model: Transformer, params: SamplingParams, rows: int, new_tokens: int) -> Callable[[], object]:
+    """Prompts of one token need no prefill, and no row stops early. So this is `new_tokens` decode steps."""
+    decoder = Decoder(model, DecoderLimits(rows, new_tokens, new_tokens, cache_bytes=2**60, prefill_tokens=1))
+    requests = [Request([1], new_tokens, [(row,)]) for row in range(rows)]
+    return lambda: sample(decoder, requests, Sampling(params))
+
+
+def _row(tallies: list[Tally], per: int) -> dict[str, Any]:
+    """The first call warms up. Captures are those of a whole call, which a training step makes once."""
+    first, *later = tallies
+    return {
+        "kernels": later[0].kernels / per,
+        "host_launches": later[0].host_launches / per,
+        "outside_matmuls_bytes": later[0].moved_bytes // per,
+        "host_syncs": later[0].syncs / per,
+        "first_call_captures": first.captures,
+        "later_call_captures": later[0].captures,
+        "host_milliseconds": 1000 * min(tally.host_seconds for tally in later) / per,
+    }
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+    def count(work: Callable[[], object], per: int = 1) -> dict[str, Any]:
+        counter = Counter()
+        return _row([counter.count(work) for _ in range(1 + arguments.repeats)], per)
+
+    case = f"{arguments.model}: a training micro-batch of {arguments.tokens} tokens"
+    full, config = meta_model(arguments.model, {})
+    yield {"case": case, "name": "fine-tuning", **count(micro_batch_work(full, config, arguments.tokens))}
+    adapted, config = meta_model(arguments.model, {"model.lora.rank": 16})
+    yield {"case": case, "name": "LoRA", **count(micro_batch_work(adapted, config, arguments.tokens))}
+
+    case = f"{arguments.model}: a decode step of {arguments.rows} rows"
+    samplers = {
+        "temperature 1": (full, SamplingParams()),
+        "top-p 0.9": (full, SamplingParams(top_p=0.9)),
+        "LoRA": (adapted, SamplingParams()),
+    }
+    for name, (model, params) in samplers.items():
+        work = sampling_work(model, params, arguments.rows, arguments.new_tokens)
+        yield {"case": case, "name": name, **count(work, arguments.new_tokens)}
