@@ -1,6 +1,6 @@
 """The fused head: three matrix products per chunk of rows, around a loss that rewrites the logits in place."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,13 +13,20 @@ from stillhouse.kernels.matmul import add_product, wide_dtype
 FIGURES = ("kd", "ce", "teacher_entropy", "teacher_mass", "top1_agreement", "token_accuracy")
 
 
+class ChunkResult(NamedTuple):
+    figures: Tensor  # [figures, rows]: `FIGURES`, then a policy's
+    # [rows], if the gradient is these times what the logits now hold. They go into the matmuls' small operands,
+    # which spares a pass over the logits.
+    row_factors: Tensor | None
+
+
 class ChunkLoss(Protocol):
     vocab: VocabShard
     options: LossOptions
     policy: Policy | None
 
-    def __call__(self, logits: Tensor, padded: Tensor, rows: slice, gain: float | None) -> Tensor:
-        """Returns `FIGURES` per row, then a policy's. With a gain, leaves gain times the gradient in `logits`."""
+    def __call__(self, logits: Tensor, padded: Tensor, rows: slice, gain: float | None) -> ChunkResult:
+        """With a gain, leaves gain times the gradient in `logits`."""
 
 
 def _gain(options: LossOptions, dtype: torch.dtype) -> float:
@@ -57,15 +64,17 @@ def run_head(
     for rows in buffer.chunks():
         chunk = hidden[rows]
         logits, padded = buffer.project(chunk)
-        figures = loss(logits, padded, rows, gain if wants_gradient else None)
+        figures, row_factors = loss(logits, padded, rows, gain if wants_gradient else None)
         sums += (figures if token_weights is None else figures * token_weights[rows]).sum(1)
+        if token_weights is not None:
+            row_factors = token_weights[rows] if row_factors is None else row_factors * token_weights[rows]
         if grad_hidden is not None:
             add_product(grad_hidden[rows], logits, weight, alpha=grad_scale / gain, overwrite=True)
-            if token_weights is not None:
-                grad_hidden[rows] *= token_weights[rows, None]
+            if row_factors is not None:
+                grad_hidden[rows] *= row_factors[:, None]
         if grad_weight is not None:
-            if token_weights is not None:
-                chunk = (chunk * token_weights[rows, None]).to(chunk.dtype)
+            if row_factors is not None:
+                chunk = (chunk * row_factors[:, None]).to(chunk.dtype)
             overwrite = overwrite_grad_weight and rows.start == 0
             add_product(
                 grad_weight, logits.T, chunk[:, -grad_weight.shape[1] :], alpha=grad_scale / gain, overwrite=overwrite

@@ -6,6 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from stillhouse.kernels.head.chunks import ChunkResult
 from stillhouse.kernels.head.divergence import LossOptions
 from stillhouse.kernels.head.policy import Policy
 from stillhouse.kernels.head.vocabulary import LogitBuffer, VocabShard
@@ -26,7 +27,7 @@ class DenseLoss:
     def __post_init__(self) -> None:
         self.teacher_buffer = LogitBuffer(self.teacher_vocab, len(self.teacher_hidden))
 
-    def __call__(self, logits: Tensor, padded: Tensor, rows: slice, gain: float | None) -> Tensor:
+    def __call__(self, logits: Tensor, padded: Tensor, rows: slice, gain: float | None) -> ChunkResult:
         vocab, options, passes, policy = self.vocab, self.options, self.passes, self.policy
         teacher_logits, _ = self.teacher_buffer.project(self.teacher_hidden[rows])
         scale = 1 / options.temperature
@@ -60,4 +61,4 @@ class DenseLoss:
             spread = (-slope * s / totals[s] for s, slope in slopes.items())
             factors = gain * torch.stack([kd_factor, -kd_factor * pull, at_label, *spread])
             passes.dense_gradient(logits, teacher_logits, norms, factors, vocab.columns(labels), *settings, (*slopes,))
-        return figures
+        return ChunkResult(figures, None)

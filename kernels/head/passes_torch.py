@@ -60,11 +60,13 @@ def row_sums(logits: Tensor, scales: tuple[float, ...], softcap: float | None, c
 
 def sparse_gradient(
     logits: Tensor, peak: Tensor, factors: Tensor, scales: tuple[float, ...], softcap: float | None
-) -> None:
-    """Overwrites consumed logits with `sum_i factors[i] * exp(scales[i] * (logit - peak))`, times the cap's slope."""
+) -> Tensor | None:
+    """Overwrites consumed logits with `sum_i factors[i] * exp(scales[i] * (logit - peak))`, times the cap's slope.
+
+    If they hold the exponentials already, it leaves them and returns `[rows]` factors that are still to be applied.
+    """
     if _keeps_exponentials(logits, scales, softcap):
-        logits.mul_(factors[0, :, None])
-        return
+        return factors[0]
     for rows in _blocks(logits):
         capped = apply_cap(logits[rows], softcap)
         shifted = capped - peak[rows, None]
@@ -72,6 +74,7 @@ def sparse_gradient(
         for index, scale in enumerate(scales[1:], 1):
             gradient.addcmul_((shifted * scale).exp_(), factors[index, rows, None])
         logits[rows] = gradient if softcap is None else gradient.mul_(cap_slope(capped, softcap))
+    return None
 
 
 def _log_probs(capped: Tensor, norm: Tensor, scale: float) -> Tensor:

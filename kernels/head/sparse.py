@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stillhouse.kernels.head.chunks import ChunkResult
 from stillhouse.kernels.head.divergence import LOG_ZERO, LossOptions, divergence_terms
 from stillhouse.kernels.head.passes_torch import apply_cap, cap_slope
 from stillhouse.kernels.head.policy import Policy
@@ -41,7 +42,7 @@ class SparseLoss:
     top: TopK | None
     policy: Policy | None = None
 
-    def __call__(self, logits: Tensor, padded: Tensor, rows: slice, gain: float | None) -> Tensor:
+    def __call__(self, logits: Tensor, padded: Tensor, rows: slice, gain: float | None) -> ChunkResult:
         vocab, options, policy = self.vocab, self.options, self.policy
         slots, is_label = self._slots(rows)  # [rows, S]
         columns = vocab.columns(slots)
@@ -96,14 +97,19 @@ class SparseLoss:
             figures = torch.cat([figures, more])
             add_slopes(policy.scale, slopes * (options.policy_weight * slope)[:, None])
 
+        row_factors = None
         if gain is not None:
             # A remainder's slope is shared among its columns by their softmax. Its sum is 0 or at least 1.
             shares = torch.stack([((own[0] - rest[0]) * s).exp() for s in scales]) / rest[1:].clamp_min(1)
-            self.passes.sparse_gradient(logits, own[0], gain * rest_slopes * shares, scales, vocab.softcap)
+            row_factors = self.passes.sparse_gradient(
+                logits, own[0], gain * rest_slopes * shares, scales, vocab.softcap
+            )
             if vocab.softcap is not None:
                 picked_slopes *= cap_slope(picked, vocab.softcap)
+            if row_factors is not None:
+                row_factors, picked_slopes = _factor_out(row_factors, picked_slopes)
             padded.scatter_(1, columns, (gain * picked_slopes).to(padded.dtype))
-        return figures
+        return ChunkResult(figures, row_factors)
 
     def _slots(self, rows: slice) -> tuple[Tensor, Tensor | None]:
         """The ids to pick: the teacher's, then the label unless it is among them. Also, which slot is the label."""
@@ -126,6 +132,16 @@ class SparseLoss:
         tail = tail.masked_fill(tail <= LOG_ZERO, NO_TAIL_LOGPROB)
         tail = tail.masked_fill(filled.sum(1) == self.vocab.total, LOG_ZERO)
         return torch.cat([top.logprobs[rows].masked_fill(~filled, LOG_ZERO), tail[:, None]], 1)
+
+
+def _factor_out(row_factors: Tensor, picked_slopes: Tensor) -> tuple[Tensor, Tensor]:
+    """The factors, and the slopes divided by them.
+
+    A factor is raised where that division could overflow. What it then adds is far below the slopes' rounding.
+    """
+    least = picked_slopes.abs().amax(1) * torch.finfo(row_factors.dtype).eps ** 2
+    row_factors = torch.maximum(row_factors.abs(), least).copysign(row_factors)
+    return row_factors, picked_slopes / row_factors.masked_fill(row_factors == 0, 1)[:, None]
 
 
 def _distil(picked: Tensor, rest_lse: Tensor, log_p: Tensor, options: LossOptions, figures: Tensor) -> Tensor:

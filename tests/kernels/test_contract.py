@@ -170,3 +170,18 @@ def test_cpu_scratch_is_reused_but_never_shared(monkeypatch):
     check_loss(make_case(tokens=5), "exact", "torch")
     assert len(kept) == 2 and {raw.data_ptr() for raw in memory.spare_scratch} == kept
     check_loss(make_case(tokens=9), "exact", "torch")  # outgrows them
+
+
+@pytest.mark.parametrize("gap", [30.0, 95.0, 400.0])
+def test_a_label_hundreds_above_or_below_the_rest_keeps_its_gradient(gap):
+    """On the CPU the label's slope is stored divided by the factor of the other columns, which here vanishes."""
+    hidden = torch.tensor([[1.0, 0.0], [-1.0, 0.0], [1.0, 0.0]], requires_grad=True)
+    weight = torch.tensor([[gap, 1.0], [0.0, 2.0], [1.0, -1.0], [gap - 1, 0.5]], requires_grad=True)
+    ids, logprobs = torch.tensor([[0, 3]] * 3), torch.tensor([[0.3, 0.7]] * 3).log()
+    loss = linear_topk_kd(hidden, weight, ids, logprobs, tail_logprob=torch.full((3,), -200.0)).loss
+    exact = [x.detach().double().requires_grad_() for x in (hidden, weight)]
+    expected = -(logprobs.exp() * (exact[0] @ exact[1].T).log_softmax(1).gather(1, ids)).sum()
+    for found, wanted in zip(
+        torch.autograd.grad(loss, (hidden, weight)), torch.autograd.grad(expected, exact), strict=True
+    ):
+        assert relative_error(found, wanted) < 1e-5
