@@ -20,22 +20,30 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
-def _cpu_linear(x: Tensor, matrix: Tensor, through_onednn: bool) -> Tensor:
-    if through_onednn:
-        return torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
-    return x @ matrix.T
+def _onednn_linear(x: Tensor, matrix: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, matrix, None, "none", [], "")
+
+
+def _suits_onednn(matrix: Tensor) -> bool:
+    return PREFERS_ONEDNN and matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() >= ONEDNN_MIN_ELEMENTS
+
+
+def prepack(matrix: Tensor, rows: int) -> Tensor | None:
+    """A copy that `linear` streams faster for about `rows` rows, where there is such a layout."""
+    return torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), rows) if _suits_onednn(matrix) else None
 
 
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ matrix.T + bias` for `x` `[rows, in]` and `matrix` `[out, in]`. Not differentiable."""
-    if not x.is_cpu or len(x) == 0:
+    """`x @ matrix.T + bias` for `x` `[rows, in]` and `matrix` `[out, in]`, or a prepacked one. Not differentiable."""
+    if matrix.is_mkldnn:
+        out = _onednn_linear(x, matrix)
+    elif not x.is_cpu or len(x) == 0:
         return F.linear(x, matrix, bias)
-    through_onednn = PREFERS_ONEDNN and x.dtype == torch.float32 and matrix.numel() >= ONEDNN_MIN_ELEMENTS
-    if 1 < len(x) <= FEW_ROWS and matrix.is_contiguous():
-        # Both libraries repack their right operand and stream the left, so the large one goes on the left.
-        out = _cpu_linear(matrix, x, through_onednn).T.contiguous()
     else:
-        out = _cpu_linear(x, matrix, through_onednn)
+        multiply = _onednn_linear if _suits_onednn(matrix) else F.linear
+        # Both libraries repack their right operand and stream the left, so beside few rows the matrix goes on the left.
+        swaps = 1 < len(x) <= FEW_ROWS and matrix.is_contiguous()
+        out = multiply(matrix, x).T.contiguous() if swaps else multiply(x, matrix)
     return out if bias is None else out.add_(bias)
 
 

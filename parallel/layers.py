@@ -64,10 +64,11 @@ class _Linear:
 
     def forward(self, x: Tensor, bias: Tensor | None, mode: Mode) -> tuple[Tensor, list[Tensor]]:
         """Outside autograd: the result, and each adapter's low-rank activations."""
-        if len(self.weights) == 1:
-            out = linear(x, self.matrix(self.weights[0]), bias)
+        matrices = [self.matrix(weight) if weight.prepacked is None else weight.prepacked for weight in self.weights]
+        if len(matrices) == 1:
+            out = linear(x, matrices[0], bias)
         else:
-            out = torch.cat([linear(x, self.matrix(weight)) for weight in self.weights], 1)
+            out = torch.cat([linear(x, matrix) for matrix in matrices], 1)
             out = out if bias is None else out.add_(bias)
         return out, [adapter.forward(x, out, mode) for adapter in self.adapters if mode.adapters]
 

@@ -36,6 +36,7 @@ class Weight:
     data: Tensor = field(init=False, repr=False)
     grad: Tensor = field(init=False, repr=False)  # fp32; only a weight that is being trained has one
     unpack: Callable[[], Tensor] | None = field(default=None, repr=False)  # if `data` is quantized
+    prepacked: Tensor | None = field(default=None, repr=False)  # a copy as [out, in], while the CPU samples
     before_read: Callable[[], None] = field(default=_nothing, repr=False)
     after_grad: Callable[[], None] = field(default=_nothing, repr=False)
 

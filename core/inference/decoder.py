@@ -122,6 +122,7 @@ class Decoder:
         return _Workspace(cache, is_stop, batches, graphs)
 
     def release(self) -> None:
+        """Also before the ranks part: NCCL waits to destroy a communicator until no graph holds its calls."""
         self._workspace = None
 
     @contextmanager
@@ -137,7 +138,8 @@ class Decoder:
         for weight in self.model.weights:
             weight.before_read()  # a replayed graph would not wait for an update that is still in flight
         try:
-            yield self._open.cache
+            with self.model.prepacked(self.shape.rows, self.limits.cache_bytes - self._costs.total(self.shape)):
+                yield self._open.cache
         except BaseException:
             self.release()  # its pages were not given back
             raise

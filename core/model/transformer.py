@@ -1,6 +1,7 @@
 """The one causal language model: this rank's chunks of it, up to the last hidden states."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -21,7 +22,7 @@ from stillhouse.core.model.vision import VisionEncoder
 from stillhouse.core.model.vocabulary_lora import EmbeddingAdapter, HeadAdapter
 from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.kernels.layer.ops import select_kernels
-from stillhouse.kernels.matmul import linear
+from stillhouse.kernels.matmul import linear, prepack
 from stillhouse.parallel.boxes import Box, Shape
 from stillhouse.parallel.builder import Builder
 from stillhouse.parallel.collectives import leave_shards
@@ -125,10 +126,30 @@ class Transformer:
     def local_logits(self, hidden: Tensor) -> Tensor:
         """This rank's raw logits, for a decode step's few rows. Joining an adapter to the head would cost more."""
         rows = len(self.mesh.tp.share(self.scored_rows))
-        logits = linear(hidden[:, : self.spec.hidden], self.head.read()[:rows])
+        head = self.head.read() if self.head.prepacked is None else self.head.prepacked
+        logits = linear(hidden[:, : self.spec.hidden], head)[:, :rows]
         if self.head_adapter:
             logits.addmm_(hidden[:, self.spec.hidden :], self.head_adapter.up.read()[:rows].T)
         return logits
+
+    @contextmanager
+    def prepacked(self, rows: int, room: float) -> Iterator[None]:
+        """Meanwhile the dense matrices, which must not change, have copies that suit a CPU's decode steps.
+
+        Only if those fit in `room` bytes.
+        """
+        layers = [w for w in self.weights if w.quantizable and not w.is_expert and w.unpack is None]
+        matrices = {weight: weight.read().T if self.spec.names.input_major else weight.read() for weight in layers}
+        if self.last_chunk in self.chunks:
+            matrices[self.head] = self.head.read()
+        try:
+            if sum(matrix.nbytes for matrix in matrices.values()) <= room:
+                for weight, matrix in matrices.items():
+                    weight.prepacked = prepack(matrix, rows)
+            yield
+        finally:
+            for weight in matrices:
+                weight.prepacked = None
 
     def stream_buffer(self, tokens: int) -> Tensor:
         """Room for this rank's part of the residual stream."""

@@ -30,7 +30,7 @@ SAVINGS: list[tuple[tuple[str, ...], bool, float]] = [
 # Only to weigh traffic against arithmetic when ranking: FLOPs in the time of one byte, within a node and between nodes.
 FLOPS_PER_BYTE = 2_000, 10_000
 USABLE = 0.9  # of a GPU's memory; the rest is left to the CUDA context, NCCL and the allocator's gaps
-CPU_MICRO_BATCH_TOKENS = 2048  # what `auto` means there; docs/benchmarks.md has the measurement
+CPU_MICRO_BATCH_TOKENS = 1024  # what `auto` means there; docs/benchmarks.md has the measurement
 
 
 @dataclass(frozen=True)

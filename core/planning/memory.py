@@ -103,5 +103,5 @@ class Activations:
     def working(self, layer: int, backward: bool) -> float:
         """What a layer needs for a moment, beyond what it keeps."""
         parts, whole = self._feed_forward(layer), self.spec.hidden * self.size
-        wide = 3 * parts["mlp_act"] * (1 if self.on_gpu else 4 / self.size + 0.5)
+        wide = 3 * parts["mlp_act"] * (1 if self.on_gpu or backward else 4 / self.size)
         return wide + 3 * parts.get("dispatch", 0) + (2 + backward) * whole

@@ -119,7 +119,8 @@ class _GpuSizer:
         self.mesh = mesh
         lengths = [dataset.lengths for dataset in inputs.datasets.values()]
         self.longest = max([demand.length if demand else 1, *(int(own.max()) for own in lengths)])
-        self.usual_length = float(lengths[0].mean()) if lengths and config.rollout.mode == "none" else self.longest
+        is_fixed = bool(lengths) and config.rollout.mode == "none"
+        self.usual_length = float(lengths[0].mean()) if is_fixed else self.longest / 2  # answers are not known yet
         teacher = inputs.teacher.spec if inputs.teacher and inputs.runs_teacher else None
         self.estimator = Estimator(
             config,

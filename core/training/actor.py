@@ -156,6 +156,8 @@ def run_actor(config: Config) -> None:
                 heartbeat.say(version=None)
             if loaded and not worker.work(version):
                 break
+        if worker is not None:
+            worker.decoder.release()
         if mesh.is_main:
             with writing(exchange.actors):
                 heartbeat.path.with_suffix(".done").touch()

@@ -16,9 +16,10 @@ from stillhouse.core.names import matching_names
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.optim.update_torch import AdamStep
 from stillhouse.parallel.boxes import Box
-from stillhouse.parallel.buffers import ALIGNMENT, Bucket, GradientBuffers
+from stillhouse.parallel.buffers import Bucket, GradientBuffers
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+NORM_ROW = 4096  # elements that the gradient norm sums in fp32
 
 
 class Rates(NamedTuple):
@@ -100,7 +101,9 @@ class MappedOptimizer:
         for part in self._slices:
             if part.bucket.replicas.index == 0:
                 # In two stages, because one fp32 sum over millions of squares loses digits on the CPU.
-                total += torch.linalg.vector_norm(part.grad.view(-1, ALIGNMENT), dim=1).double().square().sum()
+                whole = len(part.grad) // NORM_ROW * NORM_ROW
+                for rows in (part.grad[:whole].view(-1, NORM_ROW), part.grad[None, whole:]):
+                    total += torch.linalg.vector_norm(rows, dim=1).double().square().sum()
         return total
 
     def update(self, lr_factor: float, grad_factor: float) -> None:

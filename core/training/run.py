@@ -130,6 +130,8 @@ class _Run:
                         saver.wait()
                     raise
                 saver.wait()
+        if job.decoder is not None:
+            job.decoder.release()
         if source.fault is not None or (source.exhausted and state.step == 0):
             raise source.fault or UserError("Every actor is done, and none of them left a usable record")
         return state.step, not stopped or state.step == self.stages[-1].steps[-1]

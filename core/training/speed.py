@@ -12,6 +12,7 @@ from stillhouse.core.config.schema import RunConfig
 from stillhouse.core.device import synchronize
 from stillhouse.core.files import writing
 from stillhouse.core.logs import log
+from stillhouse.kernels.matmul import linear
 from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.mesh import Mesh
 
@@ -23,11 +24,12 @@ PEAK_TFLOPS = {"H100 PCIe": 756.0, "H100 NVL": 835.0, "H100": 989.0, "H200 NVL":
 def _measured_peak(device: torch.device, dtype: torch.dtype) -> float:
     size, fastest = 4096 if device.type == "cuda" else 768, float("inf")
     matrix = torch.full((size, size), 1 / size, dtype=dtype, device=device)
-    product, end = matrix @ matrix, time.perf_counter() + 0.5  # long enough to outlast a busy neighbour
+    linear(matrix, matrix)  # the first call sets the library up
+    end = time.perf_counter() + 0.5  # long enough to outlast a busy neighbour
     while fastest == float("inf") or time.perf_counter() < end:
         synchronize(device)
         began = time.perf_counter()
-        torch.mm(matrix, matrix, out=product)
+        linear(matrix, matrix)
         synchronize(device)
         fastest = min(fastest, time.perf_counter() - began)
     return 2 * size**3 / fastest

@@ -38,7 +38,9 @@ def _loaded(inputs: Inputs, demand: Demand) -> Iterator[Decoder]:
         show_sizes(sizes, inputs)
         load_weights(model, weights)
         assert sizes.decoder is not None
-        yield Decoder(model, sizes.decoder)
+        decoder = Decoder(model, sizes.decoder)
+        yield decoder
+        decoder.release()
 
 
 def answer_prompt(config: Config, text: str) -> list[str]:

@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from stillhouse.core.setup.sizing import GPU_MAX_ROWS
 from stillhouse.kernels.decode import attention_triton, draw_triton
 from stillhouse.kernels.decode.attention_torch import DecodeRows
 from stillhouse.kernels.decode.draw_torch import SamplingParams
@@ -126,7 +127,7 @@ def main(target):
         for length in FIRST_LENGTHS + LATER_LENGTHS:
             layer(model, length, softcap)
             head(model, length, softcap, DIVERGENCES[(number + 2) % 3])
-            decode(model, length, softcap)
+            decode(model, min(length, GPU_MAX_ROWS), softcap)
     print(json.dumps(list(built.values())))
 
 

@@ -1,11 +1,17 @@
 """That the benchmarks run, and measure what they say. No speed is asserted."""
 
 import json
+from functools import partial
 
 import pytest
+import torch
 
+from stillhouse.kernels.layer.ops import gated, select_kernels
+from stillhouse.tools.benchmarks.tally import Counter
 from stillhouse.tools.benchmarks.trainers import Result
+from stillhouse.tools.benchmarks.turns import run_in_turns
 from tests.support.commands import command
+from tests.support.ranks import CONTEXT
 from tests.support.tiny import token_rows
 
 
@@ -44,20 +50,74 @@ def test_data(zoo, results):
 
 
 def test_sample(zoo, results):
-    theirs, ours = results("sample", "--model", zoo(), "--prompts", 3, "--samples", 2, "--batch", 2, "--longest", 12)
+    theirs, ours, steady = results(
+        "sample", "--model", zoo(), "--prompts", 3, "--samples", 2, "--batch", 2, "--longest", 12
+    )
     assert ours["ratio_to_transformers"] == pytest.approx(
         ours["useful_tokens_per_second"] / theirs["useful_tokens_per_second"]
     )
+    assert steady["tokens_per_second"] == pytest.approx(2 * 1000 / steady["step_milliseconds"])
+
+
+def test_counts_hold_the_syncs_and_the_captures(zoo, results):
+    rows = results("counts", "--model", zoo("qwen3"), "--tokens", 40, "--rows", 5, "--new-tokens", 32)
+    full, lora, plain, top_p, _ = rows
+    assert [row["host_syncs"] for row in rows] == [0, 0, 1 / 8, 1 / 8, 1 / 8]
+    assert [row["first_call_captures"] for row in rows] == [0, 0, 1, 1, 1]
+    assert not any(row["later_call_captures"] for row in rows)
+    assert full["host_launches"] == full["kernels"] < lora["kernels"]
+    assert plain["host_launches"] < 3 and top_p["kernels"] == plain["kernels"] + 2 > 40
+
+
+def test_experts_cost_the_host_no_sync_either(zoo, results):
+    rows = results("counts", "--model", zoo("mixtral"), "--tokens", 40, "--rows", 5, "--new-tokens", 8)
+    assert [row["host_syncs"] for row in rows] == [0, 0, 1 / 8, 1 / 8, 1 / 8]
+
+
+def test_the_counter_counts_what_is_known():
+    x = torch.empty(100, 8, device="meta")
+    tally = Counter().count(lambda: ((x.T @ (x + x[:1])).tolist(), x.sum().item(), torch.ones(5) + 1))
+    assert (tally.kernels, tally.syncs) == (3, 2) and tally.moved_bytes == 4 * (800 + 8 + 800) + 4 * (800 + 1)
+    gate = Counter().count(lambda: gated(x, "silu", select_kernels("auto", x.device)))
+    assert (gate.kernels, gate.moved_bytes) == (1, 4 * (800 + 400))
+
+
+def _note_turns(name, steps, path, pause):
+    for _ in range(steps):
+        pause()
+        with open(path, "a") as file:
+            file.write(name)
+    return 1 / steps
+
+
+def test_contenders_alternate_and_one_may_fail(tmp_path, monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_context", lambda method: CONTEXT)
+    steps = {"a": 3, "b": 0, "c": 2}
+    outcomes = run_in_turns({name: partial(_note_turns, name, n, tmp_path / "log") for name, n in steps.items()})
+    assert (tmp_path / "log").read_text() == "acaca" and outcomes["c"] == 0.5 and "by zero" in str(outcomes["b"])
 
 
 def test_layer(results):
     rows = results("layer", "--tokens", 8, "--no-compile")
-    assert len({row["case"] for row in rows if row["name"] == "stillhouse" and row["milliseconds"] > 0}) == 5
+    assert len({row["case"] for row in rows if row["name"] == "stillhouse" and row["milliseconds"] > 0}) == 7
 
 
 def test_train_agrees_with_the_peer(zoo, results, monkeypatch):
     monkeypatch.setattr("stillhouse.tools.benchmarks.train.in_new_process", lambda function, *given: function(*given))
-    rows = results("train", "--model", zoo(), "--length", 24, "--jobs", "fine-tune", "lora", "--set", "optim.lr=0.01")
+    rows = results(
+        "train",
+        "--model",
+        zoo(),
+        "--length",
+        24,
+        "--jobs",
+        "fine-tune",
+        "lora",
+        "--also-packs-of",
+        24,
+        "--set",
+        "optim.lr=0.01",
+    )
     for ours, in_short_packs, *peers in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
         losses = [row["last_loss"] for row in (in_short_packs, *peers)]
         assert len(peers) >= 3 and losses == pytest.approx([ours["last_loss"]] * len(losses), rel=1e-3)

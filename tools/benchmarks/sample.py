@@ -1,4 +1,4 @@
-"""The sampler beside transformers' generate, on answers of mixed length."""
+"""The sampler beside transformers' generate, on answers of mixed length, and beside the memory's bandwidth."""
 
 import argparse
 import random
@@ -10,16 +10,21 @@ import torch
 
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
+from stillhouse.core.inference.kv_cache import CacheCosts
 from stillhouse.core.inference.sampler import Request, Sampling, sample
 from stillhouse.core.logs import only_warnings
+from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.training.inputs import read_inputs
 from stillhouse.core.training.job import build_model
 from stillhouse.parallel.mesh import Mesh
-from stillhouse.tools.benchmarks.measure import median_ratio, time_in_turns
+from stillhouse.tools.benchmarks.measure import Work, median_ratio, time_in_turns
 from stillhouse.tools.benchmarks.peers import fill_randomly, peer_model
 
 # The model, prompts, samples of each, rows decoded at once, and the longest answer.
 DEFAULTS: dict[str, tuple[Any, ...]] = {"cpu": ("smollm2-135m", 16, 4, 16, 64), "cuda": ("qwen3-1.7b", 64, 4, 64, 128)}
+PROMPT_PER_STEP = 2
+BANDWIDTH_PROBE_BYTES = 2**29  # far more than any cache holds
+PROBES = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +46,35 @@ def _generate(model: Any, requests: list[Request], settings: Sampling, batch: in
         going = (~torch.isin(answers, ids.new_tensor(stops))).sum(1)
         useful += int((going + 1).clamp_max(own[0].max_new_tokens).sum())
     return useful
+
+
+def _against_bandwidth(model: Transformer, rows: int, steps: int, repeats: int) -> dict[str, Any]:
+    """A full batch in which no row stops. The bound is one read of the weights and of each row's keys and values."""
+    prompt_length = PROMPT_PER_STEP * steps
+    limits = DecoderLimits(rows, prompt_length + steps, steps + 1, cache_bytes=2**36, prefill_tokens=8192)
+    decoder = Decoder(model, limits)
+    prompt = [index % model.spec.vocab for index in range(prompt_length)]
+    probe = torch.ones(BANDWIDTH_PROBE_BYTES // 4, device=model.mesh.device)
+
+    def decode(new_tokens: int) -> Work:
+        return lambda: sample(decoder, [Request(prompt, new_tokens, [(row,)]) for row in range(rows)], Sampling())
+
+    works = {"prefill": decode(1), "all": decode(1 + steps), "probe": lambda: [probe.sum() for _ in range(PROBES)]}
+    time_in_turns(works, model.mesh.device, 1)  # captures the graphs
+    seconds = {name: min(own) for name, own in time_in_turns(works, model.mesh.device, repeats).items()}
+    step_seconds = (seconds["all"] - seconds["prefill"]) / steps
+    bandwidth = PROBES * probe.nbytes / seconds["probe"]
+    read_whole = [weight for weight in model.weights if weight is model.head or weight is not model.embedding]
+    cache_bytes = rows * (prompt_length + steps / 2) * CacheCosts.of(model).page
+    step_bytes = sum(weight.data.nbytes for weight in read_whole) + cache_bytes
+    return {
+        "case": f"{rows} rows decode {steps} tokens after prompts of {prompt_length}",
+        "name": "stillhouse",
+        "tokens_per_second": rows / step_seconds,
+        "step_milliseconds": 1000 * step_seconds,
+        "bandwidth_gb_per_second": bandwidth / 1e9,
+        "share_of_bound": step_bytes / bandwidth / step_seconds,
+    }
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
@@ -80,3 +114,5 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
             "useful_tokens_per_second": statistics.median(speeds[key]),
             "ratio_to_transformers": median_ratio(speeds[key], speeds["transformers"]),
         }
+    decoder.release()
+    yield _against_bandwidth(model, batch, longest, arguments.repeats)

@@ -5,7 +5,8 @@ import importlib.util
 import json
 import random
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ from typing import Any
 import torch
 
 from stillhouse.core.config.loading import BUNDLED, make_config
-from stillhouse.core.config.schema import Config
+from stillhouse.core.config.schema import AUTO, Config
 from stillhouse.core.errors import UserError, first_line
 from stillhouse.core.model.sizes import SIZES
 from stillhouse.tools.benchmarks.measure import in_new_process
 from stillhouse.tools.benchmarks.trainers import Result, run_peer, run_stillhouse
+from stillhouse.tools.benchmarks.turns import run_in_turns
 
-# The student, the teacher, samples in a step, their length, and tokens in a micro-batch.
+# The student, the teacher, samples in a step, their length, and tokens in a peer's micro-batch.
 SMALL = "smollm2-135m", "smollm2-360m", 4, 512, 2048
 LARGE = "qwen3-1.7b", "qwen3-8b", 8, 4096, 8192
 DEFAULTS: dict[str, dict[str, tuple[Any, ...]]] = {
@@ -41,8 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in ("model", "teacher"):
         parser.add_argument(f"--{name}", help="a named size, for random weights, or a hub id or folder")
     parser.add_argument("--data", help="default: random tokens; for on-policy, the quickstart's prompts")
-    for name in ("batch-size", "length", "micro-batch-tokens"):
+    for name in ("batch-size", "length"):
         parser.add_argument(f"--{name}", type=int)
+    parser.add_argument("--micro-batch-tokens", type=int, help="for all contenders; by default Stillhouse takes auto")
+    parser.add_argument("--also-packs-of", type=int, nargs="+", default=[], metavar="TOKENS", help="more sizes to try")
+    parser.add_argument(
+        "--alternate", action="store_true", help="alternate the contenders' steps, which needs memory for all at once"
+    )
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--turns", type=int, default=1, help="runs of each contender, in turn; its fastest counts")
     parser.add_argument(
@@ -54,10 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _settings(job: str, arguments: argparse.Namespace, device: torch.device, folder: Path) -> dict[str, Any]:
-    given = arguments.model, arguments.teacher, arguments.batch_size, arguments.length, arguments.micro_batch_tokens
-    model, teacher, size, length, tokens = (
-        own or usual for own, usual in zip(given, DEFAULTS[job][device.type], strict=True)
-    )
+    given = arguments.model, arguments.teacher, arguments.batch_size, arguments.length
+    model, teacher, size, length = (own or usual for own, usual in zip(given, DEFAULTS[job][device.type], strict=False))
     rng, steps, data = random.Random(0), arguments.repeats + 2, folder / "rows.jsonl"
     lengths = (
         length if device.type == "cuda" else rng.randint(length // 4 + 2, length // 2 + 2) for _ in range(size * steps)
@@ -67,7 +72,7 @@ def _settings(job: str, arguments: argparse.Namespace, device: torch.device, fol
     settings |= {
         "train.steps": steps,
         "train.batch_size": size,
-        "train.micro_batch_tokens": tokens,
+        "train.micro_batch_tokens": arguments.micro_batch_tokens or AUTO,
         "optim.schedule": "constant",
     }
     for section, name in (("model", model), *[("teacher", teacher)] * (job in ("distil", "on-policy"))):
@@ -99,27 +104,39 @@ def _own_configs(job: str, settings: dict[str, Any], arguments: argparse.Namespa
     variants: dict[str, dict[str, int]] = {"stillhouse": {}}
     if job == "distil":
         variants["stillhouse, top 64"] = {"teacher.top_k": 64}
-    length = settings["model.max_seq_len"]
-    if "single" in arguments.batchings and length < settings["train.micro_batch_tokens"]:
-        variants[f"stillhouse, packs of {length}"] = {"train.micro_batch_tokens": length}  # the peers' least memory
+    for tokens in arguments.also_packs_of:
+        variants[f"stillhouse, packs of {tokens}"] = {"train.micro_batch_tokens": tokens}
     return {name: make_config(settings | changes, arguments.set) for name, changes in variants.items()}
+
+
+def _one_by_one(contenders: dict[str, Callable[..., Result]]) -> dict[str, Result | Exception]:
+    outcomes: dict[str, Result | Exception] = {}
+    for name, contender in contenders.items():
+        try:
+            outcomes[name] = in_new_process(contender)
+        except Exception as error:
+            outcomes[name] = error
+    return outcomes
 
 
 def _compare(job: str, arguments: argparse.Namespace, device: torch.device, folder: Path) -> Iterator[dict[str, Any]]:
     settings = _settings(job, arguments, device, folder)
     configs = _own_configs(job, settings, arguments)
     case = f"{job}: {settings['model.path']}, {settings['train.batch_size']} samples a step"
+    peer_tokens = arguments.micro_batch_tokens or DEFAULTS[job][device.type][-1]
+    contenders: dict[str, Callable[..., Result]] = {name: partial(run_stillhouse, own) for name, own in configs.items()}
+    for name, library, batching, liger in _peers(job, arguments.batchings, device):
+        contenders[name] = partial(run_peer, configs["stillhouse"], library, batching, liger, peer_tokens)
     runs: dict[str, list[Result]] = {}
     skipped = {}
-    for _ in range(arguments.turns):  # whole runs take turns, as all the models would not fit in memory at once
-        for name, config in configs.items():
-            runs.setdefault(name, []).append(in_new_process(run_stillhouse, config))
-        for name, *options in _peers(job, arguments.batchings, device):
-            try:
-                result = in_new_process(run_peer, configs["stillhouse"], *options)
-                runs.setdefault(name, []).append(result)
-            except Exception as error:
-                skipped[name] = first_line(error)[:80]
+    for _ in range(arguments.turns):
+        for name, outcome in (run_in_turns(contenders) if arguments.alternate else _one_by_one(contenders)).items():
+            if isinstance(outcome, Result):
+                runs.setdefault(name, []).append(outcome)
+            elif name in configs:
+                raise outcome
+            else:
+                skipped[name] = first_line(outcome)[:80]
     results = {name: max(own, key=_speed) for name, own in runs.items()}
     ours, peers = results["stillhouse"], {name: result for name, result in results.items() if name not in configs}
     mfu_per_speed = min(result.mfu_per_speed or 0 for result in runs["stillhouse"])  # by the highest peak seen

@@ -18,8 +18,9 @@ from stillhouse.core.device import peak_memory, synchronize
 from stillhouse.core.training.loop import train_step
 from stillhouse.core.training.stages import Stage, plan_stages
 from stillhouse.tools.benchmarks.jobs import start_stage
+from stillhouse.tools.benchmarks.turns import Pause
 
-PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_")
+PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise")
 
 
 @dataclass
@@ -55,11 +56,12 @@ def _with_quick_weights(stage: Stage) -> Stage:
     )
 
 
-def run_stillhouse(config: Config) -> Result:
+def run_stillhouse(config: Config, pause: Pause = lambda: None) -> Result:
     """The config's last step is not timed: the profiler splits it into products and the rest."""
     stage, result = _with_quick_weights(plan_stages(config)[0]), Result()
     started, device = start_stage(stage), stage.inputs.device
     for _ in stage.steps[:-1]:
+        pause()
         began, row = time.perf_counter(), train_step(*started, lambda: False)[0] or {}
         synchronize(device)
         result.seconds.append(time.perf_counter() - began)
@@ -67,6 +69,7 @@ def run_stillhouse(config: Config) -> Result:
         result.tokens.append(row["tokens" if config.rollout.mode == "none" else "target_tokens"])
         result.mfu_per_speed = row["mfu"] * row["step_seconds"] / result.tokens[-1]
     result.peak_bytes = peak_memory(device)
+    pause()
     if config.rollout.mode == "none":
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce its start and stop
         with torch.profiler.profile() as profile:
@@ -153,7 +156,9 @@ def _peer_trainer(stage: Stage, library: str, batching: str, common: dict[str, A
     )
 
 
-def run_peer(config: Config, library: str, batching: str, liger: bool) -> Result:
+def run_peer(
+    config: Config, library: str, batching: str, liger: bool, peer_tokens: int, pause: Pause = lambda: None
+) -> Result:
     """`batching` is padded, packed or single."""
     import transformers
 
@@ -162,6 +167,7 @@ def run_peer(config: Config, library: str, batching: str, liger: bool) -> Result
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
+            pause()
             self.began = time.perf_counter()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -176,11 +182,8 @@ def run_peer(config: Config, library: str, batching: str, liger: bool) -> Result
                     float(fixed) if config.rollout.mode == "none" else logs["completions/mean_length"] * size
                 )
 
-    together = (
-        1
-        if batching == "single"
-        else min(size, max(1, (config.train.micro_batch_tokens or 0) // config.model.max_seq_len))
-    )
+    # A peer cannot size its own batches, so it gets as many samples at once as `peer_tokens` holds.
+    together = 1 if batching == "single" else min(size, max(1, peer_tokens // config.model.max_seq_len))
     options: dict[str, Any] = {"per_device_train_batch_size": together, "gradient_accumulation_steps": size // together}
     options |= {"max_steps": len(stage.steps) - 1, "learning_rate": config.optim.lr, "lr_scheduler_type": "constant"}
     options |= {"adam_beta2": config.optim.betas[1], "optim": "adamw_torch_fused", "logging_steps": 1}

@@ -11,7 +11,7 @@ from stillhouse.core.inference.kv_cache import KVCache
 from stillhouse.core.inference.sampler import Request, Sampling, sample, share_samples
 from stillhouse.core.model.cache import Decode
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.kernels import backends
+from stillhouse.kernels import backends, matmul
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.mesh import Group, open_mesh
 from tests.support.graphs import record_instead_of_capturing
@@ -73,6 +73,20 @@ def test_samples_are_seeded_one_by_one_and_carry_their_log_probabilities(zoo, mo
     monkeypatch.setitem(decoder_module.BURST_STEPS, "cpu", 5)
     assert ids_of(sample(decoder_of(model, rows=20), asked[::-1], WARM)[0])[::-1] == ids_of(completions)
     assert all(len({tuple(done.ids) for done in own}) > 1 for own in completions)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
+def test_prepacked_matrices_last_for_one_call_and_stay_within_the_budget(zoo, monkeypatch, family):
+    model, asked, packed = build_model(zoo(family)), requests(2), []
+    monkeypatch.setattr(matmul, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(matmul, "ONEDNN_MIN_ELEMENTS", 0)
+    assert_logprobs_are_the_models(zoo(family), asked, sample(decoder_of(model), asked, WARM)[0], 0.8)
+    for cache_bytes in (2**30, 20_000):
+        with decoder_of(model, cache_bytes=cache_bytes).session(1, ()):
+            packed.append(model.head.prepacked is not None)
+        assert all(weight.prepacked is None for weight in model.weights)
+    assert packed == [True, False]
 
 
 def test_an_adapter_on_the_head_is_sampled_through(zoo):

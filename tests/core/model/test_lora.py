@@ -2,10 +2,12 @@ import json
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.parallel.dropout import Mode
 from tests.support.commands import command
+from tests.support.models import build_model
 from tests.support.oracle import load_reference, reference_loss, target_logits
 from tests.support.runs import PROBE, assert_same_weights, assert_step_matches, metric_rows, stored
 from tests.support.tiny import FAMILIES, token_rows
@@ -35,6 +37,29 @@ def test_any_plain_peft_adapter_with_shared_kv_heads_a_teacher_and_recompute(ben
     settings = adapted(bench, "qwen2", {"num_key_value_heads": 1}, **options) | {"teacher.path": bench.zoo(seed=1)}
     settings |= {"parallel": {"tp": 2, "pp": 2, "sequence_parallel": False}, "model.recompute": ["attn_up_proj", "mlp"]}
     bench.check_parity(settings, 4)
+
+
+def test_a_fused_projection_goes_down_once_and_up_in_place_with_no_copy_of_the_input(zoo):
+    model = build_model(zoo.adapter(zoo("mistral")), is_trainable=lambda name: ".lora_" in name)
+    x, calls = torch.randn(5, 24, requires_grad=True), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            if not function.is_view:
+                calls.append((function.overloadpacket.__name__, *result.shape))
+            return result
+
+    with Watch():
+        model.chunks[0].layers[0].mixer.qkv(x, Mode())
+    passes = [call for call in calls if call[0] not in ("clone", "_unsafe_view")]  # a few rows come out transposed
+    assert passes == [("mm", 96, 5), ("mm", 3 * 3, 5), ("addmm_", 5, 48), ("addmm_", 5, 24), ("addmm_", 5, 24)]
+    assert ("clone", 5, 24) not in calls
+
+
+def test_a_frozen_a_between_two_that_train(bench):
+    settings = adapted(bench, "qwen2") | {"model.freeze.patterns": ["k_proj.lora_A", "up_proj.lora_B"]}
+    bench.check_parity(settings | {"parallel.tp": 2}, 2, frozen="k_proj.lora_A|up_proj.lora_B")
 
 
 def test_a_new_adapter_starts_as_the_base_on_any_layout(bench):

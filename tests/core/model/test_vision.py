@@ -15,7 +15,16 @@ from tests.support.commands import command
 from tests.support.data import read_splits
 from tests.support.oracle import load_reference, model_inputs, reference_loss, target_logits
 from tests.support.ranks import run_ranks
-from tests.support.runs import ON_GPU, PROBE, assert_step_matches, load_start, metric_rows, stored, train_file
+from tests.support.runs import (
+    ON_GPU,
+    PROBE,
+    assert_same_weights,
+    assert_step_matches,
+    load_start,
+    metric_rows,
+    stored,
+    train_file,
+)
 from tests.support.tiny import IMAGE_TOKEN, VISION_TEMPLATE, make_image_processor, make_tokenizer
 
 SIZES = [[(21, 9), (4, 4)], [], [(13, 30)], []]
@@ -84,6 +93,14 @@ def test_images_on_the_gpu(bench, precision, tolerance):
     more = ON_GPU | {"run.precision": precision, "model.visual_activation_offloading": True}
     run, model = bench.train(settings | PROBE | more), load_start(settings)
     assert_step_matches(run, model, reference_loss(model, rows), tolerance=tolerance)
+
+
+def test_a_step_without_images_leaves_nothing_behind_for_the_next(bench):
+    """Two micro-batches on each rank. The first step never reaches the vision encoder's weights."""
+    settings, _ = pictured(bench, [[]] * 4 + [[(8, 8)]] * 4)
+    settings |= {"train.batch_size": 4, "data.packing": False, "optim.name": "sgd", "optim.lr": 0.1}
+    expected = bench.train(settings)
+    assert_same_weights(bench.train(settings, 2) / "final", expected / "final", atol=1e-6)
 
 
 def test_lora_on_both_towers_loads_in_peft_and_merges(bench):

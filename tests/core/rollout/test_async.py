@@ -12,14 +12,16 @@ import pytest
 import torch
 
 from stillhouse.core.api import load_config
+from stillhouse.core.checkpoint import convert, saver
 from stillhouse.core.checkpoint.saver import saved_steps
 from stillhouse.core.rollout import presence
 from stillhouse.core.rollout.store import TrajectoryStore
+from stillhouse.core.training import loop
 from stillhouse.core.training.actor import run_actor
 from tests.support.oracle import grpo_terms, load_reference, target_logits
-from tests.support.ranks import end_ranks, start_ranks
+from tests.support.ranks import end_ranks, run_ranks, start_ranks
 from tests.support.records import put_record, record_bytes
-from tests.support.runs import PROBE, assert_step_matches, metric_rows, refusal, train_file
+from tests.support.runs import PROBE, assert_same_weights, assert_step_matches, metric_rows, refusal, train_file
 from tests.support.tiny import token_rows
 
 ASYNC = {"rollout.mode": "async", "rollout.max_new_tokens": 6, "rollout.samples_per_prompt": 4, "train.batch_size": 12}
@@ -128,6 +130,49 @@ def test_another_engines_stale_record_gives_the_plain_gradient_and_a_damaged_one
     assert_step_matches(run, model, grpo_terms(log_q, sampler, advantages, log_q)[0].mean())
     assert metric_rows(run)[0]["damaged_records"] == 2 and (run / "rollouts/damaged" / damaged.name).exists()
     assert "does not match its checksum" in caplog.text and "the run ends at step 1" in caplog.text
+
+
+def _publish_and_count_bytes(path):
+    """With no actor, the learner publishes once and gives up."""
+    written = []
+    for module in (convert, saver):
+        write = module.write_tensors
+        module.write_tensors = lambda file, *rest, write=write: (
+            write(file, *rest),
+            written.append(file.stat().st_size),
+        )[0]
+    convert.SHARD_BYTES = 30_000
+    assert "No actor" in refusal(train_file, path)
+    return sum(written)
+
+
+@pytest.mark.parametrize(
+    ("family", "world", "parallel", "adapts"),
+    [("llama", 1, {}, False), ("qwen3_5_moe", 4, {"tp": 2, "ep": 2}, False), ("gpt2", 4, {"tp": 2, "pp": 2}, True)],
+)
+def test_a_version_is_written_once_and_is_the_model(bench, family, world, parallel, adapts):
+    source = bench.zoo.adapter(bench.zoo(family)) if adapts else bench.zoo(family)
+    run, settings = foreign_run(bench, [], done=False, **{"rollout.timeout_seconds": 0.1, "model.path": source})
+    written = sum(run_ranks(world, _publish_and_count_bytes, bench.config(settings | {"parallel": parallel})))
+    version = run / "rollouts/versions/v0"
+    assert written == sum(path.stat().st_size for path in version.glob("*.safetensors"))
+    assert_same_weights(version, source)
+    assert adapts != (version / "model.safetensors.index.json").exists() and (version / "tokenizer.json").exists()
+
+
+def test_a_step_that_runs_out_of_memory_takes_the_same_records_again(bench, monkeypatch):
+    records = [record_bytes({"id": str(number)}) for number in range(4)]
+    run, settings = foreign_run(bench, records, **{"train.micro_batch_tokens": "auto"})
+    errors, work = [torch.OutOfMemoryError()], loop.forward_backward
+
+    def fail_once(*arguments):
+        if errors:
+            raise errors.pop()
+        work(*arguments)
+
+    monkeypatch.setattr(loop, "forward_backward", fail_once)
+    bench.train(settings)
+    assert [row["backlog"] for row in metric_rows(run)] == [2, 0]
 
 
 def test_with_no_actor_left_the_learner_saves_and_says_so(bench):

@@ -16,8 +16,10 @@ from stillhouse.core.checkpoint.models import open_model
 from stillhouse.core.data.packing import Planner
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.training import loop
+from stillhouse.kernels import backends
 from stillhouse.kernels.layer import expert_grad_torch, ops
 from stillhouse.tools.benchmarks.jobs import start_job
+from tests.support.heads import interpreted
 from tests.support.oracle import load_reference
 from tests.support.runs import ON_GPU, assert_same_weights, metric_rows
 from tests.support.tiny import token_rows
@@ -108,6 +110,21 @@ def test_compiled_layers_give_the_same_run_and_new_lengths_compile_nothing(bench
     run = bench.train(settings | {"train.compile": True})
     assert counts[0] == counts[-1] >= 6 and len({row["tokens"] for row in metric_rows(run)}) > 3
     assert_same_weights(run / "final", expected / "final", atol=1e-5)
+
+
+@interpreted
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("more", [{"teacher.top_k": 8}, {"rollout": {"mode": "colocated", "max_new_tokens": 3}}])
+def test_a_whole_step_through_the_triton_kernels(bench, monkeypatch, more):
+    """The twins are held to transformers elsewhere. AdamW with so large an eps passes each gradient's size on."""
+    shape = {"num_hidden_layers": 1, "mlp_only_layers": []}
+    settings = {"model.path": bench.zoo("qwen3_moe", **shape), "teacher.path": bench.zoo(num_hidden_layers=1)}
+    settings |= {"data.train": bench.file(token_rows(2, longest=6)), "optim.lr": 1.0, "optim.eps": 1.0} | more
+    expected = bench.train(settings)
+    monkeypatch.setattr(backends, "auto_backend", lambda device: "triton")
+    run = bench.train(settings)
+    assert_same_weights(run / "final", expected / "final", atol=2e-6)
+    assert metric_rows(run)[0]["grad_norm"] == pytest.approx(metric_rows(expected)[0]["grad_norm"], rel=1e-5)
 
 
 @pytest.mark.cuda

@@ -1,0 +1,53 @@
+"""Runs contenders in processes of their own, a step of each in turn.
+
+A shared machine's speed drifts within seconds. Contenders that run one after the other then meet different machines.
+"""
+
+import multiprocessing
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from typing import TypeVar
+
+from stillhouse.core.errors import UserError, first_line
+
+T = TypeVar("T")
+Pause = Callable[[], None]  # returns when it is this contender's turn again
+PAUSED = "paused"
+
+
+def _contend(connection: Connection, run: Callable[[Pause], object]) -> None:
+    def pause() -> None:
+        connection.send(PAUSED)
+        connection.recv()
+
+    connection.recv()
+    try:
+        connection.send(run(pause))
+    except UserError as error:
+        connection.send(error)
+    except Exception as error:
+        connection.send(RuntimeError(first_line(error)))  # a library's own exception may not pickle
+
+
+def run_in_turns(contenders: Mapping[str, Callable[[Pause], T]]) -> dict[str, T | Exception]:
+    """Each one's result, or its error. Only one works at any time, but all stay in memory."""
+    context = multiprocessing.get_context("spawn")
+    connections, processes = {}, []
+    for name, run in contenders.items():
+        connections[name], theirs = context.Pipe()
+        processes.append(context.Process(target=_contend, args=(theirs, run)))
+        processes[-1].start()
+        theirs.close()  # so that a contender's death ends the wait for it
+    outcomes: dict[str, T | Exception] = {}
+    while waiting := [name for name in contenders if name not in outcomes]:
+        for name in waiting:
+            try:
+                connections[name].send("go")
+                answer = connections[name].recv()
+            except (EOFError, ConnectionError):
+                answer = RuntimeError("its process was killed, as for lack of memory")
+            if answer != PAUSED:
+                outcomes[name] = answer
+    for process in processes:
+        process.join()
+    return {name: outcomes[name] for name in contenders}
