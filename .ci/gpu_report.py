@@ -47,7 +47,7 @@ class Part:
 
 BENCH = "-m stillhouse.tools.bench"
 TINY_STEP = "--model llama-tiny --batch-size 2 --length 40 --repeats 1 --batchings"
-TINY_PAIR = f"{TINY_STEP} --teacher {{teacher}}"
+TINY_PAIR = f"{TINY_STEP} --teacher smollm2-135m"
 PARTS = {
     "tests": Part(300, "-m pytest -n 8 -q -rs --tb=short -m cuda", "-n 0 tests/kernels/test_decode.py"),
     "nccl": Part(300, ".ci/layouts.py --device {device}", ""),
@@ -94,26 +94,11 @@ PARTS = {
 }
 
 
-def write_tiny_teacher(folder: Path) -> Path:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    from stillhouse.core.data.tokenizer import byte_tokenizer
-
-    tokenizer = byte_tokenizer()
-    config = LlamaConfig(
-        len(tokenizer), hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
-    )
-    LlamaForCausalLM(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
 def run_part(name: str, folder: Path, rehearses: bool) -> bool:
     """Writes NAME.md, and a benchmark's NAME.json. Says whether the part ran to its end; a missed target still did."""
     part, device, results = PARTS[name], "cpu" if rehearses else "cuda", folder / f"{name}.json"
     words = f"{part.command} {part.rehearsal}" if rehearses else part.command
-    teacher = write_tiny_teacher(folder / "teacher") if "{teacher}" in words else None
-    arguments = [word.format(device=device, teacher=teacher) for word in words.split()]
+    arguments = words.format(device=device).split()
     if part.command.startswith(BENCH):
         arguments += ["--device", device, "--json", str(results)]
     results.unlink(missing_ok=True)

@@ -27,10 +27,9 @@ from stillhouse.parallel.mesh import Mesh
 # lengths leave in the allocator.
 FILLED_SHARE = 0.8
 TOKEN_STEP = 256
-BUSY_TOKENS = 8192  # a micro-batch this large keeps a GPU busy, so the KV cache need not make room for a larger one
+BUSY_TOKENS = 8192  # a pass this large keeps a GPU busy: no prefill is larger, and the KV cache makes room for no more
 PIPELINE_ROUNDS = 4  # micro-batches for each stage; with fewer, the pipeline is idle for over a fifth of the step
 PIPELINE_MIN_TOKENS = 2048
-PREFILL_MAX_TOKENS = 16_384  # a prefill's activations come on top of the KV cache
 GPU_MAX_ROWS = 1024  # far past the point where a decode step is bound by arithmetic
 EVALUATION_MAX_ROWS = 256  # beside rollouts, so that a rare evaluation does not enlarge every step's cache
 CPU_MAX_ROWS = 256
@@ -56,9 +55,12 @@ class Sizes:
     decoder: DecoderLimits | None  # None for a job that never samples
 
 
+def _sampled_length(inputs: Inputs, split: str, new_tokens: int) -> int:
+    return min(inputs.config.model.max_seq_len, int(inputs.datasets[split].prompt_lengths.max()) + new_tokens)
+
+
 def demand_of(inputs: Inputs, split: str, samples: int, new_tokens: int, is_frequent: bool) -> Demand:
-    length = min(inputs.config.model.max_seq_len, int(inputs.datasets[split].prompt_lengths.max()) + new_tokens)
-    return Demand(samples, length, new_tokens, is_frequent)
+    return Demand(samples, _sampled_length(inputs, split, new_tokens), new_tokens, is_frequent)
 
 
 def sampling_demand(inputs: Inputs, mesh: Mesh, rolls_out: bool) -> Demand | None:
@@ -94,7 +96,7 @@ def _decoder_limits(inputs: Inputs, mesh: Mesh, demand: Demand, max_rows: int, c
         length=demand.length,
         new_tokens=demand.new_tokens,
         cache_bytes=cache_bytes if rollout.cache_gib == AUTO else rollout.cache_gib * 2**30,
-        prefill_tokens=min(_given_or(inputs.config.train.micro_batch_tokens, PREFILL_MAX_TOKENS), PREFILL_MAX_TOKENS),
+        prefill_tokens=min(_given_or(inputs.config.train.micro_batch_tokens, BUSY_TOKENS), BUSY_TOKENS),
         keeps_cache=demand.is_frequent,
     )
 
@@ -119,6 +121,8 @@ class _GpuSizer:
         self.mesh = mesh
         lengths = [dataset.lengths for dataset in inputs.datasets.values()]
         self.longest = max([demand.length if demand else 1, *(int(own.max()) for own in lengths)])
+        if config.rollout.mode != "none" and "train" in inputs.datasets:  # a learner trains on what others sample
+            self.longest = max(self.longest, _sampled_length(inputs, "train", config.rollout.max_new_tokens))
         is_fixed = bool(lengths) and config.rollout.mode == "none"
         self.usual_length = float(lengths[0].mean()) if is_fixed else self.longest / 2  # answers are not known yet
         teacher = inputs.teacher.spec if inputs.teacher and inputs.runs_teacher else None
@@ -220,13 +224,15 @@ def choose_sizes(
     return Sizes(*sizer.micro_batches(sizer.spare - kept_cache), limits)
 
 
+def show_decoder_limits(limits: DecoderLimits) -> None:
+    fate = "kept" if limits.keeps_cache else "freed"
+    cache = format_bytes(limits.cache_bytes)
+    log.info("sampler: up to %d rows on a rank; a KV cache of at most %s, %s between calls", limits.rows, cache, fate)
+
+
 def show_sizes(sizes: Sizes, inputs: Inputs) -> None:
     if inputs.config.data.packing:
         teacher = f", and the teacher's up to {sizes.teacher_micro_batch_tokens:,}" if inputs.runs_teacher else ""
         log.info("micro-batches: up to %s tokens%s", f"{sizes.micro_batch_tokens:,}", teacher)
-    if limits := sizes.decoder:
-        fate = "kept" if limits.keeps_cache else "freed"
-        cache = format_bytes(int(limits.cache_bytes))
-        log.info(
-            "sampler: up to %d rows on a rank; a KV cache of at most %s, %s between calls", limits.rows, cache, fate
-        )
+    if sizes.decoder is not None:
+        show_decoder_limits(sizes.decoder)

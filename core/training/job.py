@@ -167,7 +167,7 @@ def build_job(inputs: Inputs, mesh: Mesh, teacher_weights: Tensors | None, train
     model = build_model(inputs, mesh, trainable)
     if config.rollout.mode == "colocated" and mesh.device.type == "cuda" and not can_graph(model):
         log.warning("These experts need the host on each pass, so decode steps are not replayed as CUDA graphs")
-    demand = sampling_demand(inputs, mesh, rolls_out=config.rollout.mode == "colocated" and "train" in inputs.datasets)
+    demand = sampling_demand(inputs, mesh, rolls_out=config.rollout.mode == "colocated" and bool(trainable))
     sizes = choose_sizes(inputs, mesh, trainable, model, demand)
     show_sizes(sizes, inputs)
     planner = _planner(inputs, model, sizes.micro_batch_tokens)

@@ -19,7 +19,7 @@ from stillhouse.core.inference.sampler import Completion
 from stillhouse.core.logs import log
 from stillhouse.core.rollout.answering import score_groups
 from stillhouse.core.rollout.rewards import Answer
-from stillhouse.core.setup.sizing import Demand, choose_sizes, demand_of, show_sizes
+from stillhouse.core.setup.sizing import Demand, choose_sizes, demand_of, show_decoder_limits
 from stillhouse.core.training.console import ProgressDisplay
 from stillhouse.core.training.inputs import Inputs, check_length, read_inputs
 from stillhouse.core.training.job import build_model, join_mesh
@@ -34,11 +34,11 @@ def _loaded(inputs: Inputs, demand: Demand) -> Iterator[Decoder]:
     weights = inputs.student.weights()
     with join_mesh(inputs) as mesh:
         model = build_model(inputs, mesh)
-        sizes = choose_sizes(inputs, mesh, model=model, demand=demand)
-        show_sizes(sizes, inputs)
+        limits = choose_sizes(inputs, mesh, model=model, demand=demand).decoder
+        assert limits is not None
+        show_decoder_limits(limits)
         load_weights(model, weights)
-        assert sizes.decoder is not None
-        decoder = Decoder(model, sizes.decoder)
+        decoder = Decoder(model, limits)
         yield decoder
         decoder.release()
 

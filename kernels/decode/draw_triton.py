@@ -25,7 +25,6 @@ KEY_BITS = {torch.bfloat16: 16, torch.float16: 20, torch.float32: 32}
 # Both by the vocabulary's size. A program takes one block when summing and drawing, and a whole row for the cutoff.
 BLOCK_LAUNCH: dict[float, dict[str, int]] = {
     4096: {"BLOCK": 256, "num_warps": 1},
-    65_536: {"BLOCK": 1024, "num_warps": 4},
     math.inf: {"BLOCK": 2048, "num_warps": 8},
 }
 CUTOFF_LAUNCH: dict[float, dict[str, int]] = {

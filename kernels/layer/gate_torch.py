@@ -9,6 +9,7 @@ from torch import Tensor
 from stillhouse.kernels.matmul import widened
 
 aten = torch.ops.aten
+BLOCK_ELEMENTS = 600_000  # a few rows at a time, so that all passes but the first find them in the cache
 
 
 def _activation(gate: Tensor, kind: str, **out: Tensor) -> Tensor:
@@ -30,11 +31,16 @@ def forward(gate_up: Tensor, kind: str, needs_grad: bool) -> tuple[Tensor, Tenso
     if not needs_grad or torch.compiler.is_compiling():
         gate, up = widened(gate_up).chunk(2, 1)
         return _activation(gate, kind).mul_(up).to(gate_up.dtype), gate_up
-    gate, up = gate_up.chunk(2, 1)
     derivatives = gate_up.new_empty(gate_up.shape)
-    by_gate, by_up = derivatives.chunk(2, 1)
-    _times_derivative(up, gate, kind, grad_input=by_gate)
-    return _activation(gate, kind, out=by_up) * up, derivatives
+    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    block_rows = max(1, BLOCK_ELEMENTS // gate_up.shape[1])
+    for start in range(0, len(gate_up), block_rows):
+        rows = slice(start, start + block_rows)
+        gate, up = gate_up[rows].chunk(2, 1)
+        by_gate, by_up = derivatives[rows].chunk(2, 1)
+        _times_derivative(up, gate, kind, grad_input=by_gate)
+        torch.mul(_activation(gate, kind, out=by_up), up, out=out[rows])
+    return out, derivatives
 
 
 def backward(grad: Tensor, saved: Tensor, kind: str) -> Tensor:

@@ -8,6 +8,7 @@ from stillhouse.kernels.head import memory, vocabulary
 from stillhouse.kernels.losses import linear_cross_entropy, linear_kd, linear_topk, linear_topk_kd
 from stillhouse.tools.benchmarks.measure import peak_bytes
 from tests.support.heads import check_loss, make_case
+from tests.support.oracle import relative_error
 
 KINDS = ["topk", "exact", "ce"]
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from stillhouse.kernels import matmul
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.head.sparse import largest
-from stillhouse.kernels.layer import delta_rule, ops
+from stillhouse.kernels.layer import delta_rule, gate_torch, ops
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.optim.update_torch import AdamStep
 from tests.support.heads import BACKENDS
@@ -79,7 +79,8 @@ def test_rope_on_a_slice_of_the_heads(backend, dtype, tolerance, heads, size, pa
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
-def test_gated_activation(backend, dtype, tolerance, kind):
+def test_gated_activation(monkeypatch, backend, dtype, tolerance, kind):
+    monkeypatch.setattr(gate_torch, "BLOCK_ELEMENTS", 5000)
     kernels = ops.select_kernels(backend[0], torch.device(backend[1]))
     act = F.silu if kind == "silu" else torch.nn.GELU("tanh")
     compare(

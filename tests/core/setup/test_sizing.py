@@ -76,6 +76,11 @@ def test_the_kv_cache_stays_unless_training_needs_its_room(on_a_gpu):
     assert given.decoder.keeps_cache and given.decoder.rows == 5 and given.decoder.cache_bytes <= 4 * GIB
 
 
+def test_a_learner_counts_the_answers_that_its_actors_will_sample(on_a_gpu):
+    settings = {"rollout.mode": "async", "loss.ce_weight": 1, "rollout.max_new_tokens": 3896, "train.batch_size": 2}
+    assert on_a_gpu(79, **settings).micro_batch_tokens == 2 * (200 + 3896)
+
+
 def test_a_gpu_that_an_actor_shares_is_not_filled(bench, on_a_gpu, monkeypatch):
     alone = on_a_gpu(79).micro_batch_tokens
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
