@@ -18,7 +18,7 @@ from stillhouse.core.config.schema import AUTO, Config
 from stillhouse.core.errors import UserError, first_line
 from stillhouse.core.model.sizes import SIZES
 from stillhouse.tools.benchmarks.measure import in_new_process
-from stillhouse.tools.benchmarks.trainers import Result, run_peer, run_stillhouse
+from stillhouse.tools.benchmarks.trainers import PROFILED_STEPS, Result, run_peer, run_stillhouse
 from stillhouse.tools.benchmarks.turns import run_in_turns
 
 # The student, the teacher, samples in a step, their length, and tokens in a peer's micro-batch.
@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _settings(job: str, arguments: argparse.Namespace, device: torch.device, folder: Path) -> dict[str, Any]:
     given = arguments.model, arguments.teacher, arguments.batch_size, arguments.length
     model, teacher, size, length = (own or usual for own, usual in zip(given, DEFAULTS[job][device.type], strict=False))
-    rng, steps, data = random.Random(0), arguments.repeats + 2, folder / "rows.jsonl"
+    rng, steps, data = random.Random(0), 1 + arguments.repeats + PROFILED_STEPS, folder / "rows.jsonl"
     lengths = (
         length if device.type == "cuda" else rng.randint(length // 4 + 2, length // 2 + 2) for _ in range(size * steps)
     )

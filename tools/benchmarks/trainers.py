@@ -1,9 +1,11 @@
 """One training job, through Stillhouse or through TRL or the transformers Trainer."""
 
 import os
+import statistics
 import tempfile
 import time
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -21,6 +23,7 @@ from stillhouse.tools.benchmarks.jobs import start_stage
 from stillhouse.tools.benchmarks.turns import Pause
 
 PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise")
+PROFILED_STEPS = 3
 
 
 @dataclass
@@ -56,11 +59,26 @@ def _with_quick_weights(stage: Stage) -> Stage:
     )
 
 
+def _profiled_ratios(step: Callable[[], object], device: torch.device) -> tuple[float, float]:
+    """One step's time over that of its matmuls, and over that of those and its attention kernels."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce its start and stop
+    with torch.profiler.profile() as profile:
+        began = time.perf_counter()
+        step()
+        synchronize(device)
+        seconds = time.perf_counter() - began
+    clock = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
+    spent = {event.key: getattr(event, clock) / 1e6 for event in profile.key_averages()}
+    products = sum(spent.get(name, 0) for name in PRODUCTS)
+    attention = sum(own for name, own in spent.items() if name.startswith("aten::") and "attention" in name)
+    return seconds / products, seconds / (products + attention)
+
+
 def run_stillhouse(config: Config, pause: Pause = lambda: None) -> Result:
-    """The config's last step is not timed: the profiler splits it into products and the rest."""
+    """The config's last steps are not timed: the profiler splits them into matmuls and the rest."""
     stage, result = _with_quick_weights(plan_stages(config)[0]), Result()
     started, device = start_stage(stage), stage.inputs.device
-    for _ in stage.steps[:-1]:
+    for _ in stage.steps[:-PROFILED_STEPS]:
         pause()
         began, row = time.perf_counter(), train_step(*started, lambda: False)[0] or {}
         synchronize(device)
@@ -69,19 +87,12 @@ def run_stillhouse(config: Config, pause: Pause = lambda: None) -> Result:
         result.tokens.append(row["tokens" if config.rollout.mode == "none" else "target_tokens"])
         result.mfu_per_speed = row["mfu"] * row["step_seconds"] / result.tokens[-1]
     result.peak_bytes = peak_memory(device)
-    pause()
     if config.rollout.mode == "none":
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce its start and stop
-        with torch.profiler.profile() as profile:
-            began = time.perf_counter()
-            train_step(*started, lambda: False)
-            synchronize(device)
-            seconds = time.perf_counter() - began
-        clock = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
-        spent = {event.key: getattr(event, clock) / 1e6 for event in profile.key_averages()}
-        products = sum(spent.get(name, 0) for name in PRODUCTS)
-        attention = sum(own for name, own in spent.items() if name.startswith("aten::") and "attention" in name)
-        result.ratio_to_products, result.ratio_with_attention = seconds / products, seconds / (products + attention)
+        ratios = []
+        for _ in range(PROFILED_STEPS):
+            pause()
+            ratios.append(_profiled_ratios(partial(train_step, *started, lambda: False), device))
+        result.ratio_to_products, result.ratio_with_attention = statistics.median_low(ratios)
     return result
 
 
@@ -185,7 +196,11 @@ def run_peer(
     # A peer cannot size its own batches, so it gets as many samples at once as `peer_tokens` holds.
     together = 1 if batching == "single" else min(size, max(1, peer_tokens // config.model.max_seq_len))
     options: dict[str, Any] = {"per_device_train_batch_size": together, "gradient_accumulation_steps": size // together}
-    options |= {"max_steps": len(stage.steps) - 1, "learning_rate": config.optim.lr, "lr_scheduler_type": "constant"}
+    options |= {
+        "max_steps": len(stage.steps) - PROFILED_STEPS,
+        "learning_rate": config.optim.lr,
+        "lr_scheduler_type": "constant",
+    }
     options |= {"adam_beta2": config.optim.betas[1], "optim": "adamw_torch_fused", "logging_steps": 1}
     options |= {"use_cpu": device.type == "cpu", "bf16": device.type == "cuda", "use_liger_kernel": liger}
     options |= {"gradient_checkpointing": False, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}

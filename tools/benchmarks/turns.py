@@ -32,11 +32,12 @@ def _contend(connection: Connection, run: Callable[[Pause], object]) -> None:
 def run_in_turns(contenders: Mapping[str, Callable[[Pause], T]]) -> dict[str, T | Exception]:
     """Each one's result, or its error. Only one works at any time, but all stay in memory."""
     context = multiprocessing.get_context("spawn")
-    connections, processes = {}, []
+    connections = {}
+    processes = {}
     for name, run in contenders.items():
         connections[name], theirs = context.Pipe()
-        processes.append(context.Process(target=_contend, args=(theirs, run)))
-        processes[-1].start()
+        processes[name] = context.Process(target=_contend, args=(theirs, run))
+        processes[name].start()
         theirs.close()  # so that a contender's death ends the wait for it
     outcomes: dict[str, T | Exception] = {}
     while waiting := [name for name in contenders if name not in outcomes]:
@@ -48,6 +49,5 @@ def run_in_turns(contenders: Mapping[str, Callable[[Pause], T]]) -> dict[str, T 
                 answer = RuntimeError("its process was killed, as for lack of memory")
             if answer != PAUSED:
                 outcomes[name] = answer
-    for process in processes:
-        process.join()
+                processes[name].join()  # or its exit would run beside the next one's step
     return {name: outcomes[name] for name in contenders}
