@@ -96,7 +96,9 @@ PARTS = {
 
 def run_part(name: str, folder: Path, rehearses: bool) -> bool:
     """Writes NAME.md, and a benchmark's NAME.json. Says whether the part ran to its end; a missed target still did."""
-    part, device, results = PARTS[name], "cpu" if rehearses else "cuda", folder / f"{name}.json"
+    part = PARTS[name]
+    device = "cpu" if rehearses else "cuda"
+    results = folder / f"{name}.json"
     words = f"{part.command} {part.rehearsal}" if rehearses else part.command
     arguments = words.format(device=device).split()
     if part.command.startswith(BENCH):

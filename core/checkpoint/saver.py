@@ -114,7 +114,8 @@ class Saver:
         self, target: Path, views: Iterable[tuple[Box, Tensor]], dtype: torch.dtype, notes: Mapping[str, Any]
     ) -> None:
         """As `save`, but it writes a Hugging Face folder. `notes` are more JSON files, by name."""
-        ranks, carried = self.mesh.saver, self._all_carried
+        ranks = self.mesh.saver
+        carried = self._all_carried
         self._start(views, lambda boxes: export_boxes(boxes, carried, self.describe_model, target, dtype, ranks, notes))
 
     def _start(self, views: Iterable[tuple[Box, Tensor]], write: Callable[[Snapshot], None]) -> None:

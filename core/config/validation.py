@@ -101,7 +101,9 @@ def _size(key: str, value: Any, kind: type[int] | type[float]) -> Any:
 
 def settle_sizes(config: Config) -> None:
     """Checks and converts the keys that the schema cannot give one type."""
-    train, teacher, rollout = config.train, config.teacher.parallel, config.rollout
+    train = config.train
+    teacher = config.teacher.parallel
+    rollout = config.rollout
     train.micro_batch_tokens = _size("train.micro_batch_tokens", train.micro_batch_tokens, int)
     teacher.micro_batch_tokens = _size("teacher.parallel.micro_batch_tokens", teacher.micro_batch_tokens, int)
     rollout.max_batch = _size("rollout.max_batch", rollout.max_batch, int)

@@ -90,7 +90,8 @@ class DecodeBatch:
 
     def advance(self, chunk: int, params: SamplingParams, mode: Mode, longest: int) -> Tensor:
         """One step through one chunk, with no host sync. Returns the residual stream or, at the end, the tokens."""
-        model, size = self._model, self.size
+        model = self._model
+        size = self.size
         positions = torch.minimum(self._positions[:size] + self._step, self._last_positions[:size])
         rows = DecodeRows(self._cache.page_table, self._slots[:size], positions, longest)
         pack = Pack([1] * size, positions, self._cu_seqlens[: size + 1], mode=mode)
@@ -105,7 +106,8 @@ class DecodeBatch:
 
     def _draw(self, hidden: Tensor, positions: Tensor, params: SamplingParams) -> Tensor:
         """The draw is deterministic, so tensor-parallel ranks agree on it without a word."""
-        model, size = self._model, self.size
+        model = self._model
+        size = self.size
         uniforms = self._uniforms[:, :size].index_select(0, self._step)[0]
         kernel = select_twin("decode.draw", "auto", hidden.device)
         tokens, logprobs = kernel.draw(_whole_logits(model, hidden), uniforms, params, model.spec.logit_softcap)

@@ -113,7 +113,8 @@ class Decoder:
         return _round_up(max(rows, 1), mesh.tp.size if mesh.sequence_parallel else 1)
 
     def _allocate(self) -> _Workspace:
-        model, stages = self.model, self.model.mesh.pp.size
+        model = self.model
+        stages = self.model.mesh.pp.size
         cache = KVCache(model, self.shape)
         is_stop = torch.zeros(model.scored_rows, dtype=torch.bool, device=model.mesh.device)
         graphs = CudaGraphRunner(can_graph(model))
@@ -173,7 +174,9 @@ class Decoder:
 
     def decode(self, rows: Sequence[RowInput], uniforms: np.ndarray, params: SamplingParams, mode: Mode) -> list[Drawn]:
         """A burst: a step for each column of `uniforms` `[rows, steps]`, then one wait for the device."""
-        mesh, workspace, steps = self.model.mesh, self._open, uniforms.shape[1]
+        mesh = self.model.mesh
+        workspace = self._open
+        steps = uniforms.shape[1]
         (most_rows,) = self.most_among_peers(len(rows))
         shares = split_evenly(len(rows), min(mesh.pp.size, most_rows))
         batches = workspace.batches[: len(shares)]
@@ -200,11 +203,13 @@ class Decoder:
         The last stage passes its tokens to the first as any stage passes activations to the next. That is the
         interleaved schedule, so each stage works on another batch and no order of sends can deadlock.
         """
-        model, pp = self.model, self.model.mesh.pp
+        model = self.model
+        pp = self.model.mesh.pp
         chunks = len(model.stages)
 
         def run(work: Pass, received: Tensor | None) -> Tensor | None:
-            batch, chunk = batches[work.micro_batch], work.chunk % chunks
+            batch = batches[work.micro_batch]
+            chunk = work.chunk % chunks
             if received is not None:
                 batch.input_of(chunk).copy_(received)
             key = work.micro_batch, chunk, batch.size, params, mode

@@ -86,7 +86,8 @@ class _Row:
         return self.request.max_new_tokens - len(self.completion.ids)
 
     def next_input(self) -> RowInput:
-        request, ids = self.request, self.completion.ids
+        request = self.request
+        ids = self.completion.ids
         return RowInput(
             token=(ids or request.prompt)[-1],
             position=request.prefilled + len(ids),

@@ -130,7 +130,8 @@ class DeltaNet:
         taps, reach, cache = self.taps.tracked()[:, 0].T, self.shape.conv_width - 1, pack.cache
         backs = torch.arange(reach, -1, -1, device=x.device)
         if isinstance(cache, Decode):
-            recent, slots = cache.states[self.layer][0], cache.rows.slots
+            recent = cache.states[self.layer][0]
+            slots = cache.rows.slots
             # Masked by position, so that a slot needs no clearing between samples.
             window = torch.cat([recent[slots], x[:, None]], 1)
             window = window.masked_fill((pack.positions[:, None] < backs)[..., None], 0)
@@ -159,7 +160,8 @@ class DeltaNet:
         q, k = (x.unflatten(1, (-1, self.shape.key_size)).repeat_interleave(group, 1) for x in (q, k))
         inputs = q, k, v.unflatten(1, (self.heads, -1)), log_decay, beta
         if isinstance(cache, Decode):
-            kept, slots = cache.states[self.layer][1], cache.rows.slots
+            kept = cache.states[self.layer][1]
+            slots = cache.rows.slots
             state = kept[slots].masked_fill_((pack.positions == 0)[:, None, None, None], 0)
             out = delta_rule.one_step(state, *inputs)
             kept[slots] = state

@@ -156,7 +156,9 @@ class Estimator:
 
     def resident_bytes(self, layout: Layout, stage: int) -> dict[str, float]:
         """What stays through the whole step."""
-        spec, config, size = self.student, self.config, self.dtype.itemsize
+        spec = self.student
+        config = self.config
+        size = self.dtype.itemsize
         dp = self.gpus // (layout.tp * layout.pp)
         held = _of_stage(self._held(False, layout.tp, layout.ep), self._chunks(layout), stage, layout.pp, spec.tied)
         state = {"adamw": 8, "sgd": 0, "none": 0}[config.optim.name] + 4 * (size < 4 and config.optim.name != "none")
@@ -210,13 +212,15 @@ class Estimator:
 
     def student_peak(self, layout: Layout, stage: int) -> tuple[float, float]:
         """The activations' bytes and the head's, at the moment when their sum is largest."""
-        spec, size = self.student, self.dtype.itemsize
+        spec = self.student
+        size = self.dtype.itemsize
         _, tokens = self._split(layout)
         sizes = self._activations(spec, layout.tp, self.config.model.attention)
         if self.trainable:
             kept, working = self._training_bytes(layout, stage, sizes)
         else:
-            kept, working = 0.0, tokens * self._forward_bytes(spec, sizes, layout, stage)
+            kept = 0.0
+            working = tokens * self._forward_bytes(spec, sizes, layout, stage)
         if stage < layout.pp - 1:
             return kept + working, 0.0
         is_exact = bool(self.teacher) and self.config.teacher.top_k == 0

@@ -27,7 +27,9 @@ def _learner_ranks() -> int:
 
 def actor_devices(config: Config, learner: torch.device) -> list[str]:
     """By default the GPUs after the learner's, and round again if there are too few."""
-    rollout, gpus, taken = config.rollout, torch.cuda.device_count(), _learner_ranks()
+    rollout = config.rollout
+    gpus = torch.cuda.device_count()
+    taken = _learner_ranks()
     usual = ("cpu" if learner.type == "cpu" else f"cuda:{(taken + index) % gpus}" for index in range(rollout.actors))
     for device in rollout.actor_devices:
         if device != "cpu" and int(device.removeprefix("cuda:")) >= gpus:

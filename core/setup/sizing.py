@@ -65,7 +65,8 @@ def demand_of(inputs: Inputs, split: str, samples: int, new_tokens: int, is_freq
 
 def sampling_demand(inputs: Inputs, mesh: Mesh, rolls_out: bool) -> Demand | None:
     """Of this process's rollouts, if it makes them, and of evaluation."""
-    config, rollout = inputs.config, inputs.config.rollout
+    config = inputs.config
+    rollout = inputs.config.rollout
     demands = []
     if rolls_out:
         demands.append(demand_of(inputs, "train", config.train.batch_size, rollout.max_new_tokens, True))
@@ -116,7 +117,8 @@ class _GpuSizer:
     def __init__(
         self, inputs: Inputs, mesh: Mesh, trainable: Collection[str], demand: Demand | None, free: int
     ) -> None:
-        config, parallel = inputs.config, inputs.config.parallel
+        config = inputs.config
+        parallel = inputs.config.parallel
         self.inputs = inputs
         self.mesh = mesh
         lengths = [dataset.lengths for dataset in inputs.datasets.values()]
@@ -179,7 +181,8 @@ class _GpuSizer:
 
     def micro_batches(self, room: float) -> tuple[int, int]:
         """The student's tokens, and the teacher's. Their passes take turns, so each may use all of `room`."""
-        config, layout = self.inputs.config, self.layout
+        config = self.inputs.config
+        layout = self.layout
         student = self._largest(config.train.micro_batch_tokens, layout.tp, self._student_bytes, room)
         teacher = self._largest(
             config.teacher.parallel.micro_batch_tokens, layout.teacher_tp, self._teacher_bytes, room

@@ -78,7 +78,9 @@ def samples_to_answer(dataset: Dataset, config: Config, scoring: Scoring) -> lis
 def evaluate_answers(
     decoder: Decoder, split: str, dataset: Dataset, config: Config, answerer: Answerer, scoring: Scoring, step: int
 ) -> dict[str, Any]:
-    settings, mesh, sampling = config.eval, decoder.model.mesh, answerer.sampling
+    settings = config.eval
+    mesh = decoder.model.mesh
+    sampling = answerer.sampling
     sampling = replace(
         sampling, params=replace(sampling.params, temperature=settings.temperature), adapters=settings.adapters
     )

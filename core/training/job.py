@@ -160,7 +160,8 @@ def build_model(inputs: Inputs, mesh: Mesh, trainable: Collection[str] = (), rol
 
 
 def build_job(inputs: Inputs, mesh: Mesh, teacher_weights: Tensors | None, trainable: Collection[str] = ()) -> Job:
-    config, degrees = inputs.config, (mesh.tp.size, mesh.pp.size, mesh.dp.size)
+    config = inputs.config
+    degrees = (mesh.tp.size, mesh.pp.size, mesh.dp.size)
     log.info("%s in %s; tp %d, pp %d, dp %d, ep %d", mesh.device.type, config.run.precision, *degrees, mesh.ep.size)
     if (config.model.activation_offloading or config.model.visual_activation_offloading) and mesh.device.type == "cpu":
         log.warning("On the CPU, offloading copies activations but frees no memory")

@@ -132,7 +132,8 @@ class Learner(OnPolicySource):
 
     def _publish(self, step: int) -> None:
         """In the background, straight into a Hugging Face folder."""
-        model, old = self.job.model, self._version
+        model = self.job.model
+        old = self._version
         self._version = replace(old, model_version=old.model_version + 1, step=step)
         target = self._exchange.registry.folder(self._version.model_version)
         note = {"format": registry.FORMAT, "version": registry.VERSION, **asdict(self._version)}

@@ -111,7 +111,8 @@ class MappedOptimizer:
         self.updates += 1
         if self.config.name == "none":
             return
-        config, fused = self.config, select_twin("optim.update", "auto", self.model.mesh.device).adamw_update
+        config = self.config
+        fused = select_twin("optim.update", "auto", self.model.mesh.device).adamw_update
         for part in self._slices:
             for (lr, decay), run in part.runs:
                 weights, grad, lr = part.weights[run], part.grad[run], lr * lr_factor

@@ -61,7 +61,9 @@ def within_memory(job: Job, work: Callable[[], T]) -> T:
 
 def out_of_memory_advice(config: Config, mesh: Mesh, error: Exception) -> str:
     """Only settings that are not in use yet, the cheapest first."""
-    model, teacher, tokens = config.model, config.teacher, config.train.micro_batch_tokens
+    model = config.model
+    teacher = config.teacher
+    tokens = config.train.micro_batch_tokens
     smaller = (
         "a lower train.micro_batch_tokens than the one logged"
         if tokens == AUTO

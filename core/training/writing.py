@@ -53,7 +53,8 @@ def answer_prompt(config: Config, text: str) -> list[str]:
         raise UserError(f"--prompt: {error}") from None
     if len(prompt.ids) >= config.model.max_seq_len:
         raise UserError(f"The prompt has {len(prompt.ids)} tokens. Pass a larger model.max_seq_len")
-    samples, new_tokens = config.rollout.samples_per_prompt, config.rollout.max_new_tokens
+    samples = config.rollout.samples_per_prompt
+    new_tokens = config.rollout.max_new_tokens
     length = min(config.model.max_seq_len, len(prompt.ids) + new_tokens)
     check_length(inputs.student, length)
     with _loaded(inputs, Demand(samples, length, new_tokens, is_frequent=True)) as decoder:

@@ -37,7 +37,8 @@ def _liger(name: str) -> Any:
 
 
 def _cases(tokens: int, device: torch.device) -> Iterator[Case]:
-    (_, hidden, width, size, vocab), kernels = SHAPES[device.type], ops.select_kernels("auto", device)
+    (_, hidden, width, size, vocab) = SHAPES[device.type]
+    kernels = ops.select_kernels("auto", device)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     settings = NormSettings(eps=1e-6, offset=0.0)
 

@@ -94,7 +94,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
     ]
     # A random model is nearly flat, so with this share of stop tokens an answer would average half the longest.
     stops = frozenset(rng.sample(tokens, min(len(tokens), 2 * len(tokens) // longest + 1)))
-    settings, useful = Sampling(stop_ids=stops), dict[str, list[int]]()
+    settings = Sampling(stop_ids=stops)
+    useful = dict[str, list[int]]()
     decoder = Decoder(model, DecoderLimits(batch, 2 * longest + 1, longest, cache_bytes=2**35, prefill_tokens=8192))
 
     def ours(asked: list[Request]) -> int:

@@ -78,7 +78,8 @@ class Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         with self._off_the_clock():
-            name, keywords = function.overloadpacket.__name__, keywords or {}
+            name = function.overloadpacket.__name__
+            keywords = keywords or {}
             if name == "_local_scalar_dense" and arguments[0].is_meta:
                 self.tally.syncs += 1
                 return 0
@@ -101,9 +102,11 @@ class Counter(TorchDispatchMode):
         return launch
 
     def _capture(self, work: Callable[[], Tensor]) -> graphs.Graph:
-        outer, self.tally = self.tally, Tally()
+        outer = self.tally
+        self.tally = Tally()
         result = work()
-        captured, self.tally = self.tally, outer
+        captured = self.tally
+        self.tally = outer
         if captured.syncs:
             raise RuntimeError("A CUDA graph cannot hold a host sync")
         self.tally.captures += 1

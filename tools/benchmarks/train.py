@@ -63,7 +63,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _settings(job: str, arguments: argparse.Namespace, device: torch.device, folder: Path) -> dict[str, Any]:
     given = arguments.model, arguments.teacher, arguments.batch_size, arguments.length
     model, teacher, size, length = (own or usual for own, usual in zip(given, DEFAULTS[job][device.type], strict=False))
-    rng, steps, data = random.Random(0), 1 + arguments.repeats + PROFILED_STEPS, folder / "rows.jsonl"
+    rng = random.Random(0)
+    steps = 1 + arguments.repeats + PROFILED_STEPS
+    data = folder / "rows.jsonl"
     lengths = (
         length if device.type == "cuda" else rng.randint(length // 4 + 2, length // 2 + 2) for _ in range(size * steps)
     )
