@@ -52,7 +52,7 @@ def _bytes(tensors: list[Tensor]) -> int:
 
 def _moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     """An operation's memory traffic. Matmuls and attention are left out, because arithmetic bounds them."""
-    if name in MATMULS or "attention" in name or "attn" in name:
+    if name in MATMULS or any(word in name for word in ("matmul", "attention", "attn")):
         return 0
     if name in GATHERS:
         return 2 * _bytes(outputs)
