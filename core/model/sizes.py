@@ -18,6 +18,9 @@ def _repeat_layer_patterns(text_config: dict[str, Any], depth: int) -> None:
     for key in ("layer_types", "no_rope_layers"):
         if text_config.get(key):
             text_config[key] = (text_config[key] * depth)[:depth]
+    if shared := text_config.get("num_kv_shared_layers"):
+        own_kv_layers = text_config["num_hidden_layers"] - shared
+        text_config["num_kv_shared_layers"] = max(0, depth - own_kv_layers)
 
 
 def changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -28,7 +31,8 @@ def changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     text_config = config.get("text_config") or config
     short = short_names(config.get("model_type"))
     defaults = AutoConfig.for_model(config["model_type"]).get_text_config()
-    for name, value in changes.items():
+    # The depth comes first, so that it does not undo a change to what the config says layer by layer.
+    for name, value in sorted(changes.items(), key=lambda change: change[0] not in ("depth", short["depth"])):
         if name in short and not (type(value) is int and value > 0):
             raise UserError(f"model.config.{name} must be a positive whole number, not {value!r}")
         key = short.get(name, name)

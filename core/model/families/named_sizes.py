@@ -47,6 +47,21 @@ _QWEN3 = {
     "kv_heads": 8,
 }
 _QWEN3_MOE = _QWEN3 | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "norm_topk_prob": True}
+# transformers' defaults give these families the rest: their windows, soft caps and the pattern of their layers.
+_QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "tie_word_embeddings": True,
+    "rope_theta": 1e7,
+    "context": 262_144,
+    "vocab": 248_320,
+    "head_dim": 256,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_GPT_OSS = {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "context": 131_072, "vocab": 201_088}
+_GEMMA_2 = {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"], "context": 8192, "vocab": 256_000}
+_GEMMA_4 = {"model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"], "context": 131_072, "vocab": 262_144}
 # A vocabulary of 1 row grows to the tokenizer's.
 _NO_VOCABULARY = {"vocab": 1, "bos_token_id": None, "eos_token_id": None}
 
@@ -78,5 +93,41 @@ SIZES = {
         num_experts=128,
         num_experts_per_tok=8,
         moe_intermediate_size=768,
+    ),
+    "qwen3.5-2b": _size(
+        _QWEN3_5,
+        width=2048,
+        depth=24,
+        heads=8,
+        kv_heads=2,
+        mlp_width=6144,
+        linear_num_key_heads=16,
+        linear_num_value_heads=16,
+    ),
+    "gpt-oss-20b": _size(
+        _GPT_OSS,
+        width=2880,
+        depth=24,
+        heads=64,
+        kv_heads=8,
+        head_dim=64,
+        mlp_width=2880,
+        num_local_experts=32,
+        num_experts_per_tok=4,
+    ),
+    "gemma-2-2b": _size(_GEMMA_2, width=2304, depth=26, heads=8, kv_heads=4, head_dim=256, mlp_width=9216),
+    "gemma-4-e2b": _size(
+        _GEMMA_4,
+        width=1536,
+        depth=35,
+        heads=8,
+        kv_heads=1,
+        head_dim=256,
+        global_head_dim=512,
+        mlp_width=6144,
+        layer_types=(4 * ["sliding_attention"] + ["full_attention"]) * 7,
+        num_kv_shared_layers=20,
+        use_double_wide_mlp=True,
+        final_logit_softcapping=30.0,
     ),
 }

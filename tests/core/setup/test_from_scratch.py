@@ -68,11 +68,22 @@ def test_a_named_size_with_overrides_needs_no_download(bench, name):
         ("smollm2-135m", 134_515_008),
         ("llama-3-8b", 8_030_261_248),
         ("qwen3-30b-a3b", 30_532_122_624),
+        ("qwen3.5-2b", 1_881_825_088),
+        ("gpt-oss-20b", 20_914_757_184),
+        ("gemma-2-2b", 2_614_341_888),
+        ("gemma-4-e2b", 4_628_569_344 + 35),  # and the scale of each layer's output, which is a buffer
     ],
 )
 def test_named_sizes_have_the_published_parameter_counts(name, parameters):
     shapes = weight_shapes(random_model(name, None, "model.path", {}, 0).spec)
     assert name in SIZES and sum(torch.Size(shape).numel() for shape in shapes.values()) == parameters
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-2b", "gpt-oss-20b", "gemma-2-2b", "gemma-4-e2b"])
+@pytest.mark.parametrize("depth", [5, 20])
+def test_a_smaller_depth_keeps_the_first_layers(name, depth):
+    whole = random_model(name, None, "model.path", {}, 0).spec
+    assert random_model(name, None, "model.path", {"depth": depth}, 0).spec.layer_specs == whole.layer_specs[:depth]
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
