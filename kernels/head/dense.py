@@ -73,7 +73,7 @@ class _DenseReading:
 
         self.label_logprobs: dict[float, Tensor] = {}  # by temperature
         if self.labels is not None:
-            shifted_label = vocab.pick(chunk, self.labels[:, None])[:, 0] - student.row_max
+            shifted_label = vocab.pick(chunk, self.labels[:, None], passes)[:, 0] - student.row_max
             self.label_is_argmax = (shifted_label >= 0) & (self.labels >= 0)
             for temperature in label_temperatures:
                 self.label_logprobs[temperature] = shifted_label / temperature - self.exp_sums[temperature].log()

@@ -17,7 +17,7 @@ from torch import Tensor
 from stillhouse.kernels.head import divergence as maths
 from stillhouse.kernels.head.row_statistics import DenseFactors, DenseSettings, DenseSums, Normalizers, RowSums
 from stillhouse.kernels.launch import launch, settings_for
-from stillhouse.kernels.triton_math import soft_cap
+from stillhouse.kernels.triton_math import load_fp32, soft_cap
 
 LOG_ZERO = tl.constexpr(maths.LOG_ZERO)
 FORWARD_KL = tl.constexpr(maths.DIVERGENCES.index("forward_kl"))
@@ -35,6 +35,7 @@ DENSE_LAUNCH: dict[float, dict[str, int]] = {
     16_384: {"BLOCK": 1024, "num_warps": 4},
     math.inf: {"BLOCK": 2048, "num_warps": 8},
 }
+CAP_BLOCK = 512
 
 
 @triton.jit
@@ -60,6 +61,12 @@ def _store_gradient(row, columns, gradient, capped, WIDTH: tl.constexpr, CAP: tl
         ratio = capped * (1.0 / CAP)
         gradient *= tl.maximum(1.0 - ratio * ratio, 0.0)
     tl.store(row + columns, gradient.to(row.dtype.element_ty), mask=columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["count"])
+def soft_cap_kernel(logits, capped, count, BLOCK: tl.constexpr, CAP: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(capped + offsets, soft_cap(load_fp32(logits + offsets, offsets < count), CAP), offsets < count)
 
 
 @triton.jit
@@ -246,6 +253,15 @@ def _dense_constants(settings: DenseSettings) -> dict[str, Any]:
         "TEACHER_CAP": float(settings.teacher_softcap or 0),
         "DIVERGENCE": maths.DIVERGENCES.index(settings.divergence),
     }
+
+
+def apply_cap(logits: Tensor, softcap: float | None) -> Tensor:
+    if softcap is None:
+        return logits.float()
+    capped = logits.new_empty(logits.shape, dtype=torch.float32)
+    grid = (triton.cdiv(logits.numel(), CAP_BLOCK),)
+    launch(soft_cap_kernel, grid, logits.contiguous(), capped, logits.numel(), BLOCK=CAP_BLOCK, CAP=float(softcap))
+    return capped
 
 
 def row_sums(logits: Tensor, scales: tuple[float, ...], softcap: float | None, consume: bool = False) -> RowSums:

@@ -71,7 +71,7 @@ class _SparseReading:
 
         self.slots = head.slots(rows)
         self.columns = vocab.columns(self.slots)
-        self.picked = vocab.pick(chunk, self.slots).masked_fill(self.slots < 0, LOG_ZERO)  # [rows, slots]
+        self.picked = vocab.pick(chunk, self.slots, head.passes).masked_fill(self.slots < 0, LOG_ZERO)  # [rows, slots]
 
         # The rest is summed with the picked columns blanked, so that its mass never comes from 1 - sum(q).
         chunk.padded.scatter_(1, self.columns, -torch.inf)

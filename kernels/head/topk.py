@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.kernels.head.divergence import EMPTY_LOGPROB, LOG_ZERO
-from stillhouse.kernels.head.passes_torch import apply_cap
 from stillhouse.kernels.head.vocabulary import LogitBuffer, LogitChunk, VocabShard, cut_into_chunks
 from stillhouse.kernels.matmul import accumulation_dtype
 
@@ -64,14 +63,14 @@ def largest(logits: Tensor, k: int, passes: ModuleType) -> tuple[Tensor, Tensor]
 def _chunk_topk(
     chunk: LogitChunk, vocab: VocabShard, k: int, scale: float, passes: ModuleType, labels: Tensor | None
 ) -> TopKWithLabels:
-    label_logits = None if labels is None else vocab.pick(chunk, labels[:, None])[:, 0]
+    label_logits = None if labels is None else vocab.pick(chunk, labels[:, None], passes)[:, 0]
 
     # Each rank puts forward its own k largest, and sums up its other columns.
     local_k = min(k, vocab.width)
     local_logits, columns = largest(chunk.logits, local_k, passes)
     chunk.logits.scatter_(1, columns, -torch.inf)
     rest = vocab.merge_sums(passes.row_sums(chunk.logits, (scale,), vocab.softcap, consume=True), (scale,))
-    local_logits = F.pad(apply_cap(local_logits, vocab.softcap), (0, k - local_k), value=-torch.inf)
+    local_logits = F.pad(passes.apply_cap(local_logits, vocab.softcap), (0, k - local_k), value=-torch.inf)
     local_ids = F.pad(columns + vocab.start, (0, k - local_k), value=-1)
 
     # From here on all ranks hold the same.

@@ -57,11 +57,14 @@ class VocabShard:
         is_local = (local_ids >= 0) & (local_ids < self.width)
         return torch.where(is_local, local_ids, self.width)
 
-    def pick(self, chunk: LogitChunk, ids: Tensor) -> Tensor:
-        """The capped logits of `ids` `[rows, slots]`, on every rank. A negative id gives 0."""
+    def pick(self, chunk: LogitChunk, ids: Tensor, passes: ModuleType) -> Tensor:
+        """The capped logits of `ids` `[rows, slots]`, on every rank. A negative id gives 0.
+
+        They are compared with the maxima that `passes` finds, so it caps them too. Another tanh would round otherwise.
+        """
         # One rank holds each id. The others read the spare column, and so add nothing.
         local_logits = chunk.padded.gather(1, self.columns(ids))
-        return self.all_reduce(passes_torch.apply_cap(local_logits, self.softcap))
+        return self.all_reduce(passes.apply_cap(local_logits, self.softcap))
 
     def all_gather(self, values: Tensor) -> Tensor:
         """Every rank's `values`, stacked in a new first dimension."""

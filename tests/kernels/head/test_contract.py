@@ -6,9 +6,12 @@ import torch.utils.checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stillhouse.kernels.head import memory, vocabulary
+from stillhouse.kernels.head.dense import DenseHead
+from stillhouse.kernels.head.divergence import DistillationOptions
+from stillhouse.kernels.head.sparse import SparseHead
 from stillhouse.kernels.losses import linear_cross_entropy, linear_kd, linear_topk, linear_topk_kd
 from stillhouse.tools.benchmarks.measure import peak_bytes
-from tests.support.heads import check_loss, make_case
+from tests.support.heads import BACKENDS, check_loss, make_case
 from tests.support.oracle import relative_error
 
 KINDS = ["topk", "exact", "ce"]
@@ -202,3 +205,18 @@ def test_a_label_hundreds_above_or_below_the_rest_keeps_its_gradient(gap):
         torch.autograd.grad(loss, (hidden, weight)), torch.autograd.grad(expected, exact), strict=True
     ):
         assert relative_error(found, wanted) < 1e-5
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("kind", ["exact", "sparse"])
+def test_a_label_that_is_the_argmax_counts_as_one_under_a_soft_cap(kind, backend):
+    """Each row's largest logit stands twice, so the sparse head too compares the label's with an equal one."""
+    backend, device = backend
+    case = make_case(tokens=40, device=device)
+    vocab = vocabulary.VocabShard(case.weight.repeat(2, 1), 0, 2 * len(case.weight), softcap=3.0)
+    chunk = vocabulary.LogitBuffer(vocab, 40).project(case.hidden)
+    labels, passes = chunk.logits.argmax(1), vocabulary.select_passes(backend, case.weight)
+    head = SparseHead(vocab, passes, labels=labels)
+    if kind == "exact":
+        head = DenseHead(vocab, passes, case.hidden, vocab, DistillationOptions(), labels)
+    assert head.read(chunk, slice(0, 40)).outputs()["label_is_argmax"].all()
