@@ -227,7 +227,11 @@ class _EmbeddingFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         weight = ctx.weight
         local_grad = grad.masked_fill(ctx.gets_no_grad, 0).to(weight.grad.dtype)
-        weight.grad.index_add_(0, ctx.local_ids, local_grad)
+        # Each of these adds in a fixed order on its device. With atomics, a step would not repeat bit for bit.
+        if local_grad.is_cpu:
+            weight.grad.index_add_(0, ctx.local_ids, local_grad)
+        else:
+            weight.grad.index_put_((ctx.local_ids,), local_grad, accumulate=True)
         weight.after_grad()
         return None, None, None, None
 
