@@ -1,184 +1,186 @@
-"""Runs the CUDA tests, the layouts over NCCL and the benchmarks, and sets each result beside its target.
+"""Runs the checks and the benchmarks that need a GPU, and sets each result beside its target in FOLDER/report.md.
 
-It needs no network. A part that fails or runs over its limit does not stop the next.
+A part that fails does not stop the next. A later call with the same folder runs the parts that are left.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gpu_parts import BENCH, PARTS, Part
 
-@dataclass(frozen=True)
-class Target:
-    """A bound on one column of a benchmark, for one H100. The worst of the rows that it applies to decides."""
+ROOT = Path(__file__).resolve().parents[1]
+# What a PyTorch image with transformers, PEFT and pytest still lacks: for the project, the tests and the peers.
+WHEELS = ["omegaconf>=2.4,<2.5", "datasets", "dill", "multiprocess", "trl==1.21.*", "liger-kernel", "fla-core"]
+IMAGE_PYTHON = "3.12"  # of the oldest supported stack
+KILL_SECONDS = 3  # between asking a part to end and killing it
+LEAST_SECONDS = 15  # with less time left, a part would not get past its imports
+TIMED_OUT = (124, 137, -9)  # the exit statuses of `timeout`
 
-    wording: str
-    key: str  # the column
-    bound: float
-    worst: Callable[..., float] = min  # max where the bound is an upper one
-    name: str = "stillhouse"  # it applies to this contender's rows
-    case: str = ""  # and of those, to the ones whose case holds this text
-
-    def verdict(self, rows: list[dict[str, Any]]) -> str:
-        matching = [row for row in rows if row["name"] == self.name and self.case in row["case"]]
-        values = [row[self.key] for row in matching if row.get(self.key) is not None]
-        if not values:
-            return f"- {self.wording}: not measured"
-        value = self.worst(values)
-        is_met = self.worst(value, self.bound) == self.bound
-        return f"- {self.wording}: {value:.5g} against {self.bound:g}, {'met' if is_met else 'MISSED'}"
+Outcomes = dict[str, dict[str, Any]]  # by part, as report.json holds them
 
 
-@dataclass(frozen=True)
-class Part:
-    """One command, and one section of the report."""
-
-    limit_seconds: int
-    command: str  # after `python`
-    rehearsal: str  # more arguments, which make it small enough for a CPU
-    targets: tuple[Target, ...] = ()
+def pip(*arguments: str | Path) -> None:
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
 
 
-BENCH = "-m stillhouse.tools.bench"
-# `--batchings` with no value runs no peer.
-TINY_STEP = "--model llama-tiny --batch-size 2 --length 40 --repeats 1 --batchings"
-TINY_PAIR = f"{TINY_STEP} --teacher smollm2-135m"
-PARTS = {
-    "tests": Part(
-        limit_seconds=300,
-        command="-m pytest -n 8 -q -rs --tb=short -m cuda",
-        rehearsal="-n 0 tests/kernels/decode/test_decode.py",
-    ),
-    "nccl": Part(limit_seconds=300, command=".ci/layouts.py --device {device}", rehearsal=""),
-    "head": Part(
-        limit_seconds=120,
-        command=f"{BENCH} head --repeats 3",
-        rehearsal="--shape 8 1024 50 4 --shape 8 4096 50 4 --only stillhouse",
-        targets=(
-            Target("the head over its matmuls at D 4,096", key="ratio_to_floor", bound=1.10, worst=max, case="D=4096"),
-            Target("the head over its matmuls at D 1,024", key="ratio_to_floor", bound=1.25, worst=max, case="D=1024"),
-        ),
-    ),
-    "layer": Part(
-        limit_seconds=90,
-        command=f"{BENCH} layer --repeats 3",
-        rehearsal="--tokens 4 --no-compile --repeats 1",
-    ),
-    "recompute": Part(
-        limit_seconds=45,
-        command=f"{BENCH} recompute --repeats 3",
-        rehearsal="--layers 1 --tokens 4 --repeats 1",
-    ),
-    "fine-tune": Part(
-        limit_seconds=180,
-        command=f"{BENCH} train --jobs fine-tune --repeats 3 --batchings packed",
-        rehearsal=TINY_STEP,
-        targets=(Target("MFU of Qwen3-1.7B", key="mfu", bound=0.55),),
-    ),
-    "lora": Part(
-        limit_seconds=240,
-        command=f"{BENCH} train --jobs lora --repeats 2 --batchings packed",
-        rehearsal=TINY_STEP,
-        targets=(Target("tokens/s of Llama-3-8B under LoRA at length 4,096", key="tokens_per_second", bound=15_000),),
-    ),
-    "distil": Part(
-        limit_seconds=300,
-        command=f"{BENCH} train --jobs distil --repeats 2 --batchings padded",
-        rehearsal=TINY_PAIR,
-        targets=(
-            Target("live distillation over TRL, with Liger if that is installed", key="ratio_to_best_peer", bound=2.0),
-        ),
-    ),
-    "on-policy": Part(
-        limit_seconds=150,
-        command=(
-            f"{BENCH} train --jobs on-policy --model qwen3-1.7b --teacher qwen3-8b --batch-size 64 --repeats 2 "
-            "--batchings"
-        ),
-        rehearsal=f"{TINY_PAIR} --length 200 --max-new-tokens 3",
-    ),
-    "sample": Part(
-        limit_seconds=150,
-        command=f"{BENCH} sample --repeats 2",
-        rehearsal="--model llama-tiny --prompts 2 --samples 2 --batch 2 --longest 6 --repeats 1",
-        targets=(Target("decoding, as a share of the bandwidth bound", key="share_of_bound", bound=0.70),),
-    ),
-}
+def download(folder: Path) -> None:
+    pip("download", "--no-deps", "--only-binary=:all:", "--python-version", IMAGE_PYTHON, "--dest", folder, *WHEELS)
 
 
-def part_command(part: Part, results_path: Path, rehearses: bool) -> list[str]:
-    device = "cpu" if rehearses else "cuda"
-    words = f"{part.command} {part.rehearsal}" if rehearses else part.command
-    arguments = words.format(device=device).split()
-    if part.command.startswith(BENCH):
-        arguments += ["--device", device, "--json", str(results_path)]
-    # `timeout` signals the whole process group, so no rank or contender is left holding the GPU.
-    return ["timeout", "--kill-after", "2", str(part.limit_seconds), sys.executable, *arguments]
-
-
-def run_part(name: str, folder: Path, rehearses: bool) -> bool:
-    """Writes NAME.md, and a benchmark's NAME.json. Says whether the part ran to its end; a missed target still did."""
-    part = PARTS[name]
-    results_path = folder / f"{name}.json"
-    results_path.unlink(missing_ok=True)
-    command = part_command(part, results_path, rehearses)
-
-    began = time.monotonic()
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    seconds = time.monotonic() - began
-
-    rows = json.loads(results_path.read_text())["results"] if results_path.exists() else []
-    lines = [f"## {name}", "", "```", done.stdout.strip(), "```", ""]
-    lines += [f"Exit status {done.returncode} after {seconds:.0f} s, of at most {part.limit_seconds}.", ""]
-    if rehearses:
-        lines += ["A rehearsal on the CPU: these figures say nothing about a GPU.", ""]
-    lines += [target.verdict(rows) for target in part.targets]
-    section = "\n".join(lines)
-    (folder / f"{name}.md").write_text(section + "\n")
-    print(section, flush=True)
-    return done.returncode == 0
-
-
-def write_report(folder: Path) -> None:
-    """Joins the parts' sections, with those that earlier calls left in the folder."""
-    paths = [folder / f"{name}.md" for name in PARTS]
-    sections = [path.read_text() for path in paths if path.exists()]
-    (folder / "report.md").write_text("\n".join(["# GPU report\n", *sections]))
-    print(f"Wrote {folder / 'report.md'}")
+def install(wheels: Path, site: Path) -> None:
+    """Installs this checkout and the wheels into `site`, where the parts will find them. It changes no environment."""
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile"]
+    # A wheel's build would keep files in the checkout's build/ folder, and ship them even after they are deleted.
+    pip("install", *offline, "--target", site, *sorted(wheels.glob("*.whl")), "--editable", ROOT)
+    # Python reads the .pth file of an editable install only in a site folder.
+    (site / "sitecustomize.py").write_text(f"import site\nsite.addsitedir({str(site)!r})\n")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
 
 
 def sees_gpu() -> bool:
-    import torch  # late, since each part imports it for itself
+    import torch  # late, since --download needs none
 
     return torch.cuda.is_available()
 
 
-def main() -> None:
+def part_arguments(part: Part, results: Path, rehearses: bool) -> list[str]:
+    """What follows `python`."""
+    device = "cpu" if rehearses else "cuda"
+    words = f"{part.command} {part.rehearsal}" if rehearses else part.command
+    arguments = words.format(device=device).split()
+    if part.command.startswith(BENCH):
+        arguments += ["--device", device, "--json", str(results)]
+    return arguments
+
+
+def run_python(arguments: list[str], seconds: int, log: Path) -> int:
+    """Returns the exit status. The output goes to `log` as it comes, so it outlives even a kill of this script."""
+    # `timeout` signals the whole process group, so no rank or contender is left holding the GPU.
+    command = ["timeout", "--kill-after", str(KILL_SECONDS), str(seconds), sys.executable, *arguments]
+    environment = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # each part's processes would compile the project again
+    with log.open("w") as output:
+        return subprocess.run(command, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT).returncode
+
+
+class Report:
+    """The parts' outcomes, with those that earlier calls left in `folder`."""
+
+    def __init__(self, folder: Path, rehearses: bool, clock: Callable[[], float] = time.monotonic) -> None:
+        self.folder = folder
+        self.rehearses = rehearses
+        self.clock = clock
+        self.stored = folder / "report.json"
+        self.outcomes: Outcomes = json.loads(self.stored.read_text()) if self.stored.exists() else {}
+
+    def parts_left(self) -> list[str]:
+        """A rehearsal does not stand in for a run on a GPU."""
+        done = [
+            name
+            for name, outcome in self.outcomes.items()
+            if outcome["is_final"] and outcome["is_rehearsal"] == self.rehearses
+        ]
+        return [name for name in PARTS if name not in done]
+
+    def run_parts(self, names: list[str], deadline: float) -> None:
+        for name in names:
+            seconds_left = deadline - self.clock() - KILL_SECONDS
+            if seconds_left < LEAST_SECONDS:
+                return
+            # A call's first part gets all the time that any call would give it, so it is not tried again.
+            self._run_part(name, seconds_left, may_repeat=name != names[0])
+            self.write()
+            print(self._section(name), flush=True)
+
+    def _run_part(self, name: str, seconds_left: float, may_repeat: bool) -> None:
+        part = PARTS[name]
+        allowed = int(min(part.limit_seconds, seconds_left))
+        log = self.folder / f"{name}.log"
+        results = self.folder / f"{name}.json"
+        began = self.clock()
+        status = run_python(part_arguments(part, results, self.rehearses), allowed, log)
+        is_cut_off = status in TIMED_OUT and allowed < part.limit_seconds
+        self.outcomes[name] = {
+            "status": status,
+            "seconds": round(self.clock() - began),
+            "allowed_seconds": allowed,
+            "is_final": not (is_cut_off and may_repeat),
+            "is_rehearsal": self.rehearses,
+            "output": log.read_text(errors="replace").strip(),
+            "rows": json.loads(results.read_text())["results"] if results.exists() else [],
+        }
+        log.unlink()
+        results.unlink(missing_ok=True)
+
+    def _section(self, name: str) -> str:
+        outcome = self.outcomes[name]
+        lines = [f"## {name}", "", "```", outcome["output"], "```", ""]
+        ending = "Cut off" if outcome["status"] in TIMED_OUT else f"Exit status {outcome['status']}"
+        lines += [f"{ending} after {outcome['seconds']} s, of at most {outcome['allowed_seconds']}.", ""]
+        if outcome["is_rehearsal"]:
+            lines += ["A rehearsal on the CPU: these figures say nothing about a GPU.", ""]
+        lines += [target.verdict(outcome["rows"]) for target in PARTS[name].targets]
+        return "\n".join(lines) + "\n"
+
+    def failed(self) -> list[str]:
+        """A part that missed a target has not failed, and nor has one that the next call will run again."""
+        return [name for name, outcome in self.outcomes.items() if outcome["status"] and outcome["is_final"]]
+
+    def summary(self) -> str:
+        failed = ", ".join(self.failed()) or "none"
+        left = " ".join(self.parts_left()) or "none"
+        return f"Failed: {failed}. Left to run: {left}."
+
+    def write(self) -> None:
+        sections = [self._section(name) for name in PARTS if name in self.outcomes]
+        self.stored.write_text(json.dumps(self.outcomes, indent=1))
+        (self.folder / "report.md").write_text("\n".join(["# GPU report\n", self.summary() + "\n", *sections]))
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog=".ci/gpu", description=__doc__)
-    limits = ", ".join(f"{name} ({part.limit_seconds} s)" for name, part in PARTS.items())
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all. With their limits: {limits}")
-    parser.add_argument("--folder", type=Path, default=Path("gpu-report"), help="for report.md (default: gpu-report)")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default those left of: {', '.join(PARTS)}")
+    parser.add_argument("--download", type=Path, metavar="DIR", help="only fetch the wheels for --wheels")
+    parser.add_argument("--wheels", type=Path, metavar="DIR", help="install these and the project, with no network")
+    parser.add_argument("--folder", type=Path, default=Path("gpu-report"), help="for the report (default: gpu-report)")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="stop within this time")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, at tiny sizes")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.parts if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]}. Choose from: {', '.join(PARTS)}")
-    if not arguments.rehearse and not sees_gpu():
+    if arguments.wheels and not any(arguments.wheels.glob("*.whl")):
+        parser.error(f"{arguments.wheels} holds no wheels. Fetch them with --download, where there is a network")
+    if not arguments.minutes * 60 > LEAST_SECONDS + KILL_SECONDS:
+        parser.error(f"--minutes {arguments.minutes:g} leaves no time for a part")
+    if not (arguments.download or arguments.rehearse or sees_gpu()):
         parser.error("PyTorch sees no GPU. --rehearse tries the script without one")
+    return arguments
 
+
+def main() -> None:
+    began = time.monotonic()
+    arguments = parse_arguments()
+    if arguments.download:
+        download(arguments.download)
+        return
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    failed = []
-    for name in arguments.parts or PARTS:
-        if not run_part(name, arguments.folder, arguments.rehearse):
-            failed.append(name)
-    write_report(arguments.folder)
-    if failed:
-        sys.exit(f"Failed: {', '.join(failed)}")
+    report = Report(arguments.folder.resolve(), arguments.rehearse)
+    with tempfile.TemporaryDirectory() as site:
+        if arguments.wheels:
+            install(arguments.wheels, Path(site))
+        report.run_parts(arguments.parts or report.parts_left(), deadline=began + 60 * arguments.minutes)
+    report.write()
+    print(f"{report.summary()} See {report.folder / 'report.md'}")
+    if report.failed():
+        sys.exit(1)
 
 
 if __name__ == "__main__":

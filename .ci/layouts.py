@@ -41,9 +41,24 @@ JOBS = {
     "distillation": {"teacher.top_k": 8},
     "on-policy": {"rollout": {"mode": "colocated", "max_new_tokens": 12, "samples_per_prompt": 2}},
 }
+
+
+class Run(NamedTuple):
+    layout: Layout
+    job: str
+    precision: str
+
+
+# Samples that were drawn in bf16 would differ between layouts, so on-policy runs are compared in fp32 alone.
+RUNS = [
+    Run(layout, job, precision)
+    for layout in LAYOUTS
+    for job, precision in [("distillation", "fp32"), ("distillation", "bf16"), ("on-policy", "fp32")]
+]
 # Several unlike steps, by plain SGD, so that the change in the weights is the sum of the gradients.
-STEPS = {"train.steps": 3, "train.batch_size": 4, "optim.name": "sgd", "optim.lr": 0.5, "run.precision": "fp32"}
+STEPS = {"train.steps": 3, "train.batch_size": 4, "optim.name": "sgd", "optim.lr": 0.5, "run.export_dtype": "fp32"}
 TOLERANCE = 1e-3  # of that change, relative. A lost or doubled transfer gives a large part of 1
+BF16_FACTOR = 3  # in bf16, a layout may be this many times as far from the fp32 run as one process is
 
 
 def relative_error(start: Path, sharded_run: Path, single_run: Path) -> float:
@@ -61,35 +76,44 @@ def compare_layouts(device: str, folder: Path) -> bool:
     """Prints each layout's error, and says whether all are within the tolerance."""
     bench = Workbench(folder, Zoo(folder))
 
-    def settings_of(family: str, job: str) -> dict[str, Any]:
-        models = {"model.path": bench.zoo(family), "teacher.path": bench.zoo(seed=1)}
-        return STEPS | JOBS[job] | models | {"run.device": device, "train.micro_batch_tokens": 20}
+    def settings_of(run: Run) -> dict[str, Any]:
+        models = {"model.path": bench.zoo(run.layout.family), "teacher.path": bench.zoo(seed=1)}
+        running = {"run.device": device, "run.precision": run.precision, "train.micro_batch_tokens": 20}
+        return STEPS | JOBS[run.job] | models | running
 
-    def write_config(layout: Layout, job: str) -> Path:
-        return bench.config(settings_of(layout.family, job) | layout.settings | {"parallel.timeout_seconds": 90})
+    def write_config(run: Run) -> Path:
+        return bench.config(settings_of(run) | run.layout.settings | {"parallel.timeout_seconds": 90})
 
     @cache
-    def single_run(family: str, job: str) -> Path:
+    def single_run(family: str, job: str, precision: str) -> Path:
         with only_warnings():
-            return bench.train(settings_of(family, job))
+            return bench.train(settings_of(Run(Layout("one process", 1, family, {}), job, precision)))
 
-    all_agree = True
+    def agrees(run: Run, run_folder: Path) -> bool:
+        family = run.layout.family
+        start = bench.zoo(family)
+        exact = single_run(family, run.job, "fp32")
+        error = relative_error(start, run_folder, exact)
+        bound = TOLERANCE
+        if run.precision == "bf16":
+            bound = BF16_FACTOR * relative_error(start, single_run(family, run.job, "bf16"), exact)
+        verdict = "agrees" if error < bound else "DIFFERS"
+        name = f"{run.layout.name}, {run.job} in {run.precision}, over {BACKENDS[device]}"
+        print(f"{name}: error {error:.1e} of at most {bound:.1e}, {verdict}")
+        return error < bound
+
+    verdicts = []
     log = folder / "ranks.log"
     for world in sorted({layout.world for layout in LAYOUTS}):
         # One set of processes trains all the runs of a world size, because starting them on a GPU is the slow part.
-        runs = [(layout, job) for layout in LAYOUTS if layout.world == world for job in JOBS]
-        configs = [write_config(layout, job) for layout, job in runs]
+        runs = [run for run in RUNS if run.layout.world == world]
+        configs = [write_config(run) for run in runs]
         statuses = train_on_one_device(world, device, configs, log)
         if any(statuses):
             sys.exit(f"{log.read_text()[-4000:]}\nThe {world} ranks ended with the statuses {statuses}")
-        for (layout, job), config in zip(runs, configs, strict=True):
-            sharded_run = Path(load_config(config).run.dir)
-            error = relative_error(bench.zoo(layout.family), sharded_run, single_run(layout.family, job))
-            agrees = error < TOLERANCE
-            all_agree = all_agree and agrees
-            verdict = "agrees" if agrees else "DIFFERS"
-            print(f"{layout.name}, {job}, over {BACKENDS[device]}: error {error:.1e}, {verdict}")
-    return all_agree
+        for run, config in zip(runs, configs, strict=True):
+            verdicts.append(agrees(run, Path(load_config(config).run.dir)))
+    return all(verdicts)
 
 
 def main() -> None:

@@ -8,29 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.rows import NO_TARGET
 from stillhouse.core.device import peak_memory, synchronize
 from stillhouse.core.training.stages import Stage
+from stillhouse.tools.benchmarks.peers import load_peer
 from stillhouse.tools.benchmarks.trainers import PROFILED_STEPS, Result, benchmark_stage
 from stillhouse.tools.benchmarks.turns import Pause
-
-
-def _load_peer(source: Pretrained, device: torch.device, dtype: torch.dtype) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    with device:
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**source.config), dtype=dtype)
-    if source.adapter_config:
-        from peft import LoraConfig, get_peft_model
-
-        model = get_peft_model(model, LoraConfig(**source.adapter_config))
-    weights = source.weights()
-    for name, parameter in model.named_parameters():
-        stored_name = name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".default", "")
-        weights[stored_name].read_into(parameter.data, (0,) * parameter.ndim)
-    return model
 
 
 def _collate(rows: list[dict[str, list[int]]], packed: bool) -> dict[str, Tensor]:
@@ -54,8 +38,8 @@ def _peer_trainer(stage: Stage, library: str, batching: str, options: dict[str, 
     tokenizer = inputs.text_format.tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     # Like ours, full training keeps fp32 weights under bf16 arithmetic, and a frozen model does not.
-    model = _load_peer(inputs.student, inputs.device, inputs.dtype if inputs.student.adapter_config else torch.float32)
-    teacher = inputs.teacher and _load_peer(inputs.teacher, inputs.device, inputs.dtype)
+    model = load_peer(inputs.student, inputs.device, inputs.dtype if inputs.student.adapter_config else torch.float32)
+    teacher = inputs.teacher and load_peer(inputs.teacher, inputs.device, inputs.dtype)
 
     if inputs.kind.has_rollouts:
         from trl import DistillationConfig, DistillationTrainer
@@ -97,7 +81,7 @@ def _training_arguments(stage: Stage, batching: str, liger: bool, peer_tokens: i
     return {
         "per_device_train_batch_size": micro_batch_size,
         "gradient_accumulation_steps": batch_size // micro_batch_size,
-        "max_steps": len(stage.steps) - PROFILED_STEPS,
+        "max_steps": len(stage.steps) - PROFILED_STEPS[device.type],
         "learning_rate": config.optim.lr,
         "lr_scheduler_type": "constant",
         "adam_beta2": config.optim.betas[1],

@@ -20,6 +20,7 @@ from stillhouse.core.setup.models import build_model
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.tools.benchmarks.measure import Work, median_ratio, time_in_turns
 from stillhouse.tools.benchmarks.peers import fill_randomly, peer_model
+from stillhouse.tools.benchmarks.profiles import profile, profile_rows
 
 
 class Sizes(NamedTuple):
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a named size, hub id or folder; its weights are random")
     for name in ("prompts", "samples", "batch", "longest"):
         parser.add_argument(f"--{name}", type=int)
+    parser.add_argument("--profile", action="store_true", help="also list the longest kernels of a full batch")
 
 
 def _generate(model: Any, requests: list[Request], settings: Sampling, batch: int) -> int:
@@ -70,7 +72,9 @@ def _generate(model: Any, requests: list[Request], settings: Sampling, batch: in
     return useful_tokens
 
 
-def _against_bandwidth(model: Transformer, rows: int, steps: int, repeats: int) -> dict[str, Any]:
+def _against_bandwidth(
+    model: Transformer, rows: int, steps: int, arguments: argparse.Namespace
+) -> Iterator[dict[str, Any]]:
     """A full batch in which no row stops. The bound is one read of the weights and of each row's keys and values."""
     prompt_length = PROMPT_PER_STEP * steps
     limits = DecoderLimits(rows, prompt_length + steps, steps + 1, cache_bytes=2**36, prefill_tokens=8192)
@@ -83,20 +87,24 @@ def _against_bandwidth(model: Transformer, rows: int, steps: int, repeats: int) 
 
     works = {"prefill": decode(1), "all": decode(1 + steps), "probe": lambda: [probe.sum() for _ in range(PROBES)]}
     time_in_turns(works, model.mesh.device, 1)  # captures the graphs
-    seconds = {name: min(times) for name, times in time_in_turns(works, model.mesh.device, repeats).items()}
+    rounds = time_in_turns(works, model.mesh.device, arguments.repeats)
+    seconds = {name: min(times) for name, times in rounds.items()}
     step_seconds = (seconds["all"] - seconds["prefill"]) / steps
     bandwidth = PROBES * probe.nbytes / seconds["probe"]
     read_whole = [weight for weight in model.weights if weight is model.head or weight is not model.embedding]
     cache_bytes = rows * (prompt_length + steps / 2) * CacheCosts.of(model).page
     step_bytes = sum(weight.data.nbytes for weight in read_whole) + cache_bytes
-    return {
-        "case": f"{rows} rows decode {steps} tokens after prompts of {prompt_length}",
+    case = f"{rows} rows decode {steps} tokens after prompts of {prompt_length}"
+    yield {
+        "case": case,
         "name": "stillhouse",
         "tokens_per_second": rows / step_seconds,
         "step_milliseconds": 1000 * step_seconds,
         "bandwidth_gb_per_second": bandwidth / 1e9,
         "share_of_bound": step_bytes / bandwidth / step_seconds,
     }
+    if arguments.profile:
+        yield from profile_rows(case, profile(works["all"], model.mesh.device))
 
 
 def _random_requests(sizes: Sizes, vocab: int) -> tuple[list[Request], Sampling]:
@@ -154,4 +162,4 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
             "ratio_to_transformers": median_ratio(speeds[name], speeds["transformers"]),
         }
     decoder.release()
-    yield _against_bandwidth(model, sizes.batch, sizes.longest, arguments.repeats)
+    yield from _against_bandwidth(model, sizes.batch, sizes.longest, arguments)

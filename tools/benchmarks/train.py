@@ -20,6 +20,7 @@ from stillhouse.core.errors import UserError, first_line
 from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.tools.benchmarks.measure import in_new_process
 from stillhouse.tools.benchmarks.peer_trainers import run_peer
+from stillhouse.tools.benchmarks.profiles import profile_rows
 from stillhouse.tools.benchmarks.trainers import PROFILED_STEPS, Result, run_stillhouse
 from stillhouse.tools.benchmarks.turns import run_in_turns
 
@@ -31,6 +32,7 @@ class Workload:
     batch_size: int  # samples in a step
     length: int  # the most tokens in a sample
     peer_micro_batch_tokens: int
+    depth: int | None = None  # the layers that are kept of a model too large for one device
 
 
 SMALL = Workload("smollm2-135m", "smollm2-360m", batch_size=4, length=512, peer_micro_batch_tokens=2048)
@@ -56,10 +58,17 @@ WORKLOADS = {
         "cuda": Workload("qwen3-1.7b", teacher="qwen3-8b", batch_size=8, length=2048, peer_micro_batch_tokens=4096),
     },
     "on-policy": {"cpu": ON_POLICY, "cuda": ON_POLICY},
+    # Fine-tuning of the other kinds of layer. For the CPU, `bench all` has these at widths that suit it.
+    "experts": {
+        "cuda": Workload("qwen3-30b-a3b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=8192, depth=3)
+    },
+    "hybrid": {"cuda": Workload("qwen3.5-2b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=4096)},
+    "gemma": {"cuda": Workload("gemma-2-2b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=4096)},
 }
 DEFAULT_JOBS = ["fine-tune", "lora", "distil"]
 DISTILLING_JOBS = ("distil", "on-policy")
 BATCHINGS = ["single", "padded", "packed"]  # how a peer takes a step: sample by sample, as a padded batch, or in packs
+FEWEST_IDS = 50  # that any model has
 LOSS_TOLERANCE = {"cpu": 2e-3, "cuda": 3e-2}  # between a peer's losses and ours, relative
 
 Contenders = dict[str, Callable[..., Result]]
@@ -86,6 +95,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--alternate", action="store_true", help="alternate the contenders' steps, which needs memory for all at once"
     )
+    parser.add_argument("--profile", action="store_true", help="also list the longest kernels of a step")
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--turns", type=int, default=1, help="runs of each contender, in turn; its fastest counts")
     parser.add_argument(
@@ -98,23 +108,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _workload(job: str, arguments: argparse.Namespace, device: torch.device) -> Workload:
     """The job's usual workload, with the options that were given in its place."""
-    usual = WORKLOADS[job][device.type]
+    usual = WORKLOADS[job].get(device.type, WORKLOADS[job]["cuda"])
     return Workload(
         model=arguments.model or usual.model,
         teacher=arguments.teacher or usual.teacher,
         batch_size=arguments.batch_size or usual.batch_size,
         length=arguments.length or usual.length,
         peer_micro_batch_tokens=arguments.micro_batch_tokens or usual.peer_micro_batch_tokens,
+        depth=None if arguments.model else usual.depth,
     )
 
 
-def _write_random_rows(path: Path, count: int, length: int, device: torch.device) -> None:
+def _write_random_rows(path: Path, count: int, workload: Workload, device: torch.device) -> None:
     """Rows of random ids: of the full length for a GPU, and of a quarter to a half of it for the CPU."""
     rng = random.Random(0)
+    length = workload.length
+    # Few distinct ids would reach few experts. Only a named size says here how many there are.
+    ids = range(max(FEWEST_IDS, SIZES.get(workload.model, {}).get("vocab_size", 0)))
     lines = []
     for _ in range(count):
         tokens = length if device.type == "cuda" else rng.randint(length // 4 + 2, length // 2 + 2)
-        lines.append(json.dumps({"input_ids": rng.choices(range(50), k=tokens)}) + "\n")
+        lines.append(json.dumps({"input_ids": rng.choices(ids, k=tokens)}) + "\n")
     path.write_text("".join(lines))
 
 
@@ -126,14 +140,14 @@ def _settings(
     job: str, workload: Workload, arguments: argparse.Namespace, device: torch.device, folder: Path
 ) -> dict[str, Any]:
     """The job's config, by dotted key."""
-    steps = 1 + arguments.repeats + PROFILED_STEPS  # the first warms up
+    steps = 1 + arguments.repeats + PROFILED_STEPS[device.type]  # the first warms up
     if arguments.data:
         data = arguments.data
     elif job == "on-policy":
         data = BUNDLED / "data" / "sums-train.jsonl"
     else:
         data = folder / "rows.jsonl"
-        _write_random_rows(data, workload.batch_size * steps, workload.length, device)
+        _write_random_rows(data, workload.batch_size * steps, workload, device)
 
     settings = {
         "run.device": device.type,
@@ -145,6 +159,8 @@ def _settings(
         "optim.schedule": "constant",
         **_model_settings("model", workload.model),
     }
+    if workload.depth:
+        settings["model.config"] = {"depth": workload.depth}
     if job in DISTILLING_JOBS:
         settings |= _model_settings("teacher", workload.teacher)
     if job == "lora":
@@ -227,7 +243,8 @@ def _check_losses_agree(case: str, ours: Result, peers: dict[str, Result], toler
 
 def _compare(job: str, arguments: argparse.Namespace, device: torch.device, folder: Path) -> Iterator[dict[str, Any]]:
     workload = _workload(job, arguments, device)
-    case = f"{job}: {workload.model}, {workload.batch_size} samples a step"
+    model = f"{workload.depth} layers of {workload.model}" if workload.depth else workload.model
+    case = f"{job}: {model}, {workload.batch_size} samples a step"
     configs = _stillhouse_configs(job, _settings(job, workload, arguments, device, folder), arguments)
     ours: Contenders = {name: partial(run_stillhouse, config) for name, config in configs.items()}
     peers: Contenders = {}
@@ -260,6 +277,8 @@ def _compare(job: str, arguments: argparse.Namespace, device: torch.device, fold
         }
     for name, reason in measured.skipped.items():
         yield {"case": case, "name": name, "skipped": reason}
+    if arguments.profile and fastest["stillhouse"].profile:
+        yield from profile_rows(case, fastest["stillhouse"].profile)
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:

@@ -1,10 +1,8 @@
 """One training job through Stillhouse, timed step by step. `peer_trainers` runs the same job through the peers."""
 
-import os
 import statistics
 import time
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -18,10 +16,11 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.device import peak_memory, synchronize
 from stillhouse.core.training.stages import Stage, plan_stages
 from stillhouse.tools.benchmarks.jobs import start_stage
+from stillhouse.tools.benchmarks.profiles import Profile, profile
 from stillhouse.tools.benchmarks.turns import Pause
 
 MATMULS = ("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise")
-PROFILED_STEPS = 3
+PROFILED_STEPS = {"cpu": 3, "cuda": 1}  # a GPU's times are steady
 
 
 @dataclass
@@ -33,6 +32,7 @@ class Result:
     mfu_per_speed: float | None = None
     ratio_to_products: float | None = None  # to the matmuls of the linear layers and the head
     ratio_with_attention: float | None = None  # to those and the attention kernels, which fuse theirs with a softmax
+    profile: Profile | None = None  # of one step
 
 
 class _Ratios(NamedTuple):
@@ -44,8 +44,8 @@ class _Ratios(NamedTuple):
 
 def _draw_weight(name: str, shape: tuple[int, ...], device: torch.device, rows: range) -> Tensor:
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-    mean = 1.0 if len(shape) == 1 else 0.0  # a vector is a norm's weight
-    return torch.empty(shape, device=device).normal_(mean, 0.02, generator=generator)
+    is_norm = len(shape) == 1 and name.endswith(".weight")
+    return torch.empty(shape, device=device).normal_(float(is_norm), 0.02, generator=generator)
 
 
 def _with_quick_weights(model: Pretrained, device: torch.device) -> Pretrained:
@@ -71,18 +71,11 @@ def benchmark_stage(config: Config) -> Stage:
     return replace(stage, inputs=replace(inputs, student=student, teachers=teachers))
 
 
-def _profile(step: Callable[[], object], device: torch.device) -> _Ratios:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce its start and stop
-    with torch.profiler.profile() as profile:
-        began = time.perf_counter()
-        step()
-        synchronize(device)
-        seconds = time.perf_counter() - began
-    clock = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
-    spent = {event.key: getattr(event, clock) / 1e6 for event in profile.key_averages()}
+def _ratios(step: Profile) -> _Ratios:
+    spent = step.by_operation
     matmuls = sum(spent.get(name, 0) for name in MATMULS)
     attention = sum(spent[name] for name in spent if name.startswith("aten::") and "attention" in name)
-    return _Ratios(seconds / matmuls, seconds / (matmuls + attention))
+    return _Ratios(step.seconds / matmuls, step.seconds / (matmuls + attention))
 
 
 def run_stillhouse(config: Config, pause: Pause = lambda: None) -> Result:
@@ -92,7 +85,7 @@ def run_stillhouse(config: Config, pause: Pause = lambda: None) -> Result:
     has_rollouts = stage.inputs.kind.has_rollouts
     started = start_stage(stage)
     result = Result()
-    for _ in stage.steps[:-PROFILED_STEPS]:
+    for _ in stage.steps[: -PROFILED_STEPS[device.type]]:
         pause()
         began = time.perf_counter()
         metrics = started.step()
@@ -102,12 +95,12 @@ def run_stillhouse(config: Config, pause: Pause = lambda: None) -> Result:
         result.tokens.append(metrics["target_tokens" if has_rollouts else "tokens"])
         result.mfu_per_speed = metrics["mfu"] * metrics["step_seconds"] / result.tokens[-1]
     result.peak_bytes = peak_memory(device)
-    if not has_rollouts:
-        profiles = []
-        for _ in range(PROFILED_STEPS):
-            pause()
-            profiles.append(_profile(started.step, device))
-        median = statistics.median_low(profiles)
-        result.ratio_to_products = median.to_matmuls
-        result.ratio_with_attention = median.to_matmuls_and_attention
+    profiles = []
+    for _ in range(0 if has_rollouts else PROFILED_STEPS[device.type]):
+        pause()
+        profiles.append(profile(started.step, device))
+    if profiles:
+        result.profile = profiles[-1]
+    if profiles and device.type == "cpu":
+        result.ratio_to_products, result.ratio_with_attention = statistics.median_low(map(_ratios, profiles))
     return result
