@@ -63,30 +63,3 @@ def add_matmul(out: Tensor, left: Tensor, right: Tensor, *, alpha: float = 1.0, 
     else:
         # The CPU has no mixed-precision matmul, and its 16-bit ones are far slower than a cast.
         out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=beta, alpha=alpha)
-
-
-def _aligned(x: Tensor, dims: int) -> Tensor:
-    """`x`, contiguous, with its last `dims` dimensions padded with zeros to multiples of 16 bytes.
-
-    Grouped matmuls need such strides. Published models have them; an uneven split may not.
-    """
-    multiple = 16 // x.itemsize
-    padding = []
-    for size in reversed(x.shape[-dims:]):
-        padding += [0, -size % multiple]
-    return F.pad(x, padding) if any(padding) else x.contiguous()
-
-
-def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor, transposed: bool) -> Tensor:
-    """Each group of `rows` times its own of `matrices` `[groups, m, n]`, or times that one's transpose.
-
-    `ends` is int32 `[groups]`, and says where each group's rows end. The result is `[rows, n]`, or else `[rows, m]`.
-    """
-    width = matrices.shape[1] if transposed else matrices.shape[2]
-    if len(rows) == 0:
-        return rows.new_empty(0, width)
-    right = _aligned(matrices, dims=2)
-    if transposed:
-        right = right.mT
-    padded_out = F.grouped_mm(_aligned(rows, dims=1), right, offs=ends)
-    return padded_out[:, :width].contiguous()

@@ -15,12 +15,13 @@ Backward runs the same picture from right to left (see `transfer.py`).
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stillhouse.kernels.experts.permutation import Permutation
 from stillhouse.parallel.collectives import DifferentiableCollective, all_gather, all_to_all, reduce_scatter
 from stillhouse.parallel.mesh import Group, split_evenly
 from stillhouse.parallel.transfer import (
@@ -31,25 +32,6 @@ from stillhouse.parallel.transfer import (
     launch_all_to_all,
     launch_reduce_scatter,
 )
-
-
-def count_values(values: Tensor, limit: int) -> Tensor:
-    """`[limit]`: how often each value occurs. This is `bincount` without its host sync."""
-    return values.new_zeros(limit).index_add_(0, values, torch.ones_like(values))
-
-
-def _unpermute(rows: Tensor, order: Tensor) -> Tensor:
-    """Undoes `index_select(0, order)`."""
-    return rows.index_select(0, order.argsort())
-
-
-def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
-    by_token = rows.unflatten(0, weights.shape)  # [tokens, k, hidden]
-    return (weights[:, None].to(rows.dtype) @ by_token)[:, 0]
-
-
-def _joined(waves: list[Tensor]) -> Tensor:
-    return waves[0] if len(waves) == 1 else torch.cat(waves)
 
 
 class Dispatch(ABC):
@@ -83,18 +65,18 @@ class Local(Dispatch):
 
     def __init__(self, chosen: Tensor, weights: Tensor, experts: int) -> None:
         self._weights = weights
-        self._order = chosen.flatten().argsort(stable=True)
+        self._by_expert = Permutation(chosen, experts)
         self._results: list[Tensor] = []
-        self.ends = [count_values(chosen.flatten(), experts).cumsum(0).int()]
+        self.ends = [self._by_expert.ends]
 
     def receive(self, wave: int, x: Tensor) -> Tensor:
-        return x.index_select(0, self._order // self._weights.shape[1])
+        return self._by_expert.permute(x)
 
     def send_back(self, wave: int, rows: Tensor) -> None:
-        self._results.append(_unpermute(rows, self._order))
+        self._results.append(rows)
 
     def combine(self) -> Tensor:
-        return _weighted_sum(self._results.pop(), self._weights)
+        return self._by_expert.unpermute(self._results.pop(), self._weights)
 
 
 class _BetweenRanks(Dispatch):
@@ -122,11 +104,10 @@ class _BetweenRanks(Dispatch):
     def _arrived(self, wave: int, x: Tensor) -> Tensor:
         if wave in self._outbound:
             return self._outbound.pop(wave).finish()
-        # Detached, so that a recomputed `receive` saves the same tensors for backward as the first one did.
-        return self._start_wave(wave, x.detach()).finish().requires_grad_(x.requires_grad)
+        return self._start_wave(wave, x).finish()
 
-    def _returned(self) -> Tensor:
-        return _joined([self._inbound.pop(wave).finish() for wave in range(len(self.ends))])
+    def _returned(self) -> list[Tensor]:
+        return [self._inbound.pop(wave).finish() for wave in range(len(self.ends))]
 
 
 def _wave_of_rows(chosen: Tensor, local_experts: int, waves: int) -> Tensor:
@@ -147,40 +128,44 @@ class AllToAll(_BetweenRanks):
         super().__init__()
         self._weights = weights
         local_experts = experts // ep.size
-        sort_keys = (_wave_of_rows(chosen, local_experts, waves) * experts + chosen).flatten()
-        self._send_order = sort_keys.argsort(stable=True)  # by wave, then by expert, and so by the rank that holds it
-        sent = count_values(sort_keys, waves * experts).view(waves, ep.size, -1)  # [wave, target rank, its expert]
+        wave_of_choice = _wave_of_rows(chosen, local_experts, waves)
+        # Each wave leaves out the other waves' choices. Sorted by expert, its rows are sorted by target rank too.
+        self._by_target = [
+            Permutation(chosen.masked_fill(wave_of_choice != wave, experts), experts) for wave in range(waves)
+        ]
+        ends = torch.stack([by_target.ends for by_target in self._by_target])
+        sent = F.pad(ends, (1, 0)).diff().view(waves, ep.size, -1)  # [wave, target rank, its expert]
         one_each = [1] * ep.size
         received = all_to_all(sent.transpose(0, 1), one_each, one_each, ep).transpose(0, 1)  # by source rank
         send_counts, receive_counts = torch.stack([sent.sum(2), received.sum(2)]).tolist()  # the one host sync
 
-        token_of_row = self._send_order // chosen.shape[1]
-        self._sent_tokens = token_of_row.split([sum(counts) for counts in send_counts])
+        self._sent_rows = [sum(counts) for counts in send_counts]
         self._to_experts: list[Launch] = []
         self._from_experts: list[Launch] = []
-        self._expert_orders = []
-        self.ends = []
+        self._by_expert = []
         expert_ids = torch.arange(local_experts, device=chosen.device).repeat(ep.size)
         for counts, sends, receives in zip(received, send_counts, receive_counts, strict=True):
             self._to_experts.append(partial(launch_all_to_all, send_counts=sends, receive_counts=receives, group=ep))
             self._from_experts.append(partial(launch_all_to_all, send_counts=receives, receive_counts=sends, group=ep))
             # Rows arrive sorted by source rank first, and the experts need them sorted by expert first.
             expert_of_row = expert_ids.repeat_interleave(counts.flatten(), output_size=sum(receives))
-            self._expert_orders.append(expert_of_row.argsort(stable=True))
-            self.ends.append(counts.sum(0).cumsum(0).int())
+            self._by_expert.append(Permutation(expert_of_row[:, None], local_experts))
+        self.ends = [by_expert.ends for by_expert in self._by_expert]
 
     def _start_wave(self, wave: int, x: Tensor) -> Transfer:
-        return Transfer(x.index_select(0, self._sent_tokens[wave]), self._to_experts[wave], self._from_experts[wave])
+        rows = self._by_target[wave].permute(x, self._sent_rows[wave])
+        return Transfer(rows, self._to_experts[wave], self._from_experts[wave])
 
     def receive(self, wave: int, x: Tensor) -> Tensor:
-        return self._arrived(wave, x).index_select(0, self._expert_orders[wave])
+        return self._by_expert[wave].permute(self._arrived(wave, x))
 
     def send_back(self, wave: int, rows: Tensor) -> None:
-        rows = _unpermute(rows, self._expert_orders[wave])
+        rows = self._by_expert[wave].unpermute(rows)
         self._inbound[wave] = Transfer(rows, self._from_experts[wave], self._to_experts[wave])
 
     def combine(self) -> Tensor:
-        return _weighted_sum(_unpermute(self._returned(), self._send_order), self._weights)
+        waves = zip(self._by_target, self._returned(), strict=True)
+        return reduce(torch.add, [by_target.unpermute(rows, self._weights) for by_target, rows in waves])
 
 
 class AllGather(_BetweenRanks):
@@ -202,26 +187,20 @@ class AllGather(_BetweenRanks):
         all_weights = DifferentiableCollective.apply(self._pad(weights), ep, all_gather, reduce_scatter)
 
         local_experts = ep.share(experts)
-        elsewhere = len(local_experts)  # an id for padding and other ranks' experts, which sorts to the end
+        elsewhere = len(local_experts)  # an id for padding and other ranks' experts, whose choices get no row
         local_ids = all_chosen - local_experts.start
         local_ids = local_ids.masked_fill((local_ids < 0) | (local_ids >= elsewhere), elsewhere)
-        self.ends = []
-        self._token_of_row = []
-        self._row_weights = []
-        for span in self._spans:
-            wave_ids = self._choices_in(span, local_ids)
-            ends = count_values(wave_ids, elsewhere + 1)[:-1].cumsum(0).int()
-            local_choices = wave_ids.argsort(stable=True)[: int(ends[-1])]  # [rows]: indices into wave_ids
-            self.ends.append(ends)
-            self._token_of_row.append(local_choices // chosen.shape[1])
-            self._row_weights.append(self._choices_in(span, all_weights).index_select(0, local_choices))
+        self._by_expert = [Permutation(self._tokens_in(span, local_ids), elsewhere) for span in self._spans]
+        self._weights = [self._tokens_in(span, all_weights) for span in self._spans]
+        self.ends = [by_expert.ends for by_expert in self._by_expert]
+        self._row_counts = torch.stack(self.ends)[:, -1].tolist()  # by wave
 
     def _pad(self, x: Tensor, value: int = 0) -> Tensor:
         return F.pad(x, (0, 0, 0, self._padded_tokens - self._tokens), value=value)
 
-    def _choices_in(self, span: range, gathered: Tensor) -> Tensor:
-        """From `[ranks * padded tokens, k]` to `[ranks * len(span) * k]`."""
-        return gathered.unflatten(0, (self._ranks, -1))[:, span.start : span.stop].flatten()
+    def _tokens_in(self, span: range, gathered: Tensor) -> Tensor:
+        """From `[ranks * padded tokens, k]` to `[ranks * len(span), k]`."""
+        return gathered.unflatten(0, (self._ranks, -1))[:, span.start : span.stop].flatten(0, 1)
 
     def _start_wave(self, wave: int, x: Tensor) -> Transfer:
         span = self._spans[wave]
@@ -229,17 +208,15 @@ class AllGather(_BetweenRanks):
         return Transfer(F.pad(tokens, (0, 0, 0, len(span) - len(tokens))), self._gather, self._scatter)
 
     def receive(self, wave: int, x: Tensor) -> Tensor:
-        return self._arrived(wave, x).index_select(0, self._token_of_row[wave])
+        return self._by_expert[wave].permute(self._arrived(wave, x), self._row_counts[wave])
 
     def send_back(self, wave: int, rows: Tensor) -> None:
-        rows = rows * self._row_weights[wave][:, None].to(rows.dtype)
         # Each rank sums its own experts' terms for all ranks' tokens, and the reduce-scatter adds up the ranks.
-        sums = rows.new_zeros(self._ranks * len(self._spans[wave]), rows.shape[1], dtype=torch.float32)
-        sums = sums.index_put((self._token_of_row[wave],), rows.float(), accumulate=True).to(rows.dtype)
+        sums = self._by_expert[wave].unpermute(rows, self._weights[wave])
         self._inbound[wave] = Transfer(sums, self._scatter, self._gather)
 
     def combine(self) -> Tensor:
-        return self._returned()[: self._tokens]
+        return torch.cat(self._returned())[: self._tokens]
 
 
 def plan_dispatch(method: str, chosen: Tensor, weights: Tensor, experts: int, ep: Group, waves: int) -> Dispatch:

@@ -14,20 +14,11 @@ GRAPHED_DEVICES = ("cuda",)
 def can_graph(model: Transformer) -> bool:
     """Whether the model's decode step needs no host sync, and so can be captured.
 
-    Dispatching tokens needs the host, and so do grouped matmuls anywhere but in bf16 on sm_90 and sm_100. Under ZeRO-3
-    the weights do not stay where they are.
+    Dispatching tokens between ranks needs the host. Under ZeRO-3 the weights do not stay where they are.
     """
-    device = model.mesh.device
-    if device.type not in GRAPHED_DEVICES or model.sharded is not None:
+    if model.mesh.device.type not in GRAPHED_DEVICES or model.sharded is not None:
         return False
-    if model.spec.experts is None:
-        return True
-    if model.mesh.ep.size > 1:
-        return False
-    if device.type != "cuda":  # a stand-in for graphs
-        return True
-    major, _ = torch.cuda.get_device_capability(device)
-    return model.dtype == torch.bfloat16 and major in (9, 10)
+    return model.spec.experts is None or model.mesh.ep.size == 1
 
 
 class Graph(NamedTuple):

@@ -93,7 +93,6 @@ def _interleaved(build: Builder, spec: ExpertsSpec, module: str, hidden: int) ->
         _share_of_stack(build, f"{module}.{GATE_UP_STACK}", (spec.count, hidden, 2 * spec.width), 2, [pairs]),
         input_major=True,
         bias=bias(GATE_UP_STACK, 2 * spec.width, pairs),
-        bias_features=range(len(pairs)),
     )
     # The ranks' outputs are summed, so each adds another part of this bias.
     biased_outputs = build.mesh.tp.share(hidden)
@@ -101,7 +100,7 @@ def _interleaved(build: Builder, spec: ExpertsSpec, module: str, hidden: int) ->
         _share_of_stack(build, f"{module}.{DOWN_STACK}", (spec.count, spec.width, hidden), 1, [features]),
         input_major=True,
         bias=bias(DOWN_STACK, hidden, biased_outputs),
-        bias_features=biased_outputs,
+        bias_start=biased_outputs.start,
     )
     return ExpertProjections([gate_up], down)
 

@@ -43,7 +43,7 @@ class SharedExpert:
         out = self.mlp.down.partial(features, context.pack.mode)
         if self.gate is None:
             return out
-        return fp32_linear(tokens, self.gate.tracked()).sigmoid().to(out.dtype) * out
+        return fp32_linear(tokens, self.gate).sigmoid().to(out.dtype) * out
 
 
 class MixtureOfExperts:

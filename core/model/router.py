@@ -14,6 +14,7 @@ from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.side_loss import also_minimize
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.layer.ops import Kernels, rms_norm
+from stillhouse.kernels.matmul import add_matmul, linear
 from stillhouse.parallel.builder import Builder
 from stillhouse.parallel.collectives import all_reduce
 from stillhouse.parallel.weight import Weight
@@ -23,19 +24,35 @@ TINY = 1e-20  # keeps a sum of sigmoids above zero
 
 class _Fp32Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return x.float() @ weight.float().T
+    def forward(ctx: Any, x: Tensor, weight: Weight, anchor: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        ctx.dtype = x.dtype
+        ctx.save_for_backward(x if weight.trainable else None)
+        out = x.new_empty(len(x), weight.shape[0], dtype=torch.float32)
+        add_matmul(out, x, weight.read().T, overwrite=True)
+        return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        return grad @ weight.float(), grad.T @ x.float()
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        weight = ctx.weight
+        grad = grad.to(ctx.dtype)  # as every other matmul gets its gradient
+        grad_x = linear(grad, weight.read().T) if ctx.needs_input_grad[0] else None
+        if weight.trainable:
+            (x,) = ctx.saved_tensors
+            add_matmul(weight.grad, grad.T, x)
+            weight.after_grad()
+        return grad_x, None, None
 
 
-def fp32_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` in fp32, without keeping an fp32 copy of `x` for backward."""
-    return _Fp32Linear.apply(x, weight)
+def fp32_linear(x: Tensor, weight: Weight) -> Tensor:
+    """`x @ weight.T` in fp32. Products of 16-bit values are exact there, so a GPU needs no fp32 copy of `x`."""
+    return _Fp32Linear.apply(x, weight, weight.anchor)
+
+
+def _count(values: Tensor, limit: int) -> Tensor:
+    """`[limit]`: how often each value occurs. This is `bincount` without its host sync."""
+    values = values.flatten()
+    return values.new_zeros(limit).index_add_(0, values, values.new_ones(1).expand_as(values))
 
 
 class ExpertChoice(NamedTuple):
@@ -80,7 +97,8 @@ class Router:
         if router.scale != 1:
             weights = weights * router.scale
         if self.expert_scales is not None:
-            weights = weights * self.expert_scales.tracked().float()[chosen]
+            # Each token gathers from a row of its own, so that backward adds no two values in one place.
+            weights = weights * self.expert_scales.tracked().float().expand_as(scores).gather(1, chosen)
         if context.pack.routing is not None:
             loss = self._take_losses(logits, scores if is_softmax else shares(scores), chosen, context.pack)
             if loss is not None:
@@ -90,10 +108,10 @@ class Router:
     def _logits(self, tokens: Tensor, kernels: Kernels) -> Tensor:
         eps = self.spec.router.input_norm_eps
         if eps is None or self.input_scale is None:
-            logits = fp32_linear(tokens, self.weight.tracked())
+            logits = fp32_linear(tokens, self.weight)
         else:
             normed = rms_norm(tokens, self.input_scale.tracked(), NormSettings(eps, offset=0.0), kernels)
-            logits = fp32_linear(normed, self.weight.tracked()) * tokens.shape[1] ** -0.5
+            logits = fp32_linear(normed, self.weight) * tokens.shape[1] ** -0.5
         return logits if self.logit_bias is None else logits + self.logit_bias.tracked()
 
     def _choose(self, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -125,8 +143,7 @@ class Router:
         experts = self.spec.count
         document_of = pack.local((pack.positions == 0).cumsum(0) - 1)  # [tokens]
         lengths = pack.cu_seqlens.diff()  # [documents]
-        is_chosen = torch.zeros_like(logits).scatter_(1, chosen, 1.0)  # [tokens, experts]
-        choices = is_chosen.new_zeros(len(lengths), experts).index_add_(0, document_of, is_chosen)
+        choices = _count(document_of[:, None] * experts + chosen, len(lengths) * experts).view(-1, experts)
         choices = all_reduce(choices, pack.cp)  # a document may lie on several ranks
         loads = choices / (lengths[:, None] * self.spec.per_token)  # [documents, experts]; each row sums to one
         token_weights = (routing.shares / lengths)[document_of]  # [tokens]
@@ -138,7 +155,7 @@ class Router:
 
         losses = torch.stack([balance_loss, z_loss]).detach()
         real_tokens = max(0, routing.real_tokens - pack.local_rows.start)
-        tokens_per_expert = is_chosen[:real_tokens].sum(0)
+        tokens_per_expert = _count(chosen[:real_tokens], experts)
         routing.metrics[self.layer] = torch.cat([losses, tokens_per_expert])
         if not (routing.balance_scale or routing.z_scale):
             return None

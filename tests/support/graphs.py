@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from stillhouse.core.inference import graphs
+from stillhouse.kernels.experts import matmul_torch
 
 
 class Recorder(TorchDispatchMode):
@@ -30,6 +31,15 @@ class Recorder(TorchDispatchMode):
         self.has_just_run = False
 
 
+def multiply_without_the_host(x, matrices, ends, bias=None, bias_start=0):
+    """Stands in for the Triton grouped matmul, since its twin loops over the experts on the host."""
+    experts = torch.searchsorted(ends, torch.arange(len(x), dtype=ends.dtype), right=True)
+    out = (x[:, None] @ matrices[experts])[:, 0]
+    if bias is not None:
+        out[:, bias_start : bias_start + bias.shape[1]] += bias[experts]
+    return out
+
+
 def record_instead_of_capturing(patch):
     """Returns the list that each capture is added to."""
     captures = []
@@ -39,6 +49,7 @@ def record_instead_of_capturing(patch):
             captures.append(work())
         return graphs.Graph(recorder.replay, captures[-1])
 
+    patch.setattr(matmul_torch, "multiply", multiply_without_the_host)
     patch.setattr(graphs, "GRAPHED_DEVICES", ("cpu",))
     patch.setattr(graphs.CudaGraphRunner, "_capture", capture)
     return captures

@@ -18,7 +18,7 @@ from unittest.mock import patch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_grouped_mm"}
+MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
 # No rules are written for these, so a run that uses one must not pass as checked.
 UNRECORDED = ("reduce", "gather", "scatter", "reduce_scatter", "alltoall", "recv_anysource", "allreduce_coalesced")
 

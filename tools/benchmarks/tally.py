@@ -20,7 +20,7 @@ from stillhouse.core.inference import graphs
 
 # Operations, by the name that ATen or the Triton kernel has.
 NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "set_"}
-MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm", "expert_grad_kernel"}
+MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
 GATHERS = {"index", "index_select", "gather", "embedding"}  # read as much as they write, however large the source
 SCATTERS = {"index_put_", "index_copy_", "index_add_", "scatter_", "scatter_add_"}  # touch only part of their target
 OVERWRITES = {"copy_", "fill_", "zero_"}  # do not read their target

@@ -185,3 +185,14 @@ def test_bf16_is_as_precise_as_transformers(bench, family, device):
     model, rows = bench.zoo(family, **{"num_experts_per_tok": 4} if family in MOE_FAMILIES else {}), token_rows()
     settings = {"model.path": model, "data.train": bench.file(rows), "run.device": device, "run.precision": "bf16"}
     assert_step_as_precise_as_transformers(bench.train(settings | PROBE), model, rows)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("family", "precision"), [("qwen3_moe", "bf16"), ("gpt_oss", "bf16"), ("mixtral", "fp32")])
+def test_a_step_repeats_bit_for_bit_on_the_gpu(bench, family, precision):
+    """Each token sums three rows, so their order would show. Fused attention kernels have atomics of their own."""
+    settings = {"model.path": bench.zoo(family, num_experts_per_tok=3), "model.attention": "maths"}
+    settings |= {"data.train": bench.file(token_rows(32)), "train.batch_size": 32, "train.micro_batch_tokens": 4096}
+    settings |= {"run.device": "cuda", "run.precision": precision, "loss.router_balance_weight": 0.1}
+    first, second = (stored(bench.train(settings | PROBE) / "final") for _ in range(2))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)

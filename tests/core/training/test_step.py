@@ -17,8 +17,10 @@ from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.training import loop
 from stillhouse.kernels import backends
-from stillhouse.kernels.layer import expert_grad_torch, ops
+from stillhouse.kernels.experts import matmul_torch
+from stillhouse.kernels.layer import ops
 from stillhouse.tools.benchmarks.jobs import start_job
+from tests.support.graphs import multiply_without_the_host
 from tests.support.heads import interpreted
 from tests.support.oracle import load_reference
 from tests.support.runs import ON_GPU, assert_same_weights, metric_rows
@@ -54,7 +56,8 @@ class Syncs(TorchDispatchMode):
 def test_one_host_sync_per_step(bench, monkeypatch, job):
     started, syncs = start_job(load_config(bench.config(JOBS[job](bench.zoo) | {"train.steps": 3}))), Syncs()
     # This twin loops over the experts on the host. A GPU runs its Triton kernel, and `bench counts` holds that.
-    monkeypatch.setattr(expert_grad_torch, "add_weight_grad", lambda *arguments: None)
+    monkeypatch.setattr(matmul_torch, "multiply", multiply_without_the_host)
+    monkeypatch.setattr(matmul_torch, "add_grads", lambda *arguments: None)
     for name in ("tolist", "numpy", "cpu"):
         original = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda x, name=name, f=original: (syncs.seen.append(name), f(x))[1])

@@ -1,12 +1,22 @@
 import torch
 
-from stillhouse.kernels.layer import expert_grad_triton
+from stillhouse.kernels.experts import matmul_triton, permute_triton
 from tests.kernels.launches import empty
+
+EXPERTS = 24
+PER_TOKEN = 6
 
 
 def launch(model, tokens, softcap):
-    weight_grad = empty(4, model.mlp, model.hidden, dtype=torch.float32)
-    grad = empty(tokens, model.mlp, dtype=model.dtype)
-    expert_grad_triton.add_weight_grad(
-        weight_grad, grad, empty(tokens, model.hidden, dtype=model.dtype), empty(4, dtype=torch.int32)
-    )
+    x = empty(tokens, model.hidden, dtype=model.dtype)
+    weights = empty(tokens, PER_TOKEN, dtype=torch.float32)
+    row_of_choice, ends = permute_triton.sort(empty(tokens, PER_TOKEN, dtype=torch.int64), EXPERTS)
+    rows = permute_triton.permute(x, row_of_choice, tokens * PER_TOKEN)
+    permute_triton.unpermute(rows, row_of_choice, weights)
+    permute_triton.unpermute_backward(x, rows, row_of_choice, weights)
+
+    matrices = empty(EXPERTS, model.hidden, model.mlp, dtype=model.dtype)
+    bias = empty(EXPERTS, model.mlp, dtype=model.dtype)
+    out = matmul_triton.multiply(rows, matrices, ends, bias)
+    matmul_triton.multiply(out, matrices.mT, ends)
+    matmul_triton.add_grads(rows, out, ends, matrices.float(), bias.float())

@@ -125,23 +125,6 @@ def test_clamped_gate(backend, dtype):
     assert ops.clamped_gate(torch.empty(0, 8, device=backend[1]), 1.702, 3.0, kernels).shape == (0, 4)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("outputs", "inputs"), [(13, 24), (70, 130)])
-def test_experts_weight_gradients_are_never_rounded_to_16_bits(backend, dtype, outputs, inputs):
-    if (backend, dtype) == (("triton", "cpu"), torch.bfloat16):
-        pytest.skip("Triton's interpreter has no bf16 matmul")
-    torch.manual_seed(0)
-    counts, device = [0, 150, 1, 0, 9], torch.device(backend[1])
-    grad, x = (torch.randn(sum(counts), width, device=device).to(dtype) for width in (outputs, inputs))
-    weight_grad = torch.randn(len(counts), outputs, inputs, device=device)
-    by_expert = zip(grad.double().split(counts), x.double().split(counts), strict=True)
-    expected = weight_grad + torch.stack([left.T @ right for left, right in by_expert])
-    ends = torch.tensor(counts, device=device).cumsum(0).int()
-    select_twin("layer.expert_grad", backend[0], device).add_weight_grad(weight_grad, grad, x, ends)
-    assert relative_error(weight_grad, expected) < 2e-6  # one rounding to fp16 would give 2e-4
-
-
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("rows", [0, 1, 5, 70])
 @pytest.mark.parametrize("input_major", [False, True])
