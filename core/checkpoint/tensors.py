@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Protocol
 
 import torch
@@ -19,7 +20,7 @@ BLOCK_BYTES = 2**25  # a tensor is streamed in blocks of about this size
 
 
 class Piece(Protocol):
-    """A block of a lazy tensor. It lies in a file (`FilePiece`) or is computed (`ComputedPiece`)."""
+    """A block of a lazy tensor. It lies in a file (`FilePiece`), or is a `ComputedPiece` or a `DerivedPiece`."""
 
     @property
     def offset(self) -> Shape:
@@ -42,6 +43,22 @@ class ComputedPiece:
 
     def copy_to(self, target: Tensor, region: tuple[slice, ...]) -> None:
         target.copy_(self.compute()[region])
+
+
+Fill = Callable[[Tensor, Shape], object]  # fills a tensor with the block that starts at an offset of the whole
+
+
+@dataclass(frozen=True)
+class DerivedPiece:
+    """A piece of which only the block that a reader asks for is made, and on that reader's device."""
+
+    fill: Fill
+    offset: Shape
+    size: Shape
+
+    def copy_to(self, target: Tensor, region: tuple[slice, ...]) -> None:
+        starts = (span.start for span in region)
+        self.fill(target, tuple(origin + start for origin, start in zip_longest(self.offset, starts, fillvalue=0)))
 
 
 def _row_ranges(total_rows: int, rows_per_range: int) -> Iterator[range]:
@@ -73,6 +90,19 @@ class StoredTensor:
             for span in _row_ranges(shape[0], rows)
         )
         return StoredTensor(shape, dtype, pieces)
+
+    @staticmethod
+    def derived(shape: Shape, dtype: torch.dtype, fill: Fill, rows: int) -> "StoredTensor":
+        """A tensor of which `fill` can make any block. It is asked for at most `rows` rows at a time."""
+        pieces = tuple(
+            DerivedPiece(fill, offset=_row_offset(shape, span.start), size=(len(span), *shape[1:]))
+            for span in _row_ranges(shape[0], rows)
+        )
+        return StoredTensor(shape, dtype, pieces)
+
+    def read_block(self, offset: Shape, size: Shape, device: torch.device) -> Tensor:
+        """The block at `offset`, on `device` and in the stored dtype."""
+        return self.read_into(torch.empty(size, dtype=self.dtype, device=device), offset)
 
     def read_into(self, target: Tensor, offset: Shape) -> Tensor:
         """Fills `target` with the block at `offset`, casting it and reading nothing else. Returns `target`."""

@@ -1,15 +1,27 @@
 """Reads weights that are stored in FP8, with a scale for each block (DeepSeek-AI, 2024, arXiv:2412.19437) or tensor."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
 from stillhouse.core.errors import UserError
+from stillhouse.parallel.boxes import Shape
 
-SCALE_ROWS_PER_PIECE = 8  # a matrix is dequantized this many rows of blocks at a time
-ROWS_PER_PIECE = 1024  # or this many rows, if it has one scale
+ROWS_PER_PIECE = 2048  # a matrix is dequantized this many rows at a time, and a stack one expert at a time
+
+
+def _scaled(weight: StoredTensor, scales_of: Callable[[Tensor, Shape], Tensor]) -> StoredTensor:
+    """`weight` times its scales, in fp32 on the reader's device. `scales_of` gives them for values at an offset."""
+
+    def fill(target: Tensor, offset: Shape) -> None:
+        values = weight.read_block(offset, tuple(target.shape), target.device).float()
+        target.copy_(values.mul_(scales_of(values, offset)))
+
+    is_stack = len(weight.shape) > 2
+    return StoredTensor.derived(weight.shape, torch.bfloat16, fill, rows=1 if is_stack else ROWS_PER_PIECE)
 
 
 def _dequantized(name: str, weight: StoredTensor, scales: StoredTensor, block_shape: list[int]) -> StoredTensor:
@@ -26,28 +38,26 @@ def _dequantized(name: str, weight: StoredTensor, scales: StoredTensor, block_sh
             f"{name} is {list(weight.shape)}, so its scales cannot be {list(scales.shape)} in blocks of {block_shape}"
         )
 
-    def dequantize_rows(rows: range) -> Tensor:
-        scale_rows = rows  # in a stack, the rows of both tensors are experts
-        if not stack_shape:
-            scale_rows = range(rows.start // block_height, math.ceil(rows.stop / block_height))
-        values = weight.read_rows(rows)
-        block_scales = scales.read_rows(scale_rows)
-        value_scales = block_scales.repeat_interleave(block_height, dim=-2).repeat_interleave(block_width, dim=-1)
-        return values * value_scales[..., : values.shape[-2], :width]
+    def scales_of(values: Tensor, offset: Shape) -> Tensor:
+        *experts, rows, columns = values.shape
+        *first_expert, first_row, first_column = offset
+        # A matrix has few scales, so all of them are read.
+        by_block = scales.read_block((*first_expert, 0, 0), (*experts, *scales.shape[-2:]), values.device)
+        block_of_row = torch.arange(first_row, first_row + rows, device=values.device) // block_height
+        block_of_column = torch.arange(first_column, first_column + columns, device=values.device) // block_width
+        return by_block.index_select(-1, block_of_column).index_select(-2, block_of_row)
 
-    rows_per_piece = 1 if stack_shape else SCALE_ROWS_PER_PIECE * block_height
-    return StoredTensor.computed(weight.shape, torch.bfloat16, dequantize_rows, rows_per_piece)
+    return _scaled(weight, scales_of)
 
 
 def _scaled_whole(name: str, weight: StoredTensor, scale: StoredTensor) -> StoredTensor:
     if math.prod(scale.shape) != 1 or not scale.dtype.is_floating_point:
         raise UserError(f"{name} has {list(scale.shape)} scales, but the checkpoint has no weight_block_size")
 
-    def dequantize_rows(rows: range) -> Tensor:
-        (value,) = scale.blocks(torch.float32)
-        return weight.read_rows(rows) * value.reshape(())
+    def scale_of(values: Tensor, offset: Shape) -> Tensor:
+        return scale.read_block((0,) * len(scale.shape), scale.shape, values.device).reshape(())
 
-    return StoredTensor.computed(weight.shape, torch.bfloat16, dequantize_rows, ROWS_PER_PIECE)
+    return _scaled(weight, scale_of)
 
 
 def dequantize(stored: Tensors, block_shape: list[int] | None) -> Tensors:

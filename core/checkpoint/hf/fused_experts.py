@@ -8,24 +8,23 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
 from stillhouse.core.model.expert_weights import DOWN_STACK, GATE_UP_STACK
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.parallel.boxes import Shape
 
 
 def _expert_matrix(fused: StoredTensor, expert: int, first_row: int, height: int) -> StoredTensor:
     """`fused[expert, first_row : first_row + height]`, as a lazy tensor."""
     width = fused.shape[2]
 
-    def read(rows: range) -> Tensor:
-        values = torch.empty(1, len(rows), width)
-        fused.read_into(values, offset=(expert, first_row + rows.start, 0))
-        return values[0]
+    def fill(target: Tensor, offset: Shape) -> None:
+        row, column = offset
+        fused.read_into(target[None], offset=(expert, first_row + row, column))
 
-    return StoredTensor.computed((height, width), fused.dtype, read, rows=height)
+    return StoredTensor.derived((height, width), fused.dtype, fill, rows=height)
 
 
 def _split(fused: StoredTensor, prefix: str, projections: list[str]) -> Tensors:
@@ -42,10 +41,11 @@ def _split(fused: StoredTensor, prefix: str, projections: list[str]) -> Tensors:
 def _transposed(stack: StoredTensor) -> StoredTensor:
     count, inputs, outputs = stack.shape
 
-    def read(experts: range) -> Tensor:
-        return stack.read_into(torch.empty(len(experts), inputs, outputs), offset=(experts.start, 0, 0)).mT
+    def fill(target: Tensor, offset: Shape) -> None:
+        expert, row, column = offset
+        stack.read_into(target.mT, offset=(expert, column, row))
 
-    return StoredTensor.computed((count, outputs, inputs), stack.dtype, read, rows=1)
+    return StoredTensor.derived((count, outputs, inputs), stack.dtype, fill, rows=1)
 
 
 class _Stack(NamedTuple):

@@ -1,11 +1,11 @@
-"""Reads experts that are stored in MXFP4 (Rouhani et al., 2023, arXiv:2310.10537), a block of a tensor at a time.
+"""Reads experts that are stored in MXFP4 (Rouhani et al., 2023, arXiv:2310.10537), and unpacks them on the device.
 
 `NAME_blocks` is `[experts, out, in / 32, 16]` bytes of two values each, the low four bits first. `NAME_scales` is
 `[experts, out, in / 32]`, each block's power of two plus 127. They stand for `NAME`, which is `[experts, in, out]`.
 """
 
 import math
-from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -20,29 +20,29 @@ SCALE_BIAS = 127
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the three low bits. The fourth is the sign
 
 
-@dataclass(frozen=True)
-class _PackedExpert:
-    """One expert's matrix, as a piece of its layer's lazy tensor."""
+@cache
+def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
+    """By a byte's value: the two bf16 values that it packs, as one int32, and the bf16 scale that it stands for."""
+    by_code = [*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES)]
+    pairs = torch.tensor([(by_code[byte & 0xF], by_code[byte >> 4]) for byte in range(256)], dtype=torch.bfloat16)
+    powers = torch.tensor([2.0 ** (byte - SCALE_BIAS) for byte in range(256)], dtype=torch.bfloat16)
+    return pairs.view(torch.int32).flatten().to(device), powers.to(device)
 
-    blocks: StoredTensor
-    scales: StoredTensor
-    offset: Shape
-    size: Shape
 
-    def copy_to(self, target: Tensor, region: tuple[slice, ...]) -> None:
-        region += tuple(slice(0, extent) for extent in self.size[len(region) :])  # axes that it leaves out are whole
-        _, inputs, outputs = region
-        first_block = inputs.start // BLOCK_VALUES
-        start = (self.offset[0], outputs.start, first_block)
-        shape = (1, outputs.stop - outputs.start, math.ceil(inputs.stop / BLOCK_VALUES) - first_block)
-        packed = self.blocks.read_into(torch.empty(*shape, BLOCK_BYTES, dtype=torch.int32), (*start, 0))
-        exponents = self.scales.read_into(torch.empty(shape), start) - SCALE_BIAS
+def _unpack_into(blocks: StoredTensor, scales: StoredTensor, target: Tensor, offset: Shape) -> None:
+    """Fills `target` `[1, in, out]` with a part of one expert's matrix. Only packed bytes travel to its device."""
+    expert, first_input, first_output = offset
+    _, inputs, outputs = target.shape
+    first_block, skipped = divmod(first_input, BLOCK_VALUES)
+    start = (expert, first_output, first_block)
+    size = (1, outputs, math.ceil((skipped + inputs) / BLOCK_VALUES))
+    packed = blocks.read_block((*start, 0), (*size, BLOCK_BYTES), target.device).flatten()
+    exponents = scales.read_block(start, size, target.device).flatten()
 
-        by_code = torch.tensor([*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES)])
-        codes = torch.stack([packed & 0xF, packed >> 4], -1).flatten(3)  # [1, outputs, blocks, 32]
-        values = (by_code[codes] * exponents.exp2()[..., None]).flatten(2)
-        skipped = inputs.start % BLOCK_VALUES
-        target.copy_(values[..., skipped : skipped + inputs.stop - inputs.start].mT)
+    pairs, powers = _tables(target.device)
+    values = pairs.index_select(0, packed.int()).view(torch.bfloat16).view(-1, BLOCK_VALUES)  # [blocks, 32]
+    values *= powers.index_select(0, exponents.int())[:, None]
+    target[0].copy_(values.view(outputs, -1)[:, skipped : skipped + inputs].T)
 
 
 def _unpacked(name: str, blocks: StoredTensor, scales: StoredTensor | None) -> StoredTensor:
@@ -54,9 +54,9 @@ def _unpacked(name: str, blocks: StoredTensor, scales: StoredTensor | None) -> S
             f"MXFP4 needs [experts, out, blocks, {BLOCK_BYTES}], and a byte for each block"
         )
     experts, outputs, block_count = scales.shape
-    size = (1, block_count * BLOCK_VALUES, outputs)
-    pieces = tuple(_PackedExpert(blocks, scales, (expert, 0, 0), size) for expert in range(experts))
-    return StoredTensor((experts, *size[1:]), torch.bfloat16, pieces)  # which holds every such value exactly
+    shape = (experts, block_count * BLOCK_VALUES, outputs)
+    # bf16 holds every such value exactly.
+    return StoredTensor.derived(shape, torch.bfloat16, partial(_unpack_into, blocks, scales), rows=1)
 
 
 def unpack_mxfp4(stored: Tensors) -> Tensors:

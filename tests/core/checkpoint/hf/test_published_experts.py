@@ -3,15 +3,19 @@
 import copy
 import json
 import math
+import random
 
 import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from stillhouse.core.checkpoint.hf.fp8 import dequantize
 from stillhouse.core.checkpoint.hf.models import open_model
-from stillhouse.core.checkpoint.tensor_files import FilePiece
+from stillhouse.core.checkpoint.hf.mxfp4 import unpack_mxfp4
+from stillhouse.core.checkpoint.tensor_files import FilePiece, list_tensors
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.transformer import weight_shapes
 from tests.support.models import edited
@@ -58,6 +62,50 @@ def test_a_slice_of_mxfp4_reads_only_its_own_blocks(mxfp4, monkeypatch):
     values = weights_of(folder)[DOWN].read_into(torch.empty(1, 20, 5), (2, 40, 3))
     assert torch.equal(values, plain[DOWN][2:3, 40:60, 3:8])
     assert read == [5 * 16, 5]  # one block for each of five outputs, and their scales
+
+
+@pytest.fixture
+def quantized(tmp_path):
+    """A lazy tensor of each quantized form, with its values in fp32 as transformers dequantizes them."""
+    torch.manual_seed(0)
+    tensors = {
+        "mxfp4_blocks": torch.randint(256, (3, 20, 3, 16), dtype=torch.uint8),
+        "mxfp4_scales": torch.randint(2, 253, (3, 20, 3), dtype=torch.uint8),
+    }
+    expected = {"mxfp4": convert_moe_packed_tensors(tensors["mxfp4_blocks"], tensors["mxfp4_scales"]).float()}
+    for name, shape, scales_shape in [
+        ("matrix", (24, 48), (6, 3)),
+        ("stack", (3, 8, 32), (3, 2, 2)),
+        ("whole", (9, 20), ()),
+    ]:
+        values = tensors[name] = (torch.randn(shape) * 50).to(torch.float8_e4m3fn)
+        scales = tensors[f"{name}_scale_inv"] = torch.rand(scales_shape)
+        expected[name] = Fp8Dequantize(None)._dequantize_one(values, scales if scales.ndim else scales.view(1, 1))
+    save_file(tensors, tmp_path / "model.safetensors")
+    listed = list_tensors(tmp_path / "model.safetensors")
+    whole = {name: listed.pop(name) for name in ("whole", "whole_scale_inv")}
+    lazy = dequantize(unpack_mxfp4(listed), [4, 16]) | dequantize(whole, None)
+    return [(lazy[name], values) for name, values in expected.items()]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_any_block_of_a_quantized_tensor_has_the_bits_that_transformers_gives(quantized, device):
+    draw = random.Random(0)
+    for lazy, expected in quantized:
+        for dtype in [torch.float32, torch.bfloat16] * 10:
+            region = tuple(slice(*sorted(draw.sample(range(extent + 1), 2))) for extent in lazy.shape)
+            target = torch.empty(lazy.shape, dtype=dtype, device=device)[region]
+            lazy.read_into(target, tuple(span.start for span in region))
+            assert torch.equal(target.cpu(), expected[region].to(dtype))
+
+
+def test_only_the_stored_bytes_travel_to_the_device(quantized, monkeypatch):
+    sent = []
+    monkeypatch.setattr(FilePiece, "copy_to", lambda piece, target, region: sent.append(target))
+    for lazy, _ in quantized:
+        sent.clear()
+        target = lazy.read_into(torch.empty(lazy.shape, dtype=torch.bfloat16, device="meta"), (0,) * len(lazy.shape))
+        assert all(part.is_meta for part in sent) and 0 < sum(part.nbytes for part in sent) < 0.6 * target.nbytes
 
 
 def test_damaged_mxfp4_is_refused_by_name(mxfp4):
