@@ -32,18 +32,19 @@ from tests.support.tiny import VOCAB, Zoo, write_rows
 
 class Case(NamedTuple):
     student: str  # a named size
-    depth: int  # enough for each kind of layer that it has
+    changes: dict[str, int]  # to its config. It keeps each kind of layer that it has
     top_k: int  # 0 for the exact loss
     teacher: str = "qwen3-0.6b"
 
 
+# A case holds its model about eight times over, so most have fewer rows of vocabulary and fewer experts.
 CASES = {
-    "dense": Case("qwen3-1.7b", depth=2, top_k=64),
-    "exact": Case("qwen3-1.7b", depth=2, top_k=0),
-    "experts": Case("qwen3-30b-a3b", depth=2, top_k=64),
-    "hybrid": Case("qwen3.5-2b", depth=4, top_k=64),
-    "gemma": Case("gemma-2-2b", depth=2, top_k=0),
-    "gpt-oss": Case("gpt-oss-20b", depth=2, top_k=64),
+    "dense": Case("qwen3-1.7b", {"depth": 2}, top_k=64),
+    "exact": Case("qwen3-1.7b", {"depth": 2}, top_k=0),
+    "experts": Case("qwen3-30b-a3b", {"depth": 2, "vocab": 32_000, "num_experts": 32}, top_k=64),
+    "hybrid": Case("qwen3.5-2b", {"depth": 4, "vocab": 32_000}, top_k=64),
+    "gemma": Case("gemma-2-2b", {"depth": 2, "vocab": 32_000}, top_k=0),
+    "gpt-oss": Case("gpt-oss-20b", {"depth": 2, "vocab": 32_000, "num_local_experts": 8}, top_k=64),
 }
 CE_WEIGHT = 0.1
 STEPS = 2
@@ -90,7 +91,7 @@ def relative_errors(found: dict[str, Tensor], exact: dict[str, Tensor]) -> dict[
 def case_config(case: Case, data: Path, device: str, length: int) -> Config:
     """Without an optimizer the weights stay as they are, so one reference model serves all steps."""
     settings = {"run.device": device, "run.precision": "bf16", "run.peak_tflops": 1.0, "optim.name": "none"}
-    settings |= {"model.path": case.student, "model.init": "random", "model.config": {"depth": case.depth}}
+    settings |= {"model.path": case.student, "model.init": "random", "model.config": case.changes}
     settings |= {"teacher.path": case.teacher, "teacher.top_k": case.top_k}
     settings |= {"teacher.init": "random" if case.teacher in SIZES else "pretrained"}
     settings |= {"data.train": str(data), "data.shuffle": False, "loss.ce_weight": CE_WEIGHT}
@@ -146,7 +147,7 @@ def main() -> None:
         for name in arguments.cases:
             case = CASES[name]
             if arguments.tiny:
-                case = Case(str(zoo("qwen3")), depth=2, top_k=min(case.top_k, 8), teacher=str(zoo()))
+                case = Case(str(zoo("qwen3")), changes={}, top_k=min(case.top_k, 8), teacher=str(zoo()))
             if not check(name, case, arguments, Path(folder)):
                 differing.append(name)
             release_memory(torch.device(arguments.device))
