@@ -13,15 +13,16 @@ from stillhouse.tools.command import markdown_table, plain_errors
 
 # Modules of tools/benchmarks. Each has `add_arguments(parser)`, and `run(arguments, device)`, which yields the rows of
 # its tables. A row's `case` is its table's heading. A module may set `DEVICES`, of which the first is the default,
-# and `IS_REPEATED = False` if every round would give the same result.
+# `REPEATS`, and `IS_REPEATED = False` if every round would give the same result.
 BENCHMARKS = (
-    "head", "recompute", "cache", "served", "align", "data", "sample", "layer", "train", "counts",
+    "all", "head", "recompute", "cache", "served", "align", "data", "sample", "layer", "train", "counts",
     "zero", "context", "fit",
 )  # fmt: skip
+MODULES = {"all": "suite.table"}  # where that is not the benchmark's name
 
 
 def _benchmark(name: str) -> ModuleType:
-    return importlib.import_module(f"stillhouse.tools.benchmarks.{name}")
+    return importlib.import_module(f"stillhouse.tools.benchmarks.{MODULES.get(name, name)}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,7 +34,8 @@ def _parser() -> argparse.ArgumentParser:
         devices = getattr(benchmark, "DEVICES", ["auto", "cpu", "cuda"])
         options.add_argument("--device", choices=devices, default=devices[0])
         if getattr(benchmark, "IS_REPEATED", True):
-            options.add_argument("--repeats", type=int, default=5, help="timed rounds (default: 5)")
+            repeats = getattr(benchmark, "REPEATS", 5)
+            options.add_argument("--repeats", type=int, default=repeats, help="timed rounds (default: %(default)s)")
         else:
             options.set_defaults(repeats=1)
         options.add_argument("--json", type=Path, metavar="FILE", help="default: the last line printed")

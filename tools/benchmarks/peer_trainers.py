@@ -1,8 +1,10 @@
 """A benchmark's training job through TRL or the transformers Trainer, on the very samples that Stillhouse gets."""
 
+import json
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.data.rows import NO_TARGET
 from stillhouse.core.device import peak_memory, synchronize
 from stillhouse.core.training.stages import Stage
+from stillhouse.core.user_code import import_function
 from stillhouse.tools.benchmarks.peers import load_peer
 from stillhouse.tools.benchmarks.trainers import PROFILED_STEPS, Result, benchmark_stage
 from stillhouse.tools.benchmarks.turns import Pause
@@ -41,13 +44,28 @@ def _peer_trainer(stage: Stage, library: str, batching: str, options: dict[str, 
     model = load_peer(inputs.student, inputs.device, inputs.dtype if inputs.student.adapter_config else torch.float32)
     teacher = inputs.teacher and load_peer(inputs.teacher, inputs.device, inputs.dtype)
 
+    if inputs.kind.steps == "pairs":
+        from trl import DPOConfig, DPOTrainer
+
+        rows = [json.loads(line) for line in Path(dataset.parts[0].source.path).read_text().splitlines()]
+        pairs = Dataset.from_list([rows[sample // 2] for sample in samples[::2]])
+        reference = load_peer(inputs.student, inputs.device, inputs.dtype)
+        settings = DPOConfig(max_length=None, train_sampling_strategy="sequential", **options)
+        return DPOTrainer(model, reference, settings, train_dataset=pairs, processing_class=tokenizer)
+
     if inputs.kind.has_rollouts:
-        from trl import DistillationConfig, DistillationTrainer
+        from trl import DistillationConfig, DistillationTrainer, GRPOConfig, GRPOTrainer
 
         model.generation_config.eos_token_id = list(inputs.answerer.sampling.stop_ids)
-        prompts = [{"prompt": [{"role": "user", "content": dataset.prompt(sample).given}]} for sample in samples]
-        new_tokens = inputs.config.rollout.max_new_tokens
-        settings = DistillationConfig(max_completion_length=new_tokens, beta=1.0, shuffle_dataset=False, **options)
+        given = [dataset.prompt(sample).given for sample in samples]
+        prompts = [{"prompt": [{"role": "user", "content": text}] if isinstance(text, str) else text} for text in given]
+        rollout = inputs.config.rollout
+        options = options | {"max_completion_length": rollout.max_new_tokens, "shuffle_dataset": False}
+        if rollout.rewards:
+            rewards = [import_function(str(name), "rollout.rewards") for name in rollout.rewards]
+            settings = GRPOConfig(num_generations=rollout.samples_per_prompt, **options)
+            return GRPOTrainer(model, rewards, settings, Dataset.from_list(prompts), processing_class=tokenizer)
+        settings = DistillationConfig(beta=1.0, **options)
         return DistillationTrainer(model, teacher, settings, Dataset.from_list(prompts), processing_class=tokenizer)
 
     rows = [
@@ -116,6 +134,9 @@ def run_peer(
         def on_step_end(self, *_: Any, **__: Any) -> None:
             synchronize(inputs.device)
             result.seconds.append(time.perf_counter() - self.began)
+
+        def on_train_end(self, *_: Any, **__: Any) -> None:
+            pause()  # so that the last step's turn holds no more than the others
 
         def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
             if "loss" not in logs:

@@ -4,23 +4,19 @@ import argparse
 import json
 import statistics
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-import numpy as np
 import torch
 
 from stillhouse.core.inference.served.client import Address
 from stillhouse.core.logs import only_warnings
-from stillhouse.core.setup.student import Student, open_student
+from stillhouse.core.setup.student import open_student
 from stillhouse.core.teacher.cache.filling import fill_cache
 from stillhouse.core.teacher.sequences import ScoreOptions, TeacherSequence
 from stillhouse.core.teacher.served import connect
+from stillhouse.tools.benchmarks.canned_server import CannedServer, running
 from stillhouse.tools.benchmarks.jobs import Started, quickstart_with, start_job
 from stillhouse.tools.benchmarks.measure import median_ratio, time_in_turns
 
@@ -32,67 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-k", type=int, nargs="+", default=[20, 64], help="default: 20 64")
 
 
-class _CannedServer(ThreadingHTTPServer):
-    """Its replies have vLLM's form and size, and made-up scores. Each is made once, before any timing."""
-
-    request_queue_size = 128
-
-    def __init__(self, model: str, student: Student) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.model = model
-        self.tokenizer = student.tokenizer
-        self.vocab = student.model.spec.vocab
-        self.reply_to = cache(self._make_reply)
-        self.scoring_replies: dict[int, list[bytes]] = {}  # by k
-
-    def _make_reply(self, route: str, request: bytes) -> bytes:
-        if route == "/v1/models":
-            return json.dumps({"data": [{"id": self.model}]}).encode()
-        body = json.loads(request)
-        if route == "/tokenize":
-            return json.dumps({"tokens": self.tokenizer.encode(body["prompt"], verbose=False)}).encode()
-        k = body["prompt_logprobs"]
-        logprobs = np.log(0.6 / np.arange(1, k + 1) ** 2).astype(np.float32).tolist()
-        entries = [{"logprob": value, "rank": rank, "decoded_token": " word"} for rank, value in enumerate(logprobs, 1)]
-        positions = [
-            {(token + offset) % self.vocab: entry for offset, entry in enumerate(entries)}
-            for token in body["prompt"][0][1:]
-        ]
-        reply = json.dumps({"choices": [{"prompt_logprobs": [None, *positions]}]}, separators=(",", ":")).encode()
-        self.scoring_replies.setdefault(k, []).append(reply)
-        return reply
-
-
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-    server: _CannedServer
-
-    def do_POST(self) -> None:
-        reply = self.server.reply_to(self.path, self.rfile.read(int(self.headers.get("content-length", 0))))
-        self.send_response(200)
-        self.send_header("content-length", str(len(reply)))
-        self.end_headers()
-        self.wfile.write(reply)
-
-    do_GET = do_POST
-
-    def log_message(self, *arguments: Any, **options: Any) -> None:
-        """It would print a line for each request."""
-
-
-@contextmanager
-def _running(server: _CannedServer) -> Iterator[_CannedServer]:
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    with server:
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
-def _reading_costs(server: _CannedServer, run: Started, top_k: int, repeats: int) -> dict[str, float]:
+def _reading_costs(server: CannedServer, run: Started, top_k: int, repeats: int) -> dict[str, float]:
     """In the process's CPU time, which also counts the server's thread."""
     inputs = run.stage.inputs
     dataset = inputs.datasets["train"]
@@ -113,7 +49,7 @@ def _reading_costs(server: _CannedServer, run: Started, top_k: int, repeats: int
     return {name: statistics.median(values) for name, values in costs.items()}
 
 
-def _compare(server: _CannedServer, settings: dict[str, Any], device: torch.device, repeats: int) -> dict[str, Any]:
+def _compare(server: CannedServer, settings: dict[str, Any], device: torch.device, repeats: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         with_cache = quickstart_with(settings | {"teacher.cache": folder})
         fill_cache(with_cache)
@@ -150,7 +86,9 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
     }
     config = quickstart_with(settings)
     path = config.model.path
-    with only_warnings(), _running(_CannedServer(path, open_student(config))) as server:
+    with only_warnings():
+        student = open_student(config)
+    with only_warnings(), running(CannedServer(path, student.tokenizer, student.model.spec.vocab)) as server:
         settings |= {"teacher.path": path, "teacher.url": server.url}
         rows = [
             {"k": top_k} | _compare(server, settings | {"teacher.top_k": top_k}, device, arguments.repeats)

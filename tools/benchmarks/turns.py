@@ -5,8 +5,9 @@ A shared machine's speed drifts within seconds. Contenders that run one after th
 
 import multiprocessing
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from stillhouse.core.errors import UserError, first_line
 
@@ -15,49 +16,82 @@ Pause = Callable[[], None]  # returns when it is this contender's turn again
 PAUSED = "paused"
 
 
-def _contend(connection: Connection, run: Callable[[Pause], object]) -> None:
-    """A contender's process. It answers each message with PAUSED, or at last with its result or its error."""
+def _serve(connection: Connection) -> None:
+    """Runs each contender that it is sent. It answers each turn with PAUSED, or at last with a result or an error."""
 
     def pause() -> None:
         connection.send(PAUSED)
         connection.recv()
 
-    connection.recv()  # the first turn
-    try:
-        connection.send(run(pause))
-    except UserError as error:
-        connection.send(error)
-    except Exception as error:
-        connection.send(RuntimeError(first_line(error)))  # a library's own exception may not pickle
+    with suppress(EOFError, ConnectionError):  # which is how it is told to end
+        while True:
+            run = connection.recv()  # this is also the contender's first turn
+            try:
+                connection.send(run(pause))
+            except (UserError, ModuleNotFoundError) as error:
+                connection.send(error)
+            except Exception as error:
+                connection.send(RuntimeError(first_line(error)))  # a library's own exception may not pickle
 
 
-def _give_turn(connection: Connection) -> Any:
-    try:
-        connection.send("go")
-        return connection.recv()
-    except (EOFError, ConnectionError):
-        return RuntimeError("its process was killed, as for lack of memory")
+class _Worker:
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, child_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(child_end,))
+        self.process.start()
+        child_end.close()  # so that the worker's death ends the wait for it
+
+    def give_turn(self, message: object) -> Any:
+        try:
+            self.connection.send(message)
+            return self.connection.recv()
+        except (EOFError, ConnectionError):
+            self.close()
+            return RuntimeError("its process was killed, as for lack of memory")
+
+    def close(self) -> None:
+        self.connection.close()
+        self.process.join()
+
+
+class Workers:
+    """Processes that serve one set of contenders after another, so that each imports its libraries once.
+
+    The first contender of every set runs in the first process, the second in the second, and so on.
+    """
+
+    def __init__(self) -> None:
+        self._workers: dict[int, _Worker] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers.values():
+            worker.close()
+
+    def _worker(self, index: int) -> _Worker:
+        if index not in self._workers or not self._workers[index].process.is_alive():
+            self._workers[index] = _Worker()
+        return self._workers[index]
+
+    def run_in_turns(self, contenders: Mapping[str, Callable[[Pause], T]]) -> dict[str, T | Exception]:
+        """Returns each contender's result, or its error. Only one works at any time, but all stay in memory."""
+        workers = {name: self._worker(index) for index, name in enumerate(contenders)}
+        messages: dict[str, object] = dict(contenders)
+        outcomes: dict[str, T | Exception] = {}
+        while len(outcomes) < len(contenders):
+            for name, worker in workers.items():
+                if name in outcomes:
+                    continue
+                answer = worker.give_turn(messages.pop(name, "go"))
+                if answer != PAUSED:
+                    outcomes[name] = answer
+        return {name: outcomes[name] for name in contenders}
 
 
 def run_in_turns(contenders: Mapping[str, Callable[[Pause], T]]) -> dict[str, T | Exception]:
-    """Each contender's result, or its error. Only one works at any time, but all stay in memory."""
-    context = multiprocessing.get_context("spawn")
-    connections = {}
-    processes = {}
-    for name, run in contenders.items():
-        parent_end, child_end = context.Pipe()
-        connections[name] = parent_end
-        processes[name] = context.Process(target=_contend, args=(child_end, run))
-        processes[name].start()
-        child_end.close()  # so that a contender's death ends the wait for it
-
-    outcomes: dict[str, T | Exception] = {}
-    while len(outcomes) < len(contenders):
-        for name in contenders:
-            if name in outcomes:
-                continue
-            answer = _give_turn(connections[name])
-            if answer != PAUSED:
-                outcomes[name] = answer
-                processes[name].join()  # or its exit would run beside the next one's step
-    return {name: outcomes[name] for name in contenders}
+    """Runs one set of contenders, each in a new process."""
+    with Workers() as workers:
+        return workers.run_in_turns(contenders)

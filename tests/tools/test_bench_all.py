@@ -1,0 +1,104 @@
+"""That each case of `bench all` runs, and that its contenders compute the same thing. No speed is asserted."""
+
+import json
+import logging
+import runpy
+import sys
+import time
+from contextlib import redirect_stdout, suppress
+from io import StringIO
+
+import pytest
+import torch
+
+from stillhouse.core.errors import UserError
+from stillhouse.core.logs import log
+from stillhouse.tools.benchmarks.suite import table, timing
+from stillhouse.tools.benchmarks.suite.case import Case
+from stillhouse.tools.benchmarks.suite.inputs import Inputs
+from stillhouse.tools.benchmarks.suite.sizes import Size
+from stillhouse.tools.benchmarks.suite.timing import OURS, Timing
+from stillhouse.tools.benchmarks.turns import Workers
+from tests.support.commands import command
+
+CPU = torch.device("cpu")
+TINY = Size(64, 2, 512, 5, 4, 16, new_tokens=3, rows=8, launch_rows=8, peer_tokens=32)
+
+
+def _launch_here(arguments, cache):
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(StringIO()) as output, suppress(SystemExit):
+        patch.setattr(sys, "argv", arguments)
+        patch.setattr(log, "handlers", [logging.StreamHandler(output)])
+        patch.setattr("os._exit", sys.exit)
+        patch.delitem(sys.modules, arguments[0], raising=False)
+        runpy.run_module(arguments[0], run_name="__main__")
+    return output.getvalue()
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """A new process would spend seconds on its imports."""
+
+    def one_by_one(self, contenders):
+        return {name: run(lambda: None) for name, run in contenders.items()}
+
+    monkeypatch.setattr(Workers, "run_in_turns", one_by_one)
+    monkeypatch.setattr(timing, "launch", _launch_here)
+    monkeypatch.setattr(timing, "_cpu_seconds_of_children", time.process_time)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("inputs")
+
+
+@pytest.mark.parametrize("name", table.CASES)
+def test_the_peers_agree(name, folder, tmp_path, in_this_process):
+    case = table.CASES[name]
+    outcomes = case.time(Inputs(TINY, CPU, 1, folder, tmp_path), Workers())
+    assert len(outcomes) > 1 and all(len(outcome.seconds) == 1 for outcome in outcomes.values())
+    assert "note" not in table.summarize(case, outcomes, CPU)
+
+
+def _timing(*seconds, result=(1.0,)):
+    return Timing(list(seconds), [2 * value for value in seconds], result)
+
+
+def test_the_table_has_the_fastest_peer_and_the_worst_first(monkeypatch, capsys, in_this_process):
+    ours = {OURS: _timing(1, 2, 4)}
+    outcomes = {
+        "ahead": ours | {"slow": _timing(9, 9, 9), "fast": _timing(3, 2, 8), "absent": ModuleNotFoundError()},
+        "behind": ours | {"fast": _timing(0.5, 1, 2)},
+        "wrong": ours | {"right": _timing(1, 1, 1), "other": _timing(9, 9, 9, result=[1.01])},
+        "broken": {OURS: UserError("no"), "fast": _timing(1, 1, 1)},
+    }
+    cases = {name: Case(lambda *_, found=found: found, "losses") for name, found in outcomes.items()}
+    cases["lonely"] = Case(None, "losses", needs=("no_such_library",))
+    monkeypatch.setattr(table, "CASES", cases)
+    command("bench", "all", "--device", "cpu", "--sizes", "large", "--only", *cases)
+    rows = json.loads(capsys.readouterr().out.splitlines()[-1])["results"]
+    assert [(row["name"], row.get("ratio"), row.get("fastest_peer"), row.get("note")) for row in rows] == [
+        ("wrong", None, None, "other disagrees on the losses, by 0.01"),
+        ("broken", None, None, "stillhouse: no"),
+        ("lonely", None, None, "no_such_library: not installed"),
+        ("behind", 0.5, "fast", None),
+        ("ahead", 2, "fast", "absent: not installed"),
+    ]
+
+
+def test_a_step_is_timed_without_its_pauses(monkeypatch):
+    clock = [0]
+
+    def spend(seconds):
+        clock[0] += seconds
+
+    def job(pause):
+        for seconds in (100, 2, 3, 100):  # the first warms up, and the last is the export
+            pause()
+            spend(seconds)
+        return [1.0]
+
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    assert timing._time_job(job, CPU, lambda: spend(50)).seconds == [2, 3]

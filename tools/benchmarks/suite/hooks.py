@@ -1,0 +1,23 @@
+"""The callbacks and the reward that the cases' configs name. A launch imports this file, so it imports little."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+step_listeners: list[Callable[[dict[str, Any]], None]] = []
+
+
+def tell_listeners(event: str, metrics: dict[str, Any]) -> None:
+    if event == "step":
+        for listener in step_listeners:
+            listener(metrics)
+
+
+def exit_after_step(metrics: dict[str, Any]) -> None:
+    print(metrics["loss"], flush=True)
+    os._exit(0)
+
+
+def share_of_even_ids(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """A reward that takes no time, and that differs within a group."""
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
