@@ -90,7 +90,8 @@ def _run_trl(config: Config, batching: str, peer_tokens: int, metric: str, pause
 
 
 def _trl(inputs: Inputs, settings: Settings, batchings: list[str], metric: str = "loss") -> dict[str, Job]:
-    config = _config(inputs, settings | {"train.steps": _steps(inputs) + PROFILED_STEPS})  # a peer leaves those out
+    profiled = PROFILED_STEPS[inputs.device.type]  # a peer leaves these steps out
+    config = _config(inputs, settings | {"train.steps": _steps(inputs) + profiled})
     peer_tokens = inputs.size.peer_tokens
     if config.rollout.mode != "none":  # answers are short and alike in length, so a whole step is one batch
         peer_tokens = config.train.batch_size * config.model.max_seq_len
