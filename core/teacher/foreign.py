@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,10 @@ from stillhouse.core.teacher.sequences import PlainHead, ScoreOptions, SequenceS
 from stillhouse.kernels.head.divergence import EMPTY_LOGPROB, LOG_ZERO
 from stillhouse.kernels.head.topk import TopK, TopKWithLabels, find_topk_with_labels
 from stillhouse.kernels.head.vocabulary import cut_into_chunks, select_passes
+from stillhouse.kernels.matmul import linear
 
 LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
+MAX_PADDING_SHARE = 1 / 16  # of a full batch's tokens. More padding would cost more than another batch does
 BIAS_COLUMNS = 8  # a folded bias takes one, and the others keep rows aligned for the matmul
 
 
@@ -100,6 +102,18 @@ def open_foreign(teacher: TeacherConfig) -> ForeignModel:
     return ForeignModel(name, folder, config, settings, vocab, stop_ids, max_length, teacher.trust_remote_code)
 
 
+def _project(module: torch.nn.Linear, x: Tensor) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    return linear(rows, module.weight, module.bias).view(*x.shape[:-1], len(module.weight))
+
+
+def _use_fastest_matmuls(model: Any) -> None:
+    """Gives the model's plain projections Stillhouse's matmul, which on some processors is twice as fast."""
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.forward = partial(_project, module)  # type: ignore[method-assign]
+
+
 def _load_model(foreign: ForeignModel, dtype: torch.dtype) -> Any:
     # transformers' usual attention, PyTorch's, leaves a soft cap out with no word.
     caps_attention = getattr(foreign.settings.get_text_config(decoder=True), "attn_logit_softcapping", None)
@@ -160,6 +174,8 @@ class TransformersScorer:
         foreign.weights()
         with _blaming(foreign.name), torch.no_grad():
             model = _load_model(foreign, dtype).to(device)
+            if device.type == "cpu":
+                _use_fastest_matmuls(model)
             forward = Forward(model, options.vocab_rows)
             choice = choose_head(forward, device, dtype, foreign.name)
         counts = f"{model.num_parameters():,} parameters"
@@ -198,12 +214,19 @@ class TransformersScorer:
 
     def _batches(self, sequences: Sequence[TeacherSequence]) -> list[list[int]]:
         """Indices into `sequences`. The first of a batch is its longest."""
+        lengths = [len(sequence.ids) for sequence in sequences]
         batches: list[list[int]] = []
-        for index in sorted(range(len(sequences)), key=lambda index: -len(sequences[index].ids)):
-            if batches and (len(batches[-1]) + 1) * len(sequences[batches[-1][0]].ids) <= self.batch_tokens:
+        width = 0  # of the last batch
+        padding = 0
+        for index in sorted(range(len(sequences)), key=lambda index: -lengths[index]):
+            padding += width - lengths[index]
+            has_room = bool(batches) and (len(batches[-1]) + 1) * width <= self.batch_tokens
+            if has_room and padding <= MAX_PADDING_SHARE * self.batch_tokens:
                 batches[-1].append(index)
             else:
                 batches.append([index])
+                width = lengths[index]
+                padding = 0
         return batches
 
     def _top_k(self, rows: Tensor, labels: Tensor) -> TopKWithLabels:

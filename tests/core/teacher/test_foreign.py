@@ -13,6 +13,7 @@ from stillhouse.core.setup import opening
 from stillhouse.core.teacher.foreign import TransformersScorer, open_foreign
 from stillhouse.core.teacher.sequences import ScoreOptions, TeacherSequence
 from stillhouse.kernels.head.vocabulary import CHUNK_ROWS
+from stillhouse.kernels.matmul import ONEDNN_MIN_ELEMENTS
 from tests.support.data import read_splits
 from tests.support.foreign import FOREIGN, write_foreign, write_remote
 from tests.support.runs import refusal
@@ -25,7 +26,7 @@ SEQUENCES = [TeacherSequence(np.array(row["input_ids"]), np.array(row["labels"])
 
 def load(folder, options=OPTIONS, **settings):
     return TransformersScorer.load(
-        open_foreign(TeacherConfig(str(folder), **settings)), options, CPU, torch.float32, 40
+        open_foreign(TeacherConfig(str(folder), **settings)), options, CPU, torch.float32, 160
     )
 
 
@@ -80,6 +81,20 @@ def test_a_rope_that_depends_on_the_length_sees_no_padding(tmp_path):
     factors = {"short_factor": [1.0, 1.0], "long_factor": [4.0, 9.0], "original_max_position_embeddings": 13}
     rope = {"rope_type": "longrope", "rope_theta": 10.0, "factor": 2.0, **factors}
     assert_scores_as_its_own_logits(load(write_foreign(tmp_path, "cohere", rope_parameters=rope)), tmp_path)
+
+
+def test_a_batch_holds_little_padding(tmp_path):
+    scorer = load(write_foreign(tmp_path, "opt"))
+    shapes = []
+    scorer.forward.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
+    lengths = [5, 60, 30, 6, 58, 59, 25, 24]
+    scorer.score([TeacherSequence(np.arange(length), np.arange(length)) for length in lengths])
+    assert shapes == [(2, 60), (1, 58), (2, 30), (1, 24), (2, 6)]  # at most 160 tokens, of which 10 are padding
+
+
+def test_projections_that_are_wide_enough_for_onednn(tmp_path):
+    width = ONEDNN_MIN_ELEMENTS // FOREIGN["opt"]["hidden_size"] + 1
+    assert_scores_as_its_own_logits(load(write_foreign(tmp_path, "opt", ffn_dim=width)), tmp_path)
 
 
 def test_hidden_states_alone(tmp_path):
