@@ -1,6 +1,7 @@
 """What the commands share. PyTorch is imported late, so that `--help` answers at once."""
 
 import argparse
+import gc
 import os
 import sys
 import time
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 GRACE_SECONDS = 2  # for the first rank to close its trackers: `torchrun` ends all ranks once one has failed
+FULL_COLLECTION_INTERVAL = 1000  # in collections of the middle generation; Python's own is 10
 
 
 def config_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -33,6 +35,8 @@ def _say(message: str) -> None:
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Ends the process with one message, not a traceback, for faults that are not Stillhouse's own."""
+    # The libraries' imports make a million objects and no garbage, and each full collection would walk them all.
+    gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_INTERVAL)
     from stillhouse.core.failures import is_news, name_failure
     from stillhouse.core.logs import log_to_console
 

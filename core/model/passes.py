@@ -9,6 +9,7 @@ from torch import Tensor
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.sharding import run_actions
 from stillhouse.core.model.transformer import Transformer
+from stillhouse.kernels.autograd import with_gradient
 from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.collectives import gather_sequence, reduce_partials
 from stillhouse.parallel.schedule import Pass, build_schedule
@@ -110,7 +111,8 @@ def forward_backward(
             buffers.expect_last_gradients(model.chunks[work.chunk].weights)
         grad_output = loss_gradient(work.micro_batch, graph.output) if work.chunk == model.last_chunk else received
         if graph.output.requires_grad:
-            graph.output.backward(grad_output)
+            assert grad_output is not None
+            with_gradient(graph.output, grad_output).backward()
         return None if graph.received is None else graph.received.grad
 
     def run_pass(work: Pass, received: Tensor | None) -> Tensor | None:

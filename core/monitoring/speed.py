@@ -21,7 +21,7 @@ from stillhouse.kernels.matmul import linear
 from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.mesh import Mesh
 
-MEASURING_SECONDS = 0.5  # long enough to outlast a busy neighbour
+MEASURING_SECONDS = 0.1  # a dozen matmuls or more, of which one escapes a busy neighbour. Step 1 waits for them
 
 
 def _matmul_seconds(matrix: Tensor) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stillhouse.kernels.autograd import with_gradient
 from stillhouse.kernels.head.interface import ChunkReading, Head, LossFunction, RowLosses, RowTensors
 from stillhouse.kernels.head.vocabulary import LogitBuffer, chunk_rows, cut_into_chunks
 from stillhouse.kernels.matmul import add_matmul
@@ -47,7 +48,7 @@ def differentiate(loss: Tensor, leaves: Sequence[Tensor], gain: float) -> Sequen
     """The gradient of `gain * loss.sum()`."""
     if not loss.requires_grad:
         return [torch.zeros_like(leaf) for leaf in leaves]
-    return torch.autograd.grad(loss, leaves, torch.full_like(loss, gain), allow_unused=True)
+    return torch.autograd.grad(with_gradient(loss, torch.full_like(loss, gain)), leaves, allow_unused=True)
 
 
 def _fp16_excess(leaf_grads: Sequence[Tensor | None]) -> Tensor:

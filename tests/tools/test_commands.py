@@ -1,5 +1,6 @@
 import json
 import socket
+import sys
 
 import pytest
 import torch
@@ -41,6 +42,14 @@ def test_cache_train_and_eval(bench, caplog):
     command("train", path)
     command("eval", path, f"model.path={run / 'final'}")
     assert json.loads(caplog.messages[-1])["val_loss"] == pytest.approx(metric_rows(run, "val_loss")[0]["val_loss"])
+
+
+def test_training_does_not_wait_for_sympy(bench, monkeypatch):
+    path = bench.config(STEPS | {"teacher.path": bench.zoo(seed=1), "run.dir": bench.folder / "run"})
+    for name in ("sympy", "torch.fx.experimental.symbolic_shapes"):
+        monkeypatch.setitem(sys.modules, name, None)  # importing it now fails
+    command("train", path)
+    assert len(metric_rows(bench.folder / "run", "loss")) == 3
 
 
 def test_two_torchrun_agents_on_loopback(bench):
