@@ -19,7 +19,7 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run the tests that download real models")
-    parser.addoption("--draws", metavar="SEEDS", help="for tests/parallel/test_draws.py, such as 0:300 or 17,40")
+    parser.addoption("--draws", metavar="SEEDS", help="the seeds of the drawn jobs, such as 0:300 or 17,40")
 
 
 def pytest_collection_modifyitems(config, items):

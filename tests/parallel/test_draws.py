@@ -9,19 +9,11 @@ from dataclasses import replace
 import pytest
 
 from tests.support import step_faults
-from tests.support.draws import draw
+from tests.support.draws import draw, parse_seeds
 from tests.support.multi_step import check_draw
 
 # GRPO with images, DPO under LoRA with several teachers, a cached teacher, and experts with a moving average.
 CI_SEEDS = "64,58,92,16"
-
-
-def parse_seeds(text):
-    seeds = []
-    for part in text.split(","):
-        first, _, stop = part.partition(":")
-        seeds.extend(range(int(first), int(stop)) if stop else [int(first)])
-    return seeds
 
 
 def pytest_generate_tests(metafunc):

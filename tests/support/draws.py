@@ -71,7 +71,7 @@ def teacher_of_row(number):
     return TEACHER_NAMES[number % 5 in (1, 3)]
 
 
-def _chance(rng, probability):
+def chance(rng, probability):
     return rng.random() < probability
 
 
@@ -86,7 +86,7 @@ def _divisors(number, most):
 
 
 def _teacher(rng, family, objective, has_images):
-    if objective not in ("distillation", "on-policy distillation") and not _chance(rng, 0.2):
+    if objective not in ("distillation", "on-policy distillation") and not chance(rng, 0.2):
         return None
     odds = dict(TEACHER_KINDS)
     if objective in ("on-policy distillation", "grpo"):
@@ -137,7 +137,7 @@ def _rollouts(rng, objective):
     }
     if objective == "grpo":
         settings["loss.grpo.kl_weight"] = rng.choice([0.0, 0.2])
-        settings["loss.grpo.mask_truncated"] = _chance(rng, 0.3)
+        settings["loss.grpo.mask_truncated"] = chance(rng, 0.3)
     return settings
 
 
@@ -147,17 +147,17 @@ def _loss(rng, family, objective):
         settings |= {"loss.dpo_weight": 1.0, "loss.dpo.beta": 0.3}
     if objective in ("on-policy distillation", "grpo"):
         settings |= _rollouts(rng, objective)
-    if _chance(rng, 0.3):
+    if chance(rng, 0.3):
         name = rng.choice(["squared_mean", "squared_mean", "drift"])
         settings["loss.terms"] = [{"name": f"tests.support.terms:{name}", "weight": 0.02}]
-    if family in WITH_PLAIN_ROUTERS and _chance(rng, 0.6):
+    if family in WITH_PLAIN_ROUTERS and chance(rng, 0.6):
         settings |= {"loss.router_balance_weight": 0.3, "loss.router_z_weight": 0.05}
     return settings
 
 
 def _optimizer(rng):
     settings = {"optim.name": "sgd", "optim.lr": 0.02}
-    if _chance(rng, 0.5):
+    if chance(rng, 0.5):
         # With a small ε, Adam would blow the rounding noise of a zero gradient up into a full-sized update.
         settings = {"optim.name": "adamw", "optim.lr": 0.004, "optim.eps": 1e-3}
     settings["optim.max_grad_norm"] = rng.choice([0.0, 2.0])
@@ -167,19 +167,19 @@ def _optimizer(rng):
 
 
 def _lora(rng, family):
-    if not _chance(rng, 0.35):
+    if not chance(rng, 0.35):
         return None
-    options = {"use_dora": _chance(rng, 0.25)}
+    options = {"use_dora": chance(rng, 0.25)}
     if family == "gpt2":
         return options
     attention = ["q_proj", "v_proj", "o_proj"]
     if family == "phi3":
         return options
-    if family in WITH_EXPERTS or cases()[family].outer or _chance(rng, 0.3):
+    if family in WITH_EXPERTS or cases()[family].outer or chance(rng, 0.3):
         options["target_modules"] = list(cases()[family].lora_targets or attention)
     if cases()[family].outer:
         options["exclude_modules"] = ".*vision_tower.*"
-    if family in ("mistral", "qwen2", "qwen3") and _chance(rng, 0.5):  # their heads are not tied
+    if family in ("mistral", "qwen2", "qwen3") and chance(rng, 0.5):  # their heads are not tied
         on_vocabulary = {"target_modules": [*attention, "embed_tokens", "lm_head"]}
         options = rng.choice([on_vocabulary, options | {"modules_to_save": ["lm_head"]}])
     return options
@@ -196,13 +196,13 @@ def _freezable(family):
 
 def _freezing(rng, family, has_images):
     settings = {}
-    if _chance(rng, 0.25):
+    if chance(rng, 0.25):
         settings["model.freeze.vocab"] = True
-    if _chance(rng, 0.25):
+    if chance(rng, 0.25):
         settings["model.freeze.all_but_last_n_layers"] = rng.randint(1, 3)
-    if _chance(rng, 0.25):
+    if chance(rng, 0.25):
         settings["model.freeze.patterns"] = [rng.choice(_freezable(family))]
-    if has_images and _chance(rng, 0.3):
+    if has_images and chance(rng, 0.3):
         settings[rng.choice(["model.freeze.visual_encoder", "model.freeze.visual_aligner"])] = True
     return settings
 
@@ -232,7 +232,7 @@ def _tp_and_ep(rng, ranks, family, is_quantized, least_ep=1):
 
 def _layout(rng, world, family, live_teacher, settings):
     # Ranks are set aside for ep first, or tp and pp would seldom leave it any.
-    least_ep = 2 if family in WITH_EXPERTS and world % 2 == 0 and _chance(rng, 0.6) else 1
+    least_ep = 2 if family in WITH_EXPERTS and world % 2 == 0 and chance(rng, 0.6) else 1
     pp = rng.choice([1, *_divisors(world // least_ep, 4)])
     tp, ep = _tp_and_ep(rng, world // pp, family, "model.quantize" in settings, least_ep)
     dp = world // (tp * pp)
@@ -240,12 +240,12 @@ def _layout(rng, world, family, live_teacher, settings):
     layout["parallel.cp"] = rng.choice(_divisors(dp, dp))
     layout["parallel.zero"] = rng.choice([1, 3])
     if tp > 1:
-        layout["parallel.sequence_parallel"] = _chance(rng, 0.6)
+        layout["parallel.sequence_parallel"] = chance(rng, 0.6)
     if pp == 2:
         layout["parallel.virtual_stages"] = rng.choice([1, 2])
     if pp > 1:
-        layout["parallel.distributed_dataloading"] = _chance(rng, 0.8)
-    if pp > 1 and _chance(rng, 0.2):
+        layout["parallel.distributed_dataloading"] = chance(rng, 0.8)
+    if pp > 1 and chance(rng, 0.2):
         layout[rng.choice(["parallel.first_stage_layers", "parallel.last_stage_layers"])] = 0
     if live_teacher:
         teacher_tp, teacher_ep = _tp_and_ep(rng, world // pp, live_teacher, "teacher.quantize" in settings)
@@ -260,7 +260,7 @@ def _layout(rng, world, family, live_teacher, settings):
 def _leg(rng, family, live_teacher, settings, has_val, has_images):
     (world,) = rng.choices(list(WORLDS), list(WORLDS.values()))
     how = _layout(rng, world, family, live_teacher, settings)
-    if _chance(rng, 0.75):
+    if chance(rng, 0.75):
         how["train.micro_batch_tokens"] = rng.choice([16, 30, 70, 500])
     else:
         how["data.packing"] = False
@@ -269,14 +269,14 @@ def _leg(rng, family, live_teacher, settings, has_val, has_images):
         parts.append("dispatch")
     if has_images:
         parts += ["visual"]
-        how["model.visual_activation_offloading"] = _chance(rng, 0.3)
+        how["model.visual_activation_offloading"] = chance(rng, 0.3)
     how["model.recompute"] = rng.sample(parts, rng.choice([0, 0, 1, 2, 4]))
-    how["model.activation_offloading"] = _chance(rng, 0.3)
+    how["model.activation_offloading"] = chance(rng, 0.3)
     how["model.attention"] = rng.choice(["auto", "auto", "maths"])
     how["train.save_every"] = rng.choice([0, 0, 2])
     if has_val:
         how["train.eval_every"] = rng.choice([1, 2])
-        if _chance(rng, 0.4):  # the sampler then runs between the steps too
+        if chance(rng, 0.4):  # the sampler then runs between the steps too
             how |= {"eval.show_samples": 1, "eval.max_new_tokens": 2}
     if "rollout.mode" in settings:
         how["rollout.max_batch"] = rng.choice([2, 16])
@@ -285,8 +285,8 @@ def _leg(rng, family, live_teacher, settings, has_val, has_images):
 
 def draw(seed):
     rng = random.Random(seed)
-    family = _choose_family(rng, WITH_IMAGES if _chance(rng, 0.15) else ALL_FAMILIES)
-    has_images = family in WITH_IMAGES and _chance(rng, 0.7)
+    family = _choose_family(rng, WITH_IMAGES if chance(rng, 0.15) else ALL_FAMILIES)
+    has_images = family in WITH_IMAGES and chance(rng, 0.7)
     objective = rng.choices(OBJECTIVES, weights=[3, 5, 2, 2, 1.5])[0]
     settings = {"run.seed": seed} | _loss(rng, family, objective) | _optimizer(rng) | _freezing(rng, family, has_images)
     teacher = _teacher(rng, family, objective, has_images)
@@ -294,14 +294,14 @@ def draw(seed):
     if teacher:
         settings |= _distillation(rng, teacher.kind)
     lora = _lora(rng, family)
-    if lora is not None and _chance(rng, 0.15):
+    if lora is not None and chance(rng, 0.15):
         settings["model.quantize"] = "nf4"
-    if live_teacher and _chance(rng, 0.08):
+    if live_teacher and chance(rng, 0.08):
         settings["teacher.quantize"] = "nf4"
 
-    has_val = _chance(rng, 0.3)
+    has_val = chance(rng, 0.3)
     first = _leg(rng, family, live_teacher, settings, has_val, has_images)
-    second = first if _chance(rng, 0.2) else _leg(rng, family, live_teacher, settings, has_val, has_images)
+    second = first if chance(rng, 0.2) else _leg(rng, family, live_teacher, settings, has_val, has_images)
     return Draw(
         seed=seed,
         family=family,
@@ -316,3 +316,12 @@ def draw(seed):
         stop_after=rng.choice([2, 3, 3, 4]),
         legs=(first, second),
     )
+
+
+def parse_seeds(text):
+    """The seeds of `--draws`, such as `0:300` or `17,40`."""
+    seeds = []
+    for part in text.split(","):
+        first, _, stop = part.partition(":")
+        seeds.extend(range(int(first), int(stop)) if stop else [int(first)])
+    return seeds

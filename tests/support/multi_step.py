@@ -30,7 +30,7 @@ SAME_METRICS = ("grad_norm", "lr", "tokens", "target_tokens", "skipped", "reward
 
 
 @contextmanager
-def drawn_settings(draw, bench):
+def drawn_settings(draw, bench, fill_cache=fill_cache):
     """All that decides the result. A served teacher answers until the block ends."""
     settings = draw.settings | write_data(draw, bench) | {"run.export_dtype": "fp32"}
     settings["train.batch_size"] = draw.rows_per_step * settings.get("rollout.samples_per_prompt", 1)
@@ -69,10 +69,10 @@ def drawn_config(draw, bench, settings):
     return load_config(bench.config(settings))
 
 
-def _train_leg(config, leg, steps, fault):
+def train_leg(config, leg, steps, fault=None):
     """On each rank. After `steps` steps, if given, the run gets the SIGTERM of a scheduler."""
     buffers.BUCKET_ELEMENTS = leg.bucket_elements
-    vocabulary.CHUNK_ROWS["cpu"] = leg.head_rows
+    vocabulary.CHUNK_ROWS.update(cpu=leg.head_rows, cuda=leg.head_rows)
     finish_step = buffers.GradientBuffers.finish_step
     finished = itertools.count(1)
 
@@ -93,7 +93,7 @@ def _train_in_two_legs(draw, bench, settings, fault):
     run = bench.folder / "legs"
     for leg, steps in zip(draw.legs, (draw.stop_after, None), strict=True):
         config = drawn_config(draw, bench, settings | leg.settings | {"run.dir": run})
-        nccl_replay.replay(run_ranks(leg.world, _train_leg, config, leg, steps, fault))
+        nccl_replay.replay(run_ranks(leg.world, train_leg, config, leg, steps, fault))
         assert saved_steps(run / "checkpoints")[-1] == (steps or STEPS)
     return run
 
