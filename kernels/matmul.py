@@ -20,7 +20,7 @@ def upcast(x: Tensor) -> Tensor:
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
-def _onednn_linear(x: Tensor, matrix: Tensor) -> Tensor:
+def onednn_linear(x: Tensor, matrix: Tensor) -> Tensor:
     """`x @ matrix.T` through oneDNN, with no bias and no fused activation."""
     return torch.ops.mkldnn._linear_pointwise.default(x, matrix, None, "none", [], "")
 
@@ -37,7 +37,7 @@ def prepack(matrix: Tensor, rows: int) -> Tensor | None:
 
 
 def _cpu_linear(x: Tensor, matrix: Tensor) -> Tensor:
-    multiply = _onednn_linear if _suits_onednn(matrix) else F.linear
+    multiply = onednn_linear if _suits_onednn(matrix) else F.linear
     # Both libraries repack their right operand and stream the left, so beside few rows the matrix goes on the left.
     if 1 < len(x) <= FEW_ROWS and matrix.is_contiguous():
         return multiply(matrix, x).T.contiguous()
@@ -47,7 +47,7 @@ def _cpu_linear(x: Tensor, matrix: Tensor) -> Tensor:
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ matrix.T + bias` for `x` `[rows, in]` and `matrix` `[out, in]`, or a prepacked one. Not differentiable."""
     if matrix.is_mkldnn:
-        out = _onednn_linear(x, matrix)
+        out = onednn_linear(x, matrix)
     elif x.is_cpu and len(x) > 0:
         out = _cpu_linear(x, matrix)
     else:

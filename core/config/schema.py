@@ -30,7 +30,17 @@ SPLITS = ("train", "val", "test")
 DTYPES = ("auto", "bf16", "fp16", "fp32")
 INITS = ("pretrained", "random")
 QUANTIZATIONS = ("nf4",)
-ATTENTION_PATHS = ("auto", "flash-attn-4", "flash-attn-3", "flash-attn-2", "varlen", "sdpa", "flex", "maths")
+ATTENTION_PATHS = (
+    "auto",
+    "flash-attn-4",
+    "flash-attn-3",
+    "flash-attn-2",
+    "varlen",
+    "triton",
+    "sdpa",
+    "blocked",
+    "maths",
+)
 RECOMPUTE_PARTS = ("norm", "attn_up_proj", "attn", "attn_down_proj", "mlp", "mlp_act", "layer")
 OTHER_RECOMPUTE_PARTS = ("dispatch", "visual")  # of experts, and of the vision encoder
 

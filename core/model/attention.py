@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.attention_paths import ScoreSettings
 from stillhouse.core.model.context import Context
 from stillhouse.core.model.context_parallel import attend_over_pack
 from stillhouse.core.model.kv_views import Decode, Prefill
@@ -14,6 +13,7 @@ from stillhouse.core.model.norm import Norm
 from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec, QueryGrowth
 from stillhouse.core.model.wide_norm import WideQKNorm
+from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.layer.ops import Kernels, rms_norm, rope
 from stillhouse.parallel.builder import Builder, WeightSlice

@@ -2,18 +2,26 @@
 
 import importlib
 import importlib.metadata
+import os
 from typing import NamedTuple
 
 import torch
 
 from stillhouse.core.errors import UserError, first_line
-from stillhouse.core.model.attention_paths import FLASH_MODULES, PATHS
+from stillhouse.core.model.attention_paths import FLASH_MODULES
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.kernels.attention.tiles import widest_head
 
 # Versions 2 and 4 share the `flash_attn` folder, and 2 ships an early copy of 4 that does not run without further
 # packages. So only the distribution's name says which is there.
 FLASH_PACKAGES = {"flash-attn-4": "flash-attn-4", "flash-attn-3": "flash-attn-3", "flash-attn-2": "flash-attn"}
 FLASH_PATHS = (*FLASH_PACKAGES, "varlen")  # torch's varlen attention is FlashAttention 2 as well
+WITHOUT_DROPOUT = ("flash-attn-4", "flash-attn-3", "varlen", "triton", "blocked")
+
+# The orders in which `auto` tries the paths, with the fastest first.
+ON_CPU = ("blocked", "sdpa", "maths")
+ON_GPU = (*FLASH_PATHS, "triton", "sdpa", "blocked", "maths")
+ON_GPU_IN_FP32 = ("sdpa", "triton", "blocked", "maths")  # in fp32, only SDPA uses the tensor cores
 
 
 class Need(NamedTuple):
@@ -28,13 +36,17 @@ def _is_installed(package: str) -> bool:
     return any(importlib.metadata.distributions(name=package))
 
 
-def _head_needs(head_dim: int, generation: int) -> list[Need]:
+def _interprets_triton() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _head_needs(head_dim: int, generation: int, dtype: torch.dtype) -> list[Need]:
     fits_flash = head_dim % 8 == 0 and head_dim <= 256
     fits_flash_4 = head_dim <= 128 or (head_dim == 256 and generation == 9)
     return [
         Need(FLASH_PATHS, fits_flash, f"heads of a multiple of 8 up to 256, not {head_dim}"),
         Need(("flash-attn-4",), fits_flash_4, f"heads of at most 128, or 256 on Hopper, not {head_dim}"),
-        Need(("flex",), head_dim >= 16, f"heads of at least 16, not {head_dim}"),
+        Need(("triton",), head_dim <= widest_head(dtype), f"heads of at most {widest_head(dtype)}, not {head_dim}"),
     ]
 
 
@@ -44,20 +56,21 @@ def _needs(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> list[Ne
     generation = torch.cuda.get_device_capability(device)[0] if on_gpu else 0
     nvidia_generation = 0 if torch.version.hip else generation
     needs = [
-        Need((*FLASH_PATHS, "flex"), on_gpu, "a GPU"),  # flex attention has no backward pass on the CPU
+        Need(FLASH_PATHS, on_gpu, "a GPU"),
+        Need(("triton",), generation >= 8 if on_gpu else _interprets_triton(), "an Ampere GPU or a later one"),
         Need(FLASH_PATHS, dtype != torch.float32, "run.precision bf16 or fp16"),
         Need(FLASH_PATHS, generation >= 8, "an Ampere GPU or a later one"),
         Need(("flash-attn-4",), nvidia_generation in (9, 10, 11), "a Hopper or a data-centre Blackwell GPU"),
         Need(("flash-attn-3",), nvidia_generation == 9, "a Hopper GPU"),
     ]
     for head_dim in sorted({max(attention.head_dim, attention.value_dim) for attention in spec.attention_specs}):
-        needs += _head_needs(head_dim, generation)
+        needs += _head_needs(head_dim, generation, dtype)
     has_softcap = any(attention.softcap is not None for attention in spec.attention_specs)
     has_sinks = any(attention.sinks for attention in spec.attention_specs)
     has_dropout = spec.dropout.attention > 0
     needs += [
         Need(("varlen", "sdpa"), not has_softcap, "a model without a soft cap on attention"),
-        Need(("flash-attn-4", "flash-attn-3", "varlen", "flex"), not has_dropout, "model.dropout.attention=0"),
+        Need(WITHOUT_DROPOUT, not has_dropout, "model.dropout.attention=0"),
         Need(("flash-attn-2",), not (has_softcap and has_dropout), "model.dropout.attention=0 beside a soft cap"),
         # Asked for its log-sum-exp, it would also return a whole dropout mask.
         Need(("flash-attn-2",), not (has_sinks and has_dropout), "model.dropout.attention=0 beside attention sinks"),
@@ -74,15 +87,21 @@ def _unmet_need(path: str, needs: list[Need]) -> str | None:
     return None
 
 
+def _fastest_first(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+    if device.type != "cuda":
+        return ON_CPU
+    return ON_GPU_IN_FP32 if dtype == torch.float32 else ON_GPU
+
+
 def choose_path(
     spec: ModelSpec, device: torch.device, dtype: torch.dtype, wanted: str = "auto", key: str = "model.attention"
 ) -> str:
     """A key of `PATHS`. `wanted` is one too, or `auto`, and `key` is the config key that gave it."""
     needs = _needs(spec, device, dtype)
-    usable = [path for path in PATHS if _unmet_need(path, needs) is None]
+    usable = [path for path in _fastest_first(device, dtype) if _unmet_need(path, needs) is None]
     path = usable[0] if wanted == "auto" else wanted
-    if path not in usable:
-        raise UserError(f"{key}={path} needs {_unmet_need(path, needs)}. These can run: {', '.join(usable)}")
+    if need := _unmet_need(path, needs):
+        raise UserError(f"{key}={path} needs {need}. These can run: {', '.join(usable)}")
     if path in FLASH_MODULES:
         try:
             importlib.import_module(FLASH_MODULES[path])

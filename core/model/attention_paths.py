@@ -1,13 +1,13 @@
 """Attention over packed documents, through each kernel that can compute it. `attention_choice` picks among them.
 
-Every path takes q as `[tokens, heads, head_dim]`, and k and v as `[tokens, KV heads, head_dim]`. Its result is like q.
+Every path takes q as `[tokens, heads, head_dim]`, k as `[tokens, KV heads, head_dim]` and v as
+`[tokens, KV heads, value_dim]`. Its result is `[tokens, heads, value_dim]`.
 """
 
 import importlib
 import inspect
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -16,7 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.core.model.pack import Pack
-from stillhouse.core.model.sinks import flash_with_sinks, kept_share, prepend_sink_token
+from stillhouse.core.model.sinks import flash_with_sinks, prepend_sink_token
+from stillhouse.kernels.attention import ops
+from stillhouse.kernels.attention.inputs import Documents, ScoreSettings
 
 FLASH_MODULES = {
     "flash-attn-4": "flash_attn.cute",
@@ -24,19 +26,6 @@ FLASH_MODULES = {
     "flash-attn-2": "flash_attn",
 }
 FLASH_UNBOUNDED = -1  # as one side of a window
-FLEX_BLOCK = 128  # tokens along each side of a block of flex attention's mask
-
-
-@dataclass(frozen=True)
-class ScoreSettings:
-    """How q · k becomes attention weights. `AttentionSpec` describes the first three fields."""
-
-    scale: float
-    window: int | None = None
-    softcap: float | None = None
-    dropout: float = 0.0
-    sinks: Tensor | None = None  # [heads]: one more logit in each softmax of that head, with no value
-
 
 Attend = Callable[[Tensor, Tensor, Tensor, Pack, ScoreSettings], Tensor]
 
@@ -56,6 +45,22 @@ def attend_with_dropout(
 def _repeat_heads(kv: Tensor, heads: int) -> Tensor:
     """k or v with a head for each query head, for kernels that do not take grouped heads."""
     return kv if kv.shape[1] == heads else kv.repeat_interleave(heads // kv.shape[1], 1)
+
+
+def _with_equal_widths(attend: Attend) -> Attend:
+    """Wraps a path whose kernel needs q, k and v of one width. Zeros change no score, and are cut from the result."""
+
+    def padded(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
+        head_dim = q.shape[2]
+        value_dim = v.shape[2]
+        if value_dim < head_dim:
+            return attend(q, k, F.pad(v, (0, head_dim - value_dim)), pack, scores)[..., :value_dim]
+        if value_dim > head_dim:
+            q = F.pad(q, (0, value_dim - head_dim))
+            k = F.pad(k, (0, value_dim - head_dim))
+        return attend(q, k, v, pack, scores)
+
+    return padded
 
 
 # FlashAttention (Dao et al., 2022, arXiv:2205.14135), which takes a whole pack in one call.
@@ -135,69 +140,11 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) 
     return out
 
 
-# Flex attention, which takes a whole pack as one sequence with a block mask.
+# Our own kernels, which take every feature but dropout.
 
 
-@cache
-def _compiled_flex() -> tuple[Callable, Callable]:
-    """`flex_attention` and `create_block_mask`. Uncompiled, both would build the whole `[tokens, tokens]` matrix."""
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    return torch.compile(flex_attention, fullgraph=True), torch.compile(create_block_mask, fullgraph=True)
-
-
-def _flex_mask(pack: Pack, window: int | None, padded_tokens: int) -> Any:
-    # How far back and ahead each token sees. As data, so that one compiled kernel serves every layer.
-    tokens = len(pack.positions)
-    back = pack.positions if window is None else pack.positions.clamp_max(window - 1)
-    ahead = torch.zeros_like(back)
-    if not pack.causal:
-        lengths = pack.cu_seqlens.diff().long()
-        ahead = lengths.repeat_interleave(lengths, output_size=tokens) - 1 - pack.positions
-    back = F.pad(back, (0, padded_tokens - tokens))
-    ahead = F.pad(ahead, (0, padded_tokens - tokens))
-
-    def is_visible(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        return (column - row <= ahead[row]) & (row - column <= back[row])
-
-    _, create_block_mask = _compiled_flex()
-    return create_block_mask(is_visible, 1, 1, padded_tokens, padded_tokens, pack.positions.device)
-
-
-def _flex_softcap(softcap: float) -> Callable[..., Tensor]:
-    def capped(score: Tensor, batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        return softcap * torch.tanh(score / softcap)
-
-    return capped
-
-
-def _flex(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
-    from torch.nn.attention.flex_attention import AuxRequest
-
-    flex_attention, _ = _compiled_flex()
-    tokens = len(q)
-    padded_tokens = math.ceil(tokens / FLEX_BLOCK) * FLEX_BLOCK  # whole blocks keep the mask's lookups in bounds
-    if scores.window not in pack.block_masks:
-        pack.block_masks[scores.window] = _flex_mask(pack, scores.window, padded_tokens)
-
-    def as_batch(heads: Tensor) -> Tensor:
-        return F.pad(heads.transpose(0, 1), (0, 0, 0, padded_tokens - tokens))[None]  # [1, heads, tokens, head_dim]
-
-    out, auxiliary = flex_attention(
-        as_batch(q),
-        as_batch(k),
-        as_batch(v),
-        score_mod=None if scores.softcap is None else _flex_softcap(scores.softcap),
-        block_mask=pack.block_masks[scores.window],
-        scale=scores.scale,
-        enable_gqa=True,
-        return_aux=AuxRequest(lse=scores.sinks is not None),
-    )
-    out = out[0, :, :tokens].transpose(0, 1)
-    if scores.sinks is None:
-        return out
-    # Flex attention does have a gradient for its log-sum-exp.
-    return (out * kept_share(auxiliary.lse[0, :, :tokens], scores.sinks)).to(out.dtype)
+def _own(backend: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
+    return ops.attend(q, k, v, Documents(pack.lengths, pack.document_bounds, pack.causal), scores, backend)
 
 
 # The paths that take one document at a time.
@@ -270,13 +217,13 @@ def _maths(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -
     return _per_document(q, _repeat_heads(k, heads), _repeat_heads(v, heads), pack, attend)
 
 
-# The fastest first. SDPA launches kernels for each document, but unlike flex attention it needs no compiling.
 PATHS: dict[str, Attend] = {
-    "flash-attn-4": _flash_4,
-    "flash-attn-3": _flash_3,
-    "flash-attn-2": _flash_2,
-    "varlen": _varlen,
-    "sdpa": _sdpa,
-    "flex": _flex,
+    "flash-attn-4": _with_equal_widths(_flash_4),
+    "flash-attn-3": _with_equal_widths(_flash_3),
+    "flash-attn-2": _with_equal_widths(_flash_2),
+    "varlen": _with_equal_widths(_varlen),
+    "triton": partial(_own, "triton"),
+    "sdpa": _with_equal_widths(_sdpa),
+    "blocked": partial(_own, "torch"),
     "maths": _maths,
 }

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.attention_paths import ScoreSettings, attend_with_dropout
+from stillhouse.core.model.attention_paths import attend_with_dropout
 from stillhouse.core.model.context import Context
 from stillhouse.core.model.layout import HeadShare, share_grouped_heads
+from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.parallel.mesh import Group
 from stillhouse.parallel.ulysses import gather_tokens, heads_to_tokens, tokens_to_heads
 
@@ -63,7 +64,7 @@ def _exchange_qkv(plan: _HeadPlan, cp: Group, q: Tensor, k: Tensor, v: Tensor) -
 
 
 def attend_over_pack(context: Context, q: Tensor, k: Tensor, v: Tensor, scores: ScoreSettings, site: str) -> Tensor:
-    """Attention of this rank's tokens to those of all ranks. All four tensors are `[local tokens, heads, head_dim]`."""
+    """Attention of this rank's tokens to those of all ranks. All four tensors are `[local tokens, heads, features]`."""
     pack = context.pack
     cp = pack.cp
     if cp.size == 1:

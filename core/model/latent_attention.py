@@ -10,16 +10,15 @@ to the query instead, and that up to the values to the result.
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.core.model.attention_paths import ScoreSettings
 from stillhouse.core.model.context import Context
 from stillhouse.core.model.context_parallel import attend_over_pack
 from stillhouse.core.model.kv_views import Decode, Prefill
 from stillhouse.core.model.layout import features_of
 from stillhouse.core.model.norm import Norm
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec, NormSpec
+from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.layer.ops import rope
 from stillhouse.parallel.builder import Builder, WeightSlice
@@ -39,7 +38,6 @@ class LatentAttention:
         self.rope = spec.rope
         self.layer = layer
         self.mesh = mesh
-        self.head_dim = spec.head_dim
         self.plain_dim = spec.head_dim - latent.rope_dim  # the features of a query or a key that rope leaves alone
         self.local_heads = len(local_heads)
         self.scores = ScoreSettings(scale=spec.scale, dropout=model.dropout.attention)
@@ -94,7 +92,7 @@ class LatentAttention:
         kv = self.kv_up(kv_latent, pack.mode, all_latents).unflatten(1, (self.local_heads, -1))
         k_plain, v = kv.split([self.plain_dim, latent.value_dim], 2)
         k = torch.cat([k_plain, k_rope.expand(-1, self.local_heads, -1)], 2)
-        return self._padded(q), self._padded(k), self._padded(v)
+        return q, k, v.contiguous()  # as a view, v would keep all of `kv` for backward
 
     def _turn(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Rope. Where it pairs neighbours, both come out with their features in another order, which q · k ignores."""
@@ -105,18 +103,12 @@ class LatentAttention:
         q, k, _ = rope(heads, 1, context.rope_tables[self.rope], None, None, no_norm, context.kernels)
         return q, k
 
-    def _padded(self, heads: Tensor) -> Tensor:
-        """Attention kernels need q, k and v of one width. Zeros change no score, and are cut from the result."""
-        missing = max(self.head_dim, self.latent.value_dim) - heads.shape[2]
-        return F.pad(heads, (0, missing)) if missing else heads.contiguous()
-
     def mix(self, context: Context, *projected: Tensor) -> Tensor:
         pack = context.pack
         if isinstance(pack.cache, Decode):
             return self._decode(*projected, cache=pack.cache, mode=pack.mode)
         q, k, v = projected
-        out = attend_over_pack(context, q, k, v, self.scores, self.dropout_site)
-        return out[..., : self.latent.value_dim].flatten(1)
+        return attend_over_pack(context, q, k, v, self.scores, self.dropout_site).flatten(1)
 
     def _kv_up_matrices(self, like: Tensor, mode: ForwardMode) -> Tensor:
         """`[local heads, plain_dim + value_dim, kv_rank]`, with any adapter added."""

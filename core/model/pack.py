@@ -1,7 +1,7 @@
 """What a forward pass knows about its tokens, besides their values."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
 from torch import Tensor
 
@@ -67,9 +67,14 @@ class Pack:
     routing: Routing | None = None  # while training a model with experts
     cache: Prefill | Decode | None = None  # while sampling
     observer: Observer = NO_OBSERVER  # sees the activations
-    block_masks: dict[int | None, Any] = field(default_factory=dict)  # flex attention's, by window
     cp: Group = field(default_factory=Group)  # the ranks that hold equal shares of the tokens. Not while sampling
     cp_filler: int = 0  # the tokens that were added only to make those shares equal
+
+    @cached_property
+    def document_bounds(self) -> Tensor:
+        """`[tokens, 2]` in int32: where each token's document starts, and where it stops."""
+        by_document = self.cu_seqlens.unfold(0, 2, 1)
+        return by_document.repeat_interleave(self.cu_seqlens.diff(), 0, output_size=len(self.positions))
 
     @property
     def local_rows(self) -> range:

@@ -15,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 SINK_FEATURES = 8  # one would do, but fused kernels need heads of a multiple of 8
 
 
-def kept_share(log_sum_exp: Tensor, sinks: Tensor) -> Tensor:
+def _kept_share(log_sum_exp: Tensor, sinks: Tensor) -> Tensor:
     """`[tokens, heads, 1]` in fp32, from `log_sum_exp` `[heads, tokens]` and `sinks` `[heads]`."""
     return torch.sigmoid(log_sum_exp.T - sinks.float())[..., None]
 
@@ -29,7 +29,7 @@ class _ScaleFlashOutput(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, log_sum_exp: Tensor, sinks: Tensor, kernel_saved: list[Tensor]) -> Tensor:
-        scaled = torch.mul(out, kept_share(log_sum_exp, sinks), out=torch.empty_like(out))  # with the same strides
+        scaled = torch.mul(out, _kept_share(log_sum_exp, sinks), out=torch.empty_like(out))  # with the same strides
         outputs = [
             index for index, saved in enumerate(kernel_saved) if saved.untyped_storage() is out.untyped_storage()
         ]
@@ -47,7 +47,7 @@ class _ScaleFlashOutput(torch.autograd.Function):
         scaled, log_sum_exp, sinks, *for_kernel = ctx.saved_tensors
         ctx.kernel_saved.extend(tensor.detach() for tensor in for_kernel)
         del ctx.kernel_saved  # so that they are freed once the kernel has used them
-        share = kept_share(log_sum_exp, sinks)
+        share = _kept_share(log_sum_exp, sinks)
         grad_dot_out = (grad * scaled).sum(2, keepdim=True, dtype=torch.float32)  # [tokens, heads, 1]
         grad_sinks = ((share - 1) * grad_dot_out).sum((0, 2))
         return torch.mul(grad, share, out=torch.empty_like(grad)), None, grad_sinks, None

@@ -33,6 +33,7 @@ class Activations:
     on_gpu: bool
     longest_document: int
     keeps_scores: bool  # attention runs as plain maths, not as a fused kernel
+    uses_sdpa: bool = False
     cp: int = 1
 
     @property
@@ -78,12 +79,12 @@ class Activations:
             projected += q + local_kv  # q and k are kept both before and after their norm
             if spec.gated:
                 projected += q  # and the gate with them, as part of the same tensor
-        # The kernel keeps its output. The next matmul keeps a copy, if cp has sent that back or the CPU has joined it.
-        output = mixed_q + q if self.cp > 1 or not self.on_gpu else q
+        # The kernel keeps its output. The next matmul keeps a copy, if cp has sent that back or it was joined.
+        output = mixed_q + q if self.cp > 1 or self.uses_sdpa or self.keeps_scores else q
         copies = 2 * (mixed_q - mixed_kv) if self.on_gpu else 0  # some of a GPU's paths repeat the KV heads
         log_sum_exp = FP32_BYTES * mixed.queries
         sink_token = 0.0
-        if spec.sinks and not (self.on_gpu or self.keeps_scores):  # SDPA's heads grow, to make room for the sinks
+        if spec.sinks and self.uses_sdpa:  # SDPA's heads grow, to make room for the sinks
             sink_token = (2 * mixed_q + 2 * mixed_kv) * SINK_FEATURES / spec.head_dim
         gating = 2 * q if spec.gated else 0
         return {"attn_up_proj": projected, "attn": output + copies + log_sum_exp + gating + scores + sink_token}
@@ -91,11 +92,17 @@ class Activations:
     def _latent_attention(self, spec: AttentionSpec, latent: LatentSpec, scores: float) -> dict[str, float]:
         heads = math.ceil(spec.heads / self.tp)
         mixed = self.cp * math.ceil(heads / self.cp)
-        padded = mixed * max(spec.head_dim, latent.value_dim) * self.element_bytes  # q, k, v, or the kernel's output
-        output = heads * latent.value_dim * self.element_bytes
+        key_dim, value_dim = spec.head_dim, latent.value_dim
+        is_padded = self.on_gpu or self.uses_sdpa  # SDPA and some of a GPU's paths need one width for both
+        if is_padded:
+            key_dim = value_dim = max(key_dim, value_dim)
+        keys = mixed * key_dim * self.element_bytes  # q, or k
+        values = mixed * value_dim * self.element_bytes  # v, or the kernel's output
+        is_copied = is_padded or self.keeps_scores or self.cp > 1
+        output = values + (heads * latent.value_dim * self.element_bytes if is_copied else 0)
         latents = self.local_stream * ((latent.query_rank or 0) + latent.kv_rank) / self.hidden
         # Each latent is kept both before and after its norm.
-        return {"attn_up_proj": 2 * latents + 3 * padded, "attn": padded + output + FP32_BYTES * mixed + scores}
+        return {"attn_up_proj": 2 * latents + 2 * keys + values, "attn": output + FP32_BYTES * mixed + scores}
 
     def _delta_net(self, spec: DeltaNetSpec) -> dict[str, float]:
         keys = self._local(spec.key_width)

@@ -93,7 +93,7 @@ class Workload:
 
     def activations(self, spec: ModelSpec, attention_path: str, *, tp: int = 1, cp: int = 1) -> Activations:
         has_softcap = any(attention.softcap is not None for attention in spec.attention_specs)
-        lacks_fused_kernel = has_softcap and (not self.on_gpu or spec.dropout.attention > 0)
+        has_dropout = spec.dropout.attention > 0
         return Activations(
             hidden=spec.hidden,
             tp=tp,
@@ -102,7 +102,8 @@ class Workload:
             element_bytes=self.dtype.itemsize,
             on_gpu=self.on_gpu,
             longest_document=self.length,
-            keeps_scores=attention_path == "maths" or lacks_fused_kernel,
+            keeps_scores=attention_path == "maths" or (has_softcap and has_dropout),
+            uses_sdpa=attention_path == "sdpa" or (has_dropout and not has_softcap),
         )
 
     def vision_bytes(self, spec: ModelSpec, *, trains: bool, recompute: Collection[str] = ()) -> float:

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
 SOURCES = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
 # For one program. Consumer Ampere has the least of the GPUs that sm_80 serves.
-SHARED_BYTES = {"sm_80": 99 * 1024, "sm_90": 99 * 1024, "gfx942": 64 * 1024}
+SHARED_BYTES = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 
 
 def without_interpreter(*arguments):

@@ -46,11 +46,11 @@ def gradients(model):
 
 
 @torch.no_grad()
-def assert_same_logits(folder, reference=None):
+def assert_same_logits(folder, reference=None, **options):
     """Ours of `folder`, on packed documents, are transformers' of `reference` on each document alone."""
     reference = load_reference(reference or folder)
     expected = torch.cat([reference(document[None]).logits[0] for document in DOCUMENTS])
-    torch.testing.assert_close(packed_logits(build_model(folder), DOCUMENTS), expected, atol=2e-5, rtol=1e-5)
+    torch.testing.assert_close(packed_logits(build_model(folder, **options), DOCUMENTS), expected, atol=2e-5, rtol=1e-5)
 
 
 def edited(source, target, drop=(), **changes):

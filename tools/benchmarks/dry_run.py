@@ -25,6 +25,7 @@ from stillhouse.core.errors import UserError
 from stillhouse.core.setup.job import build_job
 from stillhouse.core.setup.training import build_source, build_trainer, load_state
 from stillhouse.core.training.stages import Stage, plan_stages
+from stillhouse.kernels.attention import flash_torch
 from stillhouse.kernels.head import passes_torch, vocabulary
 from stillhouse.kernels.layer import gate_torch
 from stillhouse.parallel.groups import DEFAULT_TIMEOUT, Group, ProcessGroups
@@ -128,7 +129,9 @@ def peak_of_dry_run(config: Config, world: int, rank: int) -> int:
         mesh = _fake_mesh(stage)
         tracker = _PeakTracker()
         try:
-            with FakeTensorMode(allow_non_fake_inputs=True), tracker:
+            # Attention's tiles would take most of the time, and on a GPU they take no memory.
+            without_tiles = patch.object(flash_torch, "_tiles", lambda *_: ())
+            with FakeTensorMode(allow_non_fake_inputs=True), without_tiles, tracker:
                 _take_step(stage, mesh)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise UserError(

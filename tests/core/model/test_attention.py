@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn.attention import flex_attention, varlen
+from torch.nn.attention import varlen
 
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.config.schema import ATTENTION_PATHS
@@ -13,49 +13,9 @@ from stillhouse.core.model import attention_choice, attention_paths
 from stillhouse.core.model.recompute import SavedTensors
 from stillhouse.core.model.sinks import flash_with_sinks
 from stillhouse.core.model.spec import Dropout
-from tests.support.models import make_pack
+from tests.support.attention import LENGTHS, check_path, formula
 from tests.support.oracle import relative_error
-from tests.support.precision import assert_as_precise_as_pytorch
 from tests.support.runs import assert_same_weights, refusal
-
-LENGTHS = [150, 1, 37]
-
-
-def formula(q, k, v, bounds, scale, left, cap, causal=True, sinks=None, with_lse=False):
-    """Attention over the whole pack with one mask. `left` is how many earlier tokens each one sees."""
-    index = torch.arange(len(q), device=q.device)
-    document = torch.bucketize(index, bounds, right=True)
-    distance = index[:, None] - index
-    mask = (
-        (document[:, None] == document)
-        & ((distance >= 0) | (not causal))
-        & (distance <= (len(q) if left < 0 else left))
-    )
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("ihd,jhd->hij", q, k) * scale
-    scores = cap * torch.tanh(scores / cap) if cap else scores
-    scores = scores.masked_fill(~mask, -torch.inf)
-    lse = scores.logsumexp(-1)
-    weights = scores.softmax(-1) if sinks is None else (scores - lse.logaddexp(sinks[:, None])[..., None]).exp()
-    out = torch.einsum("hij,jhd->ihd", weights, v)
-    return FlashBackward.apply(scores, v, out.detach(), lse.detach()) if with_lse else out
-
-
-class FlashBackward(torch.autograd.Function):
-    """As the kernels do, takes its gradients from its saved output and log-sum-exp, and has none for the latter."""
-
-    @staticmethod
-    def forward(ctx, scores, v, out, lse):
-        out = out.clone()
-        ctx.save_for_backward(scores, v, out, lse)
-        return out, lse.clone()
-
-    @staticmethod
-    def backward(ctx, grad, _):
-        scores, v, out, lse = ctx.saved_tensors
-        weights = (scores - lse[..., None]).exp()
-        grad_scores = weights * (torch.einsum("ihd,jhd->hij", grad, v) - (grad * out).sum(2).T[..., None])
-        return grad_scores, torch.einsum("hij,ihd->jhd", weights, grad), None, None
 
 
 def choose(zoo, wanted="auto", device="cuda", dtype=torch.bfloat16, dropout=None, **last_layer):
@@ -65,36 +25,6 @@ def choose(zoo, wanted="auto", device="cuda", dtype=torch.bfloat16, dropout=None
     last = replace(usual, mixer=replace(usual.mixer, **last_layer))
     spec = replace(spec, layer_specs=(usual, last), dropout=dropout or Dropout())
     return attention_choice.choose_path(spec, torch.device(device), dtype, wanted)
-
-
-def check_path(
-    path, window, cap, device="cpu", dtype=torch.float32, backward=True, lengths=LENGTHS, causal=True, sinks=False
-):
-    torch.manual_seed(0)
-    pack = replace(make_pack(lengths, device), causal=causal)
-    inputs = [torch.randn(sum(lengths), heads, 64, device=device).to(dtype) for heads in (4, 2, 2)]
-    if sinks:
-        inputs.append(torch.tensor([-2.0, 0.5, 3.0, 6.0], device=device))
-    upstream = torch.randn_like(inputs[0])
-
-    def output_and_gradients(attend, dtype):
-        leaves = [x.detach().to(dtype).requires_grad_(backward) for x in inputs]
-        out = attend(*leaves)
-        return [out, *torch.autograd.grad(out, leaves, upstream.to(dtype))] if backward else [out]
-
-    def through_path(q, k, v, sinks=None):
-        return attention_paths.PATHS[path](q, k, v, pack, attention_paths.ScoreSettings(0.2, window, cap, sinks=sinks))
-
-    def through_formula(q, k, v, sinks=None):
-        return formula(q, k, v, pack.cu_seqlens.long(), 0.2, -1 if window is None else window - 1, cap, causal, sinks)
-
-    ours = output_and_gradients(through_path, dtype)
-    exact = output_and_gradients(through_formula, torch.float64)
-    if dtype == torch.float32:
-        assert all(relative_error(*pair) < 1e-5 for pair in zip(ours, exact, strict=True))
-        return
-    for results in zip(ours, output_and_gradients(through_formula, dtype), exact, strict=True):
-        assert_as_precise_as_pytorch(*results)
 
 
 @pytest.mark.parametrize("window", [None, 5])
@@ -115,12 +45,20 @@ def test_cpu_paths_without_the_causal_mask(path):
     check_path(path, None, None, causal=False)
 
 
+@pytest.mark.parametrize("path", ["sdpa", "maths"])
+@pytest.mark.parametrize("dims", [(24, 16), (16, 24)])
+def test_values_of_another_width_than_keys(path, dims):
+    check_path(path, None, None, dims=dims)
+
+
 FLASH_CASES = [(path, cap) for path in attention_paths.FLASH_MODULES for cap in (None, 2.0)] + [("varlen", None)]
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("window", [None, 5])
-@pytest.mark.parametrize(("path", "cap"), [*FLASH_CASES, ("flex", 2.0), ("sdpa", None), ("maths", 2.0)])
+@pytest.mark.parametrize(
+    ("path", "cap"), [*FLASH_CASES, ("triton", 2.0), ("blocked", 2.0), ("sdpa", None), ("maths", 2.0)]
+)
 def test_gpu_paths_in_bf16(zoo, path, cap, window):
     try:
         choose(zoo, path, head_dim=64)
@@ -129,15 +67,6 @@ def test_gpu_paths_in_bf16(zoo, path, cap, window):
     for lengths in (LENGTHS, [200, 90]):
         check_path(path, window, cap, "cuda", torch.bfloat16, lengths=lengths)
     check_path(path, window, cap, "cuda", torch.bfloat16, sinks=True)
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize(("window", "causal"), [(None, True), (5, True), (None, False)])
-def test_flex_mask_and_cap_without_the_compiler(monkeypatch, window, causal):
-    monkeypatch.setattr(
-        attention_paths, "_compiled_flex", lambda: (flex_attention.flex_attention, flex_attention.create_block_mask)
-    )
-    check_path("flex", window, 2.0, backward=False, causal=causal, sinks=window is not None)
 
 
 def flash_2(
@@ -263,11 +192,16 @@ def test_flash_attn_4_runs_when_it_is_installed_alone(zoo, install):
         (ALL, (9, 0), {"dropout": Dropout(attention=0.1), "softcap": 50.0}, "maths"),
         (ALL[1:], (12, 0), {}, "varlen"),
         ((), (9, 0), {}, "varlen"),
-        ((), (9, 0), {"softcap": 50.0}, "flex"),
+        ((), (9, 0), {"softcap": 50.0}, "triton"),
+        ((), (8, 0), {"softcap": 50.0, "dtype": torch.float32}, "triton"),
+        (ALL, (9, 0), {"head_dim": 512}, "triton"),
+        (ALL, (9, 0), {"head_dim": 512, "softcap": 50.0, "dtype": torch.float32}, "blocked"),
+        (ALL, (7, 5), {"softcap": 50.0}, "blocked"),
         (ALL, (7, 5), {}, "sdpa"),
         (ALL, (9, 0), {"dtype": torch.float32}, "sdpa"),
-        (ALL, (9, 0), {"device": "cpu"}, "sdpa"),
-        (ALL, (9, 0), {"device": "cpu", "softcap": 50.0}, "maths"),
+        (ALL, (9, 0), {"device": "cpu"}, "blocked"),
+        (ALL, (9, 0), {"device": "cpu", "dropout": Dropout(attention=0.1)}, "sdpa"),
+        (ALL, (9, 0), {"device": "cpu", "softcap": 50.0}, "blocked"),
         (ALL, (9, 0), {"wanted": "varlen"}, "varlen"),
     ],
 )
@@ -279,7 +213,7 @@ def test_choice_of_path(zoo, install, packages, capability, changes, expected):
 def test_a_path_that_cannot_run_is_refused_with_the_cause(zoo, install, tmp_path):
     install("flash-attn", "flash-attn-4", capability=(8, 0))
     assert "flash-attn-4 needs a Hopper" in refusal(choose, zoo, "flash-attn-4")
-    assert "These can run: sdpa, flex, maths" in refusal(choose, zoo, "varlen", "cuda", torch.float32)
+    assert "These can run: sdpa, triton, blocked, maths" in refusal(choose, zoo, "varlen", "cuda", torch.float32)
     install(capability=(9, 0))
     assert "flash-attn-3, which is not installed" in refusal(choose, zoo, "flash-attn-3")
     (tmp_path / "flash_attn/cute/__init__.py").write_text("raise OSError('no libcuda')")
@@ -290,7 +224,7 @@ def test_the_config_names_each_models_path(bench, monkeypatch):
     assert {"auto", *attention_paths.PATHS} == set(ATTENTION_PATHS)
     settings = {"teacher.path": bench.zoo(seed=1), "optim.name": "sgd", "optim.lr": 0.1}
     expected = bench.train(settings)
-    monkeypatch.setitem(attention_paths.PATHS, "sdpa", None)
+    monkeypatch.setitem(attention_paths.PATHS, "blocked", None)
     run = bench.train(settings | {"model.attention": "maths", "teacher.attention": "maths"})
     assert_same_weights(run / "final", expected / "final", atol=1e-6)
     assert "model.attention=flash-attn-4 needs a GPU" in bench.refused({"model.attention": "flash-attn-4"})

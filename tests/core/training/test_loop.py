@@ -80,7 +80,7 @@ def test_metrics_rows_and_the_reloaded_export(bench, caplog):
     assert bench.evaluate(data | {"model.path": run / "final"})["val_loss"] == pytest.approx(
         evaluations[-1]["val_loss"]
     )
-    for shown in ("parameters", "trainable", "peak memory", "attention: sdpa", "[[", "tokens/s", "left", "before"):
+    for shown in ("parameters", "trainable", "peak memory", "attention: blocked", "[[", "tokens/s", "left", "before"):
         assert shown in caplog.text
 
 

@@ -1,0 +1,334 @@
+# mypy: allow-untyped-defs
+"""FlashAttention 2 (Dao, 2023, arXiv:2307.08691) over a pack, in Triton. `flash_torch` is its twin and documents it.
+
+The pack is cut into blocks of tokens with no regard to its documents, so short ones waste little. Each token is paired
+with one range of tokens, which covers documents, causality and the window alike. A program owns one block of one head,
+and steps through the union of its tokens' ranges. It masks only the steps that do not lie inside all of them.
+
+Backward is one kernel for q, and one for k and v. So each gradient has one writer, and repeats bit for bit.
+"""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from stillhouse.kernels.attention.inputs import Documents, ScoreSettings
+from stillhouse.kernels.attention.tiles import Tiles, block_width, tiles_for
+from stillhouse.kernels.launch import launch
+from stillhouse.kernels.triton_math import store_rounded
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LOWEST = tl.constexpr(-1e30)  # a running maximum starts here: from -inf, a step that is all masked would give NaN
+ALIGNMENT = tl.constexpr(4)  # tokens. TMA reads their fp32 statistics only from multiples of 16 bytes
+UNBOUNDED = 2**30  # tokens, as one side of a window
+RUN_TIME_COUNTS = ["tokens", "before", "after"]
+
+
+@triton.jit
+def _load(source, start, head, tokens, ROWS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, TMA: tl.constexpr):
+    """Returns `[ROWS, WIDTH]` of one head, from token `start` on. Tokens beyond the pack are 0.
+
+    So are features beyond the head, but TMA reads the next head's. Those only ever meet the zeros of the owned block.
+    """
+    if TMA:
+        block = source.load([start, head * DIM])
+    else:
+        base, stride = source
+        rows = tl.arange(0, ROWS)[:, None]
+        features = tl.arange(0, WIDTH)[None, :]
+        corner = base + start.to(tl.int64) * stride + head * DIM
+        block = tl.load(corner + (rows * stride + features), (rows < tokens - start) & (features < DIM), 0.0)
+    return block
+
+
+@triton.jit
+def _store(target, block, start, head, tokens, HEADS: tl.constexpr, DIM: tl.constexpr):
+    """Writes `block` to one head of a contiguous `[tokens, HEADS, DIM]`, from token `start` on."""
+    rows = tl.arange(0, block.shape[0])[:, None]
+    features = tl.arange(0, block.shape[1])[None, :]
+    corner = target + (start.to(tl.int64) * HEADS + head) * DIM
+    store_rounded(corner + (rows * (HEADS * DIM) + features), block, (rows < tokens - start) & (features < DIM))
+
+
+@triton.jit
+def _statistics_of(statistics, head, tokens):
+    """Returns a pointer to one head's row of `[heads, tokens]`, whose rows are padded to `ALIGNMENT`."""
+    return statistics + head.to(tl.int64) * (tl.cdiv(tokens, ALIGNMENT) * ALIGNMENT)
+
+
+@triton.jit
+def _load_statistics(source, start, head, tokens, COLUMNS: tl.constexpr, TMA: tl.constexpr):
+    """Returns `[1, COLUMNS]` of one head's statistics, from token `start` on."""
+    if TMA:
+        row = source.load([head, start])
+    else:
+        columns = start + tl.arange(0, COLUMNS)[None, :]
+        row = tl.load(_statistics_of(source, head, tokens) + columns, columns < tokens, 0.0)
+    return row
+
+
+@triton.jit
+def _range_of(token, bounds, tokens, before, after):
+    """Returns the start and the stop of the tokens that `token` is paired with. Neither falls as `token` rises."""
+    token = tl.minimum(token, tokens - 1)
+    start = tl.maximum(tl.load(bounds + 2 * token), token - before)
+    stop = tl.minimum(tl.load(bounds + 2 * token + 1), token + after + 1)
+    return start, stop
+
+
+@triton.jit
+def _plan_steps(start, bounds, tokens, before, after, BLOCK: tl.constexpr, STEP: tl.constexpr):
+    """Returns the first token of the block's steps, their number, and the ranges that `_mask` takes."""
+    starts, stops = _range_of(start + tl.arange(0, BLOCK), bounds, tokens, before, after)
+    union_start, common_stop = _range_of(start, bounds, tokens, before, after)
+    common_start, union_stop = _range_of(start + BLOCK - 1, bounds, tokens, before, after)
+    first = union_start // ALIGNMENT * ALIGNMENT
+    # There is always a step. A compiler that does not know it makes Hopper's matmuls wait for each other.
+    steps = tl.maximum(tl.cdiv(union_stop - first, STEP), 1)
+    return first, steps, (starts, stops, common_start, common_stop)
+
+
+@triton.jit
+def _mask(pairs, fill, step_start, ranges):
+    """Returns `pairs`, `[BLOCK, STEP]`, with `fill` wherever the column is outside the row's range."""
+    starts, stops, common_start, common_stop = ranges
+    if (step_start < common_start) | (step_start + pairs.shape[1] > common_stop):
+        columns = tl.arange(0, pairs.shape[1])[None, :]
+        is_inside = (columns >= (starts - step_start)[:, None]) & (columns < (stops - step_start)[:, None])
+        pairs = tl.where(is_inside, pairs, fill)
+    return pairs
+
+
+@triton.jit
+def _scores(left, right, SCALE: tl.constexpr, CAP: tl.constexpr):
+    """Returns the scores of two blocks, divided by `CAP` if there is one, or else by `SCALE`."""
+    scores = tl.dot(left, tl.trans(right), input_precision="ieee")
+    if CAP > 0:
+        scores = 1.0 - 2.0 / (1.0 + tl.exp2(scores * (2.0 * LOG2_E * SCALE / CAP)))  # tanh
+    return scores
+
+
+@triton.jit
+def _grad_scores(weights, grad_weights, deltas, scores, CAP: tl.constexpr):
+    """Returns the gradient of the scaled q · k, through the softmax and the soft cap."""
+    grad = weights * (grad_weights - deltas)
+    if CAP > 0:
+        grad *= 1.0 - scores * scores
+    return grad
+
+
+@triton.jit
+def _own_queries(HEADS: tl.constexpr, BLOCK: tl.constexpr):
+    """Returns this program's head and first token.
+
+    Programs start from the end of the pack. A document's last queries have the most work, and its first fill the gaps.
+    """
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    return program % HEADS, program // HEADS * BLOCK
+
+
+@triton.jit(do_not_specialize=RUN_TIME_COUNTS)
+def attention_forward_kernel(
+    out, log_sums, q, k, v, sinks, bounds, tokens, before, after,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TO_LOG2: tl.constexpr,
+    BLOCK: tl.constexpr, STEP: tl.constexpr, TMA: tl.constexpr,
+):  # fmt: skip
+    head, start = _own_queries(HEADS, BLOCK)
+    queries = _load(q, start, head, tokens, BLOCK, DIM, WIDTH, False)
+    first_key, steps, ranges = _plan_steps(start, bounds, tokens, before, after, BLOCK, STEP)
+
+    # Online softmax: both sums are relative to the running maximum. A sink is a first key with no value.
+    row_max = tl.full((BLOCK,), LOWEST, tl.float32)
+    row_sum = tl.zeros((BLOCK,), tl.float32)
+    if sinks is not None:
+        row_max = tl.maximum(row_max, tl.load(sinks + head).to(tl.float32) * LOG2_E)
+        row_sum += 1.0
+    accumulator = tl.zeros((BLOCK, VALUE_WIDTH), tl.float32)
+    for step in range(steps):
+        key_start = first_key + step * STEP
+        keys = _load(k, key_start, head // GROUP, tokens, STEP, DIM, WIDTH, TMA)
+        scores = _mask(_scores(queries, keys, SCALE, CAP), float("-inf"), key_start, ranges)  # [BLOCK, STEP]
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * TO_LOG2)
+        weights = tl.exp2(scores * TO_LOG2 - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        row_max = new_max
+        values = _load(v, key_start, head // GROUP, tokens, STEP, VALUE_DIM, VALUE_WIDTH, TMA)
+        accumulator = tl.dot(weights.to(values.dtype), values, accumulator * rescale[:, None], input_precision="ieee")
+
+    _store(out, accumulator * (1.0 / row_sum)[:, None], start, head, tokens, HEADS, VALUE_DIM)
+    rows = start + tl.arange(0, BLOCK)
+    tl.store(_statistics_of(log_sums, head, tokens) + rows, row_max + tl.log2(row_sum), rows < tokens)
+
+
+@triton.jit(do_not_specialize=RUN_TIME_COUNTS)
+def attention_grad_q_kernel(
+    grad_q, deltas, grad, q, k, v, out, log_sums, bounds, tokens, before, after,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TO_LOG2: tl.constexpr,
+    BLOCK: tl.constexpr, STEP: tl.constexpr, TMA: tl.constexpr,
+):  # fmt: skip
+    """Also writes `deltas`, for the next kernel."""
+    head, start = _own_queries(HEADS, BLOCK)
+    queries = _load(q, start, head, tokens, BLOCK, DIM, WIDTH, False)
+    grads = _load(grad, start, head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH, False)
+    outs = _load(out, start, head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH, False)
+    rows = start + tl.arange(0, BLOCK)
+    log_sum = tl.load(_statistics_of(log_sums, head, tokens) + rows, rows < tokens, 0.0)
+    delta = tl.sum(grads.to(tl.float32) * outs.to(tl.float32), 1)
+    tl.store(_statistics_of(deltas, head, tokens) + rows, delta, rows < tokens)
+    first_key, steps, ranges = _plan_steps(start, bounds, tokens, before, after, BLOCK, STEP)
+
+    accumulator = tl.zeros((BLOCK, WIDTH), tl.float32)
+    for step in range(steps):
+        key_start = first_key + step * STEP
+        keys = _load(k, key_start, head // GROUP, tokens, STEP, DIM, WIDTH, TMA)
+        values = _load(v, key_start, head // GROUP, tokens, STEP, VALUE_DIM, VALUE_WIDTH, TMA)
+        scores = _scores(queries, keys, SCALE, CAP)  # [BLOCK, STEP]
+        grad_weights = tl.dot(grads, tl.trans(values), input_precision="ieee")
+        weights = _mask(tl.exp2(scores * TO_LOG2 - log_sum[:, None]), 0.0, key_start, ranges)
+        grad_scores = _grad_scores(weights, grad_weights, delta[:, None], scores, CAP)
+        accumulator = tl.dot(grad_scores.to(keys.dtype), keys, accumulator, input_precision="ieee")
+
+    _store(grad_q, accumulator * SCALE, start, head, tokens, HEADS, DIM)
+
+
+@triton.jit(do_not_specialize=RUN_TIME_COUNTS)
+def attention_grad_kv_kernel(
+    grad_k, grad_v, grad, q, k, v, log_sums, deltas, bounds, tokens, before, after,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TO_LOG2: tl.constexpr,
+    BLOCK: tl.constexpr, STEP: tl.constexpr, TMA: tl.constexpr,
+):  # fmt: skip
+    """A program owns a block of keys, and steps through the queries of each head that reads them."""
+    KV_HEADS: tl.constexpr = HEADS // GROUP
+    kv_head = tl.program_id(0) % KV_HEADS
+    start = tl.program_id(0) // KV_HEADS * BLOCK
+    keys = _load(k, start, kv_head, tokens, BLOCK, DIM, WIDTH, False)
+    values = _load(v, start, kv_head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH, False)
+    # Seen from a key, the two sides of the window change places.
+    first_query, steps, ranges = _plan_steps(start, bounds, tokens, after, before, BLOCK, STEP)
+
+    key_accumulator = tl.zeros((BLOCK, WIDTH), tl.float32)
+    value_accumulator = tl.zeros((BLOCK, VALUE_WIDTH), tl.float32)
+    for index in range(steps * GROUP):
+        head = kv_head * GROUP + index % GROUP
+        query_start = first_query + index // GROUP * STEP
+        queries = _load(q, query_start, head, tokens, STEP, DIM, WIDTH, TMA)
+        grads = _load(grad, query_start, head, tokens, STEP, VALUE_DIM, VALUE_WIDTH, TMA)
+        scores = _scores(keys, queries, SCALE, CAP)  # [BLOCK, STEP]: a row for each key
+        log_sum = _load_statistics(log_sums, query_start, head, tokens, STEP, TMA)
+        weights = _mask(tl.exp2(scores * TO_LOG2 - log_sum), 0.0, query_start, ranges)
+        value_accumulator = tl.dot(weights.to(grads.dtype), grads, value_accumulator, input_precision="ieee")
+        grad_weights = tl.dot(values, tl.trans(grads), input_precision="ieee")
+        delta = _load_statistics(deltas, query_start, head, tokens, STEP, TMA)
+        grad_scores = _grad_scores(weights, grad_weights, delta, scores, CAP)
+        key_accumulator = tl.dot(grad_scores.to(queries.dtype), queries, key_accumulator, input_precision="ieee")
+
+    _store(grad_k, key_accumulator * SCALE, start, kv_head, tokens, KV_HEADS, DIM)
+    _store(grad_v, value_accumulator, start, kv_head, tokens, KV_HEADS, VALUE_DIM)
+
+
+def _as_rows(heads: Tensor) -> Tensor:
+    """Returns `[tokens, heads * features]`. Heads that are a slice of more heads are not copied."""
+    rows = heads.flatten(1)
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+def _owned(heads: Tensor) -> tuple[Tensor, int]:
+    """Returns what `_load` takes without TMA."""
+    rows = _as_rows(heads)
+    return rows, rows.stride(0)
+
+
+def _stepped(heads: Tensor, tiles: Tiles) -> Any:
+    """Returns what `_load` takes for the heads that a program steps through."""
+    if not tiles.tma:
+        return _owned(heads)
+    return TensorDescriptor.from_tensor(_as_rows(heads), [tiles.step, block_width(heads)])
+
+
+def _stepped_statistics(statistics: Tensor, tiles: Tiles) -> Any:
+    return TensorDescriptor.from_tensor(statistics, [1, tiles.step]) if tiles.tma else statistics
+
+
+def _new_statistics(q: Tensor) -> Tensor:
+    """Returns an empty `[heads, tokens]` in fp32, in the layout of `_statistics_of`."""
+    tokens, heads, _ = q.shape
+    padded_tokens = tokens + -tokens % ALIGNMENT.value
+    return q.new_empty(heads, padded_tokens, dtype=torch.float32)[:, :tokens]
+
+
+def _grid(owned: Tensor, tiles: Tiles) -> tuple[int]:
+    tokens, heads, _ = owned.shape
+    return (triton.cdiv(tokens, tiles.block) * heads,)
+
+
+def _settings(q: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings, tiles: Tiles) -> dict[str, Any]:
+    """Returns the arguments that all three kernels take."""
+    return {
+        "tokens": len(q),
+        "before": min(scores.window or UNBOUNDED, UNBOUNDED) - 1,
+        "after": 0 if documents.causal else UNBOUNDED,
+        "HEADS": q.shape[1],
+        "GROUP": q.shape[1] // v.shape[1],
+        "DIM": q.shape[2],
+        "VALUE_DIM": v.shape[2],
+        "WIDTH": block_width(q),
+        "VALUE_WIDTH": block_width(v),
+        "SCALE": float(scores.scale),
+        "CAP": float(scores.softcap or 0),
+        "TO_LOG2": (scores.softcap or scores.scale) * LOG2_E.value,  # from the result of `_scores` to a power of 2
+        "BLOCK": tiles.block,
+        "STEP": tiles.step,
+        "TMA": tiles.tma,
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+    }
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> tuple[Tensor, Tensor]:
+    out = q.new_empty(*q.shape[:2], v.shape[2])
+    log_sums = _new_statistics(q)
+    tiles = tiles_for(q, v).forward
+    launch(
+        attention_forward_kernel, _grid(q, tiles), out, log_sums,
+        _owned(q), _stepped(k, tiles), _stepped(v, tiles), scores.sinks, documents.bounds,
+        **_settings(q, v, documents, scores, tiles),
+    )  # fmt: skip
+    return out, log_sums
+
+
+def backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    documents: Documents,
+    scores: ScoreSettings,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    grad = grad.contiguous()
+    grad_q, grad_k, grad_v = (heads.new_empty(heads.shape) for heads in (q, k, v))
+    deltas = _new_statistics(q)
+    tiles = tiles_for(q, v).grad_q
+    launch(
+        attention_grad_q_kernel, _grid(q, tiles), grad_q, deltas,
+        _owned(grad), _owned(q), _stepped(k, tiles), _stepped(v, tiles), _owned(out), log_sums, documents.bounds,
+        **_settings(q, v, documents, scores, tiles),
+    )  # fmt: skip
+    tiles = tiles_for(q, v).grad_kv
+    launch(
+        attention_grad_kv_kernel, _grid(k, tiles), grad_k, grad_v,
+        _stepped(grad, tiles), _stepped(q, tiles), _owned(k), _owned(v),
+        _stepped_statistics(log_sums, tiles), _stepped_statistics(deltas, tiles), documents.bounds,
+        **_settings(q, v, documents, scores, tiles),
+    )  # fmt: skip
+    return grad_q, grad_k, grad_v, deltas

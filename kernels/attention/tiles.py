@@ -1,0 +1,68 @@
+"""The launch settings of `flash_triton`'s kernels."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stillhouse.kernels.launch import settings_for
+
+MIN_DOT_SIDE = 16
+TMA_BYTES = 16  # TMA reads only from multiples of this
+
+
+class Tiles(NamedTuple):
+    block: int  # the tokens that a program owns
+    step: int  # the tokens that it pairs them with at a time
+    warps: int
+    stages: int
+    tma: bool = False  # whether Hopper's copy engine fetches each step
+
+
+class KernelTiles(NamedTuple):
+    forward: Tiles
+    grad_q: Tiles
+    grad_kv: Tiles
+
+
+# Each table goes by the width of a head. This one is for 16 bits on Hopper, and takes up to 227 KiB of shared memory.
+HOPPER: dict[float, KernelTiles] = {
+    64: KernelTiles(Tiles(128, 64, 8, 3, True), Tiles(128, 64, 8, 3, True), Tiles(128, 64, 8, 3, True)),
+    128: KernelTiles(Tiles(128, 128, 8, 3, True), Tiles(128, 64, 8, 3, True), Tiles(128, 64, 8, 3, True)),
+    256: KernelTiles(Tiles(128, 64, 8, 2, True), Tiles(128, 32, 8, 3, True), Tiles(32, 32, 8, 2, True)),
+    512: KernelTiles(Tiles(64, 32, 8, 2, True), Tiles(32, 32, 8, 2, True), Tiles(16, 32, 8, 2, True)),
+}
+# These two fit every GPU: the 99 KiB of a consumer Ampere, and AMD's 64.
+PORTABLE: dict[float, KernelTiles] = {
+    64: KernelTiles(Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
+    128: KernelTiles(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 8, 2)),
+    256: KernelTiles(Tiles(64, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2)),
+    512: KernelTiles(Tiles(32, 16, 8, 2), Tiles(16, 16, 8, 2), Tiles(16, 16, 8, 2)),
+}
+FP32: dict[float, KernelTiles] = {
+    128: KernelTiles(Tiles(32, 16, 8, 2), Tiles(32, 16, 8, 2), Tiles(16, 16, 8, 2)),
+    256: KernelTiles(Tiles(16, 16, 8, 2), Tiles(16, 16, 8, 2), Tiles(16, 16, 8, 2)),
+}
+
+
+def widest_head(dtype: torch.dtype) -> int:
+    return int(max(FP32 if dtype == torch.float32 else PORTABLE))
+
+
+def block_width(heads: Tensor) -> int:
+    """Returns the features of a block that holds one of `[tokens, heads, features]`: a power of 2."""
+    return max(1 << (heads.shape[2] - 1).bit_length(), MIN_DOT_SIDE)
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def tiles_for(q: Tensor, v: Tensor) -> KernelTiles:
+    width = max(block_width(q), block_width(v))
+    if q.dtype == torch.float32:
+        return settings_for(FP32, width)
+    suits_tma = all(heads.shape[2] * heads.itemsize % TMA_BYTES == 0 for heads in (q, v))
+    return settings_for(HOPPER if suits_tma and is_hopper(q.device) else PORTABLE, width)
