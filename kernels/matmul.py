@@ -8,6 +8,8 @@ FEW_ROWS = 64  # up to here a matmul waits for its matrix to arrive from memory
 # PyTorch's fp32 matmuls go to MKL, which keeps its best kernels for Intel's processors. oneDNN does not.
 PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 ONEDNN_MIN_ELEMENTS = 2**17  # of the matrix. oneDNN generates code for each new shape, which a small one never repays
+ONEDNN_MIN_DEPTH = 64  # of a product that is added to a matrix. Adding it costs oneDNN a pass of its own
+ONEDNN_BLOCK_ROWS = 512  # of such a product, so that the pass finds it in the cache
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -25,8 +27,13 @@ def onednn_linear(x: Tensor, matrix: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, matrix, None, "none", [], "")
 
 
+def can_use_onednn(x: Tensor) -> bool:
+    """Whether matmuls of this device and dtype are faster through oneDNN, once it has generated code for a shape."""
+    return PREFERS_ONEDNN and x.is_cpu and x.dtype == torch.float32
+
+
 def _suits_onednn(matrix: Tensor) -> bool:
-    return PREFERS_ONEDNN and matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() >= ONEDNN_MIN_ELEMENTS
+    return can_use_onednn(matrix) and matrix.numel() >= ONEDNN_MIN_ELEMENTS
 
 
 def prepack(matrix: Tensor, rows: int) -> Tensor | None:
@@ -55,11 +62,25 @@ def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return out if bias is None else out.add_(bias)
 
 
+def onednn_add_matmul(out: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> None:
+    """`out += alpha * left @ right` through oneDNN."""
+    if out.stride(1) != 1:  # the product should lie in memory as `out` does
+        out, left, right = out.T, right.T, left.T
+    if not (right.is_contiguous() or right.T.is_contiguous()):
+        right = right.contiguous()  # oneDNN has only a slow reference kernel for other strides
+    for out_block, left_block in zip(out.split(ONEDNN_BLOCK_ROWS), left.split(ONEDNN_BLOCK_ROWS), strict=True):
+        if left_block.stride(1) != 1:
+            left_block = left_block.T.contiguous().T  # PyTorch transposes in cache-sized tiles only from this form
+        out_block.add_(onednn_linear(left_block, right.T), alpha=alpha)
+
+
 def add_matmul(out: Tensor, left: Tensor, right: Tensor, *, alpha: float = 1.0, overwrite: bool = False) -> None:
     """`out += alpha * left @ right`, never rounded to 16 bits. With `overwrite`, `out` may hold anything."""
     beta = 0.0 if overwrite else 1.0
     if not out.is_cpu and left.dtype != out.dtype:
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=beta, alpha=alpha, out=out)
+    elif left.dtype == out.dtype and _suits_onednn(out) and len(right) >= ONEDNN_MIN_DEPTH:
+        onednn_add_matmul(out.zero_() if overwrite else out, left, right, alpha)
     else:
         # The CPU has no mixed-precision matmul, and its 16-bit ones are far slower than a cast.
         out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=beta, alpha=alpha)

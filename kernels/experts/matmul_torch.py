@@ -7,9 +7,19 @@ Rows are sorted by expert, and int32 `ends` `[experts]` says where each expert's
 
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
-from stillhouse.kernels.matmul import add_matmul, linear, upcast
+from stillhouse.kernels.matmul import (
+    ONEDNN_MIN_DEPTH,
+    add_matmul,
+    can_use_onednn,
+    onednn_add_matmul,
+    onednn_linear,
+    upcast,
+)
+
+ONEDNN_MIN_PRODUCTS = 2**21  # in one expert's matmul. A smaller one does not repay the cost of calling oneDNN
 
 
 def _rows_by_expert(ends: Tensor) -> list[tuple[int, slice]]:
@@ -18,14 +28,39 @@ def _rows_by_expert(ends: Tensor) -> list[tuple[int, slice]]:
     return [(expert, slice(start, stop)) for expert, (start, stop) in enumerate(bounds) if start < stop]
 
 
+def _suits_onednn(x: Tensor, matrix: Tensor) -> bool:
+    return can_use_onednn(x) and len(x) * matrix.numel() >= ONEDNN_MIN_PRODUCTS
+
+
+def _padded(x: Tensor) -> Tensor:
+    """`x` with rows of zeros, up to one of a few lengths.
+
+    oneDNN generates code for each new shape, which takes longer than an expert's matmul.
+    """
+    multiple = max(8, 2 ** len(x).bit_length() // 16)
+    return torch.cat([x, x.new_zeros(-len(x) % multiple, x.shape[1])])
+
+
 def multiply(x: Tensor, matrices: Tensor, ends: Tensor, bias: Tensor | None = None, bias_start: int = 0) -> Tensor:
     """`x[rows of e] @ matrices[e] + bias[e]` for each expert e, from `[rows, in]` to `[rows, out]`."""
     out = x.new_empty(len(x), matrices.shape[2])
     for expert, rows in _rows_by_expert(ends):
-        out[rows] = linear(x[rows], matrices[expert].T)
+        own_x = x[rows]
+        matrix = matrices[expert]
+        if _suits_onednn(own_x, matrix):
+            out[rows] = onednn_linear(_padded(own_x), matrix.T)[: len(own_x)]
+        else:
+            torch.mm(own_x, matrix, out=out[rows])
         if bias is not None:
             out[rows, bias_start : bias_start + bias.shape[1]].add_(bias[expert])
     return out
+
+
+def _add_matrix_grad(matrix_grad: Tensor, x: Tensor, grad: Tensor) -> None:
+    if _suits_onednn(x, matrix_grad) and len(x) >= ONEDNN_MIN_DEPTH:
+        onednn_add_matmul(matrix_grad, _padded(x).T, _padded(grad))
+    else:
+        add_matmul(matrix_grad, x.T, grad)
 
 
 def add_grads(
@@ -42,6 +77,6 @@ def add_grads(
     """
     for expert, rows in _rows_by_expert(ends):
         if x is not None and matrices_grad is not None:
-            add_matmul(matrices_grad[expert], x[rows].T, grad[rows])
+            _add_matrix_grad(matrices_grad[expert], x[rows], grad[rows])
         if bias_grad is not None:
             bias_grad[expert].add_(upcast(grad[rows, bias_start : bias_start + bias_grad.shape[1]]).sum(0))

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from stillhouse.kernels import backends
+from stillhouse.kernels import backends, matmul
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.experts.permutation import Permutation
 from tests.support.heads import BACKENDS
@@ -29,10 +29,13 @@ def one_rounding(dtype):
         ([0], 8, 8, True, range(8)),
     ],
 )
-def test_grouped_matmuls_round_only_their_result(backend, dtype, counts, inputs, outputs, input_major, biased):
+def test_grouped_matmuls_round_only_their_result(
+    monkeypatch, backend, dtype, counts, inputs, outputs, input_major, biased
+):
     if (backend, dtype) == (("triton", "cpu"), torch.bfloat16):
         pytest.skip("Triton's interpreter has no bf16 matmul")
     torch.manual_seed(0)
+    monkeypatch.setattr(matmul, "PREFERS_ONEDNN", torch.backends.mkldnn.is_available())  # which takes the widest case
     device = torch.device(backend[1])
     kernels = select_twin("experts.matmul", backend[0], device)
 

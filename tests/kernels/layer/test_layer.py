@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from stillhouse.kernels import matmul
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.head.topk import largest
-from stillhouse.kernels.layer import delta_rule, gate_torch, ops
+from stillhouse.kernels.layer import clamped_gate_torch, delta_rule, gate_torch, ops
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.optim.update_torch import AdamStep
 from tests.support.heads import BACKENDS
@@ -114,7 +114,8 @@ def test_gated_activation(monkeypatch, backend, dtype, kind):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_clamped_gate(backend, dtype):
+def test_clamped_gate(monkeypatch, backend, dtype):
+    monkeypatch.setattr(clamped_gate_torch, "BLOCK_ELEMENTS", 2200)  # two rows
     kernels = ops.select_kernels(backend[0], torch.device(backend[1]))
 
     def formula(x):
@@ -137,6 +138,19 @@ def test_each_cpu_matmul_routine(monkeypatch, onednn, rows, input_major):
     out = matmul.linear(x, matrix, bias)
     assert out.is_contiguous()
     torch.testing.assert_close(out, F.linear(x.double(), matrix.double(), bias.double()).float())
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("layout", [torch.clone, lambda x: x.T.contiguous().T, lambda x: F.pad(x, (1, 2))[:, 1:-2]])
+def test_onednn_adds_a_product_in_blocks(monkeypatch, layout, overwrite):
+    for name, value in {"PREFERS_ONEDNN": True, "ONEDNN_MIN_ELEMENTS": 0, "ONEDNN_BLOCK_ROWS": 8}.items():
+        monkeypatch.setattr(matmul, name, value)
+    torch.manual_seed(0)
+    out, left, right = (layout(torch.randn(shape)) for shape in [(19, 21), (19, 70), (70, 21)])
+    expected = torch.addmm(out.double(), left.double(), right.double(), beta=0 if overwrite else 1, alpha=0.3)
+    matmul.add_matmul(out.fill_(torch.nan) if overwrite else out, left, right, alpha=0.3, overwrite=overwrite)
+    assert relative_error(out, expected) < 1e-6
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
