@@ -71,7 +71,7 @@ def test_counts_hold_the_syncs_and_the_captures(zoo, results):
 
 def test_experts_cost_the_host_no_sync_either(zoo, results):
     rows = results("counts", "--model", zoo("mixtral"), "--tokens", 40, "--rows", 5, "--new-tokens", 8)
-    assert [row["host_syncs"] for row in rows] == [0, 0, 1 / 8, 1 / 8, 1 / 8]
+    assert [row["host_syncs"] for row in rows] == [0, 0, 1 / 8, 1 / 8, 1 / 8, 0, 0, 0]
 
 
 def test_the_counter_counts_what_is_known():

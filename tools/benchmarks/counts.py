@@ -25,6 +25,7 @@ from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.kernels.head.divergence import DistillationOptions
 from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.mesh import Mesh, split_evenly
+from stillhouse.tools.benchmarks.expert_counts import expert_rows
 from stillhouse.tools.benchmarks.tally import Counter, Tally
 
 DEVICES = ["cpu"]  # the host is all that runs
@@ -105,3 +106,4 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
     for name, (model, params) in samplers.items():
         work = sampling_work(model, params, arguments.rows, arguments.new_tokens)
         yield {"case": case, "name": name, **count(work, arguments.new_tokens)}
+    yield from expert_rows(arguments.model, full, arguments.tokens)
