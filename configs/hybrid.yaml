@@ -1,4 +1,4 @@
-# Distils one Qwen3.5 hybrid into another, on text. On a GPU it needs `pip install fla-core`. Pass data.train=FILE.
+# Distils one Qwen3.5 hybrid into another, on text. Pass data.train=FILE.
 run:
   dir: runs/hybrid
 model:

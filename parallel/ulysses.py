@@ -13,8 +13,6 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.parallel.collectives import DifferentiableCollective, all_gather, all_to_all, reduce_scatter
@@ -64,13 +62,3 @@ def gather_tokens(x: Tensor, cp: Group) -> Tensor:
     if cp.size == 1:
         return x
     return DifferentiableCollective.apply(x, cp, all_gather, reduce_scatter)
-
-
-def with_preceding_tokens(x: Tensor, count: int, cp: Group) -> Tensor:
-    """`[count + local tokens, features]`: `x` after the `count` rows before it, which are zero before the pack."""
-    if cp.size == 1 or count == 0:
-        return F.pad(x, (0, 0, count, 0))
-    tail = x[-count:]  # all of `x` if that is shorter, and then the rows come from several ranks
-    tails = F.pad(gather_tokens(tail, cp), (0, 0, count, 0))
-    start = cp.index * len(tail)
-    return torch.cat([tails[start : start + count], x])

@@ -86,11 +86,15 @@ def attend_over_pack(context: Context, q: Tensor, k: Tensor, v: Tensor, scores: 
     return _return_results(out, plan, cp)
 
 
-def mix_over_pack(mix: Callable[..., Tensor], inputs: Sequence[Tensor], cp: Group) -> Tensor:
-    """Runs a mixer whose heads have inputs of their own. Those, and the result, are `[local tokens, heads, ...]`."""
-    if cp.size == 1:
-        return mix(*inputs)
-    heads = inputs[0].shape[1]
-    plan = _plan_heads(heads, heads, cp.size)
-    out = mix(*(tokens_to_heads(x, plan.queries, cp) for x in inputs))
+def mix_over_pack(
+    mix: Callable[..., Tensor], by_kv_head: Sequence[Tensor], by_head: Sequence[Tensor], cp: Group
+) -> Tensor:
+    """Runs a recurrent mixer on all ranks' tokens. Its inputs, and the result, are `[local tokens, heads, ...]`.
+
+    `mix` gets this rank's `HeadShare`, then the inputs that groups of heads share, and then each head's own.
+    """
+    plan = _plan_heads(by_head[0].shape[1], by_kv_head[0].shape[1], cp.size)
+    shared = [tokens_to_heads(x, plan.kv, cp) for x in by_kv_head]
+    own = [tokens_to_heads(x, plan.queries, cp) for x in by_head]
+    out = mix(HeadShare(queries=plan.queries[cp.index], kv=plan.kv[cp.index]), *shared, *own)
     return _return_results(out, plan, cp)

@@ -14,11 +14,11 @@ from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows import NO_TARGET
 from stillhouse.core.device import peak_memory
 from stillhouse.core.logs import format_bytes, log, rank_log
-from stillhouse.core.model.deltanet import recurrence_path
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.monitoring.marking import marked, shortened, stretches_of
 from stillhouse.core.monitoring.metrics import Metrics, is_sample_table
 from stillhouse.core.run_log import log_to_file
+from stillhouse.kernels.deltanet.ops import rule_backend
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.mesh import Mesh
 
@@ -45,7 +45,7 @@ def show_model(role: str, name: str, model: Transformer, trainable: Sequence[str
     counts = f"{sum(sizes.values()):,} parameters, {trainable_count:,} trainable"
     kernels = model.attention_path
     if model.spec.has_recurrent_layers:
-        kernels += f"; DeltaNet: {recurrence_path(model.mesh.device, model.dtype)}"
+        kernels += f"; DeltaNet: {rule_backend(model.kernels.backend, model.mesh.device, model.dtype)}"
     log.info("%s: %s (%s), %s; attention: %s", role, name, model.spec.family, counts, kernels)
     if model.mesh.world.size > 1:
         _show_local_shard(role, model)

@@ -10,6 +10,7 @@ from stillhouse.core.model.layout import share_grouped_heads, share_heads
 from stillhouse.core.model.sinks import SINK_FEATURES
 from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, MLPSpec
 from stillhouse.core.planning.weights import FP32_BYTES
+from stillhouse.kernels.deltanet.rule_torch import CHUNK
 from stillhouse.parallel.mesh import Group
 
 
@@ -104,13 +105,27 @@ class Activations:
         # Each latent is kept both before and after its norm.
         return {"attn_up_proj": 2 * latents + 2 * keys + values, "attn": output + FP32_BYTES * mixed + scores}
 
+    def _delta_net_heads(self, spec: DeltaNetSpec) -> tuple[_Heads, _Heads]:
+        """This rank's value and key heads, and those that it runs the rule on, which count as in `_mixed_heads`."""
+        local = share_grouped_heads(spec.value_heads, spec.key_heads, Group(tuple(range(self.tp))))
+        mixed = share_grouped_heads(len(local.queries), len(local.kv), Group(tuple(range(self.cp))))
+        return _Heads(len(local.queries), len(local.kv)), _Heads(self.cp * len(mixed.queries), self.cp * len(mixed.kv))
+
     def _delta_net(self, spec: DeltaNetSpec) -> dict[str, float]:
-        keys = self._local(spec.key_width)
-        values = self._local(spec.value_width)
-        qkv = 2 * keys + values
-        # qkv is kept as it was projected, padded for the convolution, after that, and after the activation.
-        # The gate is as wide as the values.
-        return {"attn_up_proj": 4 * qkv + values, "attn": 8 * values}
+        local, mixed = self._delta_net_heads(spec)
+        local_values = local.queries * spec.value_dim
+        projected = 2 * local.kv * spec.key_dim + 2 * local_values + 2 * local.queries  # q, k; v, gate; beta, step
+        q_and_k = 2 * mixed.kv * spec.key_dim
+        values = mixed.queries * spec.value_dim
+        exchanged = q_and_k + values if self.cp > 1 else 0  # the convolution's inputs
+        # The rule keeps q and k, a correction for each value, and for each chunk a state and two square matrices.
+        rule = q_and_k + values + values * spec.key_dim / CHUNK + 2 * mixed.queries * CHUNK
+        outputs = 2 * local_values  # before and after the gated norm
+        scalars = FP32_BYTES * mixed.queries * (9 if self.on_gpu else 4)  # decays, betas and the kernels' factors
+        return {
+            "attn_up_proj": projected * self.element_bytes,
+            "attn": (exchanged + rule + outputs) * self.element_bytes + scalars,
+        }
 
     def _mlp(self, spec: MLPSpec) -> dict[str, float]:
         features = self._local(spec.width)

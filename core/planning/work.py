@@ -266,8 +266,8 @@ class ModelWork:
         for layer, count in stage.kinds:
             mixer = layer.mixer
             if isinstance(mixer, DeltaNetSpec):
-                value_heads = math.ceil(mixer.value_heads / (split.tp * split.cp))
-                features += count * value_heads * 2 * (mixer.key_dim + mixer.value_dim)
+                heads = _most_heads(*_most_heads(mixer.value_heads, mixer.key_heads, split.tp), split.cp)
+                features += count * 2 * (heads.kv * mixer.key_dim + heads.queries * mixer.value_dim)
             else:
                 heads = _most_heads(*_most_heads(mixer.heads, mixer.kv_heads, split.tp), split.cp)
                 features += count * (heads.queries + heads.kv) * (mixer.head_dim + mixer.value_dim)

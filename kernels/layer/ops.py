@@ -28,6 +28,7 @@ class Kernels:
     rope: Any
     gate: Any
     clamped_gate: Any
+    backend: str = "auto"  # for the kernels that only some models have, which are never compiled
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,6 +67,7 @@ def select_kernels(backend: str, device: torch.device) -> Kernels:
         rope=select_twin("layer.rope", backend, device),
         gate=select_twin("layer.gate", backend, device),
         clamped_gate=select_twin("layer.clamped_gate", backend, device),
+        backend=backend,
     )
 
 

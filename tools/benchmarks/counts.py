@@ -10,7 +10,6 @@ import torch
 from stillhouse.core.checkpoint.hf.models import random_model, with_lora
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.validation import resolve
-from stillhouse.core.errors import UserError
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.sampler import Request, Sampling, sample
 from stillhouse.core.model.batch import MicroBatch, pack_documents, place
@@ -43,8 +42,6 @@ def meta_model(name: str, settings: dict[str, Any]) -> Transformer:
     """In bf16, with attention as one fused kernel."""
     config = resolve(make_config({"model.path": name, "model.init": "random"} | settings))
     spec = with_lora(random_model(name, None, "--model", {}, seed=0), config.model.lora, seed=0).spec
-    if spec.has_recurrent_layers:
-        raise UserError(f"{name} has DeltaNet layers, whose GPU kernels are fla-core's and cannot be counted")
     trainable = set(trainable_names(spec, config.model.freeze))
     model = Transformer(spec, Mesh(torch.device("meta")), torch.bfloat16, is_trainable=trainable.__contains__)
     model.attention_path = "varlen"

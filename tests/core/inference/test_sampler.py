@@ -288,8 +288,6 @@ def test_sampling_through_cuda_graphs(zoo, family):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("family", FAMILIES | NEWER_FAMILIES)
 def test_bf16_log_probabilities_are_as_precise_as_transformers(zoo, family, device):
-    if device == "cuda" and family.startswith("qwen3_5"):
-        pytest.importorskip("fla")
     asked, decoder = requests(4), decoder_of(build_model(zoo(family), torch.bfloat16, device), rows=10)
     references = load_in_dtype(zoo(family), torch.bfloat16), load_reference(zoo(family))
     for _ in range(2 if device == "cuda" else 1):  # the second call only replays graphs

@@ -180,8 +180,6 @@ def test_bad_settings(bench, settings, message):
 @pytest.mark.parametrize("family", NEWER_FAMILIES)
 def test_bf16_is_as_precise_as_transformers(bench, family, device):
     """Every token takes every expert, so that rounding cannot change the routing."""
-    if "qwen3_5" in family and device == "cuda":
-        pytest.importorskip("fla")
     model, rows = bench.zoo(family, **{"num_experts_per_tok": 4} if family in MOE_FAMILIES else {}), token_rows()
     settings = {"model.path": model, "data.train": bench.file(rows), "run.device": device, "run.precision": "bf16"}
     assert_step_as_precise_as_transformers(bench.train(settings | PROBE), model, rows)

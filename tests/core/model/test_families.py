@@ -59,8 +59,8 @@ def spec_of(folder):
     return open_model(str(folder), None, "model.path").spec
 
 
-def forward(model):
-    return model.forward(0, torch.arange(32), make_pack([16, 16]))
+def forward(model, documents=2):
+    return model.forward(0, torch.arange(16 * documents) % 32, make_pack([16] * documents))
 
 
 def sampled(model, new_tokens):
@@ -237,12 +237,12 @@ def test_the_planner_counts_what_the_layers_keep(zoo, family):
         longest_document=16,
         keeps_scores=model.attention_path == "maths",
     )
-    for model.recompute in [["norm", "attn"]] if spec.has_recurrent_layers else [[], ["norm", "mlp"]]:
-        once = retained_bytes(lambda: forward(model), CPU)
+    for model.recompute in [[], ["norm", "mlp"]]:
+        once = retained_bytes(lambda: forward(model, documents=4), CPU)
         layers.extend(list(layers))
-        twice = retained_bytes(lambda: forward(model), CPU)
+        twice = retained_bytes(lambda: forward(model, documents=4), CPU)
         del layers[spec.layers :]
-        planned = 32 * sum(sizes.kept(layer, model.recompute) for layer in spec.layer_specs)
+        planned = 64 * sum(sizes.kept(layer, model.recompute) for layer in spec.layer_specs)
         assert planned == pytest.approx(twice - once, rel=0.1), model.recompute
 
 

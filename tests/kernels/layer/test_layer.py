@@ -1,4 +1,4 @@
-"""The layer kernels, the update, the two-stage top-k and the delta rule, against float64 formulas.
+"""The layer kernels, the update and the two-stage top-k, against float64 formulas.
 
 A 16-bit result is held to the error that the same formula makes in that dtype, in plain PyTorch. Triton's
 interpreter truncates to bf16 where a GPU rounds, which alone doubles the error.
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from stillhouse.kernels import matmul
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.head.topk import largest
-from stillhouse.kernels.layer import clamped_gate_torch, delta_rule, gate_torch, ops
+from stillhouse.kernels.layer import clamped_gate_torch, gate_torch, ops
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.optim.update_torch import AdamStep
 from tests.support.heads import BACKENDS
@@ -187,30 +187,3 @@ def test_top_k_in_two_stages(backend, width, k):
     values, columns = largest(logits, k, select_twin("head.passes", backend[0], logits.device))
     assert torch.equal(values.sort(descending=True).values, logits.topk(k).values)
     assert torch.equal(logits.gather(1, columns), values) and all(len(set(row)) == k for row in columns.tolist())
-
-
-@pytest.mark.parametrize(
-    ("device", "dtype"),
-    [("cpu", torch.float32), ("cpu", torch.bfloat16), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.cuda)],
-)
-def test_the_delta_rule_restarts_with_each_document(device, dtype):
-    lengths, on_gpu = [150, 1, 64], device == "cuda" and pytest.importorskip("fla")
-
-    def formula(q, k, v, g, beta):
-        q, k, outs = F.normalize(q, dim=-1) / 32**0.5, F.normalize(k, dim=-1), []
-        for token in range(len(q)):
-            if token in (0, 150, 151):
-                state = q.new_zeros(2, 32, 32)
-            state = state * (-3 * g[token].square()).exp()[:, None, None]
-            error = v[token] - torch.einsum("hkv,hk->hv", state, k[token])
-            state = state + torch.einsum("h,hk,hv->hkv", beta[token].sigmoid(), k[token], error)
-            outs.append(torch.einsum("hkv,hk->hv", state, q[token]))
-        return [torch.stack(outs)]
-
-    def ours(q, k, v, g, beta):
-        rule = delta_rule.through_fla if on_gpu else delta_rule.chunked
-        bounds = torch.tensor([0, 150, 151, 215], device=device)
-        return rule(q, k, v, -3 * g.float().square(), beta.sigmoid(), lengths, bounds)[:1]
-
-    shapes = [(215, 2, 32)] * 3 + [(215, 2)] * 2
-    compare(ours, formula, shapes, device, dtype, fp32_tolerance=5e-5)

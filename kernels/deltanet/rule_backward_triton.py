@@ -1,0 +1,217 @@
+# mypy: allow-untyped-defs
+"""The kernels of the delta rule's backward pass. `rule_triton` launches them, and `rule_torch` has the formulas."""
+
+import triton
+import triton.language as tl
+
+from stillhouse.kernels.deltanet.rule_forward_triton import load_scan_chunk, scan_program
+from stillhouse.kernels.deltanet.rule_tiles import (
+    CHUNK,
+    K_READ,
+    K_SCALE,
+    K_WRITE,
+    Q_READ,
+    Q_SCALE,
+    chunk_program,
+    is_visible,
+    load_by_head,
+    load_factor,
+    load_matrix,
+    load_positions,
+    load_rows,
+    load_tokens,
+    pair_factors,
+    store_matrix,
+    store_tokens,
+    sum_earlier,
+    sum_later,
+    token_tile,
+)
+from stillhouse.kernels.triton_math import load_fp32
+
+# The rows of the table of terms, `[chunks, heads, TERMS, CHUNK]` in fp32: each token's parts of `x . grad_x`.
+READS = tl.constexpr(0)
+WRITES = tl.constexpr(1)
+STATE_WRITES = tl.constexpr(2)  # the part of WRITES that later chunks read
+TERMS = tl.constexpr(3)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rule_backward_scan_kernel(
+    grad, q, k, factors, solver, scores, states, cu_seqlens, grad_v, grad_states, carried, tokens,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_BLOCK: tl.constexpr,
+    VALUE_SIZE: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Takes the gradient of some rows of one head's state back through the chunks of one document.
+
+    For each chunk it stores the gradient of the state that the chunk leaves. `carried` `[chunks, heads, value size]`
+    gets, by row, the product of that gradient with what is left of the state that the chunk starts from.
+    """
+    _, start, end, head, values = scan_program(cu_seqlens, HEADS, VALUE_SIZE, ROWS)
+    dtype = q.dtype.element_ty
+    columns = tl.arange(0, CHUNK)[None, :]
+    keys = tl.arange(0, KEY_BLOCK)
+    grad_state = tl.zeros((ROWS, KEY_BLOCK), tl.float32)
+    last_chunk = (end - 1) // CHUNK
+    for step in tl.range(last_chunk - start // CHUNK + 1, num_stages=STAGES):
+        chunk = (last_chunk - step).to(tl.int64)
+        index = chunk * HEADS + head
+        is_own, q_tile, k_tile, solver_tile, score_tile, q_read, k_read, k_write, carry = load_scan_chunk(
+            q, k, factors, solver, scores, chunk, head, start, end, KEY_HEADS, HEADS, KEY_SIZE, KEY_BLOCK
+        )
+        grad_out = load_tokens(grad, chunk, head, columns, is_own, values[:, None], HEADS, VALUE_SIZE)
+        state = load_matrix(states, index, values, keys, VALUE_SIZE, KEY_SIZE)
+        rounded_grad_state = grad_state.to(dtype)
+        grad_state *= tl.where(start < chunk * CHUNK, carry, 0.0)
+        by_row = tl.sum(grad_state * state, 1)
+        if end >= tl.minimum((chunk + 1) * CHUNK, tokens):  # the chunk's last token is this document's
+            store_matrix(grad_states, rounded_grad_state, index, values, keys, VALUE_SIZE, KEY_SIZE)
+            tl.store(carried + index * VALUE_SIZE + values, by_row, mask=values < VALUE_SIZE)
+
+        grad_correction = tl.dot(rounded_grad_state, tl.trans(k_tile)) * k_write
+        grad_correction = tl.dot(grad_out, score_tile, grad_correction)
+        grad_values = tl.dot(grad_correction.to(dtype), solver_tile)
+        grad_state = tl.dot((grad_out * q_read).to(dtype), q_tile, grad_state)
+        grad_state = tl.dot((-grad_values * k_read).to(dtype), k_tile, grad_state)
+        store_tokens(grad_v, grad_values, chunk, head, columns, is_own, values[:, None], HEADS, VALUE_SIZE)
+
+
+@triton.jit
+def _term_row(terms, chunk, head, TERM: tl.constexpr, HEADS: tl.constexpr):
+    return terms + ((chunk * HEADS + head) * TERMS + TERM) * CHUNK
+
+
+@triton.jit
+def _gradient_program(HEADS: tl.constexpr, ROWS: tl.constexpr):
+    """Returns a program's chunk, its head, and its `ROWS` tokens of the chunk."""
+    parts: tl.constexpr = CHUNK // ROWS
+    program = tl.program_id(0)
+    chunk = (program // (HEADS * parts)).to(tl.int64)
+    return chunk, program // parts % HEADS, program % parts * ROWS + tl.arange(0, ROWS)
+
+
+@triton.jit
+def _take_out_length(grad_x, x, inverse_length):
+    """Returns the gradient less its part along `x`, whose length does not change the result, and `x . grad_x`."""
+    along = tl.sum(grad_x * x, 1)
+    return grad_x - x * (along * inverse_length * inverse_length)[:, None], along
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rule_reads_kernel(
+    grad, grad_v, q, k, factors, corrections, states, positions, grad_q, grad_k, terms, tokens,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_BLOCK: tl.constexpr,
+    VALUE_SIZE: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Stores one value head's gradient of some queries and keys, for what they read of the state and of the chunk.
+
+    What a query reads is the output, and what a key reads is subtracted from its value.
+    """
+    chunk, head, rows = _gradient_program(HEADS, ROWS)
+    key_head = head // (HEADS // KEY_HEADS)
+    all_rows = tl.arange(0, CHUNK)
+    keys = tl.arange(0, KEY_BLOCK)
+    q_from_state = tl.zeros((ROWS, KEY_BLOCK), tl.float32)
+    k_from_state = tl.zeros((ROWS, KEY_BLOCK), tl.float32)
+    grad_qk = tl.zeros((ROWS, CHUNK), tl.float32)
+    grad_kk = tl.zeros((ROWS, CHUNK), tl.float32)
+    for first_value in range(0, VALUE_SIZE, STEP):
+        values = first_value + tl.arange(0, STEP)
+        grad_out = load_rows(grad, chunk, head, rows, values, tokens, HEADS, VALUE_SIZE)
+        grad_values = load_rows(grad_v, chunk, head, rows, values, tokens, HEADS, VALUE_SIZE)
+        state = load_matrix(states, chunk * HEADS + head, values, keys, VALUE_SIZE, KEY_SIZE)
+        written = tl.trans(load_rows(corrections, chunk, head, all_rows, values, tokens, HEADS, VALUE_SIZE))
+        q_from_state = tl.dot(grad_out, state, q_from_state)
+        k_from_state = tl.dot(grad_values, state, k_from_state)
+        grad_qk = tl.dot(grad_out, written, grad_qk)
+        grad_kk = tl.dot(grad_values, written, grad_kk)
+
+    readers = rows[:, None]
+    writers = all_rows[None, :]
+    is_real = chunk * CHUNK + readers < tokens
+    grad_qk *= pair_factors(factors, positions, chunk, head, readers, writers, tokens, Q_SCALE, HEADS)
+    grad_kk *= pair_factors(factors, positions, chunk, head, readers, writers, tokens, K_SCALE, HEADS)
+    all_k = load_rows(k, chunk, key_head, all_rows, keys, tokens, KEY_HEADS, KEY_SIZE)
+    q_from_state *= load_factor(factors, chunk, head, readers, Q_READ, HEADS)
+    k_from_state *= load_factor(factors, chunk, head, readers, K_READ, HEADS)
+    q_total = tl.dot(grad_qk.to(all_k.dtype), all_k, q_from_state)
+    k_total = -tl.dot(grad_kk.to(all_k.dtype), all_k, k_from_state)
+
+    q_rows = load_rows(q, chunk, key_head, rows, keys, tokens, KEY_HEADS, KEY_SIZE)
+    q_inverse_length = load_factor(factors, chunk, head, rows, Q_SCALE, HEADS) * KEY_SIZE**0.5
+    result, query_reads = _take_out_length(q_total, q_rows, q_inverse_length)
+    store_tokens(grad_q, result, chunk, head, readers, is_real, keys[None, :], HEADS, KEY_SIZE)
+    k_rows = load_rows(k, chunk, key_head, rows, keys, tokens, KEY_HEADS, KEY_SIZE)
+    result, key_reads = _take_out_length(k_total, k_rows, load_factor(factors, chunk, head, rows, K_SCALE, HEADS))
+    store_tokens(grad_k, result, chunk, head, readers, is_real, keys[None, :], HEADS, KEY_SIZE)
+    tl.store(_term_row(terms, chunk, head, READS, HEADS) + rows, query_reads + key_reads)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rule_writes_kernel(
+    grad, grad_v, q, k, factors, corrections, grad_states, positions, grad_k, terms, tokens,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_BLOCK: tl.constexpr,
+    VALUE_SIZE: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Adds to one value head's gradient of some keys, for what later chunks and this chunk read of their writes."""
+    chunk, head, rows = _gradient_program(HEADS, ROWS)
+    key_head = head // (HEADS // KEY_HEADS)
+    all_rows = tl.arange(0, CHUNK)
+    keys = tl.arange(0, KEY_BLOCK)
+    to_state = tl.zeros((ROWS, KEY_BLOCK), tl.float32)
+    grad_kq = tl.zeros((ROWS, CHUNK), tl.float32)
+    grad_kk = tl.zeros((ROWS, CHUNK), tl.float32)
+    for first_value in range(0, VALUE_SIZE, STEP):
+        values = first_value + tl.arange(0, STEP)
+        written = load_rows(corrections, chunk, head, rows, values, tokens, HEADS, VALUE_SIZE)
+        grad_state = load_matrix(grad_states, chunk * HEADS + head, values, keys, VALUE_SIZE, KEY_SIZE)
+        grad_out = load_rows(grad, chunk, head, all_rows, values, tokens, HEADS, VALUE_SIZE)
+        grad_values = load_rows(grad_v, chunk, head, all_rows, values, tokens, HEADS, VALUE_SIZE)
+        to_state = tl.dot(written, grad_state, to_state)
+        grad_kq = tl.dot(written, tl.trans(grad_out), grad_kq)
+        grad_kk = tl.dot(written, tl.trans(grad_values), grad_kk)
+
+    writers = rows[:, None]
+    readers = all_rows[None, :]
+    reaches_end = is_visible(writers, CHUNK - 1, load_positions(positions, chunk, CHUNK - 1, tokens))
+    to_state *= tl.where(reaches_end, load_factor(factors, chunk, head, writers, K_WRITE, HEADS), 0.0)
+    k_rows = load_rows(k, chunk, key_head, rows, keys, tokens, KEY_HEADS, KEY_SIZE)
+    state_writes = tl.sum(to_state * k_rows, 1)
+    grad_kq *= pair_factors(factors, positions, chunk, head, readers, writers, tokens, Q_SCALE, HEADS)
+    grad_kk *= -pair_factors(factors, positions, chunk, head, readers, writers, tokens, K_SCALE, HEADS)
+    all_q = load_rows(q, chunk, key_head, all_rows, keys, tokens, KEY_HEADS, KEY_SIZE)
+    total = tl.dot(grad_kq.to(all_q.dtype), all_q, to_state)
+    all_k = load_rows(k, chunk, key_head, all_rows, keys, tokens, KEY_HEADS, KEY_SIZE)
+    total = tl.dot(grad_kk.to(all_k.dtype), all_k, total)
+
+    result, writes = _take_out_length(total, k_rows, load_factor(factors, chunk, head, rows, K_SCALE, HEADS))
+    result += load_rows(grad_k, chunk, head, rows, keys, tokens, HEADS, KEY_SIZE)
+    store_tokens(grad_k, result, chunk, head, writers, chunk * CHUNK + writers < tokens, keys[None, :], HEADS, KEY_SIZE)
+    tl.store(_term_row(terms, chunk, head, WRITES, HEADS) + rows, writes)
+    tl.store(_term_row(terms, chunk, head, STATE_WRITES, HEADS) + rows, state_writes)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rule_gates_kernel(
+    terms, carried, beta_logit, positions, grad_log_decay, grad_beta_logit, tokens,
+    HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Turns the terms of one head of one chunk into the gradients of its decays and its betas."""
+    chunk, head = chunk_program(HEADS)
+    rows = tl.arange(0, CHUNK)
+    values = tl.arange(0, VALUE_BLOCK)
+    reads = tl.load(_term_row(terms, chunk, head, READS, HEADS) + rows)
+    writes = tl.load(_term_row(terms, chunk, head, WRITES, HEADS) + rows)
+    state_writes = tl.load(_term_row(terms, chunk, head, STATE_WRITES, HEADS) + rows)
+    own_positions = load_positions(positions, chunk, rows, tokens)
+
+    net_reads = reads - writes + state_writes
+    from_later = net_reads + sum_later(net_reads, own_positions)
+    from_earlier = sum_earlier(state_writes, own_positions)
+    from_carried = tl.sum(load_fp32(carried + (chunk * HEADS + head) * VALUE_SIZE + values, values < VALUE_SIZE))
+    result = from_later + from_earlier + from_carried
+
+    is_real = chunk * CHUNK + rows < tokens
+    tl.store(token_tile(grad_log_decay, chunk, head, rows, 0, HEADS, 1), result, mask=is_real)
+    logit = load_by_head(beta_logit, chunk, head, rows, tokens, HEADS)
+    tl.store(token_tile(grad_beta_logit, chunk, head, rows, 0, HEADS, 1), writes * tl.sigmoid(-logit), mask=is_real)

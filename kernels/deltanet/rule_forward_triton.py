@@ -1,0 +1,209 @@
+# mypy: allow-untyped-defs
+"""The kernels of the delta rule's forward pass. `rule_triton` launches them, and `rule_torch` has the formulas."""
+
+import triton
+import triton.language as tl
+
+from stillhouse.kernels.deltanet import rule_torch
+from stillhouse.kernels.deltanet.rule_tiles import (
+    CHUNK,
+    K_READ,
+    K_SCALE,
+    K_WRITE,
+    LOG_TOTAL,
+    Q_READ,
+    Q_SCALE,
+    chunk_program,
+    exp_where,
+    factor_row,
+    load_by_head,
+    load_factor,
+    load_matrix,
+    load_positions,
+    load_rows,
+    load_tokens,
+    pair_factors,
+    store_matrix,
+    store_tokens,
+    sum_earlier,
+    sum_later,
+)
+
+LENGTH_EPS = tl.constexpr(rule_torch.LENGTH_EPS)
+HALF = tl.constexpr(rule_torch.CHUNK // 2)
+HALF_LEVELS = tl.constexpr(HALF.value.bit_length() - 1)  # how many times a block of 1 doubles to reach HALF
+
+
+@triton.jit
+def inverse_length(x):
+    """What scales `x` to length 1 along its last axis."""
+    x = x.to(tl.float32)
+    return tl.rsqrt(tl.sum(x * x, -1) + LENGTH_EPS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rule_factors_kernel(
+    q, k, log_decay, positions, factors, tokens,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Fills in the table of factors for one head of one chunk."""
+    chunk, head = chunk_program(HEADS)
+    key_head = head // (HEADS // KEY_HEADS)
+    rows = tl.arange(0, CHUNK)
+    keys = tl.arange(0, KEY_BLOCK)
+    q_scale = inverse_length(load_rows(q, chunk, key_head, rows, keys, tokens, KEY_HEADS, KEY_SIZE)) * KEY_SIZE**-0.5
+    k_scale = inverse_length(load_rows(k, chunk, key_head, rows, keys, tokens, KEY_HEADS, KEY_SIZE))
+    own_positions = load_positions(positions, chunk, rows, tokens)
+    g = load_by_head(log_decay, chunk, head, rows, tokens, HEADS)
+    log_total = g + sum_earlier(g, own_positions)
+    read = exp_where(log_total, own_positions > rows)
+    write = tl.exp(sum_later(g, own_positions))
+    tl.store(factor_row(factors, chunk, head, LOG_TOTAL, HEADS) + rows, log_total)
+    tl.store(factor_row(factors, chunk, head, Q_SCALE, HEADS) + rows, q_scale)
+    tl.store(factor_row(factors, chunk, head, K_SCALE, HEADS) + rows, k_scale)
+    tl.store(factor_row(factors, chunk, head, Q_READ, HEADS) + rows, read * q_scale)
+    tl.store(factor_row(factors, chunk, head, K_READ, HEADS) + rows, read * k_scale)
+    tl.store(factor_row(factors, chunk, head, K_WRITE, HEADS) + rows, write * k_scale)
+
+
+@triton.jit
+def _product(first, second, third):
+    return tl.dot(tl.dot(first, second).to(third.dtype), third).to(third.dtype)
+
+
+@triton.jit
+def _invert(system):
+    """Returns the inverse of `I + system`, which is `[HALF, HALF]` and zero on and above its diagonal.
+
+    It inverts the diagonal blocks of size 2, then those of size 4, and so on. The inverse of `[[A, 0], [C, B]]` has
+    `-inverse(B) C inverse(A)` below its diagonal, and two matmuls give that for all blocks of a size.
+    """
+    rows = tl.arange(0, HALF)
+    differing_bits = rows[:, None] ^ rows[None, :]
+    inverse = tl.where(differing_bits == 1, -system, (differing_bits == 0).to(system.dtype))
+    for level in range(1, HALF_LEVELS):
+        corners = tl.where(differing_bits >> level == 1, system, 0.0).to(system.dtype)
+        inverse -= _product(inverse, corners, inverse)
+    return inverse
+
+
+@triton.jit
+def _quarter(
+    q, k, beta_logit, positions, factors, scores, rows, columns, tokens,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Stores a quarter of this program's scores, and returns the same quarter of its triangular system."""
+    chunk, head = chunk_program(HEADS)
+    key_head = head // (HEADS // KEY_HEADS)
+    qk = tl.zeros((HALF, HALF), tl.float32)
+    kk = tl.zeros((HALF, HALF), tl.float32)
+    for first_key in range(0, KEY_SIZE, STEP):
+        keys = first_key + tl.arange(0, STEP)
+        written = tl.trans(load_rows(k, chunk, key_head, columns, keys, tokens, KEY_HEADS, KEY_SIZE))
+        qk = tl.dot(load_rows(q, chunk, key_head, rows, keys, tokens, KEY_HEADS, KEY_SIZE), written, qk)
+        kk = tl.dot(load_rows(k, chunk, key_head, rows, keys, tokens, KEY_HEADS, KEY_SIZE), written, kk)
+    qk *= pair_factors(factors, positions, chunk, head, rows[:, None], columns[None, :], tokens, Q_SCALE, HEADS)
+    store_matrix(scores, qk, chunk * HEADS + head, rows, columns, CHUNK, CHUNK)
+    kk *= pair_factors(factors, positions, chunk, head, rows[:, None], columns[None, :], tokens, K_SCALE, HEADS)
+    system = kk * tl.sigmoid(load_by_head(beta_logit, chunk, head, rows, tokens, HEADS))[:, None]
+    if k.dtype.element_ty != tl.float32:
+        system = system.to(tl.float16)  # it has three more bits than bf16, and these numbers are at most 1
+    return system
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rule_solver_kernel(
+    q, k, beta_logit, positions, factors, solver, scores, tokens,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Computes the solver, and the scores `decay * (Q K.T)`, of one head of one chunk. It goes by quarters."""
+    chunk, head = chunk_program(HEADS)
+    index = chunk * HEADS + head
+    first = tl.arange(0, HALF)
+    second = HALF + first
+    tensors = (q, k, beta_logit, positions, factors, scores)
+    first_inverse = _invert(_quarter(*tensors, first, first, tokens, KEY_HEADS, HEADS, KEY_SIZE, STEP))
+    corner = _quarter(*tensors, second, first, tokens, KEY_HEADS, HEADS, KEY_SIZE, STEP)
+    second_inverse = _invert(_quarter(*tensors, second, second, tokens, KEY_HEADS, HEADS, KEY_SIZE, STEP))
+    corner_inverse = -_product(second_inverse, corner, first_inverse)
+
+    first_beta = tl.sigmoid(load_by_head(beta_logit, chunk, head, first, tokens, HEADS))[None, :]
+    second_beta = tl.sigmoid(load_by_head(beta_logit, chunk, head, second, tokens, HEADS))[None, :]
+    store_matrix(solver, first_inverse * first_beta, index, first, first, CHUNK, CHUNK)
+    store_matrix(solver, corner_inverse * first_beta, index, second, first, CHUNK, CHUNK)
+    store_matrix(solver, second_inverse * second_beta, index, second, second, CHUNK, CHUNK)
+    zeros = tl.zeros((HALF, HALF), tl.float32)
+    store_matrix(solver, zeros, index, first, second, CHUNK, CHUNK)
+    store_matrix(scores, zeros, index, first, second, CHUNK, CHUNK)
+
+
+@triton.jit
+def scan_program(cu_seqlens, HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr, ROWS: tl.constexpr):
+    """Returns a scan program's document, its first token and its end, its head, and its `ROWS` rows of the state."""
+    blocks: tl.constexpr = (VALUE_SIZE + ROWS - 1) // ROWS
+    program = tl.program_id(0)
+    document = program // (HEADS * blocks)
+    start = tl.load(cu_seqlens + document)
+    end = tl.load(cu_seqlens + document + 1)
+    return document, start, end, program // blocks % HEADS, program % blocks * ROWS + tl.arange(0, ROWS)
+
+
+@triton.jit
+def load_scan_chunk(
+    q, k, factors, solver, scores, chunk, head, start, end,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Loads what both scans read of a chunk. q and k are zero outside the document, and factors are `[1, CHUNK]`."""
+    rows = tl.arange(0, CHUNK)
+    keys = tl.arange(0, KEY_BLOCK)[None, :]
+    token = chunk.to(tl.int32) * CHUNK + rows
+    is_own = (token >= start) & (token < end)
+    key_head = head // (HEADS // KEY_HEADS)
+    last_row = tl.minimum(end - chunk * CHUNK, CHUNK) - 1
+    return (
+        is_own[None, :],
+        load_tokens(q, chunk, key_head, rows[:, None], is_own[:, None], keys, KEY_HEADS, KEY_SIZE),
+        load_tokens(k, chunk, key_head, rows[:, None], is_own[:, None], keys, KEY_HEADS, KEY_SIZE),
+        load_matrix(solver, chunk * HEADS + head, rows, rows, CHUNK, CHUNK),
+        load_matrix(scores, chunk * HEADS + head, rows, rows, CHUNK, CHUNK),
+        load_factor(factors, chunk, head, rows, Q_READ, HEADS)[None, :],
+        load_factor(factors, chunk, head, rows, K_READ, HEADS)[None, :],
+        load_factor(factors, chunk, head, rows, K_WRITE, HEADS)[None, :],
+        tl.exp(load_factor(factors, chunk, head, last_row, LOG_TOTAL, HEADS)),
+    )
+
+
+@triton.jit
+def rule_forward_scan_kernel(
+    q, k, v, factors, solver, scores, cu_seqlens, out, corrections, states, last_states,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_BLOCK: tl.constexpr,
+    VALUE_SIZE: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Takes some rows of one head's state through the chunks of one document.
+
+    Tiles of values are `[ROWS, CHUNK]`, with tokens as columns, so that all matmuls have `ROWS` rows.
+    """
+    document, start, end, head, values = scan_program(cu_seqlens, HEADS, VALUE_SIZE, ROWS)
+    dtype = q.dtype.element_ty
+    columns = tl.arange(0, CHUNK)[None, :]
+    keys = tl.arange(0, KEY_BLOCK)
+    state = tl.zeros((ROWS, KEY_BLOCK), tl.float32)
+    for index in tl.range(start // CHUNK, tl.cdiv(end, CHUNK), num_stages=STAGES):
+        chunk = tl.cast(index, tl.int64)
+        is_own, q_tile, k_tile, solver_tile, score_tile, q_read, k_read, k_write, carry = load_scan_chunk(
+            q, k, factors, solver, scores, chunk, head, start, end, KEY_HEADS, HEADS, KEY_SIZE, KEY_BLOCK
+        )
+        v_tile = load_tokens(v, chunk, head, columns, is_own, values[:, None], HEADS, VALUE_SIZE)
+        rounded_state = state.to(dtype)
+        errors = v_tile - tl.dot(rounded_state, tl.trans(k_tile)) * k_read
+        result = tl.dot(rounded_state, tl.trans(q_tile)) * q_read
+        correction = tl.dot(errors.to(dtype), tl.trans(solver_tile))
+        result = tl.dot(correction.to(dtype), tl.trans(score_tile), result)
+        state = tl.dot((correction * k_write).to(dtype), k_tile, state * carry)
+        store_tokens(out, result, chunk, head, columns, is_own, values[:, None], HEADS, VALUE_SIZE)
+        if states is not None:
+            store_tokens(corrections, correction, chunk, head, columns, is_own, values[:, None], HEADS, VALUE_SIZE)
+            if start <= chunk * CHUNK:  # the chunk's first token is this document's
+                store_matrix(states, rounded_state, chunk * HEADS + head, values, keys, VALUE_SIZE, KEY_SIZE)
+    if last_states is not None:
+        store_matrix(last_states, state, document.to(tl.int64) * HEADS + head, values, keys, VALUE_SIZE, KEY_SIZE)
