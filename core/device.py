@@ -7,6 +7,7 @@ import re
 import resource
 import sys
 import time
+import weakref
 from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from torch import Tensor
 from stillhouse.core.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PINNED_BLOCK_BYTES = 2**25  # a power of two, which PyTorch pins with no rounding
 
 
 def select_device(name: str) -> torch.device:
@@ -94,33 +96,77 @@ def set_random_state(state: Tensor, device: torch.device) -> None:
         torch.set_rng_state(state)
 
 
+class _PinnedBlock:
+    """A block of host memory that is in use. Once nothing refers to this, the memory goes back among the `spare`."""
+
+    def __init__(self, spare: list[Tensor], pinned: bool) -> None:
+        self.memory = spare.pop() if spare else torch.empty(PINNED_BLOCK_BYTES, dtype=torch.uint8, pin_memory=pinned)
+        self.filled = 0
+        weakref.finalize(self, spare.append, self.memory)
+
+
+class HostPiece(NamedTuple):
+    """The part of a tensor's bytes that lies in one block."""
+
+    block: _PinnedBlock
+    memory: Tensor
+
+
+def _copy_pieces(on_device: Tensor, pieces: list[HostPiece], to_host: bool) -> None:
+    start = 0
+    for _, on_host in pieces:
+        part = on_device[start : start + len(on_host)]
+        target, source = (on_host, part) if to_host else (part, on_host)
+        target.copy_(source, non_blocking=True)
+        start += len(on_host)
+
+
 class HostLink:
-    """Copies between the device and pinned host memory, on a CUDA stream of its own beside the computation.
+    """Copies bytes between the device and pinned host memory, on a CUDA stream of its own beside the computation.
 
     Each copy waits for the work queued before it and returns an event. Until `wait` has been called
-    on that event, both of its tensors must stay alive and its result must not be read.
+    on that event, its tensor on the device must stay alive and its result must not be read.
+
+    Tensors lie end to end in blocks of one size. PyTorch's pinned allocator would round each up to a power of two, and
+    keep memory of each size that it has ever given out: up to four times what is needed, as packs differ in length.
+    A block is used again at once, since all copies run in order on the one stream.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._spare: list[Tensor] = []
+        self._block: _PinnedBlock | None = None  # the one that is being filled
 
-    def to_host(self, tensor: Tensor) -> tuple[Tensor, object]:
-        target = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self._stream is not None)
-        return self._copy(target, tensor)
+    def _reserve(self, size: int) -> list[HostPiece]:
+        pieces = []
+        while size > 0:
+            if self._block is None or self._block.filled == PINNED_BLOCK_BYTES:
+                self._block = _PinnedBlock(self._spare, pinned=self._stream is not None)
+            memory = self._block.memory[self._block.filled :][:size]
+            pieces.append(HostPiece(self._block, memory))
+            self._block.filled += len(memory)
+            size -= len(memory)
+        return pieces
 
-    def to_device(self, tensor: Tensor) -> tuple[Tensor, object]:
+    def to_host(self, source: Tensor) -> tuple[list[HostPiece], object]:
+        """`source` is flat, and of bytes."""
+        pieces = self._reserve(len(source))
+        return pieces, self._copy(source, pieces, to_host=True)
+
+    def to_device(self, pieces: list[HostPiece]) -> tuple[Tensor, object]:
         # Allocated on the compute stream, which is the one that will use and free it.
-        target = torch.empty_like(tensor, device=self.device)
-        return self._copy(target, tensor)
+        target = torch.empty(sum(len(piece.memory) for piece in pieces), dtype=torch.uint8, device=self.device)
+        return target, self._copy(target, pieces, to_host=False)
 
-    def _copy(self, target: Tensor, source: Tensor) -> tuple[Tensor, object]:
+    def _copy(self, on_device: Tensor, pieces: list[HostPiece], to_host: bool) -> object:
         if self._stream is None:
-            return target.copy_(source), None
+            _copy_pieces(on_device, pieces, to_host)
+            return None
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._stream):
-            target.copy_(source, non_blocking=True)
-        return target, self._stream.record_event()
+            _copy_pieces(on_device, pieces, to_host)
+        return self._stream.record_event()
 
     def wait(self, event: object) -> None:
         """Makes later computation wait for a copy. The host does not wait."""
@@ -170,6 +216,8 @@ def release_memory(device: torch.device) -> None:
     gc.collect()  # a model's hooks form cycles
     if device.type == "cuda":
         torch.cuda.empty_cache()
+        # Pinned memory has a cache of its own, for which torch 2.11 has no public name.
+        (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()
     else:
         trim_heap()
 

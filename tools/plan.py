@@ -9,11 +9,11 @@ from stillhouse.core.planning.devices import DEFAULT_DEVICE, DEVICES, Device
 from stillhouse.tools.command import config_parser, markdown_table, plain_errors
 
 SHOWN_LAYOUTS = 10
-SPEED_RANGE = (1e-6, 1e9)
+POSITIVE_RANGE = (1e-6, 1e9)
 
 
-def speed(text: str) -> float:
-    least, most = SPEED_RANGE
+def positive(text: str) -> float:
+    least, most = POSITIVE_RANGE
     if not least <= float(text) <= most:
         raise argparse.ArgumentTypeError(f"must be from {least:g} to {most:g}")
     return float(text)
@@ -22,10 +22,10 @@ def speed(text: str) -> float:
 def _add_device_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("speeds, for the estimated times", "Each number replaces that of --device.")
     group.add_argument("--device", type=str.lower, choices=DEVICES, default=DEFAULT_DEVICE, help="default: %(default)s")
-    group.add_argument("--tflops", type=speed, metavar="N", help="dense 16-bit TFLOP/s")
-    group.add_argument("--memory-bandwidth", type=speed, metavar="GB/S", help="of a GPU's memory")
-    group.add_argument("--node-bandwidth", type=speed, metavar="GB/S", help="from one GPU to those of its node")
-    group.add_argument("--network-bandwidth", type=speed, metavar="GB/S", help="from one GPU to other nodes")
+    group.add_argument("--tflops", type=positive, metavar="N", help="dense 16-bit TFLOP/s")
+    group.add_argument("--memory-bandwidth", type=positive, metavar="GB/S", help="of a GPU's memory")
+    group.add_argument("--node-bandwidth", type=positive, metavar="GB/S", help="from one GPU to those of its node")
+    group.add_argument("--network-bandwidth", type=positive, metavar="GB/S", help="from one GPU to other nodes")
 
 
 def _device(arguments: argparse.Namespace) -> Device:
@@ -45,6 +45,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = config_parser("plan", __doc__)
     parser.add_argument("--gpus", type=int, required=True, metavar="N")
     parser.add_argument("--memory", type=float, required=True, metavar="GIB", help="of each GPU")
+    parser.add_argument(
+        "--host-memory",
+        type=positive,
+        metavar="GIB",
+        help=f"a node's free memory for each of its GPUs, which limits offloading (default: {Device.host_memory:g})",
+    )
     parser.add_argument("--gpus-per-node", type=int, default=8, metavar="N", help="default: 8")
     _add_device_options(parser)
     arguments = parser.parse_intermixed_args(argv)

@@ -16,10 +16,14 @@ from stillhouse.core.checkpoint.tensor_files import PendingTensor, write_tensors
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.errors import on_every_rank
 from stillhouse.core.files import flush_to_disk, partial_path, publish, writing
+from stillhouse.core.host_memory import host_memory_share
+from stillhouse.core.logs import log
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
+
+COPIED_SHARE = 0.8  # of a rank's share of the host's free memory, the most that the copy for a checkpoint may take
 
 
 def _copy_to_host(views: Iterable[tuple[Box, Tensor]]) -> Snapshot:
@@ -51,13 +55,24 @@ class Saver:
     ) -> None:
         """Starts to write a checkpoint, and returns once this rank's `views` have been copied to host memory.
 
-        Every rank calls `then`, in the background, when the checkpoint has been published.
+        Every rank calls `then`, in the background, when the checkpoint has been published. If a host has no room for
+        the copy, all ranks write straight from their `views`, and return when that has ended.
         """
 
         def write(snapshot: Snapshot) -> None:
             self._write_checkpoint(folder, step, snapshot, state, then)
 
-        self._start(views, write)
+        self.wait()
+        views = list(views)
+        if self._hosts_have_room(views):
+            self._start(views, write)
+            return
+        log.info("The host has too little free memory for a copy of the state, so training waits for this checkpoint")
+        self._write(write, [(box, view.detach()) for box, view in views])
+
+    def _hosts_have_room(self, views: list[tuple[Box, Tensor]]) -> bool:
+        room = COPIED_SHARE * host_memory_share(self.mesh.saver)
+        return all(gather_objects(sum(view.nbytes for _, view in views) <= room, self.mesh.saver))
 
     def export(
         self,
@@ -93,16 +108,14 @@ class Saver:
 
     def _start(self, views: Iterable[tuple[Box, Tensor]], write: Callable[[Snapshot], None]) -> None:
         self.wait()
-        snapshot = _copy_to_host(views)
-
-        def run() -> None:
-            try:
-                write(snapshot)
-            except Exception as error:
-                self.error = error
-
-        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread = threading.Thread(target=self._write, args=(write, _copy_to_host(views)), daemon=True)
         self._thread.start()
+
+    def _write(self, write: Callable[[Snapshot], None], snapshot: Snapshot) -> None:
+        try:
+            write(snapshot)
+        except Exception as error:
+            self.error = error
 
     def _write_checkpoint(
         self,

@@ -128,7 +128,8 @@ class PendingTensor:
 
     @staticmethod
     def from_memory(key: str, tensor: Tensor) -> "PendingTensor":
-        return PendingTensor(key, tuple(tensor.shape), tensor.dtype, blocks=lambda: [tensor])
+        """`tensor` may be on a GPU."""
+        return PendingTensor(key, tuple(tensor.shape), tensor.dtype, blocks=lambda: [tensor.cpu()])
 
     @staticmethod
     def from_stored(key: str, stored: StoredTensor, dtype: torch.dtype | None = None) -> "PendingTensor":

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stillhouse.core.device import HostLink
+from stillhouse.core.device import HostLink, HostPiece
 
 
 class Offloaded:
@@ -21,7 +21,7 @@ class Offloaded:
         self.offloader = offloader
         self.layer = layer
         self.on_device: Tensor | None = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        self.on_host: Tensor | None = None
+        self.on_host: list[HostPiece] | None = None
         self.copy_done: object = None  # the event of the latest copy, in either direction
 
     def start_offload(self) -> None:

@@ -14,6 +14,7 @@ class Device:
     memory_bandwidth: float
     node_bandwidth: float  # to the GPUs of its own node
     network_bandwidth: float  # to those of other nodes
+    host_memory: float = 128.0  # GiB of its node's memory for each GPU. No data sheet has this one
 
 
 # Cards that plug into PCIe slots are taken without NVLink bridges. A name comes before any that is a part of it.

@@ -67,6 +67,10 @@ class Estimator(Workload):
         """What the student's passes need beyond the resident bytes."""
         return self._student.peak(layout, stage)
 
+    def pinned_bytes(self, layout: Layout, stage: int) -> float:
+        """The host memory that a rank's offloaded activations take."""
+        return self._student.pinned_bytes(layout, stage)
+
     def teacher_peak(self, layout: Layout, stage: int) -> float:
         """What the teachers need beyond the resident bytes. They take turns, and at first no scores are waiting."""
         fullest = max((teacher.peak(placed, stage) for teacher, placed in self._teachers(layout)), default=0.0)

@@ -12,7 +12,7 @@ from stillhouse.core.model.layout import misfit
 from stillhouse.core.planning.cluster import Cluster
 from stillhouse.core.planning.devices import Device
 from stillhouse.core.planning.estimator import Estimator
-from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, Layout
+from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, PINNED_SHARE, Layout
 from stillhouse.core.planning.step_time import Packs, Rollouts, Time, forward_time, sampling_time, training_time
 from stillhouse.core.planning.teacher_memory import PlannedTeacher
 from stillhouse.core.planning.work import ModelWork, Split
@@ -42,6 +42,7 @@ class JobTimer:
         self.estimator = estimator
         self.config = config
         self.cluster = Cluster(device, estimator.gpus, estimator.per_node)
+        self.host_bytes = device.host_memory * 2**30  # for each rank
         self.others = [other for other in others if other.spec is not None]  # those that take time here
         self.samples = config.train.batch_size * (2 if config.loss.dpo_weight else 1)  # a pair is two
         teacher_count = len(others) + (estimator.teacher is not None)
@@ -169,6 +170,8 @@ class JobTimer:
 
         def student_fits(tokens: int) -> bool:
             sized = replace(layout, micro_batch_tokens=tokens)
+            if any(estimator.pinned_bytes(sized, stage) > PINNED_SHARE * self.host_bytes for stage in spare):
+                return False
             return all(sum(estimator.student_peak(sized, stage)) <= size for stage, size in spare.items())
 
         def teacher_fits(tokens: int) -> bool:

@@ -7,6 +7,9 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.model.spec import ModelSpec
 
 USABLE = 0.9  # of a GPU's memory; the rest is left to the CUDA context, NCCL and the allocator's gaps
+# Of a rank's share of the host's free memory, what automatic micro-batches may pin. The rest is for the copy that a
+# checkpoint is written from, and for the files that are read.
+PINNED_SHARE = 0.5
 CPU_MICRO_BATCH_TOKENS = 1024  # what `auto` means there; docs/benchmarks.md has the measurement
 
 

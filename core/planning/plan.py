@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any, NamedTuple
 
 from stillhouse.core.config.loading import load_config, stage_configs
@@ -18,7 +19,14 @@ from stillhouse.core.planning.devices import DEFAULT_DEVICE, DEVICES, Device
 from stillhouse.core.planning.estimator import Estimator
 from stillhouse.core.planning.job_time import JobTimer
 from stillhouse.core.planning.layout import USABLE, Layout
-from stillhouse.core.planning.search import Candidate, any_fits, fullest_stage, least_bytes, ranked_layouts
+from stillhouse.core.planning.search import (
+    Candidate,
+    any_fits,
+    fullest_stage,
+    least_bytes,
+    most_pinned_bytes,
+    ranked_layouts,
+)
 from stillhouse.core.planning.teacher_memory import PlannedTeacher
 from stillhouse.core.setup.kind import teacher_kind
 from stillhouse.core.setup.student import open_student
@@ -166,7 +174,8 @@ def _table_row(candidate: Candidate, estimator: Estimator, best_seconds: float) 
         savings.append("offload")
     row["recompute"] = " ".join(savings)
     time = candidate.time.total
-    sizes = candidate.memory | {"total": sum(candidate.memory.values()), "sent": time.bytes_sent}
+    sizes = candidate.memory | {"total": sum(candidate.memory.values())}
+    sizes |= {"pinned": most_pinned_bytes(estimator, layout), "sent": time.bytes_sent}
     for name, size in sizes.items():
         row[name] = _three_digits(size / GIB)
     row["bubble"] = f"{time.bubble / time.seconds:.0%}"
@@ -228,15 +237,21 @@ def _smaller_teacher(stage: _Stage) -> Iterator[list[str]]:
         yield [f"{stage.teacher_section}.quantize=nf4"]
 
 
-def _what_would_fit(source: str, overrides: list[str], stage: _Stage, room: float) -> Iterator[str]:
+def _what_would_fit(source: str, overrides: list[str], stage: _Stage, room: float, device: Device) -> Iterator[str]:
     """Of each kind of change, the mildest that is enough by itself."""
     gpus = stage.estimator.gpus
     per_node = stage.estimator.per_node
 
     def fits(more_overrides: list[str], gpu_count: int) -> bool:
         changed = load_config(source, overrides + more_overrides)
-        return any_fits(_hungriest_stage(changed, gpu_count, per_node).timer(), room)
+        return any_fits(_hungriest_stage(changed, gpu_count, per_node).timer(device), room)
 
+    def fits_with_host_memory(gib: float) -> bool:
+        return any_fits(stage.timer(replace(device, host_memory=gib)), room)
+
+    if fits_with_host_memory(math.inf):
+        larger_hosts = (device.host_memory * 2**doublings for doublings in count(1))
+        yield f"--host-memory {next(filter(fits_with_host_memory, larger_hosts)):g}"
     for doublings in range(1, 8):
         if fits([], gpus * 2**doublings):
             yield f"--gpus {gpus * 2**doublings}"
@@ -263,7 +278,7 @@ def plan(
         needed_gib = least_bytes(timer) / USABLE / GIB * 1.005  # so that it is still enough when rounded
         if math.isinf(needed_gib):
             raise UserError(f"No layout of {gpus} GPUs suits the teachers' parallel.tp and parallel.ep. Unset them")
-        options = [f"--memory {needed_gib:.3g}", *_what_would_fit(source, overrides, stage, room)]
+        options = [f"--memory {needed_gib:.3g}", *_what_would_fit(source, overrides, stage, room, device)]
         raise UserError(f"No layout fits {gpus} GPUs of {gib:g} GiB. Any one of these would: {'; '.join(options)}")
     best = candidates[0]
     arguments = [source, *overrides, *_overrides_for(best.layout, config, stage.teacher_section)]

@@ -10,7 +10,7 @@ from stillhouse.core.model.layout import misfit
 from stillhouse.core.model.spec import DeltaNetSpec, ModelSpec
 from stillhouse.core.planning.estimator import Estimator
 from stillhouse.core.planning.job_time import JobTimer, StepTime
-from stillhouse.core.planning.layout import Layout
+from stillhouse.core.planning.layout import USABLE, Layout
 
 MAX_PP = 16
 MAX_CP = 16
@@ -107,9 +107,18 @@ def _layouts(timer: JobTimer) -> Iterator[list[Layout]]:
             yield [replace(layout, teacher_tp=tp, teacher_ep=ep, teacher_zero=zero) for tp, ep, zero in splits]
 
 
-def _savings(estimator: Estimator, layout: Layout) -> list[Layout]:
-    savings = [saving for saving in MEMORY_SAVINGS if estimator.on_gpu or not saving.offload]
-    return [replace(layout, recompute=saving.recompute, offload=saving.offload) for saving in savings]
+def most_pinned_bytes(estimator: Estimator, layout: Layout) -> float:
+    """The host memory of the rank that offloads the most."""
+    return max(estimator.pinned_bytes(layout, stage) for stage in range(layout.pp))
+
+
+def _savings(timer: JobTimer, layout: Layout) -> Iterator[Layout]:
+    """Yields `layout` with each saving that the host has room for, the fastest first."""
+    estimator = timer.estimator
+    for saving in MEMORY_SAVINGS:
+        saved = replace(layout, recompute=saving.recompute, offload=saving.offload)
+        if not saved.offload or (estimator.on_gpu and most_pinned_bytes(estimator, saved) <= USABLE * timer.host_bytes):
+            yield saved
 
 
 def fullest_stage(estimator: Estimator, layout: Layout) -> dict[str, float]:
@@ -123,10 +132,13 @@ def _fits(estimator: Estimator, layout: Layout, room: float) -> bool:
     return all(sum(estimator.stage_memory(layout, stage).values()) <= room for stage in ends_first)
 
 
-def _with_least_recompute(estimator: Estimator, layout: Layout, room: float) -> Layout | None:
-    fastest, *others = _savings(estimator, layout)
+def _with_least_recompute(timer: JobTimer, layout: Layout, room: float) -> Layout | None:
+    estimator = timer.estimator
+    savings = _savings(timer, layout)
+    fastest = next(savings)
     if _fits(estimator, fastest, room):
         return fastest
+    others = list(savings)
     if not _fits(estimator, others[-1], room):
         return None
     return next(other for other in others if _fits(estimator, other, room))
@@ -141,7 +153,7 @@ def _fastest(timer: JobTimer, variants: list[Layout], room: float) -> Candidate 
         teacher_seconds = timer.least_teacher_seconds(variant)
         if teacher_seconds + others_seconds >= best_seconds:
             break
-        layout = _with_least_recompute(timer.estimator, variant, room)
+        layout = _with_least_recompute(timer, variant, room)
         if layout is None:
             continue
         if not times:
@@ -163,7 +175,8 @@ def ranked_layouts(timer: JobTimer, room: float) -> list[Candidate]:
 def _leanest_layouts(timer: JobTimer) -> Iterator[Layout]:
     for variants in _layouts(timer):
         for layout in variants:
-            yield _savings(timer.estimator, layout)[-1]
+            *_, leanest = _savings(timer, layout)
+            yield leanest
 
 
 def any_fits(timer: JobTimer, room: float) -> bool:

@@ -93,19 +93,16 @@ class StudentMemory:
             layers.append(_LayerBytes(kept=kept, backward=recomputed + sizes.working(layer, backward=True)))
         return layers
 
-    def _kept_bytes(self, layout: Layout, stage: int) -> float:
-        """Per token: what the forward passes keep for backward, at the fullest moment of the stage's schedule."""
-        job = self.job
+    def _kept_by_chunk(self, layout: Layout) -> list[float]:
+        """Per token: what a forward pass of each chunk of decoder layers keeps for backward."""
         layers = self._layer_bytes(layout.tp, layout.cp, layout.recompute)
         lowest = self.weights(layout.tp, layout.ep).lowest_backward_layer
-        by_chunk = [
-            0.0 if layout.offload else sum(layers[layer].kept for layer in chunk if layer >= lowest)
-            for chunk in self._chunk_layers(layout)
-        ]
-        by_chunk[0] += job.vision_bytes(job.student, trains=self._trains_vision, recompute=layout.recompute)
+        return [sum(layers[layer].kept for layer in chunk if layer >= lowest) for chunk in self._chunk_layers(layout)]
 
+    def _at_fullest(self, by_chunk: list[float], layout: Layout, stage: int) -> float:
+        """The most that the stage's schedule holds at once, if each forward pass keeps its chunk's size."""
         # With this many micro-batches a schedule has reached its steady state, so more would not raise the peak.
-        scheduled = min(job.student_micro_batches(layout).number, 4 * layout.pp)
+        scheduled = min(self.job.student_micro_batches(layout).number, 4 * layout.pp)
         held = 0.0
         fullest = 0.0
         for action in self._schedule(layout.pp, layout.virtual_stages, scheduled, 0)[stage]:
@@ -113,9 +110,29 @@ class StudentMemory:
                 size = by_chunk[action.work.chunk]
                 held += -size if action.work.backward else size
                 fullest = max(fullest, held)
-        if layout.offload:  # the layer that runs, and the one that is on its way
-            fullest += 2 * max(layer.kept for layer in layers)
         return fullest
+
+    def _kept_bytes(self, layout: Layout, stage: int) -> float:
+        """Per token: what the forward passes keep on the device, at the fullest moment of the stage's schedule."""
+        job = self.job
+        by_chunk = [0.0 if layout.offload else size for size in self._kept_by_chunk(layout)]
+        by_chunk[0] += job.vision_bytes(job.student, trains=self._trains_vision, recompute=layout.recompute)
+        fullest = self._at_fullest(by_chunk, layout, stage)
+        if layout.offload:  # the layer that runs, and the one that is on its way
+            fullest += 2 * max(layer.kept for layer in self._layer_bytes(layout.tp, layout.cp, layout.recompute))
+        return fullest
+
+    def pinned_bytes(self, layout: Layout, stage: int) -> float:
+        """What offloading keeps in host memory, at the fullest moment of the stage's schedule."""
+        job = self.job
+        offloads_vision = self._trains_vision and job.config.model.visual_activation_offloading
+        if not (job.trainable and (layout.offload or offloads_vision)):
+            return 0.0
+        by_chunk = [size if layout.offload else 0.0 for size in self._kept_by_chunk(layout)]
+        if offloads_vision:
+            by_chunk[0] += job.vision_kept_bytes(job.student, layout.recompute)
+        tokens = job.student_micro_batches(layout).tokens / layout.cp
+        return tokens * self._at_fullest(by_chunk, layout, stage)
 
     def _whole_gradients_in_a_layer(self, layout: Layout, units: GatheredUnits) -> float:
         """The layer's own, and that of the unit above, which is being reduced."""

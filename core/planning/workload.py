@@ -106,6 +106,15 @@ class Workload:
             uses_sdpa=attention_path == "sdpa" or (has_dropout and not has_softcap),
         )
 
+    def vision_kept_bytes(self, spec: ModelSpec, recompute: Collection[str]) -> float:
+        """What a vision encoder that is trained keeps for backward. Per token, as in `vision_bytes`."""
+        if spec.vision is None or not self.has_images:
+            return 0.0
+        tower = spec.vision.tower
+        sizes = self.activations(tower, self.config.model.attention)
+        tower_recompute = ["layer"] if "visual" in recompute else []
+        return sum(sizes.kept(layer, tower_recompute) for layer in tower.layer_specs) * spec.vision.merge**2
+
     def vision_bytes(self, spec: ModelSpec, *, trains: bool, recompute: Collection[str] = ()) -> float:
         """Per token of a micro-batch, if all are an image's. Tensor-parallel ranks may not share them evenly."""
         if spec.vision is None or not self.has_images:
@@ -113,10 +122,10 @@ class Workload:
         tower = spec.vision.tower
         sizes = self.activations(tower, self.config.model.attention)
         per_patch = max(sizes.kept(layer) + sizes.working(layer, backward=trains) for layer in tower.layer_specs)
+        total = per_patch * spec.vision.merge**2
         if trains and not self.config.model.visual_activation_offloading:
-            tower_recompute = ["layer"] if "visual" in recompute else []
-            per_patch += sum(sizes.kept(layer, tower_recompute) for layer in tower.layer_specs)
-        return per_patch * spec.vision.merge**2
+            total += self.vision_kept_bytes(spec, recompute)
+        return total
 
     def forward_bytes(self, spec: ModelSpec, attention_path: str, tp: int, cp: int, is_first_stage: bool) -> float:
         """Per token of a pass that keeps nothing for backward."""

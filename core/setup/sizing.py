@@ -1,7 +1,7 @@
 """Settles the sizes that a config leaves at `auto`. They change speed and memory, and no result.
 
-On a GPU each is the largest that the planner's memory model lets fit. Every rank works that out for its own
-pipeline stage and its own free memory, and all take the smallest.
+On a GPU each is the largest that the planner's memory model lets fit: on the device and, with offloading, on the host.
+Every rank works that out for its own pipeline stage and its own free memory, and all take the smallest.
 """
 
 import math
@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 from stillhouse.core.config.schema import AUTO, Config
 from stillhouse.core.device import free_gpu_memory
 from stillhouse.core.evaluation.generation import samples_to_answer
+from stillhouse.core.host_memory import host_memory_share
 from stillhouse.core.inference.decoder import DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape
 from stillhouse.core.logs import format_bytes, log
 from stillhouse.core.model.rope import check_sampled_length
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.planning.estimator import Estimator
-from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, USABLE, Layout
+from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, PINNED_SHARE, USABLE, Layout
 from stillhouse.core.planning.teacher_memory import PlannedTeacher
 from stillhouse.core.rollout.actors.local_actors import device_sharers
 from stillhouse.core.setup.inputs import Inputs
@@ -170,6 +171,7 @@ class _GpuSizer:
         resident = sum(self.estimator.resident_bytes(self.layout, mesh.pp.index).values())
         resident += sum(self._transformers_bytes(other) for other in others)
         self.spare = (USABLE * free - resident) * FILLED_SHARE / device_sharers(config, mesh.device)
+        self.host_share = host_memory_share(mesh.host, other_processes=config.rollout.actors)
 
     def _transformers_bytes(self, teacher: TeacherInputs) -> float:
         """The weights of a teacher that transformers runs, which the estimator does not know."""
@@ -183,6 +185,9 @@ class _GpuSizer:
 
     def _student_bytes(self, tokens: int) -> float:
         return sum(self.estimator.student_peak(replace(self.layout, micro_batch_tokens=tokens), self.mesh.pp.index))
+
+    def _pinned_bytes(self, tokens: int) -> float:
+        return self.estimator.pinned_bytes(replace(self.layout, micro_batch_tokens=tokens), self.mesh.pp.index)
 
     def _teacher_bytes(self, tokens: int) -> float:
         return self.estimator.teacher_peak(replace(self.layout, teacher_micro_batch_tokens=tokens), self.mesh.pp.index)
@@ -208,9 +213,24 @@ class _GpuSizer:
         """The student's tokens, and the teacher's. Their passes take turns, so each may use all of `room`."""
         config = self.config
         teacher_dp = self.layout.teacher_dp(self.mesh.world.size)
-        student = self._largest(config.train.micro_batch_tokens, self.mesh.dp.size, self._student_bytes, room)
+        setting = config.train.micro_batch_tokens
+        dp = self.mesh.dp.size
+        for_device = self._largest(setting, dp, self._student_bytes, room)
+        for_host = self._largest(setting, dp, self._pinned_bytes, PINNED_SHARE * self.host_share)
         teacher = self._largest(config.teacher.parallel.micro_batch_tokens, teacher_dp, self._teacher_bytes, room)
-        return student, teacher
+        return min(for_device, for_host), teacher
+
+    def warn_if_host_is_short(self, tokens: int) -> None:
+        """A size that was given, or the longest sample alone, may still pin too much. The kernel would not say why."""
+        by_rank = gather_objects((self._pinned_bytes(tokens), self.host_share), self.mesh.host)
+        pinned, share = max(by_rank, key=lambda sizes: sizes[0] - sizes[1])
+        if pinned > share:
+            log.warning(
+                "Offloading may pin %s on a rank, whose share of the host's free memory is %s, so the run may be "
+                "killed. Lower train.micro_batch_tokens or model.max_seq_len, or set model.recompute=[layer]",
+                format_bytes(pinned),
+                format_bytes(share),
+            )
 
     def decoder(self, demand: Demand, costs: CacheCosts) -> DecoderLimits:
         """The cache stays between steps if a micro-batch that keeps the GPU busy fits beside it."""
@@ -247,7 +267,9 @@ def choose_sizes(
     sizer = _GpuSizer(inputs, mesh, trainable, demand, free)
     limits = sizer.decoder(demand, CacheCosts.of(model)) if demand and model else None
     kept_cache = limits.cache_bytes if limits and limits.keeps_cache else 0
-    return Sizes(*sizer.micro_batches(sizer.spare - kept_cache), limits)
+    tokens, teacher_tokens = sizer.micro_batches(sizer.spare - kept_cache)
+    sizer.warn_if_host_is_short(tokens)
+    return Sizes(tokens, teacher_tokens, limits)
 
 
 def show_decoder_limits(limits: DecoderLimits) -> None:

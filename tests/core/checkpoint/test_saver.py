@@ -1,15 +1,16 @@
 import errno
 import os
 import threading
-import time
 
 import pytest
 import torch
 
+from stillhouse.core import host_memory
 from stillhouse.core.checkpoint import saver
 from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.core.training import loop
 from tests.support.checkpoints import SETTINGS
+from tests.support.clocks import HUNG_SECONDS
 from tests.support.ranks import run_ranks
 from tests.support.resuming import interrupted
 from tests.support.runs import assert_same_weights, refusal, train_file, whole_tensors
@@ -49,7 +50,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(bench, monkeypatch):
     write, step = saver.write_tensors, loop.train_step
 
     def write_late(file, entries):
-        assert step_3_done.wait(30), "the loop waited for the save"
+        assert step_3_done.wait(HUNG_SECONDS), "the loop waited for the save"
         return write(file, entries)
 
     def step_and_tell(*arguments):
@@ -64,13 +65,42 @@ def test_training_goes_on_while_a_checkpoint_is_written(bench, monkeypatch):
     torch.testing.assert_close(*saved, atol=0, rtol=0)
 
 
-def test_a_failing_step_lets_the_checkpoint_in_flight_finish(bench, monkeypatch):
-    write = saver.write_tensors
+def _train_on_a_full_host(path):
+    """The second rank's host has no room. Returns whether each file was written by the training thread."""
+    write, in_foreground = saver.write_tensors, []
 
-    def write_slowly(file, entries):
-        time.sleep(0.3)
+    def noting(file, entries):
+        in_foreground.append(threading.current_thread() is threading.main_thread())
         return write(file, entries)
 
-    monkeypatch.setattr(saver, "write_tensors", write_slowly)
+    saver.write_tensors = noting
+    if torch.distributed.get_rank() == 1:
+        host_memory.free_host_memory = lambda: 1000
+    train_file(path)
+    return in_foreground
+
+
+def test_with_no_room_for_a_copy_all_ranks_write_the_same_checkpoint_in_the_foreground(bench):
+    settings = SETTINGS | {"train.steps": 3}
+    path = bench.config(settings | {"run.dir": bench.folder / "run"})
+    assert run_ranks(2, _train_on_a_full_host, path) == [[True] * 4] * 2
+    saved = [whole_tensors(run / "checkpoints/step-2") for run in (bench.folder / "run", bench.train(settings, 2))]
+    torch.testing.assert_close(*saved, atol=0, rtol=0)
+
+
+def test_a_failing_step_lets_the_checkpoint_in_flight_finish(bench, monkeypatch):
+    write, wait, is_awaited = saver.write_tensors, saver.Saver.wait, threading.Event()
+
+    def write_once_awaited(file, entries):
+        assert is_awaited.wait(HUNG_SECONDS)
+        return write(file, entries)
+
+    def tell_and_wait(self):
+        if self._thread is not None:
+            is_awaited.set()
+        wait(self)
+
+    monkeypatch.setattr(saver, "write_tensors", write_once_awaited)
+    monkeypatch.setattr(saver.Saver, "wait", tell_and_wait)
     interrupted(bench, monkeypatch, SETTINGS | {"run.dir": bench.folder / "run"}, after_step=2)
     assert open_checkpoint(bench.folder / "run/checkpoints/step-2").step == 2

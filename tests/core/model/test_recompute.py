@@ -65,10 +65,12 @@ def test_recomputing_everything_keeps_one_input_per_layer(zoo, parts):
 
 
 @pytest.mark.parametrize("options", [{"recompute": list(FREED)}, {"recompute": ["layer"]}, {"offload": True}])
-def test_backward_frees_everything_without_the_garbage_collector(zoo, options):
+def test_backward_frees_everything_without_the_garbage_collector(zoo, monkeypatch, options):
+    monkeypatch.setattr("stillhouse.core.device.PINNED_BLOCK_BYTES", TOKENS * 4)  # each pass ends on a full block
     model = build_model(zoo("gemma2"), **options)
     gc.disable()
     try:
+        forward(model).sum().backward()  # the host's blocks stay for the next pass
         assert retained_bytes(lambda: forward(model).sum().backward(), torch.device("cpu")) == 0
     finally:
         gc.enable()
@@ -81,29 +83,24 @@ class LateLink(HostLink):
         super().__init__(torch.device("cpu"))
         self.pending, self.history, self.on_device = {}, [], []
 
-    def _start(self, direction, device_side, target, source):
+    def _copy(self, on_device, pieces, to_host):
         from torch.multiprocessing.reductions import StorageWeakRef
 
-        self.history.append((direction, source.nbytes))
-        self.on_device.append((StorageWeakRef(device_side.untyped_storage()), source.nbytes))
+        self.history.append(("out" if to_host else "in", on_device.nbytes))
+        self.on_device.append((StorageWeakRef(on_device.untyped_storage()), on_device.nbytes))
         # Only the host side is held here. If the device side is freed too early, the wait fails.
         key = len(self.history)
-        self.pending[key] = direction, self.on_device[-1][0], target if direction == "out" else source
-        return target.fill_(255), key
-
-    def to_host(self, tensor):
-        return self._start("out", tensor, torch.empty_like(tensor), tensor)
-
-    def to_device(self, tensor):
-        target = torch.empty_like(tensor)
-        return self._start("in", target, target, tensor)
+        self.pending[key] = to_host, self.on_device[-1][0], pieces
+        for target in [piece.memory for piece in pieces] if to_host else [on_device]:
+            target.fill_(255)
+        return key
 
     def wait(self, event):
         if event in self.pending:
-            direction, reference, host = self.pending.pop(event)
+            to_host, reference, pieces = self.pending.pop(event)
             assert not reference.expired(), "freed while its copy was in flight"
             device = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_with_weak_ptr(reference.cdata))
-            host.copy_(device) if direction == "out" else device.copy_(host)
+            super()._copy(device, pieces, to_host)
             self.history.append(("wait", len(self.pending)))
 
     def device_bytes(self):
@@ -111,7 +108,8 @@ class LateLink(HostLink):
 
 
 @pytest.mark.parametrize("recompute", [[], ["layer"], ["norm", "mlp_act", "attn"]])
-def test_offloading_frees_the_device_and_waits_for_every_copy(zoo, recompute):
+def test_offloading_frees_the_device_and_waits_for_every_copy(zoo, monkeypatch, recompute):
+    monkeypatch.setattr("stillhouse.core.device.PINNED_BLOCK_BYTES", 4096)  # so that tensors span blocks
     model = build_model(zoo("qwen3"), recompute=recompute)
     expected, kept = gradient_of(model), kept_by_forward(model)
     link = model.link = LateLink()

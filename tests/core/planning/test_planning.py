@@ -1,10 +1,12 @@
 """The planner's memory against what runs really hold."""
 
 import shlex
+from dataclasses import replace
 
 import pytest
 
 from stillhouse.core.api import load_config
+from stillhouse.core.planning.devices import DEVICES
 from stillhouse.core.planning.layout import Layout
 from stillhouse.core.planning.plan import estimators, plan
 from stillhouse.core.planning.search import fullest_stage
@@ -71,6 +73,16 @@ def test_when_nothing_fits_it_says_what_would():
     *_, cures = refusal(plan, "quickstart", overrides, 2, 8, 80).partition("would: ")
     assert "--gpus 4" in cures.split("; ") and plan("quickstart", overrides, 4, 8, 80)[0]
     assert plan("quickstart", overrides, 2, 8, float(cures.split("; ")[0].removeprefix("--memory ")))[0]
+
+
+def test_offloading_is_planned_only_where_the_host_has_room():
+    overrides = ["model.path=qwen3-1.7b", "model.init=random", "model.tokenizer=null", "teacher.path=null"]
+    overrides += ["model.max_seq_len=131072"]
+    (row,) = plan("quickstart", overrides, 1, 8, 55).rows
+    assert row["recompute"] == "layer offload"
+    assert float(row["pinned"]) == 28 * 131072 * 2048 * 2 / 2**30  # each layer's input, in bf16
+    small_host = replace(DEVICES["h100"], host_memory=10)
+    assert "; --host-memory 20;" in refusal(plan, "quickstart", overrides, 1, 8, 55, small_host)
 
 
 def test_the_moe_teacher_recipe_is_what_the_planner_chooses():

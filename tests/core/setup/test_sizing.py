@@ -5,12 +5,14 @@ import logging
 import pytest
 import torch
 
+from stillhouse.core import device, host_memory
 from stillhouse.core.api import load_config
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import ParallelConfig
 from stillhouse.core.inference.kv_cache import KVCache
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS
+from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, Layout
+from stillhouse.core.planning.plan import estimators
 from stillhouse.core.rollout.actors import local_actors
 from stillhouse.core.setup import sizing
 from stillhouse.core.setup.models import build_model, join_mesh
@@ -43,7 +45,7 @@ def on_a_gpu(bench, monkeypatch):
         settings = {"model.path": "qwen3-1.7b", "model.init": "random", "run.device": "cpu", "run.precision": "bf16"}
         (stage,) = plan_stages(make_config(settings | {"data.train": data, "model.max_seq_len": 8192} | changes))
         stage.inputs.config.run.device = "cuda"
-        monkeypatch.setattr(sizing, "free_gpu_memory", lambda device: gib * GIB)
+        monkeypatch.setattr(sizing, "free_gpu_memory", lambda _: gib * GIB)
         stage.inputs.config.parallel = ParallelConfig(cp=cp, zero=zero)
         return sizes_of(stage, Mesh(world=Group(tuple(range(ranks)))).regrouped(1, 1, False, cp))
 
@@ -102,6 +104,37 @@ def test_a_gpu_that_an_actor_shares_is_not_filled(bench, on_a_gpu, monkeypatch):
     assert on_a_gpu(79).micro_batch_tokens < alone / 2
 
 
+def test_offloading_fits_the_host_too(on_a_gpu, monkeypatch, caplog):
+    def tokens(host_gib, **changes):
+        monkeypatch.setattr(host_memory, "free_host_memory", lambda: host_gib * GIB)
+        return on_a_gpu(79, **{"model.activation_offloading": True} | changes).micro_batch_tokens
+
+    assert tokens(1000) == 32 * 2048
+    # Each of 28 layers keeps 4 copies of the stream and 3 of the MLP's features, in bf16, and then attention's tensors.
+    least_per_token = 28 * 2 * (4 * 2048 + 3 * 6144)
+    assert 16 * GIB < tokens(64) * least_per_token < 32 * GIB
+    assert tokens(64, **{"model.recompute": ["layer"]}) == 32 * 2048
+    actors = {"rollout.mode": "async", "loss.ce_weight": 1, "rollout.actors": 3}
+    assert tokens(4 * 64, **actors) == tokens(64)
+    assert "may be killed" not in caplog.text
+    assert tokens(64, **{"train.micro_batch_tokens": 65536}) == 65536 and "may be killed" in caplog.text
+
+
+@pytest.mark.parametrize("recompute", [[], ["layer"]])
+def test_packs_of_many_lengths_pin_what_the_planner_counts_for_the_longest(bench, monkeypatch, recompute):
+    monkeypatch.setattr(device, "PINNED_BLOCK_BYTES", 2**14)
+    rows = [{"input_ids": [5] * length} for length in (30, 150, 70, 200, 130, 90, 110, 190)]
+    settings = {"model.path": bench.zoo(**SMALL), "data.train": bench.file(rows), "train.batch_size": 4}
+    settings |= {"model.max_seq_len": 200, "model.activation_offloading": True, "model.recompute": recompute}
+    config = load_config(bench.config(settings))
+    job = start_job(config)
+    job.step()
+    job.step()
+    pinned = len(job.state.optimizer.model.link._spare) * device.PINNED_BLOCK_BYTES
+    (estimator,) = estimators(config, 1, 8)
+    assert pinned == pytest.approx(estimator.pinned_bytes(Layout.of(config, estimator.student, None), 0), rel=0.1)
+
+
 def long_rows(bench):
     rows = [{"input_ids": [(7 * n + i * i) % 500 for i in range(128)]} for n in range(64)]
     return AUTO | {"model.path": bench.zoo(**SMALL), "data.train": bench.file(rows), "train.batch_size": 64}
@@ -110,7 +143,7 @@ def long_rows(bench):
 @pytest.mark.parametrize("with_teacher", [False, True])
 def test_a_real_step_fills_most_of_the_memory_and_fits(bench, monkeypatch, with_teacher):
     free = 80 * 2**20
-    monkeypatch.setattr(sizing, "free_gpu_memory", lambda device: free)
+    monkeypatch.setattr(sizing, "free_gpu_memory", lambda _: free)
     config = load_config(
         bench.config(long_rows(bench) | {"teacher.path": bench.zoo(seed=1, **SMALL) if with_teacher else None})
     )
@@ -120,7 +153,7 @@ def test_a_real_step_fills_most_of_the_memory_and_fits(bench, monkeypatch, with_
 def _sizes_with_unequal_memory(path, free):
     (stage,) = plan_stages(load_config(path))
     with join_mesh(stage.inputs) as mesh:
-        sizing.free_gpu_memory = lambda device: free[mesh.rank]
+        sizing.free_gpu_memory = lambda _: free[mesh.rank]
         return sizes_of(stage, mesh)
 
 
@@ -216,7 +249,7 @@ def test_a_given_size_is_never_changed_and_nor_is_any_with_several_ranks(bench, 
 @pytest.mark.cuda
 def test_the_chosen_size_fits_on_the_gpu(bench, monkeypatch):
     free = 4 * GIB
-    monkeypatch.setattr(sizing, "free_gpu_memory", lambda device: free)
+    monkeypatch.setattr(sizing, "free_gpu_memory", lambda _: free)
     data = bench.file([{"input_ids": [5] * 512}] * 64)
     settings = AUTO | {"model.path": "smollm2-135m", "model.init": "random", "run.device": "cuda", "data.train": data}
     config = load_config(bench.config(settings | {"train.batch_size": 64}))

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib import import_module
 
+from stillhouse.core import host_memory
 from stillhouse.core.api import evaluate_run
 from stillhouse.core.checkpoint.history import saved_steps
 from stillhouse.core.rollout.actors.actor import run_actor
@@ -34,6 +35,7 @@ class Job:
     run: draws.Draw
     sampler: str | None  # who makes the rollouts: "learner", "actor" or "server"
     commands: list[str]  # that take the trained model
+    is_host_full: bool  # checkpoints are then written straight from the device
 
     @property
     def is_quantized(self):
@@ -87,12 +89,15 @@ def draw_job(seed):
     commands = [name for name in COMMANDS if chance(rng, 0.4) and (name != "eval" or run.has_val)]
     if "eval.best_metric" not in settings and chance(rng, 0.2):
         settings |= {"train.steps": None, "stages": [{"name": "a", "steps": 1}, {"name": "b", "steps": STEPS - 1}]}
-    return Job(replace(run, settings=settings, legs=tuple(legs), stop_after=stop_after), sampler, commands)
+    run = replace(run, settings=settings, legs=tuple(legs), stop_after=stop_after)
+    return Job(run, sampler, commands, is_host_full=chance(rng, 0.3))
 
 
 def _on_fake_gpu(job, fault, function, *arguments):
     if job.is_quantized:
         import_module("bitsandbytes")  # which would look for CUDA's libraries if it saw a GPU
+    if job.is_host_full:
+        host_memory.free_host_memory = lambda: 0
     with fake_gpu():
         if fault is not None:
             fault()

@@ -84,6 +84,7 @@ def _fake_torch_cuda(patch):
     }
     for name, result in results.items():
         patch.setattr(torch.cuda, name, _giving(result))
+    patch.setattr(torch.accelerator, "empty_host_cache", _giving(None), raising=False)
     patch.setattr(torch.cuda, "Event", _Event)
     patch.setattr(torch.cuda, "Stream", _Stream)
     patch.setattr(torch.backends.cuda, "can_use_flash_attention", _giving(False))

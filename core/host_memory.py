@@ -1,0 +1,80 @@
+"""How much of the host's memory a process may still take.
+
+Taking more raises no error: the kernel kills the process, or another one. So it has to be known beforehand.
+"""
+
+import os
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.mesh import Group
+
+SYSTEM_ROOT = Path("/")
+
+
+class _CgroupFiles(NamedTuple):
+    mount: str
+    limit: str
+    usage: str
+    page_cache: tuple[str, ...]  # keys of `memory.stat`. It counts as usage, but the kernel drops it before it kills
+
+
+CGROUP_V2 = _CgroupFiles("sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file"))
+CGROUP_V1 = _CgroupFiles(
+    "sys/fs/cgroup/memory",
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_active_file", "total_inactive_file"),
+)
+
+
+def _free_on_machine() -> int:
+    with suppress(OSError):
+        available_kib = re.search(r"MemAvailable:\s*(\d+)", (SYSTEM_ROOT / "proc/meminfo").read_text())
+        if available_kib:
+            return int(available_kib[1]) * 1024
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # macOS tells only the total
+
+
+def _cgroups() -> Iterator[tuple[Path, _CgroupFiles]]:
+    """Yields the folders of this process's memory cgroup and of all above it, since any of them may have a limit."""
+    with suppress(OSError):
+        for line in (SYSTEM_ROOT / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            files = CGROUP_V1 if controllers else CGROUP_V2
+            own = PurePosixPath(path.lstrip("/"))
+            for cgroup in (own, *own.parents):
+                yield SYSTEM_ROOT / files.mount / cgroup, files
+
+
+def _free_in_cgroup(folder: Path, files: _CgroupFiles) -> int | None:
+    """None if it has no limit, or is hidden, as those outside a container are."""
+    try:
+        limit = int((folder / files.limit).read_text())  # "max" is no number
+        usage = int((folder / files.usage).read_text())
+    except (OSError, ValueError):
+        return None
+    with suppress(OSError, ValueError):  # a sandbox may keep no statistics
+        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        usage -= sum(int(statistics.get(key, 0)) for key in files.page_cache)
+    return max(0, limit - usage)
+
+
+def free_host_memory() -> int:
+    """The bytes that are free on the machine, and under the limit of each container or Slurm job that this is in."""
+    in_cgroups = (_free_in_cgroup(folder, files) for folder, files in _cgroups())
+    return min([_free_on_machine(), *(free for free in in_cgroups if free is not None)])
+
+
+def host_memory_share(ranks: Group, other_processes: int = 0) -> float:
+    """This rank's equal part of the free memory, among the `ranks` on its host. All of them must call this together."""
+    hostname = socket.gethostname()
+    sharers = gather_objects(hostname, ranks).count(hostname) + other_processes
+    return free_host_memory() / sharers
