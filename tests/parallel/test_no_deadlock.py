@@ -12,7 +12,7 @@ import pytest
 from stillhouse.core.training import loop
 from tests.parallel.test_draws import parse_seeds
 from tests.support.draws import STEPS, draw
-from tests.support.multi_step import _train_leg, drawn_config, drawn_settings
+from tests.support.multi_step import drawn_config, drawn_settings, train_leg
 from tests.support.nccl_replay import HOST_GROUPS, replay
 from tests.support.ranks import run_ranks
 from tests.support.traffic import Event, record_traffic
@@ -64,7 +64,7 @@ def _record_leg(config, leg):
             return run(self)
 
         loop.Loop.run = note_and_run
-        _train_leg(config, leg, steps=None, fault=None)
+        train_leg(config, leg, steps=None, fault=None)
     return events
 
 
