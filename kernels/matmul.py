@@ -8,7 +8,7 @@ FEW_ROWS = 64  # up to here a matmul waits for its matrix to arrive from memory
 # PyTorch's fp32 matmuls go to MKL, which keeps its best kernels for Intel's processors. oneDNN does not.
 PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 ONEDNN_MIN_ELEMENTS = 2**17  # of the matrix. oneDNN generates code for each new shape, which a small one never repays
-ONEDNN_MIN_DEPTH = 64  # of a product that is added to a matrix. Adding it costs oneDNN a pass of its own
+ONEDNN_MIN_SIDE = 64  # of a product that is added to a matrix. Adding it costs oneDNN a pass of its own
 ONEDNN_BLOCK_ROWS = 512  # of such a product, so that the pass finds it in the cache
 
 
@@ -74,12 +74,18 @@ def onednn_add_matmul(out: Tensor, left: Tensor, right: Tensor, alpha: float = 1
         out_block.add_(onednn_linear(left_block, right.T), alpha=alpha)
 
 
+def _sum_suits_onednn(out: Tensor, left: Tensor, right: Tensor) -> bool:
+    if not all(can_use_onednn(matrix) for matrix in (out, left, right)):
+        return False
+    return max(out.numel(), right.numel()) >= ONEDNN_MIN_ELEMENTS and min(*left.shape, *right.shape) >= ONEDNN_MIN_SIDE
+
+
 def add_matmul(out: Tensor, left: Tensor, right: Tensor, *, alpha: float = 1.0, overwrite: bool = False) -> None:
     """`out += alpha * left @ right`, never rounded to 16 bits. With `overwrite`, `out` may hold anything."""
     beta = 0.0 if overwrite else 1.0
     if not out.is_cpu and left.dtype != out.dtype:
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=beta, alpha=alpha, out=out)
-    elif left.dtype == out.dtype and _suits_onednn(out) and len(right) >= ONEDNN_MIN_DEPTH:
+    elif _sum_suits_onednn(out, left, right):
         onednn_add_matmul(out.zero_() if overwrite else out, left, right, alpha)
     else:
         # The CPU has no mixed-precision matmul, and its 16-bit ones are far slower than a cast.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.kernels.matmul import (
-    ONEDNN_MIN_DEPTH,
+    ONEDNN_MIN_SIDE,
     add_matmul,
     can_use_onednn,
     onednn_add_matmul,
@@ -57,7 +57,7 @@ def multiply(x: Tensor, matrices: Tensor, ends: Tensor, bias: Tensor | None = No
 
 
 def _add_matrix_grad(matrix_grad: Tensor, x: Tensor, grad: Tensor) -> None:
-    if _suits_onednn(x, matrix_grad) and len(x) >= ONEDNN_MIN_DEPTH:
+    if _suits_onednn(x, matrix_grad) and len(x) >= ONEDNN_MIN_SIDE:
         onednn_add_matmul(matrix_grad, _padded(x).T, _padded(grad))
     else:
         add_matmul(matrix_grad, x.T, grad)

@@ -144,8 +144,9 @@ def test_each_cpu_matmul_routine(monkeypatch, onednn, rows, input_major):
 @pytest.mark.parametrize("overwrite", [False, True])
 @pytest.mark.parametrize("layout", [torch.clone, lambda x: x.T.contiguous().T, lambda x: F.pad(x, (1, 2))[:, 1:-2]])
 def test_onednn_adds_a_product_in_blocks(monkeypatch, layout, overwrite):
-    for name, value in {"PREFERS_ONEDNN": True, "ONEDNN_MIN_ELEMENTS": 0, "ONEDNN_BLOCK_ROWS": 8}.items():
-        monkeypatch.setattr(matmul, name, value)
+    monkeypatch.setattr(matmul, "PREFERS_ONEDNN", True)
+    for name in ("ONEDNN_MIN_ELEMENTS", "ONEDNN_MIN_SIDE", "ONEDNN_BLOCK_ROWS"):
+        monkeypatch.setattr(matmul, name, 8)
     torch.manual_seed(0)
     out, left, right = (layout(torch.randn(shape)) for shape in [(19, 21), (19, 70), (70, 21)])
     expected = torch.addmm(out.double(), left.double(), right.double(), beta=0 if overwrite else 1, alpha=0.3)
