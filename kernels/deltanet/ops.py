@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.kernels.backends import auto_backend, select_twin
+from stillhouse.kernels import backends
+from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.deltanet.documents import Documents
 from stillhouse.kernels.deltanet.rule_torch import RuleInputs
 from stillhouse.kernels.layer.norm_torch import NormSettings
@@ -20,7 +21,7 @@ def rule_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     """What computes the delta rule over a pack. On a GPU its Triton kernels need 16 bits, so fp32 runs in PyTorch."""
     if device.type != "cpu" and dtype.itemsize > 2:
         return "torch"
-    return auto_backend(device) if backend == "auto" else backend
+    return backends.auto_backend(device) if backend == "auto" else backend
 
 
 def _convolved_columns(widths: Sequence[int], weight: Tensor) -> list[slice]:

@@ -21,6 +21,7 @@ from stillhouse.kernels.deltanet.rule_tiles import (
     load_rows,
     load_tokens,
     pair_factors,
+    rows_program,
     store_matrix,
     store_tokens,
     sum_earlier,
@@ -82,15 +83,6 @@ def _term_row(terms, chunk, head, TERM: tl.constexpr, HEADS: tl.constexpr):
 
 
 @triton.jit
-def _gradient_program(HEADS: tl.constexpr, ROWS: tl.constexpr):
-    """Returns a program's chunk, its head, and its `ROWS` tokens of the chunk."""
-    parts: tl.constexpr = CHUNK // ROWS
-    program = tl.program_id(0)
-    chunk = (program // (HEADS * parts)).to(tl.int64)
-    return chunk, program // parts % HEADS, program % parts * ROWS + tl.arange(0, ROWS)
-
-
-@triton.jit
 def _take_out_length(grad_x, x, inverse_length):
     """Returns the gradient less its part along `x`, whose length does not change the result, and `x . grad_x`."""
     along = tl.sum(grad_x * x, 1)
@@ -107,7 +99,7 @@ def rule_reads_kernel(
 
     What a query reads is the output, and what a key reads is subtracted from its value.
     """
-    chunk, head, rows = _gradient_program(HEADS, ROWS)
+    chunk, head, rows = rows_program(HEADS, ROWS)
     key_head = head // (HEADS // KEY_HEADS)
     all_rows = tl.arange(0, CHUNK)
     keys = tl.arange(0, KEY_BLOCK)
@@ -154,7 +146,7 @@ def rule_writes_kernel(
     VALUE_SIZE: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Adds to one value head's gradient of some keys, for what later chunks and this chunk read of their writes."""
-    chunk, head, rows = _gradient_program(HEADS, ROWS)
+    chunk, head, rows = rows_program(HEADS, ROWS)
     key_head = head // (HEADS // KEY_HEADS)
     all_rows = tl.arange(0, CHUNK)
     keys = tl.arange(0, KEY_BLOCK)

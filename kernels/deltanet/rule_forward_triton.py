@@ -23,6 +23,7 @@ from stillhouse.kernels.deltanet.rule_tiles import (
     load_rows,
     load_tokens,
     pair_factors,
+    rows_program,
     store_matrix,
     store_tokens,
     sum_earlier,
@@ -66,6 +67,29 @@ def rule_factors_kernel(
     tl.store(factor_row(factors, chunk, head, K_WRITE, HEADS) + rows, write * k_scale)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def rule_pairs_kernel(
+    q, k, beta_logit, positions, factors, scores, system, tokens,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Stores some rows of a chunk's scores `decay * (Q K.T)`, and of its system `beta * decay * (K K.T)`."""
+    chunk, head, rows = rows_program(HEADS, ROWS)
+    key_head = head // (HEADS // KEY_HEADS)
+    all_rows = tl.arange(0, CHUNK)
+    qk = tl.zeros((ROWS, CHUNK), tl.float32)
+    kk = tl.zeros((ROWS, CHUNK), tl.float32)
+    for first_key in range(0, KEY_SIZE, STEP):
+        keys = first_key + tl.arange(0, STEP)
+        all_k = tl.trans(load_rows(k, chunk, key_head, all_rows, keys, tokens, KEY_HEADS, KEY_SIZE))
+        qk = tl.dot(load_rows(q, chunk, key_head, rows, keys, tokens, KEY_HEADS, KEY_SIZE), all_k, qk)
+        kk = tl.dot(load_rows(k, chunk, key_head, rows, keys, tokens, KEY_HEADS, KEY_SIZE), all_k, kk)
+    qk *= pair_factors(factors, positions, chunk, head, rows[:, None], all_rows[None, :], tokens, Q_SCALE, HEADS)
+    kk *= pair_factors(factors, positions, chunk, head, rows[:, None], all_rows[None, :], tokens, K_SCALE, HEADS)
+    beta = tl.sigmoid(load_by_head(beta_logit, chunk, head, rows, tokens, HEADS))
+    store_matrix(scores, qk, chunk * HEADS + head, rows, all_rows, CHUNK, CHUNK)
+    store_matrix(system, beta[:, None] * kk, chunk * HEADS + head, rows, all_rows, CHUNK, CHUNK)
+
+
 @triton.jit
 def _product(first, second, third):
     return tl.dot(tl.dot(first, second).to(third.dtype), third).to(third.dtype)
@@ -87,54 +111,22 @@ def _invert(system):
     return inverse
 
 
-@triton.jit
-def _quarter(
-    q, k, beta_logit, positions, factors, scores, rows, columns, tokens,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
-    """Stores a quarter of this program's scores, and returns the same quarter of its triangular system."""
-    chunk, head = chunk_program(HEADS)
-    key_head = head // (HEADS // KEY_HEADS)
-    qk = tl.zeros((HALF, HALF), tl.float32)
-    kk = tl.zeros((HALF, HALF), tl.float32)
-    for first_key in range(0, KEY_SIZE, STEP):
-        keys = first_key + tl.arange(0, STEP)
-        written = tl.trans(load_rows(k, chunk, key_head, columns, keys, tokens, KEY_HEADS, KEY_SIZE))
-        qk = tl.dot(load_rows(q, chunk, key_head, rows, keys, tokens, KEY_HEADS, KEY_SIZE), written, qk)
-        kk = tl.dot(load_rows(k, chunk, key_head, rows, keys, tokens, KEY_HEADS, KEY_SIZE), written, kk)
-    qk *= pair_factors(factors, positions, chunk, head, rows[:, None], columns[None, :], tokens, Q_SCALE, HEADS)
-    store_matrix(scores, qk, chunk * HEADS + head, rows, columns, CHUNK, CHUNK)
-    kk *= pair_factors(factors, positions, chunk, head, rows[:, None], columns[None, :], tokens, K_SCALE, HEADS)
-    system = kk * tl.sigmoid(load_by_head(beta_logit, chunk, head, rows, tokens, HEADS))[:, None]
-    if k.dtype.element_ty != tl.float32:
-        system = system.to(tl.float16)  # it has three more bits than bf16, and these numbers are at most 1
-    return system
-
-
 @triton.jit(do_not_specialize=["tokens"])
-def rule_solver_kernel(
-    q, k, beta_logit, positions, factors, solver, scores, tokens,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
-    """Computes the solver, and the scores `decay * (Q K.T)`, of one head of one chunk. It goes by quarters."""
+def rule_solver_kernel(system, beta_logit, solver, tokens, HEADS: tl.constexpr):
+    """Turns the triangular system of one head of one chunk into its solver, a quarter at a time."""
     chunk, head = chunk_program(HEADS)
     index = chunk * HEADS + head
     first = tl.arange(0, HALF)
     second = HALF + first
-    tensors = (q, k, beta_logit, positions, factors, scores)
-    first_inverse = _invert(_quarter(*tensors, first, first, tokens, KEY_HEADS, HEADS, KEY_SIZE, STEP))
-    corner = _quarter(*tensors, second, first, tokens, KEY_HEADS, HEADS, KEY_SIZE, STEP)
-    second_inverse = _invert(_quarter(*tensors, second, second, tokens, KEY_HEADS, HEADS, KEY_SIZE, STEP))
-    corner_inverse = -_product(second_inverse, corner, first_inverse)
-
+    first_inverse = _invert(load_matrix(system, index, first, first, CHUNK, CHUNK))
+    second_inverse = _invert(load_matrix(system, index, second, second, CHUNK, CHUNK))
+    corner = -_product(second_inverse, load_matrix(system, index, second, first, CHUNK, CHUNK), first_inverse)
     first_beta = tl.sigmoid(load_by_head(beta_logit, chunk, head, first, tokens, HEADS))[None, :]
     second_beta = tl.sigmoid(load_by_head(beta_logit, chunk, head, second, tokens, HEADS))[None, :]
     store_matrix(solver, first_inverse * first_beta, index, first, first, CHUNK, CHUNK)
-    store_matrix(solver, corner_inverse * first_beta, index, second, first, CHUNK, CHUNK)
+    store_matrix(solver, tl.zeros_like(corner), index, first, second, CHUNK, CHUNK)
+    store_matrix(solver, corner * first_beta, index, second, first, CHUNK, CHUNK)
     store_matrix(solver, second_inverse * second_beta, index, second, second, CHUNK, CHUNK)
-    zeros = tl.zeros((HALF, HALF), tl.float32)
-    store_matrix(solver, zeros, index, first, second, CHUNK, CHUNK)
-    store_matrix(scores, zeros, index, first, second, CHUNK, CHUNK)
 
 
 @triton.jit

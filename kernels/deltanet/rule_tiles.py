@@ -136,3 +136,12 @@ def chunk_program(HEADS: tl.constexpr):
     """Returns the chunk and the head of a program in a grid that has one for each."""
     program = tl.program_id(0)
     return (program // HEADS).to(tl.int64), program % HEADS
+
+
+@triton.jit
+def rows_program(HEADS: tl.constexpr, ROWS: tl.constexpr):
+    """Returns a program's chunk, its head, and its `ROWS` tokens of the chunk."""
+    parts: tl.constexpr = CHUNK // ROWS
+    program = tl.program_id(0)
+    chunk = (program // (HEADS * parts)).to(tl.int64)
+    return chunk, program // parts % HEADS, program % parts * ROWS + tl.arange(0, ROWS)

@@ -18,10 +18,11 @@ from stillhouse.kernels.deltanet.rule_tiles import FACTORS
 from stillhouse.kernels.deltanet.rule_torch import CHUNK, RuleInputs, RuleResult
 from stillhouse.kernels.launch import launch
 
-# A program of a scan takes ROWS rows of a state, and one of a gradient ROWS tokens of a chunk.
+# A program takes ROWS rows of a state in a scan, and elsewhere ROWS tokens of a chunk. It loads STEP features at once.
 LAUNCH = {
     "factors": {"num_warps": 4},
-    "solver": {"STEP": 32, "num_warps": 2, "num_stages": 3},
+    "pairs": {"ROWS": 32, "STEP": 32, "num_warps": 4, "num_stages": 3},
+    "solver": {"num_warps": 2},
     "forward scan": {"ROWS": 32, "STAGES": 2, "num_warps": 8},
     "backward scan": {"ROWS": 32, "STAGES": 2, "num_warps": 8},
     "reads": {"ROWS": 32, "STEP": 32, "num_warps": 8, "num_stages": 3},
@@ -44,6 +45,11 @@ def _scan_grid(v: Tensor, documents: Documents, settings: dict[str, int]) -> tup
     return (len(documents.lengths) * heads * triton.cdiv(value_size, settings["ROWS"]),)
 
 
+def _rows_grid(factors: Tensor, settings: dict[str, int]) -> tuple[int]:
+    chunks, heads, *_ = factors.shape
+    return (chunks * heads * CHUNK // settings["ROWS"],)
+
+
 def forward(inputs: RuleInputs, documents: Documents, *, needs_grad: bool, needs_states: bool) -> RuleResult:
     q, k, v, log_decay, beta_logit = (x.contiguous() for x in inputs)
     tokens, heads, value_size = v.shape
@@ -56,11 +62,18 @@ def forward(inputs: RuleInputs, documents: Documents, *, needs_grad: bool, needs
         forward_kernels.rule_factors_kernel, (chunks * heads,), q, k, log_decay, documents.positions, factors, tokens,
         **sizes, **LAUNCH["factors"],
     )  # fmt: skip
-    solver = v.new_empty(chunks, heads, CHUNK, CHUNK)
-    scores = torch.empty_like(solver)
+    scores = v.new_empty(chunks, heads, CHUNK, CHUNK)
+    # The system's entries are at most 1. So it is inverted in fp16, which has three more bits than bf16.
+    system = torch.empty_like(scores, dtype=torch.float16 if v.dtype == torch.bfloat16 else v.dtype)
+    settings = LAUNCH["pairs"]
     launch(
-        forward_kernels.rule_solver_kernel, (chunks * heads,), q, k, beta_logit, documents.positions,
-        factors, solver, scores, tokens, KEY_HEADS=k.shape[1], HEADS=heads, KEY_SIZE=k.shape[2], **LAUNCH["solver"],
+        forward_kernels.rule_pairs_kernel, _rows_grid(factors, settings), q, k, beta_logit, documents.positions,
+        factors, scores, system, tokens, KEY_HEADS=k.shape[1], HEADS=heads, KEY_SIZE=k.shape[2], **settings,
+    )  # fmt: skip
+    solver = torch.empty_like(scores)
+    launch(
+        forward_kernels.rule_solver_kernel, (chunks * heads,), system, beta_logit, solver, tokens,
+        HEADS=heads, **LAUNCH["solver"],
     )  # fmt: skip
 
     out = torch.empty_like(v)
@@ -105,12 +118,12 @@ def backward(grad: Tensor, saved: tuple[Tensor, ...], documents: Documents) -> R
     terms = factors.new_empty(chunks, heads, backward_kernels.TERMS.value, CHUNK)
     settings = LAUNCH["reads"]
     launch(
-        backward_kernels.rule_reads_kernel, (chunks * heads * CHUNK // settings["ROWS"],), grad, grad_v, q, k, factors,
+        backward_kernels.rule_reads_kernel, _rows_grid(factors, settings), grad, grad_v, q, k, factors,
         corrections, states, documents.positions, grad_q, grad_k, terms, tokens, **sizes, **settings,
     )  # fmt: skip
     settings = LAUNCH["writes"]
     launch(
-        backward_kernels.rule_writes_kernel, (chunks * heads * CHUNK // settings["ROWS"],), grad, grad_v, q, k, factors,
+        backward_kernels.rule_writes_kernel, _rows_grid(factors, settings), grad, grad_v, q, k, factors,
         corrections, grad_states, documents.positions, grad_k, terms, tokens, **sizes, **settings,
     )  # fmt: skip
 

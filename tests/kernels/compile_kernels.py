@@ -60,6 +60,7 @@ def main(target, *areas):
             code = binary.asm["hsaco" if target == "gfx942" else "cubin"]
             row = {"kernel": kernel.__name__, **constants, "first_length": length, "bytes": len(code)}
             row |= {"shared": binary.metadata.shared, "is_late": length in LATER_LENGTHS}
+            row["has_wgmma"] = "wgmma" in binary.asm.get("ptx", "")
             built[binary.hash] = row | ({} if target == "gfx942" else resources(code))
 
     JITFunction.run = compile_only

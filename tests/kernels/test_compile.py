@@ -28,6 +28,7 @@ def test_every_kernel_compiles_and_no_new_length_compiles_it_again(target):
     assert all(row["bytes"] > 0 for row in results)
     assert [row for row in results if row["is_late"]] == []
     assert [row for row in results if row["shared"] > SHARED_BYTES[target]] == []
+    assert [row for row in results if row["kernel"].startswith("rule_") and row["has_wgmma"]] == [], "see rule_triton"
     if target != "gfx942":
         assert [row for row in results if row["stack"] or row["local"]] == [], "registers spill"
 
