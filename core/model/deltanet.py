@@ -21,7 +21,7 @@ from stillhouse.parallel.builder import Builder, WeightSlice
 from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
 
 
-def _documents_of(pack: Pack) -> Documents:
+def documents_of(pack: Pack) -> Documents:
     return Documents(pack.lengths, pack.positions, pack.cu_seqlens)
 
 
@@ -102,7 +102,7 @@ class DeltaNet:
 
     def _mix_pack(self, projected: Tensor, pack: Pack, backend: str) -> tuple[Tensor, Tensor]:
         """Returns the rule's outputs `[tokens, local heads, value_dim]`, and the gate. So do the next two paths."""
-        documents = _documents_of(pack)
+        documents = documents_of(pack)
         weight = self.conv_weight.tracked().flatten(1)
         q, k, v, gate, beta_logit, step = ops.split_and_convolve(
             projected, weight, self.local_widths, documents, backend
@@ -125,7 +125,7 @@ class DeltaNet:
         q, k, v, gate, beta_logit, step = projected.split(self.local_widths, 1)
         q, k, v = self._by_head(q, k, v)
         gates = torch.stack([self._log_decay(step), upcast(beta_logit)], 2)
-        mix = partial(self._mix_heads, _documents_of(pack), backend)
+        mix = partial(self._mix_heads, documents_of(pack), backend)
         return mix_over_pack(mix, by_kv_head=(q, k), by_head=(v, gates), cp=pack.cp), gate
 
     def _mix_heads(

@@ -19,6 +19,17 @@ class _Heads(NamedTuple):
     kv: int
 
 
+class _DeltaNetWidths(NamedTuple):
+    """A DeltaNet mixer's numbers for each token. From `heads` on, they are of the heads that this rank's rule runs."""
+
+    projected: int  # q, k, v, the gate, beta and the step
+    output: int
+    heads: int
+    qkv: int
+    states: float  # one for each head and chunk
+    matrix: int  # the same, of a chunk's tokens by its tokens
+
+
 @dataclass(frozen=True, kw_only=True)
 class Activations:
     """A layer's activations on the first tensor- and context-parallel rank.
@@ -105,27 +116,47 @@ class Activations:
         # Each latent is kept both before and after its norm.
         return {"attn_up_proj": 2 * latents + 2 * keys + values, "attn": output + FP32_BYTES * mixed + scores}
 
-    def _delta_net_heads(self, spec: DeltaNetSpec) -> tuple[_Heads, _Heads]:
-        """This rank's value and key heads, and those that it runs the rule on, which count as in `_mixed_heads`."""
+    def _delta_net_widths(self, spec: DeltaNetSpec) -> _DeltaNetWidths:
         local = share_grouped_heads(spec.value_heads, spec.key_heads, Group(tuple(range(self.tp))))
         mixed = share_grouped_heads(len(local.queries), len(local.kv), Group(tuple(range(self.cp))))
-        return _Heads(len(local.queries), len(local.kv)), _Heads(self.cp * len(mixed.queries), self.cp * len(mixed.kv))
+        heads = self.cp * len(mixed.queries)  # as in `_mixed_heads`
+        return _DeltaNetWidths(
+            projected=2 * len(local.kv) * spec.key_dim + 2 * len(local.queries) * (spec.value_dim + 1),
+            output=len(local.queries) * spec.value_dim,
+            heads=heads,
+            qkv=2 * self.cp * len(mixed.kv) * spec.key_dim + heads * spec.value_dim,
+            states=heads * spec.key_dim * spec.value_dim / CHUNK,
+            matrix=heads * CHUNK,
+        )
 
-    def _delta_net(self, spec: DeltaNetSpec) -> dict[str, float]:
-        local, mixed = self._delta_net_heads(spec)
-        local_values = local.queries * spec.value_dim
-        projected = 2 * local.kv * spec.key_dim + 2 * local_values + 2 * local.queries  # q, k; v, gate; beta, step
-        q_and_k = 2 * mixed.kv * spec.key_dim
-        values = mixed.queries * spec.value_dim
-        exchanged = q_and_k + values if self.cp > 1 else 0  # the convolution's inputs
-        # The rule keeps q and k, a correction for each value, and for each chunk a state and two square matrices.
-        rule = q_and_k + values + values * spec.key_dim / CHUNK + 2 * mixed.queries * CHUNK
-        outputs = 2 * local_values  # before and after the gated norm
-        scalars = FP32_BYTES * mixed.queries * (9 if self.on_gpu else 4)  # decays, betas and the kernels' factors
+    @property
+    def _has_rule_kernels(self) -> bool:
+        return self.on_gpu and self.element_bytes < FP32_BYTES
+
+    def delta_net(self, spec: DeltaNetSpec) -> dict[str, float]:
+        """What the mixer keeps between its projections."""
+        widths = self._delta_net_widths(spec)
+        exchanged = widths.qkv if self.cp > 1 else 0  # the convolution's inputs
+        rule = widths.qkv + widths.states + 2 * widths.matrix  # it keeps a correction in place of each value
+        outputs = 2 * widths.output  # before and after the gated norm
+        scalars = widths.heads * (9 if self._has_rule_kernels else 4)  # decays, betas and the kernels' factors
         return {
-            "attn_up_proj": projected * self.element_bytes,
-            "attn": (exchanged + rule + outputs) * self.element_bytes + scalars,
+            "attn_up_proj": widths.projected * self.element_bytes,
+            "attn": (exchanged + rule + outputs) * self.element_bytes + scalars * FP32_BYTES,
         }
+
+    def delta_net_working(self, spec: DeltaNetSpec, *, backward: bool) -> float:
+        """What the mixer needs for a moment, inside the delta rule. PyTorch's twin works on many copies in fp32."""
+        widths = self._delta_net_widths(spec)
+        key_and_value = widths.heads * (spec.key_dim + spec.value_dim)
+        if backward and self._has_rule_kernels:  # the gradients of the gate, the output, q, k, v and the states
+            return (widths.output + 2 * key_and_value + widths.states) * self.element_bytes
+        if backward:
+            return (5 * key_and_value + 2 * widths.states + 7 * widths.matrix) * FP32_BYTES
+        inputs = (widths.projected + widths.qkv) * self.element_bytes
+        if self._has_rule_kernels:
+            return inputs + (widths.output + 3 * widths.matrix) * self.element_bytes
+        return inputs + (2.5 * key_and_value + widths.states + 4 * widths.matrix) * FP32_BYTES
 
     def _mlp(self, spec: MLPSpec) -> dict[str, float]:
         features = self._local(spec.width)
@@ -142,7 +173,7 @@ class Activations:
 
     def _mixer(self, layer: LayerSpec) -> dict[str, float]:
         if isinstance(layer.mixer, DeltaNetSpec):
-            return self._delta_net(layer.mixer)
+            return self.delta_net(layer.mixer)
         if layer.mixer.latent is not None:
             return self._latent_attention(layer.mixer, layer.mixer.latent, self.scores(layer))
         return self._attention(layer.mixer, self.scores(layer))
@@ -198,5 +229,9 @@ class Activations:
         features = 3 * parts["mlp_act"]  # gate, up and their product
         if not (self.on_gpu or backward) and self.element_bytes < FP32_BYTES:  # the CPU works on copies in fp32
             features += features * FP32_BYTES / self.element_bytes
+        largest = features + 3 * parts.get("dispatch", 0)
+        if isinstance(layer.mixer, DeltaNetSpec):
+            freed = sum(parts.values()) if backward else 0  # backward is through the feed-forward by then
+            largest = max(largest, self.delta_net_working(layer.mixer, backward=backward) - freed)
         stream_copies = 3 if backward else 2
-        return features + 3 * parts.get("dispatch", 0) + stream_copies * self.whole_stream
+        return largest + stream_copies * self.whole_stream

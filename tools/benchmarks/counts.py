@@ -24,6 +24,7 @@ from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.kernels.head.divergence import DistillationOptions
 from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.mesh import Mesh, split_evenly
+from stillhouse.tools.benchmarks.deltanet_counts import deltanet_rows
 from stillhouse.tools.benchmarks.expert_counts import expert_rows
 from stillhouse.tools.benchmarks.tally import Counter, Tally
 
@@ -104,3 +105,4 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
         work = sampling_work(model, params, arguments.rows, arguments.new_tokens)
         yield {"case": case, "name": name, **count(work, arguments.new_tokens)}
     yield from expert_rows(arguments.model, full, arguments.tokens)
+    yield from deltanet_rows(arguments.model, full, arguments.tokens, arguments.rows)

@@ -1,49 +1,16 @@
 """Counts what a mixture of experts asks of a GPU outside its matmuls, part by part, for `stillhouse bench counts`."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.attention_paths import PATHS
-from stillhouse.core.model.batch import pack_documents
-from stillhouse.core.model.context import Context
 from stillhouse.core.model.experts import MixtureOfExperts
-from stillhouse.core.model.pack import Routing
-from stillhouse.core.model.recompute import SavedTensors
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.dispatch import plan_dispatch
-from stillhouse.tools.benchmarks.tally import Counter
-
-
-def _count_passes(forward: Callable[[], list[Tensor]], inputs: list[Tensor], tokens: int) -> dict[str, Any]:
-    """Counts `forward`, and then backward from its results to `inputs` and the weights."""
-    results: list[Tensor] = []
-    counter = Counter()
-    forward_tally = counter.count(lambda: results.extend(forward()))
-    grads = [torch.empty_like(result) for result in results]
-    backward_tally = counter.count(lambda: torch.autograd.grad(results, inputs, grads))
-    return {
-        "kernels": forward_tally.kernels + backward_tally.kernels,
-        "forward_bytes_per_token": forward_tally.moved_bytes // tokens,
-        "backward_bytes_per_token": backward_tally.moved_bytes // tokens,
-        "host_syncs": forward_tally.syncs + backward_tally.syncs,
-    }
-
-
-def _training_context(model: Transformer, tokens: int) -> Context:
-    """Returns the context of one document, for which both router losses are taken."""
-    routing = Routing(torch.ones(1, device=model.mesh.device), real_tokens=tokens, balance_scale=1.0, z_scale=1.0)
-    return Context(
-        pack=replace(pack_documents([tokens], model.mesh), routing=routing),
-        rope_tables={},
-        attend=PATHS[model.attention_path],
-        saved_tensors=SavedTensors(),
-        kernels=model.kernels,
-    )
+from stillhouse.tools.benchmarks.part_counts import count_passes, training_context
 
 
 def expert_rows(name: str, model: Transformer, tokens: int) -> Iterator[dict[str, Any]]:
@@ -60,7 +27,7 @@ def expert_rows(name: str, model: Transformer, tokens: int) -> Iterator[dict[str
     ends = empty(spec.count, dtype=torch.int32, requires_grad=False)
     rows = empty(tokens * spec.per_token, model.spec.hidden)
     features = empty(tokens * spec.per_token, spec.width)
-    context = _training_context(model, tokens)
+    context = training_context(model, tokens)
 
     def route() -> list[Tensor]:
         return [mixture.router(x, context).weights]
@@ -75,6 +42,6 @@ def expert_rows(name: str, model: Transformer, tokens: int) -> Iterator[dict[str
         return [*gate_up, mixture.experts.down(features, ends)]
 
     case = f"{name}: a layer's experts, outside their matmuls"
-    yield {"case": case, "name": "router", **_count_passes(route, [x], tokens)}
-    yield {"case": case, "name": "dispatch and combine", **_count_passes(dispatch_and_combine, [x, weights], tokens)}
-    yield {"case": case, "name": "projections and biases", **_count_passes(project, [rows, features], tokens)}
+    yield {"case": case, "name": "router", **count_passes(route, [x], tokens)}
+    yield {"case": case, "name": "dispatch and combine", **count_passes(dispatch_and_combine, [x, weights], tokens)}
+    yield {"case": case, "name": "projections and biases", **count_passes(project, [rows, features], tokens)}

@@ -25,6 +25,8 @@ GATHERS = {"index", "index_select", "gather", "embedding"}  # read as much as th
 SCATTERS = {"index_put_", "index_copy_", "index_add_", "scatter_", "scatter_add_"}  # touch only part of their target
 OVERWRITES = {"copy_", "fill_", "zero_"}  # do not read their target
 FILLS = {"new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}  # do not read their input
+# These take a state by slot and the slots, as their first two tensors. They read and write only those slots.
+SLOT_UPDATES = {"conv_step_kernel", "rule_step_kernel"}
 # How many times a Triton kernel goes over its first tensor, where that is not once. The search is for bf16 logits.
 PASSES = {"sparse_gradient_kernel": 2, "dense_gradient_kernel": 2, "cutoff_kernel": 8, "draw_kernel": 0}
 
@@ -58,6 +60,9 @@ def _moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         return 2 * _bytes(outputs)
     if name in SCATTERS:
         return 2 * _bytes(inputs[1:])
+    if name in SLOT_UPDATES:
+        state, slots, *others = inputs
+        return 2 * len(slots) * state.nbytes // len(state) + _bytes(others)
     if name in OVERWRITES or name in FILLS:
         return _bytes(inputs[1:] + outputs)
     return PASSES.get(name, 1) * _bytes(inputs[:1]) + _bytes(inputs[1:] + outputs)
