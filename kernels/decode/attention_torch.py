@@ -10,6 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# The CPU gathers the keys of a few rows at a time, so that attention finds them in the processor's cache.
+GATHERED_BYTES = 2**20
+
 
 @dataclass(frozen=True)
 class DecodeRows:
@@ -27,7 +30,7 @@ class _Visible:
     """The pages that each row attends to. The span is the most tokens that any row can see."""
 
     new_pages: Tensor  # [rows]
-    pages: Tensor  # [rows * span], from the newest token backwards
+    pages: Tensor  # [rows, span], from the newest token backwards
     mask: Tensor  # [rows, 1, 1, span]: 0, or -inf before the row's start
 
 
@@ -38,8 +41,33 @@ def _visible(rows: DecodeRows, window: int | None, dtype: torch.dtype) -> _Visib
         # Masked entries read the row's first page: an unused one may hold NaN, which no mask would hide.
         pages = rows.page_table[rows.slots[:, None], positions.clamp_min(0)].long()
         mask = torch.where(positions < 0, -torch.inf, 0.0).to(dtype)
-        rows._by_window[window] = _Visible(new_pages=pages[:, 0], pages=pages.flatten(), mask=mask[:, None, None])
+        rows._by_window[window] = _Visible(new_pages=pages[:, 0], pages=pages, mask=mask[:, None, None])
     return rows._by_window[window]
+
+
+def _row_blocks(visible: _Visible, cached: Tensor) -> list[slice]:
+    rows, span = visible.pages.shape
+    block_rows = max(1, GATHERED_BYTES // (span * cached[0].nbytes)) if cached.is_cpu else rows
+    return [slice(start, start + block_rows) for start in range(0, rows, block_rows)]
+
+
+def _gather(cached: Tensor, pages: Tensor) -> Tensor:
+    """Returns `[rows, span, ...]`, for `pages` `[rows, span]`."""
+    return cached.index_select(0, pages.flatten()).unflatten(0, pages.shape)
+
+
+def _attend_gathered(
+    q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    if softcap is None and sinks is None:
+        return F.scaled_dot_product_attention(q, keys, values, mask, scale=scale)
+    scores = (q @ keys.mT).float() * scale  # [rows, KV heads, group, span]
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores + mask
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().view(q.shape[1], -1, 1).expand(len(q), -1, -1, 1)], -1)
+    return scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
 
 
 def attend(
@@ -60,26 +88,16 @@ def attend(
     caches `[pages, KV heads, head_dim]`. `sinks` `[heads]` is one more logit in each softmax, with no value.
     """
     visible = _visible(rows, window, q.dtype)
-    num_rows, kv_heads, head_dim = k.shape
-
-    def store_and_gather(cached: Tensor, new: Tensor) -> Tensor:  # [rows, KV heads, span, head_dim]
-        cached.index_copy_(0, visible.new_pages, new)
-        return cached.index_select(0, visible.pages).view(num_rows, -1, kv_heads, head_dim).transpose(1, 2)
-
-    keys = store_and_gather(cached_keys, k)
-    values = store_and_gather(cached_values, v)
+    cached_keys.index_copy_(0, visible.new_pages, k)
+    cached_values.index_copy_(0, visible.new_pages, v)
     # The query heads of one KV head stand where a sequence would, so that nothing is repeated.
-    grouped = q.unflatten(1, (kv_heads, -1))  # [rows, KV heads, group, head_dim]
-    if softcap is None and sinks is None:
-        return F.scaled_dot_product_attention(grouped, keys, values, visible.mask, scale=scale).flatten(1, 2)
-    scores = (grouped @ keys.mT).float() * scale  # [rows, KV heads, group, span]
-    if softcap is not None:
-        scores = softcap * torch.tanh(scores / softcap)
-    scores = scores + visible.mask
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.float().view(kv_heads, -1, 1).expand(num_rows, -1, -1, 1)], -1)
-    probabilities = scores.softmax(-1)[..., : keys.shape[2]].to(v.dtype)
-    return (probabilities @ values).flatten(1, 2)
+    grouped = q.unflatten(1, (k.shape[1], -1))  # [rows, KV heads, group, head_dim]
+    outputs = []
+    for block in _row_blocks(visible, cached_keys):
+        keys = _gather(cached_keys, visible.pages[block]).transpose(1, 2)  # [block, KV heads, span, head_dim]
+        values = _gather(cached_values, visible.pages[block]).transpose(1, 2)
+        outputs.append(_attend_gathered(grouped[block], keys, values, visible.mask[block], scale, softcap, sinks))
+    return torch.cat(outputs).flatten(1, 2)
 
 
 def attend_latent(q: Tensor, latent: Tensor, cached: Tensor, rows: DecodeRows, value_dim: int, scale: float) -> Tensor:
@@ -90,6 +108,9 @@ def attend_latent(q: Tensor, latent: Tensor, cached: Tensor, rows: DecodeRows, v
     """
     visible = _visible(rows, None, q.dtype)
     cached.index_copy_(0, visible.new_pages, latent)
-    keys = cached.index_select(0, visible.pages).view(len(q), 1, -1, cached.shape[1])  # [rows, 1, span, width]
-    # The fused kernel needs values as wide as the keys.
-    return F.scaled_dot_product_attention(q[:, None], keys, keys, visible.mask, scale=scale)[:, 0, :, :value_dim]
+    outputs = []
+    for block in _row_blocks(visible, cached):
+        keys = _gather(cached, visible.pages[block])[:, None]  # [block, 1, span, width]
+        # The fused kernel needs values as wide as the keys.
+        outputs.append(F.scaled_dot_product_attention(q[block, None], keys, keys, visible.mask[block], scale=scale))
+    return torch.cat(outputs)[:, 0, :, :value_dim]

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from stillhouse.kernels.backends import select_twin
-from stillhouse.kernels.decode import attention_triton, draw_torch, draw_triton
+from stillhouse.kernels.decode import attention_torch, attention_triton, draw_torch, draw_triton
 from stillhouse.kernels.decode.attention_torch import DecodeRows
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from tests.support.heads import BACKENDS
@@ -39,6 +39,7 @@ def test_attention_reads_each_rows_own_pages(
     if (backend, dtype) == (("triton", "cpu"), torch.bfloat16):
         pytest.skip("Triton's interpreter has no bf16 matmul")
     monkeypatch.setattr(attention_triton, "count_splits", lambda *_: splits)
+    monkeypatch.setattr(attention_torch, "GATHERED_BYTES", 3 * 300 * 2 * 24 * 4)  # blocks of 1, 2, 3 or all 4 rows
     torch.manual_seed(0)
     device, lengths, slots = torch.device(backend[1]), [300, 1, 129, 70], [2, 4, 0, 3]
     table = torch.randperm(5 * 300, device=device).view(5, 300).int()
@@ -67,6 +68,7 @@ def test_attention_reads_each_rows_own_pages(
 @pytest.mark.parametrize(("dtype", "heads", "splits"), [(torch.float32, 18, 2), (torch.float16, 3, 1)])
 def test_latent_attention_reads_one_vector_as_key_and_value(monkeypatch, backend, dtype, heads, splits):
     monkeypatch.setattr(attention_triton, "count_splits", lambda *_: splits)
+    monkeypatch.setattr(attention_torch, "GATHERED_BYTES", 2 * 140 * 30 * 2)  # in fp32, a row at a time
     torch.manual_seed(0)
     device = torch.device(backend[1])
     lengths = [140, 1]
