@@ -62,6 +62,22 @@ def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return out if bias is None else out.add_(bias)
 
 
+def linear_into(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> None:
+    """`out = scale * (x @ matrix.T + bias)`, with no other tensor of that size."""
+    if _suits_onednn(matrix) and matrix.is_contiguous():
+        x = x.contiguous()
+        for start in range(0, len(matrix), ONEDNN_BLOCK_ROWS):  # oneDNN cannot write into a given tensor
+            block = slice(start, start + ONEDNN_BLOCK_ROWS)
+            product = linear(x, matrix[block], None if bias is None else bias[block])
+            torch.mul(product, scale, out=out[:, block])
+    elif bias is not None:
+        torch.addmm(bias, x, matrix.T, beta=scale, alpha=scale, out=out)
+    elif scale != 1:
+        out.addmm_(x, matrix.T, beta=0, alpha=scale)
+    else:
+        torch.mm(x, matrix.T, out=out)
+
+
 def onednn_add_matmul(out: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> None:
     """`out += alpha * left @ right` through oneDNN."""
     if out.stride(1) != 1:  # the product should lie in memory as `out` does

@@ -12,6 +12,7 @@ from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.head import passes_torch
 from stillhouse.kernels.head.memory import borrow_scratch
 from stillhouse.kernels.head.row_statistics import RowSums
+from stillhouse.kernels.matmul import linear_into
 
 # Rows of logits alive at once. Each chunk reads and writes the whole weight gradient, so small
 # chunks make that matmul memory-bound. Ranks must agree on it, so it cannot depend on the shard.
@@ -119,12 +120,7 @@ class LogitBuffer:
         padded = self.storage[: len(hidden)]
         padded[:, vocab.width] = 0
         logits = padded[:, : vocab.width]
-        if vocab.bias is not None:
-            torch.addmm(vocab.bias, hidden, vocab.weight.T, beta=vocab.logit_scale, alpha=vocab.logit_scale, out=logits)
-        elif vocab.logit_scale != 1:
-            logits.addmm_(hidden, vocab.weight.T, beta=0, alpha=vocab.logit_scale)
-        else:
-            torch.mm(hidden, vocab.weight.T, out=logits)
+        linear_into(logits, hidden, vocab.weight, vocab.bias, vocab.logit_scale)
         return LogitChunk(logits, padded)
 
 

@@ -154,6 +154,21 @@ def test_onednn_adds_a_product_in_blocks(monkeypatch, layout, overwrite):
     assert relative_error(out, expected) < 1e-6
 
 
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("rows", [0, 1, 5, 70])
+@pytest.mark.parametrize(("has_bias", "scale"), [(False, 1.0), (False, 0.3), (True, 0.3)])
+def test_a_product_is_written_into_padded_rows(monkeypatch, onednn, rows, has_bias, scale):
+    monkeypatch.setattr(matmul, "PREFERS_ONEDNN", onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(matmul, "ONEDNN_MIN_ELEMENTS", 0)
+    monkeypatch.setattr(matmul, "ONEDNN_BLOCK_ROWS", 8)
+    torch.manual_seed(0)
+    x, matrix, bias = torch.randn(rows, 50)[:, 3:40], torch.randn(19, 37), torch.randn(19) * has_bias
+    padded = torch.full((rows, 24), torch.nan)
+    matmul.linear_into(padded[:, :19], x, matrix, bias if has_bias else None, scale)
+    torch.testing.assert_close(padded[:, :19], scale * F.linear(x.double(), matrix.double(), bias.double()).float())
+    assert padded[:, 19:].isnan().all()
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_adamw_update(backend):
     torch.manual_seed(0)
