@@ -23,7 +23,7 @@ SIZES = {
         "cuda": Size(1024, 4, 32_768, 16, 16, 512, new_tokens=32, rows=256, launch_rows=1000, peer_tokens=8192),
     },
     "large": {
-        "cpu": Size(512, 4, 8192, 16, 4, 512, new_tokens=64, rows=64, launch_rows=10_000, peer_tokens=1024),
+        "cpu": Size(512, 4, 8192, 16, 4, 512, new_tokens=64, rows=48, launch_rows=10_000, peer_tokens=1024),
         "cuda": Size(2048, 4, 65_536, 32, 16, 2048, new_tokens=256, rows=1024, launch_rows=10_000, peer_tokens=8192),
     },
 }

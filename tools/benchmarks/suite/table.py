@@ -25,7 +25,7 @@ from stillhouse.tools.benchmarks.suite.timing import OURS, Outcomes, Timing
 from stillhouse.tools.benchmarks.suite.training_cases import LAYER_CASES, OBJECTIVE_CASES, TEACHER_CASES
 from stillhouse.tools.benchmarks.turns import Workers
 
-REPEATS = 4
+REPEATS = 3
 GROUPS = {"layers": LAYER_CASES, "objectives": OBJECTIVE_CASES, "teachers": TEACHER_CASES, "commands": COMMAND_CASES}
 CASES = {name: case for group in GROUPS.values() for name, case in group.items()}
 HEADING = "The fastest peer's time over that of Stillhouse, for a step or a whole command. The worst is first"

@@ -1,6 +1,7 @@
 """Times the contenders of a case in turns: a training job step by step, and a command from launch to exit."""
 
 import io
+import math
 import os
 import resource
 import subprocess
@@ -105,7 +106,7 @@ def _time_command(command: Command, inputs: Inputs, timing: Timing) -> None:
 def time_commands(commands: Mapping[str, Command], inputs: Inputs) -> Outcomes:
     """A launch takes far longer than a step, so there are half as many rounds."""
     outcomes: Outcomes = {name: Timing() for name in commands}
-    for _ in range(max(1, inputs.repeats // 2)):
+    for _ in range(math.ceil(inputs.repeats / 2)):
         for name, outcome in outcomes.items():
             if isinstance(outcome, Timing):
                 try:

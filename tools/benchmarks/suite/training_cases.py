@@ -102,10 +102,10 @@ def _layers(kind: str, inputs: Inputs) -> dict[str, Job]:
     model = inputs.student(kind)
     jobs = _ours(inputs, {"model.path": model})
     if kind in ("qwen3-moe", "gpt-oss"):
-        for experts in ("eager", "grouped_mm"):
-            options = {"experts_implementation": experts}
-            jobs |= _loops(inputs, f"transformers loop, {experts}", model=model, model_options=options)
-        return jobs
+        grouped = _loops(inputs, "grouped_mm loop", model=model, model_options={"experts_implementation": "grouped_mm"})
+        eager = _loops(inputs, "eager loop", model=model, model_options={"experts_implementation": "eager"})
+        del eager["eager loop, single"]  # a loop over the experts for each sample is never the fastest
+        return jobs | grouped | eager
     # The other attention paths of transformers leave out Gemma 2's soft cap, or need a GPU.
     options = {"attn_implementation": "eager"} if kind == "gemma2" else {}
     return jobs | _loops(inputs, model=model, model_options=options)
