@@ -1,6 +1,7 @@
 """That the benchmarks run, and measure what they say. No speed is asserted."""
 
 import json
+import os
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from stillhouse.kernels.layer.ops import gated, select_kernels
 from stillhouse.tools.benchmarks.tally import Counter
 from stillhouse.tools.benchmarks.trainers import Result
-from stillhouse.tools.benchmarks.turns import run_in_turns
+from stillhouse.tools.benchmarks.turns import Workers, run_in_turns
 from tests.support.commands import command
 from tests.support.ranks import CONTEXT
 from tests.support.tiny import token_rows
@@ -95,6 +96,18 @@ def test_contenders_alternate_and_one_may_fail(tmp_path, monkeypatch):
     steps = {"a": 3, "b": 0, "c": 2}
     outcomes = run_in_turns({name: partial(_note_turns, name, n, tmp_path / "log") for name, n in steps.items()})
     assert (tmp_path / "log").read_text() == "acaca" and outcomes["c"] == 0.5 and "by zero" in str(outcomes["b"])
+
+
+def _process_id(dies, pause):
+    return os._exit(1) if dies else os.getpid()
+
+
+def test_a_worker_serves_again_unless_it_died(monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_context", lambda method: CONTEXT)
+    with Workers() as workers:
+        first = workers.run_in_turns({"a": partial(_process_id, False), "b": partial(_process_id, True)})
+        second = workers.run_in_turns({"c": partial(_process_id, False), "d": partial(_process_id, False)})
+    assert "killed" in str(first["b"]) and first["a"] == second["c"] != second["d"] > 0
 
 
 def test_layer(results):

@@ -23,6 +23,7 @@ from tests.support.commands import command
 
 CPU = torch.device("cpu")
 TINY = Size(64, 2, 512, 5, 4, 16, new_tokens=3, rows=8, launch_rows=8, peer_tokens=32)
+ON_GPU = [pytest.param(name, "cuda", marks=pytest.mark.cuda) for name in ("top-k-teacher", "cache")]
 
 
 def _launch_here(arguments, cache):
@@ -50,16 +51,17 @@ def in_this_process(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("inputs")
+def folders(tmp_path_factory):
+    return {device: tmp_path_factory.mktemp("inputs") for device in ("cpu", "cuda")}
 
 
-@pytest.mark.parametrize("name", table.CASES)
-def test_the_peers_agree(name, folder, tmp_path, in_this_process):
+@pytest.mark.parametrize(("name", "device"), [(name, "cpu") for name in table.CASES] + ON_GPU)
+def test_the_peers_agree(name, device, folders, tmp_path, in_this_process):
     case = table.CASES[name]
-    outcomes = case.time(Inputs(TINY, CPU, 1, folder, tmp_path), Workers())
+    inputs = Inputs(TINY, torch.device(device), 1, folders[device], tmp_path)
+    outcomes = case.time(inputs, Workers())
     assert len(outcomes) > 1 and all(len(outcome.seconds) == 1 for outcome in outcomes.values())
-    assert "note" not in table.summarize(case, outcomes, CPU)
+    assert table.summarize(case, outcomes, inputs.device)["note"] is None
 
 
 def _timing(*seconds, result=(1.0,)):
@@ -76,13 +78,15 @@ def test_the_table_has_the_fastest_peer_and_the_worst_first(monkeypatch, capsys,
     }
     cases = {name: Case(lambda *_, found=found: found, "losses") for name, found in outcomes.items()}
     cases["lonely"] = Case(None, "losses", needs=("no_such_library",))
+    cases["unprepared"] = Case(lambda *_: 1 / 0, "losses")
     monkeypatch.setattr(table, "CASES", cases)
     command("bench", "all", "--device", "cpu", "--sizes", "large", "--only", *cases)
     rows = json.loads(capsys.readouterr().out.splitlines()[-1])["results"]
-    assert [(row["name"], row.get("ratio"), row.get("fastest_peer"), row.get("note")) for row in rows] == [
+    assert [(row["name"], row["ratio"], row["fastest_peer"], row["note"]) for row in rows] == [
         ("wrong", None, None, "other disagrees on the losses, by 0.01"),
         ("broken", None, None, "stillhouse: no"),
         ("lonely", None, None, "no_such_library: not installed"),
+        ("unprepared", None, None, "stillhouse: division by zero"),
         ("behind", 0.5, "fast", None),
         ("ahead", 2, "fast", "absent: not installed"),
     ]

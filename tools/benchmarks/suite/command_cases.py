@@ -68,7 +68,7 @@ def _cache(inputs: Inputs) -> dict[str, Command]:
     config = _config_file(inputs, model={"path": inputs.student()}, teacher=teacher, data={"train": rows})
 
     def read_cache(output: Path, last_line: str) -> list[float]:
-        settings = {"run.device": "cpu", "teacher.cache": str(output), "data.store_dir": str(inputs.new_path())}
+        settings = {"teacher.cache": str(output), "data.store_dir": str(inputs.new_path()), "optim.name": "none"}
         started = start_job(make_config(settings, base=str(config)))
         dataset = started.stage.inputs.datasets["train"]
         cached = started.job.teacher

@@ -24,6 +24,6 @@ SIZES = {
     },
     "large": {
         "cpu": Size(512, 4, 8192, 16, 4, 512, new_tokens=64, rows=48, launch_rows=10_000, peer_tokens=1024),
-        "cuda": Size(2048, 4, 65_536, 32, 16, 2048, new_tokens=256, rows=1024, launch_rows=10_000, peer_tokens=8192),
+        "cuda": Size(2048, 4, 65_536, 32, 16, 2048, new_tokens=256, rows=512, launch_rows=10_000, peer_tokens=8192),
     },
 }

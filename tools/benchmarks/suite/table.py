@@ -29,6 +29,7 @@ REPEATS = 3
 GROUPS = {"layers": LAYER_CASES, "objectives": OBJECTIVE_CASES, "teachers": TEACHER_CASES, "commands": COMMAND_CASES}
 CASES = {name: case for group in GROUPS.values() for name, case in group.items()}
 HEADING = "The fastest peer's time over that of Stillhouse, for a step or a whole command. The worst is first"
+COLUMNS = ("ratio", "ratio_in_cpu_time", "seconds", "fastest_peer", "agrees_on", "gap", "note")
 REASON_LENGTH = 100
 
 
@@ -56,15 +57,15 @@ def summarize(case: Case, outcomes: Outcomes, device: torch.device) -> dict[str,
             return {"note": f"{name} disagrees on the {case.compared}, by {gap:.2g}"}
     ratios = {name: median_ratio(peer.seconds, ours.seconds) for name, peer in peers.items()}
     fastest = min(ratios, key=lambda name: ratios[name])
-    cells = {
+    return {
         "ratio": ratios[fastest],
         "ratio_in_cpu_time": min(median_ratio(peer.cpu_seconds, ours.cpu_seconds) for peer in peers.values()),
         "seconds": statistics.median(ours.seconds),
         "fastest_peer": fastest,
         "agrees_on": case.compared,
         "gap": float(f"{max(gaps.values()):.1g}"),
+        "note": "; ".join(notes) or None,
     }
-    return cells | {"note": "; ".join(notes)} if notes else cells
 
 
 def _measure(case: Case, inputs: Inputs, workers: Workers) -> dict[str, Any]:
@@ -72,7 +73,10 @@ def _measure(case: Case, inputs: Inputs, workers: Workers) -> dict[str, Any]:
         if importlib.util.find_spec(library) is None:
             return {"note": f"{library}: not installed"}
     inputs.scratch.mkdir()
-    outcomes = case.time(inputs, workers)
+    try:
+        outcomes = case.time(inputs, workers)
+    except Exception as error:  # such as a family that this version of transformers lacks. The other cases still run
+        outcomes = {OURS: error}
     shutil.rmtree(inputs.scratch)
     release_memory(inputs.device)
     return summarize(case, outcomes, inputs.device)
@@ -92,8 +96,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
                 inputs = Inputs(SIZES[size][device.type], device, arguments.repeats, Path(folder), Path(folder, "case"))
                 for name in names:
                     cells = _measure(CASES[name], inputs, workers)
-                    rows.append({"case": HEADING, "name": name, "size": size} | cells)
+                    rows.append({"case": HEADING, "name": name, "size": size} | dict.fromkeys(COLUMNS) | cells)
                     # The table must wait for the last case, and a run that is cut off should still tell what it found.
                     found = f"{cells['ratio']:.2f}×" if "ratio" in cells else cells["note"]
                     print(f"{name}, {size}: {found}", file=sys.stderr, flush=True)
-    return iter(sorted(rows, key=lambda row: row.get("ratio", -math.inf)))
+    return iter(sorted(rows, key=lambda row: row["ratio"] or -math.inf))
