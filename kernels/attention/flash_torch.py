@@ -7,8 +7,8 @@
 As in FlashAttention (Dao et al., 2022, arXiv:2205.14135), backward makes the weights again from `log_sums`. Here a
 block of one document's queries meets all the keys that it sees at once, and no others.
 
-On the CPU, `exp2` is several times as fast as `exp`, and `sigmoid` as `tanh`. So scores are kept as powers of 2, and
-the soft cap is taken as `cap * tanh(s / cap) = cap * (2 * sigmoid(2 * s / cap) - 1)`.
+On some CPUs, `exp2` is several times as fast as `exp`, and `sigmoid` as `tanh`. So logits are kept as powers of 2, and
+the soft cap is taken as `cap * tanh(s / cap) = 2 * cap * (sigmoid(2 * s / cap) - 0.5)`.
 """
 
 import math
@@ -19,13 +19,14 @@ import torch
 from torch import Tensor
 
 from stillhouse.kernels.attention.inputs import Documents, ScoreSettings
-from stillhouse.kernels.matmul import PREFERS_ONEDNN, accumulation_dtype, onednn_linear
+from stillhouse.kernels.matmul import can_use_onednn, onednn_linear, upcast
 
 LOG2_E = math.log2(math.e)
-BLOCK = 64  # tokens
+# The queries of a tile. More make its matmuls faster, but half of the square on its diagonal is computed for nothing.
+BLOCK = 64
 LONG_BLOCK = 128
-LONG = 512
-ONEDNN_MIN_PRODUCTS = 2**21  # multiplications in a matmul, for each thread. Fewer do not repay a call of their own
+LONG_KEYS = 512  # a document in which a query sees so many keys takes the long blocks
+ONEDNN_MIN_PRODUCTS = 2**22  # the multiplications of one head's matmul, for each thread. Fewer do not repay the call
 
 
 class _Tile(NamedTuple):
@@ -34,28 +35,52 @@ class _Tile(NamedTuple):
     kv_heads: slice
     queries: slice
     keys: slice
-    onednn: bool
+    uses_onednn: bool  # which has no batched matmul, so the tile has one KV head
+
+    def of_queries(self, grouped: Tensor) -> Tensor:
+        """Returns `[KV heads, queries, heads of each, features]`, as a view."""
+        return grouped[self.kv_heads, self.queries]
+
+    def of_keys(self, by_key: Tensor) -> Tensor:
+        """Returns `[KV heads, keys, features]`, as a view."""
+        return by_key[self.kv_heads, self.keys]
+
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        if not self.uses_onednn:
+            return torch.bmm(left, right)
+        matrix = right[0]
+        # oneDNN has only a slow reference kernel for a matrix with gaps.
+        matrix = matrix.T.contiguous() if matrix.stride(0) == 1 else matrix.contiguous().T
+        return onednn_linear(left[0], matrix)[None]
+
+    def query_matmul(self, grouped: Tensor, right: Tensor) -> Tensor:
+        """Returns `grouped @ right`, still grouped. The heads that read one KV head are rows of one matmul."""
+        return self.matmul(grouped.flatten(1, 2), right).view(*grouped.shape[:3], -1)
+
+    def add_key_matmul(self, sums: Tensor, pairs: Tensor, grouped: Tensor, alpha: float = 1.0) -> None:
+        """Adds `grouped.T @ pairs` to this tile's part of `sums`, `[KV heads, features, tokens]`."""
+        product = self.matmul(grouped.flatten(1, 2).mT, pairs.flatten(1, 2))
+        sums[self.kv_heads, :, self.keys].add_(product, alpha=alpha)
 
 
 def _tiles(q: Tensor, documents: Documents, window: int | None) -> Iterator[_Tile]:
-    """`q` is grouped, as by `_group`."""
+    """`q` is grouped."""
     kv_heads, _, group, head_dim = q.shape
-    has_onednn = PREFERS_ONEDNN and q.is_cpu and q.dtype == torch.float32
+    min_products = ONEDNN_MIN_PRODUCTS * torch.get_num_threads() if can_use_onednn(q) else math.inf
     stop = 0
     for length in documents.lengths:
         start, stop = stop, stop + length
-        block = LONG_BLOCK if min(length, window or length) >= LONG else BLOCK
+        block = LONG_BLOCK if min(length, window or length) >= LONG_KEYS else BLOCK
         for first in range(start, stop, block):
             queries = slice(first, min(first + block, stop))
             first_key = start if window is None else max(start, first - window)
             keys = slice(first_key, queries.stop if documents.causal else stop)
-            products = block * group * (keys.stop - keys.start) * head_dim
-            # oneDNN generates code for each new shape, so it gets only those that recur in other documents.
-            recurs = documents.causal and first + block <= stop
-            if has_onednn and recurs and products >= ONEDNN_MIN_PRODUCTS * torch.get_num_threads():
-                yield from (_Tile(slice(head, head + 1), queries, keys, True) for head in range(kv_heads))
+            # oneDNN generates code for each new shape, so it gets only those that other documents have too.
+            is_common = documents.causal and first + block <= stop
+            if is_common and block * group * (keys.stop - keys.start) * head_dim >= min_products:
+                yield from (_Tile(slice(head, head + 1), queries, keys, uses_onednn=True) for head in range(kv_heads))
             else:
-                yield _Tile(slice(None), queries, keys, False)
+                yield _Tile(slice(None), queries, keys, uses_onednn=False)
 
 
 def _group(heads: Tensor, kv_heads: int) -> Tensor:
@@ -63,36 +88,19 @@ def _group(heads: Tensor, kv_heads: int) -> Tensor:
     return heads.unflatten(1, (kv_heads, -1)).transpose(0, 1)
 
 
-def _grouped_copy(heads: Tensor, kv_heads: int) -> Tensor:
-    grouped = _group(heads, kv_heads)
-    return grouped.to(accumulation_dtype(heads.dtype), memory_format=torch.contiguous_format, copy=True)
-
-
-def _query_rows(grouped: Tensor, tile: _Tile) -> Tensor:
-    """Returns `[KV heads, rows, features]`. The heads that read one KV head are rows of one matmul."""
-    return grouped[tile.kv_heads, tile.queries].flatten(1, 2)
-
-
-def _matmul(left: Tensor, right: Tensor, tile: _Tile) -> Tensor:
-    return onednn_linear(left[0], right[0].T)[None] if tile.onednn else torch.bmm(left, right)
-
-
 class _Operands:
-    """Copies of q, k and v in fp32, from which it makes any tile's logits.
-
-    q is grouped, and k and v are `[KV heads, tokens, features]`.
-    """
+    """Makes any tile's logits. It holds q grouped, and k and v as `[KV heads, tokens, features]`, all in fp32."""
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> None:
-        self.kv_heads = k.shape[1]
         self.causal = documents.causal
         self.window = scores.window
         self.softcap = scores.softcap
-        # It makes q · k a power of 2, or else the argument of the soft cap's sigmoid.
+        # This factor makes q · k a power of 2, or else the argument of the soft cap's sigmoid.
         self.query_factor = scores.scale * (LOG2_E if scores.softcap is None else 2 / scores.softcap)
-        self.q = _grouped_copy(q, self.kv_heads).mul_(self.query_factor)
-        self.k = _grouped_copy(k, self.kv_heads).squeeze(2)
-        self.v = _grouped_copy(v, self.kv_heads).squeeze(2)
+        grouped = _group(upcast(q), k.shape[1])
+        self.q = torch.mul(grouped, self.query_factor, out=grouped.new_empty(grouped.shape))
+        self.k = upcast(k).transpose(0, 1)
+        self.v = upcast(v).transpose(0, 1)
         side = min(max(documents.lengths), LONG_BLOCK)
         hidden = self.q.new_full((side, side), -torch.inf)
         self.too_new = hidden.triu(1)[:, None]  # [queries, 1, keys], to add to the logits
@@ -100,19 +108,18 @@ class _Operands:
 
     def _mask(self, logits: Tensor, tile: _Tile) -> None:
         """Sets the logits of hidden keys to -inf. Those lie in a triangle at each end of the tile."""
-        count = tile.queries.stop - tile.queries.start
-        by_query = logits.unflatten(1, (count, -1))  # [KV heads, queries, heads of each, keys]
+        count = logits.shape[1]
         if self.causal:
-            by_query[..., -count:].add_(self.too_new[:count, :, :count])
+            logits[..., -count:].add_(self.too_new[:count, :, :count])
         if self.window is not None:
             # The triangle would begin a whole window before the first query, but the document may begin later.
             missing = tile.keys.start - (tile.queries.start - self.window)
             if missing < count:
-                by_query[..., : count - missing].add_(self.too_old[:count, :, missing:count])
+                logits[..., : count - missing].add_(self.too_old[:count, :, missing:count])
 
     def logits(self, tile: _Tile) -> tuple[Tensor, Tensor | None]:
-        """Returns the masked logits as powers of 2, `[KV heads, rows, keys]`, and the soft cap's sigmoids."""
-        logits = _matmul(_query_rows(self.q, tile), self.k[tile.kv_heads, tile.keys].mT, tile)
+        """Returns the masked logits, `[KV heads, queries, heads of each, keys]`, and the soft cap's sigmoids."""
+        logits = tile.query_matmul(tile.of_queries(self.q), tile.of_keys(self.k).mT)
         sigmoids = None
         if self.softcap is not None:
             sigmoids = logits.sigmoid_()
@@ -123,28 +130,31 @@ class _Operands:
 
 def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> tuple[Tensor, Tensor]:
     """Returns the result, `[tokens, heads, value_dim]`, and `log_sums`."""
-    out = q.new_empty(*q.shape[:2], v.shape[2])
+    tokens, heads, _ = q.shape
+    kv_heads = k.shape[1]
     operands = _Operands(q, k, v, documents, scores)
-    q, k, v = operands.q, operands.k, operands.v
-    weighted_values = q.new_empty(*q.shape[:3], v.shape[2])
-    row_max = q.new_empty(*q.shape[:3], 1)
-    row_sum = torch.empty_like(row_max)
-    for tile in _tiles(q, documents, scores.window):
+    out = operands.q.new_empty(tokens, heads, v.shape[2])
+    log_sums = operands.q.new_empty(heads, tokens)
+    grouped_out = _group(out, kv_heads)
+    grouped_log_sums = _group(log_sums.T[..., None], kv_heads)
+    for tile in _tiles(operands.q, documents, scores.window):
         logits, _ = operands.logits(tile)
-        tile_max = logits.amax(2, keepdim=True)
-        weights = logits.sub_(tile_max).exp2_()
-        _query_rows(row_max, tile).copy_(tile_max)
-        _query_rows(row_sum, tile).copy_(weights.sum(2, keepdim=True))
-        _query_rows(weighted_values, tile).copy_(_matmul(weights, v[tile.kv_heads, tile.keys], tile))
+        row_max = logits.amax(3, keepdim=True)
+        weights = logits.sub_(row_max).exp2_()
+        row_sum = weights.sum(3, keepdim=True)
+        torch.div(tile.query_matmul(weights, tile.of_keys(operands.v)), row_sum, out=tile.of_queries(grouped_out))
+        torch.add(row_max, row_sum.log2_(), out=tile.of_queries(grouped_log_sums))
 
-    log_sums = row_sum.log2().add_(row_max)
-    shares = row_sum.reciprocal_()
     if scores.sinks is not None:
-        sinks = _group(scores.sinks[None, :, None], len(k)).to(q.dtype) * LOG2_E
-        log_sums = torch.logaddexp2(log_sums, sinks)
-        shares = (row_max - log_sums).exp2_()
-    torch.mul(weighted_values, shares, out=_group(out, len(k)))
-    return out, log_sums.transpose(1, 2).reshape(-1, len(out))
+        with_sinks = torch.logaddexp2(log_sums, upcast(scores.sinks)[:, None] * LOG2_E)
+        out.mul_(log_sums.sub_(with_sinks).exp2_().T[..., None])  # the share of the softmax that the keys keep
+        log_sums = with_sinks
+    return out.to(q.dtype), log_sums
+
+
+def _by_token(sums: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns `[KV heads, features, tokens]` as `[tokens, KV heads, features]`."""
+    return sums.flatten(0, 1).T.contiguous().unflatten(1, sums.shape[:2]).to(dtype)
 
 
 def backward(
@@ -158,30 +168,28 @@ def backward(
     scores: ScoreSettings,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the gradients of q, k and v, and `deltas`."""
-    grad_q, grad_k, grad_v = (heads.new_empty(heads.shape) for heads in (q, k, v))
+    kv_heads = k.shape[1]
     operands = _Operands(q, k, v, documents, scores)
-    q, k, v = operands.q, operands.k, operands.v
-    kv_heads = len(k)
-    grad = _grouped_copy(grad, kv_heads)
-    log_sums = _grouped_copy(log_sums.T[..., None], kv_heads)
-    deltas = (grad * _group(out, kv_heads)).sum(3, keepdim=True)
-    query_sums = torch.empty_like(q)
-    key_sums = k.new_zeros(k.mT.shape)  # [KV heads, features, tokens], so that no matmul transposes its left operand
-    value_sums = v.new_zeros(v.mT.shape)
-    for tile in _tiles(q, documents, scores.window):
+    grad = upcast(grad)
+    deltas = (grad * out).sum(2).T
+    grad_q = q.new_empty(q.shape)
+    grouped_grad = _group(grad, kv_heads).contiguous()
+    grouped_grad_q = _group(grad_q, kv_heads)
+    grouped_log_sums = _group(log_sums.T[..., None], kv_heads)
+    grouped_deltas = _group(deltas.T[..., None], kv_heads)
+    # These two are summed with their tokens last, so that no matmul transposes a tile's pairs.
+    grad_k = grad.new_zeros(operands.k.mT.shape)
+    grad_v = grad.new_zeros(operands.v.mT.shape)
+    scale = scores.scale * (1 if scores.softcap is None else 4)  # tanh's slope is 4 times the sigmoid's
+    for tile in _tiles(operands.q, documents, scores.window):
         logits, sigmoids = operands.logits(tile)
-        weights = logits.sub_(_query_rows(log_sums, tile)).exp2_()
-        grad_rows = _query_rows(grad, tile)
-        grad_weights = _matmul(grad_rows, v[tile.kv_heads, tile.keys].mT, tile)
-        grad_scores = grad_weights.sub_(_query_rows(deltas, tile)).mul_(weights)
+        weights = logits.sub_(tile.of_queries(grouped_log_sums)).exp2_()
+        grads = tile.of_queries(grouped_grad)
+        tile.add_key_matmul(grad_v, weights, grads)
+        grad_weights = tile.query_matmul(grads, tile.of_keys(operands.v).mT)
+        grad_scores = grad_weights.sub_(tile.of_queries(grouped_deltas)).mul_(weights)
         if sigmoids is not None:
-            grad_scores = torch.ops.aten.sigmoid_backward(grad_scores, sigmoids, grad_input=grad_scores)
-        _query_rows(query_sums, tile).copy_(_matmul(grad_scores, k[tile.kv_heads, tile.keys], tile))
-        key_sums[tile.kv_heads, :, tile.keys].add_(_matmul(_query_rows(q, tile).mT, grad_scores, tile))
-        value_sums[tile.kv_heads, :, tile.keys].add_(_matmul(grad_rows.mT, weights, tile))
-
-    factor = scores.scale * (1 if scores.softcap is None else 4)  # tanh's slope is 4 times the sigmoid's
-    torch.mul(query_sums, factor, out=_group(grad_q, kv_heads))
-    torch.mul(key_sums.permute(2, 0, 1), factor / operands.query_factor, out=grad_k)
-    grad_v.copy_(value_sums.permute(2, 0, 1))
-    return grad_q, grad_k, grad_v, deltas.transpose(1, 2).reshape(-1, len(out))
+            torch.ops.aten.sigmoid_backward(grad_scores, sigmoids, grad_input=grad_scores)
+        torch.mul(tile.query_matmul(grad_scores, tile.of_keys(operands.k)), scale, out=tile.of_queries(grouped_grad_q))
+        tile.add_key_matmul(grad_k, grad_scores, tile.of_queries(operands.q), scale / operands.query_factor)
+    return grad_q, _by_token(grad_k, k.dtype), _by_token(grad_v, v.dtype), deltas

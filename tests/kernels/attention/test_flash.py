@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from stillhouse.core.model.attention_paths import PATHS
+from stillhouse.kernels import matmul
 from stillhouse.kernels.attention import flash_torch, tiles
 from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.tools.benchmarks.measure import peak_bytes
@@ -69,10 +70,10 @@ def test_the_triton_kernels_at_published_widths_repeat_bit_for_bit(family):
 def test_the_twin_on_drawn_packs(monkeypatch, onednn):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(flash_torch, "PREFERS_ONEDNN", onednn)
+    monkeypatch.setattr(matmul, "PREFERS_ONEDNN", onednn)
     monkeypatch.setattr(flash_torch, "ONEDNN_MIN_PRODUCTS", 0)
     monkeypatch.setattr(flash_torch, "BLOCK", 16)
-    monkeypatch.setattr(flash_torch, "LONG", 135)
+    monkeypatch.setattr(flash_torch, "LONG_KEYS", 135)
     for seed in range(40):
         check_path("blocked", **drawn_case(seed, longest=136))
     check_path("blocked", 5, 2.0, dtype=torch.bfloat16, lengths=[20, 1, 9], sinks=True)
