@@ -16,6 +16,7 @@ from stillhouse.kernels.matmul import accumulation_dtype
 # Each pass is several PyTorch operations. On the CPU they take a few rows at a time, so that
 # all but the first find those rows in the cache.
 BLOCK_ELEMENTS = {"cpu": 400_000, "cuda": 2**26}
+TANH_IS_ONE = 80.0  # at half of this, even in float64. The exponential of this is still finite in fp32
 
 
 def _blocks(logits: Tensor) -> Iterator[slice]:
@@ -29,17 +30,23 @@ def apply_cap(logits: Tensor, softcap: float | None) -> Tensor:
     logits = logits.to(accumulation_dtype(logits.dtype))
     if softcap is None:
         return logits
-    return torch.where(logits.isneginf(), logits, softcap * torch.tanh(logits / softcap))
+    # tanh(x) is expm1(2x) / (expm1(2x) + 2). On some CPUs `tanh` is several times as slow, and so is `where`.
+    growth = (logits * (2 / softcap)).clamp_max_(TANH_IS_ONE).expm1_()
+    capped = growth.div_(growth + 2).mul_(softcap)
+    return capped.clamp_max_(logits - LOG_ZERO)  # which changes only the blanked columns, back to -inf
 
 
 def cap_derivative(capped: Tensor, softcap: float) -> Tensor:
     """The soft cap's derivative, from its output. Zero at blanked columns."""
-    return (1 - (capped / softcap).square()).clamp_min(0)
+    return torch.addcmul(capped.new_ones(()), capped, capped, value=-1 / softcap**2).clamp_min_(0)
 
 
-def _keeps_exponentials(logits: Tensor, scales: tuple[float, ...], softcap: float | None) -> bool:
-    """Whether the logits' gradient is one multiple of their exponentials, which their dtype can hold unrounded."""
-    return len(scales) == 1 and softcap is None and logits.dtype == accumulation_dtype(logits.dtype)
+def _keeps_exponentials(logits: Tensor, scales: tuple[float, ...]) -> bool:
+    """Whether the logits' gradient is one multiple of their exponentials, which their dtype can hold unrounded.
+
+    Under a soft cap, each is kept times the cap's derivative.
+    """
+    return len(scales) == 1 and logits.dtype == accumulation_dtype(logits.dtype)
 
 
 def row_sums(logits: Tensor, scales: tuple[float, ...], softcap: float | None, consume: bool = False) -> RowSums:
@@ -51,16 +58,19 @@ def row_sums(logits: Tensor, scales: tuple[float, ...], softcap: float | None, c
     dtype = accumulation_dtype(logits.dtype)
     row_max = logits.new_empty(len(logits), dtype=dtype)
     exp_sums = logits.new_empty(len(scales), len(logits), dtype=dtype)
-    in_place = consume and _keeps_exponentials(logits, scales, softcap)
+    in_place = consume and _keeps_exponentials(logits, scales)
     for rows in _blocks(logits):
         capped = apply_cap(logits[rows], softcap)
         torch.amax(capped, 1, out=row_max[rows])
         block_max = row_max[rows, None].clamp_min_(LOG_ZERO)  # every column may be blanked
+        derivative = cap_derivative(capped, softcap) if in_place and softcap is not None else None
         for index, scale in enumerate(scales):
             shifted = capped.sub_(block_max) if in_place else capped - block_max
             if scale != 1:
                 shifted.mul_(scale)
             torch.sum(shifted.exp_(), 1, out=exp_sums[index, rows])
+        if derivative is not None:
+            torch.mul(shifted, derivative, out=logits[rows])
     return RowSums(row_max, exp_sums)
 
 
@@ -72,7 +82,7 @@ def sparse_gradient(
     `factors` is `[scales, rows]`. If the logits hold the exponentials already, this leaves them and returns the
     `[rows]` factors that are still to be applied.
     """
-    if _keeps_exponentials(logits, scales, softcap):
+    if _keeps_exponentials(logits, scales):
         return factors[0]
     for rows in _blocks(logits):
         capped = apply_cap(logits[rows], softcap)

@@ -4,6 +4,8 @@
 gives SwiGLU, or gelu_tanh, which gives GeGLU.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,20 +13,43 @@ from stillhouse.kernels.matmul import upcast
 
 aten = torch.ops.aten
 BLOCK_ELEMENTS = 600_000  # a few rows at a time, so that all passes but the first find them in the cache
+# GELU's tanh form is x * sigmoid(LINEAR * x + CUBIC * x^3). On the CPU, torch's own takes three times as long.
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
-def _activation(gate: Tensor, kind: str, **out: Tensor) -> Tensor:
-    """`act(gate)`. The keyword `out` gives a tensor to write it to."""
+def _quadratic(gate: Tensor, coefficient: float) -> Tensor:
+    """Returns `GELU_LINEAR + coefficient * gate^2`."""
+    return torch.addcmul(gate.new_full((), GELU_LINEAR), gate, gate, value=coefficient)
+
+
+def _gelu_sigmoid(gate: Tensor) -> Tensor:
+    return _quadratic(gate, GELU_CUBIC).mul_(gate).sigmoid_()
+
+
+def _activation(gate: Tensor, kind: str) -> Tensor:
+    return aten.silu(gate) if kind == "silu" else _gelu_sigmoid(gate).mul_(gate)
+
+
+def _write_derivatives(gate: Tensor, up: Tensor, kind: str, dout_dgate: Tensor, dout_dup: Tensor) -> None:
+    """Writes `up * act'(gate)` and `act(gate)`."""
     if kind == "silu":
-        return aten.silu(gate, **out)
-    return aten.gelu(gate, approximate="tanh", **out)
+        aten.silu_backward(up, gate, grad_input=dout_dgate)
+        aten.silu(gate, out=dout_dup)
+        return
+    gate = upcast(gate)
+    sigmoid = _gelu_sigmoid(gate)
+    torch.mul(gate, sigmoid, out=dout_dup)
+    # With u as the sigmoid's argument, the derivative is sigmoid + (1 - sigmoid) * sigmoid * gate * u'.
+    slope = _quadratic(gate, 3 * GELU_CUBIC).mul_(gate).mul_(sigmoid)
+    torch.mul(slope.lerp_(gate.new_ones(()), sigmoid), up, out=dout_dgate)
 
 
-def _times_derivative(factor: Tensor, gate: Tensor, kind: str, **out: Tensor) -> Tensor:
-    """`factor * act'(gate)`. The keyword `grad_input` gives a tensor to write it to."""
+def _times_derivative(factor: Tensor, gate: Tensor, kind: str) -> Tensor:
+    """`factor * act'(gate)`, for the compiler."""
     if kind == "silu":
-        return aten.silu_backward(factor, gate, **out)
-    return aten.gelu_backward(factor, gate, approximate="tanh", **out)
+        return aten.silu_backward(factor, gate)
+    return aten.gelu_backward(factor, gate, approximate="tanh")
 
 
 def forward(gate_up: Tensor, kind: str, needs_grad: bool) -> tuple[Tensor, Tensor]:
@@ -43,9 +68,8 @@ def forward(gate_up: Tensor, kind: str, needs_grad: bool) -> tuple[Tensor, Tenso
         rows = slice(start, start + block_rows)
         gate, up = gate_up[rows].chunk(2, dim=1)
         dout_dgate, dout_dup = derivatives[rows].chunk(2, dim=1)
-        _times_derivative(up, gate, kind, grad_input=dout_dgate)
-        activation = _activation(gate, kind, out=dout_dup)
-        torch.mul(activation, up, out=out[rows])
+        _write_derivatives(gate, up, kind, dout_dgate, dout_dup)
+        torch.mul(dout_dup, up, out=out[rows])
     return out, derivatives
 
 
