@@ -9,6 +9,7 @@ under `do_not_specialize`, and no pointer's offset depends on one.
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,11 @@ Settings = TypeVar("Settings")
 def settings_for(table: Mapping[float, Settings], size: int) -> Settings:
     """The table's entry for `size`. Its keys are upper limits, in rising order."""
     return next(settings for limit, settings in table.items() if size <= limit)
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

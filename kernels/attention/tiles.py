@@ -1,12 +1,11 @@
 """The launch settings of `flash_triton`'s kernels."""
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from stillhouse.kernels.launch import settings_for
+from stillhouse.kernels.launch import is_hopper, settings_for
 
 MIN_DOT_SIDE = 16
 TMA_BYTES = 16  # TMA reads only from multiples of this
@@ -53,11 +52,6 @@ def widest_head(dtype: torch.dtype) -> int:
 def block_width(heads: Tensor) -> int:
     """Returns the features of a block that holds one of `[tokens, heads, features]`: a power of 2."""
     return max(1 << (heads.shape[2] - 1).bit_length(), MIN_DOT_SIDE)
-
-
-@cache
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def tiles_for(q: Tensor, v: Tensor) -> KernelTiles:

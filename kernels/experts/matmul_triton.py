@@ -5,33 +5,28 @@ Each is one launch, and the host never learns how many rows an expert has. One p
 sums it in a fixed order, so a result repeats bit for bit.
 """
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stillhouse.kernels.launch import launch, settings_for
+from stillhouse.kernels.launch import is_hopper, launch
 from stillhouse.kernels.triton_math import load_fp32, store_rounded
 
-Table = dict[float, dict[str, int]]
-
-# By the bytes of an element, and then by the matrix's shorter side. Exact fp32 runs without tensor cores, and holds its
-# operands in registers.
-MULTIPLY_LAUNCH: dict[int, Table] = {
-    2: {
-        256: {"BLOCK_ROWS": 64, "BLOCK_OUT": 64, "BLOCK_IN": 32, "num_warps": 4, "num_stages": 3},
-        math.inf: {"BLOCK_ROWS": 128, "BLOCK_OUT": 128, "BLOCK_IN": 64, "num_warps": 8, "num_stages": 3},
-    },
-    4: {math.inf: {"BLOCK_ROWS": 64, "BLOCK_OUT": 64, "BLOCK_IN": 16, "num_warps": 8, "num_stages": 2}},
+# `_settings` says what each entry is for. Hopper's were the fastest of those timed on an H100, and need its shared
+# memory. Exact fp32 runs without tensor cores, and holds its operands in registers.
+MULTIPLY_LAUNCH = {
+    "fp32": {"BLOCK_ROWS": 64, "BLOCK_OUT": 64, "BLOCK_IN": 16, "num_warps": 8, "num_stages": 2},
+    "narrow": {"BLOCK_ROWS": 64, "BLOCK_OUT": 64, "BLOCK_IN": 32, "num_warps": 4, "num_stages": 3},
+    "hopper": {"BLOCK_ROWS": 128, "BLOCK_OUT": 256, "BLOCK_IN": 64, "num_warps": 8, "num_stages": 4},
+    "portable": {"BLOCK_ROWS": 128, "BLOCK_OUT": 128, "BLOCK_IN": 64, "num_warps": 8, "num_stages": 3},
 }
-GRAD_LAUNCH: dict[int, Table] = {
-    2: {
-        256: {"BLOCK_LEFT": 64, "BLOCK_RIGHT": 64, "BLOCK_ROWS": 32, "num_warps": 4, "num_stages": 3},
-        math.inf: {"BLOCK_LEFT": 128, "BLOCK_RIGHT": 128, "BLOCK_ROWS": 32, "num_warps": 8, "num_stages": 4},
-    },
-    4: {math.inf: {"BLOCK_LEFT": 64, "BLOCK_RIGHT": 64, "BLOCK_ROWS": 16, "num_warps": 8, "num_stages": 2}},
+GRAD_LAUNCH = {
+    "fp32": {"BLOCK_LEFT": 64, "BLOCK_RIGHT": 64, "BLOCK_ROWS": 16, "num_warps": 8, "num_stages": 2},
+    "narrow": {"BLOCK_LEFT": 64, "BLOCK_RIGHT": 64, "BLOCK_ROWS": 32, "num_warps": 4, "num_stages": 3},
+    "hopper": {"BLOCK_LEFT": 128, "BLOCK_RIGHT": 256, "BLOCK_ROWS": 64, "num_warps": 8, "num_stages": 3},
+    "portable": {"BLOCK_LEFT": 128, "BLOCK_RIGHT": 128, "BLOCK_ROWS": 32, "num_warps": 8, "num_stages": 4},
 }
+NARROW_BELOW = 128  # a matrix with a shorter side than this would leave most of a large tile empty
 ROW_TILES_TOGETHER = 8  # run side by side, so that they find each other's part of the matrix in the L2 cache
 
 
@@ -121,7 +116,8 @@ def _add_product_tile(
         right += BLOCK_ROWS * RIGHT
     pointers = total + (left_columns[:, None] * RIGHT + right_columns[None, :])
     mask = in_left[:, None] & in_right[None, :]
-    tl.store(pointers, tl.load(pointers, mask) + accumulator, mask)
+    # No other program adds here. The atomic only leaves the addition to the L2 cache, which saves registers.
+    tl.atomic_add(pointers, accumulator, mask, sem="relaxed")
 
 
 @triton.jit
@@ -167,10 +163,18 @@ def grouped_matmul_grad_kernel(
             )  # fmt: skip
 
 
+def _settings(table: dict[str, dict[str, int]], x: Tensor, shorter_side: int) -> dict[str, int]:
+    if x.itemsize > 2:
+        return table["fp32"]
+    if shorter_side < NARROW_BELOW:
+        return table["narrow"]
+    return table["hopper" if is_hopper(x.device) else "portable"]
+
+
 def multiply(x: Tensor, matrices: Tensor, ends: Tensor, bias: Tensor | None = None, bias_start: int = 0) -> Tensor:
     experts, inputs, outputs = matrices.shape
     out = x.new_empty(len(x), outputs)
-    settings = settings_for(MULTIPLY_LAUNCH[x.itemsize], min(inputs, outputs))
+    settings = _settings(MULTIPLY_LAUNCH, x, min(inputs, outputs))
     row_tiles = len(x) // settings["BLOCK_ROWS"] + experts
     grid = (ROW_TILES_TOGETHER, triton.cdiv(outputs, settings["BLOCK_OUT"]), triton.cdiv(row_tiles, ROW_TILES_TOGETHER))
     expert_stride, in_stride, out_stride = matrices.stride()
@@ -201,7 +205,7 @@ def add_grads(
         else:
             right = x.contiguous()
             matrices_grad = matrices_grad.mT
-    settings = settings_for(GRAD_LAUNCH[grad.itemsize], min(left.shape[1], right.shape[1]))
+    settings = _settings(GRAD_LAUNCH, grad, min(left.shape[1], right.shape[1]))
     bias_width = 0 if bias_grad is None else bias_grad.shape[1]
     tiles = bias_tiles = triton.cdiv(bias_width, settings["BLOCK_RIGHT"])
     if matrices_grad is not None:

@@ -1,4 +1,7 @@
+from unittest.mock import patch
+
 import torch
+import triton
 
 from stillhouse.kernels.experts import matmul_triton, permute_triton
 from tests.kernels.launches import empty
@@ -17,6 +20,8 @@ def launch(model, tokens, softcap):
 
     matrices = empty(EXPERTS, model.hidden, model.mlp, dtype=model.dtype)
     bias = empty(EXPERTS, model.mlp, dtype=model.dtype)
-    out = matmul_triton.multiply(rows, matrices, ends, bias)
-    matmul_triton.multiply(out, matrices.mT, ends)
-    matmul_triton.add_grads(rows, out, ends, matrices.float(), bias.float())
+    is_hopper = triton.runtime.driver.active.get_current_target().arch == 90
+    with patch.object(matmul_triton, "is_hopper", lambda device: is_hopper):
+        out = matmul_triton.multiply(rows, matrices, ends, bias)
+        matmul_triton.multiply(out, matrices.mT, ends)
+        matmul_triton.add_grads(rows, out, ends, matrices.float(), bias.float())
