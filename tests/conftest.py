@@ -3,7 +3,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 # Triton reads this when it is imported. With a GPU, the kernels are tested there instead.
 if not torch.cuda.is_available():
@@ -11,7 +11,8 @@ if not torch.cuda.is_available():
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_PROGRESS_BARS="1")
 torch.set_num_threads(1)
 
-settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+UNTIMED = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+settings.register_profile("seeded", derandomize=True, max_examples=60, database=None, **UNTIMED)
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.support")

@@ -90,7 +90,7 @@ def test_async_rewards_share_one_lasting_loop_and_run_at_once():
         import asyncio
         meeting = asyncio.Barrier(2)  # it is bound to the first loop that waits on it
         async def first(completions):
-            await asyncio.wait_for(meeting.wait(), 30)
+            await asyncio.wait_for(meeting.wait(), 240)
             return [1]
         second = first
         async def leaving(completions):

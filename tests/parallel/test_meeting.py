@@ -1,11 +1,12 @@
 """What goes wrong only with many ranks: long waits, hashing, hostnames, and groups that pile up."""
 
 import gc
+import itertools
 import os
 import signal
 import socket
-import time
-from collections import Counter
+import threading
+from collections import Counter, defaultdict
 from datetime import timedelta
 from pathlib import Path
 
@@ -20,39 +21,67 @@ from stillhouse.core.evaluation import held_out
 from stillhouse.core.failures import LostRankError, name_failure
 from stillhouse.core.inference import sampler
 from stillhouse.core.training import run
+from stillhouse.parallel import roll_call
 from stillhouse.parallel.meeting import HostnameError, check_hostname, meet
 from stillhouse.parallel.mesh import open_mesh
-from stillhouse.parallel.roll_call import without_timeout
+from stillhouse.parallel.roll_call import RollCall, without_timeout
+from tests.support.clocks import HUNG_SECONDS, expect_a_frozen_rank, stepping_time, wait_for
 from tests.support.ranks import end_ranks, run_ranks, start_ranks
 from tests.support.runs import refusal
 from tests.support.tiny import token_rows
 
 CPU = torch.device("cpu")
-TIMEOUT_SECONDS = 4  # long enough for an ordinary collective on a busy machine
+TIMEOUT = timedelta(seconds=HUNG_SECONDS)
 
 
-def _slow_once(owner, name, rank):
-    function = getattr(owner, name)
+class _Lateness:
+    """Makes work last until the other rank has waited for it, through several timeouts on the roll call's clock.
 
-    def slow(*arguments, **options):
-        setattr(owner, name, function)
-        time.sleep(1.25 * TIMEOUT_SECONDS)
-        return function(*arguments, **options)
+    That happens only inside a roll call. Had the other rank gone on to a collective, the test would hang and fail.
+    """
 
-    if dist.get_rank() == rank:
-        setattr(owner, name, slow)
+    def __init__(self):
+        self.calls = defaultdict(list)  # by the thread that opened them
+        self.waits = Counter()  # by roll call: the rounds in which some rank was done
+        start, exchange = RollCall.__init__, RollCall._exchange
+
+        def start_and_note(call, group):
+            self.calls[threading.current_thread()].append(call)
+            start(call, group)
+
+        def exchange_and_note(call, answer):
+            answers = exchange(call, answer)
+            self.waits[call] += roll_call._Answer.DONE in answers and roll_call._Answer.WORKING in answers
+            return answers
+
+        RollCall.__init__, RollCall._exchange = start_and_note, exchange_and_note
+        roll_call.time = stepping_time(TIMEOUT.total_seconds())
+        roll_call.LONGEST_PAUSE_SECONDS = 0.01
+
+    def add_once(self, owner, name, rank):
+        function = getattr(owner, name)
+
+        def slow(*arguments, **options):
+            setattr(owner, name, function)
+            before = {call: self.waits[call] for call in self.calls[threading.current_thread()]}
+            wait_for(lambda: any(self.waits[call] > waits + 3 for call, waits in before.items()))
+            return function(*arguments, **options)
+
+        if dist.get_rank() == rank:
+            setattr(owner, name, slow)
 
 
 def _train_with_slow_ranks(config):
-    _slow_once(run, "plan_stages", rank=1)  # which downloads and tokenizes
-    _slow_once(sampler._Scheduler, "run", rank=0)
-    _slow_once(held_out.HeldOutLoss, "_forward", rank=1)
-    _slow_once(saver, "write_tensors", rank=1)
+    lateness = _Lateness()
+    lateness.add_once(run, "plan_stages", rank=1)  # which downloads and tokenizes
+    lateness.add_once(sampler._Scheduler, "run", rank=0)
+    lateness.add_once(held_out.HeldOutLoss, "_forward", rank=1)
+    lateness.add_once(saver, "write_tensors", rank=1)
     return train(config)["step"]
 
 
 def test_the_others_wait_for_a_slow_rank(bench):
-    settings = {"train.steps": 1, "parallel.timeout_seconds": TIMEOUT_SECONDS, "run.dir": bench.folder / "run"}
+    settings = {"train.steps": 1, "parallel.timeout_seconds": HUNG_SECONDS, "run.dir": bench.folder / "run"}
     settings |= {"rollout": {"mode": "colocated", "max_new_tokens": 2}, "teacher.path": bench.zoo(seed=1)}
     settings["data.val"] = bench.file(token_rows())
     assert run_ranks(2, _train_with_slow_ranks, load_config(bench.config(settings))) == [1, 1]
@@ -60,7 +89,9 @@ def test_the_others_wait_for_a_slow_rank(bench):
 
 
 def _lose_a_rank_at_work(number):
-    with open_mesh(CPU, timeout=timedelta(seconds=TIMEOUT_SECONDS)) as mesh:
+    with open_mesh(CPU, timeout=TIMEOUT) as mesh:
+        if number == signal.SIGSTOP:
+            expect_a_frozen_rank(mesh, 0)
         try:
             on_main_rank(mesh.host, lambda: os.kill(os.getpid(), number))
         except RuntimeError as error:
@@ -71,14 +102,14 @@ def _lose_a_rank_at_work(number):
 def test_they_do_not_wait_for_a_lost_one(tmp_path, number):
     processes = start_ranks(2, tmp_path, _lose_a_rank_at_work, number)
     try:
-        assert end_ranks(processes[1:], 60)
+        assert end_ranks(processes[1:], HUNG_SECONDS / 2)
     finally:
         end_ranks(processes)
     assert processes[1].exitcode == 7
 
 
 def _fail_beside_a_collective():
-    with open_mesh(CPU, timeout=timedelta(seconds=60)) as mesh:
+    with open_mesh(CPU, timeout=TIMEOUT) as mesh:
         value = torch.ones(1)
         try:
             with without_timeout(mesh.host), without_timeout(mesh.host):
@@ -96,11 +127,12 @@ def test_a_rank_that_fails_does_not_wait_for_those_that_wait_for_it():
 
 def _files_hashed(*calls):
     digest = checksums.file_digest
-    hashed = []
+    hashed, shards = [], itertools.count()
 
     def note(path):
         hashed[-1].append(path.name)
-        time.sleep(0.2)  # so that no rank is through all files before the other has come
+        if path.suffix == ".safetensors" and next(shards) == 0:
+            dist.barrier()  # so that no rank is through all files before the other has come
         return digest(path)
 
     checksums.file_digest = note
@@ -127,10 +159,11 @@ def test_ranks_share_the_hashing_of_the_weights_alone(bench):
 
 
 def _share_jobs():
-    rank = dist.get_rank()
+    rank, jobs = dist.get_rank(), itertools.count()
 
     def job():
-        time.sleep(0.3)
+        if next(jobs) == 0:
+            dist.barrier()  # each rank has taken one
         return str(rank)
 
     def fails_on_the_first_rank():
@@ -138,7 +171,7 @@ def _share_jobs():
             raise OSError
         return "done"
 
-    with meet(CPU, timedelta(seconds=60)) as meeting:
+    with meet(CPU, TIMEOUT) as meeting:
         dist.barrier()
         workers = meeting.share_jobs(dict.fromkeys("abcd", job))
         if rank == 0:

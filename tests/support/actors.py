@@ -5,29 +5,26 @@ import json
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 from stillhouse.core.api import load_config
 from stillhouse.core.rollout.actors import presence
 from stillhouse.core.rollout.actors.actor import run_actor
 from stillhouse.core.rollout.on_policy import RolloutSteps
+from tests.support.clocks import HUNG_SECONDS
 from tests.support.kills import train_until_killed
 
 ASYNC = {"rollout.mode": "async", "rollout.max_new_tokens": 2, "rollout.samples_per_prompt": 2, "train.batch_size": 4}
-ASYNC |= {"optim.lr": 0.01, "rollout.timeout_seconds": 60, "rollout.rewards": ["tests.support.rewards:low_ids"]}
+ASYNC |= {"optim.lr": 0.01, "rollout.timeout_seconds": HUNG_SECONDS}
+ASYNC |= {"rollout.rewards": ["tests.support.rewards:low_ids"]}
+# These only set how soon a killed actor's prompts go to another. A live one that is taken for dead changes no result.
+BEAT_SECONDS = 0.05
+SILENT_SECONDS = 0.5
 
 
 def numbered_rows(count):
     """The prompt of row N is `[N + 1, 5]`."""
     return [{"input_ids": [row + 1, 5, 7], "labels": [-100, -100, 7]} for row in range(count)]
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
 
 
 def act(path, fatal_record=None):
@@ -39,6 +36,7 @@ def act(path, fatal_record=None):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(watch)
+    presence.BEAT_SECONDS = BEAT_SECONDS
     run_actor(load_config(path))
 
 
@@ -46,7 +44,7 @@ def _notes(run):
     return Path(f"{run}-prompts.jsonl")
 
 
-def learn(path, moment=None):
+def learn(path, moment=None, silent_seconds=SILENT_SECONDS):
     """Notes each step's rows beside the run's folder. `moment` is when it dies: see `train_until_killed`."""
     notes = _notes(load_config(path).run.dir)
     build = RolloutSteps.build
@@ -57,7 +55,7 @@ def learn(path, moment=None):
         return build(self, groups, step, metrics)
 
     RolloutSteps.build = noting
-    presence.SILENT_SECONDS = 1.5
+    presence.SILENT_SECONDS = silent_seconds
     train_until_killed(path, **moment or {})
 
 
@@ -70,12 +68,3 @@ def trained_rows(run):
 def first_rows(count, epoch):
     """What an unbroken run in file order trains on."""
     return sorted(position % epoch for position in range(count))
-
-
-def hangs(completions):
-    time.sleep(10**4)
-
-
-def dawdles(completions):
-    time.sleep(2)
-    return [0.5] * len(completions)

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from stillhouse.tools import cli
+from tests.support.clocks import HUNG_SECONDS
 
 
 def command(*arguments):
@@ -20,7 +21,7 @@ def start(*arguments, **options):
     return subprocess.Popen([sys.executable, "-m", *map(str, arguments)], **pipes | options)
 
 
-def finish(process, status=0, seconds=240):
+def finish(process, status=0, seconds=HUNG_SECONDS):
     """Its output."""
     try:
         output = process.communicate(timeout=seconds)[0]

@@ -13,6 +13,7 @@ from stillhouse.core.api import load_config, train
 from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.training import loop
+from tests.support.clocks import HUNG_SECONDS
 from tests.support.ranks import end_ranks, start_ranks
 from tests.support.runs import stored
 
@@ -60,7 +61,7 @@ def is_killed(path, world=1, **moment):
     """Runs the config at `path` in processes of its own. False if it ended before the moment came."""
     with tempfile.TemporaryDirectory() as folder:
         processes = start_ranks(world, folder, _attempt, path, moment)
-        processes[0].join(240)
+        processes[0].join(HUNG_SECONDS)
         status = processes[0].exitcode
         end_ranks(processes)
         report = b"".join(file.read_bytes() for file in Path(folder).glob("*.pickle")).decode(errors="replace")

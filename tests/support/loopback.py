@@ -5,13 +5,14 @@ import inspect
 import json
 import re
 import threading
-import time
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import torch
 from transformers import AutoTokenizer, LlamaForCausalLM
 
+from tests.support.clocks import HUNG_SECONDS
 from tests.support.oracle import load_reference
 from tests.support.runs import stored
 
@@ -54,8 +55,8 @@ class _Listener(ThreadingHTTPServer):
 
 
 class Loopback:
-    """`faults` are used up in turn by the requests to `faulty_route`. Each is None, a status, the seconds to wait, or
-    `cut`, `short`, `dropped` or `abort`. Choices always come in reverse order."""
+    """`faults` are used up in turn by the requests to `faulty_route`. Each is None, a status, a function that holds
+    the request up, or `cut`, `short`, `dropped` or `abort`. Choices always come in reverse order."""
 
     def __init__(self, folder, name=None, **options):
         self.root, self.name = str(folder), name or str(folder)
@@ -90,6 +91,11 @@ class Loopback:
     def bodies(self, route="/v1/completions"):
         return [body for path, body in self.requests if path == route]
 
+    def overtaken(self):
+        """Two faults, for two requests in a row. The first is held until the second has come."""
+        has_come = threading.Event()
+        return [partial(has_come.wait, HUNG_SECONDS), has_come.set]
+
     def answer(self, path, body, authorization):
         route = path.partition("?")[0]
         with self._counting:
@@ -98,7 +104,8 @@ class Loopback:
             self.at_once += 1
             self.most_at_once = max(self.most_at_once, self.at_once)
         try:
-            time.sleep(fault if isinstance(fault, float) else 0)
+            if callable(fault):
+                fault()
             if self.key and route.startswith("/v1") and authorization != f"Bearer {self.key}":
                 return 401, b'{"error":"Unauthorized"}', None
             if isinstance(fault, int):

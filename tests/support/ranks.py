@@ -17,6 +17,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests.support.clocks import HUNG_SECONDS
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.warm"])
 
@@ -44,7 +46,8 @@ def _rank_main(rank, world, folder, environment, function, arguments):
     try:
         if world > 1:
             store = dist.FileStore(str(folder / "store"), world)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=120))
+            timeout = timedelta(seconds=HUNG_SECONDS)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
         outcome = True, function(*arguments)
     except BaseException:
         outcome = False, traceback.format_exc()
@@ -77,10 +80,10 @@ def end_ranks(processes, seconds=0.0):
     return ended
 
 
-def run_ranks(world, function, *arguments, seconds=240):
+def run_ranks(world, function, *arguments):
     """Each rank's result."""
     with tempfile.TemporaryDirectory() as folder:
-        ended = end_ranks(start_ranks(world, folder, function, *arguments), seconds)
+        ended = end_ranks(start_ranks(world, folder, function, *arguments), HUNG_SECONDS)
         outcomes = [pickle.loads(path.read_bytes()) for path in sorted(Path(folder).glob("*.pickle"))]
     failures = [text for succeeded, text in outcomes if not succeeded]
     assert not failures, "\n".join(failures)

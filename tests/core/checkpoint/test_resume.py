@@ -1,17 +1,19 @@
+import itertools
 import json
 import os
 import random
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import pytest
 import torch
 
 from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.training import loop
 from tests.support.checkpoints import SETTINGS, rewound
+from tests.support.clocks import HUNG_SECONDS, expect_a_frozen_rank
 from tests.support.ranks import end_ranks, run_ranks, start_ranks
 from tests.support.runs import assert_same_weights, metric_rows, train_file, whole_tensors
 from tests.support.tiny import token_rows
@@ -76,6 +78,8 @@ def _train_and_signal_self(path, rank, at_step, number):
     step = loop.train_step
 
     def step_then_signal(job, state, *rest):
+        if state.step + 1 == at_step and number == signal.SIGSTOP:
+            expect_a_frozen_rank(job.model.mesh, rank)
         if state.step + 1 == at_step and job.model.mesh.rank == rank:
             os.kill(os.getpid(), number)
         return step(job, state, *rest)
@@ -94,13 +98,14 @@ def test_sigterm_to_one_rank_saves_and_stops_all(bench):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
 def test_when_a_rank_is_lost_the_others_exit(bench, tmp_path, number):
-    path = bench.config(SETTINGS | {"parallel.pp": 2, "parallel.timeout_seconds": 4})
+    path = bench.config(SETTINGS | {"parallel.pp": 2, "parallel.timeout_seconds": HUNG_SECONDS})
     processes = start_ranks(4, tmp_path, _train_and_signal_self, path, 3, 3, number)
     try:
-        assert end_ranks(processes[:3], 60)
+        assert end_ranks(processes[:3], HUNG_SECONDS / 2)
     finally:
         end_ranks(processes)
     assert [process.exitcode for process in processes[:3]] == [1, 1, 1]
+    assert not any(b"AssertionError" in report.read_bytes() for report in tmp_path.glob("*.pickle"))
 
 
 def _train_and_die_at_a_write(path, survive):
@@ -114,9 +119,11 @@ def _train_and_die_at_a_write(path, survive):
     train_file(path)
 
 
-def _begun_at(run):
-    config = run / "config.yaml"
-    return config.stat().st_mtime_ns if config.exists() else 0
+def _train_and_die_in_a_step(path, survive):
+    """SIGKILL just before the n-th forward pass, wherever the save of the step before has got to."""
+    count, forward = itertools.count(), Transformer.forward
+    Transformer.forward = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(count) == survive else forward(*a)
+    train_file(path)
 
 
 @pytest.mark.parametrize("world", [1, 2])
@@ -128,16 +135,12 @@ def test_sigkill_at_random_moments_ends_on_the_unbroken_weights(bench, tmp_path_
     kills = mid_save = 0
     while not (run / "final").exists():
         assert kills < 80
-        by_clock = kills % 3 == 2
-        job = (train_file, path) if by_clock else (_train_and_die_at_a_write, path, rng.randrange(20 + 12 * kills))
-        started = _begun_at(run)
-        processes = start_ranks(world, tmp_path_factory.mktemp("ranks"), *job)
-        if by_clock:
-            while _begun_at(run) == started and processes[0].is_alive():
-                time.sleep(0.005)
-            time.sleep(rng.uniform(0, 0.1))
+        if kills % 3 == 2:
+            job = _train_and_die_in_a_step, path, rng.randrange(8)
         else:
-            processes[0].join(120)
+            job = _train_and_die_at_a_write, path, rng.randrange(20 + 12 * kills)
+        processes = start_ranks(world, tmp_path_factory.mktemp("ranks"), *job)
+        processes[0].join(HUNG_SECONDS)
         end_ranks(processes)
         kills += 1
         mid_save += any((run / "checkpoints").glob(".*.partial"))

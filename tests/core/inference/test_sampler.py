@@ -273,7 +273,7 @@ def _meet_in_mid_step(folder):
 
 
 def test_pipeline_stages_decode_different_rows_at_once(zoo):
-    first, second = run_ranks(2, _meet_in_mid_step, zoo(), seconds=60)
+    first, second = run_ranks(2, _meet_in_mid_step, zoo())
     assert first == second == first[:2] * 4 and len({*first[1], *second[0]}) == 4
 
 

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from stillhouse.core.api import load_config
-from stillhouse.core.data import images
+from stillhouse.core.data import images, store
 from stillhouse.core.teacher.cache.filling import fill_cache
 from tests.support.bf16_step import assert_step_as_precise_as_transformers
+from tests.support.clocks import HUNG_SECONDS
 from tests.support.commands import command
 from tests.support.data import read_splits
 from tests.support.oracle import load_reference, model_inputs, reference_loss, target_logits
@@ -171,6 +172,7 @@ def test_the_sampler_takes_image_prompts(bench):
 
 
 def _opens_images(path):
+    store.HEAD_START_SECONDS = HUNG_SECONDS
     opened, original = [], PIL.Image.open
     PIL.Image.open = lambda *arguments: (opened.append(1), original(*arguments))[1]
     train_file(path)

@@ -16,6 +16,7 @@ import pytest
 from stillhouse.core.api import UserError, load_config
 from stillhouse.core.monitoring import mlflow_tracker
 from stillhouse.core.monitoring.mlflow_tracker import MlflowTracker
+from tests.support.clocks import HUNG_SECONDS
 from tests.support.runs import metric_rows, train_file
 from tests.support.tiny import token_rows
 
@@ -197,7 +198,7 @@ class Handler(BaseHTTPRequestHandler):
         status = 200
         if "metrics" in request:
             server.has_request.set()
-            server.may_answer.wait(60)
+            server.may_answer.wait(HUNG_SECONDS)
             server.batches.append([int(metric["step"]) for metric in request["metrics"]])
             status = server.metrics_status
         if "status" in request:
@@ -234,14 +235,14 @@ def test_a_slow_server_holds_up_neither_a_step_nor_the_end(server, open_tracker,
     monkeypatch.setattr(mlflow_tracker, "CLOSE_SECONDS", 0.1)
     tracker = open_tracker()
     tracker.write({"step": 1, "loss": 1.0})
-    assert server.has_request.wait(60)
+    assert server.has_request.wait(HUNG_SECONDS)
     tracker.write({"step": 2, "loss": 1.0})
     tracker.write({"step": 3, "loss": 1.0})
     tracker.close(failed=False)
     assert server.batches == [] and "did not take the last rows" in caplog.text
 
     server.may_answer.set()
-    tracker._sender.join(60)
+    tracker._sender.join(HUNG_SECONDS)
     assert server.batches == [[1], [2, 3]] and server.run_status == "FINISHED"
 
 

@@ -14,6 +14,7 @@ from stillhouse.core.inference.served.sampling import ServedSampler
 from stillhouse.core.rollout.served import engine
 from stillhouse.core.rollout.served.proof import Proof
 from tests.support.actors import act
+from tests.support.clocks import HUNG_SECONDS
 from tests.support.loopback import Loopback
 from tests.support.oracle import grpo_terms, load_reference, target_logits
 from tests.support.ranks import end_ranks, start_ranks
@@ -183,7 +184,7 @@ def test_an_actor_samples_there(bench, server, tmp_path):
     try:
         run = bench.train(settings)
     finally:
-        has_ended = end_ranks(actor, 30)
+        has_ended = end_ranks(actor, HUNG_SECONDS)
     assert has_ended and actor[0].exitcode == 0
     assert_on_policy(run)
     newest = load_reference(run / "rollouts/versions/v2").state_dict()

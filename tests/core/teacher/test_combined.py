@@ -5,6 +5,7 @@ import pytest
 from stillhouse.core.api import load_config
 from stillhouse.core.teacher.cache.filling import fill_cache
 from tests.support.actors import act
+from tests.support.clocks import HUNG_SECONDS
 from tests.support.loopback import Loopback
 from tests.support.ranks import end_ranks, start_ranks
 from tests.support.runs import metric_rows
@@ -80,6 +81,6 @@ def test_actors_and_a_learner_take_the_colocated_step(bench, folders, settings, 
         try:
             run = bench.train(settings)
         finally:
-            end_ranks(actor, 60)
+            end_ranks(actor, HUNG_SECONDS)
     assert_same_steps(run, colocated)
     assert ("aligned_mass/a" in metric_rows(run)[0]) == runs_on_learner

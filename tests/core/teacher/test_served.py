@@ -9,13 +9,13 @@ from stillhouse.core.inference.served.client import Address
 from stillhouse.core.teacher.sequences import ScoreOptions, TeacherSequence
 from stillhouse.core.teacher.served import connect, estimate_tail
 from stillhouse.core.training import loop
-from tests.support.actors import wait_for
+from tests.support.clocks import wait_for
 from tests.support.loopback import Loopback
 from tests.support.oracle import load_reference, target_logits
 from tests.support.runs import assert_same_weights, refusal
 from tests.support.tiny import VOCAB, make_tokenizer, token_rows
 
-FAULTS = [0.1, 503, "cut", None, "short", "dropped", 429]
+FAULTS = [503, "cut", None, "short", "dropped", 429]
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_scores_equal_transformers_through_every_fault(server, top_k, vocab_rows
     """With 50 rows, the server's head has some that the student's lacks."""
     server.max_logprobs, rows = VOCAB, token_rows(vocab=50)
     scorer = scorer_of(server, top_k, rows=vocab_rows)
-    server.faults = list(FAULTS)
+    server.faults = [*server.overtaken(), *FAULTS]
     scores = scorer.score(sequences_of(rows))
     assert not server.faults and server.most_at_once > 1
     logits, labels = target_logits(load_reference(server.root), rows)
@@ -110,7 +110,7 @@ def test_the_next_steps_requests_do_not_wait_for_this_step(bench, server, monkey
 
     def waiting(*arguments):
         if not asked:
-            wait_for(lambda: [rows[5]["input_ids"]] in [body["prompt"] for body in server.bodies()], seconds=30)
+            wait_for(lambda: [rows[5]["input_ids"]] in [body["prompt"] for body in server.bodies()])
         asked.append(len(server.bodies()))
         forward_backward(*arguments)
 

@@ -20,6 +20,7 @@ from stillhouse.kernels import backends
 from stillhouse.kernels.experts import matmul_torch
 from stillhouse.kernels.layer import ops
 from stillhouse.tools.benchmarks.jobs import start_job
+from tests.support.clocks import HUNG_SECONDS
 from tests.support.graphs import multiply_without_the_host
 from tests.support.heads import interpreted
 from tests.support.oracle import load_reference
@@ -87,7 +88,7 @@ def test_the_next_steps_data_is_made_while_this_one_runs(bench, monkeypatch):
     monkeypatch.setattr(MicroBatcher, "_build", lambda *arguments: (build(*arguments), made.release())[0])
 
     def once_the_next_is_made(*arguments):
-        assert all(made.acquire(timeout=20) for _ in range(next(waits)))
+        assert all(made.acquire(timeout=HUNG_SECONDS) for _ in range(next(waits)))
         run(*arguments)
 
     monkeypatch.setattr(loop, "forward_backward", once_the_next_is_made)

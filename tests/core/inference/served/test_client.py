@@ -1,6 +1,5 @@
 import json
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from stillhouse.core.inference.served.client import ATTEMPTS, Address, BadReply,
 from stillhouse.core.inference.served.models import list_models
 from stillhouse.core.inference.served.prompt_logprobs import read_prompt_logprobs
 from stillhouse.core.redaction import redacted
+from tests.support.clocks import HUNG_SECONDS
 from tests.support.loopback import Loopback
 from tests.support.runs import refusal
 
@@ -23,7 +23,7 @@ def server(zoo):
         yield server
 
 
-def client_of(url, variable=None, timeout=30):
+def client_of(url, variable=None, timeout=HUNG_SECONDS):
     return ServerClient(Address.of_section("teacher", url, variable), timeout)
 
 
@@ -37,8 +37,10 @@ def test_passing_faults_are_retried_and_lasting_ones_named(server):
     assert len(server.requests) == 6 + ATTEMPTS
     server.faults = [400, 400]
     assert "status 400" in refusal(list_models, client) and server.faults == [400]
-    server.faults = [0.3] * 3
+    released = threading.Event()
+    server.faults = [released.wait] * 3
     assert "2 times on /v1/models: no answer within 0.05" in refusal(list_models, client_of(server.url, timeout=0.05))
+    released.set()
 
 
 def test_the_key_is_sent_and_never_shown(server, monkeypatch):
@@ -63,19 +65,19 @@ def test_the_key_is_sent_and_never_shown(server, monkeypatch):
 
 def test_requests_overlap_keep_their_order_and_end_at_a_close(server):
     client = client_of(server.url)
-    server.faults = [0.2, 0.1, 0.1]
+    server.faults = [threading.Barrier(3, timeout=HUNG_SECONDS).wait] * 3
     assert list(client.in_parallel(lambda item: list_models(client) and item, range(9), 3)) == list(range(9))
     assert server.most_at_once == 3
     never = threading.Event()
-    threading.Timer(0.05, client.close).start()
-    assert "stopping" in refusal(list, client.in_parallel(lambda item: never.wait(), range(2), 2))
+    assert "stopping" in refusal(list, client.in_parallel(lambda item: client.close() or never.wait(), range(2), 2))
     never.set()
 
 
 def test_nothing_is_begun_after_a_failure(server):
-    begun = []
+    begun, workers = [], set()
 
     def work(item):
+        workers.add(threading.current_thread())
         begun.append(item)
         return 1 / (item - 2)
 
@@ -83,7 +85,7 @@ def test_nothing_is_begun_after_a_failure(server):
     assert [next(results), next(results)] == [-0.5, -1]
     with pytest.raises(ZeroDivisionError):
         next(results)
-    time.sleep(0.02)
+    workers.pop().join()
     assert begun == [0, 1, 2]
 
 

@@ -54,7 +54,7 @@ def test_a_file_resumes_through_faults_and_trains(server, bench, capsys, monkeyp
     whole, broken = bench.folder / "whole.jsonl", bench.folder / "broken.jsonl"
     options = ["--api-key-env", "DOOR", "--temperature", 1, "--samples", 2, "--system", "s", "--judge", "exact_match"]
     prompts = ["--prompts", bench.file(ROWS)]
-    server.faults = [0.1, 503, "cut", "abort", "short"]
+    server.faults = [*server.overtaken(), 503, "cut", "abort", "short"]
     generate(server, *options, *prompts, "--output", whole)
     rows = list(map(json.loads, whole.read_text().splitlines()))
     assert [row["prompt"] for row in rows[::2]] == [*(row["prompt"] for row in ROWS[:4]), ROWS[4]["messages"]]

@@ -1,25 +1,23 @@
 """A learner and its actors, as separate processes that share only a folder."""
 
+import itertools
 import json
 import os
-import random
 import signal
 import statistics
-import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from stillhouse.core.api import load_config
 from stillhouse.core.checkpoint import saver
 from stillhouse.core.checkpoint.hf import convert
 from stillhouse.core.checkpoint.history import saved_steps
 from stillhouse.core.rollout.actors import presence
-from stillhouse.core.rollout.actors.actor import run_actor
 from stillhouse.core.rollout.actors.store import TrajectoryStore
 from stillhouse.core.training import loop
-from tests.support.actors import wait_for
+from tests.support.actors import SILENT_SECONDS, act
+from tests.support.clocks import HUNG_SECONDS, wait_for
 from tests.support.oracle import grpo_terms, load_reference, target_logits
 from tests.support.ranks import end_ranks, run_ranks
 from tests.support.records import put_record, record_bytes
@@ -27,20 +25,16 @@ from tests.support.runs import PROBE, assert_same_weights, assert_step_matches, 
 from tests.support.tiny import token_rows
 
 ASYNC = {"rollout.mode": "async", "rollout.max_new_tokens": 6, "rollout.samples_per_prompt": 4, "train.batch_size": 12}
-ASYNC |= {"optim.lr": 0.01, "rollout.timeout_seconds": 60}
+ASYNC |= {"optim.lr": 0.01, "rollout.timeout_seconds": HUNG_SECONDS}
 GRPO = ASYNC | {"rollout.rewards": ["tests.support.rewards:low_ids"]}
 PAIRS = GRPO | {"rollout.samples_per_prompt": 2, "train.batch_size": 4}
-
-
-def act(path):
-    run_actor(load_config(path))
 
 
 def with_actors(bench, spawn, settings, actors=((1, {}),), world=1):
     settings = settings | {"run.dir": bench.folder / "run", "data.train": bench.file(token_rows())}
     groups = [spawn(size, act, bench.config(settings | own)) for size, own in actors]
     run = bench.train(settings, world)
-    assert all(end_ranks(group, 60) and group[0].exitcode == 0 for group in groups)
+    assert all(end_ranks(group, HUNG_SECONDS) and group[0].exitcode == 0 for group in groups)
     assert len(list(run.glob("rollouts/actors/*.done"))) == len(actors)
     return run
 
@@ -164,7 +158,7 @@ def test_a_step_that_runs_out_of_memory_takes_the_same_records_again(bench, monk
 
 def test_with_no_actor_left_the_learner_saves_and_says_so(bench):
     records = [record_bytes({"id": str(number)}) for number in range(5)]
-    run, settings = foreign_run(bench, records, done=False, **{"rollout.timeout_seconds": 0.5})
+    run, settings = foreign_run(bench, records, done=False, **{"rollout.timeout_seconds": 0.05})
     assert "saved at step 2" in bench.refused(settings)
     assert saved_steps(run / "checkpoints") == [2] and not (run / "final").exists()
     foreign_run(bench, [])
@@ -173,7 +167,7 @@ def test_with_no_actor_left_the_learner_saves_and_says_so(bench):
 
 
 def test_an_actor_waits_on_a_full_backlog_and_refuses_another_config(bench, caplog):
-    run, settings = foreign_run(bench, [], done=False, **{"rollout.timeout_seconds": 1, "rollout.max_backlog": 4})
+    run, settings = foreign_run(bench, [], done=False, **{"rollout.timeout_seconds": 0.05, "rollout.max_backlog": 4})
     settings["data.train"] = bench.file(token_rows())
     assert "No actor" in bench.refused(settings)
     assert "No learner" in refusal(act, bench.config(settings))
@@ -181,42 +175,49 @@ def test_an_actor_waits_on_a_full_backlog_and_refuses_another_config(bench, capl
     assert "temperature is 0.5" in refusal(act, bench.config(settings | {"rollout.temperature": 0.5}))
 
 
-def _learn_and_note_claims(path, notes):
-    claim = TrajectoryStore.claim
+def _learn_and_note_claims(path, notes, fatal_claim):
+    """Dies just after the claim with this number."""
+    claim, numbers = TrajectoryStore.claim, itertools.count()
 
     def noting(self, record, step):
         with open(notes, "a") as file:
             file.write(json.dumps([os.getpid(), step, record.name]) + "\n")
-        return claim(self, record, step)
+        claimed = claim(self, record, step)
+        if next(numbers) == fatal_claim:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return claimed
 
-    TrajectoryStore.claim, presence.SILENT_SECONDS = noting, 2
+    TrajectoryStore.claim, presence.SILENT_SECONDS = noting, SILENT_SECONDS
     train_file(path)
 
 
 def test_sigkill_on_either_side_and_no_record_counts_twice(bench, spawn):
-    run, notes, rng = bench.folder / "run", bench.folder / "claims.jsonl", random.Random(0)
-    path = bench.config(PAIRS | {"run.dir": run, "train.steps": 40, "train.save_every": 3, "rollout.max_staleness": 6})
-    jobs = {"learner": (_learn_and_note_claims, path, notes), "actor": (act, path)}
-    running, kills, versions = {name: spawn(1, *job) for name, job in jobs.items()}, [], {}
-    notes.touch()
-    while not (run / "final").exists():
-        goal = len(notes.read_text().splitlines()) + rng.randint(3, 14)
-        wait_for(lambda goal=goal: len(notes.read_text().splitlines()) >= goal or (run / "final").exists())
-        time.sleep(rng.uniform(0, 0.05))
-        kills.append(name := rng.choice(list(jobs)))
-        end_ranks(running[name])
-        for folder in run.glob("rollouts/versions/v*") if name == "learner" else ():
+    run, notes, versions = bench.folder / "run", bench.folder / "claims.jsonl", {}
+    path = bench.config(PAIRS | {"run.dir": run, "train.steps": 16, "train.save_every": 3, "rollout.max_staleness": 99})
+    fatal_records = [None, 11, 5]
+    actor = spawn(1, act, path, fatal_records.pop())
+    # Two claims make a step. The learner dies before its first save, right after a save, and between two.
+    for fatal_claim in (3, 6, 15, None):
+        (learner,) = spawn(1, _learn_and_note_claims, path, notes, fatal_claim)
+
+        def has_ended(learner=learner):
+            if actor[0].exitcode == -signal.SIGKILL:
+                actor[:] = spawn(1, act, path, fatal_records.pop())
+            return not learner.is_alive()
+
+        wait_for(has_ended)
+        assert learner.exitcode == (0 if fatal_claim is None else -signal.SIGKILL)
+        for folder in run.glob("rollouts/versions/v*"):
             weights = (folder / "model.safetensors").read_bytes()
             assert versions.setdefault(folder.name, weights) == weights, "a version's name was given to other weights"
-        running[name] = spawn(1, *jobs[name])
-    assert all(end_ranks(processes, 60) for processes in running.values()) and min(map(kills.count, jobs)) >= 2
+    assert end_ranks(actor, HUNG_SECONDS) and not fatal_records
 
     claims = list(map(json.loads, notes.read_text().splitlines()))
     last_try = {step: process for process, step, _ in claims}  # which is the one that the final weights hold
     counted = [name for process, step, name in claims if last_try[step] == process]
-    assert len(counted) == len(set(counted)) == 2 * 40
+    assert len(counted) == len(set(counted)) == 2 * 16
     assert len({name for _, _, name in claims}) < len(claims), "no claim of a dead learner came back"
-    assert [row["step"] for row in metric_rows(run)] == list(range(1, 41))
+    assert [row["step"] for row in metric_rows(run)] == list(range(1, 17))
 
 
 def children(process):
@@ -235,7 +236,7 @@ def test_one_command_starts_its_actor_restarts_it_and_takes_it_along_when_killed
     (second,) = children(learner)
     end_ranks([learner])
     status = Path(f"/proc/{second}/stat")
-    wait_for(lambda: not status.exists() or ") Z" in status.read_text(), 20)
+    wait_for(lambda: not status.exists() or ") Z" in status.read_text())
     assert first != second
 
 

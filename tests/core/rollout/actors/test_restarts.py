@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from stillhouse.core.rollout.actors.exchange import Exchange
-from tests.support.actors import ASYNC, act, first_rows, learn, numbered_rows, trained_rows, wait_for
+from tests.support.actors import ASYNC, act, first_rows, learn, numbered_rows, trained_rows
+from tests.support.clocks import HUNG_SECONDS, wait_for
 from tests.support.kills import assert_finished
 from tests.support.ranks import end_ranks
 from tests.support.records import put_record, record_bytes
@@ -22,7 +23,7 @@ def settings_for(bench, rows):
 
 
 def status_of(processes):
-    assert end_ranks(processes, 120), "it hung"
+    assert end_ranks(processes, HUNG_SECONDS), "it hung"
     return processes[0].exitcode
 
 
@@ -63,7 +64,7 @@ def test_a_done_mark_holds_only_for_the_learner_that_counted_it(bench):
     exchange = Exchange.in_run(bench.folder / "run")
     exchange.create()
     (exchange.actors / "engine.done").touch()
-    settings = settings_for(bench, 7) | {"train.steps": 3, "rollout.timeout_seconds": 0.2}
+    settings = settings_for(bench, 7) | {"train.steps": 3, "rollout.timeout_seconds": 0.05}
     assert "none of them left a usable record" in bench.refused(settings)
     assert "No actor has given a sign of life" in bench.refused(settings)
 
@@ -122,7 +123,7 @@ def test_kills_at_seeded_moments(bench, spawn, seed):
                     actors[index] = start_actor()
             return not learner[0].is_alive()
 
-        wait_for(has_ended, 240)
+        wait_for(has_ended)
         if learner[0].exitcode == 0:
             break
         assert learner[0].exitcode == -signal.SIGKILL

@@ -1,5 +1,6 @@
 """Every wait ends, and none ends while the other side is at work."""
 
+import functools
 import os
 import re
 import signal
@@ -13,9 +14,14 @@ from stillhouse.core.rollout.actors.exchange import Exchange
 from stillhouse.core.rollout.actors.presence import Heartbeat, HeartbeatWatcher
 from stillhouse.core.setup import training
 from stillhouse.core.training import run as run_module
-from tests.support.actors import ASYNC, act, first_rows, learn, numbered_rows, trained_rows, wait_for
+from tests.support import rewards
+from tests.support.actors import ASYNC, BEAT_SECONDS, act, first_rows, learn, numbered_rows, trained_rows
+from tests.support.clocks import HUNG_SECONDS, WatcherClock, stepping_time, wait_for
 from tests.support.ranks import end_ranks
-from tests.support.runs import metric_rows, refusal, train_file
+from tests.support.runs import metric_rows, refusal
+
+IMPATIENT = {"rollout.timeout_seconds": 1.5}
+SLOW_SECONDS = 12  # longer than that, and than a heartbeat may be silent
 
 
 def settings_for(bench, **more):
@@ -42,7 +48,7 @@ def suspended_actors(monkeypatch):
 
 
 def test_the_timeout_holds_for_a_suspended_local_actor(bench, suspended_actors):
-    message = bench.refused(settings_for(bench, **{"rollout.actors": 1, "rollout.timeout_seconds": 0.3}))
+    message = bench.refused(settings_for(bench, **{"rollout.actors": 1, "rollout.timeout_seconds": 0.05}))
     assert "No actor has given a sign of life" in message and "SIGSTOP" in message
     assert [process.returncode for process in suspended_actors] == [-signal.SIGKILL]
 
@@ -54,70 +60,73 @@ def test_sigterm_ends_a_learner_whose_local_actor_is_suspended(bench, suspended_
     assert [process.returncode for process in suspended_actors] == [-signal.SIGKILL]
 
 
-def wait_for_an_actor(run):
-    wait_for(lambda: any(run.glob("rollouts/actors/*.alive")))
+@pytest.fixture
+def clock(tmp_path):
+    return WatcherClock(tmp_path)
 
 
-def test_an_actor_that_beats_while_its_reward_hangs_is_named(bench, spawn, monkeypatch):
-    settings = settings_for(bench, **{"rollout.rewards": ["tests.support.actors:hangs"]})
-    spawn(1, act, bench.config(settings))
-    heartbeats = bench.folder / "run/rollouts/actors"
+def slowly(work, clock, seconds, heartbeats):
+    """`work`, whose first call takes so long on the watcher's clock."""
+    durations = [seconds]
 
-    def limit_once_it_hangs(timeout):
-        return 1 if any("computing rewards" in path.read_text() for path in heartbeats.glob("*.alive")) else 120
+    @functools.wraps(work)
+    def slow(*arguments, **options):
+        if durations:
+            clock.let_pass(durations.pop(), heartbeats)
+        return work(*arguments, **options)
 
-    monkeypatch.setattr("stillhouse.core.rollout.actors.crew.stuck_seconds", limit_once_it_hangs)
-    assert re.search("none has made progress .* is (computing rewards|sampling)", bench.refused(settings))
+    return slow
 
 
-def _act_slowly(path):
-    """Reading its inputs takes longer than the timeout, as a download would."""
-    plan_stages = actor.plan_stages
-    actor.plan_stages = lambda *arguments: time.sleep(3) or plan_stages(*arguments)
+def _act_slowly(path, clock, starting_seconds, reward_seconds):
+    heartbeats = Exchange.in_run(load_config(path).run.dir).actors
+    actor.plan_stages = slowly(actor.plan_stages, clock, starting_seconds, heartbeats)  # as a download would
+    rewards.low_ids = slowly(rewards.low_ids, clock, reward_seconds, heartbeats)
     act(path)
 
 
-def test_a_learner_waits_for_an_actor_that_is_slow_to_start_and_slow_to_reward(bench, spawn):
-    run = bench.folder / "run"
-    settings = {"rollout.rewards": ["tests.support.actors:dawdles"], "rollout.timeout_seconds": 1.5, "train.steps": 1}
-    Exchange.in_run(run).create()
-    spawn(1, _act_slowly, bench.config(settings_for(bench, **settings)))
-    wait_for_an_actor(run)
-    assert len(metric_rows(bench.train(settings_for(bench, **settings)))) == 1
+def _watching(clock, function, *arguments):
+    presence.time = clock
+    function(*arguments)
 
 
-def test_an_actor_waits_through_a_slow_start_and_a_stage_without_rollouts(bench, spawn, monkeypatch):
+def test_an_actor_that_beats_while_its_reward_hangs_is_named(bench, spawn, clock, monkeypatch):
+    spawn(1, _act_slowly, bench.config(settings_for(bench)), clock, 0, 10**4)
+    monkeypatch.setattr(presence, "time", clock)
+    message = bench.refused(settings_for(bench, **IMPATIENT))
+    assert re.search("none has made progress for 30 seconds.* is computing rewards", message)
+
+
+def test_a_learner_waits_for_an_actor_that_is_slow_to_start_and_slow_to_reward(bench, spawn, clock, monkeypatch):
+    settings = settings_for(bench, **{"train.steps": 1})
+    Exchange.in_run(bench.folder / "run").create()
+    spawn(1, _act_slowly, bench.config(settings), clock, SLOW_SECONDS, SLOW_SECONDS)
+    monkeypatch.setattr(presence, "time", clock)
+    assert len(metric_rows(bench.train(settings | IMPATIENT))) == 1 and clock.monotonic() == 2 * SLOW_SECONDS
+
+
+def test_an_actor_waits_through_a_slow_start_and_a_stage_without_rollouts(bench, spawn, clock, monkeypatch):
     plain = {"name": "warm", "steps": 1, "overrides": {"rollout": {"mode": "none", "rewards": []}}}
-    settings = {"train.steps": None, "stages": [plain, {"name": "rl", "steps": 1}], "rollout.timeout_seconds": 1.5}
-    path = bench.config(settings_for(bench, **settings))
-    processes = []
-
-    def slowly(work):
-        def dawdle_first(*arguments, **options):
-            if not processes:
-                processes.extend(spawn(1, act, path))
-                wait_for_an_actor(bench.folder / "run")
-            time.sleep(2)
-            return work(*arguments, **options)
-
-        return dawdle_first
-
-    monkeypatch.setattr(run_module, "plan_stages", slowly(run_module.plan_stages))
-    monkeypatch.setattr(training, "DatasetSource", slowly(training.DatasetSource))
-    train_file(path)
-    assert end_ranks(processes, 60) and processes[0].exitcode == 0
+    settings = settings_for(bench, **{"train.steps": None, "stages": [plain, {"name": "rl", "steps": 1}]})
+    heartbeats = Exchange.in_run(bench.folder / "run").root
+    processes = spawn(1, _watching, clock, act, bench.config(settings | IMPATIENT))
+    monkeypatch.setattr(presence, "BEAT_SECONDS", BEAT_SECONDS)
+    monkeypatch.setattr(run_module, "plan_stages", slowly(run_module.plan_stages, clock, SLOW_SECONDS, heartbeats))
+    monkeypatch.setattr(training, "DatasetSource", slowly(training.DatasetSource, clock, SLOW_SECONDS, heartbeats))
+    bench.train(settings)
+    assert end_ranks(processes, HUNG_SECONDS) and processes[0].exitcode == 0 and clock.monotonic() == 2 * SLOW_SECONDS
 
 
 def test_an_actor_gives_up_on_a_learner_that_beats_but_does_no_work(bench, monkeypatch):
     exchange = Exchange.in_run(bench.folder / "run")
-    monkeypatch.setattr("stillhouse.core.rollout.actors.lookout.stuck_seconds", lambda timeout: 0.5)
+    monkeypatch.setattr("stillhouse.core.rollout.actors.lookout.stuck_seconds", lambda timeout: 0.05)
     with Heartbeat(exchange.root / "run.alive", timeout_seconds=0.1):
         assert "has done no work" in refusal(actor.run_actor, load_config(bench.config(settings_for(bench))))
 
 
-def test_the_prompts_of_a_stuck_actor_go_to_an_idle_one(bench, spawn):
+def test_the_prompts_of_a_stuck_actor_go_to_an_idle_one(bench, spawn, clock):
     run = bench.folder / "run"
-    path = bench.config(settings_for(bench, **{"rollout.timeout_seconds": 2}))
+    path = bench.config(settings_for(bench, **IMPATIENT))
     board = run / "rollouts/prompts/since-v0/taken"
     board.mkdir(parents=True)
     (board / "1").touch()
@@ -126,8 +135,9 @@ def test_the_prompts_of_a_stuck_actor_go_to_an_idle_one(bench, spawn):
         stuck.doing("sampling")
         stuck.say(prompts=[1])
         spawn(1, act, bench.config(settings_for(bench)))
-        learner = spawn(1, learn, path)
-        assert end_ranks(learner, 120) and learner[0].exitcode == 0
+        learner = spawn(1, _watching, clock, learn, path, None, presence.SILENT_SECONDS)
+        clock.let_pass(6, stuck.path.parent)  # more than the timeout, and less than the silence of a dead actor
+        assert end_ranks(learner, HUNG_SECONDS) and learner[0].exitcode == 0
     assert trained_rows(run) == first_rows(4, epoch=7)
 
 
@@ -145,12 +155,11 @@ def test_computing_is_progress_only_where_it_is_said_to_be(tmp_path):
         heartbeat.doing("computing rewards")
         assert progress_after_computing() == 1
         heartbeat.doing("loading weights", cpu_use_is_progress=True)
-        wait_for(lambda: progress_after_computing() > 2, 20)
+        wait_for(lambda: progress_after_computing() > 2)
 
 
 def test_time_in_which_the_watcher_did_not_look_is_not_silence(tmp_path, monkeypatch):
+    monkeypatch.setattr(presence, "time", stepping_time(3600))
     watcher = HeartbeatWatcher(tmp_path)
-    later = time.monotonic() + 3600
-    monkeypatch.setattr(presence.time, "monotonic", lambda: later)
     watcher.look()
     assert watcher.is_silent_for(1) and not watcher.is_silent_for(60)

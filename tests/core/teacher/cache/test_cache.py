@@ -11,6 +11,7 @@ from stillhouse.core.api import load_config
 from stillhouse.core.teacher.cache import filling, writing
 from stillhouse.core.teacher.cache.shards import shard_paths
 from stillhouse.core.teacher.scorer import Scorer
+from tests.support.clocks import HUNG_SECONDS, stepping_time
 from tests.support.oracle import load_reference, outcomes, target_logits
 from tests.support.ranks import end_ranks, run_ranks, start_ranks
 from tests.support.runs import ON_GPU, metric_rows, refusal, train_file
@@ -27,6 +28,11 @@ def fill_file(path):
 def fill(bench, settings, world=1):
     path = bench.config(settings)
     fill_file(path) if world == 1 else run_ranks(world, fill_file, path)
+
+
+@pytest.fixture(autouse=True)
+def no_shard_by_the_clock(monkeypatch):
+    monkeypatch.setattr(writing, "time", stepping_time(1e-6))
 
 
 @pytest.fixture
@@ -146,7 +152,8 @@ def _fill_and_signal_self(path, number):
 @pytest.mark.parametrize(("number", "left"), [(signal.SIGKILL, 4), (signal.SIGTERM, 3)])
 def test_a_killed_job_goes_on_where_it_was(bench, cached, scored, tmp_path_factory, number, left):
     path = bench.config(cached | {"train.batch_size": 2})
-    assert end_ranks(start_ranks(1, tmp_path_factory.mktemp("ranks"), _fill_and_signal_self, path, number), 60)
+    processes = start_ranks(1, tmp_path_factory.mktemp("ranks"), _fill_and_signal_self, path, number)
+    assert end_ranks(processes, HUNG_SECONDS)
     assert f"missing {left} of the 7" in bench.refused(cached)
     fill_file(path)
     assert len(scored) == left and not list(cached["teacher.cache"].glob(".*.partial"))
