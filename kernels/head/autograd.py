@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -47,12 +48,10 @@ def _run_with_gradients(
     return sums, [grad_hidden, gradients.weight, gradients.bias]
 
 
-def _scaled(gradient: Tensor | None, scale: Tensor, dtype: torch.dtype) -> Tensor | None:
-    if gradient is None:
-        return None
-    if gradient.is_cpu and gradient.dtype == dtype and scale == 1:  # looking costs no sync here
-        return gradient
-    return torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))
+def _scaled(
+    gradients: Sequence[Tensor | None], scale: Tensor, dtype: torch.dtype, passes: ModuleType
+) -> list[Tensor | None]:
+    return [None if gradient is None else passes.scale_and_round(gradient, scale, dtype) for gradient in gradients]
 
 
 class FusedLoss(torch.autograd.Function):
@@ -86,6 +85,7 @@ class FusedLoss(torch.autograd.Function):
         sums = torch.stack([found.get(name, zero) for name in SUMS]) * magnitude
         ctx.save_for_backward(magnitude, *gradients)
         ctx.dtype = hidden.dtype
+        ctx.passes = head.passes
         ctx.mark_non_differentiable(sums)
         return sums[SUMS.index("loss")].clone(), sums
 
@@ -93,7 +93,7 @@ class FusedLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         magnitude, *gradients = ctx.saved_tensors
-        scaled = [_scaled(gradient, grad_loss * magnitude, ctx.dtype) for gradient in gradients]
+        scaled = _scaled(gradients, grad_loss * magnitude, ctx.dtype, ctx.passes)
         return *scaled, None, None, None, None, None
 
 
@@ -119,4 +119,4 @@ class FusedLogprobs(torch.autograd.Function):
         grad_topk = torch.nn.functional.pad(grad_logprobs / magnitude, (0, 1))  # the tail has none
         loss_function = linear_loss({"student_topk": grad_topk})
         _, gradients = _run_with_gradients(hidden, head, loss_function, ctx.needs_input_grad[:3], 1 / head.temperature)
-        return *(_scaled(gradient, magnitude, hidden.dtype) for gradient in gradients), None
+        return *_scaled(gradients, magnitude, hidden.dtype, head.passes), None

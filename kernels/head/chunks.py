@@ -85,13 +85,14 @@ class _HeadRun:
         """The head's outputs for any number of rows, without a gradient. One matmul."""
         chunks = []
         for rows in cut_into_chunks(span, self.hidden.device):
-            chunks.append(self.head.read(self.buffer.project(self.hidden[rows]), rows).outputs())
+            chunk = self.buffer.project(self.hidden[rows])
+            chunks.append(self.head.read(chunk, rows, for_gradient=False).outputs())
         return {name: torch.cat([outputs[name] for outputs in chunks]) for name in chunks[0]}
 
     def run_chunk(self, rows: slice, loss_function: LossFunction) -> RowLosses:
         """Takes the gradients while the chunk's logits exist. Three matmuls."""
         chunk = self.buffer.project(self.hidden[rows])
-        reading = self.head.read(chunk, rows)
+        reading = self.head.read(chunk, rows, for_gradient=self.gradients is not None)
         if self.gradients is None:
             return loss_function(reading.outputs(), rows)
 

@@ -34,7 +34,8 @@ class DenseHead:
     def teacher_buffer(self) -> LogitBuffer:
         return LogitBuffer(self.teacher_vocab, len(self.teacher_hidden))
 
-    def read(self, chunk: LogitChunk, rows: slice) -> "_DenseReading":
+    def read(self, chunk: LogitChunk, rows: slice, for_gradient: bool) -> "_DenseReading":
+        """The gradient takes a pass of its own here, so nothing is prepared for it."""
         return _DenseReading(self, chunk, rows)
 
 

@@ -6,6 +6,7 @@ head spread the result over the logits.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -45,5 +46,8 @@ class Head(Protocol):
     @property
     def vocab(self) -> VocabShard: ...
 
-    def read(self, chunk: LogitChunk, rows: slice) -> ChunkReading:
-        """Afterwards the logits are fit only for the reading's `write_gradient`."""
+    @property
+    def passes(self) -> ModuleType: ...
+
+    def read(self, chunk: LogitChunk, rows: slice, for_gradient: bool) -> ChunkReading:
+        """Afterwards the logits are fit only for `write_gradient`. `for_gradient` says that it will be called."""

@@ -52,8 +52,8 @@ def _keeps_exponentials(logits: Tensor, scales: tuple[float, ...]) -> bool:
 def row_sums(logits: Tensor, scales: tuple[float, ...], softcap: float | None, consume: bool = False) -> RowSums:
     """The softmax's denominator over these columns, at each scale.
 
-    With `consume`, the logits are afterwards fit only for `sparse_gradient`, which then need not
-    take every exponential a second time.
+    With `consume`, the logits may be overwritten with their exponentials, and then the result has a `kept_scale`. Their
+    gradient is a multiple of those, so it needs no further pass.
     """
     dtype = accumulation_dtype(logits.dtype)
     row_max = logits.new_empty(len(logits), dtype=dtype)
@@ -71,19 +71,16 @@ def row_sums(logits: Tensor, scales: tuple[float, ...], softcap: float | None, c
             torch.sum(shifted.exp_(), 1, out=exp_sums[index, rows])
         if derivative is not None:
             torch.mul(shifted, derivative, out=logits[rows])
-    return RowSums(row_max, exp_sums)
+    return RowSums(row_max, exp_sums, kept_scale=torch.ones_like(row_max) if in_place else None)
 
 
 def sparse_gradient(
     logits: Tensor, row_max: Tensor, factors: Tensor, scales: tuple[float, ...], softcap: float | None
-) -> Tensor | None:
-    """Overwrites consumed logits with `sum_i factors[i] * exp(scales[i] * (logit - row_max))`, through the soft cap.
+) -> None:
+    """Overwrites the logits with `sum_i factors[i] * exp(scales[i] * (logit - row_max))`, through the soft cap.
 
-    `factors` is `[scales, rows]`. If the logits hold the exponentials already, this leaves them and returns the
-    `[rows]` factors that are still to be applied.
+    `factors` is `[scales, rows]`.
     """
-    if _keeps_exponentials(logits, scales):
-        return factors[0]
     for rows in _blocks(logits):
         capped = apply_cap(logits[rows], softcap)
         shifted = capped - row_max[rows, None]
@@ -93,7 +90,6 @@ def sparse_gradient(
         if softcap is not None:
             gradient.mul_(cap_derivative(capped, softcap))
         logits[rows] = gradient
-    return None
 
 
 def _logprobs(capped: Tensor, row_max: Tensor, log_sum: Tensor, scale: float) -> Tensor:
@@ -162,3 +158,10 @@ def block_maxima(logits: Tensor, block: int) -> Tensor:
     if whole_blocks_end == logits.shape[1]:
         return maxima
     return torch.cat([maxima, logits[:, whole_blocks_end:].amax(1, keepdim=True)], 1)
+
+
+def scale_and_round(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """`gradient * scale` in `dtype`, for a scalar `scale`. It may return its input."""
+    if gradient.is_cpu and gradient.dtype == dtype and scale == 1:  # looking costs no sync here
+        return gradient
+    return torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))

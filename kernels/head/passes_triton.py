@@ -17,17 +17,17 @@ from torch import Tensor
 from stillhouse.kernels.head import divergence as maths
 from stillhouse.kernels.head.row_statistics import DenseFactors, DenseSettings, DenseSums, Normalizers, RowSums
 from stillhouse.kernels.launch import launch, settings_for
-from stillhouse.kernels.triton_math import load_fp32, soft_cap
+from stillhouse.kernels.triton_math import load_fp32, soft_cap, store_rounded
 
 LOG_ZERO = tl.constexpr(maths.LOG_ZERO)
 FORWARD_KL = tl.constexpr(maths.DIVERGENCES.index("forward_kl"))
 REVERSE_KL = tl.constexpr(maths.DIVERGENCES.index("reverse_kl"))
+MAX_EXPONENT = tl.constexpr(15.0)  # of a kept exponential, which `sparse._factor_out` needs below 1 / eps
 
 # By the row's width. BLOCK is the columns of one loop step: a narrow shard would leave most of a long one idle.
 SPARSE_LAUNCH: dict[float, dict[str, int]] = {
     1024: {"BLOCK": 256, "num_warps": 1},
-    16_384: {"BLOCK": 2048, "num_warps": 4},
-    math.inf: {"BLOCK": 4096, "num_warps": 8},
+    math.inf: {"BLOCK": 2048, "num_warps": 4},
 }
 # The dense kernels hold two rows and more sums, so they take fewer columns for each thread.
 DENSE_LAUNCH: dict[float, dict[str, int]] = {
@@ -35,7 +35,7 @@ DENSE_LAUNCH: dict[float, dict[str, int]] = {
     16_384: {"BLOCK": 1024, "num_warps": 4},
     math.inf: {"BLOCK": 2048, "num_warps": 8},
 }
-CAP_BLOCK = 512
+ELEMENTWISE_BLOCK = 1024
 
 
 @triton.jit
@@ -69,6 +69,13 @@ def soft_cap_kernel(logits, capped, count, BLOCK: tl.constexpr, CAP: tl.constexp
     tl.store(capped + offsets, soft_cap(load_fp32(logits + offsets, offsets < count), CAP), offsets < count)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def scale_kernel(gradient, scale, out, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets < rows.to(tl.int64) * WIDTH
+    store_rounded(out + offsets, tl.load(gradient + offsets, mask) * tl.load(scale), mask)
+
+
 @triton.jit
 def row_sums_kernel(
     logits, stride, sums, scale_a, scale_b, scale_c,
@@ -96,6 +103,38 @@ def row_sums_kernel(
         tl.store(_row_value(sums, 2), tl.sum(sum_b, 0))
     if SCALES > 2:
         tl.store(_row_value(sums, 3), tl.sum(sum_c, 0))
+
+
+@triton.jit
+def exponentials_kernel(logits, stride, sums, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Overwrites the row with its exponentials as it sums them. `sums` gets the fields of `RowSums`, in order.
+
+    The row's maximum is not known until the end. So they are relative to an earlier maximum, usually the first
+    block's, and those already written are rescaled only if a much larger logit turns up.
+    """
+    row = _row_start(logits, stride)
+    row_max = tl.full((), LOG_ZERO, tl.float32)
+    reference = row_max
+    total = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        values = _load_capped(row, columns, WIDTH, 0.0)
+        row_max = tl.maximum(row_max, tl.max(values, 0))
+        if (row_max - reference) * scale > MAX_EXPONENT:
+            rescale = tl.exp((reference - row_max) * scale)
+            reference = row_max
+            total *= rescale
+            tl.debug_barrier()  # another thread may have written what this one now reads
+            for earlier_start in range(0, start, BLOCK):
+                earlier = row + earlier_start + tl.arange(0, BLOCK)
+                store_rounded(earlier, tl.load(earlier).to(tl.float32) * rescale, None)
+        exponentials = tl.exp((values - reference) * scale)
+        total += exponentials
+        store_rounded(row + columns, exponentials, columns < WIDTH)
+    kept_scale = tl.exp((reference - row_max) * scale)
+    tl.store(_row_value(sums, 0), row_max)
+    tl.store(_row_value(sums, 1), tl.sum(total, 0) * kept_scale)
+    tl.store(_row_value(sums, 2), kept_scale)
 
 
 @triton.jit
@@ -259,13 +298,18 @@ def apply_cap(logits: Tensor, softcap: float | None) -> Tensor:
     if softcap is None:
         return logits.float()
     capped = logits.new_empty(logits.shape, dtype=torch.float32)
-    grid = (triton.cdiv(logits.numel(), CAP_BLOCK),)
-    launch(soft_cap_kernel, grid, logits.contiguous(), capped, logits.numel(), BLOCK=CAP_BLOCK, CAP=float(softcap))
+    count = logits.numel()
+    grid = (triton.cdiv(count, ELEMENTWISE_BLOCK),)
+    launch(soft_cap_kernel, grid, logits.contiguous(), capped, count, BLOCK=ELEMENTWISE_BLOCK, CAP=float(softcap))
     return capped
 
 
 def row_sums(logits: Tensor, scales: tuple[float, ...], softcap: float | None, consume: bool = False) -> RowSums:
-    # Writing the exponentials back would cost more than taking them again, so nothing is consumed.
+    has_range = logits.dtype != torch.float16  # for the exponentials
+    if consume and has_range and len(scales) == 1 and softcap is None:
+        sums = logits.new_empty(3, len(logits), dtype=torch.float32)
+        _launch(exponentials_kernel, SPARSE_LAUNCH, logits, sums, *scales)
+        return RowSums(row_max=sums[0], exp_sums=sums[1:2], kept_scale=sums[2])
     sums = logits.new_empty(1 + len(scales), len(logits), dtype=torch.float32)
     _launch(row_sums_kernel, SPARSE_LAUNCH, logits, sums, *_padded(scales, 3), **_sparse_constants(scales, softcap))
     return RowSums(row_max=sums[0], exp_sums=sums[1:])
@@ -332,3 +376,11 @@ def block_maxima(logits: Tensor, block: int) -> Tensor:
     maxima = logits.new_empty(len(logits), triton.cdiv(logits.shape[1], block), dtype=torch.float32)
     _launch(block_maxima_kernel, SPARSE_LAUNCH, logits, maxima, SIZE=block)
     return maxima
+
+
+def scale_and_round(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    out = gradient.new_empty(gradient.shape, dtype=dtype)
+    width = math.prod(gradient.shape[1:])
+    grid = (triton.cdiv(gradient.numel(), ELEMENTWISE_BLOCK),)
+    launch(scale_kernel, grid, gradient.contiguous(), scale, out, len(gradient), WIDTH=width, BLOCK=ELEMENTWISE_BLOCK)
+    return out

@@ -10,6 +10,8 @@ class RowSums(NamedTuple):
 
     row_max: Tensor  # [rows]
     exp_sums: Tensor  # [scales, rows]: the sum of exp(scale * (logit - row_max))
+    # [rows], if the logits were overwritten with their exponentials: this times one of those is its term of the sum.
+    kept_scale: Tensor | None = None
 
 
 class Normalizers(NamedTuple):

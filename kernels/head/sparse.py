@@ -57,12 +57,12 @@ class SparseHead:
         is_among_ids = (ids == labels).any(1, keepdim=True)
         return torch.cat([ids, labels.masked_fill(is_among_ids, -1)], 1)
 
-    def read(self, chunk: LogitChunk, rows: slice) -> "_SparseReading":
-        return _SparseReading(self, chunk, rows)
+    def read(self, chunk: LogitChunk, rows: slice, for_gradient: bool) -> "_SparseReading":
+        return _SparseReading(self, chunk, rows, for_gradient)
 
 
 class _SparseReading:
-    def __init__(self, head: SparseHead, chunk: LogitChunk, rows: slice) -> None:
+    def __init__(self, head: SparseHead, chunk: LogitChunk, rows: slice, for_gradient: bool) -> None:
         vocab = head.vocab
         self.head = head
         self.chunk = chunk
@@ -75,7 +75,7 @@ class _SparseReading:
 
         # The rest is summed with the picked columns blanked, so that its mass never comes from 1 - sum(q).
         chunk.padded.scatter_(1, self.columns, -torch.inf)
-        self.local_rest = head.passes.row_sums(chunk.logits, self.scales, vocab.softcap, consume=True)
+        self.local_rest = head.passes.row_sums(chunk.logits, self.scales, vocab.softcap, consume=for_gradient)
         self.rest = vocab.merge_sums(self.local_rest, self.scales)
 
         # Both leaves are relative to the row's largest logit, which keeps fp32 precise.
@@ -117,14 +117,14 @@ class _SparseReading:
         local_offset = self.local_rest.row_max - self.rest.row_max
         rescale = torch.stack([(local_offset * scale).exp() * scale for scale in self.scales])  # [scales, rows]
         factors = grad_rest_lse.T * rescale / self.rest.exp_sums.clamp_min(1)
-        row_factors = self.head.passes.sparse_gradient(
-            self.chunk.logits, self.local_rest.row_max, factors, self.scales, softcap
-        )
 
         if softcap is not None:
             grad_picked = grad_picked * cap_derivative(self.picked, softcap)
-        if row_factors is not None:
-            row_factors, grad_picked = _factor_out(row_factors, grad_picked)
+        row_factors = None
+        if self.local_rest.kept_scale is None:
+            self.head.passes.sparse_gradient(self.chunk.logits, self.local_rest.row_max, factors, self.scales, softcap)
+        else:
+            row_factors, grad_picked = _factor_out(factors[0] * self.local_rest.kept_scale, grad_picked)
         self.chunk.padded.scatter_(1, self.columns, grad_picked.to(self.chunk.padded.dtype))
         return row_factors
 
@@ -132,7 +132,8 @@ class _SparseReading:
 def _factor_out(row_factors: Tensor, grad_picked: Tensor) -> tuple[Tensor, Tensor]:
     """The factors, and the picked columns' gradient divided by them.
 
-    A factor is raised where that division could overflow. What it then adds is far below the gradient's rounding.
+    A factor is raised where that division could overflow. What it then adds is below the gradient's rounding, as long
+    as no kept exponential exceeds 1 / eps.
     """
     least = grad_picked.abs().amax(1) * torch.finfo(row_factors.dtype).eps ** 2
     row_factors = torch.maximum(row_factors.abs(), least).copysign(row_factors)

@@ -69,7 +69,7 @@ def _chunk_topk(
     local_k = min(k, vocab.width)
     local_logits, columns = largest(chunk.logits, local_k, passes)
     chunk.logits.scatter_(1, columns, -torch.inf)
-    rest = vocab.merge_sums(passes.row_sums(chunk.logits, (scale,), vocab.softcap, consume=True), (scale,))
+    rest = vocab.merge_sums(passes.row_sums(chunk.logits, (scale,), vocab.softcap), (scale,))
     local_logits = F.pad(passes.apply_cap(local_logits, vocab.softcap), (0, k - local_k), value=-torch.inf)
     local_ids = F.pad(columns + vocab.start, (0, k - local_k), value=-1)
 

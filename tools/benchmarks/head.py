@@ -30,6 +30,8 @@ SHAPES = {
         Shape(tokens=16_384, hidden=4096, vocab=151_936, top_k=128),
     ],
 }
+# In training, the host launches the head while the GPU still runs the layers. A lone call would find the GPU idle.
+CALLS_IN_A_ROUND = {"cpu": 1, "cuda": 10}
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,11 @@ def _forward_backward(contender: Contender, problem: Problem) -> Tensor:
     return loss.detach()
 
 
+def _repeat(work: Work, calls: int) -> None:
+    for _ in range(calls):
+        work()
+
+
 def _compare(problem: Problem, names: list[str], device: torch.device, repeats: int) -> Iterator[dict[str, Any]]:
     # Each runs once to warm up. Its loss is shown, to prove that those with one objective compute the same thing.
     works = {"floor": _floor(problem)}
@@ -203,10 +210,12 @@ def _compare(problem: Problem, names: list[str], device: torch.device, repeats: 
                 raise
             rows[name]["skipped"] = skip_reason(error, max_length=100)
 
-    seconds = time_in_turns(works, device, repeats)
+    calls = CALLS_IN_A_ROUND[device.type]
+    rounds = {name: partial(_repeat, work, calls) for name, work in works.items()}
+    seconds = time_in_turns(rounds, device, repeats)
     for name, row in rows.items():
         if name in works:
-            row["seconds"] = statistics.median(seconds[name])
+            row["seconds"] = statistics.median(seconds[name]) / calls
             row["ratio_to_floor"] = median_ratio(seconds[name], seconds["floor"])
             row["peak_bytes"] = None if name == "floor" else peak_bytes(works[name], device)
         yield {"name": name, **row}

@@ -28,7 +28,13 @@ FILLS = {"new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_l
 # These take a state by slot and the slots, as their first two tensors. They read and write only those slots.
 SLOT_UPDATES = {"conv_step_kernel", "rule_step_kernel"}
 # How many times a Triton kernel goes over its first tensor, where that is not once. The search is for bf16 logits.
-PASSES = {"sparse_gradient_kernel": 2, "dense_gradient_kernel": 2, "cutoff_kernel": 8, "draw_kernel": 0}
+PASSES = {
+    "sparse_gradient_kernel": 2,
+    "exponentials_kernel": 2,
+    "dense_gradient_kernel": 2,
+    "cutoff_kernel": 8,
+    "draw_kernel": 0,
+}
 
 
 @dataclass

@@ -219,4 +219,4 @@ def test_a_label_that_is_the_argmax_counts_as_one_under_a_soft_cap(kind, backend
     head = SparseHead(vocab, passes, labels=labels)
     if kind == "exact":
         head = DenseHead(vocab, passes, case.hidden, vocab, DistillationOptions(), labels)
-    assert head.read(chunk, slice(0, 40)).outputs()["label_is_argmax"].all()
+    assert head.read(chunk, slice(0, 40), for_gradient=True).outputs()["label_is_argmax"].all()

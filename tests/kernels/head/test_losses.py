@@ -150,3 +150,14 @@ def _check_sharded(cuts, backend):
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=interpreted)])
 def test_vocabulary_sharded_unevenly(backend):
     run_ranks(3, _check_sharded, [0, 3, 30, 45], backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("kind", ["topk", "ce"])
+@pytest.mark.parametrize("rise", [12.0, 20.0, 120.0])
+def test_logits_that_rise_far_above_the_first_blocks(small_tiles, backend, kind, rise):
+    """The kernel that keeps its exponentials must then rescale those that it has written, or they would overflow."""
+    backend, device = backend
+    case = make_case(vocab=100, device=device)
+    case.bias += rise / 0.6 * (torch.arange(100, device=device) // 40) - 2 * rise / 0.6
+    check_loss(case, kind, backend, affine=True)

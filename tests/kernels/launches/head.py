@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import torch
 
 from stillhouse.kernels.head import passes_triton
@@ -17,10 +19,12 @@ def launch(model, tokens, softcap):
     top = find_topk(hidden, vocab, 4, 2.0, passes_triton)
     options = DistillationOptions(model.divergence, temperature=2.0)
     buffer = LogitBuffer(vocab, tokens)
+    passes_triton.scale_and_round(hidden.float(), empty(dtype=torch.float32), model.dtype)
     for head in (
+        SparseHead(replace(vocab, softcap=None), passes_triton, labels=labels),
         SparseHead(vocab, passes_triton, top.ids, 2.0, labels, temperatures),
         DenseHead(vocab, passes_triton, hidden, vocab, options, labels, temperatures),
     ):
         for rows in cut_into_chunks(slice(0, tokens), hidden.device):
-            reading = head.read(buffer.project(hidden[rows]), rows)
+            reading = head.read(buffer.project(hidden[rows]), rows, for_gradient=True)
             reading.write_gradient([torch.empty_like(leaf) for leaf in reading.leaves])
