@@ -13,8 +13,8 @@ from stillhouse.kernels.triton_math import load_fp32, store_rounded
 
 # By the number of features. A thread reads 16 bytes of each half. Experts are narrow, and a long block would idle.
 LAUNCH: dict[float, dict[str, int]] = {
-    768: {"BLOCK": 256, "num_warps": 1},
-    2560: {"BLOCK": 512, "num_warps": 2},
+    256: {"BLOCK": 256, "num_warps": 1},
+    512: {"BLOCK": 512, "num_warps": 2},
     math.inf: {"BLOCK": 1024, "num_warps": 4},
 }
 

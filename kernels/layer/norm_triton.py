@@ -21,13 +21,16 @@ LAUNCH: dict[float, dict[str, int]] = {
     4096: {"ROWS": 1, "num_warps": 8},
     math.inf: {"ROWS": 1, "num_warps": 16},
 }
-TILES_PER_PROGRAM = 16  # in backward, where each program sums its own part of the weight's gradient
+# In backward, each program takes many tiles, and sums its own part of the weight's gradient. So many warps in all are
+# resident at once on an H100, and no program is left to run alone at the end.
+BACKWARD_WARPS = 2112
+BACKWARD_STAGES = 2
 
 
 @triton.jit
 def _tile(index, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     """The offsets and the mask of one tile, both `[ROWS, BLOCK]`."""
-    rows = (index.to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    rows = (tl.cast(index, tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     return rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
 
@@ -57,23 +60,25 @@ def norm_forward_kernel(
 @triton.jit(do_not_specialize=["tokens"])
 def norm_backward_kernel(
     grad, grad_total, total, weight, grad_x, grad_weight_parts, tokens, eps, weight_offset,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, TILES: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
     columns = tl.arange(0, BLOCK)
     scale = (load_fp32(weight + columns, columns < WIDTH) + weight_offset)[None, :]
     grad_weight = tl.zeros((ROWS, BLOCK), tl.float32)
-    for index in range(TILES):
-        offsets, mask = _tile(program * TILES + index, tokens, WIDTH, ROWS, BLOCK)
+    for index in tl.range(program, tl.cdiv(tokens, ROWS), tl.num_programs(0), num_stages=STAGES):
+        offsets, mask = _tile(index, tokens, WIDTH, ROWS, BLOCK)
         grad_out = load_fp32(grad + offsets, mask)
         x = load_fp32(total + offsets, mask)
+        if grad_total is not None:  # read before the sums, so that all three loads are in flight together
+            grad_residual = load_fp32(grad_total + offsets, mask)
         inverse_rms = _inverse_rms(x, eps, WIDTH)
         normed = x * inverse_rms
         grad_normed = grad_out * scale
         along_x = tl.sum(grad_normed * normed, 1)[:, None] / WIDTH
         result = (grad_normed - normed * along_x) * inverse_rms
         if grad_total is not None:
-            result += load_fp32(grad_total + offsets, mask)
+            result += grad_residual
         store_rounded(grad_x + offsets, result, mask)
         grad_weight += grad_out * normed
     if grad_weight_parts is not None:
@@ -106,8 +111,8 @@ def backward(
     grad_total: Tensor | None, grad: Tensor, total: Tensor, weight: Tensor, settings: NormSettings, trains_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
     tokens, width = total.shape
-    constants = _constants(width) | {"TILES": TILES_PER_PROGRAM}
-    programs = triton.cdiv(tokens, constants["ROWS"] * TILES_PER_PROGRAM)
+    constants = _constants(width) | {"STAGES": BACKWARD_STAGES}
+    programs = min(triton.cdiv(tokens, constants["ROWS"]), BACKWARD_WARPS // constants["num_warps"])
     grad_x = total.new_empty(tokens, width)
     if grad_total is not None:
         grad_total = grad_total.contiguous()
