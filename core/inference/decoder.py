@@ -32,8 +32,9 @@ from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.mesh import split_evenly
 from stillhouse.parallel.schedule import Pass, build_schedule
 
-# The host looks after this many steps. A GPU idles while it does; a stopped row wastes half a burst on average.
-BURST_STEPS = {"cpu": 2, "cuda": 8}
+# The sampler syncs with the host after this many steps, to find the finished rows. That idles an H100 for about 2 ms,
+# and a row that has stopped wastes half a burst on average.
+BURST_STEPS = {"cpu": 2, "cuda": 16}
 # Graphed batches are padded to a power of two up to the step, and to a multiple of it beyond.
 SMALLEST_GRAPH_ROWS = 8
 GRAPH_ROWS_STEP = 64

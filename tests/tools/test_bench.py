@@ -63,7 +63,7 @@ def test_sample(zoo, results):
 def test_counts_hold_the_syncs_and_the_captures(zoo, results):
     rows = results("counts", "--model", zoo("qwen3"), "--tokens", 40, "--rows", 5, "--new-tokens", 32)
     full, lora, plain, top_p, _ = rows
-    assert [row["host_syncs"] for row in rows] == [0, 0, 1 / 8, 1 / 8, 1 / 8]
+    assert [row["host_syncs"] for row in rows] == [0, 0, 1 / 16, 1 / 16, 1 / 16]
     assert [row["first_call_captures"] for row in rows] == [0, 0, 1, 1, 1]
     assert not any(row["later_call_captures"] for row in rows)
     assert full["host_launches"] == full["kernels"] < lora["kernels"]
@@ -71,8 +71,8 @@ def test_counts_hold_the_syncs_and_the_captures(zoo, results):
 
 
 def test_experts_cost_the_host_no_sync_either(zoo, results):
-    rows = results("counts", "--model", zoo("mixtral"), "--tokens", 40, "--rows", 5, "--new-tokens", 8)
-    assert [row["host_syncs"] for row in rows] == [0, 0, 1 / 8, 1 / 8, 1 / 8, 0, 0, 0]
+    rows = results("counts", "--model", zoo("mixtral"), "--tokens", 40, "--rows", 5, "--new-tokens", 16)
+    assert [row["host_syncs"] for row in rows] == [0, 0, 1 / 16, 1 / 16, 1 / 16, 0, 0, 0]
 
 
 def test_the_counter_counts_what_is_known():
