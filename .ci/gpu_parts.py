@@ -76,7 +76,7 @@ PARTS = {
     "nccl": Part(limit_seconds=300, command=".ci/layouts.py --device {device}", rehearsal=""),
     "head": Part(
         limit_seconds=120,
-        command=f"{BENCH} head --repeats 5 --only stillhouse stillhouse-ce stillhouse-exact pytorch liger-ce",
+        command=f"{BENCH} head --repeats 3 --only stillhouse stillhouse-ce stillhouse-exact",
         rehearsal="--shape 8 1024 50 4 --shape 8 4096 50 4 --only stillhouse",
         targets=(
             Target("the head over its matmuls at D 4,096", key="ratio_to_floor", bound=1.10, worst=max, case="D=4096"),

@@ -18,7 +18,7 @@ from gpu_parts import BENCH, PARTS, Part
 
 ROOT = Path(__file__).resolve().parents[1]
 # What a PyTorch image with transformers, PEFT and pytest still lacks: for the project, the tests and the peers.
-WHEELS = ["omegaconf>=2.4,<2.5", "datasets", "dill", "multiprocess", "trl==1.21.*", "liger-kernel", "fla-core"]
+WHEELS = ["omegaconf>=2.4,<2.5", "datasets", "dill", "multiprocess", "trl==1.21.*", "liger-kernel"]
 IMAGE_PYTHON = "3.12"  # of the oldest supported stack
 KILL_SECONDS = 3  # between asking a part to end and killing it
 LEAST_SECONDS = 15  # with less time left, a part would not get past its imports

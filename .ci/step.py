@@ -141,6 +141,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=700, help="the most tokens in a sample")
     parser.add_argument("--tiny", action="store_true", help="with tiny dense models, as the tests have")
     arguments = parser.parse_args()
+    sys.modules["fla"] = None  # transformers would use it, and on Hopper it has had wrong gradients
     differing = []
     with tempfile.TemporaryDirectory() as folder:
         zoo = Zoo(Path(folder))

@@ -80,6 +80,10 @@ def _peer_trainer(stage: Stage, library: str, batching: str, options: dict[str, 
     if teacher:
         from trl.experimental.gkd import GKDConfig, GKDTrainer
 
+        if options["use_liger_kernel"]:  # the trainer gives Liger's kernels only to the student
+            from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+            _apply_liger_kernel_to_instance(teacher)
         settings = GKDConfig(lmbda=0.0, beta=0.0, temperature=1.0, max_length=None, **options)
         return GKDTrainer(model, teacher, settings, **data)
     if library == "transformers":

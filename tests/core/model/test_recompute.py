@@ -146,8 +146,12 @@ def test_flags_reach_the_model_through_the_config(bench, monkeypatch):
 @pytest.mark.parametrize("recompute", [[], ["layer"], list(FREED)])
 def test_offloading_on_the_gpu(zoo, recompute):
     folder = zoo("qwen3", hidden_size=256, intermediate_size=1024, head_dim=64)
-    plain = build_model(folder, torch.bfloat16, "cuda")
-    frugal = build_model(folder, torch.bfloat16, "cuda", recompute=recompute, offload=True)
-    assert relative_error(gradient_of(frugal), gradient_of(plain)) < 5e-3  # attention's backward uses atomics
+    # FlashAttention's backward uses atomics, and ours does not.
+    plain = build_model(folder, torch.bfloat16, "cuda", attention="triton")
+    resident = build_model(folder, torch.bfloat16, "cuda", attention="triton", recompute=recompute)
+    frugal = build_model(folder, torch.bfloat16, "cuda", attention="triton", recompute=recompute, offload=True)
+    assert torch.equal(gradient_of(frugal), gradient_of(resident))
+    # Recompute adds the residual in a kernel of its own, which rounds its gradient once more in each block.
+    assert relative_error(gradient_of(frugal), gradient_of(plain)) < 2e-2
     kept = [retained_bytes(lambda model=model: forward(model), torch.device("cuda")) for model in (plain, frugal)]
     assert kept[1] < 0.1 * kept[0]

@@ -226,6 +226,8 @@ def rounded_to_nf4(source, target):
     [(1, {}, 5e-5), (4, {"parallel.pp": 2}, 5e-5), pytest.param(1, ON_GPU, 1e-3, marks=pytest.mark.cuda)],
 )
 def test_qlora_and_a_four_bit_teacher_equal_peft_on_the_rounded_weights(bench, world, more, tolerance):
+    if more is ON_GPU:
+        pytest.importorskip("bitsandbytes")  # a GPU's image may lack it
     base = bench.zoo("mistral", intermediate_size=64)
     teacher = bench.zoo("qwen3_moe", moe_intermediate_size=16, intermediate_size=16)
     adapter = shutil.copytree(bench.zoo.adapter(base), bench.folder / "adapter")
