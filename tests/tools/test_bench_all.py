@@ -41,6 +41,8 @@ def in_this_process(monkeypatch):
     """A new process would spend seconds on its imports."""
 
     def one_by_one(self, contenders):
+        if any(name.startswith("TRL") for name in contenders):
+            pytest.importorskip("trl")
         return {name: run(lambda: None) for name, run in contenders.items()}
 
     monkeypatch.setattr(Workers, "run_in_turns", one_by_one)

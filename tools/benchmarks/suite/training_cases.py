@@ -74,13 +74,12 @@ def _ours(inputs: Inputs, settings: Settings, metric: str = "loss") -> dict[str,
     return {OURS: partial(_train, _config(inputs, settings), metric)}
 
 
-def _loops(inputs: Inputs, name: str = "transformers loop", **options: Any) -> dict[str, Job]:
+def _loops(inputs: Inputs, name: str = "transformers loop", model: str = "", **options: Any) -> dict[str, Job]:
     """Returns the bare loop under each batching. `options` are fields of `Loop`."""
     size = inputs.size
-    usual = {"data": _rows(inputs), "device": inputs.device.type, "batch_size": size.batch_size}
-    options = usual | {"model": options.get("model") or inputs.student()} | options
+    loop = partial(Loop, model or inputs.student(), _rows(inputs), inputs.device.type, size.batch_size, **options)
     batchings = {"single": 1, "padded": size.peer_tokens}
-    return {f"{name}, {batching}": Loop(**options, batch_tokens=tokens).run for batching, tokens in batchings.items()}
+    return {f"{name}, {batching}": loop(batch_tokens=tokens).run for batching, tokens in batchings.items()}
 
 
 def _run_trl(config: Config, batching: str, peer_tokens: int, metric: str, pause: Pause) -> list[float]:
