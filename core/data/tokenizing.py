@@ -106,8 +106,9 @@ def _split_into_tasks(records: Iterable[Record]) -> Iterator[list[Record]]:
     yield task
 
 
-def _run_task(task: list[Record], builder: SampleBuilder) -> list[_Outcome]:
-    return [_outcome_of(record, builder) for record in task]
+def _run_task(task: list[Record], builder: SampleBuilder) -> Iterator[_Outcome]:
+    """Tokenizes each record when its outcome is taken, since `data.max_samples` may need only the first few."""
+    return (_outcome_of(record, builder) for record in task)
 
 
 def _outcome_of(record: Record, builder: SampleBuilder) -> _Outcome:
@@ -179,4 +180,4 @@ def _exit_with_parent() -> None:
 
 
 def _run_task_in_worker(task: list[Record]) -> list[_Outcome]:
-    return _run_task(task, _worker_builder)
+    return list(_run_task(task, _worker_builder))

@@ -74,6 +74,13 @@ def test_a_scan_allows_for_filters_and_limits(rows):
     assert expected(filter={"text": "n03001"}) == 1
 
 
+def test_no_row_after_max_samples_is_tokenized(rows, monkeypatch):
+    tokenized = []
+    outcome_of = tokenizing._outcome_of
+    monkeypatch.setattr(tokenizing, "_outcome_of", lambda *given: tokenized.append(given) or outcome_of(*given))
+    assert len(rows.load(write_numbered(rows, "a.jsonl"), {"max_samples": 10})["train"]) == len(tokenized) == 10
+
+
 def test_a_scan_of_plain_text(rows, monkeypatch):
     monkeypatch.setattr(plain_text, "BLOCK_CHARACTERS", 100)
     loaded = rows.load(rows.write("a.txt", "some words " * 1000), {"window": 11}, scan_limit=2000)
