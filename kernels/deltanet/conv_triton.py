@@ -77,8 +77,8 @@ def conv_backward_kernel(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     by_lag = _load_by_lag(weight, columns, WIDTH, TAPS)
     grad_by_lag = (tl.zeros((ROWS, BLOCK), tl.float32),) * TAPS
-    for tile in range(TILES):
-        rows = (program * TILES + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+    for tile in range(program * TILES, tl.minimum((program + 1) * TILES, tl.cdiv(tokens, ROWS))):
+        rows = tile * ROWS + tl.arange(0, ROWS)[:, None]
         own = _load_shifted(x, positions, rows, columns, tokens, 0, WIDTH, STRIDE)
         result = tl.zeros((ROWS, BLOCK), tl.float32)
         summed = ()

@@ -116,13 +116,24 @@ def test_compiled_layers_give_the_same_run_and_new_lengths_compile_nothing(bench
     assert_same_weights(run / "final", expected / "final", atol=1e-5)
 
 
+ON_POLICY = {"rollout": {"mode": "colocated", "max_new_tokens": 3}}
+SMALL_DELTANET = {"layer_types": ["linear_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+
+
 @interpreted
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("more", [{"teacher.top_k": 8}, {"rollout": {"mode": "colocated", "max_new_tokens": 3}}])
-def test_a_whole_step_through_the_triton_kernels(bench, monkeypatch, more):
+@pytest.mark.parametrize(
+    ("family", "shape", "more"),
+    [
+        ("qwen3_moe", {"mlp_only_layers": []}, {"teacher.top_k": 8}),
+        ("qwen3_moe", {"mlp_only_layers": []}, ON_POLICY),
+        ("qwen3_5_text", SMALL_DELTANET, ON_POLICY),
+    ],
+)
+def test_a_whole_step_through_the_triton_kernels(bench, monkeypatch, family, shape, more):
     """The twins are held to transformers elsewhere. AdamW with so large an eps passes each gradient's size on."""
-    shape = {"num_hidden_layers": 1, "mlp_only_layers": []}
-    settings = {"model.path": bench.zoo("qwen3_moe", **shape), "teacher.path": bench.zoo(num_hidden_layers=1)}
+    student = bench.zoo(family, num_hidden_layers=1, **shape)
+    settings = {"model.path": student, "teacher.path": bench.zoo(num_hidden_layers=1)}
     settings |= {"data.train": bench.file(token_rows(2, longest=6)), "optim.lr": 1.0, "optim.eps": 1.0} | more
     expected = bench.train(settings)
     monkeypatch.setattr(backends, "auto_backend", lambda device: "triton")
