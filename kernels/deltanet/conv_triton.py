@@ -1,8 +1,7 @@
 # mypy: allow-untyped-defs
-"""The short causal convolution and its SiLU, in Triton. `conv_torch` is its twin and documents it.
-
-A program loads its tile once for each shift along the tokens. All but the first of those loads hit the cache.
-"""
+# ruff: noqa: RUF005
+# (Triton joins tuples with + only.)
+"""The short causal convolution and its SiLU, in Triton. `conv_torch` is its twin and documents it."""
 
 import torch
 import triton
@@ -13,9 +12,9 @@ from stillhouse.kernels.deltanet.documents import Documents
 from stillhouse.kernels.launch import launch
 from stillhouse.kernels.triton_math import load_fp32, store_rounded
 
-# A tile is ROWS tokens of BLOCK features. In backward, a program sums the weight's gradient over TILES of them.
-FORWARD_LAUNCH = {"ROWS": 16, "BLOCK": 256, "num_warps": 4}
-BACKWARD_LAUNCH = {"ROWS": 4, "BLOCK": 256, "TILES": 32, "num_warps": 4}
+# A program takes ROWS tokens of BLOCK features. In backward it loads STEP tokens at once.
+FORWARD_LAUNCH = {"ROWS": 8, "BLOCK": 256, "num_warps": 4}
+BACKWARD_LAUNCH = {"ROWS": 64, "BLOCK": 128, "STEP": 8, "num_warps": 1}
 
 
 @triton.jit
@@ -27,31 +26,11 @@ def silu_and_slope(x):
 
 @triton.jit
 def _load_by_lag(weight, columns, WIDTH: tl.constexpr, TAPS: tl.constexpr):
-    """A tuple of `[1, BLOCK]`. Entry `lag` multiplies the token that lies `lag` before."""
+    """Returns a tuple, whose entry `lag` multiplies the token that lies `lag` before."""
     by_lag = ()
     for lag in tl.static_range(TAPS):
         by_lag += (load_fp32(weight + columns * TAPS + (TAPS - 1 - lag), columns < WIDTH),)
     return by_lag
-
-
-@triton.jit
-def _load_shifted(x, positions, rows, columns, tokens, SHIFT: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
-    """The token that lies `SHIFT` after each of `rows`, or zeros where that is in another document."""
-    later = rows + max(SHIFT, 0)
-    is_same_document = tl.load(positions + later, mask=later < tokens, other=-1) >= max(SHIFT, -SHIFT)
-    return load_fp32(x + rows * STRIDE + columns + SHIFT * STRIDE, is_same_document & (columns < WIDTH))
-
-
-@triton.jit
-def _convolve(
-    x, by_lag, positions, rows, columns, tokens,
-    SHIFT: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr,
-):  # fmt: skip
-    """The convolution at the token that lies `SHIFT` after each of `rows`, if that is in the same document."""
-    total = 0.0
-    for lag in tl.static_range(TAPS):
-        total += by_lag[lag] * _load_shifted(x, positions, rows, columns, tokens, SHIFT - lag, WIDTH, STRIDE)
-    return total
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -59,40 +38,87 @@ def conv_forward_kernel(
     x, weight, positions, out, tokens,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """Loads its tile once for each lag. All but the first of those loads hit the cache."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     by_lag = _load_by_lag(weight, columns, WIDTH, TAPS)
-    activated, _ = silu_and_slope(_convolve(x, by_lag, positions, rows, columns, tokens, 0, WIDTH, STRIDE, TAPS))
+    position = tl.load(positions + rows, mask=rows < tokens, other=-1)
+    total = 0.0
+    for lag in tl.static_range(TAPS):
+        total += by_lag[lag] * load_fp32(x + (rows - lag) * STRIDE + columns, (position >= lag) & (columns < WIDTH))
+    activated, _ = silu_and_slope(total)
     store_rounded(out + rows * WIDTH + columns, activated, (rows < tokens) & (columns < WIDTH))
+
+
+@triton.jit
+def _load_token(x, grad, positions, token, columns, tokens, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
+    """Returns a token's input, its gradient and its position. All are 0 past the end of the pack."""
+    mask = columns < tl.where(token < tokens, WIDTH, 0)
+    x_row = tl.load(x + token * STRIDE + columns, mask=mask, other=0.0)
+    grad_row = tl.load(grad + token * WIDTH + columns, mask=mask, other=0.0)
+    return x_row, grad_row, tl.load(positions + token, mask=token < tokens, other=0).to(tl.int32)
+
+
+@triton.jit
+def _grad_products(grad_row, window, by_lag, position, TAPS: tl.constexpr):
+    """Returns, by lag, the gradient of each product in a token's sum. It is 0 where that is of another document."""
+    total = 0.0
+    for lag in tl.static_range(TAPS):
+        total += by_lag[lag] * tl.where(position >= lag, window[lag], 0.0)
+    _, slope = silu_and_slope(total)
+    grad_products = ()
+    for lag in tl.static_range(TAPS):
+        grad_products += (tl.where(position >= lag, slope * grad_row, 0.0),)
+    return grad_products
+
+
+@triton.jit
+def _add_products(totals, left, right, TAPS: tl.constexpr):
+    """`totals + left * right`, for tuples."""
+    sums = ()
+    for lag in tl.static_range(TAPS):
+        sums += (totals[lag] + left[lag] * right[lag],)
+    return sums
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def conv_backward_kernel(
     grad, x, weight, positions, grad_x, grad_weight_parts, tokens,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, TILES: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """Computes the convolution again at each token that read this one, so that forward keeps only its input."""
+    """Walks along its tokens, and computes each one's convolution again, so that forward keeps only its input.
+
+    It starts `TAPS - 1` tokens early, to fill its window, and ends as many late, since those read its last tokens.
+    """
     program = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    start = program * ROWS
+    end = tl.minimum(start + ROWS, tokens)
     by_lag = _load_by_lag(weight, columns, WIDTH, TAPS)
-    grad_by_lag = (tl.zeros((ROWS, BLOCK), tl.float32),) * TAPS
-    for tile in range(program * TILES, tl.minimum((program + 1) * TILES, tl.cdiv(tokens, ROWS))):
-        rows = tile * ROWS + tl.arange(0, ROWS)[:, None]
-        own = _load_shifted(x, positions, rows, columns, tokens, 0, WIDTH, STRIDE)
-        result = tl.zeros((ROWS, BLOCK), tl.float32)
-        summed = ()
-        for lag in tl.static_range(TAPS):
-            _, slope = silu_and_slope(_convolve(x, by_lag, positions, rows, columns, tokens, lag, WIDTH, STRIDE, TAPS))
-            grad_total = slope * _load_shifted(grad, positions, rows, columns, tokens, lag, WIDTH, WIDTH)
-            result += grad_total * by_lag[lag]
-            summed += (grad_by_lag[lag] + grad_total * own,)
-        grad_by_lag = summed
-        store_rounded(grad_x + rows * STRIDE + columns, result, (rows < tokens) & (columns < WIDTH))
+    zeros = (tl.zeros((BLOCK,), tl.float32),) * TAPS
+    window = zeros  # by lag: the inputs
+    grad_window = zeros  # by lag: the inputs' gradients so far
+    grad_by_lag = zeros
+    for first in range(tl.maximum(start - (TAPS - 1), 0), end + (TAPS - 1), STEP):
+        loaded = ()  # all at once, so that their waits overlap
+        for offset in tl.static_range(STEP):
+            loaded += (_load_token(x, grad, positions, first + offset, columns, tokens, WIDTH, STRIDE),)
+        for offset in tl.static_range(STEP):
+            token = first + offset
+            x_row, grad_row, position = loaded[offset]
+            window = (x_row.to(tl.float32),) + window[:-1]
+            grad_products = _grad_products(grad_row, window, by_lag, position, TAPS)
+            grad_window = _add_products((zeros[0],) + grad_window[:-1], grad_products, by_lag, TAPS)
+            if start <= token and token < end:
+                grad_by_lag = _add_products(grad_by_lag, grad_products, window, TAPS)
+            oldest = token - (TAPS - 1)  # no later token reads it
+            if start <= oldest and oldest < end:
+                store_rounded(grad_x + oldest * STRIDE + columns, grad_window[TAPS - 1], columns < WIDTH)
     if grad_weight_parts is not None:
         for lag in tl.static_range(TAPS):
             part = grad_weight_parts + (program * TAPS + TAPS - 1 - lag) * WIDTH
-            tl.store(part + columns, tl.sum(grad_by_lag[lag], 0)[None, :], mask=columns < WIDTH)
+            tl.store(part + columns, grad_by_lag[lag], mask=columns < WIDTH)
 
 
 def _sizes(x: Tensor, weight: Tensor) -> dict[str, int]:
@@ -114,7 +140,7 @@ def backward(
     grad: Tensor, x: Tensor, weight: Tensor, documents: Documents, grad_x: Tensor, trains_weight: bool
 ) -> Tensor | None:
     tokens, width = x.shape
-    row_programs = triton.cdiv(tokens, BACKWARD_LAUNCH["ROWS"] * BACKWARD_LAUNCH["TILES"])
+    row_programs = triton.cdiv(tokens, BACKWARD_LAUNCH["ROWS"])
     grid = (row_programs, triton.cdiv(width, BACKWARD_LAUNCH["BLOCK"]))
     grad_weight_parts = None
     if trains_weight:

@@ -4,15 +4,17 @@
 import triton
 import triton.language as tl
 
-from stillhouse.kernels.deltanet.rule_forward_triton import load_scan_chunk, scan_program
+from stillhouse.kernels.deltanet.rule_forward_triton import own_part, scan_program
 from stillhouse.kernels.deltanet.rule_tiles import (
     CHUNK,
     K_READ,
     K_SCALE,
     K_WRITE,
+    LOG_TOTAL,
     Q_READ,
     Q_SCALE,
     chunk_program,
+    exp_where,
     is_visible,
     load_by_head,
     load_factor,
@@ -39,42 +41,43 @@ TERMS = tl.constexpr(3)
 
 @triton.jit(do_not_specialize=["tokens"])
 def rule_backward_scan_kernel(
-    grad, q, k, factors, solver, scores, states, cu_seqlens, grad_v, grad_states, carried, tokens,
+    grad, q, k, factors, solver, scores, cu_seqlens, grad_v, grad_states, tokens,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_BLOCK: tl.constexpr,
     VALUE_SIZE: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Takes the gradient of some rows of one head's state back through the chunks of one document.
 
-    For each chunk it stores the gradient of the state that the chunk leaves. `carried` `[chunks, heads, value size]`
-    gets, by row, the product of that gradient with what is left of the state that the chunk starts from.
+    For each chunk it stores the gradient of the state that the chunk leaves.
     """
     _, start, end, head, values = scan_program(cu_seqlens, HEADS, VALUE_SIZE, ROWS)
     dtype = q.dtype.element_ty
-    columns = tl.arange(0, CHUNK)[None, :]
+    key_head = head // (HEADS // KEY_HEADS)
+    rows = tl.arange(0, CHUNK)
+    columns = rows[None, :]
     keys = tl.arange(0, KEY_BLOCK)
     grad_state = tl.zeros((ROWS, KEY_BLOCK), tl.float32)
     last_chunk = (end - 1) // CHUNK
     for step in tl.range(last_chunk - start // CHUNK + 1, num_stages=STAGES):
         chunk = (last_chunk - step).to(tl.int64)
         index = chunk * HEADS + head
-        is_own, q_tile, k_tile, solver_tile, score_tile, q_read, k_read, k_write, carry = load_scan_chunk(
-            q, k, factors, solver, scores, chunk, head, start, end, KEY_HEADS, HEADS, KEY_SIZE, KEY_BLOCK
-        )
-        grad_out = load_tokens(grad, chunk, head, columns, is_own, values[:, None], HEADS, VALUE_SIZE)
-        state = load_matrix(states, index, values, keys, VALUE_SIZE, KEY_SIZE)
+        is_own, carry = own_part(factors, chunk, head, start, end, HEADS)
         rounded_grad_state = grad_state.to(dtype)
-        grad_state *= tl.where(start < chunk * CHUNK, carry, 0.0)
-        by_row = tl.sum(grad_state * state, 1)
         if end >= tl.minimum((chunk + 1) * CHUNK, tokens):  # the chunk's last token is this document's
             store_matrix(grad_states, rounded_grad_state, index, values, keys, VALUE_SIZE, KEY_SIZE)
-            tl.store(carried + index * VALUE_SIZE + values, by_row, mask=values < VALUE_SIZE)
 
-        grad_correction = tl.dot(rounded_grad_state, tl.trans(k_tile)) * k_write
-        grad_correction = tl.dot(grad_out, score_tile, grad_correction)
-        grad_values = tl.dot(grad_correction.to(dtype), solver_tile)
-        grad_state = tl.dot((grad_out * q_read).to(dtype), q_tile, grad_state)
-        grad_state = tl.dot((-grad_values * k_read).to(dtype), k_tile, grad_state)
-        store_tokens(grad_v, grad_values, chunk, head, columns, is_own, values[:, None], HEADS, VALUE_SIZE)
+        k_tile = load_tokens(k, chunk, key_head, rows[:, None], is_own[:, None], keys[None, :], KEY_HEADS, KEY_SIZE)
+        grad_correction = tl.dot(rounded_grad_state, tl.trans(k_tile))
+        grad_correction *= load_factor(factors, chunk, head, rows, K_WRITE, HEADS)
+        grad_out = load_tokens(grad, chunk, head, columns, is_own[None, :], values[:, None], HEADS, VALUE_SIZE)
+        grad_correction = tl.dot(grad_out, load_matrix(scores, index, rows, rows, CHUNK, CHUNK), grad_correction)
+        grad_values = tl.dot(grad_correction.to(dtype), load_matrix(solver, index, rows, rows, CHUNK, CHUNK))
+        store_tokens(grad_v, grad_values, chunk, head, columns, is_own[None, :], values[:, None], HEADS, VALUE_SIZE)
+
+        grad_recalled = -grad_values * load_factor(factors, chunk, head, rows, K_READ, HEADS)
+        grad_state = tl.dot(grad_recalled.to(dtype), k_tile, grad_state * carry)
+        grad_read = grad_out * load_factor(factors, chunk, head, rows, Q_READ, HEADS)
+        q_tile = load_tokens(q, chunk, key_head, rows[:, None], is_own[:, None], keys[None, :], KEY_HEADS, KEY_SIZE)
+        grad_state = tl.dot(grad_read.to(dtype), q_tile, grad_state)
 
 
 @triton.jit
@@ -165,17 +168,18 @@ def rule_writes_kernel(
 
     writers = rows[:, None]
     readers = all_rows[None, :]
+    grad_kq *= pair_factors(factors, positions, chunk, head, readers, writers, tokens, Q_SCALE, HEADS)
+    all_q = load_rows(q, chunk, key_head, all_rows, keys, tokens, KEY_HEADS, KEY_SIZE)
+    to_chunk = tl.dot(grad_kq.to(all_q.dtype), all_q)
+    grad_kk *= -pair_factors(factors, positions, chunk, head, readers, writers, tokens, K_SCALE, HEADS)
+    all_k = load_rows(k, chunk, key_head, all_rows, keys, tokens, KEY_HEADS, KEY_SIZE)
+    to_chunk = tl.dot(grad_kk.to(all_k.dtype), all_k, to_chunk)
     reaches_end = is_visible(writers, CHUNK - 1, load_positions(positions, chunk, CHUNK - 1, tokens))
     to_state *= tl.where(reaches_end, load_factor(factors, chunk, head, writers, K_WRITE, HEADS), 0.0)
+
     k_rows = load_rows(k, chunk, key_head, rows, keys, tokens, KEY_HEADS, KEY_SIZE)
     state_writes = tl.sum(to_state * k_rows, 1)
-    grad_kq *= pair_factors(factors, positions, chunk, head, readers, writers, tokens, Q_SCALE, HEADS)
-    grad_kk *= -pair_factors(factors, positions, chunk, head, readers, writers, tokens, K_SCALE, HEADS)
-    all_q = load_rows(q, chunk, key_head, all_rows, keys, tokens, KEY_HEADS, KEY_SIZE)
-    total = tl.dot(grad_kq.to(all_q.dtype), all_q, to_state)
-    all_k = load_rows(k, chunk, key_head, all_rows, keys, tokens, KEY_HEADS, KEY_SIZE)
-    total = tl.dot(grad_kk.to(all_k.dtype), all_k, total)
-
+    total = to_state + to_chunk
     result, writes = _take_out_length(total, k_rows, load_factor(factors, chunk, head, rows, K_SCALE, HEADS))
     result += load_rows(grad_k, chunk, head, rows, keys, tokens, HEADS, KEY_SIZE)
     store_tokens(grad_k, result, chunk, head, writers, chunk * CHUNK + writers < tokens, keys[None, :], HEADS, KEY_SIZE)
@@ -185,23 +189,30 @@ def rule_writes_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def rule_gates_kernel(
-    terms, carried, beta_logit, positions, grad_log_decay, grad_beta_logit, tokens,
-    HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+    terms, factors, states, grad_states, beta_logit, positions, grad_log_decay, grad_beta_logit, tokens,
+    HEADS: tl.constexpr, STATE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Turns the terms of one head of one chunk into the gradients of its decays and its betas."""
     chunk, head = chunk_program(HEADS)
+    # Every decay of the chunk scales what it carries over of the state that it starts from.
+    products = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, STATE_SIZE, BLOCK):
+        elements = first + tl.arange(0, BLOCK)
+        offsets = (chunk * HEADS + head) * STATE_SIZE + elements
+        mask = elements < STATE_SIZE
+        products += load_fp32(states + offsets, mask) * load_fp32(grad_states + offsets, mask)
+    last: tl.constexpr = CHUNK - 1
+    is_one_document = load_positions(positions, chunk, last, tokens) > last
+    carry = exp_where(load_factor(factors, chunk, head, last, LOG_TOTAL, HEADS), is_one_document)
+    from_carried = carry * tl.sum(products)
+
     rows = tl.arange(0, CHUNK)
-    values = tl.arange(0, VALUE_BLOCK)
-    reads = tl.load(_term_row(terms, chunk, head, READS, HEADS) + rows)
+    own_positions = load_positions(positions, chunk, rows, tokens)
     writes = tl.load(_term_row(terms, chunk, head, WRITES, HEADS) + rows)
     state_writes = tl.load(_term_row(terms, chunk, head, STATE_WRITES, HEADS) + rows)
-    own_positions = load_positions(positions, chunk, rows, tokens)
-
-    net_reads = reads - writes + state_writes
+    net_reads = tl.load(_term_row(terms, chunk, head, READS, HEADS) + rows) - (writes - state_writes)
     from_later = net_reads + sum_later(net_reads, own_positions)
-    from_earlier = sum_earlier(state_writes, own_positions)
-    from_carried = tl.sum(load_fp32(carried + (chunk * HEADS + head) * VALUE_SIZE + values, values < VALUE_SIZE))
-    result = from_later + from_earlier + from_carried
+    result = from_later + sum_earlier(state_writes, own_positions) + from_carried
 
     is_real = chunk * CHUNK + rows < tokens
     tl.store(token_tile(grad_log_decay, chunk, head, rows, 0, HEADS, 1), result, mask=is_real)

@@ -141,28 +141,11 @@ def scan_program(cu_seqlens, HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr, ROWS
 
 
 @triton.jit
-def load_scan_chunk(
-    q, k, factors, solver, scores, chunk, head, start, end,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Loads what both scans read of a chunk. q and k are zero outside the document, and factors are `[1, CHUNK]`."""
-    rows = tl.arange(0, CHUNK)
-    keys = tl.arange(0, KEY_BLOCK)[None, :]
-    token = chunk.to(tl.int32) * CHUNK + rows
-    is_own = (token >= start) & (token < end)
-    key_head = head // (HEADS // KEY_HEADS)
+def own_part(factors, chunk, head, start, end, HEADS: tl.constexpr):
+    """Returns which tokens of a chunk are a document's, and what is left of a state after the last of them."""
+    token = chunk.to(tl.int32) * CHUNK + tl.arange(0, CHUNK)
     last_row = tl.minimum(end - chunk * CHUNK, CHUNK) - 1
-    return (
-        is_own[None, :],
-        load_tokens(q, chunk, key_head, rows[:, None], is_own[:, None], keys, KEY_HEADS, KEY_SIZE),
-        load_tokens(k, chunk, key_head, rows[:, None], is_own[:, None], keys, KEY_HEADS, KEY_SIZE),
-        load_matrix(solver, chunk * HEADS + head, rows, rows, CHUNK, CHUNK),
-        load_matrix(scores, chunk * HEADS + head, rows, rows, CHUNK, CHUNK),
-        load_factor(factors, chunk, head, rows, Q_READ, HEADS)[None, :],
-        load_factor(factors, chunk, head, rows, K_READ, HEADS)[None, :],
-        load_factor(factors, chunk, head, rows, K_WRITE, HEADS)[None, :],
-        tl.exp(load_factor(factors, chunk, head, last_row, LOG_TOTAL, HEADS)),
-    )
+    return (token >= start) & (token < end), tl.exp(load_factor(factors, chunk, head, last_row, LOG_TOTAL, HEADS))
 
 
 @triton.jit
@@ -173,29 +156,39 @@ def rule_forward_scan_kernel(
 ):  # fmt: skip
     """Takes some rows of one head's state through the chunks of one document.
 
-    Tiles of values are `[ROWS, CHUNK]`, with tokens as columns, so that all matmuls have `ROWS` rows.
+    Tiles of values are `[ROWS, CHUNK]`, with tokens as columns, so that all matmuls have `ROWS` rows. Each tile
+    is loaded just before its use, or the registers would not hold them.
     """
     document, start, end, head, values = scan_program(cu_seqlens, HEADS, VALUE_SIZE, ROWS)
     dtype = q.dtype.element_ty
-    columns = tl.arange(0, CHUNK)[None, :]
+    key_head = head // (HEADS // KEY_HEADS)
+    rows = tl.arange(0, CHUNK)
+    columns = rows[None, :]
     keys = tl.arange(0, KEY_BLOCK)
     state = tl.zeros((ROWS, KEY_BLOCK), tl.float32)
-    for index in tl.range(start // CHUNK, tl.cdiv(end, CHUNK), num_stages=STAGES):
-        chunk = tl.cast(index, tl.int64)
-        is_own, q_tile, k_tile, solver_tile, score_tile, q_read, k_read, k_write, carry = load_scan_chunk(
-            q, k, factors, solver, scores, chunk, head, start, end, KEY_HEADS, HEADS, KEY_SIZE, KEY_BLOCK
-        )
-        v_tile = load_tokens(v, chunk, head, columns, is_own, values[:, None], HEADS, VALUE_SIZE)
+    for number in tl.range(start // CHUNK, tl.cdiv(end, CHUNK), num_stages=STAGES):
+        chunk = tl.cast(number, tl.int64)
+        index = chunk * HEADS + head
+        is_own, carry = own_part(factors, chunk, head, start, end, HEADS)
         rounded_state = state.to(dtype)
-        errors = v_tile - tl.dot(rounded_state, tl.trans(k_tile)) * k_read
-        result = tl.dot(rounded_state, tl.trans(q_tile)) * q_read
-        correction = tl.dot(errors.to(dtype), tl.trans(solver_tile))
-        result = tl.dot(correction.to(dtype), tl.trans(score_tile), result)
-        state = tl.dot((correction * k_write).to(dtype), k_tile, state * carry)
-        store_tokens(out, result, chunk, head, columns, is_own, values[:, None], HEADS, VALUE_SIZE)
-        if states is not None:
-            store_tokens(corrections, correction, chunk, head, columns, is_own, values[:, None], HEADS, VALUE_SIZE)
-            if start <= chunk * CHUNK:  # the chunk's first token is this document's
-                store_matrix(states, rounded_state, chunk * HEADS + head, values, keys, VALUE_SIZE, KEY_SIZE)
+        if states is not None and start <= chunk * CHUNK:  # the chunk's first token is this document's
+            store_matrix(states, rounded_state, index, values, keys, VALUE_SIZE, KEY_SIZE)
+
+        k_tile = load_tokens(k, chunk, key_head, rows[:, None], is_own[:, None], keys[None, :], KEY_HEADS, KEY_SIZE)
+        recalled = tl.dot(rounded_state, tl.trans(k_tile)) * load_factor(factors, chunk, head, rows, K_READ, HEADS)
+        q_tile = load_tokens(q, chunk, key_head, rows[:, None], is_own[:, None], keys[None, :], KEY_HEADS, KEY_SIZE)
+        result = tl.dot(rounded_state, tl.trans(q_tile)) * load_factor(factors, chunk, head, rows, Q_READ, HEADS)
+        v_tile = load_tokens(v, chunk, head, columns, is_own[None, :], values[:, None], HEADS, VALUE_SIZE)
+        errors = (v_tile - recalled).to(dtype)
+        correction = tl.dot(errors, tl.trans(load_matrix(solver, index, rows, rows, CHUNK, CHUNK)))
+        written = correction * load_factor(factors, chunk, head, rows, K_WRITE, HEADS)
+        state = tl.dot(written.to(dtype), k_tile, state * carry)
+        result = tl.dot(correction.to(dtype), tl.trans(load_matrix(scores, index, rows, rows, CHUNK, CHUNK)), result)
+
+        store_tokens(out, result, chunk, head, columns, is_own[None, :], values[:, None], HEADS, VALUE_SIZE)
+        if corrections is not None:
+            store_tokens(
+                corrections, correction, chunk, head, columns, is_own[None, :], values[:, None], HEADS, VALUE_SIZE
+            )
     if last_states is not None:
         store_matrix(last_states, state, document.to(tl.int64) * HEADS + head, values, keys, VALUE_SIZE, KEY_SIZE)

@@ -33,7 +33,7 @@ def load_factor(factors, chunk, head, rows, FACTOR: tl.constexpr, HEADS: tl.cons
 @triton.jit
 def token_tile(x, chunk, head, rows, features, HEADS: tl.constexpr, SIZE: tl.constexpr):
     """Pointers into `[tokens, HEADS, SIZE]`. `rows`, which count from the chunk's start, broadcast with `features`."""
-    return x + (chunk * CHUNK * HEADS + head) * SIZE + (rows * (HEADS * SIZE) + features)
+    return x + (chunk * CHUNK * HEADS + head) * SIZE + rows * (HEADS * SIZE) + features
 
 
 @triton.jit

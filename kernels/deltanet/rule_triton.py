@@ -16,19 +16,20 @@ from stillhouse.kernels.deltanet import rule_forward_triton as forward_kernels
 from stillhouse.kernels.deltanet.documents import Documents
 from stillhouse.kernels.deltanet.rule_tiles import FACTORS
 from stillhouse.kernels.deltanet.rule_torch import CHUNK, RuleInputs, RuleResult
-from stillhouse.kernels.launch import launch
+from stillhouse.kernels.launch import is_hopper, launch
 
 # A program takes ROWS rows of a state in a scan, and elsewhere ROWS tokens of a chunk. It loads STEP features at once.
 LAUNCH = {
     "factors": {"num_warps": 4},
     "pairs": {"ROWS": 32, "STEP": 32, "num_warps": 4, "num_stages": 3},
     "solver": {"num_warps": 2},
-    "forward scan": {"ROWS": 32, "STAGES": 2, "num_warps": 8},
+    "forward scan": {"ROWS": 32, "STAGES": 2, "num_warps": 4},
     "backward scan": {"ROWS": 32, "STAGES": 2, "num_warps": 8},
-    "reads": {"ROWS": 32, "STEP": 32, "num_warps": 8, "num_stages": 3},
-    "writes": {"ROWS": 32, "STEP": 32, "num_warps": 8, "num_stages": 3},
-    "gates": {"num_warps": 2},
+    "reads": {"ROWS": 32, "STEP": 64, "num_warps": 8, "num_stages": 2},
+    "writes": {"ROWS": 32, "STEP": 32, "num_warps": 4, "num_stages": 3},
+    "gates": {"BLOCK": 4096, "num_warps": 4},
 }
+HOPPER_BACKWARD_SCAN = {"ROWS": 32, "STAGES": 3, "num_warps": 8}  # only its shared memory holds a second chunk
 
 
 def _block(size: int) -> int:
@@ -106,11 +107,10 @@ def backward(grad: Tensor, saved: tuple[Tensor, ...], documents: Documents) -> R
 
     grad_v = torch.empty_like(grad)
     grad_states = torch.empty_like(states)
-    carried = factors.new_empty(chunks, heads, value_size)
-    settings = LAUNCH["backward scan"]
+    settings = HOPPER_BACKWARD_SCAN if is_hopper(grad.device) else LAUNCH["backward scan"]
     launch(
         backward_kernels.rule_backward_scan_kernel, _scan_grid(grad, documents, settings), grad, q, k, factors, solver,
-        scores, states, documents.cu_seqlens, grad_v, grad_states, carried, tokens, **sizes, **settings,
+        scores, documents.cu_seqlens, grad_v, grad_states, tokens, **sizes, **settings,
     )  # fmt: skip
 
     grad_q = q.new_empty(tokens, heads, key_size)
@@ -130,8 +130,8 @@ def backward(grad: Tensor, saved: tuple[Tensor, ...], documents: Documents) -> R
     grad_log_decay = torch.empty_like(beta_logit)
     grad_beta_logit = torch.empty_like(beta_logit)
     launch(
-        backward_kernels.rule_gates_kernel, (chunks * heads,), terms, carried, beta_logit, documents.positions,
-        grad_log_decay, grad_beta_logit, tokens, HEADS=heads, VALUE_SIZE=value_size, VALUE_BLOCK=_block(value_size),
+        backward_kernels.rule_gates_kernel, (chunks * heads,), terms, factors, states, grad_states, beta_logit,
+        documents.positions, grad_log_decay, grad_beta_logit, tokens, HEADS=heads, STATE_SIZE=value_size * key_size,
         **LAUNCH["gates"],
     )  # fmt: skip
     grad_q, grad_k = (_sum_over_groups(x, key_heads) for x in (grad_q, grad_k))

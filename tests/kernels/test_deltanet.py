@@ -48,14 +48,12 @@ def recurrence(q, k, v, log_decay, beta_logit, lengths):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(
-    ("dtype", "taps", "lengths"), [(torch.float32, 4, [1, 2, 9, 3, 1, 5]), (torch.float16, 3, [17, 2])]
-)
+@pytest.mark.parametrize(("dtype", "taps", "lengths"), [(torch.float32, 4, [1, 2, 7, 3]), (torch.float16, 3, [9, 2])])
 def test_the_convolution_restarts_with_each_document(backend, dtype, taps, lengths, monkeypatch):
     name, device = backend
-    if name == "triton":  # several programs of several tiles, and few enough for the interpreter
-        monkeypatch.setitem(select_twin("deltanet.conv", name, torch.device(device)).BACKWARD_LAUNCH, "TILES", 2)
-    widths = [5, 270, 3] if dtype == torch.float16 else [8, 2, 3]
+    if name == "triton":  # so that documents cross from one program to the next
+        monkeypatch.setitem(select_twin("deltanet.conv", name, torch.device(device)).BACKWARD_LAUNCH, "ROWS", 8)
+    widths = [5, 130, 3] if dtype == torch.float16 else [8, 2, 3]
     features = sum(widths[:2])
 
     def ours(x, weight):

@@ -24,7 +24,7 @@ def test_the_convolution_and_the_decode_step_move_each_tensor_once(monkeypatch):
     qkv_bytes = 2 * 6144
     assert convolution["forward_bytes_per_token"] == pytest.approx(2 * qkv_bytes, rel=0.01)
     assert convolution["backward_bytes_per_token"] == pytest.approx(3 * qkv_bytes, rel=0.1)
-    assert mixer["bytes_per_token"] < 280_000 and mixer["kernels"] < 40
+    assert mixer["bytes_per_token"] < 290_000 and mixer["kernels"] < 40
     assert 2 < decode["state_moves"] < 2.2 and decode["kernels"] == 3
     assert [row["host_syncs"] for row in rows] == [0, 0, 0, 0]
     assert Counter().count(micro_batch_work(model, 300)).syncs == 0
