@@ -20,6 +20,7 @@ WITHOUT_DROPOUT = ("flash-attn-4", "flash-attn-3", "varlen", "triton", "blocked"
 
 # The orders in which `auto` tries the paths, with the fastest first.
 ON_CPU = ("blocked", "sdpa", "maths")
+ON_HOPPER = ("flash-attn-4", "flash-attn-3", "triton", "flash-attn-2", "varlen", "sdpa", "blocked", "maths")
 ON_GPU = (*FLASH_PATHS, "triton", "sdpa", "blocked", "maths")
 ON_GPU_IN_FP32 = ("sdpa", "triton", "blocked", "maths")  # in fp32, only SDPA uses the tensor cores
 
@@ -34,6 +35,11 @@ class Need(NamedTuple):
 
 def _is_installed(package: str) -> bool:
     return any(importlib.metadata.distributions(name=package))
+
+
+def _nvidia_generation(device: torch.device) -> int:
+    """Returns 8 for Ampere, 9 for Hopper and so on, or 0 for any other device."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and not torch.version.hip else 0
 
 
 def _interprets_triton() -> bool:
@@ -54,7 +60,7 @@ def _needs(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> list[Ne
     """One path serves all layers of a model, so it must suit each of them."""
     on_gpu = device.type == "cuda"
     generation = torch.cuda.get_device_capability(device)[0] if on_gpu else 0
-    nvidia_generation = 0 if torch.version.hip else generation
+    nvidia_generation = _nvidia_generation(device)
     needs = [
         Need(FLASH_PATHS, on_gpu, "a GPU"),
         Need(("triton",), generation >= 8 if on_gpu else _interprets_triton(), "an Ampere GPU or a later one"),
@@ -90,7 +96,9 @@ def _unmet_need(path: str, needs: list[Need]) -> str | None:
 def _fastest_first(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     if device.type != "cuda":
         return ON_CPU
-    return ON_GPU_IN_FP32 if dtype == torch.float32 else ON_GPU
+    if dtype == torch.float32:
+        return ON_GPU_IN_FP32
+    return ON_HOPPER if _nvidia_generation(device) == 9 else ON_GPU
 
 
 def choose_path(

@@ -117,8 +117,9 @@ def _flash_2(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings)
 
 
 @cache
-def _takes_grouped_heads(varlen_attn: Callable[..., Any]) -> bool:
-    return "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11's does not
+def _grouped_head_options(varlen_attn: Callable[..., Any]) -> dict[str, bool]:
+    """The kernel reads grouped KV heads in place. After torch 2.11, its wrapper must be told to allow them."""
+    return {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
@@ -126,11 +127,7 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) 
     from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
     options: dict[str, Any] = {"scale": scores.scale, "window_size": _flash_window(pack, scores.window)}
-    if _takes_grouped_heads(varlen_attn):
-        options["enable_gqa"] = True
-    else:
-        k = _repeat_heads(k, q.shape[1])
-        v = _repeat_heads(v, q.shape[1])
+    options |= _grouped_head_options(varlen_attn)
     longest = max(pack.lengths)
     kernel = partial(varlen_attn, q, k, v, pack.cu_seqlens, pack.cu_seqlens, longest, longest, **options)
     if scores.sinks is not None:

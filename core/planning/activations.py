@@ -93,7 +93,8 @@ class Activations:
                 projected += q  # and the gate with them, as part of the same tensor
         # The kernel keeps its output. The next matmul keeps a copy, if cp has sent that back or it was joined.
         output = mixed_q + q if self.cp > 1 or self.uses_sdpa or self.keeps_scores else q
-        copies = 2 * (mixed_q - mixed_kv) if self.on_gpu else 0  # some of a GPU's paths repeat the KV heads
+        repeats_kv_heads = self.keeps_scores or (self.uses_sdpa and self.on_gpu)
+        copies = 2 * (mixed_q - mixed_kv) if repeats_kv_heads else 0
         log_sum_exp = FP32_BYTES * mixed.queries
         sink_token = 0.0
         if spec.sinks and self.uses_sdpa:  # SDPA's heads grow, to make room for the sinks

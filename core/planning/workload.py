@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.device import DTYPES
@@ -94,6 +96,7 @@ class Workload:
     def activations(self, spec: ModelSpec, attention_path: str, *, tp: int = 1, cp: int = 1) -> Activations:
         has_softcap = any(attention.softcap is not None for attention in spec.attention_specs)
         has_dropout = spec.dropout.attention > 0
+        prefers_sdpa = not has_softcap and (has_dropout or (self.on_gpu and self.dtype == torch.float32))
         return Activations(
             hidden=spec.hidden,
             tp=tp,
@@ -103,7 +106,7 @@ class Workload:
             on_gpu=self.on_gpu,
             longest_document=self.length,
             keeps_scores=attention_path == "maths" or (has_softcap and has_dropout),
-            uses_sdpa=attention_path == "sdpa" or (has_dropout and not has_softcap),
+            uses_sdpa=attention_path == "sdpa" or (attention_path == "auto" and prefers_sdpa),
         )
 
     def vision_kept_bytes(self, spec: ModelSpec, recompute: Collection[str]) -> float:

@@ -18,7 +18,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stillhouse.kernels.attention.inputs import Documents, ScoreSettings
-from stillhouse.kernels.attention.tiles import Tiles, block_width, tiles_for
+from stillhouse.kernels.attention.tiles import TMA_BYTES, Tiles, block_width, tiles_for
 from stillhouse.kernels.launch import launch
 from stillhouse.kernels.triton_math import store_rounded
 
@@ -30,12 +30,12 @@ RUN_TIME_COUNTS = ["tokens", "before", "after"]
 
 
 @triton.jit
-def _load(source, start, head, tokens, ROWS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, TMA: tl.constexpr):
+def _load(source, start, head, tokens, ROWS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
     """Returns `[ROWS, WIDTH]` of one head, from token `start` on. Tokens beyond the pack are 0.
 
     So are features beyond the head, but TMA reads the next head's. Those only ever meet the zeros of the owned block.
     """
-    if TMA:
+    if isinstance(source, tl.tensor_descriptor):
         block = source.load([start, head * DIM])
     else:
         base, stride = source
@@ -49,10 +49,9 @@ def _load(source, start, head, tokens, ROWS: tl.constexpr, DIM: tl.constexpr, WI
 @triton.jit
 def _store(target, block, start, head, tokens, HEADS: tl.constexpr, DIM: tl.constexpr):
     """Writes `block` to one head of a contiguous `[tokens, HEADS, DIM]`, from token `start` on."""
-    rows = tl.arange(0, block.shape[0])[:, None]
+    rows = start.to(tl.int64) + tl.arange(0, block.shape[0])[:, None]
     features = tl.arange(0, block.shape[1])[None, :]
-    corner = target + (start.to(tl.int64) * HEADS + head) * DIM
-    store_rounded(corner + (rows * (HEADS * DIM) + features), block, (rows < tokens - start) & (features < DIM))
+    store_rounded(target + (rows * HEADS + head) * DIM + features, block, (rows < tokens) & (features < DIM))
 
 
 @triton.jit
@@ -62,9 +61,9 @@ def _statistics_of(statistics, head, tokens):
 
 
 @triton.jit
-def _load_statistics(source, start, head, tokens, COLUMNS: tl.constexpr, TMA: tl.constexpr):
+def _load_statistics(source, start, head, tokens, COLUMNS: tl.constexpr):
     """Returns `[1, COLUMNS]` of one head's statistics, from token `start` on."""
-    if TMA:
+    if isinstance(source, tl.tensor_descriptor):
         row = source.load([head, start])
     else:
         columns = start + tl.arange(0, COLUMNS)[None, :]
@@ -83,7 +82,7 @@ def _range_of(token, bounds, tokens, before, after):
 
 @triton.jit
 def _plan_steps(start, bounds, tokens, before, after, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    """Returns the first token of the block's steps, their number, and the ranges that `_mask` takes."""
+    """Returns the first token of the block's steps, their number, and what `_mask` needs to know of its ranges."""
     starts, stops = _range_of(start + tl.arange(0, BLOCK), bounds, tokens, before, after)
     union_start, common_stop = _range_of(start, bounds, tokens, before, after)
     common_start, union_stop = _range_of(start + BLOCK - 1, bounds, tokens, before, after)
@@ -134,13 +133,13 @@ def _own_queries(HEADS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=RUN_TIME_COUNTS)
 def attention_forward_kernel(
-    out, log_sums, q, k, v, sinks, bounds, tokens, before, after,
+    bounds, out, log_sums, q, k, v, sinks, tokens, before, after,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TO_LOG2: tl.constexpr,
-    BLOCK: tl.constexpr, STEP: tl.constexpr, TMA: tl.constexpr,
+    BLOCK: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     head, start = _own_queries(HEADS, BLOCK)
-    queries = _load(q, start, head, tokens, BLOCK, DIM, WIDTH, False)
+    queries = _load(q, start, head, tokens, BLOCK, DIM, WIDTH)
     first_key, steps, ranges = _plan_steps(start, bounds, tokens, before, after, BLOCK, STEP)
 
     # Online softmax: both sums are relative to the running maximum. A sink is a first key with no value.
@@ -152,14 +151,14 @@ def attention_forward_kernel(
     accumulator = tl.zeros((BLOCK, VALUE_WIDTH), tl.float32)
     for step in range(steps):
         key_start = first_key + step * STEP
-        keys = _load(k, key_start, head // GROUP, tokens, STEP, DIM, WIDTH, TMA)
+        keys = _load(k, key_start, head // GROUP, tokens, STEP, DIM, WIDTH)
         scores = _mask(_scores(queries, keys, SCALE, CAP), float("-inf"), key_start, ranges)  # [BLOCK, STEP]
         new_max = tl.maximum(row_max, tl.max(scores, 1) * TO_LOG2)
         weights = tl.exp2(scores * TO_LOG2 - new_max[:, None])
         rescale = tl.exp2(row_max - new_max)
         row_sum = row_sum * rescale + tl.sum(weights, 1)
         row_max = new_max
-        values = _load(v, key_start, head // GROUP, tokens, STEP, VALUE_DIM, VALUE_WIDTH, TMA)
+        values = _load(v, key_start, head // GROUP, tokens, STEP, VALUE_DIM, VALUE_WIDTH)
         accumulator = tl.dot(weights.to(values.dtype), values, accumulator * rescale[:, None], input_precision="ieee")
 
     _store(out, accumulator * (1.0 / row_sum)[:, None], start, head, tokens, HEADS, VALUE_DIM)
@@ -169,16 +168,16 @@ def attention_forward_kernel(
 
 @triton.jit(do_not_specialize=RUN_TIME_COUNTS)
 def attention_grad_q_kernel(
-    grad_q, deltas, grad, q, k, v, out, log_sums, bounds, tokens, before, after,
+    bounds, grad_q, deltas, grad, q, k, v, out, log_sums, tokens, before, after,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TO_LOG2: tl.constexpr,
-    BLOCK: tl.constexpr, STEP: tl.constexpr, TMA: tl.constexpr,
+    BLOCK: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Also writes `deltas`, for the next kernel."""
     head, start = _own_queries(HEADS, BLOCK)
-    queries = _load(q, start, head, tokens, BLOCK, DIM, WIDTH, False)
-    grads = _load(grad, start, head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH, False)
-    outs = _load(out, start, head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH, False)
+    queries = _load(q, start, head, tokens, BLOCK, DIM, WIDTH)
+    grads = _load(grad, start, head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH)
+    outs = _load(out, start, head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH)
     rows = start + tl.arange(0, BLOCK)
     log_sum = tl.load(_statistics_of(log_sums, head, tokens) + rows, rows < tokens, 0.0)
     delta = tl.sum(grads.to(tl.float32) * outs.to(tl.float32), 1)
@@ -188,8 +187,8 @@ def attention_grad_q_kernel(
     accumulator = tl.zeros((BLOCK, WIDTH), tl.float32)
     for step in range(steps):
         key_start = first_key + step * STEP
-        keys = _load(k, key_start, head // GROUP, tokens, STEP, DIM, WIDTH, TMA)
-        values = _load(v, key_start, head // GROUP, tokens, STEP, VALUE_DIM, VALUE_WIDTH, TMA)
+        keys = _load(k, key_start, head // GROUP, tokens, STEP, DIM, WIDTH)
+        values = _load(v, key_start, head // GROUP, tokens, STEP, VALUE_DIM, VALUE_WIDTH)
         scores = _scores(queries, keys, SCALE, CAP)  # [BLOCK, STEP]
         grad_weights = tl.dot(grads, tl.trans(values), input_precision="ieee")
         weights = _mask(tl.exp2(scores * TO_LOG2 - log_sum[:, None]), 0.0, key_start, ranges)
@@ -201,17 +200,20 @@ def attention_grad_q_kernel(
 
 @triton.jit(do_not_specialize=RUN_TIME_COUNTS)
 def attention_grad_kv_kernel(
-    grad_k, grad_v, grad, q, k, v, log_sums, deltas, bounds, tokens, before, after,
+    bounds, grad_k, grad_v, grad, q, k, v, log_sums, deltas, tokens, before, after,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TO_LOG2: tl.constexpr,
-    BLOCK: tl.constexpr, STEP: tl.constexpr, TMA: tl.constexpr,
+    BLOCK: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """A program owns a block of keys, and steps through the queries of each head that reads them."""
+    """A program owns a block of keys, and steps through the queries of each head that reads them.
+
+    Either gradient may be None. The compiler then drops all that only it needs.
+    """
     KV_HEADS: tl.constexpr = HEADS // GROUP
     kv_head = tl.program_id(0) % KV_HEADS
     start = tl.program_id(0) // KV_HEADS * BLOCK
-    keys = _load(k, start, kv_head, tokens, BLOCK, DIM, WIDTH, False)
-    values = _load(v, start, kv_head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH, False)
+    keys = _load(k, start, kv_head, tokens, BLOCK, DIM, WIDTH)
+    values = _load(v, start, kv_head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH)
     # Seen from a key, the two sides of the window change places.
     first_query, steps, ranges = _plan_steps(start, bounds, tokens, after, before, BLOCK, STEP)
 
@@ -220,38 +222,40 @@ def attention_grad_kv_kernel(
     for index in range(steps * GROUP):
         head = kv_head * GROUP + index % GROUP
         query_start = first_query + index // GROUP * STEP
-        queries = _load(q, query_start, head, tokens, STEP, DIM, WIDTH, TMA)
-        grads = _load(grad, query_start, head, tokens, STEP, VALUE_DIM, VALUE_WIDTH, TMA)
+        queries = _load(q, query_start, head, tokens, STEP, DIM, WIDTH)
+        grads = _load(grad, query_start, head, tokens, STEP, VALUE_DIM, VALUE_WIDTH)
         scores = _scores(keys, queries, SCALE, CAP)  # [BLOCK, STEP]: a row for each key
-        log_sum = _load_statistics(log_sums, query_start, head, tokens, STEP, TMA)
+        log_sum = _load_statistics(log_sums, query_start, head, tokens, STEP)
         weights = _mask(tl.exp2(scores * TO_LOG2 - log_sum), 0.0, query_start, ranges)
-        value_accumulator = tl.dot(weights.to(grads.dtype), grads, value_accumulator, input_precision="ieee")
         grad_weights = tl.dot(values, tl.trans(grads), input_precision="ieee")
-        delta = _load_statistics(deltas, query_start, head, tokens, STEP, TMA)
+        delta = _load_statistics(deltas, query_start, head, tokens, STEP)
+        value_accumulator = tl.dot(weights.to(grads.dtype), grads, value_accumulator, input_precision="ieee")
         grad_scores = _grad_scores(weights, grad_weights, delta, scores, CAP)
         key_accumulator = tl.dot(grad_scores.to(queries.dtype), queries, key_accumulator, input_precision="ieee")
 
-    _store(grad_k, key_accumulator * SCALE, start, kv_head, tokens, KV_HEADS, DIM)
-    _store(grad_v, value_accumulator, start, kv_head, tokens, KV_HEADS, VALUE_DIM)
+    if grad_k is not None:
+        _store(grad_k, key_accumulator * SCALE, start, kv_head, tokens, KV_HEADS, DIM)
+    if grad_v is not None:
+        _store(grad_v, value_accumulator, start, kv_head, tokens, KV_HEADS, VALUE_DIM)
 
 
-def _as_rows(heads: Tensor) -> Tensor:
-    """Returns `[tokens, heads * features]`. Heads that are a slice of more heads are not copied."""
+def _source(heads: Tensor, block_tokens: int, tma: bool) -> Any:
+    """Returns what `_load` takes. Heads that are a slice of more heads are not copied."""
     rows = heads.flatten(1)
-    return rows if rows.stride(1) == 1 else rows.contiguous()
+    is_aligned = all(count * rows.itemsize % TMA_BYTES == 0 for count in (rows.storage_offset(), rows.stride(0)))
+    if rows.stride(1) != 1 or (tma and not is_aligned):
+        rows = rows.clone(memory_format=torch.contiguous_format)
+    # With two axes, a block stays in shared memory. One that is reshaped would stay in registers, where ptxas 12.8 can
+    # overwrite it with the weights.
+    return TensorDescriptor.from_tensor(rows, [block_tokens, block_width(heads)]) if tma else (rows, rows.stride(0))
 
 
-def _owned(heads: Tensor) -> tuple[Tensor, int]:
-    """Returns what `_load` takes without TMA."""
-    rows = _as_rows(heads)
-    return rows, rows.stride(0)
+def _owned(heads: Tensor, tiles: Tiles) -> Any:
+    return _source(heads, tiles.block, tiles.tma and heads.shape[2] == block_width(heads))
 
 
 def _stepped(heads: Tensor, tiles: Tiles) -> Any:
-    """Returns what `_load` takes for the heads that a program steps through."""
-    if not tiles.tma:
-        return _owned(heads)
-    return TensorDescriptor.from_tensor(_as_rows(heads), [tiles.step, block_width(heads)])
+    return _source(heads, tiles.step, tiles.tma)
 
 
 def _stepped_statistics(statistics: Tensor, tiles: Tiles) -> Any:
@@ -287,7 +291,6 @@ def _settings(q: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings,
         "TO_LOG2": (scores.softcap or scores.scale) * LOG2_E.value,  # from the result of `_scores` to a power of 2
         "BLOCK": tiles.block,
         "STEP": tiles.step,
-        "TMA": tiles.tma,
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
     }
@@ -296,10 +299,10 @@ def _settings(q: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings,
 def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> tuple[Tensor, Tensor]:
     out = q.new_empty(*q.shape[:2], v.shape[2])
     log_sums = _new_statistics(q)
-    tiles = tiles_for(q, v).forward
+    tiles = tiles_for(q, v, scores).forward
     launch(
-        attention_forward_kernel, _grid(q, tiles), out, log_sums,
-        _owned(q), _stepped(k, tiles), _stepped(v, tiles), scores.sinks, documents.bounds,
+        attention_forward_kernel, _grid(q, tiles), documents.bounds, out, log_sums,
+        _owned(q, tiles), _stepped(k, tiles), _stepped(v, tiles), scores.sinks,
         **_settings(q, v, documents, scores, tiles),
     )  # fmt: skip
     return out, log_sums
@@ -318,17 +321,25 @@ def backward(
     grad = grad.contiguous()
     grad_q, grad_k, grad_v = (heads.new_empty(heads.shape) for heads in (q, k, v))
     deltas = _new_statistics(q)
-    tiles = tiles_for(q, v).grad_q
+    by_kernel = tiles_for(q, v, scores)
+    tiles = by_kernel.grad_q
     launch(
-        attention_grad_q_kernel, _grid(q, tiles), grad_q, deltas,
-        _owned(grad), _owned(q), _stepped(k, tiles), _stepped(v, tiles), _owned(out), log_sums, documents.bounds,
-        **_settings(q, v, documents, scores, tiles),
+        attention_grad_q_kernel, _grid(q, tiles), documents.bounds, grad_q, deltas,
+        _owned(grad, tiles), _owned(q, tiles), _stepped(k, tiles), _stepped(v, tiles),
+        _owned(out, tiles), log_sums, **_settings(q, v, documents, scores, tiles),
     )  # fmt: skip
-    tiles = tiles_for(q, v).grad_kv
-    launch(
-        attention_grad_kv_kernel, _grid(k, tiles), grad_k, grad_v,
-        _stepped(grad, tiles), _stepped(q, tiles), _owned(k), _owned(v),
-        _stepped_statistics(log_sums, tiles), _stepped_statistics(deltas, tiles), documents.bounds,
-        **_settings(q, v, documents, scores, tiles),
-    )  # fmt: skip
+
+    def write_key_gradients(grad_k: Tensor | None, grad_v: Tensor | None, tiles: Tiles) -> None:
+        launch(
+            attention_grad_kv_kernel, _grid(k, tiles), documents.bounds, grad_k, grad_v,
+            _stepped(grad, tiles), _stepped(q, tiles), _owned(k, tiles), _owned(v, tiles),
+            _stepped_statistics(log_sums, tiles), _stepped_statistics(deltas, tiles),
+            **_settings(q, v, documents, scores, tiles),
+        )  # fmt: skip
+
+    if by_kernel.grad_v is None:
+        write_key_gradients(grad_k, grad_v, by_kernel.grad_k)
+    else:
+        write_key_gradients(grad_k, None, by_kernel.grad_k)
+        write_key_gradients(None, grad_v, by_kernel.grad_v)
     return grad_q, grad_k, grad_v, deltas

@@ -45,7 +45,7 @@ def meta_model(name: str, settings: dict[str, Any]) -> Transformer:
     spec = with_lora(random_model(name, None, "--model", {}, seed=0), config.model.lora, seed=0).spec
     trainable = set(trainable_names(spec, config.model.freeze))
     model = Transformer(spec, Mesh(torch.device("meta")), torch.bfloat16, is_trainable=trainable.__contains__)
-    model.attention_path = "varlen"
+    model.attention_path = "triton"
     for weight in model.weights:
         weight.data = torch.empty(weight.shape, dtype=model.dtype, device="meta")
     GradientBuffers(model.weights, model.mesh, model.dtype)

@@ -100,7 +100,7 @@ def varlen_with_grouped_heads(q, k, v, *bounds, scale, window_size, enable_gqa=F
 
 
 def varlen_of_torch_2_11(q, k, v, *bounds, scale, window_size):
-    assert q.shape == k.shape == v.shape
+    assert k.shape[1] < q.shape[1]
     return flash_2(q, k, v, *bounds, softmax_scale=scale, window_size=window_size)
 
 
@@ -191,7 +191,9 @@ def test_flash_attn_4_runs_when_it_is_installed_alone(zoo, install):
         (ALL, (9, 0), {"dropout": Dropout(attention=0.1)}, "flash-attn-2"),
         (ALL, (9, 0), {"dropout": Dropout(attention=0.1), "softcap": 50.0}, "maths"),
         (ALL[1:], (12, 0), {}, "varlen"),
-        ((), (9, 0), {}, "varlen"),
+        ((), (8, 0), {}, "varlen"),
+        ((), (9, 0), {}, "triton"),
+        (ALL[:1], (9, 0), {}, "triton"),
         ((), (9, 0), {"softcap": 50.0}, "triton"),
         ((), (8, 0), {"softcap": 50.0, "dtype": torch.float32}, "triton"),
         (ALL, (9, 0), {"head_dim": 512}, "triton"),
@@ -217,7 +219,7 @@ def test_a_path_that_cannot_run_is_refused_with_the_cause(zoo, install, tmp_path
     install(capability=(9, 0))
     assert "flash-attn-3, which is not installed" in refusal(choose, zoo, "flash-attn-3")
     (tmp_path / "flash_attn/cute/__init__.py").write_text("raise OSError('no libcuda')")
-    assert "(no libcuda). Install it again, or set model.attention=flash-attn-2" in refusal(choose, zoo)
+    assert "(no libcuda). Install it again, or set model.attention=triton" in refusal(choose, zoo)
 
 
 def test_the_config_names_each_models_path(bench, monkeypatch):

@@ -19,6 +19,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where Triton runs. Th
 PUBLISHED = {
     "qwen3": ((16, 8), (128, 128), None, None, False),
     "gemma2": ((8, 4), (256, 256), 300, 50.0, False),
+    "gemma2-27b": ((4, 2), (128, 128), None, 50.0, False),
+    "qwen3.5": ((8, 2), (256, 256), None, None, False),
     "gemma4": ((8, 1), (512, 512), None, None, False),
     "gpt-oss": ((16, 2), (64, 64), 128, None, True),
     "deepseek": ((4, 4), (192, 128), None, None, False),
@@ -44,8 +46,9 @@ def drawn_case(seed, longest):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_triton_kernels_on_drawn_packs(monkeypatch, seed):
     tma = seed % 2 == 1 and (DEVICE == "cpu" or tiles.is_hopper(torch.device(DEVICE)))
-    small = tiles.KernelTiles(*[tiles.Tiles(block=32, step=16 * (1 + seed % 4 // 2), warps=4, stages=1, tma=tma)] * 3)
-    monkeypatch.setattr(tiles, "FP32", {math.inf: small})
+    small = tiles.Tiles(block=16 if seed % 4 == 1 else 32, step=32 if tma else 16, warps=4, stages=1, tma=tma)
+    launches = 4 if seed % 3 == 0 else 3  # with four, k and v have one each
+    monkeypatch.setattr(tiles, "FP32", {math.inf: tiles.KernelTiles(*[small] * launches)})
     check_path("triton", device=DEVICE, **drawn_case(seed, longest=76))
 
 

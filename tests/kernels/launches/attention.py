@@ -20,6 +20,8 @@ def attend(heads, kv_heads, dim, dtype, tokens, softcap, has_sinks):
 def launch(model, tokens, softcap):
     is_hopper = triton.runtime.driver.active.get_current_target().arch == 90
     with patch.object(tiles, "is_hopper", lambda device: is_hopper):
+        if model.heads == 32 and model.dim == 128:  # a second model of that width reaches the tiles for a soft cap
+            softcap = 50.0
         attend(model.heads, model.kv, model.dim, model.dtype, tokens, softcap, has_sinks=model.dim == 64)
         if model.kv == 8 and model.norms:  # once for each target: the widest heads
             attend(8, 1, 512, model.dtype, tokens, None, has_sinks=False)

@@ -185,8 +185,7 @@ def _fake_kernels(patch):
     for module in (deltanet, console):
         patch.setattr(module, "recurrence_path", _giving("chunked PyTorch"), raising=False)
     patch.setattr(backends, "_import_twin", import_twin)
-    for path in ("varlen", "flex"):
-        patch.setitem(PATHS, path, attend_to_pack)
+    patch.setitem(PATHS, "varlen", attend_to_pack)
 
 
 class _Capture(Recorder):
