@@ -75,6 +75,7 @@ def _ratios(step: Profile) -> _Ratios:
     spent = step.by_operation
     matmuls = sum(spent.get(name, 0) for name in MATMULS)
     attention = sum(spent[name] for name in spent if name.startswith("aten::") and "attention" in name)
+    attention += spent.get("aten::bmm", 0)  # the `blocked` path has no kernel of its own
     return _Ratios(step.seconds / matmuls, step.seconds / (matmuls + attention))
 
 
