@@ -1,6 +1,6 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment, var-annotated"
 # ruff: noqa: RUF005
-# (Triton joins tuples with + only.)
+# (In Triton a tuple grows by + only, and takes no annotation.)
 """The short causal convolution and its SiLU, in Triton. `conv_torch` is its twin and documents it."""
 
 import torch

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """One decode step of the convolution and of the delta rule, in Triton. `decode_torch` is its twin and documents it.
 
 Each state is read once and written once, where it lies. The host reads nothing, so a CUDA graph can hold a step.
