@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stillhouse.kernels.head.memory import large_empty
 from stillhouse.kernels.losses import TopK, linear_cross_entropy, linear_kd, linear_topk, linear_topk_kd
+from stillhouse.kernels.matmul import add_matmul, linear_into
 from stillhouse.tools.benchmarks.measure import Work, median_ratio, peak_bytes, skip_reason, time_in_turns
 
 
@@ -78,9 +80,12 @@ def _floor(problem: Problem) -> Work:
     logits = hidden.new_zeros(len(hidden), len(weight))  # [T, V]; it also stands in for its own grad
 
     def matmuls() -> tuple[Tensor, Tensor]:
-        torch.mm(hidden, weight.T, out=logits)
-        grad_hidden = logits @ weight
-        grad_weight = logits.T @ hidden
+        # These are the head's own routines, which on some processors are faster than PyTorch's default.
+        linear_into(logits, hidden, weight)
+        grad_hidden = large_empty(hidden.shape, hidden, hidden.dtype)
+        grad_weight = large_empty(weight.shape, weight, weight.dtype)
+        add_matmul(grad_hidden, logits, weight, overwrite=True)
+        add_matmul(grad_weight, logits.T, hidden, overwrite=True)
         return grad_hidden, grad_weight
 
     return matmuls
