@@ -16,7 +16,7 @@ from stillhouse.tools.command import markdown_table, plain_errors
 # `REPEATS`, and `IS_REPEATED = False` if every round would give the same result.
 BENCHMARKS = (
     "all", "head", "recompute", "cache", "served", "align", "data", "sample", "layer", "train", "counts",
-    "zero", "context", "fit",
+    "zero", "context", "fit", "attention",
 )  # fmt: skip
 MODULES = {"all": "suite.table"}  # where that is not the benchmark's name
 

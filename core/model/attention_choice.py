@@ -101,14 +101,19 @@ def _fastest_first(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     return ON_HOPPER if _nvidia_generation(device) == 9 else ON_GPU
 
 
+def usable_paths(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """Returns the paths that can run every layer of the model, with the fastest first."""
+    needs = _needs(spec, device, dtype)
+    return [path for path in _fastest_first(device, dtype) if _unmet_need(path, needs) is None]
+
+
 def choose_path(
     spec: ModelSpec, device: torch.device, dtype: torch.dtype, wanted: str = "auto", key: str = "model.attention"
 ) -> str:
     """A key of `PATHS`. `wanted` is one too, or `auto`, and `key` is the config key that gave it."""
-    needs = _needs(spec, device, dtype)
-    usable = [path for path in _fastest_first(device, dtype) if _unmet_need(path, needs) is None]
+    usable = usable_paths(spec, device, dtype)
     path = usable[0] if wanted == "auto" else wanted
-    if need := _unmet_need(path, needs):
+    if need := _unmet_need(path, _needs(spec, device, dtype)):
         raise UserError(f"{key}={path} needs {need}. These can run: {', '.join(usable)}")
     if path in FLASH_MODULES:
         try:

@@ -32,6 +32,12 @@ def test_head(results):
     assert 0 < ours["peak_bytes"] < plain["peak_bytes"] and ("skipped" in peer) != ("seconds" in peer)
 
 
+def test_attention(results):
+    rows = results("attention", "--model", "gemma-4-e2b", "--tokens", 12, "--documents", 2)
+    assert [row["name"] for row in rows] == ["blocked", "sdpa"] * 2 and all(row["milliseconds"] > 0 for row in rows)
+    assert "heads of 256 on 1 KV heads, window 512" in rows[0]["case"] and "heads of 512" in rows[2]["case"]
+
+
 def test_recompute(results):
     kept = {row["name"]: row["kept_bytes"] for row in results("recompute", "--layers", 1, "--tokens", 16)}
     assert kept["layer"] < kept["mlp"] < kept["mlp_act"] < kept["none"]
