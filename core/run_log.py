@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import datetime
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, TextIO, cast
@@ -202,6 +203,7 @@ def recording() -> Iterator[None]:
             _transcript = None
 
 
+@cache
 def _versions() -> str:
     found = [f"stillhouse {version('stillhouse')}", f"Python {platform.python_version()}"]
     for library in LIBRARIES:

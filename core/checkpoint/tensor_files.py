@@ -81,8 +81,8 @@ class FilePiece:
         header = _read_header(self.file, status.st_ino, status.st_mtime_ns)
         entry = header.entries[self.key]
         start, stop = entry["data_offsets"]
-        # Copy-on-write, because PyTorch has no read-only tensors.
-        raw = np.memmap(self.file, np.uint8, mode="c", offset=header.data_start + start, shape=stop - start)
+        # Copy-on-write, because PyTorch has no read-only tensors. numpy would resolve a `Path`, which is slow.
+        raw = np.memmap(str(self.file), np.uint8, mode="c", offset=header.data_start + start, shape=stop - start)
         return torch.from_numpy(raw).view(DTYPES_BY_CODE[entry["dtype"]]).view(self.size)
 
 
