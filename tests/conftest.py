@@ -13,6 +13,7 @@ os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_HUB_DI
 torch.set_num_threads(1)
 # If fla is installed, transformers runs DeltaNet through its GPU kernels, even for the references on the CPU.
 sys.modules["fla"] = None
+os.fsync = lambda descriptor: None  # no test cuts the power, and a tiny run would wait for the disk fifty times
 
 UNTIMED = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
 settings.register_profile("seeded", derandomize=True, max_examples=60, database=None, **UNTIMED)

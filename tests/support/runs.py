@@ -13,12 +13,14 @@ from safetensors.torch import load_file
 from stillhouse.core.api import UserError, evaluate, load_config, train
 from stillhouse.core.checkpoint.index import open_checkpoint
 from tests.support.oracle import load_reference, reference_loss
-from tests.support.ranks import run_ranks
+from tests.support.ranks import KeptRanks
 from tests.support.tiny import token_rows, write_rows
 
 ON_GPU = {"run.device": "cuda", "run.precision": "fp32"}  # held to 1e-3, as its sums run in another order
 PROBE_LR = 1024.0  # one SGD step this large shows the gradient in the weights with no loss of digits
 PROBE = {"optim.name": "sgd", "optim.lr": PROBE_LR, "optim.max_grad_norm": 0, "run.export_dtype": "fp32"}
+
+KEPT_RANKS = KeptRanks()
 
 
 def train_file(path):
@@ -82,12 +84,12 @@ class Workbench:
     def train(self, settings=(), world=1):
         """The run's folder."""
         config = load_config(self.config(settings))
-        train(config) if world == 1 else run_ranks(world, train, config)
+        train(config) if world == 1 else KEPT_RANKS.run(world, train, config)
         return Path(config.run.dir)
 
     def evaluate(self, settings=(), world=1):
         config = load_config(self.config(settings))
-        return evaluate(config) if world == 1 else run_ranks(world, evaluate, config)[0]
+        return evaluate(config) if world == 1 else KEPT_RANKS.run(world, evaluate, config)[0]
 
     def refused(self, settings=()):
         return refusal(train_file, self.config(settings))

@@ -1,5 +1,6 @@
 """What the ranks' fork server does once, so that no rank has to."""
 
+import os
 from importlib import import_module
 
 from transformers import CONFIG_MAPPING
@@ -23,3 +24,4 @@ for model_type in FAMILIES:
     if model_type in CONFIG_MAPPING:
         CONFIG_MAPPING[model_type]  # imports it
 load_config("quickstart")
+os.fsync = lambda descriptor: None  # as in conftest.py

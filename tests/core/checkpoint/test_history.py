@@ -6,7 +6,12 @@ import pytest
 
 from stillhouse.core.checkpoint.history import saved_steps
 from tests.support.checkpoints import SETTINGS, rewound
-from tests.support.runs import assert_same_weights
+from tests.support.runs import Workbench, assert_same_weights
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, zoo):
+    return Workbench(tmp_path_factory.mktemp("unbroken"), zoo).train(SETTINGS)
 
 
 def test_keep_last(bench):
@@ -21,8 +26,7 @@ def flip_a_bit(path):
 
 @pytest.mark.parametrize("name", ["shard-00000.safetensors", "index.json", "tokenizer.json"])
 @pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink, lambda path: os.truncate(path, 20)])
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(bench, caplog, name, damage):
-    unbroken = bench.train(SETTINGS)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(bench, unbroken, caplog, name, damage):
     cut = rewound(unbroken, bench.folder / "cut", 4)
     damage(cut / "checkpoints/step-4" / name)
     bench.train(SETTINGS | {"run.dir": cut})
@@ -39,15 +43,15 @@ def test_damage_that_another_rank_finds(bench):
         assert_same_weights(bench.train(SETTINGS | {"run.dir": cut}, 2) / "final", unbroken / "final")
 
 
-def test_with_no_whole_checkpoint_the_run_does_not_start_over(bench):
-    cut = rewound(bench.train(SETTINGS), bench.folder / "cut", 2)
+def test_with_no_whole_checkpoint_the_run_does_not_start_over(bench, unbroken):
+    cut = rewound(unbroken, bench.folder / "cut", 2)
     flip_a_bit(cut / "checkpoints/step-2/shard-00000.safetensors")
     assert "No checkpoint can be resumed" in bench.refused(SETTINGS | {"run.dir": cut})
     assert saved_steps(cut / "checkpoints") == [2]
 
 
-def test_a_later_format_is_refused_not_set_aside(bench):
-    cut = rewound(bench.train(SETTINGS), bench.folder / "cut", 4)
+def test_a_later_format_is_refused_not_set_aside(bench, unbroken):
+    cut = rewound(unbroken, bench.folder / "cut", 4)
     index = cut / "checkpoints/step-4/index.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"version": 99}))
     assert "version 99" in bench.refused(SETTINGS | {"run.dir": cut})

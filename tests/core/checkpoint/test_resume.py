@@ -129,16 +129,16 @@ def _train_and_die_in_a_step(path, survive):
 @pytest.mark.parametrize("world", [1, 2])
 def test_sigkill_at_random_moments_ends_on_the_unbroken_weights(bench, tmp_path_factory, world):
     rng, run = random.Random(world), bench.folder / "run"
-    settings = SETTINGS | {"train.steps": 14, "train.save_every": 1, "train.keep_last": 1, "parallel.tp": world}
+    settings = SETTINGS | {"train.steps": 8, "train.save_every": 1, "train.keep_last": 1, "parallel.tp": world}
     settings |= {"data.val": bench.file(token_rows(2)), "train.eval_every": 3}
     unbroken, path = bench.train(settings, world), bench.config(settings | {"run.dir": run})
     kills = mid_save = 0
     while not (run / "final").exists():
         assert kills < 80
         if kills % 3 == 2:
-            job = _train_and_die_in_a_step, path, rng.randrange(8)
+            job = _train_and_die_in_a_step, path, rng.randrange(6)
         else:
-            job = _train_and_die_at_a_write, path, rng.randrange(20 + 12 * kills)
+            job = _train_and_die_at_a_write, path, rng.randrange(20 + 24 * kills)
         processes = start_ranks(world, tmp_path_factory.mktemp("ranks"), *job)
         processes[0].join(HUNG_SECONDS)
         end_ranks(processes)

@@ -23,8 +23,7 @@ from tests.core.model.test_vision import pictured
 from tests.support.families import cases
 from tests.support.models import assert_same_logits, build_model, edited, gradients, make_pack
 from tests.support.oracle import load_reference, model_inputs, reference_loss
-from tests.support.ranks import run_ranks
-from tests.support.runs import PROBE, assert_step_matches, refusal, stored, train_file
+from tests.support.runs import KEPT_RANKS, PROBE, assert_step_matches, refusal, stored, train_file
 from tests.support.tiny import IMAGE_TOKEN, WITH_IMAGES, token_rows
 
 CPU = torch.device("cpu")
@@ -115,7 +114,7 @@ def test_on_several_ranks(bench, family):
     teacher = bench.zoo(family, 1)
     spec = spec_of(student)
     adapter = bench.zoo.adapter(student, target_modules=list(SHIPPED[family].lora_targets or projection_shapes(spec)))
-    rows = token_rows()
+    rows = token_rows(4)
     common = PROBE | {"model.path": student, "data.train": bench.file(rows)}
     common |= {"parallel.tp": 2, "parallel.pp": 2}
     whole = {"run.dir": bench.folder / "whole", "teacher.path": teacher, "teacher.top_k": 0, "loss.ce_weight": 0.5}
@@ -124,7 +123,7 @@ def test_on_several_ranks(bench, family):
     lora |= {"model.recompute": ["layer"], "parallel.sequence_parallel": False}
 
     configs = [bench.config(common | whole), bench.config(common | lora)]
-    samples = run_ranks(4, _train_and_sample, configs, adapter)
+    samples = KEPT_RANKS.run(4, _train_and_sample, configs, adapter)
 
     model = load_reference(student)
     loss = reference_loss(model, rows, load_reference(teacher), ce_weight=0.5)
@@ -166,7 +165,7 @@ def test_with_images_on_several_ranks(bench, family):
     configs = [bench.config(common | whole), bench.config(common | lora)]
     prompt = rows[0]["input_ids"]
     paths = sorted(bench.folder.glob("0-*.png"))
-    completion, *_ = run_ranks(4, _train_and_sample_with_images, configs, adapter, prompt, paths)
+    completion, *_ = KEPT_RANKS.run(4, _train_and_sample_with_images, configs, adapter, prompt, paths)
 
     model = load_reference(student)
     loss = reference_loss(model, rows, load_reference(teacher), ce_weight=0.5)

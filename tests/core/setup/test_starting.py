@@ -15,6 +15,7 @@ from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.settings import walk_keys
 from stillhouse.core.config.trees import flatten
+from stillhouse.core.data import store
 from stillhouse.core.setup import saved_settings
 from stillhouse.core.teacher.cache.filling import fill_cache
 from tests.support.commands import command
@@ -131,6 +132,7 @@ def test_a_changed_validation_set_starts_the_best_anew(bench, settings, caplog):
 
 
 def _refusal_in_own_folder(folders, path):
+    store.HEAD_START_SECONDS = 0  # each reads files of its own, so the first never builds the second's token store
     os.chdir(folders[int(os.environ["LOCAL_RANK"])])
     return refusal(train_file, path)
 

@@ -13,9 +13,7 @@ import torch
 import torch.distributed as dist
 
 from stillhouse.core.inference import graphs
-from stillhouse.core.model import deltanet
 from stillhouse.core.model.attention_paths import PATHS
-from stillhouse.core.monitoring import console
 from stillhouse.kernels import backends
 from tests.support.fake_gpu.marks import GPU, Functions, GpuGenerator, is_on_device, marking, tensors_in
 from tests.support.fake_gpu.rules import WrongDevice
@@ -182,8 +180,6 @@ def _fake_kernels(patch):
         _require_on_device([q, k, v, pack.cu_seqlens, scores.sinks], "Attention over a pack")
         return PATHS["maths"](q, k, v, pack, scores)
 
-    for module in (deltanet, console):
-        patch.setattr(module, "recurrence_path", _giving("chunked PyTorch"), raising=False)
     patch.setattr(backends, "_import_twin", import_twin)
     patch.setitem(PATHS, "varlen", attend_to_pack)
 
