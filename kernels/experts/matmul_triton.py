@@ -12,7 +12,7 @@ from torch import Tensor
 from stillhouse.kernels.launch import is_hopper, launch
 from stillhouse.kernels.triton_math import load_fp32, store_rounded
 
-# `_settings` says what each entry is for. Hopper's were the fastest of those timed on an H100, and need its shared
+# `_settings` says what each entry is for. Hopper's were chosen by timing them on an H100, and need its shared
 # memory. Exact fp32 runs without tensor cores, and holds its operands in registers.
 MULTIPLY_LAUNCH = {
     "fp32": {"BLOCK_ROWS": 64, "BLOCK_OUT": 64, "BLOCK_IN": 16, "num_warps": 8, "num_stages": 2},

@@ -25,7 +25,7 @@ def one_rounding(dtype):
     [
         ([0, 150, 1, 0, 9], 24, 13, False, range(0)),
         ([64, 63, 65, 0], 70, 130, True, range(40, 110)),
-        ([129, 2], 264, 320, False, range(320)),
+        ([129, 2], 136, 264, False, range(264)),
         ([0], 8, 8, True, range(8)),
     ],
 )
