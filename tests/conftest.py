@@ -27,6 +27,14 @@ def pytest_addoption(parser):
     parser.addoption("--draws", metavar="SEEDS", help="the seeds of the drawn jobs, such as 0:300 or 17,40")
 
 
+def pytest_generate_tests(metafunc):
+    """In a module with `CI_SEEDS`, a test that takes a `seed` runs those, or else the seeds of `--draws`."""
+    if "seed" in metafunc.fixturenames and hasattr(metafunc.module, "CI_SEEDS"):
+        from tests.support.draws import parse_seeds
+
+        metafunc.parametrize("seed", parse_seeds(metafunc.config.getoption("--draws") or metafunc.module.CI_SEEDS))
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():

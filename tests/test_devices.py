@@ -12,7 +12,6 @@ import torch.nn.functional as F
 
 from stillhouse.core.model import rope
 from stillhouse.parallel import groups, mesh
-from tests.support.draws import parse_seeds
 from tests.support.fake_gpu.jobs import draw_job, run_job
 from tests.support.fake_gpu.rules import WrongDevice
 from tests.support.fake_gpu.runtime import fake_gpu
@@ -21,11 +20,6 @@ from tests.support.ranks import run_ranks
 # GRPO with a teacher's hidden states, Gemma 2 with a cached teacher, and a hybrid with images.
 CI_SEEDS = "95,92,138"
 CPU = torch.device("cpu")
-
-
-def pytest_generate_tests(metafunc):
-    if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", parse_seeds(metafunc.config.getoption("--draws") or CI_SEEDS))
 
 
 def test_a_drawn_job_keeps_each_tensor_in_its_place(bench, seed):

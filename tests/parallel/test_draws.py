@@ -9,16 +9,11 @@ from dataclasses import replace
 import pytest
 
 from tests.support import step_faults
-from tests.support.draws import draw, parse_seeds
+from tests.support.draws import draw
 from tests.support.multi_step import check_draw
 
 # GRPO with images, DPO under LoRA with several teachers, a cached teacher, and experts with a moving average.
 CI_SEEDS = "64,58,92,16"
-
-
-def pytest_generate_tests(metafunc):
-    if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", parse_seeds(metafunc.config.getoption("--draws") or CI_SEEDS))
 
 
 def test_a_drawn_run_equals_one_process(bench, seed):

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from stillhouse.core.training import loop
-from tests.parallel.test_draws import parse_seeds
-from tests.support.draws import STEPS, draw
+from tests.support.draws import STEPS, draw, parse_seeds
 from tests.support.multi_step import drawn_config, drawn_settings, train_leg
 from tests.support.nccl_replay import HOST_GROUPS, replay
 from tests.support.ranks import run_ranks

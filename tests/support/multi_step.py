@@ -17,6 +17,7 @@ from stillhouse.parallel import buffers
 from tests.support import nccl_replay, replay
 from tests.support.draw_rows import write_data
 from tests.support.draws import STEPS, TEACHER_NAMES
+from tests.support.families import steadying
 from tests.support.loopback import Loopback
 from tests.support.oracle import load_reference
 from tests.support.ranks import run_ranks
@@ -34,8 +35,7 @@ def drawn_settings(draw, bench, fill_cache=fill_cache):
     """All that decides the result. A served teacher answers until the block ends."""
     settings = draw.settings | write_data(draw, bench) | {"run.export_dtype": "fp32"}
     settings["train.batch_size"] = draw.rows_per_step * settings.get("rollout.samples_per_prompt", 1)
-    # A tiny DeltaNet head's output can be near zero. Its norm then magnifies rounding until six steps are chaotic.
-    changes = {"rms_norm_eps": 0.01} if draw.family.startswith("qwen3_5") else {}
+    changes = steadying(draw.family)  # or six steps are chaotic
     if draw.family == "phi3" and (draw.has_rollouts or draw.has_val):  # sampling past LongRoPE's switch is refused
         changes["original_max_position_embeddings"] = 64
     settings["model.path"] = bench.zoo(draw.family, **changes)

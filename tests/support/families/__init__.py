@@ -31,6 +31,11 @@ class Case:
     shipped: bool = True  # if not, a test registers the family for itself
 
 
+def steadying(family):
+    """Changes to a family's config. A tiny DeltaNet head's output can be near zero, and its norm magnifies rounding."""
+    return {"rms_norm_eps": 0.01} if family.startswith("qwen3_5") else {}
+
+
 @cache
 def cases():
     found = {}
