@@ -7,7 +7,7 @@ knows better. So YAML is read twice, once with its guesses and once as text, and
 import re
 from dataclasses import fields, is_dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar, get_args
+from typing import Any, get_args
 
 import yaml
 
@@ -38,9 +38,8 @@ SWITCH_WORDS = ("true", "false", "yes", "no")  # a filter matches these as text 
 class _TextLoader(yaml.SafeLoader):
     """Guesses nothing. It knows only `<<`, which merges mappings."""
 
-    yaml_implicit_resolvers: ClassVar[dict[str, Any]] = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}  # type: ignore[misc]
 
-
+_TextLoader.yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}
 _TextLoader.add_multi_constructor("", lambda loader, tag, node: None)  # a value with a tag of its own was no guess
 
 

@@ -156,7 +156,7 @@ def test_row_offsets_are_64_bit(where):
     values = torch.randn(3, 32, device=device).half()
     logits.copy_(values)
     passes = vocabulary.select_passes(backend, logits)
-    row_max, exp_sums = passes.row_sums(logits, (1.0,), None, consume=True)
+    row_max, exp_sums, _ = passes.row_sums(logits, (1.0,), None, consume=True)
     torch.testing.assert_close(row_max + exp_sums[0].log(), values.float().logsumexp(1))
     passes.sparse_gradient(logits, row_max, 1 / exp_sums, (1.0,), None)
     torch.testing.assert_close(logits, values.float().softmax(1).half())
