@@ -8,7 +8,7 @@ from typing import Any
 
 from stillhouse.core.checkpoint.history import newest_in
 from stillhouse.core.config.data_sources import sources_of
-from stillhouse.core.config.loading import load_config, stage_configs
+from stillhouse.core.config.loading import load_saved_config, stage_configs
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.encoding import encode_history
 from stillhouse.core.data.rows import Message, RowError
@@ -150,7 +150,7 @@ def model_settings(name: str) -> dict[str, Any]:
     model = run.final if run.final.is_dir() else newest_in(run.path)
     if model == run.path:
         raise UserError(f"The run in {name} has no final model and no checkpoint yet. Wait for its first save")
-    return settings | {"model.path": str(model)} | _prompting_of(load_config(saved_config))
+    return settings | {"model.path": str(model)} | _prompting_of(load_saved_config(saved_config))
 
 
 def _prompting_of(run_config: Config) -> dict[str, Any]:

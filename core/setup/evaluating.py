@@ -19,7 +19,7 @@ from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint
 from stillhouse.core.checkpoint.record import RunRecord
 from stillhouse.core.checkpoint.sampling import weights_digest
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.config.loading import load_config, make_config, stage_configs
+from stillhouse.core.config.loading import load_saved_config, make_config, stage_configs
 from stillhouse.core.config.schema import AUTO, Config, ParallelConfig, TeacherParallelConfig
 from stillhouse.core.config.teacher_rules import SELF, map_teachers, teachers_of
 from stillhouse.core.data.rules import DataRules
@@ -211,7 +211,7 @@ def evaluate_run(run_dir: str | Path, overrides: Sequence[str] = (), checkpoint:
     run = RunFolder(Path(run_dir).expanduser())
     if not run.config.is_file():
         raise UserError(f"{run_dir} is not a run's folder: it has no config.yaml. Give a run.dir, or a config")
-    run_config = load_config(run.config)
+    run_config = load_saved_config(run.config)
     trained = _find_trained(run, None if checkpoint is None else str(checkpoint), run_config)
     index = trained.record.stage if trained.record else stage_holding(settings_of(run_config), trained.step)
     config = _for_this_machine(with_paths_of_run(stage_configs(run_config)[index], run.path))

@@ -32,7 +32,7 @@ from stillhouse.core.checkpoint.index import (
 )
 from stillhouse.core.checkpoint.tensor_files import PendingTensor, write_tensors
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.config.loading import load_config
+from stillhouse.core.config.loading import load_saved_config
 from stillhouse.core.data.images import PROCESSOR_FILES
 from stillhouse.core.data.tokenizer_loading import SETTINGS_FILE
 from stillhouse.core.errors import UserError, on_every_rank
@@ -137,7 +137,7 @@ def _bring_up_to_date(folder: Path, checkpoint: Checkpoint) -> None:
     if ADAPTER_CONFIG in checkpoint.files:
         adapter_base = read_json(folder / ADAPTER_CONFIG)["base_model_name_or_path"]
     with suppress(UserError):  # the checkpoint may have left its run's folder, and then nothing is known of the run
-        config = load_config(checkpoint.folder.resolve().parent.parent / "config.yaml")
+        config = load_saved_config(checkpoint.folder.resolve().parent.parent / "config.yaml")
         write_text(folder / CARD_FILE, model_card(config, adapter_base))
 
 
