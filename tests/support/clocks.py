@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from contextlib import suppress
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -62,19 +63,29 @@ class WatcherClock:
         _grow(self._looks)
         return now
 
+    def await_a_look(self):
+        """One look may have read the clock already, and the next has been acted on only when a third begins."""
+        looks = self._looks.stat().st_size
+        wait_for(lambda: self._looks.stat().st_size >= looks + 3)
+
+    def tick(self):
+        _grow(self._ticks)
+
     def let_pass(self, seconds, heartbeats):
         """Each tick follows a new beat of some file in the folder `heartbeats`, and is seen by the watcher."""
-
-        def beats():
-            return [path.read_text() for path in heartbeats.glob("*.alive")]
-
         for _ in range(round(seconds / self.TICK_SECONDS)):
-            before = beats()
-            wait_for(lambda before=before: beats() != before)
-            _grow(self._ticks)
-            looks = self._looks.stat().st_size
-            # One look may have read the clock already, and the next has been acted on only when a third begins.
-            wait_for(lambda looks=looks: self._looks.stat().st_size >= looks + 3)
+            before = _beats(heartbeats)
+            wait_for(lambda before=before: _beats(heartbeats) - before)
+            self.tick()
+            self.await_a_look()
+
+
+def _beats(folder):
+    beats = set()
+    for path in folder.glob("*.alive"):
+        with suppress(FileNotFoundError):  # a learner that starts removes them
+            beats.add(path.read_text())
+    return beats
 
 
 def _grow(path):

@@ -124,6 +124,12 @@ def test_an_actor_gives_up_on_a_learner_that_beats_but_does_no_work(bench, monke
         assert "has done no work" in refusal(actor.run_actor, load_config(bench.config(settings_for(bench))))
 
 
+def _learn_and_keep_heartbeats(path):
+    """An actor whose heartbeat is removed looks dead until its next beat."""
+    Exchange.forget_heartbeats = lambda self: None
+    learn(path, silent_seconds=presence.SILENT_SECONDS)
+
+
 def test_the_prompts_of_a_stuck_actor_go_to_an_idle_one(bench, spawn, clock):
     run = bench.folder / "run"
     path = bench.config(settings_for(bench, **IMPATIENT))
@@ -135,10 +141,12 @@ def test_the_prompts_of_a_stuck_actor_go_to_an_idle_one(bench, spawn, clock):
         stuck.doing("sampling")
         stuck.say(prompts=[1])
         spawn(1, act, bench.config(settings_for(bench)))
-        learner = spawn(1, _watching, clock, learn, path, None, presence.SILENT_SECONDS)
-        clock.let_pass(6, stuck.path.parent)  # more than the timeout, and less than the silence of a dead actor
+        learner = spawn(1, _watching, clock, _learn_and_keep_heartbeats, path)
+        clock.await_a_look()
+        clock.tick()  # more than the timeout, and less than the silence of a dead actor
         assert end_ranks(learner, HUNG_SECONDS) and learner[0].exitcode == 0
     assert trained_rows(run) == first_rows(4, epoch=7)
+    assert "The actor stuck has been sampling" in (run / "train.log").read_text()
 
 
 def test_computing_is_progress_only_where_it_is_said_to_be(tmp_path):
