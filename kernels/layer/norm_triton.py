@@ -24,7 +24,7 @@ LAUNCH: dict[float, dict[str, int]] = {
 # In backward, each program takes many tiles, and sums its own part of the weight's gradient. So many warps in all are
 # resident at once on an H100, and no program is left to run alone at the end.
 BACKWARD_WARPS = 2112
-BACKWARD_STAGES = 2
+PREFETCHED_ROW_BYTES = 2**15  # up to here, the next tile of all three inputs fits in shared memory
 
 
 @triton.jit
@@ -111,7 +111,8 @@ def backward(
     grad_total: Tensor | None, grad: Tensor, total: Tensor, weight: Tensor, settings: NormSettings, trains_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
     tokens, width = total.shape
-    constants = _constants(width) | {"STAGES": BACKWARD_STAGES}
+    constants = _constants(width)
+    constants["STAGES"] = 2 if constants["BLOCK"] * total.itemsize <= PREFETCHED_ROW_BYTES else 1
     programs = min(triton.cdiv(tokens, constants["ROWS"]), BACKWARD_WARPS // constants["num_warps"])
     grad_x = total.new_empty(tokens, width)
     if grad_total is not None:

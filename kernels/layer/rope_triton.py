@@ -21,9 +21,8 @@ BLOCK_HEADS = tl.constexpr(16)
 # By the head's size, so that a thread reads 16 bytes of each tile.
 FORWARD_LAUNCH: dict[float, dict[str, int]] = {64: {"num_warps": 2}, 128: {"num_warps": 4}, math.inf: {"num_warps": 16}}
 BACKWARD_LAUNCH: dict[float, dict[str, int]] = {
-    128: {"TOKENS": 8, "STAGES": 2, "num_warps": 4},
-    256: {"TOKENS": 4, "STAGES": 2, "num_warps": 4},
-    math.inf: {"TOKENS": 4, "STAGES": 2, "num_warps": 8},
+    128: {"TOKENS": 8, "STAGES": 1, "num_warps": 4},
+    math.inf: {"TOKENS": 4, "STAGES": 3, "num_warps": 4},
 }
 
 

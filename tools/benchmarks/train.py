@@ -55,7 +55,8 @@ WORKLOADS = {
     },
     "distil": {
         "cpu": SMALL,
-        "cuda": Workload("qwen3-1.7b", teacher="qwen3-8b", batch_size=8, length=2048, peer_micro_batch_tokens=4096),
+        # With two samples at once, TRL runs out of 80 GB.
+        "cuda": Workload("qwen3-1.7b", teacher="qwen3-8b", batch_size=8, length=2048, peer_micro_batch_tokens=2048),
     },
     "on-policy": {"cpu": ON_POLICY, "cuda": ON_POLICY},
     # Fine-tuning of the other kinds of layer. For the CPU, `bench all` has these at widths that suit it.
