@@ -125,6 +125,7 @@ SMALL_DELTANET = {"layer_types": ["linear_attention"], "linear_num_key_heads": 1
 @pytest.mark.parametrize(
     ("family", "shape", "more"),
     [
+        ("qwen3", {}, {"teacher.top_k": 8}),
         ("qwen3_moe", {"mlp_only_layers": []}, {"teacher.top_k": 8}),
         ("qwen3_moe", {"mlp_only_layers": []}, ON_POLICY),
         ("qwen3_5_text", SMALL_DELTANET, ON_POLICY),
@@ -137,7 +138,7 @@ def test_a_whole_step_through_the_triton_kernels(bench, monkeypatch, family, sha
     settings |= {"data.train": bench.file(token_rows(2, longest=6)), "optim.lr": 1.0, "optim.eps": 1.0} | more
     expected = bench.train(settings)
     monkeypatch.setattr(backends, "auto_backend", lambda device: "triton")
-    run = bench.train(settings)
+    run = bench.train(settings | {"model.attention": "triton", "teacher.attention": "triton"})
     assert_same_weights(run / "final", expected / "final", atol=2e-6)
     assert metric_rows(run)[0]["grad_norm"] == pytest.approx(metric_rows(expected)[0]["grad_norm"], rel=1e-5)
 
