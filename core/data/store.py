@@ -149,6 +149,7 @@ def load_store(builder: SampleBuilder, split: str, data: DataConfig, scan_limit:
         folder.parent.mkdir(parents=True, exist_ok=True)
         _let_the_first_rank_build(lock_path)
         with locked(lock_path):
+            os.truncate(lock_path, 1)  # the file exists a moment before it is locked, so its size says that it was
             if _open(folder, layout) is None:  # or else the process that had the lock before has built it
                 _build(folder, layout, opened, builder, workers)
     store = _open(folder, layout)
@@ -210,14 +211,14 @@ def _store_name(builder: SampleBuilder, opened: OpenSource) -> str:
 
 
 def _let_the_first_rank_build(lock_path: Path) -> None:
-    """Holds back a node's other ranks until its first has reached the lock, so later pipeline stages open no image.
+    """Holds back a node's other ranks until its first holds the lock, so later pipeline stages open no image.
 
     They build the store themselves only if that rank never begins.
     """
     if int(os.environ.get("LOCAL_RANK", "0")) == 0:
         return
     deadline = time.monotonic() + HEAD_START_SECONDS
-    while time.monotonic() < deadline and not lock_path.exists():
+    while time.monotonic() < deadline and not (lock_path.exists() and lock_path.stat().st_size):
         time.sleep(0.02)
 
 

@@ -5,11 +5,13 @@ import fcntl
 import json
 import os
 import signal
+from types import SimpleNamespace
 
 import pandas
 import pytest
 
 from stillhouse.core.data import scanning, tokenizing
+from stillhouse.core.data import store as store_module
 from stillhouse.core.data.readers import json_rows, plain_text
 from tests.core.model.test_vision import draw_noise
 from tests.support.data import read_splits
@@ -145,3 +147,19 @@ def test_a_store_on_a_file_system_without_flock(rows, monkeypatch):
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     assert len(rows.load(NUMBERED[:3])["train"]) == 3
+
+
+def test_other_ranks_wait_until_the_first_holds_the_lock_and_not_only_its_file(tmp_path, monkeypatch):
+    lock_path, polls = tmp_path / "store.lock", []
+    lock_path.touch()
+
+    def take_the_lock_at_the_third_poll(seconds):
+        polls.append(seconds)
+        if len(polls) == 3:
+            lock_path.write_bytes(b"0")
+
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    clock = SimpleNamespace(monotonic=lambda: 0, sleep=take_the_lock_at_the_third_poll)
+    monkeypatch.setattr(store_module, "time", clock)
+    store_module._let_the_first_rank_build(lock_path)
+    assert len(polls) == 3
