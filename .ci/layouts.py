@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' tiny models
 
 from stillhouse.core.api import load_config
-from stillhouse.core.logs import only_warnings
+from stillhouse.core.utils.logging import only_warnings
 from stillhouse.parallel.mesh import BACKENDS
 from tests.support.one_device import train_on_one_device
 from tests.support.runs import Workbench, stored

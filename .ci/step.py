@@ -18,10 +18,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' reference f
 
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import Config
-from stillhouse.core.device import release_memory
-from stillhouse.core.logs import only_warnings
 from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.utils.device import release_memory
+from stillhouse.core.utils.logging import only_warnings
 from stillhouse.parallel.boxes import slices
 from stillhouse.tools.benchmarks.jobs import start_stage
 from stillhouse.tools.benchmarks.peers import load_peer, transformers_model

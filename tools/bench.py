@@ -59,8 +59,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"--json: the folder {arguments.json.parent} does not exist")
 
     with plain_errors():
-        from stillhouse.core.device import select_device
-        from stillhouse.core.files import write_json
+        from stillhouse.core.utils.device import select_device
+        from stillhouse.core.utils.files import write_json
         from stillhouse.tools.benchmarks.measure import describe_machine
 
         device = select_device(arguments.device)

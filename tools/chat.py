@@ -79,8 +79,8 @@ class _Terminal:
 
 
 def _talk(chat: "Chat", terminal: _Terminal) -> None:
-    from stillhouse.core.errors import UserError
     from stillhouse.core.inference.chat import MessageError
+    from stillhouse.core.utils.errors import UserError
 
     if chat.text_format.template is None:
         terminal.note("No chat template is in use, so the model continues each message as plain text, on its own")
@@ -108,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with plain_errors(), ExitStack() as stack:
         from stillhouse.core.config.loading import make_config
         from stillhouse.core.inference.chat import model_settings, open_chat
-        from stillhouse.core.logs import only_warnings
+        from stillhouse.core.utils.logging import only_warnings
 
         terminal = _Terminal()
         settings = model_settings(arguments.model) | given_settings(arguments, SAMPLING_KEYS)

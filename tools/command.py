@@ -23,7 +23,7 @@ def config_parser(name: str, description: str | None) -> argparse.ArgumentParser
 
 def _say(message: str) -> None:
     """Prints the last words on standard error, after what standard output still holds. Either may be closed."""
-    from stillhouse.core.logs import discard_output, printable
+    from stillhouse.core.utils.logging import discard_output, printable
 
     for stream, text in ((sys.stdout, ""), (sys.stderr, printable(message))):
         try:
@@ -37,8 +37,8 @@ def plain_errors() -> Iterator[None]:
     """Ends the process with one message, not a traceback, for faults that are not Stillhouse's own."""
     # The libraries' imports make a million objects and no garbage, and each full collection would walk them all.
     gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_INTERVAL)
-    from stillhouse.core.failures import is_news, name_failure
-    from stillhouse.core.logs import log_to_console
+    from stillhouse.core.utils.failures import is_news, name_failure
+    from stillhouse.core.utils.logging import log_to_console
 
     log_to_console()
     try:

@@ -30,8 +30,8 @@ def _to_hf(arguments: argparse.Namespace, target: Path, shard_bytes: int) -> Non
     from stillhouse.core.checkpoint.hf.convert import merge_adapter, to_hugging_face
     from stillhouse.core.checkpoint.hf.models import open_model
     from stillhouse.core.checkpoint.history import find_checkpoint, newest_in
-    from stillhouse.core.device import DTYPES
-    from stillhouse.core.errors import UserError
+    from stillhouse.core.utils.device import DTYPES
+    from stillhouse.core.utils.errors import UserError
 
     source = Path(arguments.source).expanduser()
     dtype = DTYPES.get(arguments.dtype)  # None keeps the stored one
@@ -56,8 +56,8 @@ def _from_hf(arguments: argparse.Namespace, target: Path, shard_bytes: int) -> N
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     with plain_errors():
-        from stillhouse.core.errors import UserError
-        from stillhouse.core.logs import log
+        from stillhouse.core.utils.errors import UserError
+        from stillhouse.core.utils.logging import log
 
         target = arguments.target.expanduser().resolve()
         if target.exists() and (not target.is_dir() or any(target.iterdir())):

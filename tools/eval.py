@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with plain_errors():
         from stillhouse.core.api import evaluate, evaluate_run, load_config
         from stillhouse.core.config.loading import BUNDLED
-        from stillhouse.core.logs import log
+        from stillhouse.core.utils.logging import log
 
         folder = Path(arguments.source).expanduser()
         # A folder that only shares a recipe's name does not hide the recipe.

@@ -76,8 +76,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--api-key-env needs --url")
     with plain_errors():
         from stillhouse.core.config.loading import make_config
-        from stillhouse.core.logs import only_warnings, printable
         from stillhouse.core.setup.meeting import meet_ranks
+        from stillhouse.core.utils.logging import only_warnings, printable
         from stillhouse.parallel.mesh import launched_rank
 
         config = make_config(_settings(arguments), arguments.overrides)

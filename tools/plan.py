@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stillhouse.core.planning.devices import DEFAULT_DEVICE, DEVICES, Device
+from stillhouse.core.utils.gpu_specs import DEFAULT_DEVICE, DEVICES, Device
 from stillhouse.tools.command import config_parser, markdown_table, plain_errors
 
 SHOWN_LAYOUTS = 10

@@ -18,11 +18,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     if page_path.suffix != ".html":
         parser.error("--output must end in .html")
     with plain_errors():
-        from stillhouse.core.files import writing
-        from stillhouse.core.logs import log
         from stillhouse.core.monitoring.report.figure import draw
         from stillhouse.core.monitoring.report.page import render
         from stillhouse.core.monitoring.report.runs import read_runs
+        from stillhouse.core.utils.files import writing
+        from stillhouse.core.utils.logging import log
 
         runs = read_runs(arguments.runs)
         picture = draw(runs)

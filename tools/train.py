@@ -9,7 +9,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = config_parser("train", __doc__).parse_args(argv)
     with plain_errors():
         from stillhouse.core.api import load_config, train
-        from stillhouse.core.run_log import recording
+        from stillhouse.core.utils.run_log import recording
 
         with recording():  # from here, so that the log file has the config's warnings too
             train(load_config(arguments.config, arguments.overrides))

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_json, write_json
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_json, write_json
 from stillhouse.parallel.meeting import current_meeting
 
 

@@ -11,8 +11,8 @@ from stillhouse.core.checkpoint.record import RunRecord
 from stillhouse.core.checkpoint.sampling import elements_to_sample, sampled_digests
 from stillhouse.core.checkpoint.tensor_files import list_tensors
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_json
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_json
 
 # Not `*.json`, which a conversion would carry along to other weights.
 NOTE_NAME = ".exported-from"

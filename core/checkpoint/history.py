@@ -5,9 +5,9 @@ from pathlib import Path
 
 from stillhouse.core.checkpoint.checksums import DamagedError
 from stillhouse.core.checkpoint.index import Checkpoint, is_checkpoint, open_checkpoint
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import remove_folder, writing
-from stillhouse.core.logs import log
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import remove_folder, writing
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.roll_call import without_timeout

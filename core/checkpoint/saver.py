@@ -14,11 +14,11 @@ from stillhouse.core.checkpoint.hf.gathering import Snapshot
 from stillhouse.core.checkpoint.index import STATE_FILE_PREFIX, SavedBox, ShardFile, is_weight, piece_key, write_index
 from stillhouse.core.checkpoint.tensor_files import PendingTensor, write_tensors
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.errors import on_every_rank
-from stillhouse.core.files import flush_to_disk, partial_path, publish, writing
-from stillhouse.core.host_memory import host_memory_share
-from stillhouse.core.logs import log
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.utils.errors import on_every_rank
+from stillhouse.core.utils.files import flush_to_disk, partial_path, publish, writing
+from stillhouse.core.utils.host_memory import host_memory_share
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh

@@ -20,7 +20,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
-from stillhouse.core.errors import UserError, first_line
+from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.parallel.boxes import Shape
 
 DTYPE_CODES = {

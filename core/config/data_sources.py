@@ -14,7 +14,7 @@ from stillhouse.core.config.schema import MAX_TASK_ROWS, DataConfig, RowConfig, 
 from stillhouse.core.config.settings import as_list, walk_keys
 from stillhouse.core.config.spelling import TEXT_TYPES
 from stillhouse.core.config.trees import escaped
-from stillhouse.core.errors import UserError, first_line
+from stillhouse.core.utils.errors import UserError, first_line
 
 GO_TOGETHER = "prompt_key (or prompt_template) and response_key (or response_template) go together"
 PROMPT_KEYS = ("prompt_key", "prompt_template")

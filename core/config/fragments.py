@@ -12,8 +12,8 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from stillhouse.core.config.settings import as_list
 from stillhouse.core.config.spelling import Takes, as_typed, spellings_in, what_key_takes
 from stillhouse.core.config.trees import escaped
-from stillhouse.core.errors import UserError, first_line
-from stillhouse.core.files import read_text
+from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.core.utils.files import read_text
 
 BUNDLED = Path(__file__).parents[2] / "configs"  # beside core/, in a checkout and when installed
 # OmegaConf lets PyYAML's errors through, and asserts that a document is a mapping or a list.

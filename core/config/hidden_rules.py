@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import actors_score, teachers_of
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 
 class LayerEntry(NamedTuple):

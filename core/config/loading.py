@@ -27,8 +27,8 @@ from stillhouse.core.config.stage_rules import check_stages
 from stillhouse.core.config.structure import check_structure
 from stillhouse.core.config.trees import escaped
 from stillhouse.core.config.validation import resolve
-from stillhouse.core.errors import UserError, first_line
-from stillhouse.core.files import write_text
+from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.core.utils.files import write_text
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:

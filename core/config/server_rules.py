@@ -4,7 +4,7 @@ import re
 from urllib.parse import urlsplit
 
 from stillhouse.core.config.schema import Config
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 
 def check_address(url: str, api_key_env: str | None, url_setting: str, key_setting: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, NamedTuple
 
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 AUTO = "auto"
 

@@ -4,7 +4,7 @@ import re
 
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.trees import flatten
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 # The keys, and whole sections, that no stage can change.
 RUN_WIDE_KEYS = (

@@ -13,7 +13,7 @@ from stillhouse.core.config.fragments import QUOTE_IT, Fragment
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.settings import as_list, setting_of
 from stillhouse.core.config.spelling import TEXT_TYPES
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 LIKELY_TYPO = 0.75  # the similarity, by difflib, from which a key counts as a misspelling of another
 

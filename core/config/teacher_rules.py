@@ -8,8 +8,8 @@ from dataclasses import replace
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.schema import SPLITS, Config, TeacherConfig
 from stillhouse.core.config.settings import walk_keys
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 
 SELF = "self"  # as `teacher.path`: the student's own weights
 DEFAULT_TOP_K = 64

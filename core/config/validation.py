@@ -19,7 +19,7 @@ from stillhouse.core.config.server_rules import check_servers
 from stillhouse.core.config.settings import as_list, as_single_teachers_key, parse_sizes, walk_keys
 from stillhouse.core.config.teacher_rules import check_teachers, fill_in_top_k, teachers_of
 from stillhouse.core.config.trees import flatten
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 NON_EMPTY_PATHS = ("run.dir", "model.path", "model.tokenizer", "teacher.path", "teacher.cache", "data.store_dir")
 TEACHER_LOSS_KEYS = ("loss.divergence", "loss.jsd_beta", "loss.temperature", "loss.tail")

@@ -17,7 +17,7 @@ from typing import Any
 from stillhouse.core.data.chat_engine import run_template, with_date
 from stillhouse.core.data.chat_v1 import PROBE_TEXT, PROBE_TURN, ChatTemplateV1
 from stillhouse.core.data.rows import Message, RowError
-from stillhouse.core.errors import first_line
+from stillhouse.core.utils.errors import first_line
 
 DEFAULT_DATE = datetime.date(2024, 7, 26)  # the day that Llama 3's templates print when they have no clock
 DATE_VARIABLE = "strftime_now"  # the function that templates call. As a variable, it gives the day

@@ -19,7 +19,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from stillhouse.core.data.rows import Conversation, Message, RowError
-from stillhouse.core.errors import first_line
+from stillhouse.core.utils.errors import first_line
 
 # An answer that no template or row contains, so that its place in a rendering is certain.
 PROBE_TEXT = "StillhouseAnswerMark"

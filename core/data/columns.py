@@ -34,7 +34,7 @@ from stillhouse.core.data.rows import (
 )
 from stillhouse.core.data.rules import CURRENT_RULES, DataRules
 from stillhouse.core.data.unread import unread_notices
-from stillhouse.core.errors import UserError, first_line
+from stillhouse.core.utils.errors import UserError, first_line
 
 Getter = Callable[[NamedRow], Any]
 LEFT_OUT = Notice("were left out for an empty or faulty value", "Mend those rows, or remove them.")

@@ -23,9 +23,9 @@ from stillhouse.core.data.source_rows import SourceRow
 from stillhouse.core.data.store import Store, load_store
 from stillhouse.core.data.tokenizer import TextFormat
 from stillhouse.core.data.unread import columns_of_scorers
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
 from stillhouse.core.model.pack import Image
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 
 
 class Samples(Protocol):

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.data.rows import NO_TARGET, RowError, Tokens
-from stillhouse.core.errors import UserError, first_line, import_extra
 from stillhouse.core.model.pack import Image
 from stillhouse.core.model.spec import Vision
+from stillhouse.core.utils.errors import UserError, first_line, import_extra
 
 MAX_PIXELS = 2**26
 IMAGE_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

@@ -22,7 +22,7 @@ from stillhouse.core.data.rows import (
     prompt_response_row,
     text_of,
 )
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 PROMPT_ROLES = ("system", "developer", "user")
 # The settings that choose other targets than the two answers, each with the values that leave it off.

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from stillhouse.core.data.dataset import Samples
-from stillhouse.core.device import use_device
+from stillhouse.core.utils.device import use_device
 
 T = TypeVar("T")
 

@@ -38,8 +38,8 @@ from stillhouse.core.data.rules import DataRules
 from stillhouse.core.data.shots import with_shots
 from stillhouse.core.data.source_rows import SourceRow, kept_columns, place_answers, sampled_answer
 from stillhouse.core.data.tokenizer import TextFormat
-from stillhouse.core.errors import UserError
 from stillhouse.core.model.pack import Image
+from stillhouse.core.utils.errors import UserError
 
 KEY_BYTES = 16  # of a sample's key, and of a pair's
 NO_VISION = "the row has images, but this model is trained on text alone"

@@ -10,7 +10,7 @@ from stillhouse.core.config.schema import DataConfig, SourceConfig
 from stillhouse.core.data.columns import JINJA, Columns
 from stillhouse.core.data.readers.opening import open_source
 from stillhouse.core.data.rows import column_name
-from stillhouse.core.logs import log
+from stillhouse.core.utils.logging import log
 
 ROWS_LOOKED_AT = 1000
 

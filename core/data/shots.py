@@ -10,7 +10,7 @@ from stillhouse.core.data.readers.opening import open_source
 from stillhouse.core.data.row_settings import with_turns
 from stillhouse.core.data.rows import SYSTEM_ROLES, Conversation, Message, Row, RowError, by_name, text_of
 from stillhouse.core.data.rules import CURRENT_RULES, DataRules
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 
 def read_shots(source: SourceConfig, pairs: bool, rules: DataRules = CURRENT_RULES) -> list[Message]:

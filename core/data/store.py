@@ -40,11 +40,11 @@ from stillhouse.core.data.samples import KEY_BYTES, Sample, SampleBuilder
 from stillhouse.core.data.scanning import Scan, scan_source
 from stillhouse.core.data.tally import Tally
 from stillhouse.core.data.tokenizing import tokenize
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import partial_path, publish, read_json, remove_folder, write_json, writing
-from stillhouse.core.locks import locked
-from stillhouse.core.logs import log
 from stillhouse.core.model.pack import Image
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import partial_path, publish, read_json, remove_folder, write_json, writing
+from stillhouse.core.utils.locks import locked
+from stillhouse.core.utils.logging import log
 
 SAMPLE_ENTRY = np.dtype(
     [

@@ -13,9 +13,9 @@ from stillhouse.core.data.chat import ChatTemplate
 from stillhouse.core.data.images import ImageReader
 from stillhouse.core.data.rows import RowError
 from stillhouse.core.data.rules import CURRENT_RULES, DataRules
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_text
-from stillhouse.core.logs import log
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_text
+from stillhouse.core.utils.logging import log
 
 # Arguments of the rendering call that would change what is rendered, or how it is returned.
 RESERVED_VARIABLES = {"tokenize", "add_generation_prompt", "continue_final_message", "tools", "chat_template"}

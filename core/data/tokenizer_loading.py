@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.core.data.rules import CURRENT_RULES, DataRules
-from stillhouse.core.errors import UserError, first_line
-from stillhouse.core.files import read_json
+from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.core.utils.files import read_json
 
 TOKENIZER_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"

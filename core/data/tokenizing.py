@@ -20,8 +20,8 @@ from stillhouse.core.data.readers.streams import Record
 from stillhouse.core.data.rows import RowError
 from stillhouse.core.data.samples import Sample, SampleBuilder
 from stillhouse.core.data.tally import Tally
-from stillhouse.core.errors import UserError
-from stillhouse.core.failures import dead_worker
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.failures import dead_worker
 
 ROWS_PER_TASK = 512
 ROWS_PER_TEXT_BLOCK = 128  # a block of plain text is about as much work as this many rows

@@ -7,11 +7,11 @@ import numpy as np
 from stillhouse.core.config.schema import Config, RewardConfig
 from stillhouse.core.config.validation import rewards_of
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.errors import UserError
 from stillhouse.core.evaluation.text_metrics import TEXT_METRICS, TextMetric
-from stillhouse.core.logs import log
 from stillhouse.core.rollout.answering import Answerer
 from stillhouse.core.rollout.rewards import Answer, Reward, load_rewards
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 
 PROBED_SAMPLES = 50  # of each source, to see whether a metric fits the data
 HELD_OUT_METRICS = ("loss", "ce_loss", "kd_loss", "token_accuracy", "perplexity", "kl")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.config.schema import EvalConfig
-from stillhouse.core.errors import UserError, import_extra
-from stillhouse.core.files import read_json
+from stillhouse.core.utils.errors import UserError, import_extra
+from stillhouse.core.utils.files import read_json
 
 ROUGES = ("rouge1", "rouge2", "rougeL")
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from stillhouse.core.data.rows import column_name
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_json, write_json, writing
 from stillhouse.core.rollout.rewards import Answer, Reward
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_json, write_json, writing
 
 # Columns that would be trained on in place of the new answer.
 REPLACED_COLUMNS = {"messages", "conversations", "input_ids", "labels", "attention_mask", "prompt", "completion"}

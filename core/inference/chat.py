@@ -14,7 +14,6 @@ from stillhouse.core.data.encoding import encode_history
 from stillhouse.core.data.rows import Message, RowError
 from stillhouse.core.data.text_stream import TextStream
 from stillhouse.core.data.tokenizer import TextFormat
-from stillhouse.core.errors import UserError
 from stillhouse.core.inference.generate import check_sampling, check_system_prompt, load_model
 from stillhouse.core.inference.sampler import Request, SampleId, Sampling
 from stillhouse.core.rollout.engine import RolloutEngine
@@ -22,6 +21,7 @@ from stillhouse.core.setup.checks import check_length
 from stillhouse.core.setup.inputs import read_inputs
 from stillhouse.core.setup.sizing import Demand
 from stillhouse.core.training.run_folder import RunFolder
+from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.mesh import launched_world_size
 
 DEFAULT_CONTEXT = 8192  # tokens; fewer if the model was made for fewer

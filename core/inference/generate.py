@@ -14,8 +14,6 @@ from stillhouse.core.data.encoding import encode_history
 from stillhouse.core.data.prompts import Prompt, find_prompt
 from stillhouse.core.data.rows import NO_TARGET, RowError, Tokens, prompt_response_row
 from stillhouse.core.data.tokenizer import TextFormat
-from stillhouse.core.errors import UserError, on_main_rank
-from stillhouse.core.files import claim_file
 from stillhouse.core.inference.answer_files import (
     add_scores,
     append_rows,
@@ -26,7 +24,6 @@ from stillhouse.core.inference.answer_files import (
 )
 from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.inference.sampler import Completion
-from stillhouse.core.logs import log
 from stillhouse.core.monitoring.console import ProgressDisplay
 from stillhouse.core.rollout.answering import Answerer, score_groups
 from stillhouse.core.rollout.engine import LocalEngine, RolloutEngine
@@ -35,6 +32,9 @@ from stillhouse.core.setup.checks import check_length
 from stillhouse.core.setup.inputs import Inputs, read_inputs
 from stillhouse.core.setup.models import build_model, join_mesh
 from stillhouse.core.setup.sizing import Demand, choose_sizes, demand_of, show_decoder_limits
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.files import claim_file
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
 
 BATCHES_PER_ROUND = 2  # a round is written when it ends, and its last answers decode in a batch that is nearly empty

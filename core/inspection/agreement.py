@@ -4,9 +4,9 @@ from typing import Any
 
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.teacher_rules import SELF
-from stillhouse.core.errors import first_line
 from stillhouse.core.setup.inputs import Inputs
 from stillhouse.core.setup.teacher import TeacherInputs
+from stillhouse.core.utils.errors import first_line
 
 TRIAL_CHAT = [
     {"role": "user", "content": "Hello."},

@@ -11,8 +11,6 @@ from stillhouse.core.config.schema import SPLITS, Config, TeacherConfig
 from stillhouse.core.config.teacher_rules import map_teachers
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.order import SampleOrder
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
 from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.monitoring.trackers import check_trackers
 from stillhouse.core.optim.param_groups import assign_rates
@@ -23,6 +21,8 @@ from stillhouse.core.teacher.cache.manifest import read_manifest
 from stillhouse.core.teacher.cache.reading import uncached
 from stillhouse.core.teacher.cache.shards import ShardSet, shard_paths
 from stillhouse.core.training.stages import Stage, going_on_from
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 
 ROWS_FOLLOWED = 200_000  # of the run's order, in search of steps without a target
 

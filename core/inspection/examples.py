@@ -8,9 +8,9 @@ import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows import NO_TARGET
-from stillhouse.core.logs import printable
 from stillhouse.core.monitoring.marking import Stretch, marked, shortened, stretches_of
 from stillhouse.core.setup.inputs import Inputs
+from stillhouse.core.utils.logging import printable
 
 SAMPLED_ANSWER = Stretch("<the model's own answer>", is_target=True)
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from stillhouse.core.errors import UserError, first_line
 from stillhouse.core.model.attention_paths import FLASH_MODULES
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.kernels.attention.tiles import widest_head
 
 # Versions 2 and 4 share the `flash_attn` folder, and 2 ships an early copy of 4 that does not run without further

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.device import to_device
 from stillhouse.core.model.pack import Image, Pack, Pictures
 from stillhouse.core.model.target_share import TargetShare
+from stillhouse.core.utils.device import to_device
 from stillhouse.parallel.mesh import Group, Mesh
 
 

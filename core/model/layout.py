@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise, product
 from statistics import fmean
 from typing import NamedTuple
 
-from stillhouse.core.errors import UserError
 from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec
+from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.mesh import Group, Mesh, split_evenly
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stillhouse.core.device import HostLink, HostPiece
+from stillhouse.core.utils.device import HostLink, HostPiece
 
 
 class Offloaded:

@@ -10,9 +10,9 @@ from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.sharding import run_actions
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.kernels.autograd import with_gradient
-from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.collectives import gather_sequence, reduce_partials
 from stillhouse.parallel.schedule import Pass, build_schedule
+from stillhouse.parallel.zero.buffers import GradientBuffers
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.core.errors import import_extra
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.utils.errors import import_extra
 from stillhouse.parallel.weight import Weight
 
 BLOCK = 64  # values that share one fp32 scale

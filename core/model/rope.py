@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from stillhouse.core.errors import UserError
 from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.spec import AttentionSpec, LayerSpec, ModelSpec, Rope
+from stillhouse.core.utils.errors import UserError
 
 
 def check_sampled_length(spec: ModelSpec, length: int) -> None:

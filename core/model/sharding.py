@@ -4,15 +4,15 @@ from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor
 
-from stillhouse.core.device import trim_heap
-from stillhouse.core.logs import log
 from stillhouse.core.model.quantize import describe_packing, is_quantizable
 from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.utils.device import trim_heap
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Group
 from stillhouse.parallel.pipeline import run_pipeline
 from stillhouse.parallel.schedule import Action, Pass
 from stillhouse.parallel.weight import Unit, sharding_group
-from stillhouse.parallel.zero3 import ShardedWeights
+from stillhouse.parallel.zero.stage3 import ShardedWeights
 
 TRIMMED_ELEMENTS = 2**18  # a model with no weight this large leaves holes too small to be worth a system call
 

@@ -3,8 +3,8 @@
 import copy
 from typing import Any
 
-from stillhouse.core.errors import UserError
 from stillhouse.core.model.families.named_sizes import short_names
+from stillhouse.core.utils.errors import UserError
 
 
 def _repeat_layer_patterns(text_config: dict[str, Any], depth: int) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from stillhouse.core.device import HostLink
 from stillhouse.core.model.attention_choice import choose_path
 from stillhouse.core.model.attention_paths import PATHS
 from stillhouse.core.model.carried import Boundary
@@ -24,6 +23,7 @@ from stillhouse.core.model.rope import RopeTables
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec
 from stillhouse.core.model.vision import VisionEncoder, split_deep_stack
 from stillhouse.core.model.vocabulary_lora import EmbeddingAdapter, HeadAdapter
+from stillhouse.core.utils.device import HostLink
 from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.kernels.layer.ops import select_kernels
 from stillhouse.kernels.matmul import linear, prepack
@@ -34,7 +34,7 @@ from stillhouse.parallel.dropout import WHOLE_PACK, TokenShare
 from stillhouse.parallel.layers import look_up
 from stillhouse.parallel.mesh import Group, Mesh
 from stillhouse.parallel.weight import Weight
-from stillhouse.parallel.zero3 import ShardedWeights
+from stillhouse.parallel.zero.stage3 import ShardedWeights
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, SupportsFloat
 
-from stillhouse.core.errors import UserError, on_main_rank
-from stillhouse.core.logs import log
 from stillhouse.core.monitoring.metric_names import check_metric_name
 from stillhouse.core.monitoring.metrics import Metrics
-from stillhouse.core.user_code import (
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.logging import log
+from stillhouse.core.utils.user_code import (
     accepted_arguments,
     describe_exception,
     import_function,

@@ -12,12 +12,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows import NO_TARGET
-from stillhouse.core.device import peak_memory
-from stillhouse.core.logs import format_bytes, log, rank_log
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.monitoring.marking import marked, shortened, stretches_of
 from stillhouse.core.monitoring.metrics import Metrics, is_sample_table
-from stillhouse.core.run_log import log_to_file
+from stillhouse.core.utils.device import peak_memory
+from stillhouse.core.utils.logging import format_bytes, log, rank_log
+from stillhouse.core.utils.run_log import log_to_file
 from stillhouse.kernels.deltanet.ops import rule_backend
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.mesh import Mesh

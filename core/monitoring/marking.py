@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from stillhouse.core.data.text_stream import TextStream
-from stillhouse.core.logs import printable
 from stillhouse.core.model.pack import Image
+from stillhouse.core.utils.logging import printable
 
 TARGET_COLOUR = "\x1b[32;4m"  # green, and underlined so that spaces show
 PLAIN = "\x1b[0m"

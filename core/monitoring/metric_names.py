@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 # A step's metrics that get a panel in a report, in the panels' order.
 MAIN_METRICS = (

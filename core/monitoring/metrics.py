@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.files import write_text, writing
+from stillhouse.core.utils.files import write_text, writing
 
 # A row: `step`, and values by name. A value is a number, a boolean, or a list of generated samples.
 # Loss terms, rewards and callbacks choose names of their own, so a name may be any text.

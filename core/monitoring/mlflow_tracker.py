@@ -20,10 +20,10 @@ from urllib.parse import unquote
 
 from stillhouse.core.config.schema import Config, TrackerConfig
 from stillhouse.core.config.trees import flatten
-from stillhouse.core.errors import UserError, first_line, import_extra
-from stillhouse.core.files import read_text, write_text
-from stillhouse.core.logs import log
 from stillhouse.core.monitoring.metrics import Metrics, is_sample_table
+from stillhouse.core.utils.errors import UserError, first_line, import_extra
+from stillhouse.core.utils.files import read_text, write_text
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import launched_rank
 
 # Left to itself, MLflow retries a server that is down for about four minutes.

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.config.schema import RunConfig
-from stillhouse.core.device import synchronize
-from stillhouse.core.files import writing
-from stillhouse.core.logs import log
-from stillhouse.core.planning.devices import find_device
+from stillhouse.core.utils.device import synchronize
+from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.gpu_specs import find_device
+from stillhouse.core.utils.logging import log
 from stillhouse.kernels.matmul import linear
-from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.mesh import Mesh
+from stillhouse.parallel.zero.buffers import GradientBuffers
 
 MEASURING_SECONDS = 0.1  # a dozen matmuls or more, of which one escapes a busy neighbour. Step 1 waits for them
 

@@ -3,8 +3,8 @@
 import statistics
 from pathlib import Path
 
-from stillhouse.core.logs import log
 from stillhouse.core.monitoring.metrics import Metrics, read_rows
+from stillhouse.core.utils.logging import log
 
 COMPARED_METRICS = ("val_loss", "val_kl", "val_reward", "val_exact_match", "val_dpo_accuracy")
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from stillhouse.core.config.schema import Config
-from stillhouse.core.errors import UserError, first_line, import_extra
-from stillhouse.core.files import write_text
 from stillhouse.core.monitoring.metrics import Metrics, MetricsFile, is_sample_table
 from stillhouse.core.monitoring.mlflow_tracker import MlflowTracker, check_mlflow
+from stillhouse.core.utils.errors import UserError, first_line, import_extra
+from stillhouse.core.utils.files import write_text
 
 
 class Tracker(Protocol):

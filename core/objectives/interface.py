@@ -13,7 +13,7 @@ from torch import Tensor
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.teacher.interface import TeacherScores
 from stillhouse.core.teacher.layer_states import LayerStates
-from stillhouse.core.user_code import named_arguments
+from stillhouse.core.utils.user_code import named_arguments
 
 # A loss `[T]`, and metrics `[T]` by name.
 TermResult = tuple[Tensor, dict[str, Tensor]]

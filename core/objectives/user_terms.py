@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.config.schema import TermConfig
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
 from stillhouse.core.monitoring.metric_names import check_metric_name
 from stillhouse.core.objectives.interface import Term, TermResult
-from stillhouse.core.user_code import (
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
+from stillhouse.core.utils.user_code import (
     accepted_arguments,
     describe_exception,
     import_function,

@@ -8,8 +8,8 @@ doubles after a run of good steps.
 import math
 from dataclasses import dataclass
 
-from stillhouse.core.errors import DivergedError
-from stillhouse.core.logs import log
+from stillhouse.core.utils.errors import DivergedError
+from stillhouse.core.utils.logging import log
 
 INITIAL_FP16_SCALE = 2.0**16
 GROWTH_INTERVAL = 1000  # good steps before the scale doubles

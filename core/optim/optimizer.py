@@ -20,8 +20,8 @@ from stillhouse.core.optim.param_groups import Rates
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.optim.update_torch import AdamStep
 from stillhouse.parallel.boxes import Box
-from stillhouse.parallel.buffers import GradientBuffers
-from stillhouse.parallel.flat_bucket import FlatBucket
+from stillhouse.parallel.zero.buffers import GradientBuffers
+from stillhouse.parallel.zero.flat_bucket import FlatBucket
 
 NORM_ROW = 4096  # elements that the gradient norm sums in fp32
 

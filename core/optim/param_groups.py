@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stillhouse.core.config.schema import OptimConfig
-from stillhouse.core.errors import UserError
 from stillhouse.core.model.expert_weights import is_stacked_bias
 from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import weight_shapes
-from stillhouse.core.names import matching_names
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.names import matching_names
 
 
 class Rates(NamedTuple):

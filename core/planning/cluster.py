@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stillhouse.core.planning.devices import Device
+from stillhouse.core.utils.gpu_specs import Device
 
 ARITHMETIC_EFFICIENCY = 0.5  # of the peak, over a whole pass with its norms and activations
 BANDWIDTH_EFFICIENCY = 0.8  # of memory and of links

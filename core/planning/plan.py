@@ -11,11 +11,8 @@ from stillhouse.core.config.loading import load_config, stage_configs
 from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.teacher_rules import SELF, section_of, teacher_configs, teachers_of
 from stillhouse.core.config.validation import resolve
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import weight_shapes
-from stillhouse.core.planning.devices import DEFAULT_DEVICE, DEVICES, Device
 from stillhouse.core.planning.estimator import Estimator
 from stillhouse.core.planning.job_time import JobTimer
 from stillhouse.core.planning.layout import USABLE, Layout
@@ -31,6 +28,9 @@ from stillhouse.core.planning.teacher_memory import PlannedTeacher
 from stillhouse.core.setup.kind import teacher_kind
 from stillhouse.core.setup.student import open_student
 from stillhouse.core.setup.teacher import family_we_lack, open_teacher
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.gpu_specs import DEFAULT_DEVICE, DEVICES, Device
+from stillhouse.core.utils.logging import log
 
 GIB = 2**30
 

@@ -12,11 +12,11 @@ from functools import cached_property
 from typing import Any
 
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
-from stillhouse.core.errors import UserError
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.families.named_sizes import short_names
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec
 from stillhouse.core.pruning.sizes import Sizes, flag_of, sizes_of
+from stillhouse.core.utils.errors import UserError
 
 # Keys that set something for each layer.
 LISTS_BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers")

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from stillhouse.core.errors import UserError
 from stillhouse.core.pruning.configs import ConfigCutter, Inexpressible, PrunedShape
 from stillhouse.core.pruning.sizes import Dimension, Sizes, as_flags, flag_of
+from stillhouse.core.utils.errors import UserError
 
 COUPLED: tuple[Dimension, ...] = ("hidden", "heads")  # a config may tie one to the other
 PARTS = {"heads": "attention layers", "mlp_width": "dense MLP", "experts": "experts", "expert_width": "experts"}

@@ -20,12 +20,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.core.errors import UserError
 from stillhouse.core.model.batch import MicroBatch, place
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.collectives import all_reduce, gather_objects, gather_sequence
 from stillhouse.parallel.mesh import Group
 

@@ -18,10 +18,6 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import changed_keys
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.device import release_memory
-from stillhouse.core.errors import UserError, on_main_rank
-from stillhouse.core.files import writing
-from stillhouse.core.logs import log, only_warnings
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.layout import misfit
 from stillhouse.core.model.transformer import Transformer
@@ -40,6 +36,10 @@ from stillhouse.core.setup.inputs import Inputs, read_inputs
 from stillhouse.core.setup.meeting import meet_ranks
 from stillhouse.core.setup.models import build_batcher, build_model, join_mesh
 from stillhouse.core.setup.sizing import choose_sizes
+from stillhouse.core.utils.device import release_memory
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.logging import log, only_warnings
 from stillhouse.parallel.mesh import Mesh, launched_world_size, split_evenly
 
 # The config keys that pruning reads. One that ends in a dot stands for its section.

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_json
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_json
 
 RECORD_FILE = "pruning.json"
 FORMAT = "stillhouse-pruning"

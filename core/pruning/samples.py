@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.logs import log
+from stillhouse.core.utils.logging import log
 
 DEFAULT_SAMPLES = 256
 DEFAULT_HELD_OUT = 32

@@ -9,10 +9,10 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from stillhouse.core.errors import UserError
 from stillhouse.core.pruning.configs import ConfigCutter, PrunedShape
 from stillhouse.core.pruning.expressible import keep_layers
 from stillhouse.core.pruning.sizes import Dimension, Sizes, as_flags, count_parameters
+from stillhouse.core.utils.errors import UserError
 
 SHARES = [step / 256 for step in range(256, 31, -1)]  # of a dimension, from all of it down to an eighth
 ROUND_STRIDES = (64, 8)  # matmuls are faster on multiples of these

@@ -8,11 +8,11 @@ import numpy as np
 
 from stillhouse.core.data.prompts import Prompt
 from stillhouse.core.data.tokenizer import TextFormat
-from stillhouse.core.errors import on_every_rank
 from stillhouse.core.inference.sampler import Request, Sampling
 from stillhouse.core.rollout.checks import TAGS
 from stillhouse.core.rollout.engine import Generations, RolloutEngine
 from stillhouse.core.rollout.rewards import Answer, Reward, score_answers, with_opened_tag
+from stillhouse.core.utils.errors import on_every_rank
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 

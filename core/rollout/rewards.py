@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from stillhouse.core.config.schema import RewardConfig
-from stillhouse.core.errors import UserError
 from stillhouse.core.monitoring.metric_names import is_built_in
 from stillhouse.core.rollout.checks import CHECKS, THINK
 from stillhouse.core.rollout.event_loop import AwaitedError, await_all
 from stillhouse.core.rollout.reward_notes import RewardNotes
-from stillhouse.core.user_code import (
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.user_code import (
     accepted_arguments,
     describe_exception,
     import_function,

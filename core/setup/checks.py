@@ -10,11 +10,8 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import about_teacher
 from stillhouse.core.config.validation import generates
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.device import DTYPES
-from stillhouse.core.errors import UserError
 from stillhouse.core.evaluation.held_out import held_out_metric_names, parts_by_suffix
 from stillhouse.core.evaluation.scoring import Scoring
-from stillhouse.core.logs import log
 from stillhouse.core.model.attention_choice import choose_path
 from stillhouse.core.model.experts_spec import has_selection_bias
 from stillhouse.core.model.layout import check_layout
@@ -24,6 +21,9 @@ from stillhouse.core.objectives.interface import Term
 from stillhouse.core.rollout.answering import Answerer
 from stillhouse.core.setup.kind import RunKind
 from stillhouse.core.setup.teacher import TeacherInputs, teacher_degrees
+from stillhouse.core.utils.device import DTYPES
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import launched_world_size
 
 

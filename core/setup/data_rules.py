@@ -14,11 +14,11 @@ from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import teachers_of
 from stillhouse.core.data.rules import CURRENT_RULES, DataRules
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_text
-from stillhouse.core.logs import log
 from stillhouse.core.setup.kind import Command
 from stillhouse.core.teacher.cache.manifest import read_manifest
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_text
+from stillhouse.core.utils.logging import log
 
 EVALUATION_CURE = "evaluate a copy of the export as model.path, with a new run.dir"
 

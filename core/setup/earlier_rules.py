@@ -12,14 +12,14 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rules import CURRENT_RULES, DataRules
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import silenced
 from stillhouse.core.setup.data_rules import Stored
 from stillhouse.core.setup.kind import RunKind, decide_kind
 from stillhouse.core.setup.opening import Models, open_datasets, open_models
 from stillhouse.core.setup.teacher import with_cached_top_k
 from stillhouse.core.teacher.cache.manifest import read_manifest
 from stillhouse.core.teacher.cache.shards import ShardSet, shard_paths
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import silenced
 
 SMALL_DATA_TOKENS = 10**6  # data up to this size is tokenized again to answer a question about it
 DAYS_BEFORE = 7  # a run may have reused a token store that was built so many days before it began

@@ -11,8 +11,8 @@ import torch
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.tensors import StoredTensor
 from stillhouse.core.data.tokenizer import TextFormat
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import launched_rank
 
 ALIKE_DISTANCE = 0.02  # as a share of a row's mean length; unused rows drift apart a little, by rounding

@@ -23,9 +23,6 @@ from stillhouse.core.config.loading import load_saved_config, make_config, stage
 from stillhouse.core.config.schema import AUTO, Config, ParallelConfig, TeacherParallelConfig
 from stillhouse.core.config.teacher_rules import SELF, map_teachers, teachers_of
 from stillhouse.core.data.rules import DataRules
-from stillhouse.core.errors import UserError
-from stillhouse.core.failures import named_failures
-from stillhouse.core.logs import log, log_to_console
 from stillhouse.core.monitoring.metrics import Metrics, read_rows
 from stillhouse.core.setup.data_rules import rules_of_run
 from stillhouse.core.setup.fingerprints import DESCRIPTIONS, check_ranks_agree, fingerprint_stages
@@ -38,6 +35,9 @@ from stillhouse.core.setup.run_paths import with_paths_of_run
 from stillhouse.core.setup.saved_settings import settings_of, stage_holding
 from stillhouse.core.setup.teacher_models import evaluated_teacher_weights
 from stillhouse.core.training.run_folder import RunFolder
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.failures import named_failures
+from stillhouse.core.utils.logging import log, log_to_console
 from stillhouse.parallel.mesh import launched_world_size
 
 SPLITS = ["val", "test"]

@@ -11,9 +11,9 @@ from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.images import PROCESSOR_FILES
 from stillhouse.core.data.tokenizer import TextFormat
-from stillhouse.core.files import write_json
 from stillhouse.core.setup.inputs import Inputs
 from stillhouse.core.setup.student import with_config_entries
+from stillhouse.core.utils.files import write_json
 
 
 def _stopping_as_trained(student: Pretrained, text_format: TextFormat) -> Pretrained:

@@ -8,13 +8,13 @@ from stillhouse.core.checkpoint.exports import ExportNote, is_export_of
 from stillhouse.core.checkpoint.hf.convert import to_hugging_face
 from stillhouse.core.checkpoint.history import open_verified, step_folder
 from stillhouse.core.checkpoint.index import Checkpoint
-from stillhouse.core.device import DTYPES
-from stillhouse.core.errors import UserError, on_main_rank
-from stillhouse.core.files import remove_folder, writing
-from stillhouse.core.logs import log
 from stillhouse.core.monitoring.summaries import stage_summary
 from stillhouse.core.setup.run_history import RunHistory
 from stillhouse.core.training.stages import Stage
+from stillhouse.core.utils.device import DTYPES
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.files import remove_folder, writing
+from stillhouse.core.utils.logging import log
 
 
 def _is_exported(history: RunHistory, checkpoint: Checkpoint, target: Path) -> bool:

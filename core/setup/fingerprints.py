@@ -14,11 +14,11 @@ from stillhouse.core.checkpoint.sampling import digest_of, is_in_files, weights_
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.teacher_rules import SELF, VIEW_KEYS, needs_rows
 from stillhouse.core.data.dataset import Dataset, load_datasets
-from stillhouse.core.errors import UserError, on_main_rank
-from stillhouse.core.files import writing
 from stillhouse.core.setup.inputs import Inputs
 from stillhouse.core.setup.teacher import TeacherInputs
 from stillhouse.core.teacher.cache.manifest import INCIDENTAL_KEYS, teacher_names
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.files import writing
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Group
 

@@ -11,8 +11,6 @@ from stillhouse.core.checkpoint.initial import uniform
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
 from stillhouse.core.config.hidden_rules import hidden_layers_of
 from stillhouse.core.config.schema import Config
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.hidden_states import HiddenStateLoss, LayerStatesPreparer
@@ -24,6 +22,8 @@ from stillhouse.core.teacher.interface import Teacher
 from stillhouse.core.teacher.layer_states import LayerPair, TeacherLayers
 from stillhouse.core.teacher.live import LiveTeacher
 from stillhouse.core.teacher.scorer import Scorer
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 
 DEFAULT_PAIRS = 4
 ROWS_PER_PIECE = 256

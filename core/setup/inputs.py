@@ -15,11 +15,8 @@ from stillhouse.core.config.validation import resolve
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rules import CURRENT_RULES, DataRules
 from stillhouse.core.data.tokenizer import TextFormat
-from stillhouse.core.device import DTYPES, select_device, select_precision
-from stillhouse.core.errors import UserError
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.sampler import Sampling
-from stillhouse.core.logs import log, silenced
 from stillhouse.core.model.layout import split_layers
 from stillhouse.core.monitoring.callbacks import Callback, load_callbacks
 from stillhouse.core.rollout.answering import Answerer
@@ -43,6 +40,9 @@ from stillhouse.core.setup.teacher_checks import TeachersData, check_teacher_fit
 from stillhouse.core.setup.teacher_views import Side
 from stillhouse.core.teacher.cache.manifest import Manifest
 from stillhouse.core.teacher.routing import check_routes
+from stillhouse.core.utils.device import DTYPES, select_device, select_precision
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log, silenced
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.mesh import launched_rank
 

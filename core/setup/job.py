@@ -7,13 +7,11 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import AUTO
 from stillhouse.core.config.teacher_rules import DEFAULT_TOP_K
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.device import Stopwatch
 from stillhouse.core.evaluation.evaluator import Evaluator
 from stillhouse.core.evaluation.generation import GenerationMetrics, evaluation_answerer
 from stillhouse.core.evaluation.held_out import HeldOutLoss
 from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.inference.graphs import can_graph
-from stillhouse.core.logs import log
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.dpo import PairPreparer
 from stillhouse.core.objectives.objective import Objective
@@ -28,6 +26,8 @@ from stillhouse.core.setup.sizing import choose_sizes, sampling_demand, show_siz
 from stillhouse.core.setup.teacher_models import load_teachers
 from stillhouse.core.teacher.average import MovingAverage
 from stillhouse.core.teacher.interface import Teacher
+from stillhouse.core.utils.device import Stopwatch
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
 
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from stillhouse.core.config.schema import Config
-from stillhouse.core.device import select_device
+from stillhouse.core.utils.device import select_device
 from stillhouse.parallel.meeting import meet
 from stillhouse.parallel.mesh import launched_world_size
 

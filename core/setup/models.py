@@ -11,13 +11,13 @@ from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
 from stillhouse.core.model.sharding import lockstep_group, shard_weights
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.console import show_model
 from stillhouse.core.setup.inputs import Inputs
 from stillhouse.core.setup.losses import needs_reference
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh, open_mesh
 
 

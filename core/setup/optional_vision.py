@@ -10,12 +10,12 @@ from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import SPLITS
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import silenced
 from stillhouse.core.setup.data_rules import RulesChoice
 from stillhouse.core.setup.kind import Command, decide_kind
 from stillhouse.core.setup.opening import Models, open_datasets, open_models
 from stillhouse.core.setup.teacher import with_cached_top_k
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import silenced
 
 
 def _has_images(datasets: Mapping[str, Dataset]) -> bool:

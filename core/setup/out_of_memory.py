@@ -9,10 +9,10 @@ import torch
 from stillhouse.core.config.schema import AUTO, Config
 from stillhouse.core.config.teacher_rules import SELF, section_of, teachers_of
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.device import release_memory
-from stillhouse.core.errors import first_line
 from stillhouse.core.inference.decoder import Decoder
-from stillhouse.core.logs import log
+from stillhouse.core.utils.device import release_memory
+from stillhouse.core.utils.errors import first_line
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
 
 T = TypeVar("T")

@@ -10,8 +10,6 @@ from stillhouse.core.checkpoint.record import RunRecord
 from stillhouse.core.checkpoint.sampling import weights_digest
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.errors import on_main_rank
-from stillhouse.core.logs import log
 from stillhouse.core.monitoring.metrics import Metrics, read_rows
 from stillhouse.core.setup.export import describe_model
 from stillhouse.core.setup.fingerprints import (
@@ -22,6 +20,8 @@ from stillhouse.core.setup.starting import Request, StartingPoint
 from stillhouse.core.training.run_folder import REFERENCE
 from stillhouse.core.training.stages import Stage
 from stillhouse.core.training.state import Best, TrainState
+from stillhouse.core.utils.errors import on_main_rank
+from stillhouse.core.utils.logging import log
 
 
 class RunHistory:

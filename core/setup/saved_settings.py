@@ -12,9 +12,9 @@ from stillhouse.core.config.effects import ASYNC_KEYS
 from stillhouse.core.config.schema import Config, DataConfig, EvalConfig
 from stillhouse.core.config.settings import as_single_teachers_key, walk_keys
 from stillhouse.core.config.trees import escaped, flatten
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_text
-from stillhouse.core.logs import log
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_text
+from stillhouse.core.utils.logging import log
 
 Settings = dict[str, Any]  # one stage's, by dotted key. `stage` is its name
 

@@ -9,12 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from stillhouse.core.errors import UserError, on_main_rank
 from stillhouse.core.inference.sampler import Request
 from stillhouse.core.inference.served.client import Address, ServerClient
 from stillhouse.core.inference.served.models import ServedModel, find_model, list_models, names_of
 from stillhouse.core.inference.served.sampling import ServedSampler
-from stillhouse.core.logs import log
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout.served import proof
 from stillhouse.core.rollout.served.engine import RolloutServer, ServedEngine
@@ -22,6 +20,8 @@ from stillhouse.core.rollout.served.loading import AdapterLoader, Loader, Weight
 from stillhouse.core.setup.export import describe_model
 from stillhouse.core.setup.inputs import Inputs
 from stillhouse.core.setup.models import build_batcher
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.logging import log
 
 PROBE_SOURCE_PROMPTS = 8
 

@@ -10,12 +10,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from stillhouse.core.config.schema import AUTO, Config
-from stillhouse.core.device import free_gpu_memory
 from stillhouse.core.evaluation.generation import samples_to_answer
-from stillhouse.core.host_memory import host_memory_share
 from stillhouse.core.inference.decoder import DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape
-from stillhouse.core.logs import format_bytes, log
 from stillhouse.core.model.rope import check_sampled_length
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.planning.estimator import Estimator
@@ -25,6 +22,9 @@ from stillhouse.core.rollout.actors.local_actors import device_sharers
 from stillhouse.core.setup.inputs import Inputs
 from stillhouse.core.setup.losses import needs_reference
 from stillhouse.core.setup.teacher import TeacherInputs
+from stillhouse.core.utils.device import free_gpu_memory
+from stillhouse.core.utils.host_memory import host_memory_share
+from stillhouse.core.utils.logging import format_bytes, log
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 

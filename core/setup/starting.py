@@ -12,11 +12,7 @@ from stillhouse.core.checkpoint.index import CARRIED, Checkpoint, is_checkpoint,
 from stillhouse.core.checkpoint.record import DataPosition, Fingerprints, Origin, RunRecord
 from stillhouse.core.checkpoint.sampling import weights_digest
 from stillhouse.core.config.schema import Config
-from stillhouse.core.device import DTYPES
-from stillhouse.core.errors import UserError, on_every_rank, on_main_rank
 from stillhouse.core.evaluation.evaluator import BestMetric
-from stillhouse.core.files import read_json
-from stillhouse.core.logs import log
 from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.setup.fingerprints import DESCRIPTIONS, changed_digests
@@ -34,6 +30,10 @@ from stillhouse.core.setup.saved_settings import (
 from stillhouse.core.training.run_folder import RunFolder
 from stillhouse.core.training.stages import Stage, going_on_from
 from stillhouse.core.training.state import Best
+from stillhouse.core.utils.device import DTYPES
+from stillhouse.core.utils.errors import UserError, on_every_rank, on_main_rank
+from stillhouse.core.utils.files import read_json
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
 
 LR_JUMP = 0.01  # a smaller relative change is not named

@@ -14,12 +14,12 @@ from stillhouse.core.config.validation import changed_keys
 from stillhouse.core.data.rules import CURRENT_RULES, DataRules
 from stillhouse.core.data.tokenizer import byte_tokenizer
 from stillhouse.core.data.tokenizer_loading import load_tokenizer
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
 from stillhouse.core.model.experts_spec import has_selection_bias
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.sizes import changed
 from stillhouse.core.model.spec import Dropout, ModelSpec
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 
 VISION_KEYS = (
     "model.freeze.visual_encoder", "model.freeze.visual_aligner", "model.visual_activation_offloading",

@@ -27,10 +27,7 @@ from stillhouse.core.config.teacher_rules import (
 from stillhouse.core.data.rules import DataRules
 from stillhouse.core.data.tokenizer import ChatStyle, TextFormat, check_same_vocabulary, vocabulary_digest
 from stillhouse.core.data.tokenizer_loading import load_tokenizer
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_json
 from stillhouse.core.inference.served.client import Address
-from stillhouse.core.logs import log
 from stillhouse.core.model.families import FAMILIES
 from stillhouse.core.model.families.common import Unsupported
 from stillhouse.core.model.families.named_sizes import SIZES
@@ -41,6 +38,9 @@ from stillhouse.core.setup.teacher_views import aligns
 from stillhouse.core.teacher.cache.manifest import Manifest, read_manifest
 from stillhouse.core.teacher.foreign import ForeignModel, open_foreign
 from stillhouse.core.teacher.view import View
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_json
+from stillhouse.core.utils.logging import log
 
 Engine = Literal["native", "transformers", "server"]
 

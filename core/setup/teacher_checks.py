@@ -7,13 +7,13 @@ import numpy as np
 
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
 from stillhouse.core.setup import checks
 from stillhouse.core.setup.teacher import TeacherInputs
 from stillhouse.core.setup.teacher_views import Side, check_view, open_view
 from stillhouse.core.teacher.foreign import ForeignModel
 from stillhouse.core.teacher.routing import samples_of
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 
 
 def with_view(teacher: TeacherInputs, student: Side) -> TeacherInputs:

@@ -14,8 +14,6 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import AUTO
 from stillhouse.core.config.teacher_rules import about_teacher, section_of
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.errors import UserError, on_every_rank
-from stillhouse.core.logs import log
 from stillhouse.core.model.sharding import shard_weights
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.console import show_model
@@ -36,6 +34,8 @@ from stillhouse.core.teacher.served import connect
 from stillhouse.core.teacher.spread import SpreadScorer
 from stillhouse.core.teacher.step_scorer import ScoreColumns, StepScorer
 from stillhouse.core.teacher.view import PlainView
+from stillhouse.core.utils.errors import UserError, on_every_rank
+from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.dropout import ForwardMode

@@ -13,13 +13,13 @@ from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows import NO_TARGET, RowError, text_of
 from stillhouse.core.data.source_rows import SourceRow
 from stillhouse.core.data.tokenizer import TextFormat
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
 from stillhouse.core.teacher.alignment.byte_view import ByteView
 from stillhouse.core.teacher.alignment.spelling import STOP, Spelling, shared_symbols
 from stillhouse.core.teacher.own_prompt import OwnPrompt, student_answers, student_chat
 from stillhouse.core.teacher.prompt_view import PromptView
 from stillhouse.core.teacher.view import StudentSample, View
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 
 # How many samples the teacher's template and tokenizer are given before the first step.
 LONGEST_READ = 32

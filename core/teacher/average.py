@@ -16,7 +16,7 @@ from stillhouse.core.data.dataset import Samples
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.teacher.interface import Teacher, TeacherScores
 from stillhouse.parallel.boxes import Box
-from stillhouse.parallel.buffers import GradientBuffers
+from stillhouse.parallel.zero.buffers import GradientBuffers
 
 
 def _prefix(teacher_name: str) -> str:

@@ -17,11 +17,11 @@ from stillhouse.core.checkpoint.hf.pretrained import read_generation_config, sta
 from stillhouse.core.checkpoint.index import is_checkpoint
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import TeacherConfig
-from stillhouse.core.errors import UserError, first_line
-from stillhouse.core.files import read_json
-from stillhouse.core.logs import log
 from stillhouse.core.teacher.foreign_head import Forward, HeadChoice, choose_head
 from stillhouse.core.teacher.sequences import PlainHead, ScoreOptions, SequenceScores, TeacherSequence
+from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.core.utils.files import read_json
+from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.divergence import EMPTY_LOGPROB, LOG_ZERO
 from stillhouse.kernels.head.topk import TopK, TopKWithLabels, find_topk_with_labels
 from stillhouse.kernels.head.vocabulary import cut_into_chunks, select_passes

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 from stillhouse.kernels.head.passes_torch import apply_cap
 from stillhouse.kernels.head.vocabulary import VocabShard
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows import NO_TARGET, RowError
-from stillhouse.core.errors import UserError
 from stillhouse.core.model.pack import Image
 from stillhouse.core.rollout.groups import Rollouts
 from stillhouse.core.teacher.sequences import SequenceScores, TeacherSequence
 from stillhouse.core.teacher.view import PlainView, Reading, StudentSample, View
+from stillhouse.core.utils.errors import UserError
 
 # Stands in for a sample without targets, which no view is asked about.
 NOTHING_TO_SCORE = Reading(TeacherSequence(np.zeros(1, np.int64), np.full(1, NO_TARGET)), lambda scores: scores)

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.errors import UserError
 from stillhouse.core.rollout.groups import Rollouts
+from stillhouse.core.utils.errors import UserError
 
 
 def route(dataset: Dataset | Rollouts, samples: Sequence[int], teachers: Collection[str]) -> dict[str, list[int]]:

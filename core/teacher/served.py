@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from stillhouse.core.data.rows import NO_TARGET
-from stillhouse.core.errors import UserError
 from stillhouse.core.inference.served.client import Address, BadReply, RefusedError, ServerClient
 from stillhouse.core.inference.served.models import ServedModel, find_model, list_models, names_of
 from stillhouse.core.inference.served.prompt_logprobs import NoPromptLogprobs, PromptLogprobs, read_prompt_logprobs
-from stillhouse.core.logs import log
 from stillhouse.core.teacher.sequences import ScoreOptions, SequenceScores, TeacherSequence
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.divergence import LOG_ZERO
 from stillhouse.kernels.head.topk import TopK
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from stillhouse.core.data.packing import spread
 from stillhouse.core.data.prefetch import Prefetcher
-from stillhouse.core.errors import on_every_rank
 from stillhouse.core.teacher.readings import Reader, Readings
 from stillhouse.core.teacher.sequences import SequenceScorer
 from stillhouse.core.teacher.step_scorer import SampleScores, ScoreColumns, StepScores
+from stillhouse.core.utils.errors import on_every_rank
 from stillhouse.parallel.mesh import Group, Mesh
 
 

@@ -13,10 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stillhouse.core.device import Stopwatch, peak_memory
 from stillhouse.core.evaluation.evaluator import BestMetric
 from stillhouse.core.inference.served.client import ServerError
-from stillhouse.core.logs import log
 from stillhouse.core.model.passes import forward_backward
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.callbacks import Callbacks, Event
@@ -25,6 +23,8 @@ from stillhouse.core.objectives.step_loss import TrainingLoss
 from stillhouse.core.setup.out_of_memory import MemoryRetry
 from stillhouse.core.training.batch_source import BatchSource
 from stillhouse.core.training.state import Best, TrainState
+from stillhouse.core.utils.device import Stopwatch, peak_memory
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.collectives import all_reduce
 from stillhouse.parallel.mesh import Group
 

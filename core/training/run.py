@@ -12,9 +12,6 @@ from stillhouse.core.checkpoint.history import step_folder
 from stillhouse.core.checkpoint.index import Checkpoint, open_checkpoint
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config
-from stillhouse.core.device import DTYPES, release_memory
-from stillhouse.core.errors import DivergedError, UserError, on_main_rank
-from stillhouse.core.logs import log
 from stillhouse.core.monitoring.callbacks import Callbacks
 from stillhouse.core.monitoring.console import ProgressDisplay, show_sample
 from stillhouse.core.monitoring.metrics import Metrics, evaluated_splits
@@ -22,7 +19,6 @@ from stillhouse.core.monitoring.speed import tracing, warn_about_late_traces
 from stillhouse.core.monitoring.summaries import last_metrics
 from stillhouse.core.monitoring.trackers import Tracker, check_trackers, open_trackers
 from stillhouse.core.rollout.actors.exchange import Exchange
-from stillhouse.core.run_log import open_log, recording
 from stillhouse.core.setup.exporting import export_final, export_stage, open_best
 from stillhouse.core.setup.fingerprints import (
     check_ranks_agree,
@@ -39,11 +35,15 @@ from stillhouse.core.setup.saved_settings import decides_results, settings_of, w
 from stillhouse.core.setup.starting import Request, StartingPoint, find_starting_point
 from stillhouse.core.setup.teacher_models import evaluated_teacher_weights
 from stillhouse.core.setup.training import build_cadence, build_source, build_trainer, load_state
-from stillhouse.core.signals import stop_on_sigterm
 from stillhouse.core.training.batch_source import NoSteps
 from stillhouse.core.training.loop import Hooks, Loop, Outcome
 from stillhouse.core.training.run_folder import RunFolder, claim_folder
 from stillhouse.core.training.stages import Stage, plan_stages
+from stillhouse.core.utils.device import DTYPES, release_memory
+from stillhouse.core.utils.errors import DivergedError, UserError, on_main_rank
+from stillhouse.core.utils.logging import log
+from stillhouse.core.utils.run_log import open_log, recording
+from stillhouse.core.utils.signals import stop_on_sigterm
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.roll_call import without_timeout
 

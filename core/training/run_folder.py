@@ -15,10 +15,10 @@ from stillhouse.core.checkpoint.history import saved_steps, step_folder
 from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.core.config.loading import save_config
 from stillhouse.core.config.schema import Config
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import claim_file, partial_path, publish, read_text, remove_folder, write_text, writing
-from stillhouse.core.logs import log
 from stillhouse.core.setup.saved_settings import Settings, read_settings
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import claim_file, partial_path, publish, read_text, remove_folder, write_text, writing
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
 
 HEADER = "# The resolved configuration of this Stillhouse run.\n"

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from stillhouse.core.checkpoint.index import Checkpoint
 from stillhouse.core.checkpoint.tensors import load_boxes
-from stillhouse.core.device import random_state, set_random_state
-from stillhouse.core.logs import log
 from stillhouse.core.model.spec import STREAM_PROJECTIONS
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.optim.loss_scaler import LossScaler
 from stillhouse.core.optim.optimizer import MappedOptimizer
 from stillhouse.core.teacher.average import MovingAverage
+from stillhouse.core.utils.device import random_state, set_random_state
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh

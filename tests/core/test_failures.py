@@ -11,10 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stillhouse.core import failures
-from stillhouse.core.errors import UserError
-from stillhouse.core.failures import LostRankError, is_news, name_failure
 from stillhouse.core.rollout.rewards import Answer, Reward
+from stillhouse.core.utils import failures
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.failures import LostRankError, is_news, name_failure
 from stillhouse.tools.command import plain_errors
 from tests.support.commands import finish, torchrun
 

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import partial_path, publish, read_json, read_text, remove_folder, write_json, writing
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import partial_path, publish, read_json, read_text, remove_folder, write_json, writing
 
 
 @pytest.mark.parametrize(

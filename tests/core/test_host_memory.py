@@ -2,7 +2,7 @@
 
 import pytest
 
-from stillhouse.core import host_memory
+from stillhouse.core.utils import host_memory
 from stillhouse.parallel.groups import Group
 
 GIB = 2**30

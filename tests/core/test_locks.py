@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stillhouse.core import locks
-from stillhouse.core.files import claim_file
-from stillhouse.core.locks import locked
+from stillhouse.core.utils import locks
+from stillhouse.core.utils.files import claim_file
+from stillhouse.core.utils.locks import locked
 from stillhouse.parallel.mesh import Group
 from tests.support.runs import refusal
 

@@ -1,6 +1,6 @@
 """How sizes and text from files are shown."""
 
-from stillhouse.core.logs import format_bytes, printable
+from stillhouse.core.utils.logging import format_bytes, printable
 
 
 def test_control_characters_are_spelled_out():

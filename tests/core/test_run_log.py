@@ -11,9 +11,9 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from stillhouse.core.logs import log
-from stillhouse.core.redaction import redacted
-from stillhouse.core.run_log import LOG_NAME, open_log, recording
+from stillhouse.core.utils.logging import log
+from stillhouse.core.utils.redaction import redacted
+from stillhouse.core.utils.run_log import LOG_NAME, open_log, recording
 from stillhouse.parallel.mesh import Mesh
 
 

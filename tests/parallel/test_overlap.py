@@ -9,8 +9,8 @@ from stillhouse.core.model.batch import MicroBatch, pack_documents
 from stillhouse.core.model.passes import forward_backward
 from stillhouse.core.model.sharding import shard_weights
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.mesh import open_mesh
+from stillhouse.parallel.zero.buffers import GradientBuffers
 from tests.support.ranks import run_ranks
 from tests.support.traffic import overlaps, record_traffic
 

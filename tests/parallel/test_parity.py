@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stillhouse.core.api import load_config, train
-from stillhouse.parallel import buffers
+from stillhouse.parallel.zero import buffers
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.precision import assert_as_precise_as_pytorch, load_in_dtype
 from tests.support.ranks import run_ranks

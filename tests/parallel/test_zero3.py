@@ -11,7 +11,7 @@ import pytest
 
 from stillhouse.core.api import load_config, train
 from stillhouse.core.optim import loss_scaler
-from stillhouse.parallel import sharded_bucket
+from stillhouse.parallel.zero import sharded_bucket
 from tests.core.model.test_vision import pictured
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.ranks import run_ranks

@@ -10,8 +10,8 @@ from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.model.layout import split_layers
 from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.parallel.buffers import GradientBuffers
 from stillhouse.parallel.mesh import Mesh
+from stillhouse.parallel.zero.buffers import GradientBuffers
 from tests.support.oracle import load_reference
 
 DOCUMENTS = [torch.arange(3, 14), torch.tensor([5]), torch.arange(50, 20, -1)]

@@ -13,7 +13,7 @@ from stillhouse.core.checkpoint.history import saved_steps
 from stillhouse.core.setup.inputs import read_inputs
 from stillhouse.core.teacher.cache.filling import fill_cache
 from stillhouse.kernels.head import vocabulary
-from stillhouse.parallel import buffers
+from stillhouse.parallel.zero import buffers
 from tests.support import nccl_replay, replay
 from tests.support.draw_rows import write_data
 from tests.support.draws import STEPS, TEACHER_NAMES

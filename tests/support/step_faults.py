@@ -1,7 +1,7 @@
 """Faults that only show after the first step. A rank that calls one has it from then on."""
 
 from stillhouse.core.optim.optimizer import MappedOptimizer
-from stillhouse.parallel.buffers import GradientBuffers
+from stillhouse.parallel.zero.buffers import GradientBuffers
 
 
 def stale_hooks():

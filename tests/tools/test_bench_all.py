@@ -11,8 +11,8 @@ from io import StringIO
 import pytest
 import torch
 
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 from stillhouse.tools.benchmarks.suite import table, timing
 from stillhouse.tools.benchmarks.suite.case import Case
 from stillhouse.tools.benchmarks.suite.inputs import Inputs

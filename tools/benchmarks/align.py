@@ -14,10 +14,10 @@ from stillhouse.core.config.schema import TeacherConfig
 from stillhouse.core.data.dataset import Dataset, load_datasets
 from stillhouse.core.data.tokenizer import choose_format
 from stillhouse.core.data.tokenizer_loading import load_tokenizer
-from stillhouse.core.errors import UserError
 from stillhouse.core.setup.teacher_views import Side, open_view
 from stillhouse.core.teacher.sequences import SequenceScores, TeacherSequence
 from stillhouse.core.teacher.view import StudentSample, View
+from stillhouse.core.utils.errors import UserError
 from stillhouse.kernels.head.topk import TopK
 from stillhouse.tools.benchmarks.jobs import quickstart_with
 

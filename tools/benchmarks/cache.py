@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.core.logs import only_warnings
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.objectives.interface import Counts
 from stillhouse.core.objectives.preparation import SamplePreparer
 from stillhouse.core.teacher.cache.filling import fill_cache
 from stillhouse.core.teacher.cache.reading import CachedTeacher
+from stillhouse.core.utils.logging import only_warnings
 from stillhouse.kernels.head.chunks import HeadGradients
 from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.tools.benchmarks.jobs import Started, quickstart_with, start_job

@@ -15,8 +15,8 @@ import torch
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.device import peak_memory
 from stillhouse.core.setup.inputs import read_inputs
+from stillhouse.core.utils.device import peak_memory
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.tools.benchmarks.jobs import quickstart_with
 from stillhouse.tools.benchmarks.measure import in_new_process

@@ -21,10 +21,10 @@ from torch.utils._pytree import tree_leaves
 
 from stillhouse.core.checkpoint.tensors import StoredTensor
 from stillhouse.core.config.schema import Config
-from stillhouse.core.errors import UserError
 from stillhouse.core.setup.job import build_job
 from stillhouse.core.setup.training import build_source, build_trainer, load_state
 from stillhouse.core.training.stages import Stage, plan_stages
+from stillhouse.core.utils.errors import UserError
 from stillhouse.kernels.attention import flash_torch
 from stillhouse.kernels.head import passes_torch, vocabulary
 from stillhouse.kernels.layer import gate_torch

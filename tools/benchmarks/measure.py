@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from stillhouse.core.device import synchronize
-from stillhouse.core.errors import first_line
+from stillhouse.core.utils.device import synchronize
+from stillhouse.core.utils.errors import first_line
 from stillhouse.kernels.head.memory import spare_scratch
 
 T = TypeVar("T")

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.rows import NO_TARGET
-from stillhouse.core.device import peak_memory, synchronize
 from stillhouse.core.training.stages import Stage
-from stillhouse.core.user_code import import_function
+from stillhouse.core.utils.device import peak_memory, synchronize
+from stillhouse.core.utils.user_code import import_function
 from stillhouse.tools.benchmarks.peers import load_peer
 from stillhouse.tools.benchmarks.trainers import PROFILED_STEPS, Result, benchmark_stage
 from stillhouse.tools.benchmarks.turns import Pause

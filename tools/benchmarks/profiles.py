@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import DeviceType
 
-from stillhouse.core.device import synchronize
+from stillhouse.core.utils.device import synchronize
 from stillhouse.tools.benchmarks.measure import Work
 
 TOP_KERNELS = 24

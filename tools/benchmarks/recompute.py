@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.config.schema import RECOMPUTE_PARTS
-from stillhouse.core.device import HostLink
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.parallel.buffers import GradientBuffers
+from stillhouse.core.utils.device import HostLink
 from stillhouse.parallel.mesh import Mesh
+from stillhouse.parallel.zero.buffers import GradientBuffers
 from stillhouse.tools.benchmarks.measure import median_ratio, peak_bytes, retained_bytes, time_in_turns
 from stillhouse.tools.benchmarks.peers import fill_randomly
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from stillhouse.core.inference.served.client import Address
-from stillhouse.core.logs import only_warnings
 from stillhouse.core.setup.student import open_student
 from stillhouse.core.teacher.cache.filling import fill_cache
 from stillhouse.core.teacher.sequences import ScoreOptions, TeacherSequence
 from stillhouse.core.teacher.served import connect
+from stillhouse.core.utils.logging import only_warnings
 from stillhouse.tools.benchmarks.canned_server import CannedServer, running
 from stillhouse.tools.benchmarks.jobs import Started, quickstart_with, start_job
 from stillhouse.tools.benchmarks.measure import median_ratio, time_in_turns

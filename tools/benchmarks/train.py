@@ -16,8 +16,8 @@ import torch
 
 from stillhouse.core.config.loading import BUNDLED, make_config
 from stillhouse.core.config.schema import AUTO, Config
-from stillhouse.core.errors import UserError, first_line
 from stillhouse.core.model.families.named_sizes import SIZES
+from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.tools.benchmarks.measure import in_new_process
 from stillhouse.tools.benchmarks.peer_trainers import run_peer
 from stillhouse.tools.benchmarks.profiles import profile_rows

@@ -9,7 +9,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
-from stillhouse.core.errors import UserError, first_line
+from stillhouse.core.utils.errors import UserError, first_line
 
 T = TypeVar("T")
 Pause = Callable[[], None]  # returns when it is this contender's turn again

@@ -20,9 +20,9 @@ import torch.distributed as dist
 from stillhouse.core.api import train
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import Config
-from stillhouse.core.device import peak_memory
-from stillhouse.core.errors import UserError
 from stillhouse.core.model.families.named_sizes import SIZES
+from stillhouse.core.utils.device import peak_memory
+from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.mesh import BACKENDS
 
 

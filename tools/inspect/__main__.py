@@ -19,7 +19,7 @@ SHOWN_CHARACTERS = 1200  # of one stretch of text
 
 
 def _section(title: str, *paragraphs: str) -> None:
-    from stillhouse.core.logs import printable
+    from stillhouse.core.utils.logging import printable
 
     print(printable(f"\n== {title} ==\n" + "\n\n".join(paragraphs)))
 
@@ -52,7 +52,7 @@ def _show_stage(stage: "DryStage", style: "ExampleStyle") -> None:
 
 
 def _show_warnings(warnings: list[str], is_partial: bool) -> None:
-    from stillhouse.core.logs import log
+    from stillhouse.core.utils.logging import log
 
     summary = f"Warnings: {len(warnings) or 'none'}"
     print(f"\n== {summary}{', on the rows that were read' if is_partial else ''} ==", flush=True)
@@ -79,9 +79,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     with plain_errors():
         from stillhouse.core.config.loading import load_config
-        from stillhouse.core.errors import UserError
         from stillhouse.core.inspection.dry_run import dry_stages, held_warnings, is_scanned
         from stillhouse.core.inspection.examples import ExampleStyle
+        from stillhouse.core.utils.errors import UserError
 
         config = load_config(arguments.config, arguments.overrides)
         style = ExampleStyle(arguments.samples, None if arguments.full else SHOWN_CHARACTERS, _shows_colour())

@@ -35,8 +35,11 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import load_saved_config
 from stillhouse.core.data.images import PROCESSOR_FILES
 from stillhouse.core.data.tokenizer_loading import SETTINGS_FILE
-from stillhouse.core.errors import UserError, on_every_rank
-from stillhouse.core.files import (
+from stillhouse.core.model.experts_spec import is_selection_bias
+from stillhouse.core.model.families import read_spec
+from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.utils.errors import UserError, on_every_rank
+from stillhouse.core.utils.files import (
     flush_to_disk,
     partial_path,
     publish,
@@ -46,9 +49,6 @@ from stillhouse.core.files import (
     write_text,
     writing,
 )
-from stillhouse.core.model.experts_spec import is_selection_bias
-from stillhouse.core.model.families import read_spec
-from stillhouse.core.model.spec import ModelSpec
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.mesh import Group
 

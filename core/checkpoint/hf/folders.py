@@ -9,8 +9,8 @@ from pathlib import Path
 from stillhouse.core.checkpoint.index import CARRIED, is_checkpoint, open_checkpoint
 from stillhouse.core.checkpoint.tensor_files import list_tensors
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.errors import UserError, first_line
-from stillhouse.core.files import read_json
+from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.core.utils.files import read_json
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]  # the configs and the tokenizer
 # Of a subfolder's files only chat templates count, such as one for chats with tools.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.boxes import Shape
 
 ROWS_PER_PIECE = 2048  # a matrix is dequantized this many rows at a time, and a stack one expert at a time

@@ -10,11 +10,11 @@ from stillhouse.core.checkpoint.hf.peft_format import is_adapter, read_adapter_c
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained, read_generation_config, read_pretrained
 from stillhouse.core.checkpoint.initial import random_weights
 from stillhouse.core.config.schema import LoraConfig
-from stillhouse.core.errors import UserError
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.core.model.sizes import changed
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.utils.errors import UserError
 
 
 def _is_named_size(name: str) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.boxes import Shape
 
 BLOCK_VALUES = 32

@@ -5,8 +5,8 @@ from typing import Any
 
 from stillhouse.core.checkpoint.hf.folders import Folder
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_json
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

@@ -7,8 +7,8 @@ trained they no longer fit it, so exports go without them, and their config says
 from typing import Any
 
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.logs import log
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.utils.logging import log
 
 COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")  # the makers' name, and transformers'
 

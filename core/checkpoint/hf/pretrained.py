@@ -15,14 +15,14 @@ from stillhouse.core.checkpoint.hf.mxfp4 import unpack_mxfp4
 from stillhouse.core.checkpoint.hf.prediction_layers import pop_prediction_layers, without_prediction_layers
 from stillhouse.core.checkpoint.index import CARRIED
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors, load_boxes
-from stillhouse.core.device import release_memory
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_json
-from stillhouse.core.logs import log
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.quantize import is_quantizable, store_quantized
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer, weight_shapes
+from stillhouse.core.utils.device import release_memory
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_json
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.boxes import Shape
 from stillhouse.parallel.roll_call import without_timeout
 

@@ -18,7 +18,7 @@ from stillhouse.core.data.tokenizer_loading import (
     TOKENIZER_FILE,
     declared_class,
 )
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 TEMPLATE_FILE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"

@@ -13,7 +13,7 @@ from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.readers.streams import Record, within_limits
 from stillhouse.core.data.rows import ArrowRow, RowError, VerbatimObject
 from stillhouse.core.data.rules import DataRules
-from stillhouse.core.errors import UserError, first_line
+from stillhouse.core.utils.errors import UserError, first_line
 
 BATCH_ROWS = 256  # that are Python objects at one time
 ARROW_FILE_MAGIC = b"ARROW1"  # Feather starts so. `datasets` writes a stream of batches, which does not

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.rules import DataRules
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_json
-from stillhouse.core.logs import log
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_json
+from stillhouse.core.utils.logging import log
 
 FORMAT_OF_SUFFIX = {
     ".jsonl": "json",

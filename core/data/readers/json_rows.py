@@ -10,7 +10,7 @@ from stillhouse.core.data.readers import streams
 from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.readers.streams import Record, bounded_lines, has_undecoded_bytes, open_text, within_limits
 from stillhouse.core.data.rows import RowError
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 READ_CHARACTERS = 2**20
 LONGEST_LITERAL = 16  # a cut literal or escape, such as `-Infini`, is reported at most this far before the cut

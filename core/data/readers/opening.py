@@ -19,8 +19,8 @@ from stillhouse.core.data.readers.streams import Record, within_limits
 from stillhouse.core.data.readers.tables import IsHeader, read_csv
 from stillhouse.core.data.readers.tasks import read_task
 from stillhouse.core.data.rules import CURRENT_RULES, DataRules
-from stillhouse.core.errors import UserError, first_line, import_extra
-from stillhouse.core.logs import log
+from stillhouse.core.utils.errors import UserError, first_line, import_extra
+from stillhouse.core.utils.logging import log
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

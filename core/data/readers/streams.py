@@ -13,8 +13,8 @@ import pyarrow
 from stillhouse.core.data.notices import Notice
 from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.rows import RowError
-from stillhouse.core.errors import UserError, first_line
-from stillhouse.core.files import unicode_encoding
+from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.core.utils.files import unicode_encoding
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64

@@ -15,7 +15,7 @@ from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.readers.streams import Record, Windows1252Fallback, bounded_lines, open_text, within_limits
 from stillhouse.core.data.rows import CsvRow, RowError, column_name
 from stillhouse.core.data.rules import DataRules
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 HEADER_SEARCH_LINES = 30
 QUOTING_SEARCH_LINES = 100_000

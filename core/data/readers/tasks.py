@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.readers.streams import Record
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 DEFAULT_ROWS = {"train": 10_000, "val": 200, "test": 200}
 SPLIT_OF_HASH = ["val", "test"] + ["train"] * 8

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import httpx
 
 from stillhouse.core.config.server_rules import check_address, server_root
-from stillhouse.core.errors import UserError, first_line
-from stillhouse.core.redaction import HIDDEN, hide_variable
+from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.core.utils.redaction import HIDDEN, hide_variable
 
 Item = TypeVar("Item")
 T = TypeVar("T")

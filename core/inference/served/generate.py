@@ -11,9 +11,7 @@ from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.schema import AUTO, Config, SourceConfig
 from stillhouse.core.config.validation import changed_keys, resolve
 from stillhouse.core.data.rows import RowError, prompt_response_row, text_of
-from stillhouse.core.errors import UserError
 from stillhouse.core.evaluation.scoring import Scoring
-from stillhouse.core.files import claim_file
 from stillhouse.core.inference.answer_files import (
     OutputRow,
     add_scores,
@@ -27,9 +25,11 @@ from stillhouse.core.inference.served.client import Address, RefusedError, Serve
 from stillhouse.core.inference.served.models import find_model, list_models, names_of
 from stillhouse.core.inference.served.questions import Question, check_source, question_of, read_questions
 from stillhouse.core.inference.served.sampling import NO_OTHER_RULES, NO_PENALTIES, finished_choices, request_seed
-from stillhouse.core.logs import log
 from stillhouse.core.monitoring.console import ProgressDisplay
 from stillhouse.core.rollout.rewards import Answer, Reward, score_answers
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import claim_file
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Group, launched_world_size
 
 REQUESTS_AT_ONCE = 32

@@ -12,8 +12,8 @@ from stillhouse.core.data.readers.plain_text import TextBlock
 from stillhouse.core.data.row_settings import with_system
 from stillhouse.core.data.rows import Conversation, Message, RowError, by_name, count_image_parts, is_nan, text_of
 from stillhouse.core.data.shots import read_shots, with_shots
-from stillhouse.core.errors import UserError
-from stillhouse.core.logs import log
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 
 NEEDS_PROMPT = "--url needs rows with a prompt, and not plain text or ids. Name its column with data.prompt_key"
 

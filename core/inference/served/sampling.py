@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from stillhouse.core.errors import DivergedError
 from stillhouse.core.inference.sampler import Completion, Request, Sampling
 from stillhouse.core.inference.served.client import BadReply, RefusedError, ServerClient
 from stillhouse.core.inference.served.prompt_logprobs import NoPromptLogprobs, read_prompt_logprobs
+from stillhouse.core.utils.errors import DivergedError
 
 # A field that a request leaves out is taken from the served model's generation config.
 NO_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}

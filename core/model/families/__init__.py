@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from stillhouse.core.errors import UserError
 from stillhouse.core.model.families import (
     deepseek_v3,
     gemma2,
@@ -31,6 +30,7 @@ from stillhouse.core.model.families import (
 )
 from stillhouse.core.model.families.common import Unsupported, check_rope_type
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.utils.errors import UserError
 
 # By the `model_type` in config.json.
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {

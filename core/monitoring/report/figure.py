@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from stillhouse.core.errors import import_extra
 from stillhouse.core.monitoring.metric_names import TIME_PARTS
 from stillhouse.core.monitoring.report.runs import Run, Series
 from stillhouse.core.monitoring.report.selection import plotted_metrics
+from stillhouse.core.utils.errors import import_extra
 
 COLUMNS = 4
 MAX_POINTS = 400  # of one curve

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from stillhouse.core.config.trees import flatten
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_text
 from stillhouse.core.monitoring.metrics import Metrics, read_rows
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_text
 
 
 class Series(NamedTuple):

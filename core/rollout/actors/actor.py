@@ -7,10 +7,6 @@ from stillhouse.core.checkpoint.history import newest_in
 from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.core.checkpoint.record import RunRecord
 from stillhouse.core.config.schema import Config
-from stillhouse.core.device import release_memory
-from stillhouse.core.errors import UserError, on_main_rank
-from stillhouse.core.files import writing
-from stillhouse.core.logs import log, log_to_console
 from stillhouse.core.rollout.actors.exchange import POLL_SECONDS, Exchange, new_actor_name
 from stillhouse.core.rollout.actors.lookout import Lookout, NoWork, finished_at
 from stillhouse.core.rollout.actors.presence import Heartbeat
@@ -21,6 +17,10 @@ from stillhouse.core.setup.rollouts import agreement_of, async_timeouts, build_w
 from stillhouse.core.setup.saved_settings import with_earlier_defaults
 from stillhouse.core.training.run_folder import RunFolder
 from stillhouse.core.training.stages import Stage, going_on_from, plan_stages
+from stillhouse.core.utils.device import release_memory
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.logging import log, log_to_console
 from stillhouse.parallel.mesh import launched_rank
 
 

@@ -1,11 +1,11 @@
 """What the learner knows of its actors: which of them live, which prompts they hold, and when to stop waiting."""
 
 from stillhouse.core.config.schema import RolloutConfig
-from stillhouse.core.errors import StalledError
-from stillhouse.core.logs import log
 from stillhouse.core.rollout.actors.exchange import Exchange
 from stillhouse.core.rollout.actors.local_actors import LocalActors
 from stillhouse.core.rollout.actors.presence import WAITING, HeartbeatWatcher, Sighting, stuck_seconds
+from stillhouse.core.utils.errors import StalledError
+from stillhouse.core.utils.logging import log
 
 
 class Crew:

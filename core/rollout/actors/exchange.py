@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from stillhouse.core.files import writing
 from stillhouse.core.rollout.actors.prompt_board import PromptBoard
 from stillhouse.core.rollout.actors.registry import Registry, Version
 from stillhouse.core.rollout.actors.store import TrajectoryStore
+from stillhouse.core.utils.files import writing
 
 POLL_SECONDS = 0.02
 OWN_ACTORS = "stillhouse-"  # how the names of `stillhouse actor`s begin

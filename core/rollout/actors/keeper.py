@@ -8,9 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stillhouse.core.checkpoint.history import saved_steps
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import writing
-from stillhouse.core.logs import log
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.rollout.actors.agreement import Agreement
 from stillhouse.core.rollout.actors.crew import Crew
@@ -20,6 +17,9 @@ from stillhouse.core.rollout.actors.prompt_board import Spans
 from stillhouse.core.rollout.actors.records import BadRecord, decode_record, record_identity
 from stillhouse.core.rollout.actors.registry import Version
 from stillhouse.core.rollout.actors.store import read_verified, version_of
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.logging import log
 
 MAX_DAMAGED_IN_A_ROW = 100
 

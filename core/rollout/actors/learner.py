@@ -9,10 +9,6 @@ from typing import Any
 
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.config.schema import RolloutConfig
-from stillhouse.core.device import Stopwatch
-from stillhouse.core.errors import UserError, on_main_rank
-from stillhouse.core.files import writing
-from stillhouse.core.logs import log
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout.actors.agreement import Agreement
 from stillhouse.core.rollout.actors.crew import Crew
@@ -26,6 +22,10 @@ from stillhouse.core.rollout.actors.registry import Version
 from stillhouse.core.rollout.on_policy import RolloutSteps
 from stillhouse.core.training.batch_source import BatchSource, Step
 from stillhouse.core.training.state import weight_views
+from stillhouse.core.utils.device import Stopwatch
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.collectives import gather_objects
 
 

@@ -16,11 +16,11 @@ from stillhouse.core.config.loading import save_config
 from stillhouse.core.config.schema import Config, ParallelConfig, TeacherConfig
 from stillhouse.core.config.settings import as_single_teachers_key
 from stillhouse.core.data.store import usable_cores
-from stillhouse.core.errors import UserError
-from stillhouse.core.failures import dead_worker
-from stillhouse.core.files import writing
-from stillhouse.core.logs import log
 from stillhouse.core.rollout.actors.exchange import Exchange, new_actor_name
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.failures import dead_worker
+from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.logging import log
 
 # What torchrun sets for the learner. An actor that inherited these would take itself for one of the learner's ranks.
 LAUNCHER_VARIABLES = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")

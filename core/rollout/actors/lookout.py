@@ -2,14 +2,14 @@
 
 from enum import Enum, auto
 
-from stillhouse.core.errors import StalledError, UserError
-from stillhouse.core.logs import log
 from stillhouse.core.rollout.actors.agreement import Agreement
 from stillhouse.core.rollout.actors.exchange import LEARNER_HEARTBEAT, Exchange
 from stillhouse.core.rollout.actors.presence import WAITING, Heartbeat, HeartbeatWatcher, stuck_seconds
 from stillhouse.core.rollout.actors.registry import Version
 from stillhouse.core.rollout.actors.store import version_of
 from stillhouse.core.rollout.actors.versions import VersionPolicy
+from stillhouse.core.utils.errors import StalledError, UserError
+from stillhouse.core.utils.logging import log
 
 
 class NoWork(Enum):

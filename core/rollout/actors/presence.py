@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.files import partial_path
+from stillhouse.core.utils.files import partial_path
 
 BEAT_SECONDS = 1.0
 BEATS_PER_TIMEOUT = 4  # at least

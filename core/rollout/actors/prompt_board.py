@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_json, write_json, writing
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_json, write_json, writing
 
 Spans = list[list[int]]  # `[start, stop]` pairs, in order and apart
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.logs import log
 from stillhouse.core.model.batch import MicroBatch, place
 from stillhouse.core.rollout.groups import PromptGroup, Rollouts
 from stillhouse.core.teacher.interface import TeacherScores
 from stillhouse.core.teacher.routing import route
 from stillhouse.core.teacher.step_scorer import StepScorer
+from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.topk import TopK
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh

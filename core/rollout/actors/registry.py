@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import read_json, remove_folder, write_json, writing
-from stillhouse.core.locks import locked
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_json, remove_folder, write_json, writing
+from stillhouse.core.utils.locks import locked
 
 NOTE_NAME = "version.json"
 INPUTS_NAME = "inputs.json"

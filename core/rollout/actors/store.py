@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from stillhouse.core.files import flush_to_disk, writing
 from stillhouse.core.rollout.actors.records import BadRecord
+from stillhouse.core.utils.files import flush_to_disk, writing
 
 RECORD_NAME = re.compile(r"v(?P<version>\d+)-(?P<checksum>[0-9a-f]{32})\.safetensors")
 

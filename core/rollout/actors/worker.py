@@ -8,9 +8,7 @@ from typing import Any
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.peft_format import stored_weights
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.errors import UserError, on_main_rank
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
-from stillhouse.core.logs import log
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout.actors.exchange import Exchange
 from stillhouse.core.rollout.actors.presence import Heartbeat
@@ -22,6 +20,8 @@ from stillhouse.core.rollout.engine import RolloutEngine
 from stillhouse.core.rollout.groups import PromptGroup
 from stillhouse.core.rollout.rewards import logged_metrics
 from stillhouse.core.teacher.step_scorer import StepScorer
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 

@@ -17,7 +17,6 @@ from stillhouse.core.checkpoint.hf.gathering import Snapshot
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.errors import on_main_rank
 from stillhouse.core.inference.sampler import Completion, Request, Sampling
 from stillhouse.core.inference.served.client import ServerError
 from stillhouse.core.inference.served.sampling import ServedSampler
@@ -29,6 +28,7 @@ from stillhouse.core.rollout.on_policy import ColocatedSource
 from stillhouse.core.rollout.served.loading import Loader
 from stillhouse.core.rollout.served.proof import Proof
 from stillhouse.core.training.state import weight_views
+from stillhouse.core.utils.errors import on_main_rank
 from stillhouse.parallel.collectives import gather_objects
 
 REQUESTS_AT_ONCE = 256  # each is a prompt with all its samples

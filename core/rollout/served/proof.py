@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from stillhouse.core.inference.sampler import Completion, Request, Sampling
 from stillhouse.core.inference.served.client import RefusedError, ServerError
 from stillhouse.core.inference.served.sampling import ServedSampler
-from stillhouse.core.logs import log
+from stillhouse.core.utils.logging import log
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 
 PROBE_TOKENS = 24

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 STOP = "\u0100"
 FOREIGN = "\u0101"

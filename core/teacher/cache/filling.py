@@ -13,10 +13,6 @@ from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import SPLITS, Config
 from stillhouse.core.config.teacher_rules import VIEW_KEYS, about_teacher, has_own_view, teachers_of
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.device import release_memory
-from stillhouse.core.errors import UserError, on_every_rank
-from stillhouse.core.files import writing
-from stillhouse.core.logs import format_bytes, log, log_to_console, rank_log
 from stillhouse.core.setup.data_rules import choose_rules
 from stillhouse.core.setup.inputs import Inputs, read_inputs
 from stillhouse.core.setup.meeting import meet_ranks
@@ -24,12 +20,16 @@ from stillhouse.core.setup.models import join_mesh
 from stillhouse.core.setup.sizing import choose_sizes, show_sizes
 from stillhouse.core.setup.teacher import TeacherInputs, cache_folder
 from stillhouse.core.setup.teacher_models import load_scorer
-from stillhouse.core.signals import stop_on_sigterm
 from stillhouse.core.teacher.cache.codec import MAX_TOP_K, MAX_VOCAB_ROWS
 from stillhouse.core.teacher.cache.manifest import Manifest, fingerprint_weights, read_manifest, teacher_names
 from stillhouse.core.teacher.cache.shards import ENTRY, ShardSet, shard_paths, verify_shard
 from stillhouse.core.teacher.cache.writing import ShardWriter, score_into_cache
 from stillhouse.core.training.run_folder import claim_folder
+from stillhouse.core.utils.device import release_memory
+from stillhouse.core.utils.errors import UserError, on_every_rank
+from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.logging import format_bytes, log, log_to_console, rank_log
+from stillhouse.core.utils.signals import stop_on_sigterm
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 

@@ -17,7 +17,7 @@ from stillhouse.core.config.teacher_rules import SELF, VIEW_KEYS
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rules import DataRules
 from stillhouse.core.data.tokenizer import ChatStyle
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Group
 

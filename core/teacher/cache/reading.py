@@ -9,13 +9,13 @@ import torch
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.prefetch import Prefetcher
-from stillhouse.core.device import to_device
-from stillhouse.core.errors import UserError, on_every_rank
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.teacher.cache.codec import Codec
 from stillhouse.core.teacher.cache.manifest import Manifest
 from stillhouse.core.teacher.cache.shards import ShardSet, shard_paths, verify_shard
 from stillhouse.core.teacher.interface import TeacherScores
+from stillhouse.core.utils.device import to_device
+from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.kernels.head.topk import TopK
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from stillhouse.core.checkpoint.checksums import DamagedError, file_digest
-from stillhouse.core.errors import UserError
-from stillhouse.core.files import flush_to_disk, writing
 from stillhouse.core.teacher.cache.codec import WORD, EncodedSample
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import flush_to_disk, writing
 
 MAGIC = b"STILLKD1"
 HEADER = struct.Struct("<8s16sQ")  # magic, the manifest's identity, the number of samples

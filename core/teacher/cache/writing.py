@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.errors import UserError, on_every_rank
-from stillhouse.core.logs import format_bytes, log
 from stillhouse.core.monitoring.console import ProgressDisplay
 from stillhouse.core.teacher.cache.codec import Codec
 from stillhouse.core.teacher.cache.manifest import Manifest
 from stillhouse.core.teacher.cache.shards import ENTRY, KeyedSample, write_shard
 from stillhouse.core.teacher.step_scorer import SampleScores, StepScorer
+from stillhouse.core.utils.errors import UserError, on_every_rank
+from stillhouse.core.utils.logging import format_bytes, log
 from stillhouse.parallel.collectives import gather_objects
 
 SHARD_BYTES = 2**28

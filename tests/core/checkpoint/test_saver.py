@@ -5,10 +5,10 @@ import threading
 import pytest
 import torch
 
-from stillhouse.core import host_memory
 from stillhouse.core.checkpoint import saver
 from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.core.training import loop
+from stillhouse.core.utils import host_memory
 from tests.support.checkpoints import SETTINGS
 from tests.support.clocks import HUNG_SECONDS
 from tests.support.ranks import run_ranks

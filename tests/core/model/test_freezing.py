@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from stillhouse.core.names import matching_names
+from stillhouse.core.utils.names import matching_names
 from tests.support.models import build_model, make_pack
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from stillhouse.core.config.schema import RECOMPUTE_PARTS
-from stillhouse.core.device import HostLink
+from stillhouse.core.utils.device import HostLink
 from stillhouse.tools.benchmarks.measure import retained_bytes
 from tests.support.models import build_model, gradients, make_pack
 from tests.support.oracle import relative_error
@@ -66,7 +66,7 @@ def test_recomputing_everything_keeps_one_input_per_layer(zoo, parts):
 
 @pytest.mark.parametrize("options", [{"recompute": list(FREED)}, {"recompute": ["layer"]}, {"offload": True}])
 def test_backward_frees_everything_without_the_garbage_collector(zoo, monkeypatch, options):
-    monkeypatch.setattr("stillhouse.core.device.PINNED_BLOCK_BYTES", TOKENS * 4)  # each pass ends on a full block
+    monkeypatch.setattr("stillhouse.core.utils.device.PINNED_BLOCK_BYTES", TOKENS * 4)  # each pass ends on a full block
     model = build_model(zoo("gemma2"), **options)
     gc.disable()
     try:
@@ -109,7 +109,7 @@ class LateLink(HostLink):
 
 @pytest.mark.parametrize("recompute", [[], ["layer"], ["norm", "mlp_act", "attn"]])
 def test_offloading_frees_the_device_and_waits_for_every_copy(zoo, monkeypatch, recompute):
-    monkeypatch.setattr("stillhouse.core.device.PINNED_BLOCK_BYTES", 4096)  # so that tensors span blocks
+    monkeypatch.setattr("stillhouse.core.utils.device.PINNED_BLOCK_BYTES", 4096)  # so that tensors span blocks
     model = build_model(zoo("qwen3"), recompute=recompute)
     expected, kept = gradient_of(model), kept_by_forward(model)
     link = model.link = LateLink()

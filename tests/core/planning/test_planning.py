@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from stillhouse.core.api import load_config
-from stillhouse.core.planning.devices import DEVICES
 from stillhouse.core.planning.layout import Layout
 from stillhouse.core.planning.plan import estimators, plan
 from stillhouse.core.planning.search import fullest_stage
 from stillhouse.core.setup.models import join_mesh
 from stillhouse.core.training.stages import plan_stages
+from stillhouse.core.utils.gpu_specs import DEVICES
 from stillhouse.tools.benchmarks.jobs import start_stage
 from stillhouse.tools.benchmarks.measure import peak_bytes
 from tests.support.commands import command

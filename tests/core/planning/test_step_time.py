@@ -6,9 +6,9 @@ from stillhouse.core.checkpoint.hf.models import random_model
 from stillhouse.core.config.schema import ParallelConfig
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.planning.cluster import Cluster, Peers, Transfer
-from stillhouse.core.planning.devices import DEVICES, Device, find_device
 from stillhouse.core.planning.step_time import Packs, Rollouts, forward_time, sampling_time, training_time
 from stillhouse.core.planning.work import ModelWork, Split
+from stillhouse.core.utils.gpu_specs import DEVICES, Device, find_device
 
 DEVICE = Device(tflops=200, memory_bandwidth=1250, node_bandwidth=125, network_bandwidth=12.5)
 # What is reached of those, in a second.

@@ -5,7 +5,6 @@ import logging
 import pytest
 import torch
 
-from stillhouse.core import device, host_memory
 from stillhouse.core.api import load_config
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import ParallelConfig
@@ -17,6 +16,7 @@ from stillhouse.core.rollout.actors import local_actors
 from stillhouse.core.setup import sizing
 from stillhouse.core.setup.models import build_model, join_mesh
 from stillhouse.core.training.stages import plan_stages
+from stillhouse.core.utils import device, host_memory
 from stillhouse.parallel.mesh import Group, Mesh
 from stillhouse.tools.benchmarks.jobs import start_job
 from stillhouse.tools.benchmarks.measure import peak_bytes

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from stillhouse.core.errors import DivergedError
+from stillhouse.core.utils.errors import DivergedError
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.runs import assert_same_weights, metric_rows, stored, train_file
 from tests.support.tiny import token_rows

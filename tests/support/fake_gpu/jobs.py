@@ -10,11 +10,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib import import_module
 
-from stillhouse.core import host_memory
 from stillhouse.core.api import evaluate_run
 from stillhouse.core.checkpoint.history import saved_steps
 from stillhouse.core.rollout.actors.actor import run_actor
 from stillhouse.core.teacher.cache.filling import fill_cache
+from stillhouse.core.utils import host_memory
 from tests.support import draws
 from tests.support.commands import command
 from tests.support.draws import chance

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from stillhouse.core.device import release_memory
-from stillhouse.core.logs import only_warnings
+from stillhouse.core.utils.device import release_memory
+from stillhouse.core.utils.logging import only_warnings
 from stillhouse.tools.benchmarks.measure import median_ratio, skip_reason
 from stillhouse.tools.benchmarks.suite.case import Case
 from stillhouse.tools.benchmarks.suite.command_cases import COMMAND_CASES

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stillhouse.core.device import release_memory, synchronize
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.device import release_memory, synchronize
+from stillhouse.core.utils.errors import UserError
 from stillhouse.tools.benchmarks.suite.inputs import Inputs
 from stillhouse.tools.benchmarks.turns import Pause, Workers
 

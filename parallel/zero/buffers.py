@@ -20,10 +20,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stillhouse.parallel.collectives import all_gather_into, all_reduce, reduce_scatter_into
-from stillhouse.parallel.flat_bucket import BucketKind, FlatBucket
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.weight import Weight, no_hook
-from stillhouse.parallel.zero3 import buckets_of
+from stillhouse.parallel.zero.flat_bucket import BucketKind, FlatBucket
+from stillhouse.parallel.zero.stage3 import buckets_of
 
 BUCKET_ELEMENTS = 40_000_000  # large enough to fill a link, small enough that the first is ready early
 

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stillhouse.parallel.collectives import all_gather_into, reduce_scatter_into
-from stillhouse.parallel.flat_bucket import FlatBucket
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.weight import Weight
+from stillhouse.parallel.zero.flat_bucket import FlatBucket
 
 
 class ShardedBucket(FlatBucket):

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from stillhouse.core.errors import OS_ERROR_CURES, UserError, describe_os_error, first_line
+from stillhouse.core.utils.errors import OS_ERROR_CURES, UserError, describe_os_error, first_line
 from stillhouse.parallel.meeting import HostnameError
 from stillhouse.parallel.mesh import launched_rank, launched_world_size
 

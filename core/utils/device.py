@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PINNED_BLOCK_BYTES = 2**25  # a power of two, which PyTorch pins with no rounding

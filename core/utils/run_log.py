@@ -21,11 +21,11 @@ from typing import Any, TextIO, cast
 
 import torch
 
-from stillhouse.core.errors import on_every_rank, on_main_rank
-from stillhouse.core.failures import is_news, name_failure, named_failures
-from stillhouse.core.files import writing
-from stillhouse.core.logs import console_line, discard_output, log, log_to_console, printable, printing
-from stillhouse.core.redaction import redacted
+from stillhouse.core.utils.errors import on_every_rank, on_main_rank
+from stillhouse.core.utils.failures import is_news, name_failure, named_failures
+from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.logging import console_line, discard_output, log, log_to_console, printable, printing
+from stillhouse.core.utils.redaction import redacted
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 

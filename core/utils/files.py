@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.errors import UserError, describe_os_error, on_main_rank
-from stillhouse.core.locks import locked
+from stillhouse.core.utils.errors import UserError, describe_os_error, on_main_rank
+from stillhouse.core.utils.locks import locked
 from stillhouse.parallel.mesh import Group
 
 

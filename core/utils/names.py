@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from stillhouse.core.errors import UserError
+from stillhouse.core.utils.errors import UserError
 
 REGEX_CHARACTERS = frozenset("\\^$|()+")  # a pattern with any of these is a regular expression, and else a glob
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
-from stillhouse.core.errors import UserError, first_line
-from stillhouse.core.user_files import load_file, origin_of, search_last, was_loaded
+from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.core.utils.user_files import load_file, origin_of, search_last, was_loaded
 
 CALLBACKS_KEY = "train.callbacks"
 Author = Literal["python", "library", "user"]
