@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from stillhouse.core.model import rope
+from stillhouse.core.model.attention import rope
 from stillhouse.parallel import groups, mesh
 from tests.support.fake_gpu.jobs import draw_job, run_job
 from tests.support.fake_gpu.rules import WrongDevice

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from stillhouse.core.checkpoint.fingerprint import elements_to_sample, sampled_digests
 from stillhouse.core.checkpoint.index import Checkpoint
 from stillhouse.core.checkpoint.record import RunRecord
-from stillhouse.core.checkpoint.sampling import elements_to_sample, sampled_digests
 from stillhouse.core.checkpoint.tensor_files import list_tensors
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.utils.errors import UserError

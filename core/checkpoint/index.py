@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stillhouse.core.checkpoint.checksums import DamagedError, file_digest, file_digests, read_sealed, write_sealed
-from stillhouse.core.checkpoint.sampling import digest_of
+from stillhouse.core.checkpoint.fingerprint import digest_of
 from stillhouse.core.checkpoint.tensor_files import DTYPE_CODES, DTYPES_BY_CODE, FilePiece
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
 from stillhouse.parallel.boxes import Box

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
-from stillhouse.core.model.expert_weights import is_stacked_bias
-from stillhouse.core.model.experts_spec import is_selection_bias
+from stillhouse.core.model.moe.expert_weights import is_stacked_bias
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.spec.experts import is_selection_bias
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.parallel.boxes import Shape
 

@@ -12,17 +12,17 @@ import numpy as np
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.schema import Config, SourceConfig
 from stillhouse.core.config.validation import generates
-from stillhouse.core.data.columns import Columns
-from stillhouse.core.data.preferences import check_pair_settings
-from stillhouse.core.data.prompts import Prompt
+from stillhouse.core.data.rows.columns import Columns
+from stillhouse.core.data.rows.preferences import check_pair_settings
+from stillhouse.core.data.rows.shared_filter import with_fitting_filter
+from stillhouse.core.data.rows.shots import read_shots
+from stillhouse.core.data.rows.source_rows import SourceRow
+from stillhouse.core.data.rows.unread import columns_of_scorers
 from stillhouse.core.data.rules import DataRules
-from stillhouse.core.data.samples import SampleBuilder
-from stillhouse.core.data.shared_filter import with_fitting_filter
-from stillhouse.core.data.shots import read_shots
-from stillhouse.core.data.source_rows import SourceRow
-from stillhouse.core.data.store import Store, load_store
-from stillhouse.core.data.tokenizer import TextFormat
-from stillhouse.core.data.unread import columns_of_scorers
+from stillhouse.core.data.tokens.prompts import Prompt
+from stillhouse.core.data.tokens.samples import SampleBuilder
+from stillhouse.core.data.tokens.store import Store, load_store
+from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.model.pack import Image
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stillhouse.core.data.dataset import Samples
 from stillhouse.core.data.prefetch import Prefetcher
-from stillhouse.core.data.rows import NO_TARGET
+from stillhouse.core.data.rows.kinds import NO_TARGET
 from stillhouse.core.model.batch import MicroBatch, joined, pack_documents, pack_ids, place
 from stillhouse.core.model.pack import Image
 from stillhouse.core.model.target_share import TargetShare

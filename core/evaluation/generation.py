@@ -7,7 +7,7 @@ import numpy as np
 
 from stillhouse.core.config.schema import EvalConfig
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.rows import text_of
+from stillhouse.core.data.rows.kinds import text_of
 from stillhouse.core.evaluation.held_out import parts_by_suffix
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.monitoring.metrics import Metrics

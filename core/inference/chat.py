@@ -10,10 +10,10 @@ from stillhouse.core.checkpoint.history import newest_in
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.loading import load_saved_config, stage_configs
 from stillhouse.core.config.schema import Config
-from stillhouse.core.data.encoding import encode_history
-from stillhouse.core.data.rows import Message, RowError
-from stillhouse.core.data.text_stream import TextStream
-from stillhouse.core.data.tokenizer import TextFormat
+from stillhouse.core.data.rows.kinds import Message, RowError
+from stillhouse.core.data.tokens.encoding import encode_history
+from stillhouse.core.data.tokens.text_stream import TextStream
+from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.inference.generate import check_sampling, check_system_prompt, load_model
 from stillhouse.core.inference.sampler import Request, SampleId, Sampling
 from stillhouse.core.rollout.engine import RolloutEngine

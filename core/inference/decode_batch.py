@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.core.inference.kv_cache import PADDING_SLOT, KVCache
+from stillhouse.core.model.attention.kv_views import Decode
 from stillhouse.core.model.batch import place
-from stillhouse.core.model.kv_views import Decode
 from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.kernels.backends import select_twin

@@ -18,11 +18,11 @@ from stillhouse.core.data.packing import pack
 from stillhouse.core.inference.decode_batch import DecodeBatch, RowInput
 from stillhouse.core.inference.graphs import CudaGraphRunner, can_graph
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape, KVCache
+from stillhouse.core.model.attention.kv_views import Prefill
 from stillhouse.core.model.batch import MicroBatch, joined, pack_documents, pack_ids, place
-from stillhouse.core.model.kv_views import Prefill
+from stillhouse.core.model.memory.sharding import lockstep_group, run_actions
 from stillhouse.core.model.pack import Image
 from stillhouse.core.model.passes import forward_only
-from stillhouse.core.model.sharding import lockstep_group, run_actions
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import format_bytes

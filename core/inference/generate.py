@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from stillhouse.core.config.effects import unused_when_sampling
 from stillhouse.core.config.schema import Config, SourceConfig
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.encoding import encode_history
-from stillhouse.core.data.prompts import Prompt, find_prompt
-from stillhouse.core.data.rows import NO_TARGET, RowError, Tokens, prompt_response_row
-from stillhouse.core.data.tokenizer import TextFormat
+from stillhouse.core.data.rows.kinds import NO_TARGET, RowError, Tokens, prompt_response_row
+from stillhouse.core.data.tokens.encoding import encode_history
+from stillhouse.core.data.tokens.prompts import Prompt, find_prompt
+from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.inference.answer_files import (
     add_scores,
     append_rows,

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from stillhouse.core.model.attention.rope import check_sampled_length
 from stillhouse.core.model.batch import place
-from stillhouse.core.model.rope import check_sampled_length
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.collectives import gather_objects
 

@@ -11,7 +11,7 @@ from stillhouse.core.config.schema import SPLITS, Config, TeacherConfig
 from stillhouse.core.config.teacher_rules import map_teachers
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.order import SampleOrder
-from stillhouse.core.model.freezing import trainable_names
+from stillhouse.core.model.spec.freezing import trainable_names
 from stillhouse.core.monitoring.trackers import check_trackers
 from stillhouse.core.optim.param_groups import assign_rates
 from stillhouse.core.setup.data_rules import RulesChoice, choose_rules

@@ -7,7 +7,7 @@ from itertools import chain, islice, zip_longest
 import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.rows import NO_TARGET
+from stillhouse.core.data.rows.kinds import NO_TARGET
 from stillhouse.core.monitoring.marking import Stretch, marked, shortened, stretches_of
 from stillhouse.core.setup.inputs import Inputs
 from stillhouse.core.utils.logging import printable

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from stillhouse.core.model.attention_paths import Attend
+from stillhouse.core.model.attention.paths import Attend
+from stillhouse.core.model.memory.recompute import SavedTensors
 from stillhouse.core.model.pack import Pack
-from stillhouse.core.model.recompute import SavedTensors
 from stillhouse.core.model.spec import Rope
 from stillhouse.kernels.layer.ops import Kernels
 

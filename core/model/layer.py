@@ -11,16 +11,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.attention import Attention
+from stillhouse.core.model.attention.latent import LatentAttention
+from stillhouse.core.model.attention.mixer import Attention
+from stillhouse.core.model.blocks.deltanet import DeltaNet
+from stillhouse.core.model.blocks.layer_inputs import InputBlock
+from stillhouse.core.model.blocks.mixers import Mixer
+from stillhouse.core.model.blocks.mlp import MLP
+from stillhouse.core.model.blocks.norm import Norm
 from stillhouse.core.model.carried import carried_values, deep_stack_features, input_of, keys_and_values_of
 from stillhouse.core.model.context import Context
-from stillhouse.core.model.deltanet import DeltaNet
-from stillhouse.core.model.experts import MixtureOfExperts
-from stillhouse.core.model.latent_attention import LatentAttention
-from stillhouse.core.model.layer_inputs import InputBlock
-from stillhouse.core.model.mixers import Mixer
-from stillhouse.core.model.mlp import MLP
-from stillhouse.core.model.norm import Norm
+from stillhouse.core.model.moe.experts import MixtureOfExperts
 from stillhouse.core.model.spec import (
     AttentionSpec,
     DeltaNetSpec,

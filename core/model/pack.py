@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from stillhouse.core.model.kv_views import Decode, Prefill
+from stillhouse.core.model.attention.kv_views import Decode, Prefill
 from stillhouse.core.model.observer import NO_OBSERVER, Observer
 from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.mesh import Group

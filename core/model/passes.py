@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.model.batch import MicroBatch
-from stillhouse.core.model.sharding import run_actions
+from stillhouse.core.model.memory.sharding import run_actions
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.kernels.autograd import with_gradient
 from stillhouse.parallel.collectives import gather_sequence, reduce_partials

@@ -7,22 +7,22 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.attention_choice import choose_path
-from stillhouse.core.model.attention_paths import PATHS
+from stillhouse.core.model.attention.choice import choose_path
+from stillhouse.core.model.attention.kv_views import States
+from stillhouse.core.model.attention.paths import PATHS
+from stillhouse.core.model.attention.rope import RopeTables
+from stillhouse.core.model.blocks.layer_inputs import LayerEmbedding
+from stillhouse.core.model.blocks.norm import Norm
+from stillhouse.core.model.blocks.vision import VisionEncoder, split_deep_stack
+from stillhouse.core.model.blocks.vocabulary_lora import EmbeddingAdapter, HeadAdapter
 from stillhouse.core.model.carried import Boundary
 from stillhouse.core.model.context import Context
-from stillhouse.core.model.kv_views import States
 from stillhouse.core.model.layer import Layer, run_layers, stream_site
-from stillhouse.core.model.layer_inputs import LayerEmbedding
 from stillhouse.core.model.layout import kv_replica_groups, share_vocab, split_layers
-from stillhouse.core.model.norm import Norm
-from stillhouse.core.model.offload import Offloader
+from stillhouse.core.model.memory.offload import Offloader
+from stillhouse.core.model.memory.recompute import SavedTensors
 from stillhouse.core.model.pack import Pack
-from stillhouse.core.model.recompute import SavedTensors
-from stillhouse.core.model.rope import RopeTables
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec
-from stillhouse.core.model.vision import VisionEncoder, split_deep_stack
-from stillhouse.core.model.vocabulary_lora import EmbeddingAdapter, HeadAdapter
 from stillhouse.core.utils.device import HostLink
 from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.kernels.layer.ops import select_kernels

@@ -11,7 +11,7 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.rows import NO_TARGET
+from stillhouse.core.data.rows.kinds import NO_TARGET
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.monitoring.marking import marked, shortened, stretches_of
 from stillhouse.core.monitoring.metrics import Metrics, is_sample_table

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from stillhouse.core.data.text_stream import TextStream
+from stillhouse.core.data.tokens.text_stream import TextStream
 from stillhouse.core.model.pack import Image
 from stillhouse.core.utils.logging import printable
 

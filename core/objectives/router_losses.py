@@ -1,4 +1,4 @@
-"""A step's router losses and expert load. Each mixture-of-experts layer computes its own, in `model/router.py`."""
+"""A step's router losses and expert load. Each mixture-of-experts layer computes its own, in `model/moe/router.py`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stillhouse.core.model.latent_spec import LatentSpec
+from stillhouse.core.model.attention.sinks import SINK_FEATURES
 from stillhouse.core.model.layout import share_grouped_heads, share_heads
-from stillhouse.core.model.sinks import SINK_FEATURES
 from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, MLPSpec
+from stillhouse.core.model.spec.latent import LatentSpec
 from stillhouse.core.planning.weights import FP32_BYTES
 from stillhouse.kernels.deltanet.rule_torch import CHUNK
 from stillhouse.parallel.mesh import Group

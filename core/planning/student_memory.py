@@ -4,8 +4,8 @@ from functools import cache
 from typing import NamedTuple
 
 from stillhouse.core.config.teacher_rules import is_exact
-from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.model.layout import split_layers
+from stillhouse.core.model.spec.freezing import is_visual
 from stillhouse.core.planning.layout import Layout
 from stillhouse.core.planning.weights import FP32_BYTES, GatheredUnits, HeldWeights, ModelWeights, Sharding
 from stillhouse.core.planning.workload import Workload

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from stillhouse.core.data.prompts import Prompt
-from stillhouse.core.data.tokenizer import TextFormat
+from stillhouse.core.data.tokens.prompts import Prompt
+from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.inference.sampler import Request, Sampling
 from stillhouse.core.rollout.checks import TAGS
 from stillhouse.core.rollout.engine import Generations, RolloutEngine

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.rows import NO_TARGET
-from stillhouse.core.data.source_rows import SourceRow
+from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.data.rows.source_rows import SourceRow
 from stillhouse.core.inference.sampler import Completion
 from stillhouse.core.model.batch import joined
 from stillhouse.core.model.pack import Image

@@ -12,11 +12,11 @@ from stillhouse.core.config.validation import generates
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.evaluation.held_out import held_out_metric_names, parts_by_suffix
 from stillhouse.core.evaluation.scoring import Scoring
-from stillhouse.core.model.attention_choice import choose_path
-from stillhouse.core.model.experts_spec import has_selection_bias
+from stillhouse.core.model.attention.choice import choose_path
 from stillhouse.core.model.layout import check_layout
-from stillhouse.core.model.quantize import import_quantizer
+from stillhouse.core.model.memory.quantize import import_quantizer
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.spec.experts import has_selection_bias
 from stillhouse.core.objectives.interface import Term
 from stillhouse.core.rollout.answering import Answerer
 from stillhouse.core.setup.kind import RunKind

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from stillhouse.core.checkpoint.exports import read_note
+from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.hf.adapters import with_stored_adapter
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.models import open_model
@@ -17,7 +18,6 @@ from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.history import saved_steps, step_folder
 from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint
 from stillhouse.core.checkpoint.record import RunRecord
-from stillhouse.core.checkpoint.sampling import weights_digest
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import load_saved_config, make_config, stage_configs
 from stillhouse.core.config.schema import AUTO, Config, ParallelConfig, TeacherParallelConfig

@@ -9,8 +9,8 @@ from stillhouse.core.checkpoint.hf.card import CARD_FILE, model_card
 from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.config.schema import Config
-from stillhouse.core.data.images import PROCESSOR_FILES
-from stillhouse.core.data.tokenizer import TextFormat
+from stillhouse.core.data.tokens.images import PROCESSOR_FILES
+from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.setup.inputs import Inputs
 from stillhouse.core.setup.student import with_config_entries
 from stillhouse.core.utils.files import write_json

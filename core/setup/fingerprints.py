@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from stillhouse.core.checkpoint.fingerprint import digest_of, is_in_files, weights_digest
 from stillhouse.core.checkpoint.hf.optional_vision import with_vision_carried
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.record import Fingerprints
-from stillhouse.core.checkpoint.sampling import digest_of, is_in_files, weights_digest
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.teacher_rules import SELF, VIEW_KEYS, needs_rows
 from stillhouse.core.data.dataset import Dataset, load_datasets

@@ -14,7 +14,7 @@ from stillhouse.core.config.teacher_rules import about_teacher, is_exact, withou
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rules import CURRENT_RULES, DataRules
-from stillhouse.core.data.tokenizer import TextFormat
+from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.sampler import Sampling
 from stillhouse.core.model.layout import split_layers

@@ -18,10 +18,10 @@ from stillhouse.core.config.teacher_rules import (
     teachers_of,
 )
 from stillhouse.core.data.dataset import Dataset, load_datasets
-from stillhouse.core.data.images import ImageReader
+from stillhouse.core.data.rows.source_rows import TEACHER_COLUMN
 from stillhouse.core.data.rules import DataRules
-from stillhouse.core.data.source_rows import TEACHER_COLUMN
-from stillhouse.core.data.tokenizer import TextFormat, choose_format, vocabulary_digest
+from stillhouse.core.data.tokens.images import ImageReader
+from stillhouse.core.data.tokens.tokenizer import TextFormat, choose_format, vocabulary_digest
 from stillhouse.core.setup.kind import RunKind, teacher_kind
 from stillhouse.core.setup.student import Student, open_student
 from stillhouse.core.setup.teacher import TeacherInputs, open_teacher_inputs

@@ -4,10 +4,10 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.history import remove_old, step_folder
 from stillhouse.core.checkpoint.index import CARRIED, replace_state
 from stillhouse.core.checkpoint.record import RunRecord
-from stillhouse.core.checkpoint.sampling import weights_digest
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.monitoring.metrics import Metrics, read_rows

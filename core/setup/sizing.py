@@ -13,7 +13,7 @@ from stillhouse.core.config.schema import AUTO, Config
 from stillhouse.core.evaluation.generation import samples_to_answer
 from stillhouse.core.inference.decoder import DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape
-from stillhouse.core.model.rope import check_sampled_length
+from stillhouse.core.model.attention.rope import check_sampled_length
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.planning.estimator import Estimator
 from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, PINNED_SHARE, USABLE, Layout

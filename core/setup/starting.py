@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.core.checkpoint.exports import is_export_of, read_note
+from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.history import newest_in, newest_whole_checkpoint, open_verified, saved_steps
 from stillhouse.core.checkpoint.index import CARRIED, Checkpoint, is_checkpoint, open_checkpoint
 from stillhouse.core.checkpoint.record import DataPosition, Fingerprints, Origin, RunRecord
-from stillhouse.core.checkpoint.sampling import weights_digest
 from stillhouse.core.config.schema import Config
 from stillhouse.core.evaluation.evaluator import BestMetric
-from stillhouse.core.model.freezing import is_visual
+from stillhouse.core.model.spec.freezing import is_visual
 from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.setup.fingerprints import DESCRIPTIONS, changed_digests
 from stillhouse.core.setup.format_1 import UNKNOWN, upgraded_record

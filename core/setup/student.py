@@ -12,12 +12,12 @@ from stillhouse.core.checkpoint.hf.vocabulary import with_vocabulary
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import changed_keys
 from stillhouse.core.data.rules import CURRENT_RULES, DataRules
-from stillhouse.core.data.tokenizer import byte_tokenizer
-from stillhouse.core.data.tokenizer_loading import load_tokenizer
-from stillhouse.core.model.experts_spec import has_selection_bias
+from stillhouse.core.data.tokens.tokenizer import byte_tokenizer
+from stillhouse.core.data.tokens.tokenizer_loading import load_tokenizer
 from stillhouse.core.model.families import read_spec
-from stillhouse.core.model.sizes import changed
 from stillhouse.core.model.spec import Dropout, ModelSpec
+from stillhouse.core.model.spec.experts import has_selection_bias
+from stillhouse.core.model.spec.sizes import changed
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from stillhouse.core.checkpoint.fingerprint import digest_of
 from stillhouse.core.checkpoint.hf.folders import Folder, find_folder
 from stillhouse.core.checkpoint.hf.merging import merged
 from stillhouse.core.checkpoint.hf.models import has_weights, open_model, random_model
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained, read_generation_config, stated_stop_ids
-from stillhouse.core.checkpoint.sampling import digest_of
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.teacher_rules import (
@@ -25,8 +25,8 @@ from stillhouse.core.config.teacher_rules import (
     teachers_of,
 )
 from stillhouse.core.data.rules import DataRules
-from stillhouse.core.data.tokenizer import ChatStyle, TextFormat, check_same_vocabulary, vocabulary_digest
-from stillhouse.core.data.tokenizer_loading import load_tokenizer
+from stillhouse.core.data.tokens.tokenizer import ChatStyle, TextFormat, check_same_vocabulary, vocabulary_digest
+from stillhouse.core.data.tokens.tokenizer_loading import load_tokenizer
 from stillhouse.core.inference.served.client import Address
 from stillhouse.core.model.families import FAMILIES
 from stillhouse.core.model.families.common import Unsupported

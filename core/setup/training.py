@@ -9,7 +9,7 @@ from stillhouse.core.checkpoint.index import Checkpoint
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.checkpoint.tensors import Tensors, load_boxes
 from stillhouse.core.evaluation.evaluator import BestMetric
-from stillhouse.core.model.flops import Flops
+from stillhouse.core.model.spec.flops import Flops
 from stillhouse.core.monitoring.console import show_memory
 from stillhouse.core.monitoring.speed import peak_flops
 from stillhouse.core.objectives.objective import Objective

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from stillhouse.core.data.dataset import Samples
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.data.rows import NO_TARGET
+from stillhouse.core.data.rows.kinds import NO_TARGET
 from stillhouse.core.model.batch import MicroBatch, joined, place
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.transformer import Transformer

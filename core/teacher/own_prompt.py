@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stillhouse.core.data.columns import RowTemplate, RowWithGaps
-from stillhouse.core.data.encoding import encode_history, encode_row
-from stillhouse.core.data.row_settings import with_turns
-from stillhouse.core.data.rows import (
+from stillhouse.core.data.rows.columns import RowTemplate, RowWithGaps
+from stillhouse.core.data.rows.kinds import (
     IMAGE_PART,
     NO_TARGET,
     SYSTEM_ROLES,
@@ -18,8 +16,10 @@ from stillhouse.core.data.rows import (
     RowError,
     text_of,
 )
-from stillhouse.core.data.source_rows import SourceRow
-from stillhouse.core.data.tokenizer import TextFormat
+from stillhouse.core.data.rows.settings import with_turns
+from stillhouse.core.data.rows.source_rows import SourceRow
+from stillhouse.core.data.tokens.encoding import encode_history, encode_row
+from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.teacher.view import StudentSample
 
 PROMPT = "prompt"  # the template's variable for the student's prompt

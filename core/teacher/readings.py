@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.rows import NO_TARGET, RowError
+from stillhouse.core.data.rows.kinds import NO_TARGET, RowError
 from stillhouse.core.model.pack import Image
 from stillhouse.core.rollout.groups import Rollouts
 from stillhouse.core.teacher.sequences import SequenceScores, TeacherSequence

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from stillhouse.core.model.attention_paths import PATHS
+from stillhouse.core.model.attention.paths import PATHS
 from stillhouse.kernels.attention.inputs import ScoreSettings
 from tests.support.models import make_pack
 from tests.support.precision import assert_as_precise_as_pytorch, relative_error

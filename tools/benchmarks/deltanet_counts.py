@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.deltanet import DeltaNet, documents_of
-from stillhouse.core.model.kv_views import Decode
+from stillhouse.core.model.attention.kv_views import Decode
+from stillhouse.core.model.blocks.deltanet import DeltaNet, documents_of
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.kernels.decode.attention_torch import DecodeRows
 from stillhouse.kernels.deltanet import ops

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.experts import MixtureOfExperts
+from stillhouse.core.model.moe.experts import MixtureOfExperts
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.dispatch import plan_dispatch
 from stillhouse.tools.benchmarks.part_counts import count_passes, training_context

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.attention_paths import PATHS
+from stillhouse.core.model.attention.paths import PATHS
 from stillhouse.core.model.batch import pack_documents
 from stillhouse.core.model.context import Context
+from stillhouse.core.model.memory.recompute import SavedTensors
 from stillhouse.core.model.pack import Routing
-from stillhouse.core.model.recompute import SavedTensors
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.tools.benchmarks.tally import Counter
 

@@ -33,11 +33,11 @@ from stillhouse.core.checkpoint.index import (
 from stillhouse.core.checkpoint.tensor_files import PendingTensor, write_tensors
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import load_saved_config
-from stillhouse.core.data.images import PROCESSOR_FILES
-from stillhouse.core.data.tokenizer_loading import SETTINGS_FILE
-from stillhouse.core.model.experts_spec import is_selection_bias
+from stillhouse.core.data.tokens.images import PROCESSOR_FILES
+from stillhouse.core.data.tokens.tokenizer_loading import SETTINGS_FILE
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.spec.experts import is_selection_bias
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.files import (
     flush_to_disk,

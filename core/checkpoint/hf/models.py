@@ -12,8 +12,8 @@ from stillhouse.core.checkpoint.initial import random_weights
 from stillhouse.core.config.schema import LoraConfig
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.families.named_sizes import SIZES
-from stillhouse.core.model.sizes import changed
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.spec.sizes import changed
 from stillhouse.core.utils.errors import UserError
 
 

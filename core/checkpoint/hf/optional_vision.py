@@ -6,8 +6,8 @@ from functools import cache
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained, check_tensor
 from stillhouse.core.checkpoint.index import CARRIED
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.spec.freezing import is_visual
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.utils.errors import UserError
 

@@ -16,7 +16,7 @@ from stillhouse.core.checkpoint.hf.prediction_layers import pop_prediction_layer
 from stillhouse.core.checkpoint.index import CARRIED
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors, load_boxes
 from stillhouse.core.model.families import read_spec
-from stillhouse.core.model.quantize import is_quantizable, store_quantized
+from stillhouse.core.model.memory.quantize import is_quantizable, store_quantized
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.utils.device import release_memory

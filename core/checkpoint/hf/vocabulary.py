@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.tensors import ComputedPiece, StoredTensor, Tensors
-from stillhouse.core.model.sizes import changed
+from stillhouse.core.model.spec.sizes import changed
 
 
 def _resized(stored: StoredTensor, rows: int) -> StoredTensor:

@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.readers.streams import Record, within_limits
-from stillhouse.core.data.rows import ArrowRow, RowError, VerbatimObject
+from stillhouse.core.data.rows.kinds import ArrowRow, RowError, VerbatimObject
 from stillhouse.core.data.rules import DataRules
 from stillhouse.core.utils.errors import UserError, first_line
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from stillhouse.core.data.readers import streams
 from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.readers.streams import Record, bounded_lines, has_undecoded_bytes, open_text, within_limits
-from stillhouse.core.data.rows import RowError
+from stillhouse.core.data.rows.kinds import RowError
 from stillhouse.core.utils.errors import UserError
 
 READ_CHARACTERS = 2**20

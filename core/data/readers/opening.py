@@ -10,11 +10,11 @@ from typing import Any
 
 from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.readers.arrow_rows import BATCH_ROWS, read_arrow, read_batches, read_parquet
-from stillhouse.core.data.readers.disguises import pointer_fault, rows_in_text
 from stillhouse.core.data.readers.finding import SPLIT_NAMES, find_files, format_of, has_saved_splits
 from stillhouse.core.data.readers.json_rows import read_json_rows
 from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.readers.plain_text import read_plain_text
+from stillhouse.core.data.readers.sniffing import pointer_fault, rows_in_text
 from stillhouse.core.data.readers.streams import Record, within_limits
 from stillhouse.core.data.readers.tables import IsHeader, read_csv
 from stillhouse.core.data.readers.tasks import read_task

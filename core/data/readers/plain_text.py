@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.readers.streams import Record, Windows1252Fallback, open_text
-from stillhouse.core.data.rows import RowError
+from stillhouse.core.data.rows.kinds import RowError
 
 BLOCK_CHARACTERS = 2**16
 CONTEXT_CHARACTERS = 64

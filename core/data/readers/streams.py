@@ -10,9 +10,9 @@ from typing import Any, TextIO
 
 import pyarrow
 
-from stillhouse.core.data.notices import Notice
 from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
-from stillhouse.core.data.rows import RowError
+from stillhouse.core.data.rows.kinds import RowError
+from stillhouse.core.data.rows.notices import Notice
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import unicode_encoding
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from stillhouse.core.data.notices import Notice
 from stillhouse.core.data.readers import streams
 from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.readers.streams import Record, Windows1252Fallback, bounded_lines, open_text, within_limits
-from stillhouse.core.data.rows import CsvRow, RowError, column_name
+from stillhouse.core.data.rows.kinds import CsvRow, RowError, column_name
+from stillhouse.core.data.rows.notices import Notice
 from stillhouse.core.data.rules import DataRules
 from stillhouse.core.utils.errors import UserError
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.schema import AUTO, Config, SourceConfig
 from stillhouse.core.config.validation import changed_keys, resolve
-from stillhouse.core.data.rows import RowError, prompt_response_row, text_of
+from stillhouse.core.data.rows.kinds import RowError, prompt_response_row, text_of
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.answer_files import (
     OutputRow,

@@ -6,12 +6,12 @@ from itertools import islice
 from typing import Any
 
 from stillhouse.core.config.schema import SourceConfig
-from stillhouse.core.data.columns import Columns
 from stillhouse.core.data.readers.opening import open_source
 from stillhouse.core.data.readers.plain_text import TextBlock
-from stillhouse.core.data.row_settings import with_system
-from stillhouse.core.data.rows import Conversation, Message, RowError, by_name, count_image_parts, is_nan, text_of
-from stillhouse.core.data.shots import read_shots, with_shots
+from stillhouse.core.data.rows.columns import Columns
+from stillhouse.core.data.rows.kinds import Conversation, Message, RowError, by_name, count_image_parts, is_nan, text_of
+from stillhouse.core.data.rows.settings import with_system
+from stillhouse.core.data.rows.shots import read_shots, with_shots
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 

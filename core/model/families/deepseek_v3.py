@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from stillhouse.core.model.experts_spec import ExpertsSpec, RouterSpec
 from stillhouse.core.model.families.common import (
     DECODER_NAMES,
     Unsupported,
@@ -17,8 +16,9 @@ from stillhouse.core.model.families.common import (
     read_rope,
     require,
 )
-from stillhouse.core.model.latent_spec import LatentNames, LatentSpec
 from stillhouse.core.model.spec import MLPSpec, ModelSpec
+from stillhouse.core.model.spec.experts import ExpertsSpec, RouterSpec
+from stillhouse.core.model.spec.latent import LatentNames, LatentSpec
 
 NAMES = replace(
     DECODER_NAMES,

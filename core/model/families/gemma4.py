@@ -8,7 +8,6 @@ the keys for per-layer embeddings and for experts.
 from dataclasses import replace
 from typing import Any
 
-from stillhouse.core.model.experts_spec import RouterSpec
 from stillhouse.core.model.families import common, gemma2
 from stillhouse.core.model.spec import (
     AttentionSpec,
@@ -20,7 +19,8 @@ from stillhouse.core.model.spec import (
     NormSpec,
     SideMLPSpec,
 )
-from stillhouse.core.model.weight_names import LayerInputNames, SideNormNames, WeightNames
+from stillhouse.core.model.spec.experts import RouterSpec
+from stillhouse.core.model.spec.weight_names import LayerInputNames, SideNormNames, WeightNames
 
 
 def _names(body: str) -> WeightNames:

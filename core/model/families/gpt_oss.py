@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from stillhouse.core.model.experts_spec import ClampedGate, ExpertsSpec, RouterSpec
 from stillhouse.core.model.families.common import (
     DECODER_NAMES,
     pre_norm_layer,
@@ -15,6 +14,7 @@ from stillhouse.core.model.families.common import (
     require,
 )
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.spec.experts import ClampedGate, ExpertsSpec, RouterSpec
 
 NAMES = replace(DECODER_NAMES, router="router")
 

@@ -23,7 +23,7 @@ from stillhouse.core.model.spec import (
     MLPSpec,
     ModelSpec,
 )
-from stillhouse.core.model.weight_names import DeltaNetNames
+from stillhouse.core.model.spec.weight_names import DeltaNetNames
 
 LAYER_TYPES = ("linear_attention", "full_attention")
 

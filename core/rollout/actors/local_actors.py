@@ -15,7 +15,7 @@ import torch
 from stillhouse.core.config.loading import save_config
 from stillhouse.core.config.schema import Config, ParallelConfig, TeacherConfig
 from stillhouse.core.config.settings import as_single_teachers_key
-from stillhouse.core.data.store import usable_cores
+from stillhouse.core.data.tokens.store import usable_cores
 from stillhouse.core.rollout.actors.exchange import Exchange, new_actor_name
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.failures import dead_worker

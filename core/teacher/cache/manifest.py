@@ -16,7 +16,7 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import SELF, VIEW_KEYS
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rules import DataRules
-from stillhouse.core.data.tokenizer import ChatStyle
+from stillhouse.core.data.tokens.tokenizer import ChatStyle
 from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Group

@@ -12,10 +12,10 @@ from functools import partial
 
 import pytest
 
-from stillhouse.core.data import chat_losses as named
-from stillhouse.core.data.chat_marks import Kind
-from stillhouse.core.data.encoding import encode_row
-from stillhouse.core.data.rows import Conversation
+from stillhouse.core.data.chat import template_warnings as named
+from stillhouse.core.data.chat.marks import Kind
+from stillhouse.core.data.rows.kinds import Conversation
+from stillhouse.core.data.tokens.encoding import encode_row
 from tests.support.chats import (
     CHATS,
     SPECIAL,
@@ -150,5 +150,5 @@ def test_a_long_chat_gets_the_targets_that_its_full_history_gives(monkeypatch, n
     exchange = [ask(1), call(1), result(1), call(2), result(2), thinking_answer(1), ask(2), answer(2)]
     chat = Conversation([say("system", "System1x"), *exchange * 4], tools_of(exchange))
     shortened = encode_row(chat, text_format)
-    monkeypatch.setattr("stillhouse.core.data.chat_spans.LONGEST_FULL_HISTORY", 100)
+    monkeypatch.setattr("stillhouse.core.data.chat.spans.LONGEST_FULL_HISTORY", 100)
     assert shortened == encode_row(chat, text_format)

@@ -10,14 +10,15 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from stillhouse.core.config.schema import SourceConfig
-from stillhouse.core.data import chat, encoding
-from stillhouse.core.data import chat_losses as named
-from stillhouse.core.data.chat_marks import Kind
-from stillhouse.core.data.encoding import encode_history, encode_row
-from stillhouse.core.data.prompts import find_prompt
-from stillhouse.core.data.rows import Conversation, RowError, Text
+from stillhouse.core.data.chat import template as chat
+from stillhouse.core.data.chat import template_warnings as named
+from stillhouse.core.data.chat.marks import Kind
+from stillhouse.core.data.rows.kinds import Conversation, RowError, Text
 from stillhouse.core.data.rules import DataRules
-from stillhouse.core.data.tokenizer import TextFormat
+from stillhouse.core.data.tokens import encoding
+from stillhouse.core.data.tokens.encoding import encode_history, encode_row
+from stillhouse.core.data.tokens.prompts import find_prompt
+from stillhouse.core.data.tokens.tokenizer import TextFormat
 from tests.support.chats import TEMPLATES, TOOLS, answer, ask, call, make_format, result, say, shown, thinking_answer
 from tests.support.data import texts
 
@@ -239,7 +240,7 @@ def test_a_template_that_prints_the_date(monkeypatch, name):
     ],
 )
 def test_a_template_that_never_ends_is_refused(bench, monkeypatch, endless):
-    monkeypatch.setattr("stillhouse.core.data.chat_engine.BASE_STEPS", 10_000)
+    monkeypatch.setattr("stillhouse.core.data.chat.engine.BASE_STEPS", 10_000)
     path = bench.folder / "chat.jinja"
     path.write_text(endless + PLAIN)
     assert "the chat template does not finish" in bench.refused({"data.chat_template": path})

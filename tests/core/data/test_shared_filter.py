@@ -2,8 +2,8 @@ import pytest
 
 from stillhouse.core.api import load_config
 from stillhouse.core.config.data_sources import sources_of
-from stillhouse.core.data.columns import Columns
-from stillhouse.core.data.shared_filter import with_fitting_filter
+from stillhouse.core.data.rows.columns import Columns
+from stillhouse.core.data.rows.shared_filter import with_fitting_filter
 
 ROW = {"prompt": "a", "completion": "b", "Lang": "en"}
 

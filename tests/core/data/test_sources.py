@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from stillhouse.core.data import store, tokenizing
+from stillhouse.core.data.tokens import store, tokenizing
 from tests.support.data import marked, read_splits, samples, texts
 from tests.support.ranks import run_ranks
 from tests.support.runs import metric_rows, refusal, train_file

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pandas
 import pytest
 
-from stillhouse.core.data import scanning, tokenizing
-from stillhouse.core.data import store as store_module
 from stillhouse.core.data.readers import json_rows, plain_text
+from stillhouse.core.data.tokens import scanning, tokenizing
+from stillhouse.core.data.tokens import store as store_module
 from tests.core.model.test_vision import draw_noise
 from tests.support.data import read_splits
 from tests.support.runs import refusal

@@ -2,8 +2,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from stillhouse.core.data.text_stream import TextStream
-from stillhouse.core.data.tokenizer import byte_tokenizer
+from stillhouse.core.data.tokens.text_stream import TextStream
+from stillhouse.core.data.tokens.tokenizer import byte_tokenizer
 
 
 def pieces(tokenizer, ids):

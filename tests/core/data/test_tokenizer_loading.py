@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.data.rules import DataRules
-from stillhouse.core.data.tokenizer_loading import load_tokenizer
+from stillhouse.core.data.tokens.tokenizer_loading import load_tokenizer
 from tests.support.byte_level import STEPS, file_ids, write_json, write_tokenizer
 
 

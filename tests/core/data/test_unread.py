@@ -2,7 +2,7 @@
 
 import pytest
 
-from stillhouse.core.data.tally import MAX_KINDS
+from stillhouse.core.data.tokens.tally import MAX_KINDS
 from tests.support.rows import assistant, user
 
 QUESTION = {"question": "how old?", "answer": "7"}

@@ -9,7 +9,7 @@ from stillhouse.core.inference.decode_batch import DecodeBatch
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.kv_cache import KVCache
 from stillhouse.core.inference.sampler import Request, Sampling, sample, share_samples
-from stillhouse.core.model.kv_views import Decode
+from stillhouse.core.model.attention.kv_views import Decode
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.kernels import backends, matmul
 from stillhouse.kernels.decode.draw_torch import SamplingParams

@@ -8,9 +8,10 @@ from torch.nn.attention import varlen
 
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.config.schema import ATTENTION_PATHS
-from stillhouse.core.model import attention_choice, attention_paths
-from stillhouse.core.model.recompute import SavedTensors
-from stillhouse.core.model.sinks import flash_with_sinks
+from stillhouse.core.model.attention import choice as attention_choice
+from stillhouse.core.model.attention import paths as attention_paths
+from stillhouse.core.model.attention.sinks import flash_with_sinks
+from stillhouse.core.model.memory.recompute import SavedTensors
 from stillhouse.core.model.spec import Dropout
 from stillhouse.core.utils.errors import UserError
 from tests.support.attention import LENGTHS, check_path, formula

@@ -7,12 +7,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import CONFIG_MAPPING
 
 from stillhouse.core.checkpoint.hf.models import open_model
-from stillhouse.core.data.images import ImageReader, place_images
-from stillhouse.core.data.rows import Tokens
+from stillhouse.core.data.rows.kinds import Tokens
+from stillhouse.core.data.tokens.images import ImageReader, place_images
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.sampler import Request, Sampling, sample
 from stillhouse.core.model.families import FAMILIES
-from stillhouse.core.model.flops import Flops
+from stillhouse.core.model.spec.flops import Flops
 from stillhouse.core.model.transformer import projection_shapes, weight_shapes
 from stillhouse.core.planning.activations import Activations
 from stillhouse.core.utils.device import HostLink

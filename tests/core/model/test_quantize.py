@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stillhouse.core.model.quantize import import_quantizer
+from stillhouse.core.model.memory.quantize import import_quantizer
 from tests.support.models import build_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import metric_rows, stored

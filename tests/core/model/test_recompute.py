@@ -131,7 +131,7 @@ def test_offloading_frees_the_device_and_waits_for_every_copy(zoo, monkeypatch, 
 
 
 def test_flags_reach_the_model_through_the_config(bench, monkeypatch):
-    from stillhouse.core.model import offload, recompute
+    from stillhouse.core.model.memory import offload, recompute
 
     calls = []
     for owner, name in ((recompute._Region, "replay"), (offload.Offloaded, "start_offload")):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from stillhouse.core.api import load_config
-from stillhouse.core.data import images, store
+from stillhouse.core.data.tokens import images, store
 from stillhouse.core.teacher.cache.filling import fill_cache
 from tests.support.bf16_step import assert_step_as_precise_as_transformers
 from tests.support.clocks import HUNG_SECONDS

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from stillhouse.core.config.schema import DataConfig, RewardConfig
-from stillhouse.core.data.prompts import Prompt
-from stillhouse.core.data.tokenizer import choose_format
+from stillhouse.core.data.tokens.prompts import Prompt
+from stillhouse.core.data.tokens.tokenizer import choose_format
 from stillhouse.core.inference.sampler import Sampling
 from stillhouse.core.rollout import checks
 from stillhouse.core.rollout.answering import Answerer

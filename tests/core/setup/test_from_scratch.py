@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from stillhouse.core.checkpoint.hf.models import random_model
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.model.families.named_sizes import SIZES
-from stillhouse.core.model.quantize import store_quantized
+from stillhouse.core.model.memory.quantize import store_quantized
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.parallel.dropout import ForwardMode
 from tests.support.data import marked, read_splits, texts

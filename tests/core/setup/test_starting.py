@@ -15,7 +15,7 @@ from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.settings import walk_keys
 from stillhouse.core.config.trees import flatten
-from stillhouse.core.data import store
+from stillhouse.core.data.tokens import store
 from stillhouse.core.setup import saved_settings
 from stillhouse.core.teacher.cache.filling import fill_cache
 from tests.support.commands import command

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from stillhouse.core.model.attention_paths import PATHS
+from stillhouse.core.model.attention.paths import PATHS
 from stillhouse.kernels import matmul
 from stillhouse.kernels.attention import flash_torch, tiles
 from stillhouse.kernels.attention.inputs import ScoreSettings

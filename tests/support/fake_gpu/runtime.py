@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from stillhouse.core.inference import graphs
-from stillhouse.core.model.attention_paths import PATHS
+from stillhouse.core.model.attention.paths import PATHS
 from stillhouse.kernels import backends
 from tests.support.fake_gpu.marks import GPU, Functions, GpuGenerator, is_on_device, marking, tensors_in
 from tests.support.fake_gpu.rules import WrongDevice

@@ -1,0 +1,261 @@
+"""Turns a conversation into the text of a sample, with the spans that are targets and notices of what was lost.
+
+The text is the chat template's own, apart from the corrections in `docs/chat-templates.md`.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stillhouse.core.data.chat import template_warnings as chat_losses
+from stillhouse.core.data.chat.marks import (
+    EXAMPLE_LENGTH,
+    THINK_CLOSE,
+    THINK_OPEN,
+    Kind,
+    MarkedChat,
+    Rendering,
+    split_answer,
+    take_out_marks,
+)
+from stillhouse.core.data.chat.spans import LONGEST_TAG, Lead, TurnLocator, TurnPlace
+from stillhouse.core.data.chat.template import REASONING_FIELDS, ChatTemplate
+from stillhouse.core.data.chat.v1 import Span
+from stillhouse.core.data.rows.kinds import Conversation, Message, RowError, text_of
+from stillhouse.core.data.rows.notices import Notice
+
+
+@dataclass
+class ChatSample:
+    text: str
+    turns: dict[int, TurnPlace]  # the assistant's turns that are targets, by the index of their message
+    notices: list[Notice]
+
+    @property
+    def spans(self) -> list[Span]:
+        return [span for place in self.turns.values() for span in place.spans]
+
+
+def render_sample(conversation: Conversation, template: ChatTemplate) -> ChatSample:
+    conversation = _prepared(conversation, template)
+    text = template.render(conversation.messages, conversation.tools, variables=conversation.template_variables)
+    sample = ChatSample(text, turns={}, notices=list(chat_losses.unread_settings(conversation, template)))
+    trained = [
+        turn
+        for turn in range(conversation.first_target, len(conversation.messages))
+        if conversation.messages[turn]["role"] == "assistant" and turn not in conversation.untrained_turns
+    ]
+
+    marked = MarkedChat(conversation)
+    whole = _render_marked(marked, conversation, template)
+    found = set(whole.places)
+    trained = _without_dropped_turns(trained, marked, found)
+    locator = _locator(text, marked, whole, conversation, template)
+    for turn in trained:
+        place = None if locator is None else locator.locate(turn)
+        if place is None:
+            _locate_by_comparing(sample, trained, conversation, template)
+            break
+        sample.turns[turn] = place
+
+    last = len(conversation.messages) - 1
+    if last in sample.turns and locator is not None:
+        reasoning = {
+            number for number, part in enumerate(marked.parts) if part.turn == last and part.kind is Kind.REASONING
+        }
+        is_lost = bool(reasoning) and not reasoning & found
+        if is_lost or _is_cut_while_thinking(conversation):
+            lead = locator.generation_lead(last)
+            if lead is not None and _restore_reasoning(sample, lead, conversation, template):
+                found |= reasoning
+    sample.notices += chat_losses.lost_parts(marked, found)
+    sample.notices += _second_thoughts(sample, conversation)
+    _finish_turns(sample, conversation, template)
+    sample.notices = _first_of_each_kind(sample.notices)
+    return sample
+
+
+def _without_dropped_turns(turns: list[int], marked: MarkedChat, found: set[int]) -> list[int]:
+    """The turns but those that have text, and of which nothing reached the rendering."""
+    with_text = {part.turn for part in marked.parts if part.kind is Kind.ANSWER}
+    dropped = with_text - {marked.parts[number].turn for number in found}
+    return [turn for turn in turns if turn not in dropped]
+
+
+def _first_of_each_kind(notices: list[Notice]) -> list[Notice]:
+    firsts: dict[str, Notice] = {}
+    for notice in notices:
+        firsts.setdefault(notice.what, notice)
+    return list(firsts.values())
+
+
+def render_prompt(conversation: Conversation, template: ChatTemplate) -> str:
+    """The text after which the assistant's next turn would begin."""
+    conversation = _prepared(conversation, template)
+    variables = conversation.template_variables
+    return template.render(conversation.messages, conversation.tools, add_generation_prompt=True, variables=variables)
+
+
+def _prepared(conversation: Conversation, template: ChatTemplate) -> Conversation:
+    messages = [_prepared_message(message, template) for message in conversation.messages]
+    return replace(conversation, messages=messages, tools=_as_json(conversation.tools))
+
+
+def _prepared_message(message: Message, template: ChatTemplate) -> Message:
+    """The message without a BOS before its text or an end token after an answer, where the template adds its own."""
+    content = message["content"]
+    if isinstance(content, str):
+        if template.opens_with_bos:
+            content = content.removeprefix(template.tokenizer.bos_token)
+        if message["role"] == "assistant" and template.end_token:
+            for token in (template.tokenizer.eos_token, template.end_token):
+                if token and content.rstrip().endswith(token):
+                    content = content.rstrip().removesuffix(token)
+    return message | {"content": content, "tool_calls": _as_json(message.get("tool_calls"))}
+
+
+def _as_json(value: Any) -> Any:
+    """A table's dates and decimals as text, which `tojson` could not print."""
+    return value and json.loads(json.dumps(value, default=str))
+
+
+def _render_marked(marked: MarkedChat, conversation: Conversation, template: ChatTemplate) -> Rendering:
+    try:
+        rendered = template.render(marked.messages, marked.tools, variables=conversation.template_variables)
+    except RowError:  # it checks a name or a text, so nothing is known to be lost
+        return Rendering("", dict.fromkeys(range(len(marked.parts)), 0))
+    whole = take_out_marks(rendered)
+    # A row's own digits may look like a mark. The text then differs from the real one, and is not relied on.
+    return whole._replace(places={number: at for number, at in whole.places.items() if number < len(marked.parts)})
+
+
+def _locator(
+    text: str, marked: MarkedChat, whole: Rendering, conversation: Conversation, template: ChatTemplate
+) -> TurnLocator | None:
+    """None if marks change what the template does, so that their places say nothing about `text`."""
+    if whole.text != text:
+        marked = MarkedChat(conversation, marks_preamble=False)
+        whole = _render_marked(marked, conversation, template)
+    if whole.text != text:
+        return None
+    return TurnLocator(template, conversation, marked, whole._replace(text=text))
+
+
+def _locate_by_comparing(
+    sample: ChatSample, trained: list[int], conversation: Conversation, template: ChatTemplate
+) -> None:
+    """Locates the turns without marks, as `DataRules.V1` does. That takes time with the square of their number."""
+    variables = template.variables | conversation.template_variables
+    readable = {name: value for name, value in variables.items() if name not in chat_losses.FIXED_VARIABLES}
+    messages = [template.adapt(message) for message in conversation.messages]
+    comparing = template.as_v1(template.today(variables), readable)
+    sample.text, spans = comparing.answer_spans(replace(conversation, messages=messages, first_target=trained[0]))
+    answers = [turn for turn in range(trained[0], len(messages)) if messages[turn]["role"] == "assistant"]
+    for turn, span in zip(answers, spans, strict=True):
+        if turn in trained:
+            words = sample.text[span.start : span.end].removesuffix(template.end_marker)
+            sample.turns[turn] = TurnPlace([span], text_end=span.start + len(words))
+    if any(message["role"] == "tool" for message in messages):
+        sample.notices.append(chat_losses.UNSURE_TARGETS)
+
+
+def _is_cut_while_thinking(conversation: Conversation) -> bool:
+    text = text_of(conversation.messages[-1])
+    return conversation.is_cut and text.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in text
+
+
+def _restore_reasoning(sample: ChatSample, lead: Lead, conversation: Conversation, template: ChatTemplate) -> bool:
+    """Puts the last turn's reasoning after the generation prompt, if a model would write it there in think tags."""
+    last = len(conversation.messages) - 1
+    message = conversation.messages[last]
+    place = sample.turns[last]
+    prompt_opens_thought = lead.text.rstrip().endswith(THINK_OPEN)
+    prompt_forbids_thought = lead.text.rstrip().endswith(THINK_CLOSE)
+    knows_tags = prompt_opens_thought or THINK_CLOSE in template.source(conversation.tools)
+    if prompt_forbids_thought or not knows_tags or len(place.spans) != 1:
+        return False
+
+    (span,) = place.spans
+    rest = sample.text[span.start :]
+    if _is_cut_while_thinking(conversation):  # templates take that for an answer, and put an empty thought before it
+        thought = text_of(message).lstrip()
+        rest = ""
+    else:
+        thought = _thought_of(message)
+        empty_thought, tag, after = rest.partition(THINK_CLOSE)
+        if tag and empty_thought.strip() in ("", THINK_OPEN):
+            rest = after
+        rest = rest.lstrip()
+        if conversation.is_cut and not text_of(message).strip():  # the reasoning's field is all that was written
+            thought = thought.rpartition(THINK_CLOSE)[0].rstrip()
+            rest = ""
+    if prompt_opens_thought:
+        thought = thought.removeprefix(THINK_OPEN)
+        if lead.text[-1].isspace():
+            thought = thought.lstrip()
+
+    prompt = sample.text[: lead.place] + lead.text
+    text = prompt + thought + rest
+    if rest or not sample.text.startswith(text):
+        sample.notices.append(chat_losses.RESTORED_REASONING._replace(example=thought[:EXAMPLE_LENGTH].strip()))
+    shift = len(text) - len(sample.text)
+    thought_end = len(prompt) + len(thought)
+    text_end = max(thought_end, place.text_end + shift) if rest else thought_end
+    sample.text = text
+    sample.turns[last] = TurnPlace([Span(len(prompt), max(thought_end, span.end + shift))], text_end)
+    return True
+
+
+def _thought_of(message: Message) -> str:
+    """A turn's reasoning as the model writes it, with the space that parts it from the answer."""
+    for name in REASONING_FIELDS:
+        if isinstance(message.get(name), str) and message[name].strip():
+            return f"{THINK_OPEN}\n{message[name].strip()}\n{THINK_CLOSE}\n\n"
+    thought, answer = split_answer(text_of(message))
+    space = answer[: len(answer) - len(answer.lstrip())]
+    if THINK_OPEN not in thought:  # it was sampled after a prompt that held the tag
+        thought = f"{THINK_OPEN}\n{thought.lstrip()}"
+    return thought.lstrip() + space
+
+
+def _second_thoughts(sample: ChatSample, conversation: Conversation) -> Iterator[Notice]:
+    """Notices for turns whose think tags the template takes for part of the answer, and adds its own to."""
+    for turn, place in sample.turns.items():
+        text = text_of(conversation.messages[turn])
+        if THINK_CLOSE in text:
+            start = max(0, place.spans[0].start - len(f"{THINK_CLOSE}\n\n"))
+            if sample.text.count(THINK_CLOSE, start, place.spans[0].end) > text.count(THINK_CLOSE):
+                yield chat_losses.SECOND_THOUGHT._replace(example=text[:EXAMPLE_LENGTH])
+
+
+def _finish_turns(sample: ChatSample, conversation: Conversation, template: ChatTemplate) -> None:
+    """Sees to it that each turn ends on a stop token, and a cut one on none."""
+    messages = conversation.messages
+    last = len(messages) - 1
+    last_answer = max((turn for turn, message in enumerate(messages) if message["role"] == "assistant"), default=None)
+    starts = {span.start for span in sample.spans if span.end > span.start}
+    for turn, place in sample.turns.items():
+        span = place.spans[0]
+        has_calls = bool(messages[turn].get("tool_calls"))
+        handover = template.call_handover if has_calls else template.answer_handover
+        if conversation.is_cut and turn == last_answer:
+            end = place.text_end
+            if has_calls:  # their arguments follow the last mark
+                end = span.end - len(_closing_token(sample.text, span, template))
+            sample.turns[turn] = place._replace(spans=[Span(span.start, end)])
+            if turn == last:  # so that `data.train_on=all` cannot train the end marker either
+                sample.text = sample.text[:end]
+        elif turn == last and handover:
+            sample.text = sample.text[: span.end] + handover
+            sample.turns[turn] = place._replace(spans=[Span(span.start, len(sample.text))])
+            sample.notices.append(chat_losses.ADDED_STOP._replace(example=handover.strip()))
+        # A span needs no stop token if the next goes on from it: Gemma 4 joins an assistant's turns.
+        elif not all(span.end in starts or _closing_token(sample.text, span, template) for span in place.spans):
+            sample.notices.append(chat_losses.NO_STOP._replace(example=text_of(messages[turn])[:EXAMPLE_LENGTH]))
+
+
+def _closing_token(text: str, span: Span, template: ChatTemplate) -> str:
+    """The special token that a span ends with. Empty if it ends otherwise."""
+    tokens = template.special_token.finditer(text, max(span.start, span.end - LONGEST_TAG), span.end)
+    return next((token[0] for token in tokens if token.end() == span.end), "")

@@ -1,0 +1,299 @@
+"""A tokenizer's chat template: how it is given a conversation, and how it ends the assistant's turns.
+
+Both are learned once, from a few trial renderings. With ChatML, the pieces that are named below are:
+
+    <|im_start|>user⏎Hi<|im_end|>⏎<|im_start|>assistant⏎Hello<|im_end|>⏎
+                                                             [-closing-]
+                                                             [--------]  the end marker: the closing up to its end token
+"""
+
+import datetime
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stillhouse.core.data.chat.engine import run_template, with_date
+from stillhouse.core.data.chat.v1 import PROBE_TEXT, PROBE_TURN, ChatTemplateV1
+from stillhouse.core.data.rows.kinds import Message, RowError
+from stillhouse.core.utils.errors import first_line
+
+DEFAULT_DATE = datetime.date(2024, 7, 26)  # the day that Llama 3's templates print when they have no clock
+DATE_VARIABLE = "strftime_now"  # the function that templates call. As a variable, it gives the day
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # each template reads one of these
+OPENING_TAG = re.compile(r"\s*<[^<>\s]+>")  # like a special token, for a tokenizer that lacks the template's
+
+QUESTION_TEXT = "StillhouseQuestionMark"
+QUESTION_TURN = {"role": "user", "content": QUESTION_TEXT}
+CALL_ID = "call00001"  # Mistral's templates demand nine letters or digits
+CALL_ARGUMENTS = {"place": PROBE_TEXT}
+RESULT_TURN = {"role": "tool", "name": "probe", "tool_call_id": CALL_ID, "content": QUESTION_TEXT}
+
+
+@dataclass
+class ChatTemplate:
+    """A tokenizer's Jinja chat template, with the variables that it is given."""
+
+    tokenizer: Any
+    text: str | None  # None: the tokenizer's own
+    variables: dict[str, Any]
+    date: datetime.date | None = None  # the day that the template takes for today. None: as the data rules say
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        *,
+        add_generation_prompt: bool = False,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
+        """The text of a conversation. `variables` are a row's own, and win over the template's."""
+        messages = [self.adapt(message) for message in messages]
+        return self._run(messages, tools, add_generation_prompt, variables)
+
+    def source(self, tools: list[Any] | None = None) -> str:
+        """The template's text. A tokenizer may have a second one, for conversations with tools."""
+        return self.tokenizer.get_chat_template(self.text, tools)
+
+    @cached_property
+    def v1(self) -> ChatTemplateV1:
+        today = self.today(self.variables) if DATE_VARIABLE in self.variables else self.date
+        return self.as_v1(today, self.variables)
+
+    def as_v1(self, today: datetime.date | None, variables: dict[str, Any]) -> ChatTemplateV1:
+        """The same template under `DataRules.V1`. Without a day, it prints the clock's."""
+        text = self.text
+        source = text or self.tokenizer.chat_template
+        if today is not None and isinstance(source, str) and DATE_VARIABLE in source:
+            text = with_date(source, today)
+        return ChatTemplateV1(self.tokenizer, text, variables)
+
+    def today(self, variables: dict[str, Any]) -> datetime.date:
+        if DATE_VARIABLE not in variables:
+            return self.date or DEFAULT_DATE
+        try:
+            return datetime.datetime.fromisoformat(str(variables[DATE_VARIABLE]))
+        except ValueError:
+            raise RowError(f"chat_template_kwargs.{DATE_VARIABLE} must be a date, such as 2026-01-31") from None
+
+    def _run(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        add_generation_prompt: bool = False,
+        row_variables: dict[str, Any] | None = None,
+    ) -> str:
+        variables = self.variables | (row_variables or {})
+        today = self.today(variables)
+        request: dict[str, Any] = {"tools": tools, "add_generation_prompt": add_generation_prompt}
+        try:
+            if self._renders_by_itself:
+                request |= {"chat_template": self.text, "tokenize": False}
+                return self.tokenizer.apply_chat_template(messages, **(variables | request))
+            variables = {"documents": None} | self.tokenizer.special_tokens_map | variables
+            return run_template(self.source(tools), variables | request | {"messages": messages}, today)
+        except RowError:
+            raise
+        except Exception as error:  # a template can raise anything
+            raise RowError(f"the chat template failed: {first_line(error)}") from error
+
+    @cached_property
+    def _renders_by_itself(self) -> bool:
+        """Whether the tokenizer's own code takes the place of transformers' rendering."""
+        from transformers import PreTrainedTokenizerBase
+
+        return type(self.tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template
+
+    def _try(self, messages: list[Message]) -> str:
+        """A trial rendering. Empty if the template refuses it, which says nothing about the user's rows."""
+        try:
+            return self._run(messages)
+        except RowError:
+            return ""
+
+    # The form in which the template wants its messages.
+
+    def adapt(self, message: Message) -> Message:
+        """The message in the form that this template reads."""
+        message = {key: value for key, value in message.items() if value is not None}
+        reasoning = next((message[name] for name in REASONING_FIELDS if name in message), None)
+        if reasoning is not None:
+            message = {"thinking": reasoning, "reasoning": reasoning} | message | {"reasoning_content": reasoning}
+        if message["role"] == "developer" and not self.knows_developer:
+            message["role"] = "system"
+        if message.get("tool_calls") and self._wants_text_arguments:
+            message["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
+        return _with_parts(message) if self.wants_parts else message
+
+    @cached_property
+    def wants_parts(self) -> bool:
+        """Whether content must be a list of parts, as under the templates of some vision models."""
+        exchange = [QUESTION_TURN, PROBE_TURN]
+        if _prints_both(self._try(exchange)):
+            return False
+        return _prints_both(self._try([_with_parts(message) for message in exchange]))
+
+    @cached_property
+    def knows_developer(self) -> bool:
+        messages = [{"role": "developer", "content": PROBE_TEXT}, QUESTION_TURN]
+        if self.wants_parts:
+            messages = [_with_parts(message) for message in messages]
+        return PROBE_TEXT in self._try(messages)
+
+    @cached_property
+    def _wants_text_arguments(self) -> bool:
+        """Whether a call's arguments must be JSON text. Given an object, such a template fails or prints Python."""
+        rendered = self._try([QUESTION_TURN, _call_turn(CALL_ARGUMENTS)])
+        if PROBE_TEXT in rendered and repr(CALL_ARGUMENTS) not in rendered:
+            return False
+        return PROBE_TEXT in self._try([QUESTION_TURN, _call_turn(json.dumps(CALL_ARGUMENTS))])
+
+    # How the template ends an assistant's turn.
+
+    @cached_property
+    def special_token(self) -> re.Pattern[str]:
+        """Matches any special or added token, and the longest of those that start at one place."""
+        tokens = {*self.tokenizer.get_added_vocab(), *self.tokenizer.all_special_tokens}
+        visible = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, visible)) or "(?!)")
+
+    def _probe(self, messages: list[Message]) -> str:
+        try:
+            return self.render(messages)
+        except RowError as error:
+            try:  # some templates insist on a system prompt
+                return self.render([{"role": "system", "content": "Hello"}, *messages])
+            except RowError:
+                raise error from None
+
+    def _text_between(self, messages: list[Message], first: str, second: str) -> str:
+        """In a trial rendering, what lies between `first` and the next `second`. Empty if there is no such place."""
+        try:
+            _, _, rest = self._probe(messages).partition(first)
+        except RowError:
+            return ""
+        between, found, _ = rest.partition(second)
+        return between if found else ""
+
+    @cached_property
+    def _exchange(self) -> str:
+        return self._probe([QUESTION_TURN, PROBE_TURN])
+
+    @cached_property
+    def closing(self) -> str:
+        """The text that follows a conversation's last answer."""
+        _, found, closing = self._exchange.rpartition(PROBE_TEXT)
+        if not found:
+            raise RowError("the chat template leaves out the assistant's text")
+        return closing
+
+    @cached_property
+    def _before_question(self) -> str:
+        """The text between an answer and the user's next words."""
+        return self._text_between([QUESTION_TURN, PROBE_TURN, QUESTION_TURN], PROBE_TEXT, QUESTION_TEXT)
+
+    @cached_property
+    def end_marker(self) -> str:
+        """The part of the closing that the model must learn to write."""
+        closing = self.closing
+        token = self.special_token.search(closing)
+        if token is None:
+            return closing.rstrip() or closing
+        # Cohere's templates end every turn on two tokens, and generation stops at the second.
+        end = token.end()
+        while token is not None:
+            is_last = token[0] == self.tokenizer.eos_token or not closing[token.end() :].strip()
+            if is_last and self._before_question.startswith(closing[: token.end()]):
+                return closing[: token.end()]
+            token = self.special_token.match(closing, token.end())
+        return closing[:end]
+
+    @cached_property
+    def earlier_end_marker(self) -> str:
+        """The end marker of an answer that is not the last. gpt-oss closes those as it closes a user's turn."""
+        if self._before_question.startswith(self.end_marker):
+            return self.end_marker
+        after_question = self._text_between([QUESTION_TURN, PROBE_TURN], QUESTION_TEXT, PROBE_TEXT)
+        tag = OPENING_TAG.match(self._before_question)
+        marker = self._opening_token(self._before_question) or (tag[0] if tag else "")
+        return marker if after_question.startswith(marker) else ""
+
+    @cached_property
+    def answer_handover(self) -> str:
+        """Where a turn has no closing, as under GLM's templates, the model stops by opening the user's turn."""
+        if self.closing.strip():
+            return ""
+        return self._opening_token(self._before_question)
+
+    @cached_property
+    def call_handover(self) -> str:
+        """The same after a tool call, where the model opens the tool's turn."""
+        if not self.answer_handover:
+            return ""
+        call = [QUESTION_TURN, _call_turn(CALL_ARGUMENTS)]
+        try:
+            before = self._probe(call).removesuffix(self.closing)
+            after = self._probe([*call, RESULT_TURN])
+        except RowError:
+            return ""
+        return self._opening_token(after[len(before) :]) if after.startswith(before) else ""
+
+    def _opening_token(self, text: str) -> str:
+        """The special token that a text starts with, and any spaces before it. Empty if it starts otherwise."""
+        token = self.special_token.match(text, len(text) - len(text.lstrip()))
+        return text[: token.end()] if token else ""
+
+    @cached_property
+    def end_token(self) -> str | None:
+        """The special token that ends an assistant's turn: the first in the closing, or else the handover."""
+        token = self.special_token.search(self.closing + self.answer_handover)
+        return token[0] if token else None
+
+    @cached_property
+    def has_generation_prompt(self) -> bool:
+        try:
+            return self.render([QUESTION_TURN], add_generation_prompt=True) != self.render([QUESTION_TURN])
+        except RowError:
+            return False
+
+    @cached_property
+    def opens_with_bos(self) -> bool:
+        """Whether the template prints BOS, and only at the start. SmolLM2's BOS opens every turn."""
+        bos = self.tokenizer.bos_token
+        return bool(bos) and self._exchange.startswith(bos) and bos not in self._exchange[len(bos) :]
+
+
+def _prints_both(rendered: str) -> bool:
+    return QUESTION_TEXT in rendered and PROBE_TEXT in rendered
+
+
+def _with_parts(message: Message) -> Message:
+    if not isinstance(message["content"], str):
+        return message
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _call_turn(arguments: dict[str, str] | str) -> Message:
+    call = {"id": CALL_ID, "type": "function", "function": {"name": "probe", "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def function_of(entry: Any) -> dict[str, Any]:
+    """The name and the rest of a tool or a tool call, which OpenAI's form nests under `function`."""
+    if not isinstance(entry, dict):
+        return {}
+    return entry["function"] if isinstance(entry.get("function"), dict) else entry
+
+
+def with_function(entry: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    """A tool or a tool call, with changes to the fields that `function_of` gives."""
+    function = function_of(entry)
+    return entry | changes if function is entry else entry | {"function": function | changes}
+
+
+def _with_text_arguments(call: Any) -> Any:
+    arguments = function_of(call).get("arguments", "")
+    if isinstance(arguments, str):
+        return call
+    return with_function(call, arguments=json.dumps(arguments, ensure_ascii=False, default=str))

@@ -1,0 +1,213 @@
+"""Brings messages and tools into one form, whichever library wrote them. From `DataRules.V2` on."""
+
+import json
+from typing import Any
+
+from stillhouse.core.data.rows.forms import CHAT_COLUMNS
+from stillhouse.core.data.rows.kinds import NamedRow, RowError, VerbatimObject, by_name, is_nan, json_if_text
+from stillhouse.core.data.rows.notices import Notice
+
+TEXT_PARTS = ("text", "input_text", "output_text")
+REASONING_PARTS = ("thinking", "reasoning")
+CALLING_ROLES = ("assistant", "gpt", "model")
+TOOL_KEYS = ("type", "function", "name", "description", "parameters")  # in OpenAI's order
+
+ARGUMENTS_NOT_JSON = Notice(
+    "have a tool call whose arguments are not a JSON object, and are trained as the text that they are",
+    "Mend the arguments, or remove those rows.",
+)
+KEYS_MERGED = Notice(
+    "have tools or tool calls whose arguments share one column type with others', which keeps neither the order of "
+    "their keys nor the difference between 1 and 1.0",
+    "If that matters, save tools and arguments as JSON text.",
+)
+
+
+class MessageStandardizer:
+    """Rewrites one row's messages and tools. The row itself is left as it is, for templates and rewards."""
+
+    def __init__(self, row: NamedRow, has_struct_types: bool) -> None:
+        self.notices: list[Notice] = []
+        self._row = dict(row)
+        for column in (*CHAT_COLUMNS, "tools", "functions"):
+            if column in row:
+                self._row[column] = parsed_if_json(self._row[column])
+        # A table gives each object the keys of all the others in its column, filled with nulls.
+        self._is_filled = has_struct_types or any(map(_shows_filling, self._row.values()))
+
+    def row(self) -> NamedRow:
+        row = {column: self._value(value) for column, value in self._row.items()}
+        is_sharegpt = "conversations" in row and "messages" not in row
+        if isinstance(row.get("functions"), list) and not row.get("tools"):  # OpenAI's first form
+            row["tools"] = self._tools(row.pop("functions"), wrap=True)
+        elif isinstance(row.get("tools"), list):
+            row["tools"] = self._tools(row["tools"], wrap=is_sharegpt)
+        return row
+
+    def _tools(self, tools: list[Any], wrap: bool) -> list[Any]:
+        tools = [parsed_if_json(tool) for tool in tools]
+        if self._is_filled:
+            tools = list(map(self._unfilled_tool, tools))
+        return list(map(_as_function, tools)) if wrap else tools
+
+    def _unfilled_tool(self, tool: Any) -> Any:
+        unfilled = without_filling(tool)
+        if 1 < len(_properties_of(unfilled)) < len(_properties_of(tool)):
+            self.notices.append(KEYS_MERGED._replace(example=", ".join(_properties_of(unfilled))))
+        return _in_usual_order(unfilled)
+
+    def _value(self, value: Any) -> Any:
+        if _is_message(value):
+            return self._message(value)
+        if isinstance(value, list) and value and _is_message(value[0]):
+            return [self._message(item) if isinstance(item, dict) else item for item in value]
+        return value
+
+    def _message(self, raw: dict[str, Any]) -> dict[str, Any]:
+        message = {name: value for name, value in by_name(raw).items() if not is_nan(value)}
+        if "content" not in message and "value" in message:
+            message["content"] = message.pop("value")
+        if isinstance(message.get("content"), list):
+            message |= _from_parts(message["content"])
+        if not message.get("content") and message.get("refusal"):
+            message["content"] = message.pop("refusal")
+
+        speaker_key = "role" if "role" in message else "from"
+        if str(message.get(speaker_key)).strip().lower() == "function_call":  # ShareGPT keeps the call in the text
+            text = message.pop("content", None)
+            if text is None:
+                raise RowError("a function_call turn has no content")
+            bare_calls = json_if_text(parsed_if_json(text), "a function_call turn")
+            message["tool_calls"] = list(map(_as_function, _as_list(bare_calls)))
+            message[speaker_key] = "assistant"
+        elif message.get("function_call") and not message.get("tool_calls"):  # OpenAI's first form
+            message["tool_calls"] = [_as_function(parsed_if_json(message.pop("function_call")))]
+        calls = parsed_if_json(message.pop("tool_calls", None))
+        if calls:
+            message["tool_calls"] = [self._call(parsed_if_json(call)) for call in _as_list(calls)]
+        return message
+
+    def _call(self, given: Any) -> Any:
+        """A tool call with its arguments as an object. It may be bare, or in OpenAI's envelope."""
+        if not isinstance(given, dict):
+            return given
+        call = _without_nulls(given)
+        function = parsed_if_json(given["function"]) if "function" in call else given
+        if not isinstance(function, dict) or "name" not in function:
+            return given
+        arguments = function.get("arguments")
+        is_verbatim = isinstance(given, VerbatimObject) or isinstance(function, VerbatimObject)
+        if isinstance(arguments, str):
+            parsed = parsed_if_json(arguments.strip() or "{}")
+            if isinstance(parsed, dict):
+                arguments = parsed
+            else:
+                self.notices.append(ARGUMENTS_NOT_JSON._replace(example=arguments))
+        elif isinstance(arguments, dict) and self._is_filled and not is_verbatim:
+            arguments = self._unfilled_arguments(arguments)
+        function = _without_nulls(function)
+        if arguments is not None or "parameters" not in function:
+            function["arguments"] = {} if arguments is None else arguments
+        return call | {"function": function} if "function" in call else function
+
+    def _unfilled_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        unfilled = without_filling(arguments)
+        text = json.dumps(unfilled, ensure_ascii=False, default=str)
+        was_merged = text != json.dumps(arguments, ensure_ascii=False, default=str)
+        has_floats = any(isinstance(value, float) for value in arguments.values())
+        if was_merged and (len(unfilled) > 1 or has_floats):
+            self.notices.append(KEYS_MERGED._replace(example=text))
+        return unfilled
+
+
+def parsed_if_json(value: Any) -> Any:
+    """The list or the object that a text spells. Any other value stays as it is."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        return json.loads(value, object_hook=VerbatimObject)
+    except (ValueError, RecursionError):
+        return value
+
+
+def without_filling(value: Any) -> Any:
+    """Undoes what a column's one type does to its values: it adds null keys, and makes 1 into 1.0 beside a 2.5."""
+    if isinstance(value, VerbatimObject):
+        return value
+    if isinstance(value, dict):
+        return {key: without_filling(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_filling(item) for item in value]
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and any(str(key).strip().lower() in ("role", "from") for key in value)
+
+
+def _shows_filling(value: Any) -> bool:
+    """Whether a list of messages or tools was once in a table: it has nulls where no one would write them."""
+    if not isinstance(value, list) or not value or not isinstance(value[0], dict):
+        return False
+    for item in value:
+        if not isinstance(item, dict):
+            return False
+        if item.get("tool_calls", ...) is None and item.get("role", item.get("from")) not in CALLING_ROLES:
+            return True
+        if None in _properties_of(item).values():
+            return True
+    return False
+
+
+def _properties_of(tool: Any) -> dict[str, Any]:
+    """A tool's parameters by name."""
+    value = tool.get("function", tool) if isinstance(tool, dict) else None
+    for key in ("parameters", "properties"):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def _in_usual_order(tool: Any) -> Any:
+    """A table has its keys in the order in which it first met them, and templates print them in that order."""
+    if not isinstance(tool, dict) or isinstance(tool, VerbatimObject):
+        return tool
+    ordered = {key: tool[key] for key in TOOL_KEYS if key in tool} | tool
+    if "function" in ordered:
+        ordered["function"] = _in_usual_order(ordered["function"])
+    return ordered
+
+
+def _as_function(value: Any) -> Any:
+    """A tool or a call in OpenAI's envelope. ShareGPT has them bare."""
+    if not isinstance(value, dict) or "function" in value or "name" not in value:
+        return value
+    return {"type": "function", "function": value}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _without_nulls(value: dict[str, Any]) -> dict[str, Any]:
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def _from_parts(parts: list[Any]) -> dict[str, Any]:
+    """The message fields that a list of content parts stands for."""
+    content = []
+    reasoning = ""
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if isinstance(part, str):
+            content.append({"type": "text", "text": part})
+        elif kind in TEXT_PARTS:
+            content.append({"type": "text", "text": part.get("text")})
+        elif kind == "refusal":
+            content.append({"type": "text", "text": part.get("refusal")})
+        elif kind in REASONING_PARTS and isinstance(part.get(kind) or part.get("text"), str):
+            reasoning += part.get(kind) or part["text"]
+        else:
+            content.append(part)
+    return {"content": content, "reasoning_content": reasoning} if reasoning else {"content": content}

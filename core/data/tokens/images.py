@@ -1,0 +1,153 @@
+"""Images in samples: read with the model's own processor, and given their tokens."""
+
+import hashlib
+import io
+import pkgutil
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stillhouse.core.data.rows.kinds import NO_TARGET, RowError, Tokens
+from stillhouse.core.model.pack import Image
+from stillhouse.core.model.spec import Vision
+from stillhouse.core.utils.errors import UserError, first_line, import_extra
+
+MAX_PIXELS = 2**26
+IMAGE_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+PROCESSOR_FILES = (*IMAGE_PROCESSOR_FILES, "video_preprocessor_config.json")
+
+
+@dataclass(frozen=True)
+class ImageReader:
+    """Reads each image twice: to size it when the data is tokenized, and for its pixels when a step needs them."""
+
+    vision: Vision
+    folder: Path  # the model's
+    is_optional: bool = False  # the encoder is, so in a row without images the image token is one like any other
+
+    @cached_property
+    def settings(self) -> bytes:
+        """The contents of the files that configure the image processor."""
+        paths = [self.folder / name for name in IMAGE_PROCESSOR_FILES]
+        return b"".join(path.read_bytes() for path in paths if path.is_file())
+
+    @cached_property
+    def _processor(self) -> Any:
+        import_extra("PIL", "pillow", "Reading images")
+        if not self.settings:
+            raise UserError(
+                f"The data has images, but {self.folder} has no {IMAGE_PROCESSOR_FILES[0]}. Copy the model's there"
+            )
+        processor = pkgutil.resolve_name(self.vision.image_processor).from_pretrained(self.folder)
+        _, frames, patch_size, _ = self.vision.patch_shape
+        model_patches = (frames, patch_size, self.vision.merge)
+        if (processor.temporal_patch_size, processor.patch_size, processor.merge_size) != model_patches:
+            raise UserError(
+                f"The image processor in {self.folder} cuts other patches than the model's config.json says"
+            )
+        return processor
+
+    def _process(self, path: Path) -> tuple[bytes, Any]:
+        """The file's content, and what the processor makes of it."""
+        processor = self._processor
+        from PIL import Image as Pillow
+        from PIL import ImageOps
+
+        try:
+            content = path.read_bytes()
+            with warnings.catch_warnings(action="ignore"), Pillow.open(io.BytesIO(content)) as opened:
+                if opened.width * opened.height > MAX_PIXELS:  # known from the header, before any decoding
+                    raise Pillow.DecompressionBombError
+                return content, processor(ImageOps.exif_transpose(opened), return_tensors="np")
+        except Pillow.DecompressionBombError:
+            raise RowError(f"the image {path} has more than the limit of {MAX_PIXELS:,} pixels") from None
+        except Pillow.UnidentifiedImageError:
+            raise RowError(f"cannot read the image {path}: it is not an image") from None
+        except Exception as error:  # each of Pillow's decoders has errors of its own
+            reason = getattr(error, "strerror", None) or first_line(error)
+            raise RowError(f"cannot read the image {path}: {reason}") from None
+
+    def _read(self, path: Path) -> tuple[Image, np.ndarray]:
+        """The image's description, and its pixels as `[patches, values of a patch]`."""
+        content, processed = self._process(path)
+        _, patch_rows, patch_columns = processed["image_grid_thw"][0]
+        height = int(patch_rows) // self.vision.merge
+        width = int(patch_columns) // self.vision.merge
+        # What a teacher scores depends on the normalization too. The grid stands for the resizing.
+        processor = self._processor
+        preprocessing = (height, width, list(processor.image_mean), list(processor.image_std), int(processor.resample))
+        digest = hashlib.sha256(content + repr(preprocessing).encode()).hexdigest()[:32]
+        return Image(path=str(path), digest=digest, height=height, width=width), processed["pixel_values"]
+
+    def inspect(self, name: str, folder: Path) -> Image:
+        """Checks and sizes the image that a row names.
+
+        A relative path starts from `folder`, the data file's, or failing that from the working directory.
+        """
+        path = folder / Path(name).expanduser()
+        if not path.exists() and Path(name).exists():
+            path = Path(name)
+        image, _ = self._read(path.absolute())
+        return image
+
+    def pixels(self, image: Image) -> Tensor:
+        """`[patches, values of a patch]` of an image that `inspect` has seen."""
+        try:
+            current, pixels = self._read(Path(image.path))
+        except RowError as error:
+            raise UserError(f"{error}. It was whole when the run began") from None
+        if current.digest != image.digest:
+            raise UserError(f"The image {image.path} has changed since the run began")
+        return torch.from_numpy(pixels)
+
+
+def _placeholder_spans(ids: Sequence[int], images: Sequence[Image], image_token: int) -> list[range]:
+    """Where each image's placeholders are: one for each image or, in a row of ids, one for each token."""
+    places = [index for index, token in enumerate(ids) if token == image_token]
+    if len(places) == len(images):
+        return [range(place, place + 1) for place in places]
+    mismatch = RowError(f"the row has {len(images)} images, but {len(places)} image placeholders. They must match")
+    sizes = [image.height * image.width for image in images]
+    if len(places) != sum(sizes):
+        raise mismatch
+    spans = []
+    used = 0
+    for size in sizes:
+        span = range(places[used], places[used + size - 1] + 1)
+        if len(span) != size:  # other tokens lie among this image's
+            raise mismatch
+        spans.append(span)
+        used += size
+    return spans
+
+
+def place_images(tokens: Tokens, images: Sequence[Image], image_token: int) -> tuple[Tokens, list[Image]]:
+    """Widens each image's placeholder to all its tokens, none a target, and gives each image its `start`."""
+    ids: list[int] = []
+    labels: list[int] = []
+    placed = []
+    copied = 0
+    for image, span in zip(images, _placeholder_spans(tokens.ids, images, image_token), strict=True):
+        ids += tokens.ids[copied : span.start]
+        labels += tokens.labels[copied : span.start]
+        placed.append(replace(image, start=len(ids)))
+        size = image.height * image.width
+        ids += [image_token] * size
+        labels += [NO_TARGET] * size
+        copied = span.stop
+    return Tokens(ids + tokens.ids[copied:], labels + tokens.labels[copied:]), placed
+
+
+def outside_images(point: int, images: Sequence[Image]) -> int:
+    """The nearest place at or before `point` where tokens can be cut."""
+    for image in images:
+        if image.start < point <= image.stop:
+            return image.start
+    return point

@@ -1,0 +1,285 @@
+"""Turns one record of a source into its samples: parsed, tokenized, truncated, and with their images and prompts."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stillhouse.core.config.schema import SourceConfig
+from stillhouse.core.data.readers.plain_text import TextBlock
+from stillhouse.core.data.rows.columns import Columns
+from stillhouse.core.data.rows.kinds import (
+    IMAGE_PART,
+    NO_TARGET,
+    Answer,
+    Conversation,
+    Message,
+    NamedRow,
+    Row,
+    RowError,
+    Text,
+    Tokens,
+    by_name,
+    count_image_parts,
+    is_nan,
+    json_if_text,
+)
+from stillhouse.core.data.rows.notices import Notice
+from stillhouse.core.data.rows.preferences import PreferencePair
+from stillhouse.core.data.rows.settings import with_settings
+from stillhouse.core.data.rows.shots import with_shots
+from stillhouse.core.data.rows.source_rows import SourceRow, kept_columns, place_answers, sampled_answer
+from stillhouse.core.data.rules import DataRules
+from stillhouse.core.data.tokens.encoding import NO_TOKENIZER, encode_row
+from stillhouse.core.data.tokens.images import outside_images, place_images
+from stillhouse.core.data.tokens.prompts import Prompt, cut_point, find_prompt
+from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.model.pack import Image
+from stillhouse.core.utils.errors import UserError
+
+KEY_BYTES = 16  # of a sample's key, and of a pair's
+NO_VISION = "the row has images, but this model is trained on text alone"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One sequence to train on, as it goes into the token store."""
+
+    ids: np.ndarray  # [length] int32
+    labels: np.ndarray  # [length] int32, unshifted. The first is never a target, since nothing predicts it
+    truncated: bool = False
+    images: Sequence[Image] = ()
+    prompt_length: int = 0
+    prompt: bytes = b""  # `Prompt.to_bytes()`, if the run generates from this source
+    pathless_prompt: bytes = b""  # for the fingerprint, in place of a prompt with images: the data may be moved
+    pair_key: bytes = b""  # in a preference pair, a hash of the prompt
+    notices: tuple[Notice, ...] = ()  # about its row
+    row: bytes = b""  # `SourceRow.to_bytes()`, if a teacher needs it
+    teacher: str = ""  # the one that its row names, likewise
+
+
+class RowSamples(NamedTuple):
+    samples: list[Sample]  # one, two for a preference pair, none if the row is left out
+    notices: list[Notice]
+
+
+class WindowLayout(NamedTuple):
+    """A sample of plain text: `opening`, then `text_length` tokens of the text, then `closing`."""
+
+    opening: list[int]
+    text_length: int
+    closing: list[int]
+
+
+@dataclass(frozen=True)
+class SampleBuilder:
+    """Makes the samples of one source. Its fields are all that decides their tokens."""
+
+    source: SourceConfig
+    columns: Columns
+    text_format: TextFormat
+    max_length: int
+    vocab_rows: int  # ids must be below this
+    keeps_prompts: bool = False
+    shots: list[Message] = field(default_factory=list)
+    keeps_rows: bool = False
+
+    def row_samples(self, raw: Any, folder: Path) -> RowSamples:
+        """The samples of a row from a file in `folder`."""
+        row, notices, is_cut = self.columns.parse(raw)
+        if row is None:
+            return RowSamples([], notices)
+        images = self._inspect_images(by_name(raw), folder)
+        if isinstance(row, PreferencePair):
+            samples = self._pair_samples(row, raw, images)
+        else:
+            samples = [self._row_sample(row, raw, images, is_cut)]
+        return RowSamples(samples, notices + [notice for sample in samples for notice in sample.notices])
+
+    def _inspect_images(self, row: NamedRow, folder: Path) -> list[Image]:
+        if is_nan(row.get("images")) and self.text_format.rules >= DataRules.V2:
+            return []
+        paths = _image_paths(row)
+        if not paths:
+            return []
+        if self.text_format.images is None:
+            raise RowError(NO_VISION)
+        return [self.text_format.images.inspect(path, folder) for path in paths]
+
+    def _pair_samples(self, pair: PreferencePair, raw: dict[str, Any], images: list[Image]) -> list[Sample]:
+        if pair.is_raw_text and self.text_format.template is not None:
+            raise RowError(
+                f"the row has no prompt; it has {', '.join(raw)}. Set data.prompt_key to the prompt's column or, "
+                "if chosen and rejected are whole texts that start with their prompt, set data.chat_template=none"
+            )
+        prompt = json.dumps([pair.prompt, [image.digest for image in images]], sort_keys=True, default=str)
+        pair_key = hashlib.sha256(prompt.encode()).digest()[:KEY_BYTES]
+        samples = [self._row_sample(side, raw, images) for side in (pair.chosen, pair.rejected)]
+        return [replace(sample, pair_key=pair_key) for sample in samples]
+
+    def _row_sample(self, row: Row, raw: dict[str, Any], images: list[Image], is_cut: bool = False) -> Sample:
+        reader = self.text_format.images
+        if reader is None and count_image_parts(row):
+            raise RowError(NO_VISION)
+        if reader is not None and reader.is_optional and count_image_parts(row) and not images:
+            raise RowError(f"the row has 0 images, but {count_image_parts(row)} image placeholders. They must match")
+        row = _with_images_first(row, len(images))
+        has_template = self.text_format.template is not None
+        row = with_shots(row, self.shots, as_turns=has_template, rules=self.text_format.rules)
+        row, notices = with_settings(row, self.source, has_template)
+        sample = self._build(row, raw, images, is_cut)
+        return replace(sample, notices=(*notices, *sample.notices)) if notices else sample
+
+    def _encode(self, row: Row, max_length: int | None, is_cut: bool) -> Tokens:
+        if isinstance(row, Conversation):
+            return encode_row(replace(row, is_cut=True) if is_cut else row, self.text_format, max_length)
+        tokens = encode_row(row, self.text_format, max_length)
+        end_ids = (self.text_format.eos_id, self.text_format.end_of_turn_id)
+        if is_cut and len(tokens.ids) > 1 and tokens.ids[-1] in end_ids:
+            return replace(tokens, ids=tokens.ids[:-1], labels=tokens.labels[:-1])
+        return tokens
+
+    def _build(self, row: Row, raw: dict[str, Any], images: Sequence[Image], is_cut: bool = False) -> Sample:
+        max_length = None if images else self.max_length  # each image must find its placeholder, also past the end
+        encoded = self._encode(row, max_length, is_cut)
+        tokens, placed_images = self._place_images(encoded, images)
+        # Neither truncation nor `data.cut` may fall inside an image.
+        limit = max(1, outside_images(self.max_length, placed_images))
+        kept = Tokens(tokens.ids[:limit], tokens.labels[:limit])
+        kept_images = [image for image in placed_images if image.stop <= limit]
+        cut = cut_point(kept, self.source)
+        if cut is not None:
+            cut = max(1, outside_images(cut, placed_images))
+
+        labels = self._labels(kept, kept_images, first_target=cut or 1)
+        sample = Sample(
+            self._id_array(kept.ids),
+            labels,
+            truncated=len(tokens.ids) > limit,
+            images=kept_images,
+            notices=encoded.notices,
+        )
+        if self.keeps_prompts:
+            prompt = find_prompt(row, tokens, cut, raw, self.source, self.text_format, max_length=max_length)
+            prompt = self._with_prompt_images(prompt, images, placed_images)
+            self._check_vocabulary(prompt.ids)
+            sample = replace(sample, prompt_length=len(prompt.ids), prompt=prompt.to_bytes())
+            if prompt.images and self.text_format.rules >= DataRules.V2:
+                pathless = replace(prompt, images=[replace(image, path="") for image in prompt.images])
+                sample = replace(sample, pathless_prompt=pathless.to_bytes())
+        if not tokens.ids:
+            raise RowError("the row has no tokens")
+        if self.keeps_rows:
+            answers = place_answers(encoded.answers, placed_images, limit)
+            kept_row = self._source_row(row, raw, answers, sample.prompt_length, has_cut=cut is not None)
+            sample = replace(sample, row=kept_row.to_bytes(), teacher=kept_row.teacher)
+        return sample
+
+    def _source_row(
+        self, row: Row, raw: dict[str, Any], answers: list[Answer], prompt_length: int, has_cut: bool
+    ) -> SourceRow:
+        if not isinstance(row, Conversation):
+            return SourceRow(kept_columns(raw), chat=None)
+        # A teacher's own template is given the source's variables too.
+        chat = replace(row, template_variables=self.source.chat_template_kwargs | row.template_variables)
+        sampled = sampled_answer(chat, answers, prompt_length, has_cut) if self.columns.prompt_only else None
+        return SourceRow(kept_columns(raw), chat, answers, sampled)
+
+    def _labels(self, tokens: Tokens, images: list[Image], first_target: int) -> np.ndarray:
+        targets = tokens.ids if self.source.train_on == "all" else tokens.labels
+        labels = [NO_TARGET] * first_target + targets[first_target:]
+        for image in images:
+            labels[image.start : image.stop] = [NO_TARGET] * (image.stop - image.start)
+        self._check_vocabulary([label for label in labels if label != NO_TARGET])
+        return np.array(labels, np.int32)
+
+    def _place_images(self, tokens: Tokens, images: Sequence[Image]) -> tuple[Tokens, list[Image]]:
+        """The tokens with each image's placeholder widened to its size, and the images with their positions."""
+        reader = self.text_format.images
+        if reader is None or (reader.is_optional and not images):
+            return tokens, []
+        return place_images(tokens, images, reader.vision.image_token)
+
+    def _with_prompt_images(self, prompt: Prompt, images: Sequence[Image], placed_images: list[Image]) -> Prompt:
+        """The prompt with the images that lie in it. `placed_images` have their positions in the whole sample."""
+        if prompt.given is not None:  # it was rendered anew, with one placeholder for each image
+            tokens, placed_images = self._place_images(Tokens(prompt.ids, labels=prompt.ids), images)
+            prompt = replace(prompt, ids=tokens.ids)
+        prompt_images = [image for image in placed_images if image.start < len(prompt.ids)]
+        if prompt_images and prompt_images[-1].stop >= len(prompt.ids):
+            raise RowError("the prompt ends inside an image")
+        return replace(prompt, images=prompt_images)
+
+    def _check_vocabulary(self, ids: list[int]) -> None:
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self.vocab_rows:
+                raise RowError(f"token id {token} is outside the vocabulary of {self.vocab_rows} rows")
+
+    def _id_array(self, ids: list[int]) -> np.ndarray:
+        self._check_vocabulary(ids)
+        return np.array(ids, np.int32)
+
+    def block_ids(self, block: TextBlock) -> np.ndarray:
+        """The ids that a block of plain text has within its whole file."""
+        if self.columns.pairs:
+            raise UserError(
+                f"loss.dpo_weight needs preference pairs, and {self.source.path} is plain text. "
+                "Give rows of prompt, chosen and rejected"
+            )
+        tokenizer = self.text_format.tokenizer
+        if tokenizer is None:
+            raise RowError(NO_TOKENIZER)
+        context_ids = tokenizer.encode(block.context, add_special_tokens=False, verbose=False)
+        ids = tokenizer.encode(block.context + block.text, add_special_tokens=False, verbose=False)
+        return self._id_array(ids[len(context_ids) :])
+
+    def window_layout(self) -> WindowLayout:
+        """How `data.window`, `data.bos` and `data.eos` cut plain text into samples."""
+        source = self.source
+        tokenizer = self.text_format.tokenizer
+        wants_bos = source.bos
+        if wants_bos is None:  # do as the tokenizer does
+            wants_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        opening: list[Any] = [tokenizer.bos_token_id] if wants_bos else []
+        closing: list[Any] = [self.text_format.eos_id] if source.eos else []
+        if None in opening + closing:
+            raise UserError(f"data.bos or data.eos asks for a token that the tokenizer lacks, for {source.path}")
+
+        window = source.window or self.max_length
+        special_count = len(opening) + len(closing)
+        shortest = max(1, special_count) + 1
+        if not shortest <= window <= self.max_length:
+            raise UserError(f"data.window must be from {shortest} to model.max_seq_len={self.max_length}")
+        return WindowLayout(opening, text_length=window - special_count, closing=closing)
+
+    def window_notices(self) -> list[Notice]:
+        """About the settings that have no meaning for plain text."""
+        return with_settings(Text(""), self.source, has_template=False)[1]
+
+    def window_sample(self, text_ids: np.ndarray, layout: WindowLayout) -> Sample:
+        ids = [*layout.opening, *text_ids.tolist(), *layout.closing]
+        return self._build(Tokens(ids, labels=ids), raw={}, images=())
+
+
+def _image_paths(row: NamedRow) -> list[str]:
+    """The `images` column: one path, a list of paths, or such a list as JSON text."""
+    value = row.get("images") or []
+    paths: list[Any] = json_if_text(value, "images") if str(value).startswith("[") else [value]
+    if not all(isinstance(path, str) for path in paths):
+        raise RowError("images must be a list of paths")
+    return paths
+
+
+def _with_images_first(row: Row, image_count: int) -> Row:
+    """Puts the images before a prompt that was given as text, which has no way to say where they go."""
+    if not (image_count and isinstance(row, Conversation) and row.given_as_text):
+        return row
+    messages = list(row.messages)
+    prompt_turn = [message["role"] for message in messages].index("user")
+    text_part = {"type": "text", "text": messages[prompt_turn]["content"]}
+    messages[prompt_turn] = messages[prompt_turn] | {"content": [IMAGE_PART] * image_count + [text_part]}
+    return replace(row, messages=messages)

@@ -1,0 +1,346 @@
+"""The token store: a tokenized source on disk, built once, then memory-mapped by every rank and every later run.
+
+A store is a folder, named by a hash of all that decides its content:
+
+    samples     a `SAMPLE_ENTRY` for each sample
+    ids         int32, all samples end to end
+    labels      int32, likewise
+    prompts     JSON for each sample, end to end; empty unless the run generates from this source
+    images      JSON for each sample that has images, end to end
+    pair_keys   only for preference pairs: a hash of each sample's prompt
+    rows        only for a teacher that needs them: each sample's `SourceRow`, end to end
+    row_entries with those: a `ROW_ENTRY` for each sample
+    watched     a line for each image file, with its `file_identity` when it was read
+    store.json  the fingerprints, the files' sizes and the tally
+
+A store is derived data. One that is incomplete, or was made by other rules, is simply built again.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from stillhouse.core.config.schema import DataConfig
+from stillhouse.core.data.readers.opening import OpenSource, file_identity, open_source
+from stillhouse.core.data.readers.streams import Record
+from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.data.tokens.prompts import Prompt, images_from_json, images_to_json
+from stillhouse.core.data.tokens.samples import KEY_BYTES, Sample, SampleBuilder
+from stillhouse.core.data.tokens.scanning import Scan, scan_source
+from stillhouse.core.data.tokens.tally import Tally
+from stillhouse.core.data.tokens.tokenizing import tokenize
+from stillhouse.core.model.pack import Image
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import partial_path, publish, read_json, remove_folder, write_json, writing
+from stillhouse.core.utils.locks import locked
+from stillhouse.core.utils.logging import log
+
+SAMPLE_ENTRY = np.dtype(
+    [
+        ("start", "<i8"),  # the sample's first token in `ids` and `labels`
+        ("length", "<i4"),
+        ("targets", "<i4"),  # how many of its labels are targets
+        ("key", f"S{KEY_BYTES}"),  # its `sample_key`
+        ("prompt_length", "<i4"),
+        ("prompts_end", "<i8"),  # the byte at which its JSON ends in `prompts`
+        ("images_end", "<i8"),  # and in `images`
+    ]
+)
+ROW_ENTRY = np.dtype(
+    [
+        ("end", "<i8"),  # the byte at which the sample's row ends in `rows`
+        ("key", f"S{KEY_BYTES}"),  # a hash of its `sample_key` and its row
+        ("teacher", "<i4"),  # an index into the store's `teacher_names`
+    ]
+)
+Layout = dict[str, np.dtype]  # the files that are memory-mapped, with the type of their elements
+LAYOUT: Layout = {
+    "samples": SAMPLE_ENTRY,
+    "ids": np.dtype("<i4"),
+    "labels": np.dtype("<i4"),
+    "prompts": np.dtype("u1"),
+    "images": np.dtype("u1"),
+}
+PAIR_LAYOUT: Layout = LAYOUT | {"pair_keys": np.dtype(f"S{KEY_BYTES}")}
+ROW_FILES: Layout = {"rows": np.dtype("u1"), "row_entries": ROW_ENTRY}
+MAX_WORKERS = 16
+HEAD_START_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Store:
+    """An open token store."""
+
+    arrays: dict[str, np.ndarray]  # the memory-mapped files, by name
+    fingerprint: str  # of all ids, labels and images
+    prompt_fingerprint: str
+    tally: Tally
+    scan: Scan | None = None  # set if a dry run has tokenized only some of the rows
+    teacher_names: Sequence[str] = ()  # the distinct values of `Sample.teacher`
+
+    @property
+    def samples(self) -> np.ndarray:
+        return self.arrays["samples"]
+
+    def prompt(self, index: int) -> Prompt:
+        return Prompt.from_bytes(self._json_of("prompts", index))
+
+    def images(self, index: int) -> list[Image]:
+        content = self._json_of("images", index)
+        return images_from_json(json.loads(content)) if content else []
+
+    def row_bytes(self, index: int) -> bytes:
+        ends = self.arrays["row_entries"]["end"]
+        start = ends[index - 1] if index > 0 else 0
+        return self.arrays["rows"][start : ends[index]].tobytes()
+
+    def _json_of(self, name: str, index: int) -> bytes:
+        ends = self.samples[f"{name}_end"]
+        start = ends[index - 1] if index > 0 else 0
+        return self.arrays[name][start : ends[index]].tobytes()
+
+
+def sample_key(ids: np.ndarray, is_target: np.ndarray, images: Sequence[Image]) -> bytes:
+    """A hash of all that a teacher's scores for a sample depend on. It is part of the teacher cache's format."""
+    content = ids.astype("<i4").tobytes() + is_target.astype("u1").tobytes() + _image_digests(images)
+    return hashlib.sha256(content).digest()[:KEY_BYTES]
+
+
+def _image_digests(images: Sequence[Image]) -> bytes:
+    return b"".join(bytes.fromhex(image.digest) for image in images)
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def load_store(builder: SampleBuilder, split: str, data: DataConfig, scan_limit: int | None = None) -> Store:
+    """The store of the builder's source. If there is none yet, one process builds it and the others wait.
+
+    With `scan_limit`, a source that has no store yet gives a passing one, of about that many of its rows.
+    """
+    opened = open_source(builder.source, split, builder.columns.is_header, builder.text_format.rules)
+    folder = _root(data) / _store_name(builder, opened)
+    layout = PAIR_LAYOUT if builder.columns.pairs else LAYOUT
+    if builder.keeps_rows:
+        layout = layout | ROW_FILES
+    store = _open(folder, layout)
+    workers = data.workers or min(MAX_WORKERS, usable_cores())
+    if store is None and scan_limit is not None:
+        store = _scanned_store(layout, opened, builder, workers, scan_limit)
+    if store is not None:
+        return store
+
+    lock_path = folder.with_suffix(".lock")
+    with writing(f"the token store {folder} (data.store_dir)"):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        _let_the_first_rank_build(lock_path)
+        with locked(lock_path):
+            os.truncate(lock_path, 1)  # the file exists a moment before it is locked, so its size says that it was
+            if _open(folder, layout) is None:  # or else the process that had the lock before has built it
+                _build(folder, layout, opened, builder, workers)
+    store = _open(folder, layout)
+    if store is None:
+        raise UserError(
+            f"The images of {builder.source.path} changed while they were being read. Run the command again"
+        )
+    return store
+
+
+def _scanned_store(
+    layout: Layout, opened: OpenSource, builder: SampleBuilder, workers: int, limit: int
+) -> Store | None:
+    """None if the rows that were picked give no sample, so that only the whole source can tell."""
+    source = builder.source
+    keeps_every_row = source.filter is None and not source.skip_bad_rows and not opened.is_plain_text
+    records, scan = scan_source(opened, limit, last_row=source.max_samples if keeps_every_row else None)
+    is_whole = scan.rows_read == scan.total_rows
+    with writing("a temporary folder (TMPDIR)"), tempfile.TemporaryDirectory() as name:
+        _tokenize_into(Path(name), layout, records, builder, workers)
+        store = _open(Path(name), layout)  # mapped files outlive their names
+    if is_whole or store is None:
+        return store
+    return replace(store, scan=scan) if len(store.samples) else None
+
+
+def _root(data: DataConfig) -> Path:
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(data.store_dir or cache_home / "stillhouse" / "tokens").expanduser()
+
+
+def _store_name(builder: SampleBuilder, opened: OpenSource) -> str:
+    """A hash of all that decides a store's content. The order of the keys is part of it."""
+    settings: dict[str, Any] = asdict(builder.source)
+    settings["name"] = None  # these two have no say in the tokens
+    settings["weight"] = None
+    settings.pop("teacher", None)  # nor has this, which came after the first stores were named
+    if settings["system"] is None:  # the stores of DataRules.V1 were named before there was such a key
+        del settings["system"]
+    settings["prompts"] = [builder.keeps_prompts, builder.columns.prompt_only]
+    settings["shots"] = builder.shots
+    settings["images"] = None
+    reader = builder.text_format.images
+    if reader is not None:  # an image's path may start from the working directory
+        settings["images"] = [reader.settings, reader.vision.image_token, Path.cwd()]
+    if builder.columns.pairs:
+        settings["pairs"] = True
+    if builder.keeps_rows:
+        settings["rows"] = True
+    recipe = [
+        int(builder.text_format.rules),
+        opened.identity,
+        settings,
+        builder.text_format.fingerprint,
+        builder.max_length,
+        builder.vocab_rows,
+    ]
+    return hashlib.sha256(json.dumps(recipe, default=str).encode()).hexdigest()[:32]
+
+
+def _let_the_first_rank_build(lock_path: Path) -> None:
+    """Holds back a node's other ranks until its first holds the lock, so later pipeline stages open no image.
+
+    They build the store themselves only if that rank never begins.
+    """
+    if int(os.environ.get("LOCAL_RANK", "0")) == 0:
+        return
+    deadline = time.monotonic() + HEAD_START_SECONDS
+    while time.monotonic() < deadline and not (lock_path.exists() and lock_path.stat().st_size):
+        time.sleep(0.02)
+
+
+def _open(folder: Path, layout: Layout) -> Store | None:
+    """The store in `folder`. None if it is absent, incomplete, or older than one of its images."""
+    try:
+        manifest = read_json(folder / "store.json")
+        if _an_image_has_changed(folder) or manifest["sizes"] != _file_sizes(folder, layout):
+            return None
+    except (UserError, OSError, KeyError, ValueError):
+        return None
+    arrays = {}
+    for name, dtype in layout.items():
+        if manifest["sizes"][name]:
+            arrays[name] = np.asarray(np.memmap(folder / name, dtype, mode="r"))
+        else:  # an empty file cannot be mapped
+            arrays[name] = np.empty(0, dtype)
+    fingerprint, prompt_fingerprint = manifest["digests"]
+    teacher_names = manifest.get("teacher_names", ())
+    return Store(arrays, fingerprint, prompt_fingerprint, Tally.from_json(manifest), teacher_names=teacher_names)
+
+
+def _an_image_has_changed(folder: Path) -> bool:
+    with (folder / "watched").open() as lines:
+        return any(identity != file_identity(path=identity[0]) for identity in map(json.loads, lines))
+
+
+def _file_sizes(folder: Path, layout: Layout) -> dict[str, int]:
+    return {name: (folder / name).stat().st_size for name in layout}
+
+
+def _build(folder: Path, layout: Layout, opened: OpenSource, builder: SampleBuilder, workers: int) -> None:
+    log.info("Tokenizing %s", builder.source.path)
+    if folder.exists():
+        remove_folder(folder)
+    partial = partial_path(folder)
+    partial.mkdir(exist_ok=True)
+    try:
+        _tokenize_into(partial, layout, opened.records(), builder, workers)
+        publish(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _tokenize_into(
+    folder: Path, layout: Layout, records: Iterable[Record], builder: SampleBuilder, workers: int
+) -> None:
+    limit = builder.source.max_samples
+    if limit is not None and builder.columns.pairs:
+        limit *= 2
+    tally = Tally()
+    with closing(tokenize(records, builder, workers, tally)) as samples:
+        _write(folder, layout, islice(samples, limit), tally)
+
+
+def _write(folder: Path, layout: Layout, samples: Iterable[Sample], tally: Tally) -> None:
+    with ExitStack() as stack:
+        writer = _Writer({name: stack.enter_context((folder / name).open("wb")) for name in (*layout, "watched")})
+        for sample in samples:
+            writer.append(sample)
+    manifest = {
+        "digests": [writer.token_digest.hexdigest(), writer.prompt_digest.hexdigest()],
+        "sizes": _file_sizes(folder, layout),
+        "teacher_names": list(writer.teacher_numbers),
+        **tally.to_json(),
+    }
+    write_json(folder / "store.json", manifest)
+
+
+class _Writer:
+    """Appends samples to a store's open files, and hashes them on the way."""
+
+    def __init__(self, files: dict[str, BinaryIO]) -> None:
+        self.token_digest = hashlib.sha256()
+        self.prompt_digest = hashlib.sha256()
+        self.teacher_numbers: dict[str, int] = {}
+        self._files = files
+        self._token_count = 0
+        self._prompt_bytes = 0
+        self._image_bytes = 0
+        self._row_bytes = 0
+
+    def append(self, sample: Sample) -> None:
+        ids = sample.ids.tobytes()
+        labels = sample.labels.tobytes()
+        self._files["ids"].write(ids)
+        self._files["labels"].write(labels)
+        self.token_digest.update(ids + labels + _image_digests(sample.images))
+
+        self._prompt_bytes += self._files["prompts"].write(sample.prompt)
+        self.prompt_digest.update(sample.pathless_prompt or sample.prompt)
+        if sample.images:
+            self._append_images(sample.images)
+        if sample.pair_key:
+            self._files["pair_keys"].write(sample.pair_key)
+
+        is_target = sample.labels != NO_TARGET
+        key = sample_key(sample.ids, is_target, sample.images)
+        if sample.row:
+            self._append_row(sample, key)
+        entry = (  # in the order of SAMPLE_ENTRY
+            self._token_count,
+            len(sample.ids),
+            np.count_nonzero(is_target),
+            key,
+            sample.prompt_length,
+            self._prompt_bytes,
+            self._image_bytes,
+        )
+        self._files["samples"].write(np.array(entry, SAMPLE_ENTRY).tobytes())
+        self._token_count += len(sample.ids)
+
+    def _append_row(self, sample: Sample, key: bytes) -> None:
+        self._row_bytes += self._files["rows"].write(sample.row)
+        entry = (  # in the order of ROW_ENTRY
+            self._row_bytes,
+            hashlib.sha256(key + sample.row).digest()[:KEY_BYTES],
+            self.teacher_numbers.setdefault(sample.teacher, len(self.teacher_numbers)),
+        )
+        self._files["row_entries"].write(np.array(entry, ROW_ENTRY).tobytes())
+
+    def _append_images(self, images: Sequence[Image]) -> None:
+        self._image_bytes += self._files["images"].write(json.dumps(images_to_json(images)).encode())
+        for image in images:
+            self._files["watched"].write(json.dumps(file_identity(image.path)).encode() + b"\n")

@@ -1,0 +1,183 @@
+"""Tokenizes a whole source on several processes, in order and with bounded memory."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from itertools import chain
+from multiprocessing.process import BaseProcess
+
+import numpy as np
+
+from stillhouse.core.data.readers.plain_text import TextBlock
+from stillhouse.core.data.readers.streams import Record
+from stillhouse.core.data.rows.kinds import RowError
+from stillhouse.core.data.rows.notices import Notice
+from stillhouse.core.data.tokens.samples import Sample, SampleBuilder
+from stillhouse.core.data.tokens.tally import Tally
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.failures import dead_worker
+
+ROWS_PER_TASK = 512
+ROWS_PER_TEXT_BLOCK = 128  # a block of plain text is about as much work as this many rows
+QUEUED_TASKS_PER_WORKER = 2
+
+
+@dataclass(frozen=True)
+class _RowSamples:
+    samples: list[Sample]  # none if the row was left out: by the filter, unless a notice tells of it
+    where: str
+    notices: tuple[Notice, ...]
+
+
+@dataclass(frozen=True)
+class _BlockIds:
+    """A tokenized block of plain text. Windows span blocks, so only the parent process can cut them."""
+
+    ids: np.ndarray
+    ends_file: bool
+    where: str
+    notices: tuple[Notice, ...]
+
+
+@dataclass(frozen=True)
+class _BrokenRow:
+    message: str
+
+
+_Outcome = _RowSamples | _BlockIds | _BrokenRow  # of one record
+
+
+def tokenize(records: Iterable[Record], builder: SampleBuilder, workers: int, tally: Tally) -> Generator[Sample]:
+    """The records' samples, in order. `tally` counts along as they are taken."""
+    pending_ids = np.empty(0, np.int32)  # plain text that has not filled a window yet
+    for outcome in _outcomes(records, builder, workers):
+        if isinstance(outcome, _BrokenRow):
+            if not builder.source.skip_bad_rows:
+                raise UserError(f"{outcome.message}. To pass over such rows, set data.skip_bad_rows=true")
+            tally.counts["skipped"] += 1
+            tally.first_fault = tally.first_fault or outcome.message
+        elif isinstance(outcome, _BlockIds):
+            tally.add_notices([*outcome.notices, *builder.window_notices()], outcome.where, unit="blocks of text")
+            layout = builder.window_layout()
+            pending_ids = np.concatenate([pending_ids, outcome.ids])
+            shortest = 1 if outcome.ends_file else layout.text_length
+            while len(pending_ids) >= shortest:
+                yield builder.window_sample(pending_ids[: layout.text_length], layout)
+                pending_ids = pending_ids[layout.text_length :]
+        elif not outcome.samples and not outcome.notices:
+            tally.counts["filtered"] += 1
+        else:
+            tally.counts["truncated"] += sum(sample.truncated for sample in outcome.samples)
+            tally.add_notices(outcome.notices, outcome.where)
+            yield from outcome.samples
+
+
+def _outcomes(records: Iterable[Record], builder: SampleBuilder, workers: int) -> Iterator[_Outcome]:
+    tasks = _split_into_tasks(records)
+    if workers <= 1:
+        for task in tasks:
+            yield from _run_task(task, builder)
+        return
+    # Small sources end within the first task, and never pay for the processes.
+    yield from _run_task(next(tasks), builder)
+    second_task = next(tasks, None)
+    if second_task is not None:
+        yield from _run_in_workers(chain([second_task], tasks), builder, workers)
+
+
+def _split_into_tasks(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """Runs of records that are about the same amount of work. There is always one, if only an empty one."""
+    task: list[Record] = []
+    rows = 0
+    for record in records:
+        task.append(record)
+        rows += ROWS_PER_TEXT_BLOCK if isinstance(record.value, TextBlock) else 1
+        is_unreadable = isinstance(record.value, RowError)  # reported before reading on
+        if rows >= ROWS_PER_TASK or is_unreadable:
+            yield task
+            task = []
+            rows = 0
+    yield task
+
+
+def _run_task(task: list[Record], builder: SampleBuilder) -> Iterator[_Outcome]:
+    """Tokenizes each record when its outcome is taken, since `data.max_samples` may need only the first few."""
+    return (_outcome_of(record, builder) for record in task)
+
+
+def _outcome_of(record: Record, builder: SampleBuilder) -> _Outcome:
+    try:
+        if isinstance(record.value, RowError):
+            raise record.value
+        if isinstance(record.value, TextBlock):
+            return _BlockIds(builder.block_ids(record.value), record.value.ends_file, record.where, record.notices)
+        samples, notices = builder.row_samples(record.value, record.folder)
+        return _RowSamples(samples, record.where, (*record.notices, *notices) if samples else tuple(notices))
+    except RowError as error:
+        return _BrokenRow(f"{record.where}: {error}")
+
+
+def _run_in_workers(tasks: Iterable[list[Record]], builder: SampleBuilder, workers: int) -> Iterator[_Outcome]:
+    """The tasks' outcomes in order. `Executor.map` would read all tasks into memory first."""
+    # Forked, so that workers inherit the tokenizer and a user's script needs no main guard. They never use PyTorch.
+    pool = ProcessPoolExecutor(
+        max_workers=workers,
+        mp_context=multiprocessing.get_context("fork"),
+        initializer=_start_worker,
+        initargs=(builder,),
+    )
+    queued: deque[Future[list[_Outcome]]] = deque()
+    other_children = set(multiprocessing.active_children())
+    processes: set[BaseProcess] = set()
+    try:
+        for task in tasks:
+            queued.append(pool.submit(_run_task_in_worker, task))
+            processes = processes or set(multiprocessing.active_children()) - other_children  # all start at once
+            if len(queued) > QUEUED_TASKS_PER_WORKER * workers:
+                yield from queued.popleft().result()
+        while queued:
+            yield from queued.popleft().result()
+    except BrokenProcessPool:
+        pool.shutdown()  # after which the exit codes are known
+        raise dead_worker(f"A tokenizer worker for {builder.source.path}{_ending_of(processes)}") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _ending_of(processes: set[BaseProcess]) -> str:
+    """How the first worker to die ended, in brackets. Empty if unknown: the pool ends the others with SIGTERM."""
+    codes = [process.exitcode for process in processes if process.exitcode]
+    code = next((code for code in codes if code != -signal.SIGTERM), None)
+    if code is None:
+        return ""
+    return f" (signal {-code}, {signal.strsignal(-code)})" if code < 0 else f" (exit status {code})"
+
+
+_worker_builder: SampleBuilder  # set in worker processes only
+
+
+def _start_worker(builder: SampleBuilder) -> None:
+    global _worker_builder
+    _worker_builder = builder
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which speaks for all
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the parent's handler would keep the pool from ending this one
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """Ends this worker when its parent ends. One that outlived a killed parent would hold the store's lock for ever."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _run_task_in_worker(task: list[Record]) -> list[_Outcome]:
+    return list(_run_task(task, _worker_builder))

@@ -1,0 +1,155 @@
+"""The Gated DeltaNet mixer (Yang et al., 2024, arXiv:2412.06464). Its kernels are in `kernels/deltanet`."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from stillhouse.core.model.attention.context_parallel import mix_over_pack
+from stillhouse.core.model.attention.kv_views import Decode, Prefill
+from stillhouse.core.model.blocks.norm import Norm
+from stillhouse.core.model.context import Context
+from stillhouse.core.model.layout import HeadShare, features_of
+from stillhouse.core.model.pack import Pack
+from stillhouse.core.model.spec import DeltaNetSpec, ModelSpec
+from stillhouse.kernels.backends import select_twin
+from stillhouse.kernels.deltanet import ops
+from stillhouse.kernels.deltanet.documents import Documents
+from stillhouse.kernels.deltanet.rule_torch import RuleInputs, log_decay_of
+from stillhouse.kernels.matmul import upcast
+from stillhouse.parallel.builder import Builder, WeightSlice
+from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
+
+
+def documents_of(pack: Pack) -> Documents:
+    return Documents(pack.lengths, pack.positions, pack.cu_seqlens)
+
+
+class DeltaNet:
+    """Each tensor-parallel rank computes some key heads, and the value heads that read those.
+
+    The state and the convolution start again with each document of a pack.
+    """
+
+    def __init__(self, build: Builder, spec: DeltaNetSpec, model: ModelSpec, layer: int) -> None:
+        names = model.names.delta_net
+        assert names is not None, "the family must name the modules of its DeltaNet layers"
+        self.spec = spec
+        self.layer = layer
+        local_key_heads = build.mesh.tp.share(spec.key_heads)
+        local_value_heads = features_of(local_key_heads, spec.value_heads // spec.key_heads)
+        self.local_heads = len(local_value_heads)
+
+        # The projection and the convolution each store all of q, then all of k, then all of v.
+        qkv_spans = [
+            features_of(local_key_heads, spec.key_dim),
+            features_of(local_key_heads, spec.key_dim, offset=spec.key_width),
+            features_of(local_value_heads, spec.value_dim, offset=2 * spec.key_width),
+        ]
+
+        def qkv_slices(module: str) -> list[WeightSlice]:
+            width = 2 * spec.key_width + spec.value_width
+            return [WeightSlice(model.names.in_layer(layer, module), width, span) for span in qkv_spans]
+
+        def by_value_head(module: str, per_head: int = 1) -> WeightSlice:
+            local_features = features_of(local_value_heads, per_head)
+            return WeightSlice(model.names.in_layer(layer, module), spec.value_heads * per_head, local_features)
+
+        input_slices = [
+            *qkv_slices(names.qkv),
+            by_value_head(names.gate, spec.value_dim),
+            by_value_head(names.beta),
+            by_value_head(names.step),
+        ]
+        self.local_widths = [len(part.span) for part in input_slices]
+        self.inputs = ColumnParallelLinear(build, input_slices, model.hidden, False)
+        (self.conv_weight,) = build.fused(qkv_slices(names.conv), ".weight", 0, (1, spec.conv_width))
+        (self.log_rate,) = build.fused([by_value_head(names.log_rate)], "", 0, ())
+        (self.step_bias,) = build.fused([by_value_head(names.step_bias)], "", 0, ())
+        out_norm_module = model.names.in_layer(layer, names.out_norm)
+        self.out_norm = Norm(build, spec.out_norm, out_norm_module, spec.value_dim, per_head=True)
+        self.out = RowParallelLinear(build, by_value_head(names.out, spec.value_dim), model.hidden, False)
+
+    def empty_state(self, like: Tensor, slots: int, pages: int) -> tuple[Tensor, ...]:
+        """By slot: the convolution's last inputs, and the recurrent state."""
+        spec = self.spec
+        conv_state = like.new_zeros(slots, spec.conv_width - 1, self.conv_weight.shape[0])
+        recurrent_state = like.new_zeros(slots, self.local_heads, spec.value_dim, spec.key_dim, dtype=torch.float32)
+        return conv_state, recurrent_state
+
+    def project(self, context: Context, x: Tensor) -> tuple[Tensor, ...]:
+        """One tensor, `[tokens, local features]`: q, k, v, the gate, beta's logit and the decay's step."""
+        return (self.inputs(x, context.pack.mode),)
+
+    def mix(self, context: Context, *inputs: Tensor) -> Tensor:
+        (projected,) = inputs
+        pack = context.pack
+        backend = context.kernels.backend
+        if isinstance(pack.cache, Decode):
+            out, gate = self._decode(projected, pack.cache, backend)
+        elif pack.cp.size > 1:
+            out, gate = self._mix_across_ranks(projected, pack, backend)
+        else:
+            out, gate = self._mix_pack(projected, pack, backend)
+        return ops.gated_norm(out, gate, self.out_norm.weight.tracked(), self.out_norm.settings, backend)
+
+    def _by_head(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        key_dim = self.spec.key_dim
+        return q.unflatten(1, (-1, key_dim)), k.unflatten(1, (-1, key_dim)), v.unflatten(1, (-1, self.spec.value_dim))
+
+    def _log_decay(self, step: Tensor) -> Tensor:
+        return log_decay_of(step, self.log_rate.tracked(), self.step_bias.tracked())
+
+    def _mix_pack(self, projected: Tensor, pack: Pack, backend: str) -> tuple[Tensor, Tensor]:
+        """Returns the rule's outputs `[tokens, local heads, value_dim]`, and the gate. So do the next two paths."""
+        documents = documents_of(pack)
+        weight = self.conv_weight.tracked().flatten(1)
+        q, k, v, gate, beta_logit, step = ops.split_and_convolve(
+            projected, weight, self.local_widths, documents, backend
+        )
+        inputs = RuleInputs(*self._by_head(q, k, v), self._log_decay(step), upcast(beta_logit))
+        if not isinstance(pack.cache, Prefill):
+            return ops.delta_rule(inputs, documents, backend), gate
+
+        conv_state, recurrent_state = pack.cache.states[self.layer]
+        slots = pack.cache.slots  # the pack's filler has none
+        out, last_states = ops.delta_rule_with_states(inputs, documents, backend)
+        recurrent_state[slots] = last_states[: len(slots)]
+        # Rows from before a short prompt are stored too. A decode step ignores them.
+        last_rows = pack.cu_seqlens[1 : len(slots) + 1, None] + torch.arange(-conv_state.shape[1], 0, device=out.device)
+        conv_state[slots] = projected[last_rows.clamp_min(0), : len(weight)]
+        return out, gate
+
+    def _mix_across_ranks(self, projected: Tensor, pack: Pack, backend: str) -> tuple[Tensor, Tensor]:
+        """Under context parallelism the ranks first trade tokens for heads. The convolution too is by head."""
+        q, k, v, gate, beta_logit, step = projected.split(self.local_widths, 1)
+        q, k, v = self._by_head(q, k, v)
+        gates = torch.stack([self._log_decay(step), upcast(beta_logit)], 2)
+        mix = partial(self._mix_heads, documents_of(pack), backend)
+        return mix_over_pack(mix, by_kv_head=(q, k), by_head=(v, gates), cp=pack.cp), gate
+
+    def _mix_heads(
+        self, documents: Documents, backend: str, share: HeadShare, q: Tensor, k: Tensor, v: Tensor, gates: Tensor
+    ) -> Tensor:
+        """Takes all tokens of one context-parallel rank's heads."""
+        weights = self.conv_weight.tracked().flatten(1).split(self.local_widths[:3])
+
+        def convolve(x: Tensor, weight: Tensor, heads: range) -> Tensor:
+            features = features_of(heads, x.shape[2])
+            own_weight = weight[features.start : features.stop]
+            (convolved,) = ops.split_and_convolve(x.flatten(1), own_weight, [len(features)], documents, backend)
+            return convolved.view(x.shape)
+
+        q, k, v = map(convolve, (q, k, v), weights, (share.kv, share.kv, share.queries))
+        return ops.delta_rule(RuleInputs(q, k, v, *gates.unbind(2)), documents, backend)
+
+    def _decode(self, projected: Tensor, cache: Decode, backend: str) -> tuple[Tensor, Tensor]:
+        kernels = select_twin("deltanet.decode", backend, projected.device)
+        conv_state, recurrent_state = cache.states[self.layer]
+        slots = cache.rows.slots
+        positions = cache.rows.positions
+        weight = self.conv_weight.read().flatten(1)
+        qkv, gate, beta_logit, step = projected.split([len(weight), *self.local_widths[3:]], 1)
+        qkv = kernels.conv_step(conv_state, slots, positions, qkv, weight)
+        decay_weights = (self.log_rate.read(), self.step_bias.read())
+        return kernels.rule_step(recurrent_state, slots, positions, qkv, beta_logit, step, *decay_weights), gate

@@ -1,0 +1,191 @@
+"""Decides what becomes of each tensor that autograd saves: it is kept, recomputed or offloaded.
+
+One rule covers every recompute flag: a named part keeps its inputs and nothing else. Whatever it makes, inside or as
+its result, is made again when backward first asks for it (Chen et al., 2016, arXiv:1604.06174). An input that an
+earlier part made is recomputed in turn, so the flags combine freely.
+
+All of this goes through saved-tensor hooks: in place of each tensor, autograd holds a function that restores it.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.weak import WeakIdKeyDictionary
+
+from stillhouse.core.model.memory.offload import Offloader
+from stillhouse.parallel.transfer import ReplayComplete
+
+Result = TypeVar("Result", Tensor, tuple[Tensor, ...])
+Restore = Callable[[], Tensor]  # what autograd holds in place of a saved tensor
+
+
+class ReleasedStorage(Protocol):
+    """A storage that was dropped or offloaded, and can be had again."""
+
+    def fetch(self) -> Tensor:
+        """A tensor on a storage with the same contents as the one that was let go."""
+
+
+def _restore_view(released: ReleasedStorage, view: Tensor) -> Restore:
+    """Restores one view of a released storage. It keeps the view's geometry only, since the view holds the storage."""
+    offset = view.storage_offset()
+    shape = view.shape
+    stride = view.stride()
+    dtype = view.dtype
+
+    def restore() -> Tensor:
+        base = released.fetch()
+        return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, stride)
+
+    return restore
+
+
+def _unpack(restore: Restore) -> Tensor:
+    return restore()
+
+
+def _as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+class _Dropped:
+    """A tensor that its region can make again. It lives as long as some autograd node needs it."""
+
+    def __init__(self, region: "_Region") -> None:
+        self.region = region
+        self.tensor: Tensor | None = None
+
+    def fetch(self) -> Tensor:
+        if self.tensor is None:
+            self.region.replay()
+        assert self.tensor is not None
+        return self.tensor
+
+
+class _SavedInput(NamedTuple):
+    restore: Restore
+    requires_grad: bool
+
+
+class _Region:
+    """One call of a recomputed part.
+
+    Its tensors are numbered as they appear: those that autograd saves inside it, and then its results. A replay makes
+    them in the same order, and so knows which is which.
+    """
+
+    def __init__(self, saved_tensors: "SavedTensors", part: Callable[..., Any], inputs: tuple[Tensor, ...]) -> None:
+        self.saved_tensors = saved_tensors
+        self.part = part
+        self.inputs = [_SavedInput(saved_tensors.save(tensor), tensor.requires_grad) for tensor in inputs]
+        self.dropped: weakref.WeakValueDictionary[int, _Dropped] = weakref.WeakValueDictionary()  # by number
+        self._numbered = 0
+
+    def next_number(self) -> int:
+        self._numbered += 1
+        return self._numbered - 1
+
+    def drop(self, number: int) -> _Dropped:
+        return self.dropped.setdefault(number, _Dropped(self))
+
+    def replay(self) -> None:
+        """Runs the part again, and fills in each dropped tensor that backward still needs."""
+        inputs = [saved.restore().detach().requires_grad_(saved.requires_grad) for saved in self.inputs]
+        self.inputs = []  # a region is replayed once, so they can be freed
+        last_needed = max(self.dropped)
+        self._numbered = 0
+
+        def refill(tensor: Tensor) -> None:
+            number = self.next_number()
+            if dropped := self.dropped.get(number):
+                dropped.tensor = tensor.detach()
+            if number >= last_needed:
+                raise ReplayComplete
+
+        with (
+            suppress(ReplayComplete),
+            self.saved_tensors.inside_region(),
+            torch.enable_grad(),
+            saved_tensors_hooks(refill, lambda packed: packed),  # the replay's own graph never runs backward
+        ):
+            for result in _as_tuple(self.part(*inputs)):
+                refill(result)
+
+
+class _RegionResult(NamedTuple):
+    region: _Region
+    number: int
+
+
+class SavedTensors:
+    """The tensors that one forward pass saves for backward. `recompute` names the parts that keep only their inputs."""
+
+    def __init__(self, recompute: Collection[str] = (), offloader: Offloader | None = None) -> None:
+        self._recompute = recompute
+        self._offloader = offloader
+        self._region_results = WeakIdKeyDictionary()  # storage -> the `_RegionResult` that lies in it
+        self._in_region = False
+
+    def recomputes(self, name: str) -> bool:
+        return name in self._recompute
+
+    @contextmanager
+    def layer(self) -> Iterator[None]:
+        """Brackets a layer, which is the unit of offloading. Inside, whatever autograd saves goes through `save`."""
+        if not (torch.is_grad_enabled() and (self._recompute or self._offloader)):
+            yield
+            return
+        with saved_tensors_hooks(self.save, _unpack):
+            yield
+        if self._offloader is not None:
+            self._offloader.end_layer()
+
+    def finish(self) -> None:
+        """Call this after the last layer."""
+        if self._offloader is not None:
+            self._offloader.finish()
+
+    @contextmanager
+    def inside_region(self) -> Iterator[None]:
+        was_in_region = self._in_region
+        self._in_region = True
+        try:
+            yield
+        finally:
+            self._in_region = was_in_region
+
+    def save(self, tensor: Tensor) -> Restore:
+        """Drops a tensor that a recomputed part made. Any other is offloaded if it can be, or else kept."""
+        if result := self._region_results.get(tensor.untyped_storage()):
+            return _restore_view(result.region.drop(result.number), tensor)
+        offloaded = None if self._offloader is None else self._offloader.take(tensor)
+        if offloaded is not None:
+            return _restore_view(offloaded, tensor)
+        kept = tensor.detach()  # a node that held its own result would never be freed
+        return lambda: kept
+
+    def run(self, name: str, part: Callable[..., Result], *inputs: Tensor) -> Result:
+        """Calls `part`. If `name` is recomputed, only the inputs are kept. An enclosing region covers inner ones."""
+        if name not in self._recompute or self._in_region or not torch.is_grad_enabled():
+            return part(*inputs)
+        region = _Region(self, part, inputs)
+        # Weak, because autograd keeps the hook below for as long as it keeps the saved tensors.
+        input_storages = WeakIdKeyDictionary({tensor.untyped_storage(): True for tensor in inputs})
+
+        def save_inside(tensor: Tensor) -> Restore:
+            number = region.next_number()
+            if tensor.untyped_storage() in input_storages:
+                return self.save(tensor)
+            return region.drop(number).fetch
+
+        with self.inside_region(), saved_tensors_hooks(save_inside, _unpack):
+            result = part(*inputs)
+        if name != "layer":  # a layer's result is the next layer's kept input
+            for tensor in _as_tuple(result):
+                self._region_results[tensor.untyped_storage()] = _RegionResult(region, region.next_number())
+        return result

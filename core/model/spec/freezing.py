@@ -1,0 +1,94 @@
+"""Which weights train."""
+
+from collections.abc import Iterable
+
+import torch
+
+from stillhouse.core.config.schema import FreezeConfig
+from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.spec.weight_names import without_expert_index
+from stillhouse.core.model.transformer import Transformer, weight_shapes
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.names import matching_names
+from stillhouse.parallel.mesh import Mesh
+
+
+def _is_within(module: str, name: str) -> bool:
+    """An adapter's name for a tensor may have further modules in front, so `module` can be anywhere in it."""
+    return f".{module}." in f".{name}"
+
+
+def is_visual(spec: ModelSpec, name: str) -> bool:
+    """Whether a tensor belongs to the vision encoder or to its aligner."""
+    return spec.vision is not None and _is_within(spec.vision.tower.names.body, name)
+
+
+def _in_modules(spec: ModelSpec, names: list[str], modules: Iterable[str]) -> set[str]:
+    prefixes = tuple(prefix for module in modules for prefix in spec.names.prefixes(module))
+    return {name for name in names if name.startswith(prefixes)}
+
+
+def _frozen_by_adapter(spec: ModelSpec, names: list[str]) -> set[str]:
+    """With LoRA, the base model is frozen, and so are the tensors that the adapter only carries."""
+    if not spec.adapters:
+        return set()
+    return {name for name in names if not spec.in_adapter(name)} | spec.replaced_frozen
+
+
+def _frozen_layers(spec: ModelSpec, names: list[str], trained_layers: int | None) -> set[str]:
+    if trained_layers is None:
+        return set()
+    if trained_layers > spec.layers:
+        raise UserError(
+            f"model.freeze.all_but_last_n_layers is {trained_layers}, but the model has {spec.layers} layers"
+        )
+    return _in_modules(spec, names, map(spec.names.layer, range(spec.layers - trained_layers)))
+
+
+def _frozen_visual(spec: ModelSpec, names: list[str], freeze: FreezeConfig) -> set[str]:
+    if spec.vision is None:
+        return set()
+    visual = {name for name in names if is_visual(spec, name)}
+    modules = [aligner.module for aligner in spec.vision.aligners]
+    aligner = {name for name in visual if any(_is_within(module, name) for module in modules)}
+    frozen = set()
+    if freeze.visual_aligner:
+        frozen |= aligner
+    if freeze.visual_encoder:
+        frozen |= visual - aligner
+    return frozen
+
+
+def _check_experts_agree(names: list[str], frozen: set[str]) -> None:
+    """A layer's experts are stacked in one tensor, so they train together or not at all."""
+    stack_is_frozen: dict[str, bool] = {}
+    for name in names:
+        is_frozen = name in frozen
+        if stack_is_frozen.setdefault(without_expert_index(name), is_frozen) != is_frozen:
+            raise UserError(
+                f"model.freeze treats {name} unlike that layer's other experts. Freeze all of them, or none"
+            )
+
+
+def frozen_names(spec: ModelSpec, freeze: FreezeConfig) -> set[str]:
+    """The tensors that LoRA or `model.freeze` freezes."""
+    names = list(weight_shapes(spec))
+    frozen = _frozen_by_adapter(spec, names)
+    if freeze.vocab:
+        frozen |= _in_modules(spec, names, spec.vocabulary_modules)
+    frozen |= _frozen_layers(spec, names, freeze.all_but_last_n_layers)
+    for pattern in freeze.patterns:
+        frozen |= matching_names(pattern, names, spec.aliases, "model.freeze.patterns")
+    frozen |= _frozen_visual(spec, names, freeze)
+    _check_experts_agree(names, frozen)
+    return frozen
+
+
+def trainable_names(spec: ModelSpec, freeze: FreezeConfig) -> list[str]:
+    """The tensors that get gradients, in order of use."""
+    frozen = frozen_names(spec, freeze)
+    weights = [weight for weight in Transformer(spec, Mesh(), torch.float32).weights if not weight.is_buffer]
+    names = dict.fromkeys(box.name for weight in weights for box in weight.boxes if box.name not in frozen)
+    if not names:
+        raise UserError("model.freeze leaves no weight to train. Freeze less")
+    return list(names)
