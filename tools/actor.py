@@ -23,8 +23,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.until_input_closes:
         threading.Thread(target=_exit_when_input_closes, daemon=True).start()
     with plain_errors():
+        from stillhouse.core.commands.actor import run_actor
         from stillhouse.core.config.loading import load_config
-        from stillhouse.core.rollout.actors.actor import run_actor
 
         run_actor(load_config(arguments.config, arguments.overrides), arguments.name)
 

@@ -12,7 +12,7 @@ from stillhouse.tools.command import plain_errors
 from stillhouse.tools.sampling_options import SAMPLING_KEYS, add_sampling_options, given_settings
 
 if TYPE_CHECKING:
-    from stillhouse.core.inference.chat import Chat
+    from stillhouse.core.commands.chat import Chat
 
 MAX_NEW_TOKENS = 1024
 REORDERING_CLASSES = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")  # of Unicode's bidi algorithm
@@ -79,7 +79,7 @@ class _Terminal:
 
 
 def _talk(chat: "Chat", terminal: _Terminal) -> None:
-    from stillhouse.core.inference.chat import MessageError
+    from stillhouse.core.commands.chat import MessageError
     from stillhouse.core.utils.errors import UserError
 
     if chat.text_format.template is None:
@@ -106,8 +106,8 @@ def _talk(chat: "Chat", terminal: _Terminal) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_intermixed_args(argv)
     with plain_errors(), ExitStack() as stack:
+        from stillhouse.core.commands.chat import model_settings, open_chat
         from stillhouse.core.config.loading import make_config
-        from stillhouse.core.inference.chat import model_settings, open_chat
         from stillhouse.core.utils.logging import only_warnings
 
         terminal = _Terminal()

@@ -55,10 +55,10 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
 def _answering(arguments: argparse.Namespace) -> tuple[Callable[..., None], Callable[..., list[str]]]:
     """What answers a file, and what answers one prompt."""
     if arguments.url is None:
-        from stillhouse.core.inference.generate import answer_file, answer_prompt
+        from stillhouse.core.commands.generate import answer_file, answer_prompt
 
         return answer_file, answer_prompt
-    from stillhouse.core.inference.served import generate as served
+    from stillhouse.core.commands import generate_served as served
     from stillhouse.core.inference.served.client import Address
 
     address = Address(arguments.url, arguments.api_key_env, "--url", "--api-key-env")
@@ -75,8 +75,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.api_key_env is not None and arguments.url is None:
         parser.error("--api-key-env needs --url")
     with plain_errors():
+        from stillhouse.core.build.meeting import meet_ranks
         from stillhouse.core.config.loading import make_config
-        from stillhouse.core.setup.meeting import meet_ranks
         from stillhouse.core.utils.logging import only_warnings, printable
         from stillhouse.parallel.mesh import launched_rank
 

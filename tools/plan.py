@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not are_positive or (gpus > per_node and gpus % per_node != 0):
         parser.error("--gpus and --memory must be positive, and more GPUs than one node has must fill whole nodes")
     with plain_errors():
-        from stillhouse.core.planning.plan import plan
+        from stillhouse.core.commands.plan import plan
 
         device = _device(arguments)
         rows, command, step_rows = plan(arguments.config, arguments.overrides, gpus, per_node, arguments.memory, device)

@@ -61,8 +61,8 @@ def _given(arguments: argparse.Namespace, names: Sequence[str]) -> dict[str, Any
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_intermixed_args(argv)
     with plain_errors():
+        from stillhouse.core.commands.prune import PruneRequest, prune
         from stillhouse.core.config.loading import make_config
-        from stillhouse.core.pruning.prune import PruneRequest, prune
         from stillhouse.parallel.mesh import launched_world_size
 
         settings = {"model.path": arguments.model, "data.train": arguments.data}

@@ -10,10 +10,10 @@ from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows.kinds import text_of
 from stillhouse.core.evaluation.held_out import parts_by_suffix
 from stillhouse.core.evaluation.scoring import Scoring
+from stillhouse.core.inference.rollout_engine import RolloutEngine
 from stillhouse.core.monitoring.metrics import Metrics
-from stillhouse.core.rollout.answering import Answerer, score_groups
-from stillhouse.core.rollout.engine import RolloutEngine
-from stillhouse.core.rollout.rewards import Answer, logged_metrics, mean_of_known, total_rewards
+from stillhouse.core.rewards.answering import Answerer, score_groups
+from stillhouse.core.rewards.functions import Answer, logged_metrics, mean_of_known, total_rewards
 from stillhouse.core.utils.errors import on_main_rank
 from stillhouse.parallel.mesh import Mesh
 

@@ -8,8 +8,8 @@ from stillhouse.core.config.schema import Config, RewardConfig
 from stillhouse.core.config.validation import rewards_of
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.evaluation.text_metrics import TEXT_METRICS, TextMetric
-from stillhouse.core.rollout.answering import Answerer
-from stillhouse.core.rollout.rewards import Answer, Reward, load_rewards
+from stillhouse.core.rewards.answering import Answerer
+from stillhouse.core.rewards.functions import Answer, Reward, load_rewards
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from stillhouse.core.build.sizing import BUSY_TOKENS, FILLED_SHARE, GPU_MAX_ROWS, PIPELINE_MIN_TOKENS, PIPELINE_ROUNDS
 from stillhouse.core.config.schema import AUTO
 from stillhouse.core.model.layout import misfit
 from stillhouse.core.planning.cluster import Cluster
@@ -15,7 +16,6 @@ from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, PINNED_SHARE
 from stillhouse.core.planning.step_time import Packs, Rollouts, Time, forward_time, sampling_time, training_time
 from stillhouse.core.planning.teacher_memory import PlannedTeacher
 from stillhouse.core.planning.work import ModelWork, Split
-from stillhouse.core.setup.sizing import BUSY_TOKENS, FILLED_SHARE, GPU_MAX_ROWS, PIPELINE_MIN_TOKENS, PIPELINE_ROUNDS
 from stillhouse.core.utils.gpu_specs import Device
 
 
@@ -100,7 +100,7 @@ class JobTimer:
                 return False
         return True
 
-    # The sizes that a config leaves at `auto`, by the rules of `core/setup/sizing.py`.
+    # The sizes that a config leaves at `auto`, by the rules of `core/build/sizing.py`.
 
     def _packs(
         self, samples: int, split: Split, setting: int | str, fits: Callable[[int], bool] | None = None

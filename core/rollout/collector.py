@@ -7,10 +7,10 @@ import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.order import SampleOrder
-from stillhouse.core.rollout.answering import Answerer, score_groups
-from stillhouse.core.rollout.engine import RolloutEngine
-from stillhouse.core.rollout.groups import PromptGroup
-from stillhouse.core.rollout.rewards import Reward
+from stillhouse.core.inference.groups import PromptGroup
+from stillhouse.core.inference.rollout_engine import RolloutEngine
+from stillhouse.core.rewards.answering import Answerer, score_groups
+from stillhouse.core.rewards.functions import Reward
 from stillhouse.parallel.mesh import Mesh
 
 

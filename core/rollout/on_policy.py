@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from stillhouse.core.data.order import SampleOrder
+from stillhouse.core.inference.groups import PromptGroup, Rollouts
 from stillhouse.core.model.batch import place
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.objectives.interface import Counts, LossBatch
 from stillhouse.core.objectives.preparation import Preparer, training_modes
+from stillhouse.core.rewards.functions import Reward, group_advantages, logged_metrics, mean_of_known, total_rewards
 from stillhouse.core.rollout.collector import RolloutCollector
-from stillhouse.core.rollout.groups import PromptGroup, Rollouts
-from stillhouse.core.rollout.rewards import Reward, group_advantages, logged_metrics, mean_of_known, total_rewards
 from stillhouse.core.training.batch_source import BatchSource, Step, StepFlops
 from stillhouse.core.utils.device import Stopwatch
 from stillhouse.parallel.mesh import Mesh

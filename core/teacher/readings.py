@@ -7,8 +7,8 @@ import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows.kinds import NO_TARGET, RowError
+from stillhouse.core.inference.groups import Rollouts
 from stillhouse.core.model.pack import Image
-from stillhouse.core.rollout.groups import Rollouts
 from stillhouse.core.teacher.sequences import SequenceScores, TeacherSequence
 from stillhouse.core.teacher.view import PlainView, Reading, StudentSample, View
 from stillhouse.core.utils.errors import UserError

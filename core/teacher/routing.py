@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.rollout.groups import Rollouts
+from stillhouse.core.inference.groups import Rollouts
 from stillhouse.core.utils.errors import UserError
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.order import SampleOrder
+from stillhouse.core.inference.groups import Rollouts
 from stillhouse.core.model.spec.flops import Flops
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.objectives.interface import Counts, LossBatch
 from stillhouse.core.objectives.preparation import Preparer, training_modes
-from stillhouse.core.rollout.groups import Rollouts
 from stillhouse.core.teacher.routing import route
 from stillhouse.core.utils.errors import UserError
 

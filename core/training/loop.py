@@ -20,8 +20,8 @@ from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.callbacks import Callbacks, Event
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.objectives.step_loss import TrainingLoss
-from stillhouse.core.setup.out_of_memory import MemoryRetry
 from stillhouse.core.training.batch_source import BatchSource
+from stillhouse.core.training.out_of_memory import MemoryRetry
 from stillhouse.core.training.state import Best, TrainState
 from stillhouse.core.utils.device import Stopwatch, peak_memory
 from stillhouse.core.utils.logging import log

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stillhouse.core.rollout.rewards import Answer, Reward
+from stillhouse.core.rewards.functions import Answer, Reward
 from stillhouse.core.utils import failures
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.failures import LostRankError, is_news, name_failure

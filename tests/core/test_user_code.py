@@ -13,7 +13,7 @@ from stillhouse.core.api import load_config
 from stillhouse.core.config.schema import RewardConfig
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.monitoring.callbacks import load_callbacks
-from stillhouse.core.rollout.rewards import Answer, load_rewards, logged_metrics, score_answers
+from stillhouse.core.rewards.functions import Answer, load_rewards, logged_metrics, score_answers
 from stillhouse.core.utils.user_code import import_function
 from tests.support.runs import metric_rows, refusal
 

@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 from stillhouse.core.api import UserError, evaluate, load_config, train
 from stillhouse.core.checkpoint import checksums, saver
+from stillhouse.core.commands import train as run
 from stillhouse.core.evaluation import held_out
 from stillhouse.core.inference import sampler
-from stillhouse.core.training import run
 from stillhouse.core.utils.errors import on_main_rank
 from stillhouse.core.utils.failures import LostRankError, name_failure
 from stillhouse.parallel import roll_call

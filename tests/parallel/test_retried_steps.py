@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from stillhouse.core.api import load_config
+from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.objectives.objective import Objective
-from stillhouse.core.teacher.cache.filling import fill_cache
 from tests.support.runs import assert_same_weights, metric_rows
 from tests.support.tiny import token_rows
 

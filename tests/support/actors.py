@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from stillhouse.core.api import load_config
+from stillhouse.core.commands.actor import run_actor
 from stillhouse.core.rollout.actors import presence
-from stillhouse.core.rollout.actors.actor import run_actor
 from stillhouse.core.rollout.on_policy import RolloutSteps
 from tests.support.clocks import HUNG_SECONDS
 from tests.support.kills import train_until_killed

@@ -1,7 +1,7 @@
 """Loads a source as training would, with the character tokenizer."""
 
 from stillhouse.core.api import load_config
-from stillhouse.core.setup.inputs import read_inputs
+from stillhouse.core.build.inputs import read_inputs
 
 
 def read_splits(bench, settings, splits=("train",)):

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from stillhouse.core.api import load_config, train
+from stillhouse.core.build.inputs import read_inputs
 from stillhouse.core.checkpoint.history import saved_steps
-from stillhouse.core.setup.inputs import read_inputs
-from stillhouse.core.teacher.cache.filling import fill_cache
+from stillhouse.core.commands.cache import fill_cache
 from stillhouse.kernels.head import vocabulary
 from stillhouse.parallel.zero import buffers
 from tests.support import nccl_replay, replay

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from stillhouse.core.api import load_config
+from stillhouse.core.commands.plan import plan
 from stillhouse.core.config.loading import make_config
-from stillhouse.core.planning.plan import plan
 from stillhouse.tools.benchmarks.fit import compare
 from tests.support.ranks import run_ranks
 from tests.support.runs import refusal

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.objectives.interface import Counts
 from stillhouse.core.objectives.preparation import SamplePreparer
-from stillhouse.core.teacher.cache.filling import fill_cache
 from stillhouse.core.teacher.cache.reading import CachedTeacher
 from stillhouse.core.utils.logging import only_warnings
 from stillhouse.kernels.head.chunks import HeadGradients

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stillhouse.core.build.inputs import read_inputs
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.setup.inputs import read_inputs
 from stillhouse.core.utils.device import peak_memory
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.tools.benchmarks.jobs import quickstart_with

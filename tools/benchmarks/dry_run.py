@@ -19,11 +19,11 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from stillhouse.core.build.job import build_job
 from stillhouse.core.checkpoint.tensors import StoredTensor
 from stillhouse.core.config.schema import Config
-from stillhouse.core.setup.job import build_job
-from stillhouse.core.setup.training import build_source, build_trainer, load_state
-from stillhouse.core.training.stages import Stage, plan_stages
+from stillhouse.core.run.stages import Stage, plan_stages
+from stillhouse.core.run.training import build_source, build_trainer, load_state
 from stillhouse.core.utils.errors import UserError
 from stillhouse.kernels.attention import flash_torch
 from stillhouse.kernels.head import passes_torch, vocabulary

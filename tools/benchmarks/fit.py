@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from stillhouse.core.commands.plan import estimators
 from stillhouse.core.config.loading import load_config
 from stillhouse.core.config.schema import AUTO, Config, DataConfig
 from stillhouse.core.config.teacher_rules import teachers_of
 from stillhouse.core.planning.layout import Layout
-from stillhouse.core.planning.plan import estimators
 from stillhouse.core.utils.errors import UserError
 from stillhouse.tools.benchmarks.dry_run import gpu_block_sizes, peak_of_dry_run
 

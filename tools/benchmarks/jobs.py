@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
+from stillhouse.core.build.job import Job, build_job
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import Config
 from stillhouse.core.monitoring.metrics import Metrics
-from stillhouse.core.setup.job import Job, build_job
-from stillhouse.core.setup.training import build_source, build_trainer, load_state
+from stillhouse.core.run.stages import Stage, plan_stages
+from stillhouse.core.run.training import build_source, build_trainer, load_state
 from stillhouse.core.training import loop
 from stillhouse.core.training.batch_source import BatchSource
-from stillhouse.core.training.stages import Stage, plan_stages
 from stillhouse.core.training.state import TrainState
 from stillhouse.parallel.mesh import Mesh
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.rows.kinds import NO_TARGET
-from stillhouse.core.training.stages import Stage
+from stillhouse.core.run.stages import Stage
 from stillhouse.core.utils.device import peak_memory, synchronize
 from stillhouse.core.utils.user_code import import_function
 from stillhouse.tools.benchmarks.peers import load_peer

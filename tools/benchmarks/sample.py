@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stillhouse.core.build.inputs import read_inputs
+from stillhouse.core.build.models import build_model
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts
 from stillhouse.core.inference.sampler import Request, Sampling, sample
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.setup.inputs import read_inputs
-from stillhouse.core.setup.models import build_model
 from stillhouse.core.utils.logging import only_warnings
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.tools.benchmarks.measure import Work, median_ratio, time_in_turns

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from stillhouse.core.build.student import open_student
+from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.inference.served.client import Address
-from stillhouse.core.setup.student import open_student
-from stillhouse.core.teacher.cache.filling import fill_cache
 from stillhouse.core.teacher.sequences import ScoreOptions, TeacherSequence
 from stillhouse.core.teacher.served import connect
 from stillhouse.core.utils.logging import only_warnings

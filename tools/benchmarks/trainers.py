@@ -13,7 +13,7 @@ from torch import Tensor
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.tensors import StoredTensor
 from stillhouse.core.config.schema import Config
-from stillhouse.core.training.stages import Stage, plan_stages
+from stillhouse.core.run.stages import Stage, plan_stages
 from stillhouse.core.utils.device import peak_memory, synchronize
 from stillhouse.tools.benchmarks.jobs import start_stage
 from stillhouse.tools.benchmarks.profiles import Profile, profile

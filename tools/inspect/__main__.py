@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from stillhouse.tools.command import config_parser, markdown_table, plain_errors
 
 if TYPE_CHECKING:
-    from stillhouse.core.inspection.dry_run import DryStage
-    from stillhouse.core.inspection.examples import ExampleStyle
+    from stillhouse.core.commands.inspect.dry_run import DryStage
+    from stillhouse.core.commands.inspect.examples import ExampleStyle
 
 SCANNED_ROWS = 2000  # of each source
 SHOWN_CHARACTERS = 1200  # of one stretch of text
@@ -25,8 +25,8 @@ def _section(title: str, *paragraphs: str) -> None:
 
 
 def _show_stage(stage: "DryStage", style: "ExampleStyle") -> None:
-    from stillhouse.core.inspection import agreement, numbers
-    from stillhouse.core.inspection.examples import examples
+    from stillhouse.core.commands.inspect import agreement, numbers
+    from stillhouse.core.commands.inspect.examples import examples
 
     inputs = stage.inputs
     prefix = f"Stage {stage.name}: " if stage.name else ""
@@ -78,9 +78,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with plain_errors():
+        from stillhouse.core.commands.inspect.dry_run import dry_stages, held_warnings, is_scanned
+        from stillhouse.core.commands.inspect.examples import ExampleStyle
         from stillhouse.core.config.loading import load_config
-        from stillhouse.core.inspection.dry_run import dry_stages, held_warnings, is_scanned
-        from stillhouse.core.inspection.examples import ExampleStyle
         from stillhouse.core.utils.errors import UserError
 
         config = load_config(arguments.config, arguments.overrides)

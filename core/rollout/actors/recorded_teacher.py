@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stillhouse.core.inference.groups import PromptGroup, Rollouts
 from stillhouse.core.model.batch import MicroBatch, place
-from stillhouse.core.rollout.groups import PromptGroup, Rollouts
 from stillhouse.core.teacher.interface import TeacherScores
 from stillhouse.core.teacher.routing import route
 from stillhouse.core.teacher.step_scorer import StepScorer

@@ -14,9 +14,9 @@ import safetensors.numpy
 
 from stillhouse.core.checkpoint.tensor_files import HEADER_LENGTH
 from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.inference.groups import PromptGroup
 from stillhouse.core.inference.sampler import Completion
 from stillhouse.core.model.pack import Image
-from stillhouse.core.rollout.groups import PromptGroup
 
 FORMAT = "stillhouse-rollout"
 VERSION = 1

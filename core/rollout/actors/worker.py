@@ -9,16 +9,16 @@ from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.peft_format import stored_weights
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
+from stillhouse.core.inference.groups import PromptGroup
+from stillhouse.core.inference.rollout_engine import RolloutEngine
 from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.rewards.functions import logged_metrics
 from stillhouse.core.rollout.actors.exchange import Exchange
 from stillhouse.core.rollout.actors.presence import Heartbeat
 from stillhouse.core.rollout.actors.recorded_teacher import with_teacher_scores
 from stillhouse.core.rollout.actors.records import RecordTerms, encode_record
 from stillhouse.core.rollout.actors.registry import Version
 from stillhouse.core.rollout.collector import RolloutCollector
-from stillhouse.core.rollout.engine import RolloutEngine
-from stillhouse.core.rollout.groups import PromptGroup
-from stillhouse.core.rollout.rewards import logged_metrics
 from stillhouse.core.teacher.step_scorer import StepScorer
 from stillhouse.core.utils.errors import UserError, on_main_rank
 from stillhouse.core.utils.logging import log

@@ -17,13 +17,13 @@ from stillhouse.core.checkpoint.hf.gathering import Snapshot
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.data.packing import MicroBatcher
+from stillhouse.core.inference.groups import PromptGroup, Rollouts
+from stillhouse.core.inference.rollout_engine import Generations
 from stillhouse.core.inference.sampler import Completion, Request, Sampling
 from stillhouse.core.inference.served.client import ServerError
 from stillhouse.core.inference.served.sampling import ServedSampler
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.preparation import label_logprobs
-from stillhouse.core.rollout.engine import Generations
-from stillhouse.core.rollout.groups import PromptGroup, Rollouts
 from stillhouse.core.rollout.on_policy import ColocatedSource
 from stillhouse.core.rollout.served.loading import Loader
 from stillhouse.core.rollout.served.proof import Proof

@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
+from stillhouse.core.commands.train import train
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.training.run import train
 from tests.support.data import marked, read_splits, samples, texts
 from tests.support.ranks import run_ranks
 from tests.support.runs import load_config, metric_rows, refusal

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stillhouse.core.checkpoint.history import saved_steps
-from stillhouse.core.rollout import engine
+from stillhouse.core.inference import rollout_engine as engine
 from tests.support.oracle import load_reference, reference_loss, target_logits
 from tests.support.runs import metric_rows
 from tests.support.tiny import make_tokenizer, token_rows

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from stillhouse.core.api import load_config
+from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.data.tokens import images, store
-from stillhouse.core.teacher.cache.filling import fill_cache
 from tests.support.bf16_step import assert_step_as_precise_as_transformers
 from tests.support.clocks import HUNG_SECONDS
 from tests.support.commands import command

@@ -9,8 +9,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from stillhouse.core.api import load_config
+from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.teacher.cache.filling import fill_cache
 from stillhouse.kernels.head import vocabulary
 from tests.support.checkpoints import rewound
 from tests.support.oracle import load_reference, relative_error

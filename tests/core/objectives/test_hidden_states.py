@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from stillhouse.core.api import load_config
+from stillhouse.core.build.inputs import read_inputs
 from stillhouse.core.pruning.record import read_record
-from stillhouse.core.setup.inputs import read_inputs
 from tests.support.commands import command
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.ranks import run_ranks

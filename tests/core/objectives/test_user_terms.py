@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stillhouse.core.api import load_config
-from stillhouse.core.teacher.cache.filling import fill_cache
+from stillhouse.core.commands.cache import fill_cache
 from stillhouse.kernels.head import vocabulary
 from stillhouse.tools.benchmarks.jobs import start_job
 from tests.support import terms

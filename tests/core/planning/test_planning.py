@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from stillhouse.core.api import load_config
+from stillhouse.core.build.models import join_mesh
+from stillhouse.core.commands.plan import estimators, plan
 from stillhouse.core.planning.layout import Layout
-from stillhouse.core.planning.plan import estimators, plan
 from stillhouse.core.planning.search import fullest_stage
-from stillhouse.core.setup.models import join_mesh
-from stillhouse.core.training.stages import plan_stages
+from stillhouse.core.run.stages import plan_stages
 from stillhouse.core.utils.gpu_specs import DEVICES
 from stillhouse.tools.benchmarks.jobs import start_stage
 from stillhouse.tools.benchmarks.measure import peak_bytes

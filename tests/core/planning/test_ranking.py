@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from stillhouse.core.api import load_config
-from stillhouse.core.planning.plan import plan
+from stillhouse.core.commands.plan import plan
 from tests.support.commands import command
 
 SHAPES = ["model.init=random", "model.tokenizer=null"]

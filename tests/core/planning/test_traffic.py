@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from stillhouse.core.api import load_config
+from stillhouse.core.build.models import join_mesh
+from stillhouse.core.commands.plan import estimators
 from stillhouse.core.planning.job_time import JobTimer
 from stillhouse.core.planning.layout import Layout
-from stillhouse.core.planning.plan import estimators
-from stillhouse.core.setup.models import join_mesh
-from stillhouse.core.training.stages import plan_stages
+from stillhouse.core.run.stages import plan_stages
 from stillhouse.core.utils.gpu_specs import DEVICES
 from stillhouse.tools.benchmarks.jobs import start_stage
 from tests.support.ranks import run_ranks

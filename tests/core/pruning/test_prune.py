@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stillhouse.core.checkpoint.hf.models import open_model
-from stillhouse.core.pruning import prune as pruning
+from stillhouse.core.commands import prune as pruning
 from stillhouse.core.pruning.configs import ConfigCutter
 from stillhouse.core.pruning.expressible import shape_for
 from stillhouse.core.pruning.record import read_record

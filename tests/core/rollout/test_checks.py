@@ -12,9 +12,9 @@ from stillhouse.core.config.schema import DataConfig, RewardConfig
 from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.tokenizer import choose_format
 from stillhouse.core.inference.sampler import Sampling
-from stillhouse.core.rollout import checks
-from stillhouse.core.rollout.answering import Answerer
-from stillhouse.core.rollout.rewards import load_rewards
+from stillhouse.core.rewards import builtin as checks
+from stillhouse.core.rewards.answering import Answerer
+from stillhouse.core.rewards.functions import load_rewards
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 
 EQUAL = [

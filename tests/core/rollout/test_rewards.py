@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from stillhouse.core.config.schema import RewardConfig
-from stillhouse.core.rollout import checks
-from stillhouse.core.rollout.rewards import Answer, Reward, group_advantages, load_rewards, total_rewards
+from stillhouse.core.rewards import builtin as checks
+from stillhouse.core.rewards.functions import Answer, Reward, group_advantages, load_rewards, total_rewards
 from tests.support.data import read_splits
 from tests.support.runs import metric_rows, refusal
 

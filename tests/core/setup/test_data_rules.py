@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from stillhouse.core.api import evaluate, load_config, train
+from stillhouse.core.build.data_rules import choose_rules
+from stillhouse.core.build.inputs import read_inputs
 from stillhouse.core.checkpoint.index import open_checkpoint
-from stillhouse.core.setup.data_rules import choose_rules
-from stillhouse.core.setup.evaluating import evaluate_run
-from stillhouse.core.setup.inputs import read_inputs
-from stillhouse.core.teacher.cache.filling import fill_cache
-from stillhouse.core.training.stages import plan_stages
+from stillhouse.core.commands.cache import fill_cache
+from stillhouse.core.commands.eval import evaluate_run
+from stillhouse.core.run.stages import plan_stages
 from tests.support.byte_level import STEPS, file_ids
 from tests.support.tiny import token_rows, write_rows
 

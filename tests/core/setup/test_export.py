@@ -9,9 +9,9 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stillhouse.core.api import load_config
+from stillhouse.core.build.inputs import read_inputs
+from stillhouse.core.build.model_files import describe_model
 from stillhouse.core.checkpoint.hf.card import model_card
-from stillhouse.core.setup.export import describe_model
-from stillhouse.core.setup.inputs import read_inputs
 from tests.support.byte_level import CHATML, ROWS, STEPS, VOCAB, file_ids, write_json, write_model
 from tests.support.commands import command
 from tests.support.oracle import load_reference, reference_loss

@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from stillhouse.core.api import load_config
-from stillhouse.core.setup.inputs import read_inputs
+from stillhouse.core.build.inputs import read_inputs
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.runs import refusal
 from tests.support.tiny import token_rows

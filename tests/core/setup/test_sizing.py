@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from stillhouse.core.api import load_config
+from stillhouse.core.build import sizing
+from stillhouse.core.build.models import build_model, join_mesh
+from stillhouse.core.commands.plan import estimators
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import ParallelConfig
 from stillhouse.core.inference.kv_cache import KVCache
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, Layout
-from stillhouse.core.planning.plan import estimators
 from stillhouse.core.rollout.actors import local_actors
-from stillhouse.core.setup import sizing
-from stillhouse.core.setup.models import build_model, join_mesh
-from stillhouse.core.training.stages import plan_stages
+from stillhouse.core.run.stages import plan_stages
 from stillhouse.core.utils import device, host_memory
 from stillhouse.parallel.mesh import Group, Mesh
 from stillhouse.tools.benchmarks.jobs import start_job

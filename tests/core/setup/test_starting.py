@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 
 from stillhouse.core.api import evaluate_run, load_config, train
 from stillhouse.core.checkpoint.index import open_checkpoint
+from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.settings import walk_keys
 from stillhouse.core.config.trees import flatten
 from stillhouse.core.data.tokens import store
-from stillhouse.core.setup import saved_settings
-from stillhouse.core.teacher.cache.filling import fill_cache
+from stillhouse.core.run import saved_settings
 from tests.support.commands import command
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.ranks import run_ranks

@@ -3,7 +3,7 @@
 import pytest
 
 from stillhouse.core.api import load_config
-from stillhouse.core.teacher.cache.filling import fill_cache
+from stillhouse.core.commands.cache import fill_cache
 from tests.support.actors import act
 from tests.support.clocks import HUNG_SECONDS
 from tests.support.loopback import Loopback

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from stillhouse.core.build import opening
 from stillhouse.core.config.schema import TeacherConfig
-from stillhouse.core.setup import opening
 from stillhouse.core.teacher.foreign import TransformersScorer, open_foreign
 from stillhouse.core.teacher.sequences import ScoreOptions, TeacherSequence
 from stillhouse.kernels.head.vocabulary import CHUNK_ROWS

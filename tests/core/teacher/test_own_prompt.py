@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from stillhouse.core.api import load_config
+from stillhouse.core.build.teacher_views import Side, open_view
+from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.config.schema import TeacherConfig
-from stillhouse.core.setup.teacher_views import Side, open_view
-from stillhouse.core.teacher.cache.filling import fill_cache
 from stillhouse.core.teacher.view import StudentSample
 from tests.core.model.test_vision import pictured
 from tests.support.oracle import load_reference, target_logits, token_losses

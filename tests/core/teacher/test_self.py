@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stillhouse.core.api import evaluate_run
-from stillhouse.core.setup import teacher_models
+from stillhouse.core.build import teacher_models
 from tests.support import replay
 from tests.support.oracle import load_reference
 from tests.support.runs import metric_rows

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from stillhouse.core.api import load_config
-from stillhouse.core.teacher.cache.filling import fill_cache
+from stillhouse.core.commands.cache import fill_cache
 from tests.support.loopback import Loopback
 from tests.support.oracle import load_reference
 from tests.support.runs import metric_rows

@@ -11,8 +11,8 @@ import pytest
 
 from stillhouse.core.api import load_config
 from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.monitoring.metrics import read_rows
-from stillhouse.core.teacher.cache.filling import fill_cache
 from tests.support.kills import assert_export_matches, assert_finished, is_killed, kill_at_random
 from tests.support.resuming import contents, interrupted
 from tests.support.runs import assert_same_weights, metric_rows, train_file
@@ -154,7 +154,7 @@ def test_a_run_that_a_callback_ended_stays_ended_until_it_is_lengthened(bench, m
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("stillhouse.core.setup.exporting.to_hugging_face", stop_the_process)
+        patch.setattr("stillhouse.core.run.export.to_hugging_face", stop_the_process)
         if event == "save":  # its last evaluation comes after its checkpoint
             patch.setattr("stillhouse.core.evaluation.evaluator.Evaluator.run", stop_the_process)
         bench.train(settings)

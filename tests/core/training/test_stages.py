@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from stillhouse.core.training import run as running
+from stillhouse.core.commands import train as running
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.runs import assert_same_weights, metric_rows, train_file
 from tests.support.tiny import token_rows

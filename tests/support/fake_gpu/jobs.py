@@ -12,8 +12,8 @@ from importlib import import_module
 
 from stillhouse.core.api import evaluate_run
 from stillhouse.core.checkpoint.history import saved_steps
-from stillhouse.core.rollout.actors.actor import run_actor
-from stillhouse.core.teacher.cache.filling import fill_cache
+from stillhouse.core.commands.actor import run_actor
+from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.utils import host_memory
 from tests.support import draws
 from tests.support.commands import command

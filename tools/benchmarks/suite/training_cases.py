@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from stillhouse.core.api import train
+from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import Config
-from stillhouse.core.teacher.cache.filling import fill_cache
 from stillhouse.tools.benchmarks.canned_server import CannedServer, running
 from stillhouse.tools.benchmarks.peer_trainers import run_peer
 from stillhouse.tools.benchmarks.peers import load_peer

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from stillhouse.core.inference.served.generate import Reply, _read_reply
+from stillhouse.core.commands.generate_served import Reply, _read_reply
 from tests.support.commands import command
 from tests.support.loopback import Loopback
 from tests.support.oracle import load_reference

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from stillhouse.core.data.order import SampleOrder
+from stillhouse.core.inference.groups import PromptGroup
 from stillhouse.core.model.pack import Image
 from stillhouse.core.rollout.actors.ledger import PromptStream
-from stillhouse.core.rollout.groups import PromptGroup
 
 IMAGE = Image("/learner/cat.png", digest="ab", height=1, width=1)
 DATASET = SimpleNamespace(prompt=lambda row: SimpleNamespace(ids=[row, 5], images=[IMAGE]), images=lambda row: [IMAGE])

@@ -9,11 +9,12 @@ import time
 import pytest
 
 from stillhouse.core.api import load_config
-from stillhouse.core.rollout.actors import actor, local_actors, presence
+from stillhouse.core.commands import actor
+from stillhouse.core.commands import train as run_module
+from stillhouse.core.rollout.actors import local_actors, presence
 from stillhouse.core.rollout.actors.exchange import Exchange
 from stillhouse.core.rollout.actors.presence import Heartbeat, HeartbeatWatcher
-from stillhouse.core.setup import training
-from stillhouse.core.training import run as run_module
+from stillhouse.core.run import training
 from tests.support import rewards
 from tests.support.actors import ASYNC, BEAT_SECONDS, act, first_rows, learn, numbered_rows, trained_rows
 from tests.support.clocks import HUNG_SECONDS, WatcherClock, stepping_time, wait_for

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from stillhouse.core.api import load_config
-from stillhouse.core.teacher.cache.filling import fill_cache
+from stillhouse.core.commands.cache import fill_cache
 from tests.support.byte_alignment import STOP, TAIL, reference_rows
 from tests.support.oracle import load_reference, target_logits
 from tests.support.rows import user

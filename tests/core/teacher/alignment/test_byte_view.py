@@ -8,11 +8,11 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from stillhouse.core.build.teacher_views import Side, aligns, check_view, open_view
 from stillhouse.core.config.schema import RowConfig, TeacherConfig
 from stillhouse.core.data.rows.kinds import Answer, Conversation
 from stillhouse.core.data.rows.source_rows import SourceRow
 from stillhouse.core.data.tokens.tokenizer import format_for
-from stillhouse.core.setup.teacher_views import Side, aligns, check_view, open_view
 from stillhouse.core.teacher.sequences import SequenceScores
 from stillhouse.core.teacher.view import StudentSample
 from stillhouse.kernels.head.topk import TopK

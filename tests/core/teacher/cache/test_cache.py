@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from stillhouse.core.api import load_config
-from stillhouse.core.teacher.cache import filling, writing
+from stillhouse.core.commands import cache as filling
+from stillhouse.core.teacher.cache import writing
 from stillhouse.core.teacher.cache.shards import shard_paths
 from stillhouse.core.teacher.scorer import Scorer
 from tests.support.clocks import HUNG_SECONDS, stepping_time

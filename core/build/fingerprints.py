@@ -1,0 +1,210 @@
+"""Knows a run's inputs by their content: to compare them with a checkpoint's, and from rank to rank."""
+
+import hashlib
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stillhouse.core.build.inputs import Inputs
+from stillhouse.core.build.teacher import TeacherInputs
+from stillhouse.core.checkpoint.fingerprint import digest_of, is_in_files, weights_digest
+from stillhouse.core.checkpoint.hf.optional_vision import with_vision_carried
+from stillhouse.core.checkpoint.hf.pretrained import Pretrained
+from stillhouse.core.checkpoint.record import Fingerprints
+from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.teacher_rules import SELF, VIEW_KEYS, needs_rows
+from stillhouse.core.data.dataset import Dataset, load_datasets
+from stillhouse.core.teacher.cache.manifest import INCIDENTAL_KEYS, teacher_names
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.files import writing
+from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.mesh import Group
+
+# What messages call each digest.
+DESCRIPTIONS = {
+    "data": "data.train, or the way it is tokenized",
+    "val": "the validation set (data.val)",
+    "test": "data.test",
+    "model": "the weights of the base model (model.path)",
+    "model_config": "the config.json of the base model (model.path)",
+    "teacher": "the weights of the teacher (teacher.path)",
+    "teacher_config": "the config.json of the teacher (teacher.path)",
+    "cache": "the teacher cache (teacher.cache)",
+    "reference": "the weights of the reference model",
+}
+
+
+def _config_digest(model_config: dict[str, Any]) -> str:
+    def essential(config: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in config.items() if key not in INCIDENTAL_KEYS}
+        return {key: essential(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+    return digest_of(essential(model_config))
+
+
+def _weights_digest(model: Pretrained, weights: Tensors, init: str) -> str:
+    """Random weights are left out: they follow from the settings, and their last bits from the machine."""
+    if init == "random" and not any(map(is_in_files, weights.values())):
+        return "random"
+    kept = {name: tensor for name, tensor in weights.items() if is_in_files(tensor) or not model.spec.in_adapter(name)}
+    return weights_digest(with_vision_carried(kept, model.spec))
+
+
+def model_digests(inputs: Inputs) -> dict[str, str | None]:
+    student = inputs.student
+    weights = _weights_digest(student, student.weights(), inputs.config.model.init)
+    return {"model": weights, "model_config": _config_digest(student.config)}
+
+
+def _digests_of_one(teacher: TeacherInputs) -> dict[str, str | None]:
+    manifest = teacher.manifest
+    model = teacher.model
+    settings = teacher.settings
+    cache = digest_of([manifest.identity.hex(), manifest.precision, manifest.quantize]) if manifest else None
+    if model is None:
+        return {"teacher": None, "teacher_config": None, "cache": cache}
+    config_digest = _config_digest(model.config)
+    if teacher.reader_digest is not None:
+        config_digest = digest_of([config_digest, teacher.reader_digest])
+    digests = {"teacher_config": config_digest, "cache": cache}
+    if teacher.engine == "server":  # it tells nothing of its weights
+        return digests | {"teacher": digest_of(teacher_names(teacher.config)[0])}
+    # A teacher that only the actors run is not downloaded for this.
+    is_on_disk = model.folder is not None and model.folder.is_local and any(model.folder.path.glob("*model*"))
+    if teacher.kind == "live" or is_on_disk:
+        init = teacher.config.model.init if settings.path == SELF else settings.init
+        weights = model.weights()
+        digests["teacher"] = (
+            _weights_digest(teacher.native, weights, init) if teacher.native else weights_digest(weights)
+        )
+    return digests
+
+
+def teacher_digests(inputs: Inputs) -> dict[str, str | None]:
+    """Of several teachers, each digest covers all. It is absent if any of them leaves it unknown."""
+    by_teacher = {teacher.name: _digests_of_one(teacher) for teacher in inputs.teachers}
+    if "" in by_teacher:
+        return by_teacher[""]
+    digests: dict[str, str | None] = {}
+    for kind in ("teacher", "teacher_config", "cache"):
+        if all(kind in own for own in by_teacher.values()):
+            present = sorted((name, own[kind]) for name, own in by_teacher.items() if own[kind] is not None)
+            digests[kind] = digest_of(present) if present else None
+    return digests
+
+
+def _rows_digest(dataset: Dataset) -> str | None:
+    """Of what teachers read besides the tokens: the rows, and who scores each. None if the dataset keeps no rows."""
+    if not dataset.keeps_rows:
+        return None
+    routes = [part.source.teacher for part in dataset.parts]
+    return digest_of([hashlib.sha256(dataset.row_keys.tobytes()).hexdigest(), routes])
+
+
+def view_digest(inputs: Inputs) -> str | None:
+    """Of which teacher reads what in the training data. An actor has no saved settings to compare these keys with."""
+    if not needs_rows(inputs.config):
+        return None
+    keys = {each.name: [getattr(each.settings, key) for key in (*VIEW_KEYS, "top_k")] for each in inputs.teachers}
+    return digest_of([sorted(keys.items()), _rows_digest(inputs.datasets["train"])])
+
+
+def _dataset_digest(dataset: Dataset | None, inputs: Inputs) -> str | None:
+    if dataset is None:
+        return None
+    tokens = dataset.fingerprint(inputs.kind.has_rollouts)
+    rows = _rows_digest(dataset)
+    return tokens if rows is None else digest_of([tokens, rows])
+
+
+def fingerprint_stages(stages: Sequence[Inputs]) -> list[Fingerprints]:
+    model = model_digests(stages[0])  # no stage can change it
+    fingerprints = []
+    for inputs in stages:
+        splits = {"data": "train", "val": "val", "test": "test"}
+        data = {name: _dataset_digest(inputs.datasets.get(split), inputs) for name, split in splits.items()}
+        config = inputs.config
+        fingerprints.append(
+            Fingerprints(data | model | teacher_digests(inputs), config.model.max_seq_len, config.data.window)
+        )
+    return fingerprints
+
+
+def training_data_at(inputs: Inputs, max_seq_len: int, window: int | None) -> Dataset:
+    """The present training data as earlier lengths would cut it. So a change of length is told from one of content."""
+    config = inputs.config
+    if (max_seq_len, window) == (config.model.max_seq_len, config.data.window):
+        return inputs.datasets["train"]
+    earlier = replace(
+        config, model=replace(config.model, max_seq_len=max_seq_len), data=replace(config.data, window=window)
+    )
+    kind = inputs.kind
+    is_pairs = kind.steps == "pairs"
+    datasets = load_datasets(
+        earlier,
+        ["train"],
+        inputs.text_format,
+        inputs.scored_rows,
+        kind.rows_are_prompts,
+        is_pairs,
+        keeps_rows=needs_rows(config),
+    )
+    return datasets["train"]
+
+
+def changed_digests(saved: Fingerprints, present: Fingerprints, inputs: Inputs) -> list[str]:
+    """The names of the digests that differ. One that either side does not know is passed over."""
+    digests = dict(present.digests)
+    if digests["data"] != saved.digests["data"]:
+        digests["data"] = _dataset_digest(training_data_at(inputs, saved.max_seq_len, saved.window), inputs)
+    return [name for name, digest in digests.items() if saved.digests.get(name, digest) != digest]
+
+
+def combined_data_digest(digests: Sequence[str]) -> str:
+    """One digest of the training data of all stages. It is all that a format 1 checkpoint has."""
+    if len(digests) == 1:
+        return digests[0]
+    return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+
+
+def check_ranks_agree(stages: Sequence[dict[str, Any]], ranks: Group) -> None:
+    """`stages` has this rank's digests and settings, by name. Each rank read its own copy of the files."""
+    first, *others = gather_objects(stages, ranks)
+    for rank, other in enumerate(others, start=1):
+        if len(other) != len(first):
+            raise UserError(f"Rank {rank} has other stages than rank 0. Give every rank the same config")
+        for ours, theirs in zip(first, other, strict=True):
+            for name in ours:
+                if theirs.get(name, ours[name]) != ours[name]:
+                    raise UserError(
+                        f"Rank {rank} differs from rank 0 in {DESCRIPTIONS.get(name, name)}. "
+                        "Give every node the same config and the same copy of each file"
+                    )
+
+
+def check_ranks_share(folder: Path, ranks: Group, key: str) -> None:
+    """The first rank makes a file with a new name in `folder`, and all must see it. `key` names the folder."""
+    if ranks.size == 1:
+        return
+
+    def remove_probes() -> None:
+        with writing(folder):
+            for probe in folder.glob(".shared-*"):
+                probe.unlink()
+
+    def make_probe() -> str:
+        name = f".shared-{uuid.uuid4().hex}"
+        with writing(folder):
+            (folder / name).touch()
+        return name
+
+    name = on_main_rank(ranks, make_probe)
+    is_seen = gather_objects((folder / name).exists(), ranks)
+    on_main_rank(ranks, remove_probes)
+    if not all(is_seen):
+        raise UserError(
+            f"{key} {folder} is not shared: rank {is_seen.index(False)} does not see what rank 0 writes there. "
+            f"Put {key} on a file system that all nodes share"
+        )

@@ -1,0 +1,136 @@
+"""Sets up `loss.hidden_weight`: which layers are compared, and how the projections start."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from stillhouse.core.build.teacher import TeacherInputs
+from stillhouse.core.checkpoint.hf.pretrained import Pretrained
+from stillhouse.core.checkpoint.index import Checkpoint
+from stillhouse.core.checkpoint.initial import uniform
+from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
+from stillhouse.core.config.hidden_rules import hidden_layers_of
+from stillhouse.core.config.schema import Config
+from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.objectives.hidden_states import HiddenStateLoss, LayerStatesPreparer
+from stillhouse.core.objectives.preparation import Preparer
+from stillhouse.core.pruning.record import PruningRecord, read_record
+from stillhouse.core.teacher.average import AveragedTeacher
+from stillhouse.core.teacher.interface import Teacher
+from stillhouse.core.teacher.layer_states import LayerPair, TeacherLayers
+from stillhouse.core.teacher.live import LiveTeacher
+from stillhouse.core.teacher.scorer import Scorer
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
+
+DEFAULT_PAIRS = 4
+ROWS_PER_PIECE = 256
+
+
+@dataclass(frozen=True)
+class HiddenLossPlan:
+    weight: float
+    pairs: list[LayerPair]
+    student: Pretrained  # its spec has the projections, and its weights do not
+    initial_projections: Tensors
+
+    def projections(self, checkpoint: Checkpoint | None) -> Tensors:
+        """Those that the checkpoint lacks start anew, as in the first stage that has this loss."""
+        saved = checkpoint.tensors if checkpoint else {}
+        return {name: saved.get(name, initial) for name, initial in self.initial_projections.items()}
+
+    def loss(self, student: Transformer) -> HiddenStateLoss:
+        return HiddenStateLoss(student, len(self.pairs), self.weight)
+
+    def preparer(self, preparer: Preparer, teacher: Teacher, student: Transformer) -> Preparer:
+        """`teacher` is the one that `preparer` asks for its scores."""
+        live = teacher.teacher if isinstance(teacher, AveragedTeacher) else teacher
+        assert isinstance(live, LiveTeacher) and isinstance(live.scorer, Scorer)
+        return LayerStatesPreparer(preparer, TeacherLayers(self.pairs, live.scorer, student, live.student_batcher))
+
+
+def _record_of_pruning(student: Pretrained, teacher: ModelSpec) -> PruningRecord | None:
+    """If the student's folder was pruned from a model of the teacher's shape."""
+    record = read_record(student.folder.path) if student.folder else None
+    if record is None:
+        return None
+    for sizes, spec in ((record.sizes, student.spec), (record.original_sizes, teacher)):
+        if (sizes["layers"], sizes["hidden"]) != (spec.layers, spec.hidden):
+            return None
+    return record
+
+
+def _corresponding_layers(student: ModelSpec, teacher: ModelSpec, record: PruningRecord | None) -> list[int]:
+    """The teacher's layer for each of the student's.
+
+    A pruned student's layer should give what the next one that stayed used to read. Otherwise they go by depth.
+    """
+    if record is not None:
+        return [following - 1 for following in [*record.kept_layers[1:], teacher.layers]]
+    return [math.ceil((layer + 1) * teacher.layers / student.layers) - 1 for layer in range(student.layers)]
+
+
+def _within(layer: int, spec: ModelSpec, role: str) -> int:
+    if not -spec.layers <= layer < spec.layers:
+        raise UserError(f"loss.hidden_layers: the {role} has no layer {layer}. Its layers are 0 to {spec.layers - 1}")
+    return layer % spec.layers
+
+
+def compared_layers(config: Config, student: ModelSpec) -> list[int]:
+    """The student's. By default, the last of each of some equal parts."""
+    given = {_within(entry.student, student, "student") for entry in hidden_layers_of(config)}
+    ends = {math.ceil(part * student.layers / DEFAULT_PAIRS) - 1 for part in range(1, DEFAULT_PAIRS + 1)}
+    return sorted(given or ends)
+
+
+def _pair_layers(config: Config, student: ModelSpec, teacher: ModelSpec, corresponding: list[int]) -> list[LayerPair]:
+    entries = hidden_layers_of(config)
+    if not entries:
+        return [LayerPair(layer, corresponding[layer]) for layer in compared_layers(config, student)]
+    teacher_layers: dict[int, int] = {}  # by the student's
+    for entry in entries:
+        layer = _within(entry.student, student, "student")
+        if layer in teacher_layers:
+            raise UserError(f"loss.hidden_layers has the student's layer {layer} twice. Give each one teacher's layer")
+        wanted = corresponding[layer] if entry.teacher is None else entry.teacher
+        teacher_layers[layer] = _within(wanted, teacher, "teacher")
+    return [LayerPair(*pair) for pair in sorted(teacher_layers.items())]
+
+
+def _back_to_original_channels(kept: list[int], teacher_hidden: int) -> StoredTensor:
+    """The matrix that puts each of a pruned student's channels where it was."""
+
+    def make(rows: range) -> torch.Tensor:
+        return (torch.arange(rows.start, rows.stop)[:, None] == torch.tensor(kept)).float()
+
+    return StoredTensor.computed((teacher_hidden, len(kept)), torch.float32, make, ROWS_PER_PIECE)
+
+
+def plan_hidden_loss(config: Config, student: Pretrained, teacher_inputs: TeacherInputs) -> HiddenLossPlan:
+    if teacher_inputs.native is None:
+        raise UserError(
+            f"loss.hidden_weight needs the hidden states of a live teacher's layers, but {config.teacher.path} runs "
+            "through transformers, which gives only the last. Use a supported family, or set loss.hidden_weight=0"
+        )
+    teacher = teacher_inputs.native.spec
+    record = _record_of_pruning(student, teacher)
+    pairs = _pair_layers(config, student.spec, teacher, _corresponding_layers(student.spec, teacher, record))
+    hidden = student.spec.hidden
+    widths = {pair.student: teacher.hidden for pair in pairs} if hidden != teacher.hidden else {}
+    spec = replace(student.spec, stream_projections=widths)
+
+    projections = {}
+    for name in map(spec.stream_projection_name, widths):
+        if record is not None:
+            projections[name] = _back_to_original_channels(record.kept_hidden, teacher.hidden)
+        else:  # as `nn.Linear` starts
+            projections[name] = uniform(name, (teacher.hidden, hidden), config.run.seed, bound=hidden**-0.5)
+    log.info(
+        "hidden-state loss: student's and teacher's layers %s%s%s",
+        ", ".join(f"{pair.student} and {pair.teacher}" for pair in pairs),
+        f"; projected from {hidden} to {teacher.hidden}" if widths else "",
+        "; following pruning.json" if record else "",
+    )
+    return HiddenLossPlan(config.loss.hidden_weight, pairs, replace(student, spec=spec), projections)

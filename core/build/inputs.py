@@ -1,0 +1,313 @@
+"""Reads and checks all that a command is given, short of the weights' values. Needs no other rank."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from stillhouse.core.build import checks
+from stillhouse.core.build.data_rules import RulesChoice, choose_rules
+from stillhouse.core.build.earlier_rules import day_of_samples, differs_under_current_rules
+from stillhouse.core.build.end_token import warn_about_frozen_end_token
+from stillhouse.core.build.hidden_loss import HiddenLossPlan, plan_hidden_loss
+from stillhouse.core.build.kind import Command, RunKind, decide_kind
+from stillhouse.core.build.losses import Losses, plan_losses
+from stillhouse.core.build.opening import Models, open_datasets, open_models
+from stillhouse.core.build.optional_vision import needs_vision
+from stillhouse.core.build.student import warn_about_unused_vision, with_stored_weights
+from stillhouse.core.build.teacher import (
+    TeacherInputs,
+    warn_about_sparsity,
+    warn_about_stop_tokens,
+    with_cached_top_k,
+)
+from stillhouse.core.build.teacher_checks import TeachersData, check_teacher_fits_data, with_view
+from stillhouse.core.build.teacher_views import Side
+from stillhouse.core.checkpoint.hf.pretrained import Pretrained
+from stillhouse.core.checkpoint.hf.tokenizer_files import TokenizerFiles
+from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.effects import unused_settings
+from stillhouse.core.config.schema import Config, RunConfig
+from stillhouse.core.config.teacher_rules import about_teacher, is_exact, without_alignment
+from stillhouse.core.config.validation import resolve
+from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.data.rules import CURRENT_RULES, DataRules
+from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.evaluation.scoring import Scoring
+from stillhouse.core.inference.sampler import Sampling
+from stillhouse.core.model.layout import split_layers
+from stillhouse.core.monitoring.callbacks import Callback, load_callbacks
+from stillhouse.core.rewards.answering import Answerer
+from stillhouse.core.teacher.cache.manifest import Manifest
+from stillhouse.core.teacher.routing import check_routes
+from stillhouse.core.utils.device import DTYPES, select_device, select_precision
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log, silenced
+from stillhouse.kernels.decode.draw_torch import SamplingParams
+from stillhouse.parallel.mesh import launched_rank
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Only `setup/` and the commands themselves read this. They hand each part what it needs."""
+
+    config: Config  # resolved, down to the device and the precision
+    kind: RunKind
+    device: torch.device
+    student: Pretrained
+    tokenizer_files: TokenizerFiles | None  # those that the student's tokenizer came from
+    teachers: list[TeacherInputs]
+    chunk_layers: list[range]  # the student's, by pipeline chunk
+    scored_rows: int  # the rows of the vocabulary that the student and its teachers all have
+    text_format: TextFormat
+    answerer: Answerer
+    scoring: Scoring
+    losses: Losses
+    callbacks: list[Callback]
+    datasets: dict[str, Dataset]
+    hidden_loss: HiddenLossPlan | None = None  # when training with `loss.hidden_weight`
+    # The export's tokenizer and card. They are made once, since an async run may publish a version at every step.
+    export_files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.config.run.precision]
+
+    @property
+    def generated_splits(self) -> list[str]:
+        return [split for split in self.datasets if checks.generates_on(self.config, split)]
+
+    @property
+    def teacher(self) -> Pretrained | None:
+        """The model of a run's only teacher, if Stillhouse's layers run that."""
+        return self.teachers[0].native if len(self.teachers) == 1 else None
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """That of a run's only teacher, when training from its cache."""
+        return self.teachers[0].manifest if len(self.teachers) == 1 else None
+
+    @property
+    def teachers_data(self) -> TeachersData:
+        return TeachersData(self.datasets, [teacher.name for teacher in self.teachers], self.kind.has_rollouts)
+
+    def teacher_weights(self) -> dict[str, Tensors]:
+        """By name, for the teachers that this process runs. Downloads them."""
+        running = (teacher for teacher in self.teachers if teacher.kind == "live")
+        return {teacher.name: teacher.model.weights() for teacher in running if teacher.model is not None}
+
+
+def _on_device(run: RunConfig, device: torch.device) -> RunConfig:
+    precision = select_precision(run.precision, device)
+    export_dtype = precision if run.export_dtype == "auto" else run.export_dtype
+    return replace(run, device=device.type, precision=precision, export_dtype=export_dtype)
+
+
+def _stop_token_id(token: Any, tokenizer: Any) -> int:
+    """An entry of `rollout.stop_tokens` is an id, a token as the vocabulary spells it, or a token's text."""
+    if type(token) is int:
+        return token
+    ids: list[int] = []
+    if tokenizer is not None:
+        vocabulary = tokenizer.get_vocab()
+        text = str(token)
+        ids = [vocabulary[text]] if text in vocabulary else tokenizer.encode(text, add_special_tokens=False)
+    if len(ids) != 1:
+        raise UserError(f"rollout.stop_tokens: {token!r} is not one token. Give a token's id or its text")
+    return ids[0]
+
+
+def _answerer(config: Config, text_format: TextFormat, model_stop_ids: list[int]) -> Answerer:
+    rollout = config.rollout
+    stop_ids = {*model_stop_ids, text_format.eos_id, text_format.end_of_turn_id}
+    stop_ids |= {_stop_token_id(token, text_format.tokenizer) for token in rollout.stop_tokens}
+    sampling = Sampling(
+        SamplingParams(temperature=rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k),
+        stop_ids=frozenset(stop for stop in stop_ids if stop is not None),
+        read_pixels=text_format.images.pixels if text_format.images else None,
+    )
+    return Answerer(text_format, sampling, rollout.max_new_tokens, config.model.max_seq_len)
+
+
+def _check_has_data(config: Config, splits: list[str]) -> None:
+    if splits and all(getattr(config.data, split) is None for split in splits) and not config.data.val_fraction:
+        raise UserError(f"There is no data for this command. Set {' or '.join(f'data.{split}' for split in splits)}")
+
+
+def _check_models(config: Config, kind: RunKind, device: torch.device, models: Models) -> None:
+    student = models.student
+    teachers = [teacher for teacher in models.teachers if teacher.kind == "live" and teacher.has_own_layers]
+    checks.check_layouts(config, student.spec, teachers, kind.is_dry_run)
+    if kind.is_dry_run and device.type == "cpu":  # the run itself may have a GPU, and other attention paths with it
+        return
+    precision = config.run.precision
+    checks.check_attention(student.spec, device, precision, config.model.attention, "model.attention")
+    for teacher in teachers:
+        assert teacher.native is not None
+        wanted = teacher.settings.attention
+        with about_teacher(teacher.name):
+            checks.check_attention(teacher.native.spec, device, precision, wanted, "teacher.attention")
+
+
+def _with_views(teachers: list[TeacherInputs], student: Side) -> list[TeacherInputs]:
+    viewed = []
+    for teacher in teachers:
+        with about_teacher(teacher.name):
+            viewed.append(with_view(teacher, student))
+    return viewed
+
+
+def _fitted_to_data(inputs: Inputs) -> list[TeacherInputs]:
+    if inputs.kind.command == "generate":  # it asks no teacher
+        return inputs.teachers
+    if inputs.config.teachers:
+        for dataset in inputs.datasets.values():
+            check_routes(dataset, inputs.config.teachers)
+    fitted = []
+    for teacher in inputs.teachers:
+        with about_teacher(teacher.name):
+            longest = check_teacher_fits_data(teacher, inputs.student, inputs.teachers_data)
+        fitted.append(replace(teacher, longest=longest))
+    return fitted
+
+
+def _load_scoring(config: Config, kind: RunKind, splits: list[str]) -> Scoring:
+    """Imports only the functions that this command may call."""
+    has_held_out = [split for split in splits if getattr(config.data, split) or config.data.val_fraction]
+    evaluates = any(checks.generates_on(config, split) for split in has_held_out)
+    calls_rewards = kind.command != "cache" and (kind.command != "eval" or evaluates)
+    if not calls_rewards:
+        config = replace(config, rollout=replace(config.rollout, rewards=[]))
+    if not calls_rewards or kind.command == "actor":
+        config = replace(config, eval=replace(config.eval, metrics=[]))
+    return Scoring.of(config)
+
+
+def _check_data(inputs: Inputs) -> None:
+    config = inputs.config
+    longest = 0
+    for split, dataset in inputs.datasets.items():
+        longest = max(longest, checks.check_split(config, inputs.kind, split, dataset, inputs.answerer, inputs.scoring))
+    checks.check_length(inputs.student, longest)
+    if inputs.kind.command == "train" and "train" in inputs.datasets:
+        val = inputs.datasets.get("val")
+        compares = inputs.kind.runs_teacher and all(teacher.may_give_states for teacher in inputs.teachers)
+        checks.check_best_metric(config, val, inputs.losses.evaluation, inputs.scoring, compares)
+
+
+def _open_models(config: Config, kind: RunKind, choice: RulesChoice) -> Models:
+    models = open_models(config, kind, choice.rules)
+    if choice.rules is not DataRules.V1 or not models.text_format.prints_date:
+        return models
+    if not choice.has_sought_day:
+        choice.day = day_of_samples(choice.stored[0], choice.run_config)
+        choice.has_sought_day = True
+    return models.on_day(choice.day)
+
+
+def _resolve_and_open(
+    given: Config, command: Command, device: torch.device, choice: RulesChoice
+) -> tuple[Config, RunKind, Models]:
+    config = resolve(given)
+    config = with_cached_top_k(replace(config, run=_on_device(config.run, device)))
+    kind = decide_kind(config, command)
+    models = _open_models(config, kind, choice)
+
+    # `teacher.align` rules out the exact loss as a default. Only the tokenizers tell whether it had to.
+    unaligned = without_alignment(given, [teacher.name for teacher in models.teachers if not teacher.is_aligned])
+    if is_exact(config) or not is_exact(resolve(unaligned)):
+        return config, kind, models
+    with silenced():
+        return _resolve_and_open(unaligned, command, device, choice)
+
+
+def _with_hidden_loss(config: Config, kind: RunKind, models: Models) -> tuple[Pretrained, HiddenLossPlan | None]:
+    if not config.loss.hidden_weight or kind.command != "train":
+        return models.student, None
+    plan = plan_hidden_loss(config, models.student, models.teachers[0])
+    return plan.student, plan
+
+
+def _tell_about_earlier_rules(inputs: Inputs, choice: RulesChoice) -> None:
+    if choice.rules == CURRENT_RULES or choice.has_told_user or launched_rank() != 0:  # only the first rank speaks
+        return
+    differs = differs_under_current_rules(inputs.config, inputs.kind, inputs.datasets)
+    if differs is not False:
+        choice.tell_user(is_certain=bool(differs))
+
+
+def read_inputs(
+    config: Config,
+    splits: list[str],
+    command: Command = "train",
+    scan_limit: int | None = None,
+    rules: RulesChoice | None = None,
+) -> Inputs:
+    """Of `splits`, those that the config provides are loaded. The stages of a run share one `rules`.
+
+    A caller that gives `rules` to an evaluation has a run in hand, and loads that run's weights itself.
+    With `scan_limit`, a dry run tokenizes only so many rows of each source.
+    """
+    if command != "generate":
+        for sentence in unused_settings(config):
+            log.warning("%s", sentence)
+    if command in ("eval", "generate") and rules is None:
+        config = with_stored_weights(config)
+    rules = rules or choose_rules(config, command)
+    _check_has_data(resolve(config), splits)
+    lacks_gpu = command == "inspect" and not torch.cuda.is_available()
+    device = select_device("cpu" if lacks_gpu else config.run.device)
+    config, kind, models = _resolve_and_open(config, command, device, rules)
+    student = models.student
+    text_format = models.text_format
+    checks.check_adapters(config, kind, student.spec)
+    warn_about_sparsity(config, kind)
+    _check_models(config, kind, device, models)
+    student, hidden_loss = _with_hidden_loss(config, kind, models)
+    parallel = config.parallel
+    chunks = parallel.pp * parallel.virtual_stages
+    chunk_layers = split_layers(student.spec, chunks, parallel.first_stage_layers, parallel.last_stage_layers)
+    stop_ids = student.stop_ids
+    for teacher in models.teachers:
+        warn_about_stop_tokens(student, teacher.chat_format, text_format)
+        stop_ids = stop_ids + teacher.chat_format.stop_ids
+
+    # The user's functions are imported before the data is tokenized, which may take long.
+    answerer = _answerer(config, text_format, stop_ids)
+    student_side = Side(text_format.tokenizer, sorted(answerer.sampling.stop_ids), models.scored_rows)
+    teachers = _with_views(models.teachers, student_side)
+    scoring = _load_scoring(config, kind, splits)
+    losses = plan_losses(config, kind, teachers, models.scored_rows, device)
+    callbacks = load_callbacks(config.train.callbacks) if command == "train" else []
+    scorers = [reward.function for reward in scoring.metrics]
+    datasets = open_datasets(config, kind, splits, models, scan_limit, scorers)
+    if needs_vision(models, datasets, kind.command, rules, scan_limit):
+        with silenced():
+            models = open_models(config, kind, rules.rules, for_images=True)
+            _check_models(config, kind, device, models)
+            student, hidden_loss = _with_hidden_loss(config, kind, models)
+            teachers = _with_views(models.teachers, student_side)
+    warn_about_unused_vision(config, student.spec)
+    inputs = Inputs(
+        config=config,
+        kind=kind,
+        device=device,
+        student=student,
+        tokenizer_files=models.tokenizer_files,
+        teachers=teachers,
+        chunk_layers=chunk_layers,
+        scored_rows=models.scored_rows,
+        text_format=text_format,
+        answerer=answerer,
+        scoring=scoring,
+        losses=losses,
+        callbacks=callbacks,
+        datasets=datasets,
+        hidden_loss=hidden_loss,
+    )
+    _tell_about_earlier_rules(inputs, rules)
+    _check_data(inputs)
+    inputs = replace(inputs, teachers=_fitted_to_data(inputs))
+    if kind.command == "train":
+        warn_about_frozen_end_token(student, text_format, kind.is_dry_run)
+    return inputs

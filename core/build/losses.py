@@ -1,0 +1,97 @@
+"""From a config's `loss` section to the terms that training and evaluation use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from stillhouse.core.build.kind import RunKind
+from stillhouse.core.build.teacher import TeacherInputs
+from stillhouse.core.config.schema import Config
+from stillhouse.core.config.teacher_rules import is_exact, largest_top_k
+from stillhouse.core.config.validation import terms_of
+from stillhouse.core.objectives.cross_entropy import (
+    chosen_cross_entropy_term,
+    cross_entropy_term,
+    gold_cross_entropy_term,
+)
+from stillhouse.core.objectives.distillation import distillation_term
+from stillhouse.core.objectives.dpo import dpo_term
+from stillhouse.core.objectives.grpo import grpo_terms, logprob_gap_term
+from stillhouse.core.objectives.interface import Term
+from stillhouse.core.objectives.routed import with_teacher_metrics
+from stillhouse.core.objectives.user_terms import load_user_terms, offered_inputs
+from stillhouse.kernels.head.divergence import DistillationOptions
+
+
+@dataclass(frozen=True)
+class Losses:
+    training: list[Term]
+    evaluation: list[Term]  # those that apply to held-out rows with their own answers
+    distillation: DistillationOptions
+    sampler_temperature: float  # 1 without rollouts, and for greedy ones
+
+
+def needs_reference(terms: list[Term]) -> bool:
+    return any("reference_logprobs" in term.inputs for term in terms)
+
+
+def _terms_on_any_answer(
+    config: Config,
+    kind: RunKind,
+    teachers: Sequence[TeacherInputs],
+    options: DistillationOptions,
+    is_evaluation: bool,
+) -> list[Term]:
+    loss = config.loss
+    ce_weight = loss.ce_weight or 0.0
+    # Cross-entropy is reported even at weight 0.
+    terms = [chosen_cross_entropy_term(ce_weight) if kind.steps == "pairs" else cross_entropy_term(ce_weight)]
+    if kind.has_teacher:
+        on_own_samples = kind.has_rollouts and not is_evaluation
+        term = distillation_term(loss.kd_weight or 0.0, options, is_exact(config), on_own_samples)
+        # Neither a cache nor a rollout record keeps a view's metrics.
+        view_metrics = {
+            teacher.name: teacher.view.metric_names if teacher.view and teacher.kind == "live" else ()
+            for teacher in teachers
+        }
+        # In an evaluation, METRIC/NAME is a source's.
+        terms.append(with_teacher_metrics(term, view_metrics, infix="teacher/" if is_evaluation else ""))
+    if kind.steps == "pairs":
+        terms.append(dpo_term(loss.dpo_weight, loss.dpo.beta, max_pairs=config.train.batch_size))
+    return terms
+
+
+def _rollout_terms(config: Config) -> list[Term]:
+    loss = config.loss
+    terms = [logprob_gap_term()]
+    if loss.policy_weight:
+        terms += grpo_terms(loss.policy_weight, loss.grpo)
+    if loss.gold_ce_weight:
+        terms.append(gold_cross_entropy_term(loss.gold_ce_weight))
+    return terms
+
+
+def plan_losses(
+    config: Config, kind: RunKind, teachers: Sequence[TeacherInputs], scored_rows: int, device: torch.device
+) -> Losses:
+    """Imports the user's terms, and tries them out."""
+    loss = config.loss
+    options = DistillationOptions(loss.divergence, loss.jsd_beta, loss.temperature, loss.tail)
+    top_k = min(largest_top_k(config), scored_rows)
+    user_terms = []
+    if kind.command in ("train", "eval"):
+        offered = offered_inputs(top_k > 0, kind.has_rollouts, has_rewards=bool(config.rollout.rewards))
+        user_terms = load_user_terms(terms_of(config), offered, top_k, device)
+
+    terms = _terms_on_any_answer(config, kind, teachers, options, is_evaluation=False)
+    evaluation = _terms_on_any_answer(config, kind, teachers, options, is_evaluation=True)
+    if not kind.has_rollouts:
+        return Losses(terms + user_terms, evaluation + user_terms, options, sampler_temperature=1.0)
+
+    if kind.evaluates_with_teacher:
+        without_sampler = set(offered_inputs(top_k > 0, has_rollouts=False, has_rewards=False)) - {"reference_logprobs"}
+        evaluation += [term for term in user_terms if without_sampler.issuperset(term.inputs)]
+    else:
+        evaluation = [cross_entropy_term(1.0)]
+    return Losses(terms + _rollout_terms(config) + user_terms, evaluation, options, config.rollout.temperature or 1.0)

@@ -1,0 +1,115 @@
+"""Builds a command's models on its mesh: the student, the reference and the teacher."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from stillhouse.core.build.inputs import Inputs
+from stillhouse.core.build.losses import needs_reference
+from stillhouse.core.checkpoint.hf.folders import find_folder
+from stillhouse.core.checkpoint.hf.pretrained import load_weights
+from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.data.packing import MicroBatcher
+from stillhouse.core.model.memory.sharding import lockstep_group, shard_weights
+from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.monitoring.console import show_model
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
+from stillhouse.parallel.mesh import Mesh, open_mesh
+
+
+def join_mesh(inputs: Inputs) -> AbstractContextManager[Mesh]:
+    parallel = inputs.config.parallel
+    return open_mesh(
+        inputs.device,
+        tp=parallel.tp,
+        pp=parallel.pp,
+        cp=parallel.cp,
+        ep=parallel.ep,
+        sequence_parallel=parallel.sequence_parallel,
+        timeout=timedelta(seconds=parallel.timeout_seconds),
+    )
+
+
+def shared_options(inputs: Inputs) -> dict[str, Any]:
+    """Those that the student and the teacher have in common."""
+    return {
+        "scored_rows": inputs.scored_rows,
+        "dispatch": inputs.config.parallel.token_dispatch,
+        "backend": "compile" if inputs.config.train.compile else "auto",
+    }
+
+
+def build_model(inputs: Inputs, mesh: Mesh, trainable: Collection[str] = (), role: str = "model") -> Transformer:
+    """The student, without its weights."""
+    settings = inputs.config.model
+    spec = inputs.student.spec
+    model = Transformer(
+        spec if trainable else replace(spec, stream_projections={}),  # only training uses those
+        mesh,
+        inputs.dtype,
+        is_trainable=set(trainable).__contains__,
+        chunk_layers=inputs.chunk_layers,
+        recompute=settings.recompute,
+        offload=settings.activation_offloading,
+        offload_vision=settings.visual_activation_offloading,
+        quantized=bool(settings.quantize),
+        attention=settings.attention,
+        **shared_options(inputs),
+    )
+    shard_weights(model, inputs.config.parallel.zero)
+    show_model(role, inputs.student.name, model, list(trainable))
+    return model
+
+
+def build_batcher(inputs: Inputs, model: Transformer, micro_batch_tokens: int) -> MicroBatcher:
+    config = inputs.config
+    images = inputs.text_format.images
+    return MicroBatcher(
+        mesh=model.mesh,
+        lockstep=lockstep_group(model),
+        budget=micro_batch_tokens if config.data.packing else 0,
+        by_stage=config.parallel.distributed_dataloading,
+        read_pixels=images.pixels if images else None,
+        # A cache is filled sample by sample, whatever their rows.
+        samples_per_row=1 if inputs.kind.command == "cache" else inputs.kind.samples_per_row,
+    )
+
+
+def uses_reference(inputs: Inputs) -> bool:
+    return needs_reference(inputs.losses.training)
+
+
+def uses_own_reference(inputs: Inputs) -> bool:
+    """Whether training compares with the weights that it set out from. An adapter has its base instead."""
+    return uses_reference(inputs) and not inputs.student.spec.adapters
+
+
+def reference_export(export: Path) -> Tensors:
+    """The weights of an earlier stage's export, which later stages have as their reference model."""
+    if not export.is_dir():
+        raise UserError(f"{export} is missing, and it holds the reference model of this stage. Restore it")
+    return find_folder(str(export), None, "run.dir").tensors()
+
+
+def load_reference(inputs: Inputs, student: Transformer, starting_weights: Callable[[], Tensors] | None) -> Transformer:
+    """Under LoRA, the base. Otherwise a frozen copy with the starting weights, which only a training run knows."""
+    if student.spec.switches_to_base:
+        return student
+    base = inputs.student.base
+    if base is not None:  # its adapter replaces whole tensors
+        reference = build_model(replace(inputs, student=base), student.mesh, role="reference")
+        load_weights(reference, base.weights())
+        return reference
+    if starting_weights is None:
+        log.warning(
+            "The reference is the model that is being evaluated, so a DPO margin is 0. "
+            "`stillhouse eval RUN_DIR` compares with the run's own reference model"
+        )
+        return student
+    reference = build_model(inputs, student.mesh, role="reference")
+    load_weights(reference, starting_weights())
+    return reference

@@ -1,0 +1,110 @@
+"""Opens a command's models and datasets under one version of the data rules. No weight is read."""
+
+import datetime
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from stillhouse.core.build.kind import RunKind, teacher_kind
+from stillhouse.core.build.student import Student, open_student
+from stillhouse.core.build.teacher import TeacherInputs, open_teacher_inputs
+from stillhouse.core.build.teacher_views import template_columns
+from stillhouse.core.checkpoint.hf.optional_vision import with_vision
+from stillhouse.core.checkpoint.hf.pretrained import Pretrained
+from stillhouse.core.checkpoint.hf.tokenizer_files import TokenizerFiles
+from stillhouse.core.config.schema import Config
+from stillhouse.core.config.teacher_rules import (
+    about_teacher,
+    check_sources_name_teachers,
+    needs_rows,
+    teacher_configs,
+    teachers_of,
+)
+from stillhouse.core.data.dataset import Dataset, load_datasets
+from stillhouse.core.data.rows.source_rows import TEACHER_COLUMN
+from stillhouse.core.data.rules import DataRules
+from stillhouse.core.data.tokens.images import ImageReader
+from stillhouse.core.data.tokens.tokenizer import TextFormat, choose_format, vocabulary_digest
+
+
+class Models(NamedTuple):
+    """What the models' small files say. `Inputs` describes the fields."""
+
+    student: Pretrained
+    tokenizer_files: TokenizerFiles | None
+    teachers: list[TeacherInputs]
+    scored_rows: int
+    text_format: TextFormat
+
+    def on_day(self, day: datetime.date | None) -> "Models":
+        """With a chat template that takes `day` for today."""
+        template = self.text_format.template
+        if template is None:
+            return self
+        return self._replace(text_format=replace(self.text_format, template=replace(template, date=day)))
+
+
+def _open_teachers(config: Config, kind: RunKind, student: Student, rules: DataRules) -> list[TeacherInputs]:
+    check_sources_name_teachers(config)
+    teachers = []
+    for name, alone in teacher_configs(config).items():
+        own_kind = teacher_kind(alone.teacher, config, kind.command)
+        with about_teacher(name):
+            teachers.append(open_teacher_inputs(name, alone, own_kind, student, rules, kind.command == "cache"))
+    return teachers
+
+
+def _switch_off_hub_kernels(config: Config) -> None:
+    """transformers downloads kernels for a quantized teacher. 5.17 reads its switch once, with any model's config."""
+    if not any(teacher.trust_remote_code for teacher in teachers_of(config).values()):
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")
+
+
+def open_models(config: Config, kind: RunKind, rules: DataRules, for_images: bool = False) -> Models:
+    """With `for_images`, the models have their optional vision encoders."""
+    _switch_off_hub_kernels(config)
+    opened = open_student(config, rules, for_images)
+    student, tokenizer, tokenizer_files = opened
+    teachers = _open_teachers(config, kind, opened, rules)
+    if for_images:
+        teachers = [replace(each, model=with_vision(each.native)) if each.native else each for each in teachers]
+    scored_rows = min([student.spec.vocab, *(teacher.vocab for teacher in teachers if not teacher.is_aligned)])
+    for teacher in teachers:
+        if teacher.manifest is not None:
+            with about_teacher(teacher.name):
+                teacher.manifest.check(teacher.config, scored_rows, vocabulary_digest(tokenizer))
+    styles = (teacher.chat_format.style for teacher in teachers if teacher.chat_format.style)
+    text_format = choose_format(tokenizer, next(styles, None), config.data, rules)
+    vision = student.spec.with_vision().vision
+    if vision and student.folder:
+        reader = ImageReader(vision, student.folder.path, is_optional=student.spec.optional_vision is not None)
+        text_format = replace(text_format, images=reader)
+    return Models(student, tokenizer_files, teachers, scored_rows, text_format)
+
+
+def open_datasets(
+    config: Config,
+    kind: RunKind,
+    splits: list[str],
+    models: Models,
+    scan_limit: int | None = None,
+    scorers: Sequence[Callable[..., Any]] = (),
+) -> dict[str, Dataset]:
+    pairs = kind.steps == "pairs"
+    read_columns = {TEACHER_COLUMN} if config.teachers else set()
+    for teacher in models.teachers:
+        with about_teacher(teacher.name):
+            read_columns |= template_columns(teacher.settings)
+    return load_datasets(
+        config,
+        splits,
+        models.text_format,
+        models.scored_rows,
+        kind.rows_are_prompts,
+        pairs,
+        scan_limit=scan_limit,
+        scorers=scorers,
+        keeps_rows=needs_rows(config),
+        read_columns=read_columns,
+    )

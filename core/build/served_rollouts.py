@@ -1,0 +1,115 @@
+"""Checks the server that `rollout.url` names, and builds the engine that samples there."""
+
+import hashlib
+import shutil
+import socket
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from stillhouse.core.build.inputs import Inputs
+from stillhouse.core.build.model_files import describe_model
+from stillhouse.core.build.models import build_batcher
+from stillhouse.core.inference.sampler import Request
+from stillhouse.core.inference.served.client import Address, ServerClient
+from stillhouse.core.inference.served.models import ServedModel, find_model, list_models, names_of
+from stillhouse.core.inference.served.sampling import ServedSampler
+from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.rollout.served import proof
+from stillhouse.core.rollout.served.engine import RolloutServer, ServedEngine
+from stillhouse.core.rollout.served.loading import AdapterLoader, Loader, WeightsLoader
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.logging import log
+
+PROBE_SOURCE_PROMPTS = 8
+
+
+def _base_model(inputs: Inputs, client: ServerClient) -> ServedModel:
+    """Its name need not be the student's: the weights that it ends up with are what is checked."""
+    models = [model for model in list_models(client) if not model.is_adapter]
+    path = (inputs.student.base or inputs.student).name
+    model = find_model(models, path)
+    if model is None and len({model.root or model.name for model in models}) == 1:
+        model = models[0]
+    if model is None:
+        raise UserError(f"{client.name} serves {names_of(models, client)}, and not {path}. Serve that model there")
+    longest_prompt = int(inputs.datasets["train"].prompt_lengths.max())
+    longest = min(inputs.config.model.max_seq_len, longest_prompt + inputs.config.rollout.max_new_tokens)
+    if model.context is not None and model.context < longest:
+        raise UserError(
+            f"{client.name} has a context of {model.context} tokens, and a prompt with its answer may have {longest}. "
+            f"Start it with --max-model-len {longest}, or lower rollout.max_new_tokens or model.max_seq_len"
+        )
+    return model
+
+
+def _probe(inputs: Inputs, context: int | None) -> Request:
+    dataset = inputs.datasets["train"]
+    text_ids = np.concatenate([dataset.prompt(sample).ids for sample in range(len(dataset))[:PROBE_SOURCE_PROMPTS]])
+    # No shorter than the run's prompts, so that it hits the prefix cache if they do.
+    length = min(max(int(dataset.prompt_lengths.max()), proof.PROBE_TOKENS) + proof.PROBE_TOKENS, proof.PROBE_LENGTH)
+    return proof.probe_request(text_ids, length if context is None else min(length, context - 1))
+
+
+def _connect(inputs: Inputs, address: Address, on_progress: Callable[[], None]) -> RolloutServer:
+    config = inputs.config
+    spec = inputs.student.spec
+    client = ServerClient(address, config.rollout.timeout_seconds)
+    model = _base_model(inputs, client)
+    loader: Loader
+    if spec.adapters:
+        loader = AdapterLoader(client)
+    else:
+        loader = WeightsLoader(client, model.name)
+        loader.resume()
+    sampler = ServedSampler(client, banned_ids=range(inputs.scored_rows, spec.vocab))
+    checks = proof.Proof(
+        sampler,
+        _probe(inputs, model.context),
+        rounding_gap=proof.ROUNDING_GAPS[inputs.dtype],
+        largest_first_gap=proof.LARGEST_QUANTIZED_GAP if config.model.quantize else proof.LARGEST_FIRST_GAP,
+        has_experts=spec.experts is not None,
+    )
+    checks.check_logprob_mode(model.name, inputs.answerer.sampling.params)
+    form = "an adapter" if spec.adapters else "full weights"
+    log.info("rollouts: from %s at %s, which is sent each version as %s", model.name, address.url, form)
+    return RolloutServer(sampler, loader, checks, on_progress)
+
+
+def _versions_folder(inputs: Inputs, address: Address) -> Path:
+    """One for each server. An address such as localhost means another on each machine."""
+    server = hashlib.sha256(f"{socket.gethostname()} {address.root}".encode()).hexdigest()[:8]
+    folder = Path(inputs.config.run.dir).expanduser().resolve() / "served" / server
+    if not inputs.student.spec.adapters:  # what a killed run has left. Adapters are small, and may be another actor's
+        shutil.rmtree(folder, ignore_errors=True)
+    return folder
+
+
+def build_served_engine(
+    inputs: Inputs, model: Transformer, is_trained: bool, on_progress: Callable[[], None] = lambda: None
+) -> ServedEngine:
+    rollout = inputs.config.rollout
+    host = model.mesh.host
+    assert rollout.url is not None
+    if inputs.datasets["train"].has_images:
+        raise UserError("rollout.url samples from text alone, and data.train has images. Unset rollout.url")
+    address = Address.of_section("rollout", rollout.url, rollout.api_key_env)
+    server = None
+
+    def connect() -> Request:
+        nonlocal server
+        server = _connect(inputs, address, on_progress)
+        return server.proof.probe
+
+    probe = on_main_rank(host, connect)
+    return ServedEngine(
+        model=model,
+        batcher=build_batcher(inputs, model, proof.PROBE_LENGTH),
+        is_trained=is_trained,
+        server=server,
+        probe=probe,
+        versions_folder=on_main_rank(host, partial(_versions_folder, inputs, address)),
+        describe_model=partial(describe_model, inputs),
+    )

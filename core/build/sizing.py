@@ -1,0 +1,287 @@
+"""Settles the sizes that a config leaves at `auto`. They change speed and memory, and no result.
+
+On a GPU each is the largest that the planner's memory model lets fit: on the device and, with offloading, on the host.
+Every rank works that out for its own pipeline stage and its own free memory, and all take the smallest.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+from stillhouse.core.build.inputs import Inputs
+from stillhouse.core.build.losses import needs_reference
+from stillhouse.core.build.teacher import TeacherInputs
+from stillhouse.core.config.schema import AUTO, Config
+from stillhouse.core.evaluation.generation import samples_to_answer
+from stillhouse.core.inference.decoder import DecoderLimits
+from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape
+from stillhouse.core.model.attention.rope import check_sampled_length
+from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.planning.estimator import Estimator
+from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, PINNED_SHARE, USABLE, Layout
+from stillhouse.core.planning.teacher_memory import PlannedTeacher
+from stillhouse.core.rollout.actors.local_actors import device_sharers
+from stillhouse.core.utils.device import free_gpu_memory
+from stillhouse.core.utils.host_memory import host_memory_share
+from stillhouse.core.utils.logging import format_bytes, log
+from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.mesh import Mesh
+
+# Of the memory that weights and optimizer leave. The rest covers the model's error and the gaps that packs of many
+# lengths leave in the allocator.
+FILLED_SHARE = 0.8
+TOKEN_STEP = 256
+BUSY_TOKENS = 8192  # a pass this large keeps a GPU busy: no prefill is larger, and the KV cache makes room for no more
+PIPELINE_ROUNDS = 4  # micro-batches for each stage; with fewer, the pipeline is idle for over a fifth of the step
+PIPELINE_MIN_TOKENS = 2048
+GPU_MAX_ROWS = 1024  # far past the point where a decode step is bound by arithmetic
+EVALUATION_MAX_ROWS = 256  # beside rollouts, so that a rare evaluation does not enlarge every step's cache
+CPU_MAX_ROWS = 256
+CPU_CACHE_GIB = 4.0
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The most that one call asks of the sampler."""
+
+    samples: int  # over all ranks
+    length: int  # of a prompt with its answer
+    new_tokens: int
+    is_frequent: bool  # rollouts and `generate` are; evaluation is not
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The same on every rank."""
+
+    micro_batch_tokens: int
+    teacher_micro_batch_tokens: int
+    decoder: DecoderLimits | None  # None for a job that never samples
+
+
+def _sampled_length(inputs: Inputs, split: str, new_tokens: int) -> int:
+    return min(inputs.config.model.max_seq_len, int(inputs.datasets[split].prompt_lengths.max()) + new_tokens)
+
+
+def demand_of(inputs: Inputs, split: str, samples: int, new_tokens: int, is_frequent: bool) -> Demand:
+    length = _sampled_length(inputs, split, new_tokens)
+    check_sampled_length(inputs.student.spec, length)  # now, and not at the first evaluation
+    return Demand(samples, length, new_tokens, is_frequent)
+
+
+def sampling_demand(inputs: Inputs, mesh: Mesh, rolls_out: bool) -> Demand | None:
+    """Of this process's rollouts, if it makes them, and of evaluation."""
+    config = inputs.config
+    rollout = config.rollout
+    demands = []
+    if rolls_out:
+        demands.append(demand_of(inputs, "train", config.train.batch_size, rollout.max_new_tokens, is_frequent=True))
+    for split in inputs.generated_splits:
+        by_source = samples_to_answer(inputs.datasets[split], config.eval, inputs.scoring, config.model.max_seq_len)
+        samples = sum(map(len, by_source))
+        if rolls_out and rollout.max_batch == AUTO:
+            samples = min(samples, EVALUATION_MAX_ROWS * mesh.dp_cp.size)
+        new_tokens = config.eval.max_new_tokens or rollout.max_new_tokens
+        demands.append(demand_of(inputs, split, samples, new_tokens, is_frequent=False))
+    if not demands:
+        return None
+    return Demand(
+        samples=max(demand.samples for demand in demands),
+        length=max(demand.length for demand in demands),
+        new_tokens=min(demand.new_tokens for demand in demands),
+        is_frequent=rolls_out,
+    )
+
+
+def _given_or(setting: int | str, default: int) -> int:
+    return default if isinstance(setting, str) else setting
+
+
+def _decoder_limits(inputs: Inputs, mesh: Mesh, demand: Demand, max_rows: int, cache_bytes: float) -> DecoderLimits:
+    """The two sizes count only where the config says `auto`."""
+    rollout = inputs.config.rollout
+    return DecoderLimits(
+        rows=max(1, min(math.ceil(demand.samples / mesh.dp_cp.size), _given_or(rollout.max_batch, max_rows))),
+        length=demand.length,
+        new_tokens=demand.new_tokens,
+        cache_bytes=cache_bytes if rollout.cache_gib == AUTO else rollout.cache_gib * 2**30,
+        prefill_tokens=min(_given_or(inputs.config.train.micro_batch_tokens, BUSY_TOKENS), BUSY_TOKENS),
+        keeps_cache=demand.is_frequent,
+    )
+
+
+def _leading_teacher(inputs: Inputs) -> TeacherInputs | None:
+    """Of those that run here in layers of their own, the widest. Micro-batches that suit it suit the others."""
+    teachers = [teacher for teacher in inputs.teachers if teacher.kind == "live" and teacher.has_own_layers]
+    return max(teachers, key=lambda teacher: teacher.native.spec.hidden if teacher.native else 0, default=None)
+
+
+def _as_planned(teacher: TeacherInputs) -> PlannedTeacher:
+    spec = teacher.native.spec if teacher.native and teacher.kind == "live" else None
+    return PlannedTeacher(teacher.settings, spec, teacher.shares_student)
+
+
+def _config_for(leading: TeacherInputs | None, inputs: Inputs) -> Config:
+    """The estimator knows only the keys under `teacher`."""
+    teacher = leading or next(iter(inputs.teachers), None)
+    return inputs.config if teacher is None else teacher.config
+
+
+def _cpu_sizes(inputs: Inputs, mesh: Mesh, demand: Demand | None) -> Sizes:
+    tokens = _given_or(inputs.config.train.micro_batch_tokens, CPU_MICRO_BATCH_TOKENS)
+    teacher_tokens = _given_or(inputs.config.teacher.parallel.micro_batch_tokens, CPU_MICRO_BATCH_TOKENS)
+    if demand is None:
+        return Sizes(tokens, teacher_tokens, None)
+    limits = _decoder_limits(inputs, mesh, demand, CPU_MAX_ROWS, CPU_CACHE_GIB * 2**30)
+    return Sizes(tokens, teacher_tokens, replace(limits, prefill_tokens=tokens))
+
+
+class _GpuSizer:
+    """Every rank must call each method, since they agree on each answer."""
+
+    def __init__(
+        self, inputs: Inputs, mesh: Mesh, trainable: Collection[str], demand: Demand | None, free: int
+    ) -> None:
+        config = inputs.config
+        self.inputs = inputs
+        self.mesh = mesh
+        lengths = [dataset.lengths for dataset in inputs.datasets.values()]
+        self.longest = max([demand.length if demand else 1, *(int(split_lengths.max()) for split_lengths in lengths)])
+        if inputs.kind.has_rollouts and "train" in inputs.datasets:  # a learner trains on what others sample
+            self.longest = max(self.longest, _sampled_length(inputs, "train", config.rollout.max_new_tokens))
+        is_fixed = bool(lengths) and not inputs.kind.has_rollouts
+        self.usual_length = float(lengths[0].mean()) if is_fixed else self.longest / 2  # answers are not known yet
+        leading = _leading_teacher(inputs)
+        self.config = _config_for(leading, inputs)
+        teacher = leading.native.spec if leading and leading.native else None
+        others = [other for other in inputs.teachers if other is not leading]
+        self.estimator = Estimator(
+            self.config,
+            inputs.student.spec,
+            teacher,
+            mesh.world.size,
+            other_teachers=[_as_planned(other) for other in others],
+            length=self.longest,
+            trainable=trainable,
+            has_images=any(dataset.has_images for dataset in inputs.datasets.values()),
+            has_reference=needs_reference(inputs.losses.training if trainable else inputs.losses.evaluation),
+        )
+        self.layout = Layout.of(self.config, inputs.student.spec, teacher)
+        resident = sum(self.estimator.resident_bytes(self.layout, mesh.pp.index).values())
+        resident += sum(self._transformers_bytes(other) for other in others)
+        self.spare = (USABLE * free - resident) * FILLED_SHARE / device_sharers(config, mesh.device)
+        self.host_share = host_memory_share(mesh.host, other_processes=config.rollout.actors)
+
+    def _transformers_bytes(self, teacher: TeacherInputs) -> float:
+        """The weights of a teacher that transformers runs, which the estimator does not know."""
+        if teacher.engine != "transformers" or teacher.model is None or not self.mesh.is_last_stage:
+            return 0.0
+        elements = sum(math.prod(tensor.shape) for tensor in teacher.model.weights().values())
+        return elements * self.inputs.dtype.itemsize
+
+    def _smallest(self, value: float) -> float:
+        return min(gather_objects(value, self.mesh.host))
+
+    def _student_bytes(self, tokens: int) -> float:
+        return sum(self.estimator.student_peak(replace(self.layout, micro_batch_tokens=tokens), self.mesh.pp.index))
+
+    def _pinned_bytes(self, tokens: int) -> float:
+        return self.estimator.pinned_bytes(replace(self.layout, micro_batch_tokens=tokens), self.mesh.pp.index)
+
+    def _teacher_bytes(self, tokens: int) -> float:
+        return self.estimator.teacher_peak(replace(self.layout, teacher_micro_batch_tokens=tokens), self.mesh.pp.index)
+
+    def _useful_tokens(self, dp: int) -> int:
+        """A replica's whole share of a step or, in a pipeline, a part that leaves enough micro-batches to fill it."""
+        pp = self.layout.pp
+        samples = math.ceil(self.inputs.config.train.batch_size / dp) * self.inputs.kind.samples_per_row
+        whole = samples * self.longest
+        if pp == 1:
+            return whole
+        return min(whole, max(PIPELINE_MIN_TOKENS, int(samples * self.usual_length / (PIPELINE_ROUNDS * pp))))
+
+    def _largest(self, setting: int | str, dp: int, bytes_for: Callable[[int], float], room: float) -> int:
+        if not isinstance(setting, str):
+            return setting
+        candidates = range(TOKEN_STEP, self._useful_tokens(dp) + TOKEN_STEP, TOKEN_STEP)
+        fitting = bisect_right(candidates, room, key=bytes_for)
+        # If not even the longest sample fits, a smaller pack would save nothing: that sample goes alone anyway.
+        return int(self._smallest(candidates[fitting - 1] if fitting else min(self.longest, candidates[-1])))
+
+    def micro_batches(self, room: float) -> tuple[int, int]:
+        """The student's tokens, and the teacher's. Their passes take turns, so each may use all of `room`."""
+        config = self.config
+        teacher_dp = self.layout.teacher_dp(self.mesh.world.size)
+        setting = config.train.micro_batch_tokens
+        dp = self.mesh.dp.size
+        for_device = self._largest(setting, dp, self._student_bytes, room)
+        for_host = self._largest(setting, dp, self._pinned_bytes, PINNED_SHARE * self.host_share)
+        teacher = self._largest(config.teacher.parallel.micro_batch_tokens, teacher_dp, self._teacher_bytes, room)
+        return min(for_device, for_host), teacher
+
+    def warn_if_host_is_short(self, tokens: int) -> None:
+        """A size that was given, or the longest sample alone, may still pin too much. The kernel would not say why."""
+        by_rank = gather_objects((self._pinned_bytes(tokens), self.host_share), self.mesh.host)
+        pinned, share = max(by_rank, key=lambda sizes: sizes[0] - sizes[1])
+        if pinned > share:
+            log.warning(
+                "Offloading may pin %s on a rank, whose share of the host's free memory is %s, so the run may be "
+                "killed. Lower train.micro_batch_tokens or model.max_seq_len, or set model.recompute=[layer]",
+                format_bytes(pinned),
+                format_bytes(share),
+            )
+
+    def decoder(self, demand: Demand, costs: CacheCosts) -> DecoderLimits:
+        """The cache stays between steps if a micro-batch that keeps the GPU busy fits beside it."""
+        one_row = costs.total(CacheShape(1, demand.length, demand.length))
+        budget = max(one_row, self._smallest(self.spare))
+        limits = _decoder_limits(self.inputs, self.mesh, demand, GPU_MAX_ROWS, budget)
+        shape = costs.fit(limits.rows, limits.length, limits.new_tokens, limits.cache_bytes)
+        cache_bytes = costs.total(shape)
+
+        config = self.config
+        tokens, teacher_tokens = self.micro_batches(self.spare)
+        tokens = _given_or(config.train.micro_batch_tokens, min(tokens, BUSY_TOKENS))
+        teacher_tokens = _given_or(config.teacher.parallel.micro_batch_tokens, min(teacher_tokens, BUSY_TOKENS))
+        fits = cache_bytes + max(self._student_bytes(tokens), self._teacher_bytes(teacher_tokens)) <= self.spare
+        # `generate` runs nothing between its calls, whatever the model of a training step says.
+        is_alone = not self.estimator.trainable and self.estimator.teacher is None
+        keeps_cache = demand.is_frequent and bool(self._smallest(fits or is_alone))
+        return replace(
+            limits, rows=shape.rows, cache_bytes=min(limits.cache_bytes, cache_bytes), keeps_cache=keeps_cache
+        )
+
+
+def choose_sizes(
+    inputs: Inputs,
+    mesh: Mesh,
+    trainable: Collection[str] = (),
+    model: Transformer | None = None,
+    demand: Demand | None = None,
+) -> Sizes:
+    """Before any weight is loaded. `model` and `demand` are for a job that samples."""
+    free = free_gpu_memory(mesh.device)
+    if free is None:
+        return _cpu_sizes(inputs, mesh, demand)
+    sizer = _GpuSizer(inputs, mesh, trainable, demand, free)
+    limits = sizer.decoder(demand, CacheCosts.of(model)) if demand and model else None
+    kept_cache = limits.cache_bytes if limits and limits.keeps_cache else 0
+    tokens, teacher_tokens = sizer.micro_batches(sizer.spare - kept_cache)
+    sizer.warn_if_host_is_short(tokens)
+    return Sizes(tokens, teacher_tokens, limits)
+
+
+def show_decoder_limits(limits: DecoderLimits) -> None:
+    fate = "kept" if limits.keeps_cache else "freed"
+    cache = format_bytes(limits.cache_bytes)
+    log.info("sampler: up to %d rows on a rank; a KV cache of at most %s, %s between calls", limits.rows, cache, fate)
+
+
+def show_sizes(sizes: Sizes, inputs: Inputs) -> None:
+    if inputs.config.data.packing:
+        tokens = sizes.teacher_micro_batch_tokens
+        teacher = f", and the teacher's up to {tokens:,}" if _leading_teacher(inputs) else ""
+        log.info("micro-batches: up to %s tokens%s", f"{sizes.micro_batch_tokens:,}", teacher)
+    if sizes.decoder is not None:
+        show_decoder_limits(sizes.decoder)

@@ -1,0 +1,98 @@
+"""`stillhouse actor`: follows a learner's versions, and keeps its store filled."""
+
+import time
+from contextlib import nullcontext, suppress
+
+from stillhouse.core.build.meeting import meet_ranks
+from stillhouse.core.build.models import join_mesh
+from stillhouse.core.checkpoint.history import newest_in
+from stillhouse.core.checkpoint.index import open_checkpoint
+from stillhouse.core.checkpoint.record import RunRecord
+from stillhouse.core.config.schema import Config
+from stillhouse.core.rollout.actors.exchange import POLL_SECONDS, Exchange, new_actor_name
+from stillhouse.core.rollout.actors.lookout import Lookout, NoWork, finished_at
+from stillhouse.core.rollout.actors.presence import Heartbeat
+from stillhouse.core.rollout.actors.registry import Version
+from stillhouse.core.run.actors import agreement_of, async_timeouts, build_worker
+from stillhouse.core.run.folder import RunFolder
+from stillhouse.core.run.saved_settings import with_earlier_defaults
+from stillhouse.core.run.stages import Stage, going_on_from, plan_stages
+from stillhouse.core.utils.device import release_memory
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.logging import log, log_to_console
+from stillhouse.parallel.mesh import launched_rank
+
+
+def _has_reached_its_end(stages: list[Stage], folder: RunFolder) -> bool:
+    """Whether the run's saved state is as long as this actor's config asks for."""
+    try:
+        checkpoint = open_checkpoint(newest_in(folder.checkpoints))
+    except UserError:  # there is none, or the learner will go back to an earlier one
+        return False
+    if "run" not in checkpoint.state:  # format 1
+        return checkpoint.step >= stages[-1].order.steps
+    record = RunRecord.from_json(checkpoint.state["run"])
+    if record.stage >= len(stages):
+        return False
+    stages = going_on_from(stages, record.stage, checkpoint.step, record.position, record.restarts_data)
+    reached = record.last_step if record.ended else checkpoint.step
+    return reached >= stages[-1].order.steps
+
+
+def _serve(config: Config, exchange: Exchange, heartbeat: Heartbeat) -> None:
+    earlier_finish = finished_at(exchange)
+    heartbeat.doing("reading its data and models", cpu_use_is_progress=True)
+    folder = RunFolder(exchange.root.parent)
+    with suppress(UserError):  # it is for the learner to refuse the folder
+        if saved := folder.saved_settings():
+            config = with_earlier_defaults(config, saved[0])
+    all_stages = plan_stages(config, "actor")
+    if earlier_finish is not None and _has_reached_its_end(all_stages, folder):
+        earlier_finish = None
+    stages = {stage.name: stage for stage in all_stages if stage.inputs.kind.has_actors}
+    first_inputs = next(iter(stages.values())).inputs
+    # Downloads come before the mesh, so that they cannot run into a collective's timeout.
+    teacher_weights = {name: stage.inputs.teacher_weights() for name, stage in stages.items()}
+    agreements = {name: agreement_of(stage) for name, stage in stages.items()}
+    with writing(exchange.root):
+        exchange.create()
+
+    worker = None
+    worker_stage = None
+    with join_mesh(first_inputs) as mesh:
+        lookout = Lookout(exchange, agreements, heartbeat, max(async_timeouts(config)), earlier_finish)
+        while (version := on_main_rank(mesh.host, lookout.look)) is not NoWork.FINISHED:
+            if not isinstance(version, Version):
+                time.sleep(POLL_SECONDS)
+                continue
+            heartbeat.doing("loading weights", cpu_use_is_progress=True)
+            if worker is None or worker_stage != version.settings["stage"]:
+                worker = None  # so that the last stage's models are freed first
+                release_memory(mesh.device)
+                worker_stage = version.settings["stage"]
+                worker = build_worker(stages[worker_stage], mesh, exchange, teacher_weights[worker_stage], heartbeat)
+            is_loaded = worker.load(version.model_version)
+            heartbeat.say(version=None)
+            if is_loaded:
+                worker.work(version)
+        if worker is not None:
+            worker.engine.release()
+
+
+def run_actor(config: Config, name: str | None = None) -> None:
+    """Works until the learner has finished, and then marks itself done. A learner names the actors that it starts."""
+    log_to_console()
+    timeouts = async_timeouts(config)
+    if not timeouts:
+        raise UserError("Actors serve a learner. Set rollout.mode=async")
+    exchange = Exchange.in_run(config.run.dir)
+    heartbeat = Heartbeat(exchange.actors / f"{name or new_actor_name()}.alive", min(timeouts))
+    is_first_rank = launched_rank() == 0  # it speaks for all
+    with heartbeat if is_first_rank else nullcontext():
+        with meet_ranks(config):
+            _serve(config, exchange, heartbeat)
+        if is_first_rank:
+            with writing(exchange.actors):
+                heartbeat.path.with_suffix(".done").touch()
+    log.info("This actor is done")

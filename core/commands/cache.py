@@ -1,0 +1,207 @@
+"""`stillhouse cache`: fills a teacher cache with the samples that it lacks."""
+
+import threading
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+
+from stillhouse.core.build.data_rules import choose_rules
+from stillhouse.core.build.inputs import Inputs, read_inputs
+from stillhouse.core.build.meeting import meet_ranks
+from stillhouse.core.build.models import join_mesh
+from stillhouse.core.build.sizing import choose_sizes, show_sizes
+from stillhouse.core.build.teacher import TeacherInputs, cache_folder
+from stillhouse.core.build.teacher_models import load_scorer
+from stillhouse.core.checkpoint.checksums import DamagedError
+from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.loading import stage_configs
+from stillhouse.core.config.schema import SPLITS, Config
+from stillhouse.core.config.teacher_rules import VIEW_KEYS, about_teacher, has_own_view, teachers_of
+from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.run.folder import claim_folder
+from stillhouse.core.teacher.cache.codec import MAX_TOP_K, MAX_VOCAB_ROWS
+from stillhouse.core.teacher.cache.manifest import Manifest, fingerprint_weights, read_manifest, teacher_names
+from stillhouse.core.teacher.cache.shards import ENTRY, ShardSet, shard_paths, verify_shard
+from stillhouse.core.teacher.cache.writing import ShardWriter, score_into_cache
+from stillhouse.core.utils.device import release_memory
+from stillhouse.core.utils.errors import UserError, on_every_rank
+from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.logging import format_bytes, log, log_to_console, rank_log
+from stillhouse.core.utils.signals import stop_on_sigterm
+from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.mesh import Mesh
+
+WORD_BYTES = 4  # a target takes one word, and one more for each entry
+SERVERS_PRECISION = "served"  # whatever it is, `run.precision` has no say in it
+
+
+def _cached_stages(config: Config) -> list[Config]:
+    stages = stage_configs(config)
+    stages = [stage for stage in stages if any(teacher.cache for teacher in teachers_of(stage).values())] or stages
+    first = stages[0]
+    teachers = teachers_of(first) or {"": first.teacher}
+    if not any(teacher.path and teacher.cache for teacher in teachers.values()):
+        name, teacher = next(iter(teachers.items()))
+        key = "teacher.path" if teacher.path is None else "teacher.cache"
+        with about_teacher(name):
+            raise UserError(f"Writing a cache needs {key}. Add it to the config, or pass {key}=...")
+    if any(teachers_of(stage) != teachers or stage.loss.temperature != first.loss.temperature for stage in stages):
+        raise UserError("These stages need different caches. Write each one with a config that has only its stage")
+    return stages
+
+
+def _new_manifest(inputs: Inputs, teacher: TeacherInputs, weights: Tensors, mesh: Mesh) -> Manifest:
+    config = teacher.config
+    settings = teacher.settings
+    chat_format = teacher.chat_format
+    assert teacher.model is not None and settings.top_k
+    name = teacher_names(config)[0]
+    # A server tells nothing of its weights, so the model's name stands for them.
+    model_config = teacher.model.config | ({"served": name} if teacher.engine == "server" else {})
+    return Manifest(
+        teacher_names=[name],
+        weights_fingerprint=fingerprint_weights(model_config, weights, mesh.host),
+        teacher_rows=teacher.vocab,
+        stop_ids=chat_format.stop_ids,
+        chat_style=asdict(chat_format.style) if chat_format.style else None,
+        vocabularies=chat_format.vocabularies,
+        vocab_rows=inputs.scored_rows,
+        temperature=config.loss.temperature,
+        top_k=settings.top_k,
+        min_prob=settings.min_prob,
+        precision=SERVERS_PRECISION if teacher.engine == "server" else config.run.precision,
+        quantize=settings.quantize,
+        data_rules=int(inputs.text_format.rules),
+        view={key: getattr(settings, key) for key in VIEW_KEYS} if has_own_view(settings) else None,
+        reader=teacher.reader_digest,
+        is_aligned=teacher.is_aligned,
+    )
+
+
+def _merged_manifest(new: Manifest, folder: Path, config: Config, teacher_name: str) -> Manifest:
+    """The folder's own manifest, with the names that `new` adds. Refuses a cache that `new` cannot add to."""
+    stored = read_manifest(folder)
+    if stored is None and shard_paths(folder):
+        raise UserError(f"{folder} has shards but no manifest.json. Restore it, or use another teacher.cache")
+    stored = stored or new
+    stored.check(config, new.vocab_rows, None)
+    if stored.weights_fingerprint != new.weights_fingerprint:
+        raise UserError(
+            f"{folder} was scored by the teacher {stored.teacher_names[0]}, and the fingerprint of the weights "
+            f"and config in {teacher_name} is not the one recorded. Use another teacher.cache"
+        )
+    if stored.vocabularies and new.vocabularies and not set(stored.vocabularies) & set(new.vocabularies):
+        raise UserError(f"{folder} was scored for another tokenizer. Use another teacher.cache")
+    if stored.reader != new.reader:
+        raise UserError(f"{folder} was scored by a teacher with another chat template. Use another teacher.cache")
+    if stored.precision != new.precision:
+        raise UserError(f"{folder} was scored with run.precision={stored.precision}. Set that to add to it")
+    if stored.quantize != new.quantize:
+        raise UserError(f"{folder} was scored with teacher.quantize={stored.quantize or 'null'}. Set that to add to it")
+    return replace(
+        stored,
+        teacher_names=list(dict.fromkeys(stored.teacher_names + new.teacher_names)),
+        vocabularies=list(dict.fromkeys(stored.vocabularies + new.vocabularies)),
+    )
+
+
+def _whole_shards(folder: Path, mesh: Mesh) -> list[Path]:
+    """Sets damaged shards aside. Ranks share the checking, and all go by the first one's listing."""
+
+    def listing() -> list[Path]:
+        return gather_objects(shard_paths(folder), mesh.host)[0]
+
+    local_paths = listing()[mesh.rank :: mesh.world.size]
+
+    def set_damaged_aside() -> None:
+        with writing(folder):
+            if mesh.is_main:
+                for leftover in folder.glob(".*.partial"):
+                    leftover.unlink()
+            for path in local_paths:
+                try:
+                    verify_shard(path)
+                except DamagedError:
+                    rank_log.warning("%s is damaged. Setting it aside and scoring its samples again", path)
+                    path.rename(path.with_suffix(".damaged"))
+
+    on_every_rank(mesh.host, set_damaged_aside)
+    return listing()
+
+
+def _missing_samples(
+    dataset: Dataset, samples: np.ndarray, shards: ShardSet, manifest: Manifest, top_k: int
+) -> np.ndarray:
+    """Of samples that are the same, only the first."""
+    keys = manifest.keys_of(dataset)
+    is_cached = shards.holds(keys)
+    distinct = samples[np.sort(np.unique(keys[samples], return_index=True)[1])]
+    missing = distinct[~is_cached[distinct] & (dataset.target_counts[distinct] > 0)]
+    targets = int(dataset.target_counts[missing].sum())
+    log.info(
+        "%s samples are cached and %s are to be scored: %s targets, at most %s",
+        f"{is_cached[distinct].sum():,}",
+        f"{len(missing):,}",
+        f"{targets:,}",
+        format_bytes(targets * WORD_BYTES * (1 + top_k) + len(missing) * ENTRY.itemsize),
+    )
+    return missing
+
+
+def _fill_one(
+    inputs: Inputs, teacher: TeacherInputs, weights: Tensors, dataset: Dataset, mesh: Mesh, stop: threading.Event
+) -> bool:
+    """Returns whether the teacher's cache is complete."""
+    config = teacher.config
+    folder = cache_folder(config)
+    with claim_folder(folder, mesh, "teacher.cache"):
+        new = _new_manifest(inputs, teacher, weights, mesh)
+        manifest = on_every_rank(mesh.host, lambda: _merged_manifest(new, folder, config, str(config.teacher.path)))
+        on_every_rank(mesh.host, lambda: manifest.write(folder) if mesh.is_main else None)
+        shards = ShardSet(_whole_shards(folder, mesh), manifest.identity)
+        samples = inputs.teachers_data.samples(teacher, dataset)
+        missing = _missing_samples(dataset, samples, shards, manifest, teacher.top_k(inputs.scored_rows))
+        if len(missing):
+            alone = replace(inputs, teachers=[teacher])
+            sizes = choose_sizes(alone, mesh)
+            show_sizes(sizes, alone)
+            with closing(load_scorer(inputs, teacher, mesh, sizes, weights).scorer) as scorer:
+                per_round = max(config.train.batch_size, scorer.mesh.dp.size)
+                scored = score_into_cache(scorer, dataset, missing, ShardWriter(folder, manifest), per_round, stop)
+            if scored < len(missing):
+                return False
+        log.info("%s is complete: %s", folder, format_bytes(sum(path.stat().st_size for path in shard_paths(folder))))
+    return True
+
+
+def _fill_all(config: Config) -> None:
+    rules = choose_rules(config, "cache")
+    stage_inputs = [read_inputs(stage, list(SPLITS), "cache", rules=rules) for stage in _cached_stages(config)]
+    inputs = stage_inputs[0]
+    teachers = [teacher for teacher in inputs.teachers if teacher.kind == "live"]
+    top_k = max(teacher.top_k(inputs.scored_rows) for teacher in teachers)
+    if inputs.scored_rows > MAX_VOCAB_ROWS or top_k > MAX_TOP_K:
+        raise UserError(
+            f"A cache holds at most {MAX_VOCAB_ROWS:,} vocabulary rows, and teacher.top_k up to {MAX_TOP_K:,}"
+        )
+    weights = inputs.teacher_weights()
+    splits = [split for stage in stage_inputs for split in stage.datasets.values()]
+    dataset = Dataset(tuple(part for split in splits for part in split.parts))
+
+    with join_mesh(inputs) as mesh, stop_on_sigterm() as stop:
+        for teacher in teachers:
+            with about_teacher(teacher.name):
+                is_complete = _fill_one(inputs, teacher, weights[teacher.name], dataset, mesh, stop)
+            if not is_complete:
+                log.info("Stopped. The same command goes on from here")
+                return
+            release_memory(mesh.device)
+
+
+def fill_cache(config: Config) -> None:
+    """Scores every sample of every split that its teacher's cache does not hold yet, one teacher after the other."""
+    log_to_console()
+    with meet_ranks(config):
+        _fill_all(config)

@@ -1,0 +1,167 @@
+"""A conversation with a model: what `stillhouse chat` does, short of the terminal."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from stillhouse.core.build.checks import check_length
+from stillhouse.core.build.inputs import read_inputs
+from stillhouse.core.build.sizing import Demand
+from stillhouse.core.checkpoint.history import newest_in
+from stillhouse.core.commands.generate import check_sampling, check_system_prompt, load_model
+from stillhouse.core.config.data_sources import sources_of
+from stillhouse.core.config.loading import load_saved_config, stage_configs
+from stillhouse.core.config.schema import Config
+from stillhouse.core.data.rows.kinds import Message, RowError
+from stillhouse.core.data.tokens.encoding import encode_history
+from stillhouse.core.data.tokens.text_stream import TextStream
+from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.inference.rollout_engine import RolloutEngine
+from stillhouse.core.inference.sampler import Request, SampleId, Sampling
+from stillhouse.core.run.folder import RunFolder
+from stillhouse.core.utils.errors import UserError
+from stillhouse.parallel.mesh import launched_world_size
+
+DEFAULT_CONTEXT = 8192  # tokens; fewer if the model was made for fewer
+
+Show = Callable[[str], None]
+
+
+class MessageError(Exception):
+    """A message cannot be answered. The conversation is as it was before, and may go on."""
+
+
+@dataclass
+class Chat:
+    """Each answer is sampled from the whole conversation, rendered anew, since a template may rewrite earlier turns."""
+
+    engine: RolloutEngine
+    text_format: TextFormat
+    sampling: Sampling
+    max_new_tokens: int
+    context: int  # the most tokens in a prompt with its answer
+    seed: int
+    system: str | None
+    turns: list[Message] = field(default_factory=list)  # the user's and the model's, in turn
+    answers_given: int = 0
+
+    def answer(self, text: str, show: Show, note: Show) -> None:
+        """`show` gets the answer piece by piece, and `note` any remark on it.
+
+        If this is interrupted, what has been shown stays in the conversation as the answer.
+        """
+        question = {"role": "user", "content": text}
+        prompt = self._fitting_prompt(question, note)
+        room = min(self.max_new_tokens, self.context - len(prompt))
+        request = Request(prompt, room, seeds=[(self.seed, self.answers_given, 0)])
+        self.answers_given += 1
+        stream = TextStream(self.text_format.decode)
+        pieces: list[str] = []
+
+        def emit(piece: str) -> None:
+            if piece:
+                pieces.append(piece)
+                show(piece)
+
+        def on_tokens(sample: SampleId, ids: Sequence[int]) -> None:
+            for token in ids:
+                if token not in self.sampling.stop_ids:
+                    emit(stream.add(token))
+
+        try:
+            generations = self.engine.generate([request], replace(self.sampling, on_tokens=on_tokens))
+            emit(stream.finish())
+        finally:
+            if self.text_format.template is not None:
+                self.turns += [question, {"role": "assistant", "content": "".join(pieces)}]
+        if not generations.completions[0][0].truncated:
+            return
+        if room == self.max_new_tokens:
+            note(f"The answer was cut at {room:,} tokens. A larger --max-new-tokens allows more")
+        else:
+            note(f"The answer was cut, since the context of {self.context:,} tokens is full")
+
+    def _encode(self, turns: list[Message]) -> list[int]:
+        opening = [{"role": "system", "content": self.system}] if self.system else []
+        try:
+            return encode_history(opening + turns, None, self.text_format)
+        except RowError as error:
+            raise MessageError(str(error)) from None
+
+    def _fitting_prompt(self, question: Message, note: Show) -> list[int]:
+        """Forgets the oldest exchanges until an answer has room. The system prompt stays."""
+        longest = self.context - min(self.max_new_tokens, self.context // 2)
+        kept = self.turns
+        prompt = self._encode([*kept, question])
+        while len(prompt) > longest and kept:
+            kept = kept[2:]
+            prompt = self._encode([*kept, question])
+        if len(prompt) >= self.context:
+            raise MessageError(
+                f"with {len(prompt):,} tokens, it fills the context of {self.context:,}. "
+                "Shorten it, or start again with a larger model.max_seq_len"
+            )
+        forgotten = (len(self.turns) - len(kept)) // 2
+        if forgotten:
+            what = "exchange" if forgotten == 1 else f"{forgotten} exchanges"
+            note(f"The context of {self.context:,} tokens is full, so the model no longer sees the oldest {what}")
+        self.turns = kept
+        return prompt
+
+
+@contextmanager
+def open_chat(config: Config) -> Iterator[Chat]:
+    if launched_world_size() > 1:
+        raise UserError("stillhouse chat runs in one process. Start it without torchrun, or use stillhouse generate")
+    if config.rollout.samples_per_prompt > 1:
+        raise UserError("A chat has one answer to a message. Remove rollout.samples_per_prompt")
+    check_sampling(config)
+    inputs = read_inputs(config, [], "generate")
+    if inputs.text_format.tokenizer is None:
+        raise UserError(f"{config.model.path} has no tokenizer. Pass model.tokenizer=FOLDER")
+    check_system_prompt(config.data.system, inputs.text_format)
+    context = config.model.max_seq_len
+    if context == DEFAULT_CONTEXT:
+        spec = inputs.student.spec
+        context = min(context, spec.short_length or spec.max_positions)
+    check_length(inputs.student, context)
+    new_tokens = config.rollout.max_new_tokens
+    with load_model(inputs, Demand(1, context, new_tokens, is_frequent=True)) as loaded:
+        yield Chat(
+            engine=loaded.engine,
+            text_format=inputs.text_format,
+            sampling=inputs.answerer.sampling,
+            max_new_tokens=new_tokens,
+            context=context,
+            seed=config.run.seed,
+            system=config.data.system,
+        )
+
+
+def model_settings(name: str) -> dict[str, Any]:
+    """The config keys for talking to `name`. A run's folder stands for its final model, or its newest checkpoint."""
+    settings: dict[str, Any] = {"model.path": name, "model.max_seq_len": DEFAULT_CONTEXT}
+    run = RunFolder(Path(name).expanduser())
+    saved_config = run.path / "config.yaml"
+    if (run.path / "config.json").exists() or not saved_config.is_file():
+        return settings
+    model = run.final if run.final.is_dir() else newest_in(run.path)
+    if model == run.path:
+        raise UserError(f"The run in {name} has no final model and no checkpoint yet. Wait for its first save")
+    return settings | {"model.path": str(model)} | _prompting_of(load_saved_config(saved_config))
+
+
+def _prompting_of(run_config: Config) -> dict[str, Any]:
+    """How the run's last stage put its prompts, as far as its sources agree and the model's files do not say."""
+    config = stage_configs(run_config)[-1]
+    sources = sources_of(config.data, "train")
+    settings: dict[str, Any] = {"rollout.stop_tokens": config.rollout.stop_tokens}
+    if all(source.chat_template == "none" for source in sources):
+        return settings | {"data.chat_template": "none"}
+    for name in ("system", "chat_template_kwargs"):
+        values = [getattr(source, name) for source in sources]
+        if all(value == values[0] for value in values):
+            settings[f"data.{name}"] = values[0]
+    return settings

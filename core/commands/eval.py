@@ -1,0 +1,242 @@
+"""`stillhouse eval`: of the model that a config names, or of one that a run has trained, under that run's settings."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from stillhouse.core.build.data_rules import rules_of_run
+from stillhouse.core.build.fingerprints import DESCRIPTIONS, check_ranks_agree, fingerprint_stages
+from stillhouse.core.build.inputs import Inputs, read_inputs
+from stillhouse.core.build.job import build_job
+from stillhouse.core.build.meeting import meet_ranks
+from stillhouse.core.build.models import join_mesh, reference_export
+from stillhouse.core.build.teacher_models import evaluated_teacher_weights
+from stillhouse.core.checkpoint.exports import read_note
+from stillhouse.core.checkpoint.fingerprint import weights_digest
+from stillhouse.core.checkpoint.hf.adapters import with_stored_adapter
+from stillhouse.core.checkpoint.hf.folders import find_folder
+from stillhouse.core.checkpoint.hf.models import open_model
+from stillhouse.core.checkpoint.hf.optional_vision import with_vision
+from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
+from stillhouse.core.checkpoint.hf.pretrained import load_weights
+from stillhouse.core.checkpoint.history import saved_steps, step_folder
+from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint
+from stillhouse.core.checkpoint.record import RunRecord
+from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.loading import load_saved_config, make_config, stage_configs
+from stillhouse.core.config.schema import AUTO, Config, ParallelConfig, TeacherParallelConfig
+from stillhouse.core.config.teacher_rules import SELF, map_teachers, teachers_of
+from stillhouse.core.data.rules import DataRules
+from stillhouse.core.monitoring.metrics import Metrics, read_rows
+from stillhouse.core.run.folder import RunFolder
+from stillhouse.core.run.migration import reference_folder
+from stillhouse.core.run.paths import with_paths_of_run
+from stillhouse.core.run.saved_settings import settings_of, stage_holding
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.failures import named_failures
+from stillhouse.core.utils.logging import log, log_to_console
+from stillhouse.parallel.mesh import launched_world_size
+
+SPLITS = ["val", "test"]
+
+
+def _evaluate(
+    inputs: Inputs,
+    weights: Tensors,
+    teacher_weights: dict[str, Tensors],
+    reference: Callable[[], Tensors] | None,
+    step: int,
+) -> Metrics:
+    digests = [stage.digests for stage in fingerprint_stages([inputs])] if launched_world_size() > 1 else []
+    with join_mesh(inputs) as mesh:
+        check_ranks_agree(digests, mesh.host)
+        job = build_job(inputs, mesh, teacher_weights, starting_weights=reference)
+        load_weights(job.model, weights)
+        metrics: Metrics = {}
+        for split in inputs.datasets:
+            metrics |= job.memory_retry.run(partial(job.evaluator.run, split, step))
+        job.release()
+        return metrics
+
+
+@named_failures()
+def evaluate(config: Config) -> Metrics:
+    """Evaluates `model.path` on `data.val` and `data.test`. Writes nothing."""
+    log_to_console()
+    with meet_ranks(config):
+        inputs = read_inputs(config, SPLITS, "eval")
+        return _evaluate(inputs, inputs.student.weights(), inputs.teacher_weights(), reference=None, step=0)
+
+
+@dataclass(frozen=True)
+class _Trained:
+    """A checkpoint or an export of a run."""
+
+    folder: Path
+    step: int
+    rules: DataRules
+    record: RunRecord | None  # format 1 has none
+
+
+def _find_checkpoint(run: RunFolder, name: str) -> Path:
+    steps = saved_steps(run.checkpoints)
+    number = name.removeprefix("step-")
+    if steps and name in ("last", "best"):
+        last = step_folder(run.checkpoints, steps[-1])
+        if name == "last":
+            return last
+        best = open_checkpoint(last).state.get("best")
+        if not best:
+            raise UserError(f"--checkpoint: {run.path} has no best checkpoint. Only eval.best_metric keeps one")
+        number = str(best[0])
+    candidates = [step_folder(run.checkpoints, int(number))] if number.isdecimal() else []
+    for folder in (*candidates, run.path / name, Path(name).expanduser()):
+        is_export = any((folder / file_name).is_file() for file_name in ("config.json", ADAPTER_CONFIG))
+        if is_checkpoint(folder) or is_export:
+            if not folder.resolve().is_relative_to(run.path.resolve()):
+                log.warning("%s is not in %s, whose settings it is evaluated with", folder, run.path)
+            return folder
+    saved = ", ".join(map(str, steps)) or "none"
+    raise UserError(f"--checkpoint: {run.path} has no {name}. The steps that it has saved are: {saved}")
+
+
+def _format_1_step(run: RunFolder, export: Path, config: Config) -> int:
+    """The step at which the run stood when it wrote an export."""
+    if export.name.startswith("final-step-") and export.name.removeprefix("final-step-").isdecimal():
+        return int(export.name.removeprefix("final-step-"))
+    last_step = max((row["step"] for row in read_rows(run.path)), default=0)
+    names = [stage.name for stage in config.stages]
+    if export.parent.name == "stages" and export.name in names:
+        return min(last_step, sum(stage.steps for stage in config.stages[: names.index(export.name) + 1]))
+    return last_step
+
+
+def _find_trained(run: RunFolder, name: str | None, config: Config) -> _Trained:
+    if name is None and not run.final.is_dir():
+        raise UserError(f"{run.path} has no final model yet. Finish the run, or pass --checkpoint last")
+    folder = run.final if name is None else _find_checkpoint(run, name)
+    if is_checkpoint(folder):
+        checkpoint = open_checkpoint(folder)
+        state = checkpoint.state
+        record = RunRecord.from_json(state["run"]) if "run" in state else None
+        return _Trained(folder, checkpoint.step, DataRules(state.get("data_rules", DataRules.V1)), record)
+    if note := read_note(folder):
+        return _Trained(folder, note.step, DataRules(note.data_rules), note.run)
+    # An export that lost its note to a copy is not of format 1, if the run's checkpoints are not.
+    steps = saved_steps(run.checkpoints)
+    state = open_checkpoint(step_folder(run.checkpoints, steps[-1])).state if steps else {}
+    return _Trained(folder, _format_1_step(run, folder, config), DataRules(state.get("data_rules", DataRules.V1)), None)
+
+
+def _for_this_machine(config: Config) -> Config:
+    """The device, the layout and the sampler's sizes change no score, and the run's may not be at hand."""
+    world = launched_world_size()
+    parallel = config.parallel
+    layouts = [teacher.parallel for teacher in teachers_of(config).values()]
+    student_ranks = [parallel.tp * parallel.ep, parallel.tp * parallel.cp]
+    teacher_ranks = [(layout.tp or parallel.tp) * (layout.ep or 1) for layout in layouts]
+    if any(world % (parallel.pp * ranks) for ranks in (*student_ranks, *teacher_ranks)):
+        log.info("The run's layout does not fit %d processes, so each holds the whole model", world)
+        config = map_teachers(config, lambda alone: replace(alone.teacher, parallel=TeacherParallelConfig()))
+        config = replace(config, parallel=ParallelConfig())
+    if config.run.device == "cuda" and not torch.cuda.is_available():
+        config = replace(config, run=replace(config.run, device="cpu"))
+    return replace(config, rollout=replace(config.rollout, max_batch=AUTO, cache_gib=AUTO))
+
+
+def _with_model_from(config: Config, folder: Path) -> Config:
+    """A whole model's folder has its own shape and tokenizer, so the model that the run began with is not needed."""
+    model = replace(
+        config.model,
+        path=str(folder),
+        revision=None,
+        init="pretrained",
+        config={},
+        tokenizer=None,
+        add_tokens=[],
+        pad_token=None,
+    )
+    return replace(config, model=model)
+
+
+def _trained_weights(folder: Path, inputs: Inputs) -> Tensors:
+    base = inputs.student.base
+    if base is None:
+        model = open_model(str(folder), None, "RUN_DIR")
+        return (with_vision(model) if inputs.student.spec.vision else model).weights()
+    # An adapter that was trained on text has nothing for an optional encoder. There the new one stays, which adds zero.
+    return inputs.student.weights() | with_stored_adapter(base, find_folder(str(folder), None, "RUN_DIR")).weights()
+
+
+def _check_inputs(inputs: Inputs, record: RunRecord, uses_base: bool) -> None:
+    """Other data is what an override is for. Another base gives scores of a model that was never trained."""
+    saved = record.inputs[record.stage].digests
+    (present,) = fingerprint_stages([inputs])
+    accepted = inputs.config.run.accept_changed
+    for name, digest in present.digests.items():
+        if saved.get(name, digest) == digest:
+            continue
+        if name.startswith("model") and uses_base and not {"model", "reference"} & set(accepted):
+            raise UserError(
+                f"Since the run there is a change in {DESCRIPTIONS[name]}, which its scores depend on. "
+                "Give the run's own as model.path=…, or accept this one with run.accept_changed=[model]"
+            )
+        if name in ("teacher", "teacher_config", "cache") and digest is not None and saved[name] is not None:
+            log.warning("Since the run there is a change in %s, so its scores are not comparable", DESCRIPTIONS[name])
+
+
+def _reference_weights(run: RunFolder, trained: _Trained, config: Config, inputs: Inputs) -> Tensors:
+    """`config` is the whole run's."""
+    record = trained.record
+    name = record.reference_folder if record else reference_folder(settings_of(config), trained.step)
+    if name is None:
+        return inputs.student.weights()
+    weights = reference_export(run.path / name)
+    is_changed = record is not None and record.reference not in (None, weights_digest(weights))
+    if is_changed and "reference" not in inputs.config.run.accept_changed:
+        raise UserError(
+            f"The reference model in {run.path / name} has changed since the run. "
+            "Restore it, or accept it with run.accept_changed=[reference]"
+        )
+    return weights
+
+
+@named_failures()
+def evaluate_run(run_dir: str | Path, overrides: Sequence[str] = (), checkpoint: str | Path | None = None) -> Metrics:
+    """Evaluates a run's final model, or `checkpoint`, with the run's settings and `overrides`. Writes nothing."""
+    log_to_console()
+    run = RunFolder(Path(run_dir).expanduser())
+    if not run.config.is_file():
+        raise UserError(f"{run_dir} is not a run's folder: it has no config.yaml. Give a run.dir, or a config")
+    run_config = load_saved_config(run.config)
+    trained = _find_trained(run, None if checkpoint is None else str(checkpoint), run_config)
+    index = trained.record.stage if trained.record else stage_holding(settings_of(run_config), trained.step)
+    config = _for_this_machine(with_paths_of_run(stage_configs(run_config)[index], run.path))
+    base_path = config.model.path
+    # What an earlier command accepted is in the record by now.
+    config = replace(config, run=replace(config.run, dir=str(run.path), accept_changed=[]))
+    config = make_config(asdict(config), overrides)
+
+    may_use_reference = bool(config.loss.dpo_weight or config.loss.terms)
+    teaches_itself = any(teacher.path == SELF for teacher in teachers_of(config).values())
+    uses_base = may_use_reference or teaches_itself or (trained.folder / ADAPTER_CONFIG).is_file()
+    if not uses_base:
+        if config.model.path != base_path:
+            raise UserError(
+                f"model.path has no effect here, since the model is {trained.folder}. "
+                f"To evaluate another with these settings, give {run.config} in place of the folder"
+            )
+        config = _with_model_from(config, trained.folder)
+    log.info("Evaluating %s, of step %d", trained.folder, trained.step)
+    with meet_ranks(config):
+        inputs = read_inputs(config, SPLITS, "eval", rules=rules_of_run(run.path, trained.rules, run_config))
+        if trained.record is not None:
+            _check_inputs(inputs, trained.record, uses_base)
+        weights = _trained_weights(trained.folder, inputs) if uses_base else inputs.student.weights()
+        saved = trained.folder if is_checkpoint(trained.folder) else step_folder(run.checkpoints, trained.step)
+        teacher_weights = evaluated_teacher_weights(inputs, weights, saved)
+        reference = partial(_reference_weights, run, trained, run_config, inputs)
+        return _evaluate(inputs, weights, teacher_weights, reference, trained.step)

@@ -1,0 +1,159 @@
+"""Reads and checks all that `train` would, short of the weights, and keeps its warnings for the end."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from stillhouse.core.build.data_rules import RulesChoice, choose_rules
+from stillhouse.core.build.inputs import Inputs, read_inputs
+from stillhouse.core.build.teacher import TeacherInputs, cache_folder, usual_top_k
+from stillhouse.core.config.loading import stage_configs
+from stillhouse.core.config.schema import SPLITS, Config, TeacherConfig
+from stillhouse.core.config.teacher_rules import map_teachers
+from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.data.order import SampleOrder
+from stillhouse.core.model.spec.freezing import trainable_names
+from stillhouse.core.monitoring.trackers import check_trackers
+from stillhouse.core.optim.param_groups import assign_rates
+from stillhouse.core.run.stages import Stage, going_on_from
+from stillhouse.core.teacher.cache.manifest import read_manifest
+from stillhouse.core.teacher.cache.reading import uncached
+from stillhouse.core.teacher.cache.shards import ShardSet, shard_paths
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
+
+ROWS_FOLLOWED = 200_000  # of the run's order, in search of steps without a target
+
+
+@dataclass(frozen=True)
+class DryStage:
+    name: str | None  # None in a run without stages
+    inputs: Inputs
+    rows_per_step: int  # samples, pairs or prompts
+    total_rows: int  # in all its steps; an estimate if the run is in epochs and only some rows were read
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(self.total_rows / self.rows_per_step)
+
+    @property
+    def steps_are_estimate(self) -> bool:
+        return not self.inputs.config.train.steps and is_scanned(self.inputs.datasets["train"])
+
+
+def is_scanned(dataset: Dataset) -> bool:
+    """Whether the dataset holds only some of the samples that a run would get."""
+    return any(part.store.scan for part in dataset.parts)
+
+
+def expected_rows(dataset: Dataset) -> int:
+    return sum(part.expected_samples for part in dataset.parts) // dataset.samples_per_row
+
+
+@contextmanager
+def held_warnings() -> Iterator[list[str]]:
+    """Collects the block's warnings instead of showing them, each once."""
+    warnings: list[str] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return True
+        if record.getMessage() not in warnings:
+            warnings.append(record.getMessage())
+        return False
+
+    log.addFilter(hold)
+    try:
+        yield warnings
+    finally:
+        log.removeFilter(hold)
+
+
+def dry_stages(config: Config, scan_limit: int | None) -> Iterator[DryStage]:
+    """Of a source that has not been tokenized yet, about `scan_limit` rows are. None means all."""
+    check_trackers(config)
+    rules = choose_rules(config, "inspect")
+    names: list[str | None] = [stage.name for stage in config.stages] or [None]
+    stages = []
+    for name, stage_config in zip(names, stage_configs(config), strict=True):
+        stage_config = map_teachers(stage_config, _reachable_teacher)
+        stages.append(_read_stage(name, config, stage_config, scan_limit, rules))
+        _warn_about_offloading(stage_config, stages[-1].inputs)
+        for teacher in stages[-1].inputs.teachers:
+            _warn_about_uncached_samples(stages[-1].inputs, teacher)
+        yield DryStage(name, stages[-1].inputs, stages[-1].order.batch_size, _total_rows(stages[-1]))
+    for stage in going_on_from(stages, index=0, step=0, position=None, restarts_data=False):
+        _warn_about_order(stage)
+
+
+def _read_stage(
+    name: str | None, run_config: Config, config: Config, scan_limit: int | None, rules: RulesChoice
+) -> Stage:
+    """As if it were the first."""
+    if config.data.train is None:
+        raise UserError("data.train is not set. Add it to the config, or pass data.train=FILE")
+    inputs = read_inputs(config, list(SPLITS), "inspect", scan_limit=scan_limit, rules=rules)
+    spec = inputs.student.spec
+    rates = assign_rates(spec, trainable_names(spec, config.model.freeze), config.optim)
+    order = SampleOrder.for_run(config, inputs.datasets["train"])
+    steps = range(1, order.steps + 1)
+    return Stage(name, run_config, inputs, rates, order, steps, optimizer_steps=steps)
+
+
+def _total_rows(stage: Stage) -> int:
+    train = stage.inputs.config.train
+    if train.steps or not is_scanned(stage.dataset):
+        return stage.order.total_rows
+    return max(1, round((train.epochs or 1) * expected_rows(stage.dataset)))
+
+
+def _reachable_teacher(config: Config) -> TeacherConfig:
+    """The data is best looked at before it is scored, so the teacher stands in for a cache that is still to be made."""
+    teacher = config.teacher
+    if teacher.cache is None or teacher.path is None or read_manifest(cache_folder(config)) is not None:
+        return teacher
+    log.warning("teacher.cache: %s holds no cache. Run `stillhouse cache` with this config first", teacher.cache)
+    return replace(teacher, cache=None, min_prob=TeacherConfig().min_prob, top_k=teacher.top_k or usual_top_k(teacher))
+
+
+def _warn_about_offloading(config: Config, inputs: Inputs) -> None:
+    offloads = config.model.activation_offloading or config.model.visual_activation_offloading
+    if offloads and inputs.device.type == "cpu" and config.run.device != "cuda":
+        log.warning("On the CPU, offloading copies activations but frees no memory")
+
+
+def _warn_about_uncached_samples(inputs: Inputs, teacher: TeacherInputs) -> None:
+    if teacher.manifest is None:
+        return
+    folder = cache_folder(teacher.config)
+    shards = ShardSet(shard_paths(folder), teacher.manifest.identity)
+    for split, dataset in inputs.datasets.items():
+        missing = len(uncached(shards, teacher.manifest, dataset, inputs.teachers_data.samples(teacher, dataset)))
+        if missing:
+            log.warning(
+                "%s is missing %s of the %s samples of data.%s that were read, so train would refuse it. "
+                "Run `stillhouse cache` with this config to add them",
+                folder,
+                f"{missing:,}",
+                f"{len(dataset):,}",
+                split,
+            )
+
+
+def _warn_about_order(stage: Stage) -> None:
+    dataset = stage.dataset
+    if stage.is_reordered:
+        log.warning(
+            "Stage %s goes on in the data of the stage before, but its samples or their order are not the same. Until "
+            "that epoch ends, some may come again and others not at all. To avoid that, change where an epoch ends",
+            stage.name,
+        )
+    if stage.inputs.kind.steps != "samples" or is_scanned(dataset) or dataset.target_counts.all():
+        return
+    steps = stage.steps[: ROWS_FOLLOWED // stage.order.batch_size]
+    empty = [step for step in steps if not dataset.target_counts[stage.order.samples(step)].any()]
+    if empty:
+        message = "%s of the steps from %d to %d would have no target tokens and be skipped, starting with step %d"
+        log.warning(message, f"{len(empty):,}", steps[0], steps[-1], empty[0])

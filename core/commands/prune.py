@@ -1,0 +1,221 @@
+"""`stillhouse prune`: ranks a model's parts on the user's data, cuts it, measures the result and writes it.
+
+The ranks hold their shards of one model at a time: the original, and then each shape that is tried.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import NamedTuple
+
+from stillhouse.core.build.fingerprints import check_ranks_share
+from stillhouse.core.build.inputs import Inputs, read_inputs
+from stillhouse.core.build.meeting import meet_ranks
+from stillhouse.core.build.models import build_batcher, build_model, join_mesh
+from stillhouse.core.build.sizing import choose_sizes
+from stillhouse.core.checkpoint.hf.card import public_name
+from stillhouse.core.checkpoint.hf.convert import export_model
+from stillhouse.core.checkpoint.hf.merging import merged
+from stillhouse.core.checkpoint.hf.pretrained import Pretrained, load_weights
+from stillhouse.core.config.schema import Config
+from stillhouse.core.config.validation import changed_keys
+from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.data.packing import MicroBatcher
+from stillhouse.core.model.batch import MicroBatch
+from stillhouse.core.model.layout import misfit
+from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.monitoring.console import ProgressDisplay
+from stillhouse.core.pruning.comparison import OriginalPredictions
+from stillhouse.core.pruning.configs import ConfigCutter, PrunedShape
+from stillhouse.core.pruning.expressible import shape_for
+from stillhouse.core.pruning.importance import Importance, measure_importance
+from stillhouse.core.pruning.record import RECORD_FILE, PruningRecord
+from stillhouse.core.pruning.samples import DEFAULT_HELD_OUT, DEFAULT_SAMPLES, PruningSamples, choose_samples
+from stillhouse.core.pruning.search import ShapeSearch
+from stillhouse.core.pruning.sizes import Sizes, as_flags, count_parameters, sizes_of
+from stillhouse.core.pruning.weights import WeightCutter, carried_tensors
+from stillhouse.core.utils.device import release_memory
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.logging import log, only_warnings
+from stillhouse.parallel.mesh import Mesh, launched_world_size, split_evenly
+
+# The config keys that pruning reads. One that ends in a dot stands for its section.
+READ_KEYS = (
+    "run.device", "run.precision", "model.path", "model.revision", "model.lora.path", "model.max_seq_len",
+    "model.attention", "model.trust_remote_code", "train.micro_batch_tokens", "data.", "parallel.",
+)  # fmt: skip
+UNREAD_KEYS = ("data.test", "parallel.cp")  # within those sections
+ROUND_SAMPLES = 32  # for each data-parallel rank, between two updates of the progress bar
+
+
+@dataclass(frozen=True)
+class PruneRequest:
+    sizes: Sizes = field(default_factory=dict)
+    parameters: int | None = None  # the most; the dimensions that `sizes` lacks are then chosen
+    samples: int | None = None
+    held_out: int = DEFAULT_HELD_OUT
+
+
+class _Trial(NamedTuple):
+    shape: PrunedShape
+    kl: float
+
+
+def _check_arguments(config: Config, target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not empty. Choose another OUT")
+    unread = [key for key in changed_keys(config) if not key.startswith(READ_KEYS) or key in UNREAD_KEYS]
+    if unread:
+        raise UserError(f"Pruning does not read {', '.join(unread)}. Leave that out")
+
+
+def _check_writable(target: Path) -> None:
+    """Before the forward passes, which may take long."""
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=target.parent).close()
+
+
+def _read_inputs(config: Config, request: PruneRequest) -> Inputs:
+    """Tokenizes no more of the data than is needed. An adapter is merged into its base."""
+    data = config.data
+    if data.max_samples is None and not data.val_fraction:
+        data = replace(data, max_samples=(request.samples or DEFAULT_SAMPLES) + request.held_out)
+    inputs = read_inputs(replace(config, data=data), ["train", "val"], "eval")
+    return replace(inputs, student=merged(inputs.student)) if inputs.student.spec.adapters else inputs
+
+
+def _asked_sizes(request: PruneRequest, cutter: ConfigCutter) -> Sizes:
+    sizes = dict(request.sizes)
+    if "mlp_width" in sizes and "mlp_width" not in cutter.sizes and "expert_width" not in sizes:
+        log.info("This model's only MLPs are its experts, so --mlp-width cuts those")
+        sizes["expert_width"] = sizes.pop("mlp_width")
+    return sizes
+
+
+def _carried_parameters(original: Pretrained, is_cut: bool) -> int:
+    return sum(math.prod(tensor.shape) for tensor in carried_tensors(original, is_cut).values())
+
+
+def _layout_misfit(config: Config, shape: PrunedShape) -> str | None:
+    parallel = config.parallel
+    return misfit(launched_world_size(), parallel.tp, parallel.pp, parallel.ep, 1, {"pruned model": shape.spec})
+
+
+def _runnable(config: Config, shapes: list[PrunedShape]) -> list[PrunedShape]:
+    """The result is measured on the original's layout."""
+    runnable = [shape for shape in shapes if _layout_misfit(config, shape) is None]
+    if not runnable:
+        raise UserError(
+            f"The layout does not fit: {_layout_misfit(config, shapes[0])}. Use parallel.pp, which always does"
+        )
+    return runnable
+
+
+def _load(inputs: Inputs, model: Pretrained, mesh: Mesh) -> Transformer:
+    """Stages get equally many layers, to spread the memory. The original keeps a split that the user has set."""
+    parallel = inputs.config.parallel
+    chunk_layers = split_evenly(model.spec.layers, len(inputs.chunk_layers))
+    is_split_by_user = parallel.first_stage_layers is not None or parallel.last_stage_layers is not None
+    if is_split_by_user and model.spec.layers == inputs.student.spec.layers:
+        chunk_layers = inputs.chunk_layers
+    release_memory(mesh.device)  # that of the model before
+    transformer = build_model(replace(inputs, student=model, chunk_layers=chunk_layers), mesh)
+    load_weights(transformer, model.weights())
+    return transformer
+
+
+def _rounds(batcher: MicroBatcher, dataset: Dataset, samples: Sequence[int]) -> Iterator[list[MicroBatch]]:
+    size = ROUND_SAMPLES * batcher.mesh.dp.size
+    display = ProgressDisplay("sample", 0, len(samples)) if batcher.mesh.is_main else None
+    for start in range(0, len(samples), size):
+        yield batcher.micro_batches(dataset, samples[start : start + size])
+        if display is not None:
+            display.update(min(start + size, len(samples)), "")
+    if display is not None:
+        display.close()
+
+
+def _study_original(inputs: Inputs, samples: PruningSamples, mesh: Mesh) -> tuple[Importance, OriginalPredictions]:
+    """All that is needed of the original's forward passes. Its layers are freed on return."""
+    micro_batch_tokens = choose_sizes(inputs, mesh).micro_batch_tokens
+    model = _load(inputs, inputs.student, mesh)
+    batcher = build_batcher(inputs, model, micro_batch_tokens)
+    importance = measure_importance(model, _rounds(batcher, inputs.datasets["train"], samples.ranking))
+    targets = int(samples.measured_on.target_counts[samples.measured].sum())
+    return importance, OriginalPredictions(model, batcher.micro_batches(samples.measured_on, samples.measured), targets)
+
+
+def _report(record: PruningRecord) -> None:
+    for name, before in record.original_sizes.items():
+        if (after := record.sizes.get(name, 0)) != before:
+            log.info("%s: %d -> %d", name.replace("_", " "), before, after)
+    if dropped := sorted(set(range(record.original_sizes["layers"])) - set(record.kept_layers)):
+        log.info("dropped layers: %s", ", ".join(map(str, dropped)))
+    share = record.parameters / record.original_parameters
+    log.info("parameters: %s (%.1f%% of %s)", f"{record.parameters:,}", 100 * share, f"{record.original_parameters:,}")
+    log.info("KL from the original: %s", record.describe_kl())
+
+
+def _prune(inputs: Inputs, target: Path, request: PruneRequest) -> PruningRecord:
+    config = inputs.config
+    original = inputs.student
+    cutter = ConfigCutter(original)
+    sizes = _asked_sizes(request, cutter)
+    # With any layers for now, so that what cannot work is refused before a weight is read.
+    _runnable(config, [shape_for(cutter, sizes)])
+    samples = choose_samples(inputs.datasets, request.samples, request.held_out)
+    uncut_parameters = _carried_parameters(original, is_cut=True)
+    budget = None if request.parameters is None else request.parameters - uncut_parameters
+    if budget is not None:
+        ShapeSearch(cutter, sizes, budget, range(original.spec.layers)[::-1]).check_budget(uncut_parameters)
+
+    with join_mesh(inputs) as mesh:
+        on_main_rank(mesh.host, lambda: _check_writable(target))
+        check_ranks_share(target.parent, mesh.host, "OUT")
+        importance, predictions = _study_original(inputs, samples, mesh)
+        shapes = [shape_for(cutter, sizes, importance.least_useful_layers)]
+        if budget is not None:
+            search = ShapeSearch(cutter, sizes, budget, importance.least_useful_layers)
+            search.check_budget(uncut_parameters)
+            shapes = search.shapes()
+
+        def measure(shape: PrunedShape) -> _Trial:
+            with only_warnings():
+                kl = predictions.kl(_load(inputs, WeightCutter(original, importance, shape).pruned(), mesh))
+            if budget is not None:
+                parameters = count_parameters(shape.spec) + uncut_parameters
+                log.info("tried %s: %s parameters, KL %.4f", as_flags(sizes_of(shape.spec)), f"{parameters:,}", kl)
+            return _Trial(shape, kl)
+
+        best = min(map(measure, _runnable(config, shapes)), key=lambda trial: (math.isnan(trial.kl), trial.kl))
+        weight_cutter = WeightCutter(original, importance, best.shape)
+        is_cut = best.shape.config != original.config
+        record = PruningRecord(
+            original=public_name(original.name),
+            original_sizes={str(name): size for name, size in cutter.sizes.items()},
+            original_parameters=count_parameters(original.spec) + _carried_parameters(original, is_cut=False),
+            sizes={str(name): size for name, size in sizes_of(best.shape.spec).items()},
+            parameters=count_parameters(best.shape.spec) + _carried_parameters(original, is_cut),
+            kept_layers=list(best.shape.kept_layers),
+            kept_hidden=weight_cutter.kept_hidden.tolist(),
+            samples=len(samples.ranking),
+            kl=best.kl,
+            kl_samples=len(samples.measured),
+            is_held_out=samples.is_held_out,
+        )
+        export_model(weight_cutter.pruned(), target, mesh.host, record.card(), {RECORD_FILE: record.as_json()})
+    return record
+
+
+def prune(config: Config, target: Path, request: PruneRequest) -> PruningRecord:
+    """Writes `config.model.path`, pruned on `config.data.train`, to `target`. Every rank must call this."""
+    _check_arguments(config, target)
+    with meet_ranks(config):
+        record = _prune(_read_inputs(config, request), target, request)
+    _report(record)
+    log.info("Wrote %s", target)
+    return record

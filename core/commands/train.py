@@ -1,0 +1,289 @@
+"""A whole run: check, resume or start, train each stage, export."""
+
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from stillhouse.core.build.fingerprints import (
+    check_ranks_agree,
+    check_ranks_share,
+    fingerprint_stages,
+)
+from stillhouse.core.build.job import Job, build_job
+from stillhouse.core.build.meeting import meet_ranks
+from stillhouse.core.build.models import join_mesh
+from stillhouse.core.build.teacher_models import evaluated_teacher_weights
+from stillhouse.core.checkpoint.hf.pretrained import load_weights
+from stillhouse.core.checkpoint.history import step_folder
+from stillhouse.core.checkpoint.index import Checkpoint, open_checkpoint
+from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.schema import Config
+from stillhouse.core.monitoring.callbacks import Callbacks
+from stillhouse.core.monitoring.console import ProgressDisplay, show_sample
+from stillhouse.core.monitoring.metrics import Metrics, evaluated_splits
+from stillhouse.core.monitoring.speed import tracing, warn_about_late_traces
+from stillhouse.core.monitoring.summaries import last_metrics
+from stillhouse.core.monitoring.trackers import Tracker, check_trackers, open_trackers
+from stillhouse.core.rollout.actors.exchange import Exchange
+from stillhouse.core.run.actors import learner_presence
+from stillhouse.core.run.export import export_final, export_stage, open_best
+from stillhouse.core.run.folder import RunFolder, claim_folder
+from stillhouse.core.run.history import RunHistory
+from stillhouse.core.run.resume import Request, StartingPoint, find_starting_point
+from stillhouse.core.run.saved_settings import decides_results, settings_of, with_earlier_defaults
+from stillhouse.core.run.stages import Stage, plan_stages
+from stillhouse.core.run.training import build_cadence, build_source, build_trainer, load_state
+from stillhouse.core.training.batch_source import NoSteps
+from stillhouse.core.training.loop import Hooks, Loop, Outcome
+from stillhouse.core.training.out_of_memory import out_of_memory_advice
+from stillhouse.core.utils.device import DTYPES, release_memory
+from stillhouse.core.utils.errors import DivergedError, UserError, on_main_rank
+from stillhouse.core.utils.logging import log
+from stillhouse.core.utils.run_log import open_log, recording
+from stillhouse.core.utils.signals import stop_on_sigterm
+from stillhouse.parallel.mesh import Mesh
+from stillhouse.parallel.roll_call import without_timeout
+
+
+def _show_data(stage: Stage, mesh: Mesh) -> None:
+    dataset = stage.dataset
+    sizes = f"{len(dataset):,} samples, {dataset.lengths.sum():,} tokens, {dataset.target_counts.sum():,} targets"
+    log.info("data: %s; %d steps", sizes, len(stage.steps))
+    if stage.is_reordered:
+        log.warning(
+            "The %s samples of data.train, or their order, are not those of the steps before: the rows, their length "
+            "or the shuffle has changed. The data goes on from the same share of the epoch, so until that ends some "
+            "may come again and others not at all. To avoid that, make the change where an epoch ends",
+            f"{len(dataset):,}",
+        )
+    if mesh.is_main:
+        show_sample(dataset, stage.inputs.text_format.tokenizer)
+
+
+class _Run:
+    def __init__(self, request: Request, start: StartingPoint, weights: Tensors) -> None:
+        self.config = request.config
+        self.folder = request.folder
+        self.mesh = request.mesh
+        self.history = RunHistory(request, start, weights)
+        self.has_begun = False
+        self.trackers: list[Tracker] = []  # only the first rank has any
+
+    def train(self) -> None:
+        failed = True
+        try:
+            self._train_stages()
+            failed = False
+        except torch.OutOfMemoryError as error:
+            raise UserError(out_of_memory_advice(self.config, self.mesh, error)) from None
+        finally:
+            for tracker in self.trackers:
+                tracker.close(failed)
+
+    def _train_stages(self) -> None:
+        history = self.history
+        for stage in history.stages:
+            if stage.steps[-1] < history.step:
+                continue
+            if self._has_steps_left(stage) or history.is_branching or self._lacks_evaluation(stage):
+                outcome = self._train_stage(stage)
+                if history.step == 0 and outcome is Outcome.ENDED_EARLY:
+                    log.info("The run ended before its first step, so there is nothing to export")
+                    return
+                if outcome is Outcome.INTERRUPTED and history.step < history.last_step:
+                    log.info(
+                        "Stopped and saved at step %d of %d. The same command resumes", history.step, history.last_step
+                    )
+                    return
+            self._begin()
+            export_stage(history, stage)
+            if history.has_ended:
+                break
+        self._finish(history.stage_of(history.step))
+
+    def _has_steps_left(self, stage: Stage) -> bool:
+        return self.history.step < stage.steps[-1] and not self.history.has_ended
+
+    def _lacks_evaluation(self, stage: Stage) -> bool:
+        """A checkpoint that was saved on the way has no last evaluation, if the run turns out to end there."""
+        return not evaluated_splits(self.history.rows_of_step()).issuperset(build_cadence(stage).splits)
+
+    def _build_job(self, stage: Stage, teacher_weights: dict[str, Tensors], trains: bool) -> Job:
+        rates = stage.rates if trains else ()
+        reference_weights = partial(self.history.reference_weights, stage)
+        return build_job(stage.inputs, self.mesh, teacher_weights, rates, reference_weights)
+
+    def _train_stage(self, stage: Stage) -> Outcome:
+        """Also when it has no step left, and only its last evaluation to make."""
+        history = self.history
+        inputs = stage.inputs
+        checkpoint = history.checkpoint
+        if stage.name:
+            release_memory(self.mesh.device)
+            log.info("Stage %s: steps %d to %d", stage.name, stage.steps[0], stage.steps[-1])
+        history.reference_digest = None
+        job = self._build_job(stage, inputs.teacher_weights(), trains=True)
+        with without_timeout(self.mesh.host):  # one node's disk may be far slower than the others'
+            state = load_state(job, stage, history.starting_weights, checkpoint)
+            if checkpoint is not None:
+                log.info("%s from %s", "Branching" if history.is_branching else "Resuming", checkpoint.folder)
+                state.restore(checkpoint, stage.steps, stage.optimizer_steps)
+        state.best = history.best_for(stage)
+        trainer = build_trainer(job, stage)
+        saver = history.saver(stage)
+        note_end = partial(history.note_end, state)
+        callbacks = Callbacks(inputs.callbacks, self.folder.path, self.mesh.host, on_end=note_end)
+        has_steps = self._has_steps_left(stage)
+        cadence = replace(build_cadence(stage), evaluated=evaluated_splits(history.rows_of_step()))
+        if not has_steps:
+            cadence = replace(cadence, last_step=state.step)
+        _show_data(stage, self.mesh)
+
+        with stop_on_sigterm() as sigterm:
+            self._begin()
+            if history.is_branching:  # from here on the run needs nothing of its source
+                history.save(stage, state, saver, wait=True)
+            source = build_source(job, stage, state.step, saver, state.source_state) if has_steps else NoSteps()
+            with closing(source):
+
+                def save() -> Path:
+                    history.has_ended |= source.exhausted
+                    # A callback is told of a checkpoint only when it is whole.
+                    return history.save(stage, state, saver, wait=bool(callbacks))
+
+                hooks = Hooks(
+                    evaluate=job.evaluator.run,
+                    save=save,
+                    record=self._record,
+                    callbacks=callbacks,
+                    wants_stop=lambda: sigterm.is_set() or saver.error is not None,
+                    profile=lambda step: tracing(inputs.config.run, step, self.mesh, state.optimizer.buffers),
+                    memory_retry=job.memory_retry,
+                )
+                try:
+                    outcome = Loop(trainer, state, source, cadence, hooks).run()
+                except BaseException as error:
+                    # The checkpoint in flight is finished, unless that needs other ranks, which may be gone.
+                    if isinstance(error, DivergedError) or self.mesh.world.size == 1:
+                        with suppress(UserError):
+                            saver.wait()
+                    raise
+                saver.wait()
+        if outcome is Outcome.ENDED_EARLY or not has_steps:
+            history.has_ended |= outcome is Outcome.ENDED_EARLY
+            history.amend_checkpoint(state)
+        job.release()
+        for fault in (source.fault, callbacks.fault):
+            if fault is not None:
+                raise fault
+        if source.exhausted and state.step == 0:
+            raise UserError("Every actor is done, and none of them left a usable record")
+        history.best = state.best
+        if state.step > 0:
+            history.checkpoint = open_checkpoint(step_folder(self.folder.checkpoints, state.step))
+        return outcome
+
+    def _begin(self) -> None:
+        """Writes to the folder, so it comes once nothing else can refuse the run."""
+        history = self.history
+        folder = self.folder
+        own_step = 0 if history.is_branching else history.step  # a branch has no rows or exports of the steps before it
+        goes_on = history.step < history.last_step and not history.has_ended
+
+        def begin() -> None:
+            if history.checkpoint is not None and own_step and "run" not in history.checkpoint.state:
+                folder.keep_format_1_settings()
+            if goes_on:
+                folder.set_final_aside(DTYPES[self.config.run.export_dtype])
+                folder.remove_stages_but([str(stage.name) for stage in history.stages if stage.steps[-1] <= own_step])
+            folder.save_config(self.config)
+            if history.start.source_reference is not None:
+                folder.keep_reference(history.start.source_reference)
+            self.trackers = open_trackers(self.config, folder.path, own_step)
+            self.trackers.append(ProgressDisplay("step", history.step, history.last_step))
+
+        if not self.has_begun:
+            self.has_begun = True
+            on_main_rank(self.mesh.host, begin)
+            open_log(folder.path, self.mesh)
+            warn_about_late_traces(self.config.run, history.last_step)
+
+    def _record(self, metrics: Metrics) -> None:
+        for tracker in self.trackers:
+            tracker.write(metrics)
+
+    def _finish(self, stage: Stage) -> None:
+        """Each part can be done again, since a kill may come between any two."""
+        history = self.history
+        checkpoint = history.checkpoint
+        assert checkpoint is not None
+        best_step = history.best.step if history.best else None
+        on_main_rank(self.mesh.host, partial(history.remove_old_checkpoints, stage, best_step))
+        if self.mesh.is_main:
+            Exchange.in_run(self.folder.path).finish(checkpoint.step)
+        if self.config.eval.export_best:
+            checkpoint = open_best(history)
+            self._test_best(stage, checkpoint)
+        export_final(history, stage, checkpoint)
+
+    def _test_best(self, stage: Stage, best: Checkpoint) -> None:
+        """The test split describes the export, so the loop has left it to be scored here."""
+        history = self.history
+        inputs = stage.inputs
+        if "test" not in inputs.datasets or any(row.get("best_step") == best.step for row in history.rows_of_step()):
+            return
+        release_memory(self.mesh.device)
+        weights = history.starting_weights | best.weights
+        job = self._build_job(stage, evaluated_teacher_weights(inputs, weights, best.folder), trains=False)
+        load_weights(job.model, weights)
+        scores = job.memory_retry.run(partial(job.evaluator.run, "test", best.step))
+        metrics = {"step": history.step, "best_step": best.step} | scores
+        job.release()
+        callbacks = Callbacks(inputs.callbacks, self.folder.path, self.mesh.host)
+        self._record(metrics | callbacks.after("evaluation", history.step, metrics))
+        if callbacks.fault is not None:
+            raise callbacks.fault
+
+
+def _check_ranks(request: Request) -> None:
+    host = request.mesh.host
+    check_ranks_share(request.folder.path, host, "run.dir")
+    stages = []
+    for settings, fingerprints in zip(settings_of(request.config), request.inputs, strict=True):
+        stages.append({key: value for key, value in settings.items() if decides_results(key)} | fingerprints.digests)
+    check_ranks_agree(stages, host)
+
+
+def train(config: Config) -> Metrics:
+    """Trains, resuming if `run.dir` holds a checkpoint. Returns the metrics of the last step that it reached."""
+    with recording(), learner_presence(config), meet_ranks(config):
+        return _train(config)
+
+
+def _train(config: Config) -> Metrics:
+    check_trackers(config)
+    folder = RunFolder(Path(config.run.dir).expanduser())
+    with suppress(UserError):  # the ranks refuse the folder together, below
+        if saved := folder.saved_settings():
+            config = with_earlier_defaults(config, saved[0])
+    stages = plan_stages(config)
+    first_inputs = stages[0].inputs
+    # What a stage resolves may follow from its own overrides, so with stages only the run's section is resolved.
+    config = replace(config, run=first_inputs.config.run) if config.stages else first_inputs.config
+    # Downloads come before the mesh, so that they cannot run into a collective's timeout.
+    weights = first_inputs.student.weights()
+    fingerprints = fingerprint_stages([stage.inputs for stage in stages])
+
+    with join_mesh(first_inputs) as mesh, claim_folder(folder.path, mesh, "run.dir"):
+        request = Request(config, stages, fingerprints, folder, mesh)
+        _check_ranks(request)
+        start = find_starting_point(request)
+        if start.is_finished:
+            log.info("This run has already finished: its model is in %s", folder.final)
+        else:
+            on_main_rank(mesh.host, Exchange.in_run(folder.path).reopen)
+            _Run(request, start, weights).train()
+        return on_main_rank(mesh.host, lambda: last_metrics(folder.path))

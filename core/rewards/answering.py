@@ -1,0 +1,90 @@
+"""From prompts to sampled answers and their rewards, the same on every rank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stillhouse.core.data.tokens.prompts import Prompt
+from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.inference.rollout_engine import Generations, RolloutEngine
+from stillhouse.core.inference.sampler import Request, Sampling
+from stillhouse.core.rewards.builtin import TAGS
+from stillhouse.core.rewards.functions import Answer, Reward, score_answers, with_opened_tag
+from stillhouse.core.utils.errors import on_every_rank
+from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.mesh import Mesh
+
+PROMPT_END_TOKENS = 16  # enough to hold `<think>` and some space, a byte at a time
+
+
+@dataclass(frozen=True)
+class Answerer:
+    """How a run asks an engine for answers, and reads them as text."""
+
+    text_format: TextFormat
+    sampling: Sampling
+    max_new_tokens: int
+    max_length: int  # of a prompt with its answer
+
+    def complete(
+        self, engine: RolloutEngine, prompts: Sequence[Prompt], seeds: Sequence[tuple[int, ...]], samples: int
+    ) -> Generations:
+        """`samples` completions of each prompt. The n-th is seeded by the prompt's seed and n."""
+        requests = [
+            Request(
+                prompt.ids,
+                max_new_tokens=min(self.max_new_tokens, self.max_length - len(prompt.ids)),
+                seeds=[(*seed, number) for number in range(samples)],
+                images=prompt.images,
+            )
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
+        return engine.generate(requests, self.sampling)
+
+    def text(self, ids: list[int]) -> str:
+        """Without the stop token."""
+        return self.text_format.decode(self._without_stop(ids))
+
+    def _without_stop(self, ids: list[int]) -> list[int]:
+        return ids[:-1] if ids and ids[-1] in self.sampling.stop_ids else ids
+
+    @cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        added = getattr(self.text_format.tokenizer, "added_tokens_decoder", None)
+        if not isinstance(added, dict):
+            return {}
+        return {token_id: token.content for token_id, token in added.items() if token.special}
+
+    def _tagged(self, ids: list[int]) -> str:
+        """The text with those special tokens that are tags, and without the others."""
+        special = self._special_tokens
+        if not any(special.get(token_id) in TAGS for token_id in ids):
+            return self.text_format.decode(ids)
+        kept = [token_id for token_id in ids if token_id not in special or special[token_id] in TAGS]
+        return self.text_format.tokenizer.decode(kept, skip_special_tokens=False)
+
+    def answer(self, prompt: Prompt, ids: list[int]) -> Answer:
+        reference = self.text(prompt.reference) if isinstance(prompt.reference, list) else prompt.reference
+        given = self.text_format.decode(prompt.ids) if prompt.given is None else prompt.given
+        prompt_end = self._tagged(prompt.ids[-PROMPT_END_TOKENS:])
+        # A tag stays even where sampling stops on it, as it may on `</answer>`.
+        ends_in_tag = self._tagged(ids[-1:]).strip() in TAGS
+        tagged_text = with_opened_tag(prompt_end, self._tagged(ids if ends_in_tag else self._without_stop(ids)))
+        tagged_reference = None
+        if isinstance(prompt.reference, list) and "reference" not in prompt.columns:
+            tagged_reference = self._tagged(self._without_stop(prompt.reference))
+        columns = {"reference": reference} | prompt.columns
+        return Answer(given, self.text(ids), ids, columns, tagged_text, tagged_reference)
+
+
+def score_groups(rewards: Sequence[Reward], groups: Sequence[Sequence[Answer]], step: int, mesh: Mesh) -> np.ndarray:
+    """`[answers, rewards]`, on every rank. Ranks share out whole groups: a function may compare a prompt's answers."""
+    local_answers = [answer for index in mesh.world.share(len(groups)) for answer in groups[index]]
+    local_scores = on_every_rank(mesh.host, lambda: score_answers(rewards, local_answers, step))
+    if not all(reward.built_in for reward in rewards):
+        notes_by_rank = gather_objects([reward.notes for reward in rewards], mesh.host)
+        for reward, notes in zip(rewards, zip(*notes_by_rank, strict=True), strict=True):
+            reward.notes.become(notes)
+    return np.concatenate(gather_objects(local_scores, mesh.host))

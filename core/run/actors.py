@@ -1,0 +1,192 @@
+"""Builds what samples and rewards a stage's rollouts, in the trainer's process or in an actor's."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, replace
+from typing import Any
+
+from stillhouse.core.build.fingerprints import model_digests, teacher_digests, view_digest
+from stillhouse.core.build.inputs import Inputs
+from stillhouse.core.build.job import Job
+from stillhouse.core.build.models import build_model
+from stillhouse.core.build.served_rollouts import build_served_engine
+from stillhouse.core.build.sizing import choose_sizes, sampling_demand, show_sizes
+from stillhouse.core.build.teacher_models import load_scorer
+from stillhouse.core.checkpoint.saver import Saver
+from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.loading import stage_configs
+from stillhouse.core.config.schema import Config
+from stillhouse.core.config.teacher_rules import actors_score
+from stillhouse.core.inference.rollout_engine import LocalEngine, RolloutEngine
+from stillhouse.core.rollout.actors.agreement import DIGESTS, Agreement
+from stillhouse.core.rollout.actors.exchange import RUN_HEARTBEAT, Exchange
+from stillhouse.core.rollout.actors.learner import Learner
+from stillhouse.core.rollout.actors.ledger import PromptStream
+from stillhouse.core.rollout.actors.local_actors import LocalActors, actor_devices
+from stillhouse.core.rollout.actors.presence import Heartbeat
+from stillhouse.core.rollout.actors.records import RecordTerms
+from stillhouse.core.rollout.actors.versions import VersionPolicy
+from stillhouse.core.rollout.actors.worker import ReportingDecoder, Worker
+from stillhouse.core.rollout.collector import RolloutCollector
+from stillhouse.core.rollout.on_policy import RolloutSteps
+from stillhouse.core.run.folder import RunFolder
+from stillhouse.core.run.stages import Stage
+from stillhouse.parallel.mesh import Mesh, launched_rank
+
+
+def build_collector(stage: Stage, engine: RolloutEngine, mesh: Mesh) -> RolloutCollector:
+    inputs = stage.inputs
+    config = inputs.config
+    return RolloutCollector(
+        engine=engine,
+        answerer=inputs.answerer,
+        rewards=inputs.scoring.rewards,
+        dataset=inputs.datasets["train"],
+        order=stage.order,
+        mesh=mesh,
+        seed=config.run.seed,
+        samples_per_prompt=config.rollout.samples_per_prompt,
+        keeps_gold=bool(config.loss.gold_ce_weight),
+    )
+
+
+def _record_terms(inputs: Inputs) -> RecordTerms:
+    config = inputs.config
+    top_ks = [teacher.top_k(inputs.scored_rows) for teacher in inputs.teachers if actors_score(config)]
+    return RecordTerms(
+        samples_per_prompt=config.rollout.samples_per_prompt,
+        temperature=config.rollout.temperature,
+        max_seq_len=config.model.max_seq_len,
+        vocab_rows=inputs.scored_rows,
+        rewards=[reward.name for reward in inputs.scoring.rewards],
+        teacher_top_k=max(top_ks, default=0),
+        teacher_temperature=config.loss.temperature,
+    )
+
+
+def _student_digests(inputs: Inputs) -> dict[str, str | None]:
+    """Without LoRA an actor gets all its weights from the versions, so it downloads none for this."""
+    student = inputs.student
+    folder = student.folder
+    has_weights = folder is None or any(folder.path.glob("*.safetensors")) or any(folder.path.glob("*model*.bin"))
+    if has_weights or student.spec.adapters:
+        return model_digests(inputs)
+    weightless = replace(inputs, student=replace(student, weights=lambda: {}))
+    return {"model_config": model_digests(weightless)["model_config"]}
+
+
+def _agreed_inputs(inputs: Inputs) -> dict[str, Any]:
+    config = inputs.config
+    teacher = teacher_digests(inputs)
+    folders = [each.model.folder for each in inputs.teachers if each.model is not None]
+    if commits := sorted(folder.path.name for folder in folders if folder is not None and not folder.is_local):
+        teacher["teacher_commit"] = " ".join(commits)  # one side does not download those weights
+    return {
+        **_student_digests(inputs),
+        **{name: digest for name, digest in teacher.items() if name in DIGESTS},
+        "teacher_view": view_digest(inputs),
+        "model.lora.rank": config.model.lora.rank,
+        "model.lora.alpha": config.model.lora.alpha,
+        "model.lora.targets": config.model.lora.targets,
+        "data.shuffle": config.data.shuffle,
+    }
+
+
+def agreement_of(stage: Stage) -> Agreement:
+    inputs = stage.inputs
+    config = inputs.config
+    rollout = config.rollout
+    record_terms = _record_terms(inputs)
+    step_size = stage.order.batch_size
+    policy = VersionPolicy(
+        step_size=step_size,
+        max_staleness=rollout.max_staleness,
+        strict=rollout.strict_versions,
+        drain_threshold=rollout.drain_threshold,
+        max_backlog=max(step_size, rollout.max_backlog or 2 * step_size),
+    )
+    settings = {
+        "stage": stage.name,
+        "model": config.model.path,
+        "teacher": config.teacher.path,
+        "seed": config.run.seed,
+        "data": stage.fingerprint,
+        # For another engine's actors: in a run of steps, they go round their prompts for as long as it takes.
+        "prompts": None if config.train.steps else stage.order.total_rows,
+        "gold": bool(config.loss.gold_ce_weight),
+        **asdict(record_terms),
+    }
+    return Agreement(record_terms, policy, settings, _agreed_inputs(inputs))
+
+
+def build_worker(
+    stage: Stage, mesh: Mesh, exchange: Exchange, teacher_weights: Mapping[str, Tensors], heartbeat: Heartbeat
+) -> Worker:
+    inputs = stage.inputs
+    rollout = inputs.config.rollout
+    model = build_model(inputs, mesh)
+    demand = sampling_demand(inputs, mesh, rolls_out=True) if rollout.url is None else None
+    sizes = choose_sizes(inputs, mesh, model=model, demand=demand)
+    show_sizes(sizes, inputs)
+    engine: RolloutEngine
+    if sizes.decoder is None:
+        engine = build_served_engine(inputs, model, is_trained=False, on_progress=lambda: heartbeat.doing("sampling"))
+    else:
+        engine = LocalEngine(ReportingDecoder(model, sizes.decoder, heartbeat))
+    scorers = {
+        teacher.name: load_scorer(inputs, teacher, mesh, sizes, teacher_weights[teacher.name], model).scorer
+        for teacher in inputs.teachers
+        if teacher.kind == "live"
+    }
+    return Worker(
+        exchange=exchange,
+        record_terms=_record_terms(inputs),
+        engine=engine,
+        collector=build_collector(stage, engine, mesh),
+        scorers=scorers,
+        base_weights=inputs.student.weights if model.spec.adapters else None,
+        mesh=mesh,
+        actors=max(rollout.expected_actors, rollout.actors),
+        heartbeat=heartbeat,
+    )
+
+
+def async_timeouts(config: Config) -> list[float]:
+    """The `rollout.timeout_seconds` of each stage that has actors."""
+    return [stage.rollout.timeout_seconds for stage in stage_configs(config) if stage.rollout.mode == "async"]
+
+
+def learner_presence(config: Config) -> AbstractContextManager[object]:
+    """Tells actors that the run is alive, through its start, its other stages and its exports. It makes no folder."""
+    timeouts = async_timeouts(config)
+    if not timeouts or launched_rank() != 0:
+        return nullcontext()
+    heartbeat = Heartbeat(Exchange.in_run(config.run.dir).root / f"{RUN_HEARTBEAT}.alive", min(timeouts))
+    heartbeat.doing("training", cpu_use_is_progress=True)
+    return heartbeat
+
+
+def start_learner(
+    job: Job, stage: Stage, steps: RolloutSteps, steps_done: int, saver: Saver, source_state: dict[str, Any]
+) -> Learner:
+    """`source_state` comes from the checkpoint of `steps_done`, and the learner keeps it up to date for the next."""
+    config = stage.inputs.config
+    exchange = Exchange.in_run(config.run.dir)
+    learner = Learner(
+        exchange=exchange,
+        agreement=agreement_of(stage),
+        settings=config.rollout,
+        model=job.model,
+        saver=saver,
+        checkpoints=RunFolder(exchange.root.parent).checkpoints,
+        stream=PromptStream(stage.dataset, stage.order, stage.fingerprint, stage.steps),
+        source_state=source_state,
+        steps=steps,
+        stopwatch=job.stopwatch,
+    )
+
+    def start_actors() -> LocalActors:
+        return LocalActors(stage.run_config, actor_devices(config, job.model.mesh.device), exchange)
+
+    learner.start(steps_done, start_actors)
+    return learner

@@ -1,0 +1,134 @@
+"""A run's folder: who may write to it, what is where, and what makes way when a run goes on."""
+
+import itertools
+import shutil
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from stillhouse.core.checkpoint.checksums import DamagedError
+from stillhouse.core.checkpoint.exports import is_export_of, read_note
+from stillhouse.core.checkpoint.history import saved_steps, step_folder
+from stillhouse.core.checkpoint.index import open_checkpoint
+from stillhouse.core.config.loading import save_config
+from stillhouse.core.config.schema import Config
+from stillhouse.core.run.saved_settings import Settings, read_settings
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import claim_file, partial_path, publish, read_text, remove_folder, write_text, writing
+from stillhouse.core.utils.logging import log
+from stillhouse.parallel.mesh import Mesh
+
+HEADER = "# The resolved configuration of this Stillhouse run.\n"
+OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "final", "stages")
+REFERENCE = "reference"  # a branch's copy of the export that was its source's reference model
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def final(self) -> Path:
+        return self.path / "final"
+
+    def earlier_final(self, step: int) -> Path:
+        return self.path / f"final-step-{step}"
+
+    def stage(self, name: str) -> Path:
+        return self.path / "stages" / name
+
+    @property
+    def _format_1_config(self) -> Path:
+        return self.checkpoints / "format-1-config.yaml"
+
+    def refusal(self, reason: str, cure: str = "choose another run.dir") -> UserError:
+        return UserError(f"run.dir {self.path} {reason}. Nothing was changed; {cure}")
+
+    def saved_settings(self) -> list[Settings] | None:
+        """Those of the run that has results here, if there is one. Refuses a folder with someone else's files."""
+        present = [name for name in OUTPUTS if (self.path / name).exists()]
+        if present and not (self.config.exists() and read_text(self.config).startswith(HEADER)):
+            raise self.refusal(f"holds a {present[0]} that no Stillhouse run wrote")
+        if not self.final.exists() and not saved_steps(self.checkpoints):
+            return None
+        return read_settings(self.config)
+
+    def format_1_settings(self) -> list[Settings]:
+        """Those that its format 1 checkpoints were saved under. Nothing else tells their position in the data."""
+        for path in (self._format_1_config, self.config):
+            if path.exists():
+                return read_settings(path)
+        raise UserError(f"A checkpoint of format 1 needs its run's {self.config}. Put it back in its run's folder")
+
+    # The methods below are for the main rank, once nothing can refuse the run.
+
+    def keep_format_1_settings(self) -> None:
+        """Before `config.yaml` is written again."""
+        if not self._format_1_config.exists():
+            write_text(self._format_1_config, read_text(self.config))
+
+    def save_config(self, config: Config) -> None:
+        save_config(config, self.config, HEADER)
+
+    def remove_stages_but(self, names: Collection[str]) -> None:
+        """The others' exports are of steps that will be taken again, or of a run whose checkpoints are gone."""
+        with writing(self.path / "stages"):
+            for export in list(self.path.glob("stages/[!.]*/")):
+                if export.name not in names:
+                    log.info("Removing %s, which this run will write anew", export)
+                    remove_folder(export)
+
+    def set_final_aside(self, dtype: torch.dtype) -> None:
+        """Renames `final` after the step whose weights it holds."""
+        if not self.final.exists():
+            return
+        step = self._step_of_final(dtype)
+        name = "final-earlier" if step is None else self.earlier_final(step).name
+        names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+        note = read_note(self.final)
+        with writing(self.final):
+            for kept in (self.path / name for name in names):
+                kept_note = read_note(kept)
+                if note is not None and kept_note is not None and kept_note.weights == note.weights:
+                    remove_folder(kept)  # the same export, from an earlier request
+                if not kept.exists():
+                    log.info("The earlier export stays as %s", kept)
+                    self.final.rename(kept)
+                    return
+
+    def _step_of_final(self, dtype: torch.dtype) -> int | None:
+        if note := read_note(self.final):
+            return note.step
+        for step in reversed(saved_steps(self.checkpoints)):
+            try:
+                if is_export_of(self.final, open_checkpoint(step_folder(self.checkpoints, step)), dtype):
+                    return step
+            except (DamagedError, OSError, ValueError):  # an older checkpoint has not been verified
+                continue
+        return None
+
+    def keep_reference(self, export: Path) -> None:
+        """Copies it, since the run that it belongs to may be deleted."""
+        copy = self.path / REFERENCE
+        with writing(copy):
+            if copy.exists():
+                remove_folder(copy)
+            shutil.rmtree(partial_path(copy), ignore_errors=True)
+            shutil.copytree(export, partial_path(copy))
+            publish(copy)
+
+
+def claim_folder(path: Path, mesh: Mesh, key: str) -> AbstractContextManager[None]:
+    """Keeps any other run from writing there meanwhile. `key` is the config key that names the folder."""
+    return claim_file(path / ".lock", mesh.host, path, key)

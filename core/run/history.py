@@ -1,0 +1,149 @@
+"""What a run carries from stage to stage and from one command to the next, and how that gets into its checkpoints."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from stillhouse.core.build.fingerprints import (
+    combined_data_digest,
+)
+from stillhouse.core.build.model_files import describe_model
+from stillhouse.core.build.models import reference_export
+from stillhouse.core.checkpoint.fingerprint import weights_digest
+from stillhouse.core.checkpoint.history import remove_old, step_folder
+from stillhouse.core.checkpoint.index import CARRIED, replace_state
+from stillhouse.core.checkpoint.record import RunRecord
+from stillhouse.core.checkpoint.saver import Saver
+from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.monitoring.metrics import Metrics, read_rows
+from stillhouse.core.run.folder import REFERENCE
+from stillhouse.core.run.resume import Request, StartingPoint
+from stillhouse.core.run.stages import Stage
+from stillhouse.core.training.state import Best, TrainState
+from stillhouse.core.utils.errors import on_main_rank
+from stillhouse.core.utils.logging import log
+
+
+class RunHistory:
+    """Every rank has one, with the same values."""
+
+    def __init__(self, request: Request, start: StartingPoint, starting_weights: Tensors) -> None:
+        self.config = request.config
+        self.folder = request.folder
+        self.mesh = request.mesh
+        self.start = start
+        self.stages = start.stages
+        self.last_step = start.stages[-1].steps[-1]
+        self.starting_weights = starting_weights  # those of `model.path`
+        self.checkpoint = start.checkpoint  # the newest, as of the last stage's end
+        self.has_ended = start.has_ended
+        self.best = start.best
+        self.reference_digest = start.reference
+        self._best_on = start.best_on
+        self._fingerprints = request.inputs
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def is_branching(self) -> bool:
+        """Whether the checkpoint is still the source's."""
+        return self.start.is_branching and self.checkpoint is self.start.checkpoint
+
+    def stage_of(self, step: int) -> Stage:
+        return next(stage for stage in self.stages if step in stage.steps)
+
+    def _index_of(self, stage: Stage) -> int:
+        return [other.name for other in self.stages].index(stage.name)
+
+    def rows_of_step(self) -> list[Metrics]:
+        """The rows that have been written at the checkpoint's step."""
+        if self.step == 0 or self.is_branching:
+            return []
+        path = self.folder.path
+        return on_main_rank(self.mesh.host, lambda: [row for row in read_rows(path) if row["step"] == self.step])
+
+    def best_for(self, stage: Stage) -> Best | None:
+        """The best so far. It is forgotten if `stage` has another validation set, whose scores do not compare."""
+        val = self._fingerprints[self._index_of(stage)].digests["val"]
+        if val is not None and val != self._best_on:
+            if self.best is not None:
+                log.info("The best was scored on another validation set, so it is chosen anew from here")
+            self.best = None
+            self._best_on = val
+        return self.best
+
+    def _reference_folder(self, stage: Stage) -> str | None:
+        """The export from which a stage's optimizer set out, in the run's folder. None: from `model.path`."""
+        origin = self.start.origin
+        if origin is not None and origin.step in stage.optimizer_steps:
+            return REFERENCE if origin.has_reference else None
+        for earlier in self.stages:
+            if earlier.steps.stop == stage.optimizer_steps.start:
+                return f"stages/{earlier.name}"
+        return None
+
+    def reference_weights(self, stage: Stage) -> Tensors:
+        name = self._reference_folder(stage)
+        if name is None:
+            return self.starting_weights
+        source = self.start.source_reference if self.is_branching else None
+        weights = reference_export(source or self.folder.path / name)
+        self.reference_digest = weights_digest(weights)
+        return weights
+
+    def record(self, step: int) -> RunRecord:
+        stage = self.stage_of(step)
+        return RunRecord(
+            stage=self._index_of(stage),
+            last_step=self.last_step,
+            ended=self.has_ended,
+            lr=stage.lr(step),
+            position=stage.position_after(step),
+            inputs=self._fingerprints,
+            best_on=self._best_on,
+            reference_folder=self._reference_folder(stage),
+            reference=self.reference_digest,
+            accepted=self.start.accepted,
+            origin=self.start.origin,
+            restarts_data=self.start.restarts_data,
+        )
+
+    def saver(self, stage: Stage) -> Saver:
+        carried = {}  # modules that the model does not run, but that its export must have
+        if not stage.inputs.student.spec.adapters:
+            carried = {name: tensor for name, tensor in self.starting_weights.items() if name.startswith(CARRIED)}
+        return Saver(self.mesh, partial(describe_model, stage.inputs, run_config=stage.run_config), carried)
+
+    def remove_old_checkpoints(self, stage: Stage, best_step: int | None) -> None:
+        if self.mesh.is_main:
+            remove_old(self.folder.checkpoints, stage.inputs.config.train.keep_last, best_step)
+
+    def save(self, stage: Stage, state: TrainState, saver: Saver, wait: bool) -> Path:
+        folder = step_folder(self.folder.checkpoints, state.step)
+        scalars = state.scalars() | {
+            "data_fingerprint": combined_data_digest([each.fingerprint for each in self.stages]),
+            "run": asdict(self.record(state.step)),
+        }
+        remove_old_ones = partial(self.remove_old_checkpoints, stage, state.best.step if state.best else None)
+        saver.save(folder, state.step, state.views(), scalars, remove_old_ones)
+        if wait:
+            saver.wait()
+        return folder
+
+    def note_end(self, state: TrainState) -> None:
+        """A callback has ended the run. A kill during the last evaluation must not undo that."""
+        self.has_ended = True
+        self.amend_checkpoint(state)
+
+    def amend_checkpoint(self, state: TrainState) -> None:
+        """If the present step has been saved already, adds what has been learned since: the end, and the best."""
+        folder = step_folder(self.folder.checkpoints, state.step)
+
+        def amend() -> None:
+            if folder.exists():
+                record = asdict(self.record(state.step))
+                replace_state(folder, {"best": state.best, "data_rules": state.data_rules, "run": record})
+
+        on_main_rank(self.mesh.host, amend)

@@ -1,0 +1,368 @@
+"""Decides where a run starts: at step 1, at its own newest checkpoint, or at another run's. It writes nothing."""
+
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from stillhouse.core.build.fingerprints import DESCRIPTIONS, changed_digests
+from stillhouse.core.build.models import reference_export, uses_own_reference, uses_reference
+from stillhouse.core.checkpoint.exports import is_export_of, read_note
+from stillhouse.core.checkpoint.fingerprint import weights_digest
+from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
+from stillhouse.core.checkpoint.history import newest_in, newest_whole_checkpoint, open_verified, saved_steps
+from stillhouse.core.checkpoint.index import CARRIED, Checkpoint, is_checkpoint, open_checkpoint
+from stillhouse.core.checkpoint.record import DataPosition, Fingerprints, Origin, RunRecord
+from stillhouse.core.config.schema import Config
+from stillhouse.core.evaluation.evaluator import BestMetric
+from stillhouse.core.model.spec.freezing import is_visual
+from stillhouse.core.monitoring.metrics import read_rows
+from stillhouse.core.run.folder import RunFolder
+from stillhouse.core.run.migration import UNKNOWN, upgraded_record
+from stillhouse.core.run.saved_settings import (
+    LENGTH_KEYS,
+    LOCATION_KEYS,
+    Settings,
+    changed_settings,
+    conflicts,
+    settings_of,
+    stage_holding,
+)
+from stillhouse.core.run.stages import Stage, going_on_from
+from stillhouse.core.training.state import Best
+from stillhouse.core.utils.device import DTYPES
+from stillhouse.core.utils.errors import UserError, on_every_rank, on_main_rank
+from stillhouse.core.utils.files import read_json
+from stillhouse.core.utils.logging import log
+from stillhouse.parallel.mesh import Mesh
+
+LR_JUMP = 0.01  # a smaller relative change is not named
+# The entries of an adapter's config that change what the same weights compute.
+ADAPTER_SCALES = ("lora_alpha", "alpha_pattern", "use_rslora")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The run that is asked for."""
+
+    config: Config
+    stages: list[Stage]  # as from step 1
+    inputs: list[Fingerprints]  # by stage
+    folder: RunFolder
+    mesh: Mesh
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    stages: list[Stage]  # with the data's position, and the length that follows from it
+    checkpoint: Checkpoint | None = None  # None: the run starts from the beginning
+    is_finished: bool = False
+    has_ended: bool = False  # early, and it has not been lengthened since
+    best: Best | None = None
+    best_on: str | None = None
+    reference: str | None = None
+    accepted: list[dict[str, Any]] = field(default_factory=list)
+    origin: Origin | None = None
+    restarts_data: bool = False
+    is_branching: bool = False  # `checkpoint` is another run's
+    source_reference: Path | None = None  # the export that a run which is branching takes as its reference model
+
+
+def _record_of(checkpoint: Checkpoint, owner: RunFolder, request: Request) -> RunRecord:
+    if "run" in checkpoint.state:
+        return RunRecord.from_json(checkpoint.state["run"])
+    return upgraded_record(checkpoint, owner, request.stages, settings_of(request.config))
+
+
+def _changed_inputs(request: Request, saved: Fingerprints, index: int) -> dict[str, str]:
+    """What has changed in the stage at `index`, as a phrase under the name that `run.accept_changed` has for it."""
+    stage = request.stages[index]
+    changes = {}
+    for digest in changed_digests(saved, request.inputs[index], stage.inputs):
+        name = digest.removesuffix("_config")
+        phrase = f"there is a change in {DESCRIPTIONS[digest]}"
+        if saved.digests[digest] == UNKNOWN and name != "data":
+            phrase = f"the path to {DESCRIPTIONS[digest]} has changed, and format 1 recorded no content to compare"
+        if name == "model" and uses_reference(stage.inputs):
+            phrase += ", which is also the reference model"
+            if "reference" in request.config.run.accept_changed:
+                name = "reference"
+        changes[name] = f"stage {stage.name}: {phrase}" if stage.name else phrase
+    changes.pop("test", None)  # nothing is compared with an earlier score of it
+    return changes
+
+
+def _changed_reference(request: Request, record: RunRecord, owner: RunFolder, step: int) -> dict[str, str]:
+    goes_on_with_it = any(step in stage.optimizer_steps and step < stage.steps[-1] for stage in request.stages)
+    if record.reference is None or record.reference_folder is None or not goes_on_with_it:
+        return {}
+    export = owner.path / record.reference_folder
+    if weights_digest(reference_export(export)) == record.reference:
+        return {}
+    return {"reference": f"there is a change in {DESCRIPTIONS['reference']} ({export})"}
+
+
+def _accept(changes: dict[str, str], request: Request, step: int) -> list[dict[str, Any]]:
+    """Refuses the changes unless the config accepts them all. Returns their entries for the record."""
+    accepted = request.config.run.accept_changed
+    refused = [name for name in changes if name not in accepted]
+    if refused:
+        reasons = "; ".join(changes[name] for name in refused)
+        cure = f"restore it, choose another run.dir, or go on with run.accept_changed=[{','.join(accepted + refused)}]"
+        if "data" in refused:
+            cure += f". `stillhouse train {request.folder.config}` goes on with the settings that the run had"
+        raise request.folder.refusal(f"cannot go on from step {step}: {reasons}", cure)
+    for phrase in changes.values():
+        log.warning("After step %d %s. run.accept_changed accepts that", step, phrase)
+    return [{"input": name, "step": step} for name in changes]
+
+
+def _in_changed_data(position: DataPosition, stage: Stage) -> DataPosition:
+    """As many rows into the same epoch, which is the next unread one if rows were mended or appended."""
+    epoch, offset = divmod(position.rows, position.epoch_rows)
+    epoch_rows = sum(stage.order.sizes)
+    return replace(position, rows=epoch * epoch_rows + min(offset, epoch_rows), epoch_rows=epoch_rows)
+
+
+def _name_lr_jump(stages: list[Stage], record: RunRecord, step: int) -> None:
+    holder = next(stage for stage in stages if step in stage.steps)
+    following = next((stage for stage in stages if step + 1 in stage.steps), None)
+    if record.lr is None or following is None:
+        return
+    is_as_planned = step < record.last_step and math.isclose(holder.lr(step), record.lr, rel_tol=1e-9)
+    next_lr = following.lr(step + 1)
+    if is_as_planned or math.isclose(next_lr, record.lr, rel_tol=LR_JUMP):
+        return
+    factor = f", {next_lr / record.lr:.3g} times as much" if record.lr else ""
+    log.warning(
+        "The learning rate jumps from %.3g at step %d to %.3g at step %d%s: the schedule is that of the present "
+        "settings, over %d steps. To go on without a jump, keep the length and optim.lr, or use optim.schedule=wsd "
+        "and branch from before its decay",
+        *(record.lr, step, next_lr, step + 1, factor, len(following.optimizer_steps)),
+    )
+
+
+def _best_so_far(request: Request, checkpoint: Checkpoint, record: RunRecord, val_changed: bool) -> Best | None:
+    """A run that ends at a step that it had saved evaluates after the save, so that step's rows count too."""
+    best = Best(*checkpoint.state["best"]) if checkpoint.state.get("best") else None
+    metric = BestMetric.of(request.config.eval)
+    if metric is None or val_changed:
+        return best
+    for row in on_main_rank(request.mesh.host, lambda: read_rows(request.folder.path)):
+        is_scored = row["step"] == checkpoint.step and row.get(metric.name) is not None
+        if is_scored and metric.improves(row, best.value if best else None):
+            best = Best(checkpoint.step, row[metric.name])
+    return best
+
+
+def _check_branch_source(request: Request, origin: Origin | None, saved: Settings) -> None:
+    """The same `run.branch_from` resumes whatever has become of its source. Another must be the same checkpoint."""
+    name = request.config.run.branch_from
+    if name is None or name == saved["run.branch_from"]:
+        return
+    source = newest_in(Path(name).expanduser())
+    if origin is None or (is_checkpoint(source) and open_checkpoint(source).identity != origin.weights):
+        raise request.folder.refusal(f"holds a different run: it did not branch from {name}")
+
+
+def _going_on(request: Request, saved: list[Settings], record: RunRecord, step: int) -> StartingPoint:
+    """Checks the request against the record of its own run at `step`."""
+    folder = request.folder
+    _check_branch_source(request, record.origin, saved[0])
+    planned_end = request.stages[-1].steps[-1]
+    if step > planned_end and (request.config.stages or request.config.train.steps):
+        raise folder.refusal(f"holds a run that is at step {step}, past this one's {planned_end} steps")
+    index = stage_holding(settings_of(request.config), step)
+
+    changes = _changed_reference(request, record, folder, step)
+    position = record.position
+    for number, fingerprints in enumerate(record.inputs[: len(request.stages)]):
+        stage_changes = _changed_inputs(request, fingerprints, number)
+        if "data" in stage_changes and number == index:
+            position = _in_changed_data(position, request.stages[index])
+        changes |= stage_changes
+    val_change = changes.pop("val", None)  # it changes no weight, so it is not refused
+    accepted = _accept(changes, request, step)
+    if val_change is not None:
+        accepted.append({"input": "val", "step": step})
+        report = log.info if "val" in request.config.run.accept_changed else log.warning
+        report(
+            "After step %d %s. Later scores cannot be compared with earlier ones, so any best checkpoint is chosen "
+            "anew. run.accept_changed=[val] says that this is meant",
+            *(step, val_change),
+        )
+
+    stages = going_on_from(request.stages, index, step, position, record.restarts_data)
+    order = stages[index].order
+    if order.rows_read(step) > order.total_rows:
+        read = f"has read {order.rows_read(step):,} rows by step {step}"
+        raise folder.refusal(
+            f"holds a run that {read}, past this one's {planned_end} steps of {order.total_rows:,} rows"
+        )
+    return StartingPoint(
+        stages,
+        has_ended=record.ended and stages[-1].steps[-1] <= record.last_step,
+        best_on=record.best_on,
+        reference=record.reference,
+        accepted=record.accepted + accepted,
+        origin=record.origin,
+        restarts_data=record.restarts_data,
+    )
+
+
+def _is_exported(request: Request, start: StartingPoint, checkpoint: Checkpoint) -> bool:
+    folder = request.folder
+    dtype = DTYPES[request.config.run.export_dtype]
+    stage = next(stage for stage in start.stages if checkpoint.step in stage.steps)
+    if stage.name and not is_export_of(folder.stage(stage.name), checkpoint, dtype):
+        return False
+    if request.config.eval.export_best and start.best is not None:
+        best = checkpoint.folder.with_name(f"step-{start.best.step}")
+        if not best.exists():  # deleted since, so the note is all that there is to go by
+            note = read_note(folder.final)
+            return folder.final.exists() and (note is None or note.step == start.best.step)
+        checkpoint = open_checkpoint(best)
+    return is_export_of(folder.final, checkpoint, dtype)
+
+
+def _check_keeps_vision(request: Request, checkpoint: Checkpoint) -> None:
+    """Without its optional encoder, a model would carry that of `model.path` in place of the trained one."""
+    student = request.stages[0].inputs.student
+    if not student.spec.leaves_out_vision:
+        return
+    whole = student.spec.with_vision()
+    if any(is_visual(whole, name) and not name.startswith(CARRIED) for name in checkpoint.weights):
+        raise UserError(
+            f"{checkpoint.folder} was trained with its vision encoder, and the data now has no images. "
+            "To go on with text alone, start a new run with it as model.path"
+        )
+
+
+def _resume(request: Request, saved: list[Settings], checkpoint: Checkpoint) -> StartingPoint:
+    host = request.mesh.host
+    step = checkpoint.step
+    _check_keeps_vision(request, checkpoint)
+    record = on_every_rank(host, lambda: _record_of(checkpoint, request.folder, request))
+    start = on_every_rank(host, lambda: _going_on(request, saved, record, step))
+    val = request.inputs[stage_holding(settings_of(request.config), step)].digests["val"]
+    best_on = record.best_on or val  # format 1 knew no digest
+    best = _best_so_far(request, checkpoint, record, val_changed=best_on != val)
+    start = replace(start, checkpoint=checkpoint, best=best, best_on=best_on)
+    if step < start.stages[-1].steps[-1] and not start.has_ended:
+        _name_lr_jump(start.stages, record, step)
+        return start
+    return replace(start, is_finished=on_main_rank(host, lambda: _is_exported(request, start, checkpoint)))
+
+
+def _export_alone(request: Request, saved: list[Settings]) -> StartingPoint:
+    """The checkpoints were deleted. The run is finished if its export is of all that is asked for."""
+    note = read_note(request.folder.final)
+    if note is not None:
+        start = _going_on(request, saved, note.run, note.run_step)
+        is_finished = start.has_ended or note.run_step == start.stages[-1].steps[-1]
+    else:  # format 1, with only the settings to go by
+        present = settings_of(request.config)
+        keys = [key for old, new in zip(saved, present, strict=False) for key in changed_settings(old, new)]
+        is_unchanged = not any(
+            key.startswith(("data.", "run.branch_from", *LENGTH_KEYS, *LOCATION_KEYS)) for key in keys
+        )
+        is_finished = is_unchanged and len(saved) == len(present)
+    if not is_finished:
+        raise request.folder.refusal("holds a finished run, and no checkpoint to go on from")
+    return StartingPoint(request.stages, is_finished=True)
+
+
+def _check_same_shape(checkpoint: Checkpoint, stage: Stage) -> None:
+    student = stage.inputs.student
+    adapter = student.adapter_config
+    wanted = {name: t.shape for name, t in student.weights().items() if not adapter or student.spec.in_adapter(name)}
+    fits = wanted == {name: tensor.shape for name, tensor in checkpoint.weights.items()}
+    if fits and adapter:
+        saved = read_json(checkpoint.folder / ADAPTER_CONFIG)
+        fits = all(saved.get(key) == adapter.get(key) for key in ADAPTER_SCALES)
+    if not fits:
+        raise UserError(
+            f"run.branch_from: {checkpoint.folder} holds another model or adapter than this config describes. "
+            "Use the model.path and model.lora of its run, or start a new run with it as model.path"
+        )
+
+
+def _open_source(request: Request) -> Checkpoint:
+    name = str(request.config.run.branch_from)
+
+    def find() -> Path:
+        source = newest_in(Path(name).expanduser())
+        if not is_checkpoint(source) or not open_checkpoint(source).state:
+            raise UserError(
+                f"run.branch_from: {name} is not a training run's checkpoint. Give a run's folder or its "
+                "checkpoints/step-N. To start from weights alone, give them as model.path"
+            )
+        if request.folder.path.resolve().is_relative_to(source.resolve().parent):
+            raise request.folder.refusal("lies among the checkpoints that it would branch from")
+        return source
+
+    return open_verified(on_main_rank(request.mesh.host, find), request.mesh)
+
+
+def _branch(request: Request, checkpoint: Checkpoint) -> StartingPoint:
+    step = checkpoint.step
+    source = RunFolder(checkpoint.folder.resolve().parent.parent)
+    index = stage_holding(settings_of(request.config), step)
+    _check_same_shape(checkpoint, request.stages[index])
+    record = _record_of(checkpoint, source, request)
+    changes = _changed_inputs(request, record.inputs[record.stage], index)
+
+    position: DataPosition | None = record.position
+    if "data" in changes and "data" in request.config.run.accept_changed:
+        position = _in_changed_data(record.position, request.stages[index])
+    elif "data" in changes:
+        position = None
+        log.warning(
+            "data.train is not what %s was trained on, so it is read from its start. "
+            "With run.accept_changed=[data] it goes on from the same position",
+            checkpoint.folder,
+        )
+    stages = going_on_from(request.stages, index, step, position, restarts_data=False)
+    if stages[-1].steps.stop <= step + 1:
+        raise UserError(
+            f"run.branch_from is at step {step}, which leaves this run no step to take. "
+            "Step numbers go on, so raise train.steps or train.epochs"
+        )
+
+    reference = None
+    needs_it = any(step in stage.optimizer_steps and uses_own_reference(stage.inputs) for stage in stages)
+    if needs_it and record.reference_folder is not None:
+        reference = source.path / record.reference_folder
+        changes |= _changed_reference(replace(request, stages=stages), record, source, step)
+    # Another teacher or validation set is a changed setting. Another base changes what the weights mean.
+    accepted = _accept({name: changes[name] for name in ("model", "reference") if name in changes}, request, step)
+    _name_lr_jump(stages, record, step)
+    return StartingPoint(
+        stages,
+        checkpoint,
+        accepted=accepted,
+        origin=Origin(str(checkpoint.folder.resolve()), step, checkpoint.identity, has_reference=reference is not None),
+        is_branching=True,
+        source_reference=reference,
+    )
+
+
+def find_starting_point(request: Request) -> StartingPoint:
+    """Every rank calls this, and gets the same. Refuses a folder that holds a different run."""
+    folder = request.folder
+    host = request.mesh.host
+    saved = on_main_rank(host, folder.saved_settings)
+    if saved is None and request.config.run.branch_from is None:
+        return StartingPoint(request.stages)
+    if saved is None:
+        source = _open_source(request)
+        return on_every_rank(host, lambda: _branch(request, source))
+
+    newest_step = on_main_rank(host, lambda: max(saved_steps(folder.checkpoints), default=0))
+    if differences := conflicts(saved, settings_of(request.config), newest_step):
+        cure = "choose another run.dir, where run.branch_from can go on from a checkpoint of this one"
+        raise folder.refusal(f"holds a different run: {'; '.join(differences)}", cure)
+    checkpoint = newest_whole_checkpoint(folder.checkpoints, request.mesh)
+    if checkpoint is None:
+        return on_every_rank(host, lambda: _export_alone(request, saved))
+    return _resume(request, saved, checkpoint)

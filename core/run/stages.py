@@ -1,0 +1,165 @@
+"""A run as a list of stages, all checked before the first one starts. Steps are counted through all of them."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stillhouse.core.build.data_rules import RulesChoice, choose_rules
+from stillhouse.core.build.inputs import Inputs, read_inputs
+from stillhouse.core.build.kind import Command
+from stillhouse.core.checkpoint.record import DataPosition
+from stillhouse.core.config.data_sources import sources_of
+from stillhouse.core.config.loading import stage_configs
+from stillhouse.core.config.schema import SPLITS, Config
+from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.data.order import SampleOrder, Start
+from stillhouse.core.model.spec.freezing import trainable_names
+from stillhouse.core.optim.lr_schedule import lr_factor
+from stillhouse.core.optim.param_groups import Rates, assign_rates
+from stillhouse.core.utils.errors import UserError
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str | None  # None in a run without stages
+    run_config: Config  # the whole run's, as the user wrote it; `inputs` has the stage's own
+    inputs: Inputs
+    rates: dict[str, Rates]  # of the trainable weights
+    order: SampleOrder
+    steps: range
+    optimizer_steps: range  # those of one optimizer and one learning-rate schedule
+    is_reordered: bool = False  # it goes on in data whose samples, or their order, are not as they were
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.inputs.datasets["train"]
+
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint(self.inputs.kind.has_rollouts)
+
+    def lr_scale(self, step: int) -> float:
+        step_in_schedule = step - self.optimizer_steps.start + 1
+        return lr_factor(self.inputs.config.optim, step_in_schedule, len(self.optimizer_steps))
+
+    def lr(self, step: int) -> float:
+        return self.inputs.config.optim.lr * self.lr_scale(step)
+
+    def position_after(self, step: int) -> DataPosition:
+        return data_position(self.order, self.dataset, self.order.rows_read(step))
+
+
+def _row_ends(order: SampleOrder, dataset: Dataset) -> np.ndarray:
+    """[rows in an epoch] the share of an epoch that has been read after each row.
+
+    In file order that is a share of the tokens, so plain text is found again under windows of another length.
+    """
+    sizes = np.ones(sum(order.sizes))
+    if order.seed is None and order.weights is None:
+        sizes = dataset.lengths.reshape(-1, order.samples_per_row).sum(axis=1)
+    return np.cumsum(sizes) / sizes.sum()
+
+
+def _order_digest(order: SampleOrder, dataset: Dataset) -> str:
+    digest = hashlib.sha256(repr((order.sizes, order.weights, order.seed)).encode())
+    for part in dataset.parts:
+        digest.update(part.store_indices.astype(np.int64).tobytes())
+    return digest.hexdigest()[:32]
+
+
+def data_position(order: SampleOrder, dataset: Dataset, rows: int) -> DataPosition:
+    epoch_rows = sum(order.sizes)
+    offset = rows % epoch_rows
+    share = float(_row_ends(order, dataset)[offset - 1]) if offset else 0.0
+    return DataPosition(rows, epoch_rows, share, _order_digest(order, dataset))
+
+
+def _starting_at(stage: Stage, first_step: int, start: Start, steps_before: int) -> Stage:
+    """`stage`, with `first_step` as its first, and with its later steps reading on from `start`."""
+    config = stage.inputs.config
+    order = replace(SampleOrder.for_run(config, stage.dataset), steps_before=steps_before, start=start)
+    if config.train.steps:
+        steps_left = first_step + config.train.steps - 1 - start.step
+        order = replace(order, total_rows=start.rows + steps_left * order.batch_size)
+    steps = range(first_step, order.steps + 1)
+    return replace(stage, order=order, steps=steps, optimizer_steps=steps, is_reordered=False)
+
+
+def _reading_on(stage: Stage, first_step: int, step: int, position: DataPosition, steps_before: int) -> Stage:
+    """`stage`, with the step after `step` taking the next unread row."""
+    epoch_rows = sum(stage.order.sizes)
+    rows = position.rows
+    if epoch_rows != position.epoch_rows:  # the row that holds the place is read again, so that nothing is skipped
+        offset = np.searchsorted(_row_ends(stage.order, stage.dataset), position.epoch_share + 1e-12, side="right")
+        rows = position.rows // position.epoch_rows * epoch_rows + int(offset)
+    stage = _starting_at(stage, first_step, Start(step, rows), steps_before)
+    return replace(stage, is_reordered=rows > 0 and position.order != _order_digest(stage.order, stage.dataset))
+
+
+def _rows_of(stage: Stage) -> object:
+    """All that decides its rows, but for the lengths that they are cut to."""
+    data = stage.inputs.config.data
+    sources = [replace(source, window=None) for source in sources_of(data, "train")]
+    return sources, data.val_fraction, stage.inputs.kind.has_rollouts, stage.order.samples_per_row
+
+
+def _after(previous: Stage, stage: Stage, restarts_data: bool) -> Stage:
+    """Consecutive stages on the same data continue from the next unread sample."""
+    step = previous.steps[-1]
+    has_same_tokens = stage.fingerprint == previous.fingerprint
+    goes_on = has_same_tokens or _rows_of(stage) == _rows_of(previous)
+    if restarts_data:  # format 1
+        goes_on = has_same_tokens and stage.order.batch_size == previous.order.batch_size
+    if not goes_on:
+        return _starting_at(stage, step + 1, Start(step, rows=0), steps_before=step)
+    return _reading_on(stage, step + 1, step, previous.position_after(step), previous.order.steps_before)
+
+
+def _followed_by(placed: list[Stage], later: Sequence[Stage], restarts_data: bool = False) -> list[Stage]:
+    stages = list(placed)
+    for stage in later:
+        stages.append(_after(stages[-1], stage, restarts_data))
+    for stage in stages:
+        stage.inputs.scoring.set_run_length(stages[-1].steps[-1])
+    if stages[0].run_config.train.stage_mode == "continuous":
+        all_steps = range(1, stages[-1].steps.stop)
+        return [replace(stage, optimizer_steps=all_steps) for stage in stages]
+    return stages
+
+
+def _plan_stage(name: str | None, run_config: Config, config: Config, command: Command, rules: RulesChoice) -> Stage:
+    """As if it were the first."""
+    if config.data.train is None:
+        raise UserError("data.train is not set. Add it to the config, or pass data.train=FILE")
+    inputs = read_inputs(config, list(SPLITS) if command == "train" else ["train"], command, rules=rules)
+    spec = inputs.student.spec
+    rates = assign_rates(spec, trainable_names(spec, config.model.freeze), config.optim)
+    order = SampleOrder.for_run(config, inputs.datasets["train"])
+    steps = range(1, order.steps + 1)
+    return Stage(name, run_config, inputs, rates, order, steps, optimizer_steps=steps)
+
+
+def plan_stages(config: Config, command: Command = "train") -> list[Stage]:
+    """The stages of a run that starts at its first step."""
+    names: Sequence[str | None] = [stage.name for stage in config.stages] if config.stages else [None]
+    rules = choose_rules(config, command)
+    first, *later = (
+        _plan_stage(name, config, stage_config, command, rules)
+        for name, stage_config in zip(names, stage_configs(config), strict=True)
+    )
+    return _followed_by([first], later)
+
+
+def going_on_from(
+    stages: list[Stage], index: int, step: int, position: DataPosition | None, restarts_data: bool
+) -> list[Stage]:
+    """`stages`, when the one at `index` has taken `step` and read to `position`. None starts its data anew."""
+    stages = _followed_by(stages[:1], stages[1:], restarts_data)
+    stage = stages[index]
+    if position is None:
+        stage = _starting_at(stage, stage.steps.start, Start(step, rows=0), stage.order.steps_before)
+    else:
+        stage = _reading_on(stage, stage.steps.start, step, position, stage.order.steps_before)
+    return _followed_by([*stages[:index], stage], stages[index + 1 :], restarts_data)
