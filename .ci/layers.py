@@ -1,11 +1,36 @@
-"""Checks that imports run one way, tools -> core -> parallel -> kernels, and that no modules import in a cycle."""
+"""Checks that each folder imports only those before it in `ORDER`, and that no modules import in a cycle."""
 
 import ast
 import sys
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-LAYERS = ["kernels", "parallel", "core", "tools"]  # lowest first
+LAYERS = ["kernels", "parallel", "core", "tools"]
+ORDER = [
+    "kernels",
+    "parallel",
+    "core.utils",
+    "core.config",
+    "core.model",
+    "core.data",
+    "core.checkpoint",
+    "core.optim",
+    "core.monitoring",
+    "core.inference",
+    "core.rewards",
+    "core.teacher",
+    "core.objectives",
+    "core.evaluation",
+    "core.planning",
+    "core.pruning",
+    "core.training",
+    "core.rollout",
+    "core.build",
+    "core.run",
+    "core.commands",
+    "core.api",
+    "tools",
+]
 
 
 def imported_names(path: Path) -> set[str]:
@@ -31,15 +56,23 @@ def import_graph(root: Path) -> dict[str, set[str]]:
     return graph
 
 
+def place_of(name: str) -> int | None:
+    """The place in `ORDER` of the folder that holds a dotted name. None for other projects' names."""
+    return next((place for place, folder in enumerate(ORDER) if f"{name}.".startswith(f"stillhouse.{folder}.")), None)
+
+
 def find_faults(root: Path) -> list[str]:
     graph = import_graph(root)
+    graph.pop("stillhouse.core.__init__", None)  # it is empty
     faults = []
     for module, names in graph.items():
-        level = LAYERS.index(module.split(".")[1])
-        layers_above = tuple(f"stillhouse.{layer}" for layer in LAYERS[level + 1 :])
+        place = place_of(module)
+        if place is None:
+            faults.append(f"{module} is in no folder of ORDER")
+            continue
         for name in sorted(names):
-            if name.startswith(layers_above):
-                faults.append(f"{module} imports {name}, from a layer above it")
+            if (place_of(name) or 0) > place:
+                faults.append(f"{module} imports {name}, from a folder that comes after its own")
             elif name.startswith(".") or name.split(".")[0] in LAYERS:
                 faults.append(f"{module} imports {name}; use its name under stillhouse")
     try:

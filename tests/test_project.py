@@ -38,14 +38,20 @@ def test_the_checkout_does_not_shadow_hugging_faces_kernels_package(tmp_path):
 @pytest.mark.parametrize(
     ("sources", "fault"),
     [
-        ({"kernels/a.py": "from stillhouse.core import b"}, "from a layer above"),
-        ({"core/a.py": "import stillhouse.core.b", "core/b.py": "from stillhouse.core import a"}, "each other"),
-        ({"core/a.py": "from kernels import losses"}, "its name under stillhouse"),
+        ({"kernels/a.py": "from stillhouse.core.utils import b"}, "comes after its own"),
+        ({"core/data/a.py": "from stillhouse.core.teacher.b import c"}, "comes after its own"),
+        ({"core/data/a.py": "from stillhouse.core import api"}, "comes after its own"),
+        ({"core/stray/a.py": ""}, "in no folder"),
+        (
+            {"core/run/a.py": "import stillhouse.core.run.b", "core/run/b.py": "from stillhouse.core.run import a"},
+            "each other",
+        ),
+        ({"core/run/a.py": "from kernels import losses"}, "its name under stillhouse"),
     ],
 )
 def test_the_layering_check_can_fail(tmp_path, sources, fault):
     for name, text in sources.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert (
         fault in subprocess.run([sys.executable, ROOT / ".ci/layers.py", tmp_path], capture_output=True).stderr.decode()

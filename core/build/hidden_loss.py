@@ -14,7 +14,7 @@ from stillhouse.core.config.hidden_rules import hidden_layers_of
 from stillhouse.core.config.schema import Config
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.objectives.hidden_states import HiddenStateLoss, LayerStatesPreparer
+from stillhouse.core.objectives.hidden_states import HiddenStateLoss, LayerStatesPreparer, compared_layers, layer_index
 from stillhouse.core.objectives.preparation import Preparer
 from stillhouse.core.pruning.record import PruningRecord, read_record
 from stillhouse.core.teacher.average import AveragedTeacher
@@ -25,7 +25,6 @@ from stillhouse.core.teacher.scorer import Scorer
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 
-DEFAULT_PAIRS = 4
 ROWS_PER_PIECE = 256
 
 
@@ -72,30 +71,17 @@ def _corresponding_layers(student: ModelSpec, teacher: ModelSpec, record: Prunin
     return [math.ceil((layer + 1) * teacher.layers / student.layers) - 1 for layer in range(student.layers)]
 
 
-def _within(layer: int, spec: ModelSpec, role: str) -> int:
-    if not -spec.layers <= layer < spec.layers:
-        raise UserError(f"loss.hidden_layers: the {role} has no layer {layer}. Its layers are 0 to {spec.layers - 1}")
-    return layer % spec.layers
-
-
-def compared_layers(config: Config, student: ModelSpec) -> list[int]:
-    """The student's. By default, the last of each of some equal parts."""
-    given = {_within(entry.student, student, "student") for entry in hidden_layers_of(config)}
-    ends = {math.ceil(part * student.layers / DEFAULT_PAIRS) - 1 for part in range(1, DEFAULT_PAIRS + 1)}
-    return sorted(given or ends)
-
-
 def _pair_layers(config: Config, student: ModelSpec, teacher: ModelSpec, corresponding: list[int]) -> list[LayerPair]:
     entries = hidden_layers_of(config)
     if not entries:
         return [LayerPair(layer, corresponding[layer]) for layer in compared_layers(config, student)]
     teacher_layers: dict[int, int] = {}  # by the student's
     for entry in entries:
-        layer = _within(entry.student, student, "student")
+        layer = layer_index(entry.student, student, "student")
         if layer in teacher_layers:
             raise UserError(f"loss.hidden_layers has the student's layer {layer} twice. Give each one teacher's layer")
         wanted = corresponding[layer] if entry.teacher is None else entry.teacher
-        teacher_layers[layer] = _within(wanted, teacher, "teacher")
+        teacher_layers[layer] = layer_index(wanted, teacher, "teacher")
     return [LayerPair(*pair) for pair in sorted(teacher_layers.items())]
 
 

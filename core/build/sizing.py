@@ -19,7 +19,17 @@ from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape
 from stillhouse.core.model.attention.rope import check_sampled_length
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.planning.estimator import Estimator
-from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, PINNED_SHARE, USABLE, Layout
+from stillhouse.core.planning.layout import (
+    BUSY_TOKENS,
+    CPU_MICRO_BATCH_TOKENS,
+    FILLED_SHARE,
+    GPU_MAX_ROWS,
+    PINNED_SHARE,
+    PIPELINE_MIN_TOKENS,
+    PIPELINE_ROUNDS,
+    USABLE,
+    Layout,
+)
 from stillhouse.core.planning.teacher_memory import PlannedTeacher
 from stillhouse.core.rollout.actors.local_actors import device_sharers
 from stillhouse.core.utils.device import free_gpu_memory
@@ -28,14 +38,7 @@ from stillhouse.core.utils.logging import format_bytes, log
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 
-# Of the memory that weights and optimizer leave. The rest covers the model's error and the gaps that packs of many
-# lengths leave in the allocator.
-FILLED_SHARE = 0.8
 TOKEN_STEP = 256
-BUSY_TOKENS = 8192  # a pass this large keeps a GPU busy: no prefill is larger, and the KV cache makes room for no more
-PIPELINE_ROUNDS = 4  # micro-batches for each stage; with fewer, the pipeline is idle for over a fifth of the step
-PIPELINE_MIN_TOKENS = 2048
-GPU_MAX_ROWS = 1024  # far past the point where a decode step is bound by arithmetic
 EVALUATION_MAX_ROWS = 256  # beside rollouts, so that a rare evaluation does not enlarge every step's cache
 CPU_MAX_ROWS = 256
 CPU_CACHE_GIB = 4.0

@@ -5,6 +5,7 @@ arXiv:1910.01108). P is a learned projection where the widths differ (Romero et 
 loss is the mean over pairs and targets. It is taken on whichever pipeline stage has the student's layer.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,14 +13,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stillhouse.core.config.hidden_rules import hidden_layers_of
+from stillhouse.core.config.schema import Config
 from stillhouse.core.data.dataset import Samples
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.side_loss import also_minimize
+from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.interface import LossBatch
 from stillhouse.core.objectives.preparation import ForwardModes, Prepared, Preparer
 from stillhouse.core.teacher.layer_states import LayerStates, TeacherLayers
+from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.collectives import all_reduce
+
+DEFAULT_PAIRS = 4
+
+
+def layer_index(layer: int, spec: ModelSpec, role: str) -> int:
+    if not -spec.layers <= layer < spec.layers:
+        raise UserError(f"loss.hidden_layers: the {role} has no layer {layer}. Its layers are 0 to {spec.layers - 1}")
+    return layer % spec.layers
+
+
+def compared_layers(config: Config, student: ModelSpec) -> list[int]:
+    """The student's. By default, the last of each of some equal parts."""
+    given = {layer_index(entry.student, student, "student") for entry in hidden_layers_of(config)}
+    ends = {math.ceil(part * student.layers / DEFAULT_PAIRS) - 1 for part in range(1, DEFAULT_PAIRS + 1)}
+    return sorted(given or ends)
 
 
 @dataclass(frozen=True)

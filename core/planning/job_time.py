@@ -7,12 +7,20 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from stillhouse.core.build.sizing import BUSY_TOKENS, FILLED_SHARE, GPU_MAX_ROWS, PIPELINE_MIN_TOKENS, PIPELINE_ROUNDS
 from stillhouse.core.config.schema import AUTO
 from stillhouse.core.model.layout import misfit
 from stillhouse.core.planning.cluster import Cluster
 from stillhouse.core.planning.estimator import Estimator
-from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, PINNED_SHARE, Layout
+from stillhouse.core.planning.layout import (
+    BUSY_TOKENS,
+    CPU_MICRO_BATCH_TOKENS,
+    FILLED_SHARE,
+    GPU_MAX_ROWS,
+    PINNED_SHARE,
+    PIPELINE_MIN_TOKENS,
+    PIPELINE_ROUNDS,
+    Layout,
+)
 from stillhouse.core.planning.step_time import Packs, Rollouts, Time, forward_time, sampling_time, training_time
 from stillhouse.core.planning.teacher_memory import PlannedTeacher
 from stillhouse.core.planning.work import ModelWork, Split

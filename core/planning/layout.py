@@ -10,6 +10,13 @@ USABLE = 0.9  # of a GPU's memory; the rest is left to the CUDA context, NCCL an
 # Of a rank's share of the host's free memory, what automatic micro-batches may pin. The rest is for the copy that a
 # checkpoint is written from, and for the files that are read.
 PINNED_SHARE = 0.5
+# Of the memory that weights and optimizer leave. The rest covers the model's error and the gaps that packs of many
+# lengths leave in the allocator.
+FILLED_SHARE = 0.8
+BUSY_TOKENS = 8192  # a pass this large keeps a GPU busy: no prefill is larger, and the KV cache makes room for no more
+PIPELINE_ROUNDS = 4  # micro-batches for each stage; with fewer, the pipeline is idle for over a fifth of the step
+PIPELINE_MIN_TOKENS = 2048
+GPU_MAX_ROWS = 1024  # far past the point where a decode step is bound by arithmetic
 CPU_MICRO_BATCH_TOKENS = 1024  # what `auto` means there; docs/benchmarks.md has the measurement
 
 

@@ -1,4 +1,4 @@
-"""Rows whose names a user chose, in TensorBoard and W&B. tests/core/training/test_run_folder.py has their resumes."""
+"""Rows whose names a user chose, in TensorBoard and W&B. tests/core/run/test_folder.py has their resumes."""
 
 import math
 

@@ -1,6 +1,6 @@
 import torch
 
-from stillhouse.core.build.sizing import GPU_MAX_ROWS
+from stillhouse.core.planning.layout import GPU_MAX_ROWS
 from stillhouse.kernels.decode import attention_triton, draw_triton
 from stillhouse.kernels.decode.attention_torch import DecodeRows
 from stillhouse.kernels.decode.draw_torch import SamplingParams

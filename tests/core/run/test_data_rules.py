@@ -18,7 +18,7 @@ from stillhouse.core.run.stages import plan_stages
 from tests.support.byte_level import STEPS, file_ids
 from tests.support.tiny import token_rows, write_rows
 
-FIXTURE = Path(__file__).parent / "format-1"
+FIXTURE = Path(__file__).parents[1] / "setup" / "format-1"
 FORMAT_2_CACHE = Path(__file__).parents[1] / "teacher" / "format-2" / "cache"
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text())  # as the release that wrote the fixture computed them
 DATED = ["data.chat_template=dated.jinja", "teacher.cache=dated-cache", "run.dir=dated-run"]
