@@ -46,7 +46,7 @@ NO_VISION = "the row has images, but this model is trained on text alone"
 
 
 @dataclass(frozen=True)
-class Sample:
+class EncodedSample:
     """One sequence to train on, as it goes into the token store."""
 
     ids: np.ndarray  # [length] int32
@@ -63,7 +63,7 @@ class Sample:
 
 
 class RowSamples(NamedTuple):
-    samples: list[Sample]  # one, two for a preference pair, none if the row is left out
+    samples: list[EncodedSample]  # one, two for a preference pair, none if the row is left out
     notices: list[Notice]
 
 
@@ -110,7 +110,7 @@ class SampleBuilder:
             raise RowError(NO_VISION)
         return [self.text_format.images.inspect(path, folder) for path in paths]
 
-    def _pair_samples(self, pair: PreferencePair, raw: dict[str, Any], images: list[Image]) -> list[Sample]:
+    def _pair_samples(self, pair: PreferencePair, raw: dict[str, Any], images: list[Image]) -> list[EncodedSample]:
         if pair.is_raw_text and self.text_format.template is not None:
             raise RowError(
                 f"the row has no prompt; it has {', '.join(raw)}. Set data.prompt_key to the prompt's column or, "
@@ -121,7 +121,7 @@ class SampleBuilder:
         samples = [self._row_sample(side, raw, images) for side in (pair.chosen, pair.rejected)]
         return [replace(sample, pair_key=pair_key) for sample in samples]
 
-    def _row_sample(self, row: Row, raw: dict[str, Any], images: list[Image], is_cut: bool = False) -> Sample:
+    def _row_sample(self, row: Row, raw: dict[str, Any], images: list[Image], is_cut: bool = False) -> EncodedSample:
         reader = self.text_format.images
         if reader is None and count_image_parts(row):
             raise RowError(NO_VISION)
@@ -143,7 +143,7 @@ class SampleBuilder:
             return replace(tokens, ids=tokens.ids[:-1], labels=tokens.labels[:-1])
         return tokens
 
-    def _build(self, row: Row, raw: dict[str, Any], images: Sequence[Image], is_cut: bool = False) -> Sample:
+    def _build(self, row: Row, raw: dict[str, Any], images: Sequence[Image], is_cut: bool = False) -> EncodedSample:
         max_length = None if images else self.max_length  # each image must find its placeholder, also past the end
         encoded = self._encode(row, max_length, is_cut)
         tokens, placed_images = self._place_images(encoded, images)
@@ -156,7 +156,7 @@ class SampleBuilder:
             cut = max(1, outside_images(cut, placed_images))
 
         labels = self._labels(kept, kept_images, first_target=cut or 1)
-        sample = Sample(
+        sample = EncodedSample(
             self._id_array(kept.ids),
             labels,
             truncated=len(tokens.ids) > limit,
@@ -260,7 +260,7 @@ class SampleBuilder:
         """About the settings that have no meaning for plain text."""
         return with_settings(Text(""), self.source, has_template=False)[1]
 
-    def window_sample(self, text_ids: np.ndarray, layout: WindowLayout) -> Sample:
+    def window_sample(self, text_ids: np.ndarray, layout: WindowLayout) -> EncodedSample:
         ids = [*layout.opening, *text_ids.tolist(), *layout.closing]
         return self._build(Tokens(ids, labels=ids), raw={}, images=())
 

@@ -36,7 +36,7 @@ from stillhouse.core.data.readers.opening import OpenSource, file_identity, open
 from stillhouse.core.data.readers.streams import Record
 from stillhouse.core.data.rows.kinds import NO_TARGET
 from stillhouse.core.data.tokens.prompts import Prompt, images_from_json, images_to_json
-from stillhouse.core.data.tokens.samples import KEY_BYTES, Sample, SampleBuilder
+from stillhouse.core.data.tokens.samples import KEY_BYTES, EncodedSample, SampleBuilder
 from stillhouse.core.data.tokens.scanning import Scan, scan_source
 from stillhouse.core.data.tokens.tally import Tally
 from stillhouse.core.data.tokens.tokenizing import tokenize
@@ -87,7 +87,7 @@ class Store:
     prompt_fingerprint: str
     tally: Tally
     scan: Scan | None = None  # set if a dry run has tokenized only some of the rows
-    teacher_names: Sequence[str] = ()  # the distinct values of `Sample.teacher`
+    teacher_names: Sequence[str] = ()  # the distinct values of `EncodedSample.teacher`
 
     @property
     def samples(self) -> np.ndarray:
@@ -274,7 +274,7 @@ def _tokenize_into(
         _write(folder, layout, islice(samples, limit), tally)
 
 
-def _write(folder: Path, layout: Layout, samples: Iterable[Sample], tally: Tally) -> None:
+def _write(folder: Path, layout: Layout, samples: Iterable[EncodedSample], tally: Tally) -> None:
     with ExitStack() as stack:
         writer = _Writer({name: stack.enter_context((folder / name).open("wb")) for name in (*layout, "watched")})
         for sample in samples:
@@ -301,7 +301,7 @@ class _Writer:
         self._image_bytes = 0
         self._row_bytes = 0
 
-    def append(self, sample: Sample) -> None:
+    def append(self, sample: EncodedSample) -> None:
         ids = sample.ids.tobytes()
         labels = sample.labels.tobytes()
         self._files["ids"].write(ids)
@@ -331,7 +331,7 @@ class _Writer:
         self._files["samples"].write(np.array(entry, SAMPLE_ENTRY).tobytes())
         self._token_count += len(sample.ids)
 
-    def _append_row(self, sample: Sample, key: bytes) -> None:
+    def _append_row(self, sample: EncodedSample, key: bytes) -> None:
         self._row_bytes += self._files["rows"].write(sample.row)
         entry = (  # in the order of ROW_ENTRY
             self._row_bytes,

@@ -18,7 +18,7 @@ from stillhouse.core.data.readers.plain_text import TextBlock
 from stillhouse.core.data.readers.streams import Record
 from stillhouse.core.data.rows.kinds import RowError
 from stillhouse.core.data.rows.notices import Notice
-from stillhouse.core.data.tokens.samples import Sample, SampleBuilder
+from stillhouse.core.data.tokens.samples import EncodedSample, SampleBuilder
 from stillhouse.core.data.tokens.tally import Tally
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.failures import dead_worker
@@ -30,7 +30,7 @@ QUEUED_TASKS_PER_WORKER = 2
 
 @dataclass(frozen=True)
 class _RowSamples:
-    samples: list[Sample]  # none if the row was left out: by the filter, unless a notice tells of it
+    samples: list[EncodedSample]  # none if the row was left out: by the filter, unless a notice tells of it
     where: str
     notices: tuple[Notice, ...]
 
@@ -53,7 +53,7 @@ class _BrokenRow:
 _Outcome = _RowSamples | _BlockIds | _BrokenRow  # of one record
 
 
-def tokenize(records: Iterable[Record], builder: SampleBuilder, workers: int, tally: Tally) -> Generator[Sample]:
+def tokenize(records: Iterable[Record], builder: SampleBuilder, workers: int, tally: Tally) -> Generator[EncodedSample]:
     """The records' samples, in order. `tally` counts along as they are taken."""
     pending_ids = np.empty(0, np.int32)  # plain text that has not filled a window yet
     for outcome in _outcomes(records, builder, workers):
