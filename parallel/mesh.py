@@ -33,7 +33,7 @@ from stillhouse.parallel.groups import (
     connect_neighbours,
     split_evenly,
 )
-from stillhouse.parallel.meeting import meet
+from stillhouse.parallel.init import rendezvous
 
 __all__ = ["BACKENDS", "Group", "Mesh", "launched_rank", "launched_world_size", "open_mesh", "split_evenly"]
 
@@ -177,12 +177,15 @@ def open_mesh(
     ep: int = 1,
     cp: int = 1,
 ) -> Iterator[Mesh]:
-    """Joins the ranks that `torchrun` started, or those of a process group that the caller made. dp takes the rest."""
+    """Joins the ranks that `torchrun` started, or those of a process group that the caller made. dp takes the rest.
+
+    All ranks must open and close their meshes in the same order. Meshes may follow each other, nest or overlap.
+    """
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if launched_world_size() == 1:
         yield Mesh(device, timeout=timeout)
         return
-    with meet(device, timeout) as meeting:
-        meeting.end_preparations()
-        yield pipeline_mesh(device, pp, timeout, meeting.groups).regrouped(tp, ep, sequence_parallel, cp)
+    with rendezvous(device, timeout) as ranks:
+        ranks.end_preparations()
+        yield pipeline_mesh(device, pp, timeout, ranks.groups).regrouped(tp, ep, sequence_parallel, cp)

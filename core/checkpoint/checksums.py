@@ -10,7 +10,7 @@ from typing import Any
 
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_json, write_json
-from stillhouse.parallel.meeting import current_meeting
+from stillhouse.parallel.init import current_rendezvous
 
 
 class DamagedError(UserError):
@@ -31,11 +31,11 @@ def _file_identity(path: Path) -> str:
 
 def file_digests(paths: Sequence[Path]) -> list[str]:
     """Ranks that ask for the same files share the reading."""
-    meeting = current_meeting()
-    if meeting is None:
+    rendezvous = current_rendezvous()
+    if rendezvous is None:
         return [file_digest(path) for path in paths]
     keys = [_file_identity(path) for path in paths]
-    digests = meeting.share_jobs({key: partial(file_digest, path) for key, path in zip(keys, paths, strict=True)})
+    digests = rendezvous.share_jobs({key: partial(file_digest, path) for key, path in zip(keys, paths, strict=True)})
     return [digests[key] for key in keys]
 
 

@@ -9,8 +9,8 @@ from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import remove_folder, writing
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.init import without_timeout
 from stillhouse.parallel.mesh import Mesh
-from stillhouse.parallel.roll_call import without_timeout
 
 
 def step_folder(root: Path, step: int) -> Path:

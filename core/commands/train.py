@@ -44,8 +44,8 @@ from stillhouse.core.utils.errors import DivergedError, UserError, on_main_rank
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.run_log import open_log, recording
 from stillhouse.core.utils.signals import stop_on_sigterm
+from stillhouse.parallel.init import without_timeout
 from stillhouse.parallel.mesh import Mesh
-from stillhouse.parallel.roll_call import without_timeout
 
 
 def _show_data(stage: Stage, mesh: Mesh) -> None:

@@ -18,7 +18,7 @@ from stillhouse.core.objectives.preparation import Preparer
 from stillhouse.kernels.head.divergence import DistillationOptions
 from stillhouse.parallel.collectives import all_reduce
 from stillhouse.parallel.dropout import ForwardMode
-from stillhouse.parallel.roll_call import without_timeout
+from stillhouse.parallel.init import without_timeout
 
 COMPARISON_METRICS = ("kl", "topk_overlap")
 MAX_EXPONENT = 700  # math.exp overflows soon after

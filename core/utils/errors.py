@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import TypeVar, cast
 
 from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.init import without_timeout
 from stillhouse.parallel.mesh import Group
-from stillhouse.parallel.roll_call import without_timeout
 
 T = TypeVar("T")
 

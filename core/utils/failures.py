@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from stillhouse.core.utils.errors import OS_ERROR_CURES, UserError, describe_os_error, first_line
-from stillhouse.parallel.meeting import HostnameError
+from stillhouse.parallel.init import HostnameError
 from stillhouse.parallel.mesh import launched_rank, launched_world_size
 
 RESUMES = "The same command resumes from the last checkpoint"

@@ -24,7 +24,7 @@ from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.boxes import Shape
-from stillhouse.parallel.roll_call import without_timeout
+from stillhouse.parallel.init import without_timeout
 
 # Masks and frequencies that older transformers releases stored beside the weights.
 BUFFER_NAMES = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")

@@ -1,11 +1,12 @@
 """What goes wrong only with many ranks: long waits, hashing, hostnames, and groups that pile up."""
 
-import gc
 import itertools
 import os
 import signal
 import socket
+import sys
 import threading
+import time
 from collections import Counter, defaultdict
 from datetime import timedelta
 from pathlib import Path
@@ -14,18 +15,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stillhouse.core.api import UserError, evaluate, load_config, train
+from stillhouse.core.api import evaluate, load_config, train
 from stillhouse.core.checkpoint import checksums, saver
 from stillhouse.core.commands import train as run
 from stillhouse.core.evaluation import held_out
 from stillhouse.core.inference import sampler
 from stillhouse.core.utils.errors import on_main_rank
 from stillhouse.core.utils.failures import LostRankError, name_failure
-from stillhouse.parallel import roll_call
-from stillhouse.parallel.meeting import HostnameError, check_hostname, meet
+from stillhouse.parallel import init
+from stillhouse.parallel.init import HeartbeatBarrier, HostnameError, check_hostname, rendezvous, without_timeout
 from stillhouse.parallel.mesh import open_mesh
-from stillhouse.parallel.roll_call import RollCall, without_timeout
 from tests.support.clocks import HUNG_SECONDS, expect_a_frozen_rank, stepping_time, wait_for
+from tests.support.commands import finish, torchrun
 from tests.support.ranks import end_ranks, run_ranks, start_ranks
 from tests.support.runs import refusal
 from tests.support.tiny import token_rows
@@ -35,28 +36,29 @@ TIMEOUT = timedelta(seconds=HUNG_SECONDS)
 
 
 class _Lateness:
-    """Makes work last until the other rank has waited for it, through several timeouts on the roll call's clock.
+    """Makes work last until the other rank has waited for it, through several timeouts on the barrier's clock.
 
-    That happens only inside a roll call. Had the other rank gone on to a collective, the test would hang and fail.
+    That happens only inside a barrier. Had the other rank gone on to a collective, the test would hang and fail.
     """
 
     def __init__(self):
         self.calls = defaultdict(list)  # by the thread that opened them
-        self.waits = Counter()  # by roll call: the rounds in which some rank was done
-        start, exchange = RollCall.__init__, RollCall._exchange
+        self.waits = Counter()  # by barrier: the rounds in which some rank was done
+        start, exchange = HeartbeatBarrier.__init__, HeartbeatBarrier._exchange
 
         def start_and_note(call, group):
             self.calls[threading.current_thread()].append(call)
             start(call, group)
 
-        def exchange_and_note(call, answer):
-            answers = exchange(call, answer)
-            self.waits[call] += roll_call._Answer.DONE in answers and roll_call._Answer.WORKING in answers
-            return answers
+        def exchange_and_note(call, status):
+            statuses = exchange(call, status)
+            self.waits[call] += init._Status.DONE in statuses and init._Status.WORKING in statuses
+            return statuses
 
-        RollCall.__init__, RollCall._exchange = start_and_note, exchange_and_note
-        roll_call.time = stepping_time(TIMEOUT.total_seconds())
-        roll_call.LONGEST_PAUSE_SECONDS = 0.01
+        HeartbeatBarrier.__init__, HeartbeatBarrier._exchange = start_and_note, exchange_and_note
+        init.time = stepping_time(TIMEOUT.total_seconds())
+        init.time.sleep = time.sleep
+        init.HEARTBEAT_SECONDS = 0.01
 
     def add_once(self, owner, name, rank):
         function = getattr(owner, name)
@@ -171,15 +173,15 @@ def _share_jobs():
             raise OSError
         return "done"
 
-    with meet(CPU, TIMEOUT) as meeting:
+    with rendezvous(CPU, TIMEOUT) as ranks:
         dist.barrier()
-        workers = meeting.share_jobs(dict.fromkeys("abcd", job))
+        workers = ranks.share_jobs(dict.fromkeys("abcd", job))
         if rank == 0:
             with pytest.raises(OSError):
-                meeting.share_jobs({"e": fails_on_the_first_rank})
+                ranks.share_jobs({"e": fails_on_the_first_rank})
         dist.barrier()
         if rank == 1:
-            assert meeting.share_jobs({"e": fails_on_the_first_rank}) == {"e": "done"}
+            assert ranks.share_jobs({"e": fails_on_the_first_rank}) == {"e": "done"}
     return workers
 
 
@@ -188,30 +190,12 @@ def test_a_job_is_done_once_unless_it_fails():
     assert first == second and set(first.values()) == {"0", "1"}
 
 
-def _held():
-    gc.collect()
-    return len(dist.distributed_c10d._world.pg_map), len(os.listdir("/dev/fd"))
-
-
-def _train_again_and_again(configs, refused):
-    train(configs[0])
-    after_one = _held()
-    for _ in range(2):
-        with pytest.raises(UserError):
-            train(refused)
-    train(configs[1])
-    with open_mesh(CPU, tp=2) as mesh:
-        assert mesh.regrouped(1, 1, False) == mesh.regrouped(1, 1, False)  # as for each stage's teacher
-    del mesh
-    return after_one, _held()
-
-
-def test_in_the_callers_process_group_no_group_or_socket_stays(bench):
-    settings = {"train.steps": 1, "teacher.path": bench.zoo(seed=1), "teacher.parallel.tp": 2}
-    configs = [load_config(bench.config(settings)) for _ in range(2)]
-    refused = load_config(bench.config(settings | {"run.branch_from": bench.folder / "missing"}))
-    for after_one, after_all in run_ranks(2, _train_again_and_again, configs, refused):
-        assert after_all == after_one and after_all[0] == 1
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_under_torchrun_meshes_open_again_in_any_order_and_leave_nothing(bench, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    settings = {"train.steps": 1, "teacher.path": bench.zoo(seed=1), "data.val": bench.file(token_rows())}
+    output = finish(torchrun(2, "tests.support.reopening", bench.config(settings), bench.folder))
+    assert output.count("all went well") == 2
 
 
 @pytest.mark.parametrize(
