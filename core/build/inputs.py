@@ -1,19 +1,18 @@
 """Reads and checks all that a command is given, short of the weights' values. Needs no other rank."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from stillhouse.core.build import checks
-from stillhouse.core.build.data_rules import RulesChoice, choose_rules
-from stillhouse.core.build.earlier_rules import day_of_samples, differs_under_current_rules
 from stillhouse.core.build.end_token import warn_about_frozen_end_token
 from stillhouse.core.build.hidden_loss import HiddenLossPlan, plan_hidden_loss
 from stillhouse.core.build.kind import Command, RunKind, decide_kind
 from stillhouse.core.build.losses import Losses, plan_losses
 from stillhouse.core.build.opening import Models, open_datasets, open_models
-from stillhouse.core.build.optional_vision import needs_vision
+from stillhouse.core.build.optional_vision import image_check, needs_vision
 from stillhouse.core.build.student import warn_about_unused_vision, with_stored_weights
 from stillhouse.core.build.teacher import (
     TeacherInputs,
@@ -31,7 +30,6 @@ from stillhouse.core.config.schema import Config, RunConfig
 from stillhouse.core.config.teacher_rules import about_teacher, is_exact, without_alignment
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.rules import CURRENT_RULES, DataRules
 from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.sampler import Sampling
@@ -44,7 +42,6 @@ from stillhouse.core.utils.device import DTYPES, select_device, select_precision
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log, silenced
 from stillhouse.kernels.decode.draw_torch import SamplingParams
-from stillhouse.parallel.mesh import launched_rank
 
 
 @dataclass(frozen=True)
@@ -195,30 +192,18 @@ def _check_data(inputs: Inputs) -> None:
         checks.check_best_metric(config, val, inputs.losses.evaluation, inputs.scoring, compares)
 
 
-def _open_models(config: Config, kind: RunKind, choice: RulesChoice) -> Models:
-    models = open_models(config, kind, choice.rules)
-    if choice.rules is not DataRules.V1 or not models.text_format.prints_date:
-        return models
-    if not choice.has_sought_day:
-        choice.day = day_of_samples(choice.stored[0], choice.run_config)
-        choice.has_sought_day = True
-    return models.on_day(choice.day)
-
-
-def _resolve_and_open(
-    given: Config, command: Command, device: torch.device, choice: RulesChoice
-) -> tuple[Config, RunKind, Models]:
+def _resolve_and_open(given: Config, command: Command, device: torch.device) -> tuple[Config, RunKind, Models]:
     config = resolve(given)
     config = with_cached_top_k(replace(config, run=_on_device(config.run, device)))
     kind = decide_kind(config, command)
-    models = _open_models(config, kind, choice)
+    models = open_models(config, kind)
 
     # `teacher.align` rules out the exact loss as a default. Only the tokenizers tell whether it had to.
     unaligned = without_alignment(given, [teacher.name for teacher in models.teachers if not teacher.is_aligned])
     if is_exact(config) or not is_exact(resolve(unaligned)):
         return config, kind, models
     with silenced():
-        return _resolve_and_open(unaligned, command, device, choice)
+        return _resolve_and_open(unaligned, command, device)
 
 
 def _with_hidden_loss(config: Config, kind: RunKind, models: Models) -> tuple[Pretrained, HiddenLossPlan | None]:
@@ -228,36 +213,29 @@ def _with_hidden_loss(config: Config, kind: RunKind, models: Models) -> tuple[Pr
     return plan.student, plan
 
 
-def _tell_about_earlier_rules(inputs: Inputs, choice: RulesChoice) -> None:
-    if choice.rules == CURRENT_RULES or choice.has_told_user or launched_rank() != 0:  # only the first rank speaks
-        return
-    differs = differs_under_current_rules(inputs.config, inputs.kind, inputs.datasets)
-    if differs is not False:
-        choice.tell_user(is_certain=bool(differs))
-
-
 def read_inputs(
     config: Config,
     splits: list[str],
     command: Command = "train",
     scan_limit: int | None = None,
-    rules: RulesChoice | None = None,
+    run_has_images: Callable[[], bool] | None = None,
+    has_trained_weights: bool = False,
 ) -> Inputs:
-    """Of `splits`, those that the config provides are loaded. The stages of a run share one `rules`.
+    """Of `splits`, those that the config provides are loaded. The stages of a run share one `run_has_images`.
 
-    A caller that gives `rules` to an evaluation has a run in hand, and loads that run's weights itself.
+    With `has_trained_weights`, the caller evaluates a run, and loads that run's weights itself.
     With `scan_limit`, a dry run tokenizes only so many rows of each source.
     """
     if command != "generate":
         for sentence in unused_settings(config):
             log.warning("%s", sentence)
-    if command in ("eval", "generate") and rules is None:
+    if command in ("eval", "generate") and not has_trained_weights:
         config = with_stored_weights(config)
-    rules = rules or choose_rules(config, command)
+    run_has_images = run_has_images or image_check(config, command, scan_limit)
     _check_has_data(resolve(config), splits)
     lacks_gpu = command == "inspect" and not torch.cuda.is_available()
     device = select_device("cpu" if lacks_gpu else config.run.device)
-    config, kind, models = _resolve_and_open(config, command, device, rules)
+    config, kind, models = _resolve_and_open(config, command, device)
     student = models.student
     text_format = models.text_format
     checks.check_adapters(config, kind, student.spec)
@@ -281,9 +259,9 @@ def read_inputs(
     callbacks = load_callbacks(config.train.callbacks) if command == "train" else []
     scorers = [reward.function for reward in scoring.metrics]
     datasets = open_datasets(config, kind, splits, models, scan_limit, scorers)
-    if needs_vision(models, datasets, kind.command, rules, scan_limit):
+    if needs_vision(models, datasets, run_has_images):
         with silenced():
-            models = open_models(config, kind, rules.rules, for_images=True)
+            models = open_models(config, kind, for_images=True)
             _check_models(config, kind, device, models)
             student, hidden_loss = _with_hidden_loss(config, kind, models)
             teachers = _with_views(models.teachers, student_side)
@@ -305,7 +283,6 @@ def read_inputs(
         datasets=datasets,
         hidden_loss=hidden_loss,
     )
-    _tell_about_earlier_rules(inputs, rules)
     _check_data(inputs)
     inputs = replace(inputs, teachers=_fitted_to_data(inputs))
     if kind.command == "train":

@@ -1,6 +1,5 @@
-"""Opens a command's models and datasets under one version of the data rules. No weight is read."""
+"""Opens a command's models and datasets. No weight is read."""
 
-import datetime
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,7 +22,6 @@ from stillhouse.core.config.teacher_rules import (
 )
 from stillhouse.core.data.dataset import Dataset, load_datasets
 from stillhouse.core.data.rows.source_rows import TEACHER_COLUMN
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.data.tokens.images import ImageReader
 from stillhouse.core.data.tokens.tokenizer import TextFormat, choose_format, vocabulary_digest
 
@@ -37,21 +35,14 @@ class Models(NamedTuple):
     scored_rows: int
     text_format: TextFormat
 
-    def on_day(self, day: datetime.date | None) -> "Models":
-        """With a chat template that takes `day` for today."""
-        template = self.text_format.template
-        if template is None:
-            return self
-        return self._replace(text_format=replace(self.text_format, template=replace(template, date=day)))
 
-
-def _open_teachers(config: Config, kind: RunKind, student: Student, rules: DataRules) -> list[TeacherInputs]:
+def _open_teachers(config: Config, kind: RunKind, student: Student) -> list[TeacherInputs]:
     check_sources_name_teachers(config)
     teachers = []
     for name, alone in teacher_configs(config).items():
         own_kind = teacher_kind(alone.teacher, config, kind.command)
         with about_teacher(name):
-            teachers.append(open_teacher_inputs(name, alone, own_kind, student, rules, kind.command == "cache"))
+            teachers.append(open_teacher_inputs(name, alone, own_kind, student, kind.command == "cache"))
     return teachers
 
 
@@ -61,12 +52,12 @@ def _switch_off_hub_kernels(config: Config) -> None:
         os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 
-def open_models(config: Config, kind: RunKind, rules: DataRules, for_images: bool = False) -> Models:
+def open_models(config: Config, kind: RunKind, for_images: bool = False) -> Models:
     """With `for_images`, the models have their optional vision encoders."""
     _switch_off_hub_kernels(config)
-    opened = open_student(config, rules, for_images)
+    opened = open_student(config, for_images)
     student, tokenizer, tokenizer_files = opened
-    teachers = _open_teachers(config, kind, opened, rules)
+    teachers = _open_teachers(config, kind, opened)
     if for_images:
         teachers = [replace(each, model=with_vision(each.native)) if each.native else each for each in teachers]
     scored_rows = min([student.spec.vocab, *(teacher.vocab for teacher in teachers if not teacher.is_aligned)])
@@ -75,7 +66,7 @@ def open_models(config: Config, kind: RunKind, rules: DataRules, for_images: boo
             with about_teacher(teacher.name):
                 teacher.manifest.check(teacher.config, scored_rows, vocabulary_digest(tokenizer))
     styles = (teacher.chat_format.style for teacher in teachers if teacher.chat_format.style)
-    text_format = choose_format(tokenizer, next(styles, None), config.data, rules)
+    text_format = choose_format(tokenizer, next(styles, None), config.data)
     vision = student.spec.with_vision().vision
     if vision and student.folder:
         reader = ImageReader(vision, student.folder.path, is_optional=student.spec.optional_vision is not None)

@@ -11,7 +11,6 @@ from stillhouse.core.checkpoint.hf.tokenizer_files import TokenizerFiles
 from stillhouse.core.checkpoint.hf.vocabulary import with_vocabulary
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import changed_keys
-from stillhouse.core.data.rules import CURRENT_RULES, DataRules
 from stillhouse.core.data.tokens.tokenizer import byte_tokenizer
 from stillhouse.core.data.tokens.tokenizer_loading import load_tokenizer
 from stillhouse.core.model.families import read_spec
@@ -34,16 +33,16 @@ class Student(NamedTuple):
     tokenizer_files: TokenizerFiles | None
 
 
-def tokenizer_in(folder: Folder | None, config: Config, rules: DataRules) -> Any:
+def tokenizer_in(folder: Folder | None, config: Config) -> Any:
     """None if there is no folder, or it holds no tokenizer."""
     if folder is None:
         return None
     if config.model.trust_remote_code:
         folder.download("*.py")
-    return load_tokenizer(folder.path, config.model.trust_remote_code, rules)
+    return load_tokenizer(folder.path, config.model.trust_remote_code)
 
 
-def _student_tokenizer(config: Config, model: Pretrained, rules: DataRules) -> tuple[Any, TokenizerFiles | None]:
+def _student_tokenizer(config: Config, model: Pretrained) -> tuple[Any, TokenizerFiles | None]:
     """With the tokens that the config adds, and its files without them."""
     settings = config.model
     name = settings.tokenizer
@@ -53,7 +52,7 @@ def _student_tokenizer(config: Config, model: Pretrained, rules: DataRules) -> t
         folder = None
     else:
         folder = find_folder(name, None, "model.tokenizer")
-    tokenizer = byte_tokenizer() if folder is None else tokenizer_in(folder, config, rules)
+    tokenizer = byte_tokenizer() if folder is None else tokenizer_in(folder, config)
     if tokenizer is None:
         if name or settings.add_tokens or settings.pad_token:
             raise UserError(f"{'model.tokenizer' if name else 'model.path'}: {name or model.name} holds no tokenizer")
@@ -134,7 +133,7 @@ def _warn_about_missing_parts(config: Config, spec: ModelSpec) -> None:
                 log.warning("%s has no effect: %s is not trained with %s", key, config.model.path, part)
 
 
-def open_student(config: Config, rules: DataRules = CURRENT_RULES, for_images: bool = True) -> Student:
+def open_student(config: Config, for_images: bool = True) -> Student:
     """No weight is read. With `for_images`, the model has its optional vision encoder."""
     settings = config.model
     if settings.init == "random":
@@ -143,7 +142,7 @@ def open_student(config: Config, rules: DataRules = CURRENT_RULES, for_images: b
         model = open_model(settings.path, settings.revision, "model.path", settings.lora.dropout)
     if for_images:
         model = with_vision(model)
-    tokenizer, tokenizer_files = _student_tokenizer(config, model, rules)
+    tokenizer, tokenizer_files = _student_tokenizer(config, model)
     model = _fit_to_tokenizer(model, tokenizer, config)
     model = replace(model, spec=replace(model.spec, dropout=Dropout(**asdict(settings.dropout))))
     model = with_lora(model, settings.lora, config.run.seed)

@@ -27,7 +27,6 @@ from stillhouse.core.config.teacher_rules import (
     section_of,
     teachers_of,
 )
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.data.tokens.tokenizer import ChatStyle, TextFormat, check_same_vocabulary, vocabulary_digest
 from stillhouse.core.data.tokens.tokenizer_loading import load_tokenizer
 from stillhouse.core.inference.served.client import Address
@@ -180,13 +179,13 @@ def address_of(settings: TeacherConfig, name: str) -> Address:
     return Address.of_section(section_of(name), settings.url, settings.api_key_env)
 
 
-def _tokenizer_of(folder: Folder | None, config: Config, rules: DataRules) -> Any:
+def _tokenizer_of(folder: Folder | None, config: Config) -> Any:
     if folder is None:
         return None
     trusts_code = config.teacher.trust_remote_code or config.model.trust_remote_code
     if trusts_code:
         folder.download("*.py")
-    return load_tokenizer(folder.path, trusts_code, rules)
+    return load_tokenizer(folder.path, trusts_code)
 
 
 def _config_in(folder: Folder) -> dict[str, Any]:
@@ -215,10 +214,9 @@ def family_we_lack(settings: TeacherConfig) -> str | None:
     return None if family is None or family in FAMILIES else str(family)
 
 
-def _open_native(config: Config, rules: DataRules) -> Pretrained:
+def _open_native(config: Config) -> Pretrained:
     try:
-        # What was begun under version 1 goes on with the teacher that it had.
-        model = open_teacher(config if rules is DataRules.V1 else with_stored_teacher(config))
+        model = open_teacher(with_stored_teacher(config))
     except UserError as error:
         if isinstance(error.__context__, Unsupported):  # a variant of a family that we have
             raise UserError(f"{str(error).rstrip('.')}. teacher.engine=transformers may run it") from None
@@ -228,13 +226,13 @@ def _open_native(config: Config, rules: DataRules) -> Pretrained:
     return model
 
 
-def _open_local(config: Config, rules: DataRules) -> Pretrained | ForeignModel:
+def _open_local(config: Config) -> Pretrained | ForeignModel:
     settings = config.teacher
     if settings.engine == "transformers":
         return open_foreign(settings)
     family = family_we_lack(settings)
     if family is None:
-        return _open_native(config, rules)
+        return _open_native(config)
     if settings.engine == "native":
         raise UserError(
             f"teacher.engine=native cannot run {settings.path}: Stillhouse has no family {family}. Use auto"
@@ -262,7 +260,7 @@ def _open_self(name: str, config: Config, kind: TeacherKind, student: Student, f
 
 
 def open_teacher_inputs(
-    name: str, config: Config, kind: TeacherKind, student: Student, rules: DataRules, fills_cache: bool
+    name: str, config: Config, kind: TeacherKind, student: Student, fills_cache: bool
 ) -> TeacherInputs:
     """`config` has this teacher alone. Refuses another vocabulary, unless it is to be aligned."""
     settings = config.teacher
@@ -278,11 +276,11 @@ def open_teacher_inputs(
 
     model: Pretrained | ForeignModel | ServedFiles
     if settings.url is None:
-        model = _open_local(config, rules)
-        tokenizer = _tokenizer_of(model.folder, config, rules)
+        model = _open_local(config)
+        tokenizer = _tokenizer_of(model.folder, config)
     else:
         folder = find_folder(settings.path, settings.revision, "teacher.path")
-        tokenizer = _tokenizer_of(folder, config, rules)
+        tokenizer = _tokenizer_of(folder, config)
         model = _open_served(folder, tokenizer)
 
     is_aligned = aligns(settings, student.tokenizer, tokenizer)

@@ -28,7 +28,7 @@ class ExportNote:
 
     def as_files(self) -> dict[str, Any]:
         origin = self.run.origin and replace(self.run.origin, path="")  # an export gets published, so it has no path
-        return {NOTE_NAME: asdict(replace(self, run=replace(self.run, origin=origin)))}
+        return {NOTE_NAME: asdict(self) | {"run": replace(self.run, origin=origin).to_json()}}
 
 
 def read_note(export: Path) -> ExportNote | None:

@@ -1,7 +1,9 @@
 """What a checkpoint says of the run that saved it. The fields' names are the stored keys, under `state.run`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
+
+UNUSED_KEYS = {"restarts_data": False}  # version 2 of the format requires this
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ class RunRecord:
     reference: str | None  # the digest of that folder's weights, if a loss used them
     accepted: list[dict[str, Any]]  # each change that `run.accept_changed` let pass: its `input` and its `step`
     origin: Origin | None
-    restarts_data: bool  # the run began with format 1, where a stage with another batch size or length starts over
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | UNUSED_KEYS
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "RunRecord":
@@ -58,4 +62,4 @@ class RunRecord:
             "inputs": [Fingerprints(**stage) for stage in stored["inputs"]],
             "origin": Origin(**stored["origin"]) if stored["origin"] else None,
         }
-        return RunRecord(**stored | parts)
+        return RunRecord(**{key: value for key, value in stored.items() if key not in UNUSED_KEYS} | parts)

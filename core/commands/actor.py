@@ -1,7 +1,7 @@
 """`stillhouse actor`: follows a learner's versions, and keeps its store filled."""
 
 import time
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 from stillhouse.core.build.meeting import meet_ranks
 from stillhouse.core.build.models import join_mesh
@@ -15,7 +15,6 @@ from stillhouse.core.rollout.actors.presence import Heartbeat
 from stillhouse.core.rollout.actors.registry import Version
 from stillhouse.core.run.actors import agreement_of, async_timeouts, build_worker
 from stillhouse.core.run.folder import RunFolder
-from stillhouse.core.run.saved_settings import with_earlier_defaults
 from stillhouse.core.run.stages import Stage, going_on_from, plan_stages
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.errors import UserError, on_main_rank
@@ -35,7 +34,7 @@ def _has_reached_its_end(stages: list[Stage], folder: RunFolder) -> bool:
     record = RunRecord.from_json(checkpoint.state["run"])
     if record.stage >= len(stages):
         return False
-    stages = going_on_from(stages, record.stage, checkpoint.step, record.position, record.restarts_data)
+    stages = going_on_from(stages, record.stage, checkpoint.step, record.position)
     reached = record.last_step if record.ended else checkpoint.step
     return reached >= stages[-1].order.steps
 
@@ -44,9 +43,6 @@ def _serve(config: Config, exchange: Exchange, heartbeat: Heartbeat) -> None:
     earlier_finish = finished_at(exchange)
     heartbeat.doing("reading its data and models", cpu_use_is_progress=True)
     folder = RunFolder(exchange.root.parent)
-    with suppress(UserError):  # it is for the learner to refuse the folder
-        if saved := folder.saved_settings():
-            config = with_earlier_defaults(config, saved[0])
     all_stages = plan_stages(config, "actor")
     if earlier_finish is not None and _has_reached_its_end(all_stages, folder):
         earlier_finish = None

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from stillhouse.core.build.data_rules import choose_rules
 from stillhouse.core.build.inputs import Inputs, read_inputs
 from stillhouse.core.build.meeting import meet_ranks
 from stillhouse.core.build.models import join_mesh
+from stillhouse.core.build.optional_vision import image_check
 from stillhouse.core.build.sizing import choose_sizes, show_sizes
 from stillhouse.core.build.teacher import TeacherInputs, cache_folder
 from stillhouse.core.build.teacher_models import load_scorer
@@ -20,6 +20,7 @@ from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import SPLITS, Config
 from stillhouse.core.config.teacher_rules import VIEW_KEYS, about_teacher, has_own_view, teachers_of
 from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
 from stillhouse.core.run.folder import claim_folder
 from stillhouse.core.teacher.cache.codec import MAX_TOP_K, MAX_VOCAB_ROWS
 from stillhouse.core.teacher.cache.manifest import Manifest, fingerprint_weights, read_manifest, teacher_names
@@ -73,7 +74,7 @@ def _new_manifest(inputs: Inputs, teacher: TeacherInputs, weights: Tensors, mesh
         min_prob=settings.min_prob,
         precision=SERVERS_PRECISION if teacher.engine == "server" else config.run.precision,
         quantize=settings.quantize,
-        data_rules=int(inputs.text_format.rules),
+        data_rules=TOKENIZATION_VERSION,
         view={key: getattr(settings, key) for key in VIEW_KEYS} if has_own_view(settings) else None,
         reader=teacher.reader_digest,
         is_aligned=teacher.is_aligned,
@@ -102,6 +103,7 @@ def _merged_manifest(new: Manifest, folder: Path, config: Config, teacher_name: 
         raise UserError(f"{folder} was scored with teacher.quantize={stored.quantize or 'null'}. Set that to add to it")
     return replace(
         stored,
+        data_rules=new.data_rules,
         teacher_names=list(dict.fromkeys(stored.teacher_names + new.teacher_names)),
         vocabularies=list(dict.fromkeys(stored.vocabularies + new.vocabularies)),
     )
@@ -177,8 +179,10 @@ def _fill_one(
 
 
 def _fill_all(config: Config) -> None:
-    rules = choose_rules(config, "cache")
-    stage_inputs = [read_inputs(stage, list(SPLITS), "cache", rules=rules) for stage in _cached_stages(config)]
+    run_has_images = image_check(config, "cache")
+    stage_inputs = [
+        read_inputs(stage, list(SPLITS), "cache", run_has_images=run_has_images) for stage in _cached_stages(config)
+    ]
     inputs = stage_inputs[0]
     teachers = [teacher for teacher in inputs.teachers if teacher.kind == "live"]
     top_k = max(teacher.top_k(inputs.scored_rows) for teacher in teachers)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from stillhouse.core.build.data_rules import rules_of_run
 from stillhouse.core.build.fingerprints import DESCRIPTIONS, check_ranks_agree, fingerprint_stages
 from stillhouse.core.build.inputs import Inputs, read_inputs
 from stillhouse.core.build.job import build_job
@@ -29,7 +28,6 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import load_saved_config, make_config, stage_configs
 from stillhouse.core.config.schema import AUTO, Config, ParallelConfig, TeacherParallelConfig
 from stillhouse.core.config.teacher_rules import SELF, map_teachers, teachers_of
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.monitoring.metrics import Metrics, read_rows
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.migration import reference_folder
@@ -77,7 +75,6 @@ class _Trained:
 
     folder: Path
     step: int
-    rules: DataRules
     record: RunRecord | None  # format 1 has none
 
 
@@ -122,13 +119,10 @@ def _find_trained(run: RunFolder, name: str | None, config: Config) -> _Trained:
         checkpoint = open_checkpoint(folder)
         state = checkpoint.state
         record = RunRecord.from_json(state["run"]) if "run" in state else None
-        return _Trained(folder, checkpoint.step, DataRules(state.get("data_rules", DataRules.V1)), record)
+        return _Trained(folder, checkpoint.step, record)
     if note := read_note(folder):
-        return _Trained(folder, note.step, DataRules(note.data_rules), note.run)
-    # An export that lost its note to a copy is not of format 1, if the run's checkpoints are not.
-    steps = saved_steps(run.checkpoints)
-    state = open_checkpoint(step_folder(run.checkpoints, steps[-1])).state if steps else {}
-    return _Trained(folder, _format_1_step(run, folder, config), DataRules(state.get("data_rules", DataRules.V1)), None)
+        return _Trained(folder, note.step, note.run)
+    return _Trained(folder, _format_1_step(run, folder, config), None)
 
 
 def _for_this_machine(config: Config) -> Config:
@@ -232,7 +226,7 @@ def evaluate_run(run_dir: str | Path, overrides: Sequence[str] = (), checkpoint:
         config = _with_model_from(config, trained.folder)
     log.info("Evaluating %s, of step %d", trained.folder, trained.step)
     with meet_ranks(config):
-        inputs = read_inputs(config, SPLITS, "eval", rules=rules_of_run(run.path, trained.rules, run_config))
+        inputs = read_inputs(config, SPLITS, "eval", has_trained_weights=True)
         if trained.record is not None:
             _check_inputs(inputs, trained.record, uses_base)
         weights = _trained_weights(trained.folder, inputs) if uses_base else inputs.student.weights()

@@ -33,7 +33,7 @@ from stillhouse.core.run.export import export_final, export_stage, open_best
 from stillhouse.core.run.folder import RunFolder, claim_folder
 from stillhouse.core.run.history import RunHistory
 from stillhouse.core.run.resume import Request, StartingPoint, find_starting_point
-from stillhouse.core.run.saved_settings import decides_results, settings_of, with_earlier_defaults
+from stillhouse.core.run.saved_settings import decides_results, settings_of
 from stillhouse.core.run.stages import Stage, plan_stages
 from stillhouse.core.run.training import build_cadence, build_source, build_trainer, load_state
 from stillhouse.core.training.batch_source import NoSteps
@@ -227,7 +227,7 @@ class _Run:
         if self.config.eval.export_best:
             checkpoint = open_best(history)
             self._test_best(stage, checkpoint)
-        export_final(history, stage, checkpoint)
+        export_final(history, checkpoint)
 
     def _test_best(self, stage: Stage, best: Checkpoint) -> None:
         """The test split describes the export, so the loop has left it to be scored here."""
@@ -266,9 +266,6 @@ def train(config: Config) -> Metrics:
 def _train(config: Config) -> Metrics:
     check_trackers(config)
     folder = RunFolder(Path(config.run.dir).expanduser())
-    with suppress(UserError):  # the ranks refuse the folder together, below
-        if saved := folder.saved_settings():
-            config = with_earlier_defaults(config, saved[0])
     stages = plan_stages(config)
     first_inputs = stages[0].inputs
     # What a stage resolves may follow from its own overrides, so with stages only the run's section is resolved.

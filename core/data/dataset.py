@@ -18,7 +18,6 @@ from stillhouse.core.data.rows.shared_filter import with_fitting_filter
 from stillhouse.core.data.rows.shots import read_shots
 from stillhouse.core.data.rows.source_rows import SourceRow
 from stillhouse.core.data.rows.unread import columns_of_scorers
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.samples import SampleBuilder
 from stillhouse.core.data.tokens.store import Store, load_store
@@ -245,7 +244,7 @@ class _Loader:
             raise UserError("data.val_fraction holds out a part of data.train, which is not set")
         whole = self.load("train")
         held_out = [self._held_out(part) for part in whole.parts]
-        if len(whole.parts) > 1 and self.text_format.rules >= DataRules.V2:
+        if len(whole.parts) > 1:
             # Each source has its own highest hash, so one may hold out a sample that another would train on.
             keys = np.concatenate([self._keys(part)[mask] for part, mask in zip(whole.parts, held_out, strict=True)])
             held_out = [np.isin(self._keys(part), keys) for part in whole.parts]
@@ -269,7 +268,7 @@ class _Loader:
             max_length=self.config.model.max_seq_len,
             vocab_rows=self.vocab_rows,
             keeps_prompts=self.prompt_only or self._evaluation_generates_from(split),
-            shots=read_shots(source, self.pairs, text_format.rules),
+            shots=read_shots(source, self.pairs),
             keeps_rows=self.keeps_rows,
         )
         store = load_store(builder, split, self.config.data, self.scan_limit)
@@ -278,9 +277,7 @@ class _Loader:
 
     def _columns_of(self, source: SourceConfig, text_format: TextFormat) -> Columns:
         has_template = text_format.template is not None
-        return Columns(
-            source, prompt_only=self.prompt_only, pairs=self.pairs, has_template=has_template, rules=text_format.rules
-        )
+        return Columns(source, prompt_only=self.prompt_only, pairs=self.pairs, has_template=has_template)
 
     def _report_notices(self, source: SourceConfig, store: Store) -> None:
         used_columns = self.scored_columns

@@ -8,6 +8,7 @@ from stillhouse.core.checkpoint.exports import ExportNote, is_export_of
 from stillhouse.core.checkpoint.hf.convert import to_hugging_face
 from stillhouse.core.checkpoint.history import open_verified, step_folder
 from stillhouse.core.checkpoint.index import Checkpoint
+from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
 from stillhouse.core.monitoring.summaries import stage_summary
 from stillhouse.core.run.history import RunHistory
 from stillhouse.core.run.stages import Stage
@@ -22,11 +23,11 @@ def _is_exported(history: RunHistory, checkpoint: Checkpoint, target: Path) -> b
     return on_main_rank(history.mesh.host, partial(is_export_of, target, checkpoint, dtype))
 
 
-def _export(history: RunHistory, stage: Stage, checkpoint: Checkpoint, target: Path, notes: dict[str, Any]) -> None:
+def _export(history: RunHistory, checkpoint: Checkpoint, target: Path, notes: dict[str, Any]) -> None:
     note = ExportNote(
         step=checkpoint.step,
         weights=checkpoint.identity,
-        data_rules=int(stage.inputs.text_format.rules),
+        data_rules=TOKENIZATION_VERSION,
         run_step=history.step,
         run=history.record(history.step),
     )
@@ -51,14 +52,14 @@ def export_stage(history: RunHistory, stage: Stage) -> None:
     on_main_rank(history.mesh.host, make_way)
     steps = range(stage.steps.start, checkpoint.step + 1)
     summary = stage_summary(history.folder.path, stage.name, steps, checkpoint.state.get("seconds", 0.0))
-    _export(history, stage, checkpoint, target, {"summary.json": summary})
+    _export(history, checkpoint, target, {"summary.json": summary})
 
 
-def export_final(history: RunHistory, stage: Stage, checkpoint: Checkpoint) -> None:
+def export_final(history: RunHistory, checkpoint: Checkpoint) -> None:
     folder = history.folder
     if not _is_exported(history, checkpoint, folder.final):
         on_main_rank(history.mesh.host, partial(folder.set_final_aside, DTYPES[history.config.run.export_dtype]))
-        _export(history, stage, checkpoint, folder.final, notes={})
+        _export(history, checkpoint, folder.final, notes={})
 
 
 def open_best(history: RunHistory) -> Checkpoint:

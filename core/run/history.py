@@ -1,6 +1,5 @@
 """What a run carries from stage to stage and from one command to the next, and how that gets into its checkpoints."""
 
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from stillhouse.core.checkpoint.index import CARRIED, replace_state
 from stillhouse.core.checkpoint.record import RunRecord
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
 from stillhouse.core.monitoring.metrics import Metrics, read_rows
 from stillhouse.core.run.folder import REFERENCE
 from stillhouse.core.run.resume import Request, StartingPoint
@@ -107,7 +107,6 @@ class RunHistory:
             reference=self.reference_digest,
             accepted=self.start.accepted,
             origin=self.start.origin,
-            restarts_data=self.start.restarts_data,
         )
 
     def saver(self, stage: Stage) -> Saver:
@@ -124,7 +123,8 @@ class RunHistory:
         folder = step_folder(self.folder.checkpoints, state.step)
         scalars = state.scalars() | {
             "data_fingerprint": combined_data_digest([each.fingerprint for each in self.stages]),
-            "run": asdict(self.record(state.step)),
+            "data_rules": TOKENIZATION_VERSION,
+            "run": self.record(state.step).to_json(),
         }
         remove_old_ones = partial(self.remove_old_checkpoints, stage, state.best.step if state.best else None)
         saver.save(folder, state.step, state.views(), scalars, remove_old_ones)
@@ -143,7 +143,7 @@ class RunHistory:
 
         def amend() -> None:
             if folder.exists():
-                record = asdict(self.record(state.step))
-                replace_state(folder, {"best": state.best, "data_rules": state.data_rules, "run": record})
+                record = self.record(state.step).to_json()
+                replace_state(folder, {"best": state.best, "data_rules": TOKENIZATION_VERSION, "run": record})
 
         on_main_rank(self.mesh.host, amend)

@@ -100,5 +100,4 @@ def upgraded_record(
         reference=None,
         accepted=[],
         origin=None,
-        restarts_data=True,
     )

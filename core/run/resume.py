@@ -63,7 +63,6 @@ class StartingPoint:
     reference: str | None = None
     accepted: list[dict[str, Any]] = field(default_factory=list)
     origin: Origin | None = None
-    restarts_data: bool = False
     is_branching: bool = False  # `checkpoint` is another run's
     source_reference: Path | None = None  # the export that a run which is branching takes as its reference model
 
@@ -192,7 +191,7 @@ def _going_on(request: Request, saved: list[Settings], record: RunRecord, step: 
             *(step, val_change),
         )
 
-    stages = going_on_from(request.stages, index, step, position, record.restarts_data)
+    stages = going_on_from(request.stages, index, step, position)
     order = stages[index].order
     if order.rows_read(step) > order.total_rows:
         read = f"has read {order.rows_read(step):,} rows by step {step}"
@@ -206,7 +205,6 @@ def _going_on(request: Request, saved: list[Settings], record: RunRecord, step: 
         reference=record.reference,
         accepted=record.accepted + accepted,
         origin=record.origin,
-        restarts_data=record.restarts_data,
     )
 
 
@@ -322,7 +320,7 @@ def _branch(request: Request, checkpoint: Checkpoint) -> StartingPoint:
             "With run.accept_changed=[data] it goes on from the same position",
             checkpoint.folder,
         )
-    stages = going_on_from(request.stages, index, step, position, restarts_data=False)
+    stages = going_on_from(request.stages, index, step, position)
     if stages[-1].steps.stop <= step + 1:
         raise UserError(
             f"run.branch_from is at step {step}, which leaves this run no step to take. "

@@ -1,6 +1,5 @@
 """The settings that a run's folder was written under, and which of them may differ when the run goes on."""
 
-import copy
 from dataclasses import asdict, fields
 from itertools import accumulate
 from pathlib import Path
@@ -10,11 +9,10 @@ import yaml
 
 from stillhouse.core.config.effects import ASYNC_KEYS
 from stillhouse.core.config.schema import Config, DataConfig, EvalConfig
-from stillhouse.core.config.settings import as_single_teachers_key, walk_keys
+from stillhouse.core.config.settings import as_single_teachers_key
 from stillhouse.core.config.trees import escaped, flatten
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_text
-from stillhouse.core.utils.logging import log
 
 Settings = dict[str, Any]  # one stage's, by dotted key. `stage` is its name
 
@@ -43,9 +41,6 @@ LOCATION_KEYS = {
     "teacher.revision": "teacher",
     "teacher.cache": "cache",
 }
-# A release that changes a default, or adds a key whose default changes what runs do, enters here the value that
-# earlier runs had. They then resume with it. A test holds the schema's defaults to this.
-EARLIER_DEFAULTS: dict[str, Any] = {}
 
 
 def _is_among(key: str, sections: tuple[str, ...]) -> bool:
@@ -54,7 +49,7 @@ def _is_among(key: str, sections: tuple[str, ...]) -> bool:
 
 def _by_stage(tree: dict[str, Any]) -> list[Settings]:
     # Keys that a later release added were at their defaults then.
-    run: Settings = flatten(asdict(Config())) | EARLIER_DEFAULTS | flatten(tree) | {"stage": None}
+    run: Settings = flatten(asdict(Config())) | flatten(tree) | {"stage": None}
     stages = run.pop("stages")
     own = [flatten(stage["overrides"]) | {"stage": stage["name"], "train.steps": stage["steps"]} for stage in stages]
     return [run | settings for settings in own] or [run]
@@ -70,20 +65,6 @@ def read_settings(path: Path) -> list[Settings]:
         return _by_stage(yaml.safe_load(read_text(path)))
     except (yaml.YAMLError, AttributeError, KeyError, TypeError):
         raise UserError(f"{path} is a damaged config.yaml. Restore it, or choose another run.dir") from None
-
-
-def with_earlier_defaults(config: Config, saved: Settings) -> Config:
-    """`config`, where a key that it leaves at a newer default has the value that the saved run had."""
-    config = copy.deepcopy(config)
-    defaults = {key.dotted: key.value for key in walk_keys(Config())}
-    for key in walk_keys(config):
-        if key.dotted not in EARLIER_DEFAULTS or key.value != defaults[key.dotted]:
-            continue
-        earlier = EARLIER_DEFAULTS[key.dotted]
-        if saved[key.dotted] == earlier:
-            log.info("%s stays %r, which was the default when this run began", key.dotted, earlier)
-            setattr(key.section, key.name, earlier)
-    return config
 
 
 def changed_settings(old: Settings, new: Settings) -> list[str]:

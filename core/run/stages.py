@@ -1,14 +1,14 @@
 """A run as a list of stages, all checked before the first one starts. Steps are counted through all of them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stillhouse.core.build.data_rules import RulesChoice, choose_rules
 from stillhouse.core.build.inputs import Inputs, read_inputs
 from stillhouse.core.build.kind import Command
+from stillhouse.core.build.optional_vision import image_check
 from stillhouse.core.checkpoint.record import DataPosition
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.loading import stage_configs
@@ -105,22 +105,18 @@ def _rows_of(stage: Stage) -> object:
     return sources, data.val_fraction, stage.inputs.kind.has_rollouts, stage.order.samples_per_row
 
 
-def _after(previous: Stage, stage: Stage, restarts_data: bool) -> Stage:
+def _after(previous: Stage, stage: Stage) -> Stage:
     """Consecutive stages on the same data continue from the next unread sample."""
     step = previous.steps[-1]
-    has_same_tokens = stage.fingerprint == previous.fingerprint
-    goes_on = has_same_tokens or _rows_of(stage) == _rows_of(previous)
-    if restarts_data:  # format 1
-        goes_on = has_same_tokens and stage.order.batch_size == previous.order.batch_size
-    if not goes_on:
+    if stage.fingerprint != previous.fingerprint and _rows_of(stage) != _rows_of(previous):
         return _starting_at(stage, step + 1, Start(step, rows=0), steps_before=step)
     return _reading_on(stage, step + 1, step, previous.position_after(step), previous.order.steps_before)
 
 
-def _followed_by(placed: list[Stage], later: Sequence[Stage], restarts_data: bool = False) -> list[Stage]:
+def _followed_by(placed: list[Stage], later: Sequence[Stage]) -> list[Stage]:
     stages = list(placed)
     for stage in later:
-        stages.append(_after(stages[-1], stage, restarts_data))
+        stages.append(_after(stages[-1], stage))
     for stage in stages:
         stage.inputs.scoring.set_run_length(stages[-1].steps[-1])
     if stages[0].run_config.train.stage_mode == "continuous":
@@ -129,11 +125,19 @@ def _followed_by(placed: list[Stage], later: Sequence[Stage], restarts_data: boo
     return stages
 
 
-def _plan_stage(name: str | None, run_config: Config, config: Config, command: Command, rules: RulesChoice) -> Stage:
-    """As if it were the first."""
+def read_stage(
+    name: str | None,
+    run_config: Config,
+    config: Config,
+    command: Command,
+    run_has_images: Callable[[], bool],
+    scan_limit: int | None = None,
+) -> Stage:
+    """Reads and checks one stage's inputs, and numbers its steps as if it were the first."""
     if config.data.train is None:
         raise UserError("data.train is not set. Add it to the config, or pass data.train=FILE")
-    inputs = read_inputs(config, list(SPLITS) if command == "train" else ["train"], command, rules=rules)
+    splits = ["train"] if command == "actor" else list(SPLITS)
+    inputs = read_inputs(config, splits, command, scan_limit, run_has_images)
     spec = inputs.student.spec
     rates = assign_rates(spec, trainable_names(spec, config.model.freeze), config.optim)
     order = SampleOrder.for_run(config, inputs.datasets["train"])
@@ -144,22 +148,20 @@ def _plan_stage(name: str | None, run_config: Config, config: Config, command: C
 def plan_stages(config: Config, command: Command = "train") -> list[Stage]:
     """The stages of a run that starts at its first step."""
     names: Sequence[str | None] = [stage.name for stage in config.stages] if config.stages else [None]
-    rules = choose_rules(config, command)
+    run_has_images = image_check(config, command)
     first, *later = (
-        _plan_stage(name, config, stage_config, command, rules)
+        read_stage(name, config, stage_config, command, run_has_images)
         for name, stage_config in zip(names, stage_configs(config), strict=True)
     )
     return _followed_by([first], later)
 
 
-def going_on_from(
-    stages: list[Stage], index: int, step: int, position: DataPosition | None, restarts_data: bool
-) -> list[Stage]:
+def going_on_from(stages: list[Stage], index: int, step: int, position: DataPosition | None) -> list[Stage]:
     """`stages`, when the one at `index` has taken `step` and read to `position`. None starts its data anew."""
-    stages = _followed_by(stages[:1], stages[1:], restarts_data)
+    stages = _followed_by(stages[:1], stages[1:])
     stage = stages[index]
     if position is None:
         stage = _starting_at(stage, stage.steps.start, Start(step, rows=0), stage.order.steps_before)
     else:
         stage = _reading_on(stage, stage.steps.start, step, position, stage.order.steps_before)
-    return _followed_by([*stages[:index], stage], stages[index + 1 :], restarts_data)
+    return _followed_by([*stages[:index], stage], stages[index + 1 :])

@@ -59,7 +59,7 @@ def load_state(job: Job, stage: Stage, weights: Tensors, checkpoint: Checkpoint 
     loss_scaler = LossScaler.for_precision(config.run.precision)
     for average in job.averages:
         average.begin(optimizer.buffers)
-    return TrainState(optimizer, loss_scaler, int(stage.inputs.text_format.rules), averages=job.averages)
+    return TrainState(optimizer, loss_scaler, averages=job.averages)
 
 
 def build_trainer(job: Job, stage: Stage) -> Trainer:

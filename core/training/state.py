@@ -56,7 +56,6 @@ class TrainState:
 
     optimizer: MappedOptimizer
     loss_scaler: LossScaler
-    data_rules: int
     step: int = 0
     best: Best | None = None
     source_state: dict[str, Any] = field(default_factory=dict)  # what the batch source must remember, as JSON
@@ -80,7 +79,6 @@ class TrainState:
             "best": self.best,
             "seconds": time.monotonic() - self.began,
             "source_state": dict(self.source_state),  # a copy, since the save goes on in the background
-            "data_rules": self.data_rules,
             **asdict(self.loss_scaler),
         }
 

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 from stillhouse.core.config.schema import Config, DataConfig
 from stillhouse.core.data.dataset import load_datasets
-from stillhouse.core.data.rules import CURRENT_RULES
 from stillhouse.core.data.tokens.tokenizer import format_for
 from tests.support.data import marked
 from tests.support.tiny import make_tokenizer
@@ -46,7 +45,7 @@ class RowLoader:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
-    def load(self, source, data=(), rules=CURRENT_RULES, prompt_only=False, **options):
+    def load(self, source, data=(), prompt_only=False, **options):
         """The datasets by split. `source` is a path, a list of rows, or what `data.train` takes."""
         if isinstance(source, list) and "path" not in source[0]:
             self._count += 1
@@ -55,7 +54,7 @@ class RowLoader:
         settings = {"train": source, "store_dir": str(self.folder / ".store"), "workers": 1} | dict(data)
         config = Config(data=DataConfig(**settings))
         config.model = replace(config.model, max_seq_len=1024)
-        text_format = format_for(self.tokenizer, self.tokenizer.eos_token_id, config.data, rules)
+        text_format = format_for(self.tokenizer, self.tokenizer.eos_token_id, config.data)
         self._caplog.clear()
         return load_datasets(config, ["train", "val"], text_format, len(self.tokenizer), prompt_only, **options)
 

@@ -6,22 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from stillhouse.core.build.data_rules import RulesChoice, choose_rules
-from stillhouse.core.build.inputs import Inputs, read_inputs
+from stillhouse.core.build.inputs import Inputs
+from stillhouse.core.build.optional_vision import image_check
 from stillhouse.core.build.teacher import TeacherInputs, cache_folder, usual_top_k
 from stillhouse.core.config.loading import stage_configs
-from stillhouse.core.config.schema import SPLITS, Config, TeacherConfig
+from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.teacher_rules import map_teachers
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.order import SampleOrder
-from stillhouse.core.model.spec.freezing import trainable_names
 from stillhouse.core.monitoring.trackers import check_trackers
-from stillhouse.core.optim.param_groups import assign_rates
-from stillhouse.core.run.stages import Stage, going_on_from
+from stillhouse.core.run.stages import Stage, going_on_from, read_stage
 from stillhouse.core.teacher.cache.manifest import read_manifest
 from stillhouse.core.teacher.cache.reading import uncached
 from stillhouse.core.teacher.cache.shards import ShardSet, shard_paths
-from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 
 ROWS_FOLLOWED = 200_000  # of the run's order, in search of steps without a target
@@ -74,32 +70,18 @@ def held_warnings() -> Iterator[list[str]]:
 def dry_stages(config: Config, scan_limit: int | None) -> Iterator[DryStage]:
     """Of a source that has not been tokenized yet, about `scan_limit` rows are. None means all."""
     check_trackers(config)
-    rules = choose_rules(config, "inspect")
+    run_has_images = image_check(config, "inspect", scan_limit)
     names: list[str | None] = [stage.name for stage in config.stages] or [None]
     stages = []
     for name, stage_config in zip(names, stage_configs(config), strict=True):
         stage_config = map_teachers(stage_config, _reachable_teacher)
-        stages.append(_read_stage(name, config, stage_config, scan_limit, rules))
+        stages.append(read_stage(name, config, stage_config, "inspect", run_has_images, scan_limit))
         _warn_about_offloading(stage_config, stages[-1].inputs)
         for teacher in stages[-1].inputs.teachers:
             _warn_about_uncached_samples(stages[-1].inputs, teacher)
         yield DryStage(name, stages[-1].inputs, stages[-1].order.batch_size, _total_rows(stages[-1]))
-    for stage in going_on_from(stages, index=0, step=0, position=None, restarts_data=False):
+    for stage in going_on_from(stages, index=0, step=0, position=None):
         _warn_about_order(stage)
-
-
-def _read_stage(
-    name: str | None, run_config: Config, config: Config, scan_limit: int | None, rules: RulesChoice
-) -> Stage:
-    """As if it were the first."""
-    if config.data.train is None:
-        raise UserError("data.train is not set. Add it to the config, or pass data.train=FILE")
-    inputs = read_inputs(config, list(SPLITS), "inspect", scan_limit=scan_limit, rules=rules)
-    spec = inputs.student.spec
-    rates = assign_rates(spec, trainable_names(spec, config.model.freeze), config.optim)
-    order = SampleOrder.for_run(config, inputs.datasets["train"])
-    steps = range(1, order.steps + 1)
-    return Stage(name, run_config, inputs, rates, order, steps, optimizer_steps=steps)
 
 
 def _total_rows(stage: Stage) -> int:

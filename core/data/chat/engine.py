@@ -4,7 +4,6 @@
 """
 
 import datetime
-import re
 from collections.abc import Iterable, Sized
 from functools import lru_cache
 from typing import Any
@@ -77,9 +76,3 @@ def _compile(text: str) -> Template:
 def run_template(text: str, variables: dict[str, Any], today: datetime.date) -> str:
     """What the template prints. `variables` has `messages`, and all else that it may read."""
     return _compile(text).render(variables | {"strftime_now": today.strftime, BUDGET: _WorkBudget(variables)})
-
-
-def with_date(text: str, today: datetime.date) -> str:
-    """The template with a day written into it, for `apply_chat_template`, which takes no clock."""
-    call = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-    return call.sub(lambda match: f"{match[1]}{today.strftime(match[2])}{match[1]}", text)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stillhouse.core.data.chat import template_warnings as chat_losses
+from stillhouse.core.data.chat.comparing import ComparingLocator
 from stillhouse.core.data.chat.marks import (
     EXAMPLE_LENGTH,
     THINK_CLOSE,
@@ -19,9 +20,8 @@ from stillhouse.core.data.chat.marks import (
     split_answer,
     take_out_marks,
 )
-from stillhouse.core.data.chat.spans import LONGEST_TAG, Lead, TurnLocator, TurnPlace
+from stillhouse.core.data.chat.spans import LONGEST_TAG, Lead, Span, TurnLocator, TurnPlace
 from stillhouse.core.data.chat.template import REASONING_FIELDS, ChatTemplate
-from stillhouse.core.data.chat.v1 import Span
 from stillhouse.core.data.rows.kinds import Conversation, Message, RowError, text_of
 from stillhouse.core.data.rows.notices import Notice
 
@@ -145,18 +145,13 @@ def _locator(
 def _locate_by_comparing(
     sample: ChatSample, trained: list[int], conversation: Conversation, template: ChatTemplate
 ) -> None:
-    """Locates the turns without marks, as `DataRules.V1` does. That takes time with the square of their number."""
-    variables = template.variables | conversation.template_variables
-    readable = {name: value for name, value in variables.items() if name not in chat_losses.FIXED_VARIABLES}
-    messages = [template.adapt(message) for message in conversation.messages]
-    comparing = template.as_v1(template.today(variables), readable)
-    sample.text, spans = comparing.answer_spans(replace(conversation, messages=messages, first_target=trained[0]))
-    answers = [turn for turn in range(trained[0], len(messages)) if messages[turn]["role"] == "assistant"]
-    for turn, span in zip(answers, spans, strict=True):
-        if turn in trained:
-            words = sample.text[span.start : span.end].removesuffix(template.end_marker)
-            sample.turns[turn] = TurnPlace([span], text_end=span.start + len(words))
-    if any(message["role"] == "tool" for message in messages):
+    """Locates the turns without marks. That takes time with the square of their number."""
+    locator = ComparingLocator(template, conversation, sample.text)
+    for turn in trained:
+        span = locator.locate(turn)
+        words = sample.text[span.start : span.end].removesuffix(template.end_marker)
+        sample.turns[turn] = TurnPlace([span], text_end=span.start + len(words))
+    if any(message["role"] == "tool" for message in conversation.messages):
         sample.notices.append(chat_losses.UNSURE_TARGETS)
 
 

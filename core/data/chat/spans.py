@@ -15,14 +15,20 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from stillhouse.core.data.chat.marks import SYSTEM_ROLES, Kind, MarkedChat, Rendering, split_answer, take_out_marks
-from stillhouse.core.data.chat.template import QUESTION_TURN, ChatTemplate
-from stillhouse.core.data.chat.v1 import PROBE_TEXT, PROBE_TURN, Span
+from stillhouse.core.data.chat.template import PROBE_TEXT, PROBE_TURN, QUESTION_TURN, ChatTemplate
 from stillhouse.core.data.rows.kinds import Conversation, Message, RowError, text_of
 
 # A longer history is shortened for trial renderings, so that the time grows in line with the number of turns.
 LONGEST_FULL_HISTORY = 16  # messages
 UNFINISHED_TAG = re.compile(r"(<[^<>\s]*|\[[A-Z_/]*)\Z")
 LONGEST_TAG = 64  # characters
+
+
+class Span(NamedTuple):
+    """The characters `start:end` of a rendering."""
+
+    start: int
+    end: int
 
 
 class Lead(NamedTuple):

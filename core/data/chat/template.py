@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from stillhouse.core.data.chat.engine import run_template, with_date
-from stillhouse.core.data.chat.v1 import PROBE_TEXT, PROBE_TURN, ChatTemplateV1
+from stillhouse.core.data.chat.engine import run_template
 from stillhouse.core.data.rows.kinds import Message, RowError
 from stillhouse.core.utils.errors import first_line
 
@@ -24,6 +23,9 @@ DATE_VARIABLE = "strftime_now"  # the function that templates call. As a variabl
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # each template reads one of these
 OPENING_TAG = re.compile(r"\s*<[^<>\s]+>")  # like a special token, for a tokenizer that lacks the template's
 
+# An answer that no template or row contains, so that its place in a rendering is certain.
+PROBE_TEXT = "StillhouseAnswerMark"
+PROBE_TURN = {"role": "assistant", "content": PROBE_TEXT}
 QUESTION_TEXT = "StillhouseQuestionMark"
 QUESTION_TURN = {"role": "user", "content": QUESTION_TEXT}
 CALL_ID = "call00001"  # Mistral's templates demand nine letters or digits
@@ -38,7 +40,6 @@ class ChatTemplate:
     tokenizer: Any
     text: str | None  # None: the tokenizer's own
     variables: dict[str, Any]
-    date: datetime.date | None = None  # the day that the template takes for today. None: as the data rules say
 
     def render(
         self,
@@ -56,22 +57,9 @@ class ChatTemplate:
         """The template's text. A tokenizer may have a second one, for conversations with tools."""
         return self.tokenizer.get_chat_template(self.text, tools)
 
-    @cached_property
-    def v1(self) -> ChatTemplateV1:
-        today = self.today(self.variables) if DATE_VARIABLE in self.variables else self.date
-        return self.as_v1(today, self.variables)
-
-    def as_v1(self, today: datetime.date | None, variables: dict[str, Any]) -> ChatTemplateV1:
-        """The same template under `DataRules.V1`. Without a day, it prints the clock's."""
-        text = self.text
-        source = text or self.tokenizer.chat_template
-        if today is not None and isinstance(source, str) and DATE_VARIABLE in source:
-            text = with_date(source, today)
-        return ChatTemplateV1(self.tokenizer, text, variables)
-
     def today(self, variables: dict[str, Any]) -> datetime.date:
         if DATE_VARIABLE not in variables:
-            return self.date or DEFAULT_DATE
+            return DEFAULT_DATE
         try:
             return datetime.datetime.fromisoformat(str(variables[DATE_VARIABLE]))
         except ValueError:

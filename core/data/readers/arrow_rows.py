@@ -12,7 +12,6 @@ import pyarrow.parquet
 from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.readers.streams import Record, within_limits
 from stillhouse.core.data.rows.kinds import ArrowRow, RowError, VerbatimObject
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.utils.errors import UserError, first_line
 
 BATCH_ROWS = 256  # that are Python objects at one time
@@ -21,41 +20,39 @@ ARROW_FILE_MAGIC = b"ARROW1"  # Feather starts so. `datasets` writes a stream of
 Decoder = Callable[[Any], Any]
 
 
-def read_parquet(path: Path, rules: DataRules, picker: Picker = EVERY_ROW) -> Iterator[Record]:
+def read_parquet(path: Path, picker: Picker = EVERY_ROW) -> Iterator[Record]:
     try:
         # Buffered, and without reading ahead, so that memory does not grow with the size of a row group.
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             batches = file.iter_batches(BATCH_ROWS, use_threads=False)
-            yield from read_batches(batches, file.metadata.num_rows, str(path), rules, picker)
+            yield from read_batches(batches, file.metadata.num_rows, str(path), picker)
     except (OSError, pyarrow.ArrowException) as error:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}") from error
 
 
-def read_arrow(path: Path, rules: DataRules, picker: Picker = EVERY_ROW) -> Iterator[Record]:
+def read_arrow(path: Path, picker: Picker = EVERY_ROW) -> Iterator[Record]:
     try:
         with pyarrow.memory_map(str(path)) as file:
             is_stream = file.read(len(ARROW_FILE_MAGIC)) != ARROW_FILE_MAGIC
             file.seek(0)
             if is_stream:  # its batches are views of the mapped file
                 table = pyarrow.ipc.open_stream(file).read_all()
-                yield from read_batches(table.to_batches(), table.num_rows, str(path), rules, picker)
+                yield from read_batches(table.to_batches(), table.num_rows, str(path), picker)
             else:  # its batches may be compressed, so one is held at a time
                 reader = pyarrow.ipc.open_file(file)
                 count = reader.num_record_batches
                 rows = sum(reader.get_batch(index).num_rows for index in range(count))
-                yield from read_batches(map(reader.get_batch, range(count)), rows, str(path), rules, picker)
+                yield from read_batches(map(reader.get_batch, range(count)), rows, str(path), picker)
     except (OSError, pyarrow.ArrowException) as error:
         raise UserError(f"Cannot read {path} as Arrow: {first_line(error)}. Check that the file is whole") from error
 
 
-def read_batches(
-    batches: Iterable[Any], total_rows: int, name: str, rules: DataRules, picker: Picker
-) -> Iterator[Record]:
+def read_batches(batches: Iterable[Any], total_rows: int, name: str, picker: Picker) -> Iterator[Record]:
     """The rows of Arrow record batches. `name` is their file's or dataset's."""
     number = 0
     picker.watch(lambda: number / total_rows)
     for batch in batches:
-        decode = _decoder(pyarrow.struct(batch.schema)) if rules >= DataRules.V2 else None
+        decode = _decoder(pyarrow.struct(batch.schema))
         for start in range(0, batch.num_rows, BATCH_ROWS):
             piece = batch.slice(start, BATCH_ROWS)
             rows = piece.to_pylist() if picker is EVERY_ROW else None

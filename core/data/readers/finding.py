@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stillhouse.core.config.schema import SourceConfig
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
@@ -44,7 +43,6 @@ REPEATED = "that are links to folders which are read anyway"
 ENCLOSING = "that are links to a folder around one that is read. Link to the folders within it"
 NAMED_AS_README = "that are named as a readme or a licence. To read one, rename it or make it a source of its own"
 MATCHED_FOLDER = "that are folders. To read what is in them, use ** in the pattern"
-EARLIER_RULES = "that were not read when this run or cache was begun. A new one would read them"
 
 
 def format_of(path: Path) -> str | None:
@@ -57,14 +55,14 @@ def has_saved_splits(source: SourceConfig) -> bool:
     return (Path(source.path).expanduser() / "dataset_dict.json").is_file()
 
 
-def find_files(source: SourceConfig, split: str, rules: DataRules) -> list[Path]:
+def find_files(source: SourceConfig, split: str) -> list[Path]:
     """The one file, the folder's data files or the glob's matches, in name order."""
     path = Path(source.path).expanduser()
     if path.is_file():
         return [path]
-    finder = _Finder(source, rules)
+    finder = _Finder(source)
     if path.is_dir():
-        if has_saved_splits(source) and rules >= DataRules.V2:
+        if has_saved_splits(source):
             path = _saved_split(path, source, split)
         files = finder.in_folder(path)
         fault = "holds no data files"
@@ -93,9 +91,8 @@ def _saved_split(folder: Path, source: SourceConfig, split: str) -> Path:
 
 
 class _Finder:
-    def __init__(self, source: SourceConfig, rules: DataRules) -> None:
+    def __init__(self, source: SourceConfig) -> None:
         self._has_format = source.format is not None
-        self._rules = rules
         self._left_out: dict[str, list[Path]] = defaultdict(list)  # by reason
         self._linked_folders: set[Path] = set()  # resolved
         self._saved_files: dict[Path, set[str] | None] = {}  # by folder
@@ -138,8 +135,6 @@ class _Finder:
 
     def _escaped(self, pattern: Path) -> str:
         """The pattern, in which the folders that exist under their very names stand for themselves."""
-        if self._rules == DataRules.V1:
-            return str(pattern)
         folder = next((parent for parent in pattern.parents if os.path.isdir(parent)), Path())
         return str(glob.escape(str(folder)) / pattern.relative_to(folder))
 
@@ -166,8 +161,6 @@ class _Finder:
             return REPEATED
         if any(folder.is_relative_to(target) for folder in self._linked_folders):
             return ENCLOSING
-        if self._rules == DataRules.V1:
-            return EARLIER_RULES
         self._linked_folders.add(target)
         return None
 
@@ -175,7 +168,7 @@ class _Finder:
         """Why a file is no data, though a folder holds it or a pattern matches it."""
         if not path.is_file():
             return NOT_A_FILE if path.exists() else DANGLING
-        if self._rules >= DataRules.V2 and self._is_sidecar(path):
+        if self._is_sidecar(path):
             return DESCRIPTIONS
         return None
 
@@ -185,12 +178,9 @@ class _Finder:
             # Only the usual ones go without a warning: license_terms.txt may well be meant as data.
             is_usual = not path.name.partition(".")[0].islower() or path.stem.isalpha()
             return DESCRIPTIONS if is_usual else NAMED_AS_README
-        is_new_to_v2 = path.name.upper().startswith(("README", "LICEN")) or (
-            file_format == "arrow" and not self._has_format
-        )
         if file_format is None and not self._has_format:
             return DESCRIPTIONS if TOOLS_OWN.fullmatch(path.name) else UNKNOWN_FORMAT
-        return EARLIER_RULES if is_new_to_v2 and self._rules == DataRules.V1 else None
+        return None
 
     def _is_sidecar(self, path: Path) -> bool:
         """Whether `stillhouse generate` or `datasets` wrote the file beside the data."""

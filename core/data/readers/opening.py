@@ -15,10 +15,9 @@ from stillhouse.core.data.readers.json_rows import read_json_rows
 from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.readers.plain_text import read_plain_text
 from stillhouse.core.data.readers.sniffing import pointer_fault, rows_in_text
-from stillhouse.core.data.readers.streams import Record, within_limits
+from stillhouse.core.data.readers.streams import Record
 from stillhouse.core.data.readers.tables import IsHeader, read_csv
 from stillhouse.core.data.readers.tasks import read_task
-from stillhouse.core.data.rules import CURRENT_RULES, DataRules
 from stillhouse.core.utils.errors import UserError, first_line, import_extra
 from stillhouse.core.utils.logging import log
 
@@ -46,12 +45,12 @@ class OpenSource:
             yield from piece.read(EVERY_ROW)
 
 
-def open_source(source: SourceConfig, split: str, is_header: IsHeader, rules: DataRules = CURRENT_RULES) -> OpenSource:
+def open_source(source: SourceConfig, split: str, is_header: IsHeader) -> OpenSource:
     if source.path.startswith("task:"):
         return OpenSource(identity=split, pieces=[Piece(partial(read_task, source, split))])
     if source.format == "hub" or _is_hub_id(source):
-        return _open_hub(source, split, rules)
-    return _open_files(source, split, is_header, rules)
+        return _open_hub(source, split)
+    return _open_files(source, split, is_header)
 
 
 def file_identity(path: str) -> list[Any]:
@@ -66,7 +65,7 @@ def _is_hub_id(source: SourceConfig) -> bool:
     return source.format is None and not looks_local and HUB_ID.fullmatch(source.path) is not None
 
 
-def _open_hub(source: SourceConfig, split: str, rules: DataRules) -> OpenSource:
+def _open_hub(source: SourceConfig, split: str) -> OpenSource:
     purpose = f"data.{split}: {source.path} is not a local path, and a hub dataset"
     datasets = import_extra("datasets", "datasets", purpose)
     hub_split = source.split or SPLIT_NAMES[split][0]
@@ -78,38 +77,31 @@ def _open_hub(source: SourceConfig, split: str, rules: DataRules) -> OpenSource:
             "Check its name, subset and split"
         ) from error
 
-    def read_typed(picker: Picker) -> Iterator[Record]:
+    def read(picker: Picker) -> Iterator[Record]:
         tables = rows.with_format("arrow").iter(BATCH_ROWS)
         batches = (batch for table in tables for batch in table.to_batches())
-        return read_batches(batches, len(rows), source.path, rules, picker)
+        return read_batches(batches, len(rows), source.path, picker)
 
-    def read_v1(picker: Picker) -> Iterator[Record]:
-        number = 0
-        picker.watch(lambda: number / len(rows))
-        for number, row in enumerate(rows, 1):
-            if picker.takes_next():
-                yield Record(f"{source.path}, row {number}", within_limits(row))
-
-    return OpenSource(identity=rows._fingerprint, pieces=[Piece(read_v1 if rules == DataRules.V1 else read_typed)])
+    return OpenSource(identity=rows._fingerprint, pieces=[Piece(read)])
 
 
-def _open_files(source: SourceConfig, split: str, is_header: IsHeader, rules: DataRules) -> OpenSource:
+def _open_files(source: SourceConfig, split: str, is_header: IsHeader) -> OpenSource:
     key = f"data.{split}"
-    formats = {path: source.format or format_of(path) for path in find_files(source, split, rules)}
-    _check_pointers(formats, key, rules)
+    formats = {path: source.format or format_of(path) for path in find_files(source, split)}
+    _check_pointers(formats, key)
     if source.format is None:
-        formats |= _formats_of_disguised_rows(source, formats, is_header, rules)
+        formats |= _formats_of_disguised_rows(source, formats, is_header)
     _check_settings(source, key, formats)
 
     def read(path: Path, picker: Picker) -> Iterator[Record]:
         if formats[path] == "json":
             records = read_json_rows(path, source.encoding, picker)
         elif formats[path] == "csv":
-            records = read_csv(path, source.encoding, is_header, rules, picker)
+            records = read_csv(path, source.encoding, is_header, picker)
         elif formats[path] == "parquet":
-            records = read_parquet(path, rules, picker)
+            records = read_parquet(path, picker)
         elif formats[path] == "arrow":
-            records = read_arrow(path, rules, picker)
+            records = read_arrow(path, picker)
         else:
             records = read_plain_text(path, source.encoding, picker)
         folder = path.parent
@@ -123,16 +115,14 @@ def _open_files(source: SourceConfig, split: str, is_header: IsHeader, rules: Da
     )
 
 
-def _check_pointers(paths: Iterable[Path], key: str, rules: DataRules) -> None:
+def _check_pointers(paths: Iterable[Path], key: str) -> None:
     fault = next(filter(None, map(pointer_fault, paths)), None)
-    if fault and rules == DataRules.V1:
-        log.warning("%s: %s", key, fault)
-    elif fault:
+    if fault:
         raise UserError(f"{key}: {fault}")
 
 
 def _formats_of_disguised_rows(
-    source: SourceConfig, formats: dict[Path, str | None], is_header: IsHeader, rules: DataRules
+    source: SourceConfig, formats: dict[Path, str | None], is_header: IsHeader
 ) -> dict[Path, str | None]:
     """The true formats of the text files that plainly hold rows. Those that only seem to are named."""
     asks_for_text = source.window or source.eos or source.bos is not None
@@ -140,7 +130,7 @@ def _formats_of_disguised_rows(
     doubtful = {}
     for path in (path for path, file_format in formats.items() if file_format == "text"):
         file_format, has_columns = rows_in_text(path, source.encoding, is_header)
-        if has_columns and not asks_for_text and rules >= DataRules.V2:
+        if has_columns and not asks_for_text:
             certain[path] = file_format
         elif file_format:
             doubtful[path] = file_format

@@ -14,7 +14,6 @@ from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
 from stillhouse.core.data.readers.streams import Record, Windows1252Fallback, bounded_lines, open_text, within_limits
 from stillhouse.core.data.rows.kinds import CsvRow, RowError, column_name
 from stillhouse.core.data.rows.notices import Notice
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.utils.errors import UserError
 
 HEADER_SEARCH_LINES = 30
@@ -41,15 +40,13 @@ class _Header:
     has_quotes: bool
 
 
-def read_csv(
-    path: Path, encoding: str | None, is_header: IsHeader, rules: DataRules, picker: Picker = EVERY_ROW
-) -> Iterator[Record]:
+def read_csv(path: Path, encoding: str | None, is_header: IsHeader, picker: Picker = EVERY_ROW) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), streams.MAX_ROW_CHARACTERS))
     fallback = Windows1252Fallback()
     with open_text(path, encoding) as file:
         lines = bounded_lines(file)
         header = _find_header(lines, path, is_header, Windows1252Fallback())
-        is_unquoted = rules >= DataRules.V2 and _is_unquoted_tsv(islice(lines, QUOTING_SEARCH_LINES), header)
+        is_unquoted = _is_unquoted_tsv(islice(lines, QUOTING_SEARCH_LINES), header)
     with open_text(path, encoding, picker) as file:
         lines = islice(bounded_lines(file), header.line, None)
         for line, cells in _split_rows(lines, path, header, is_unquoted):

@@ -33,7 +33,6 @@ from stillhouse.core.data.rows.message_forms import MessageStandardizer
 from stillhouse.core.data.rows.notices import Notice
 from stillhouse.core.data.rows.preferences import PreferencePair, preference_row
 from stillhouse.core.data.rows.unread import unread_notices
-from stillhouse.core.data.rules import CURRENT_RULES, DataRules
 from stillhouse.core.utils.errors import UserError, first_line
 
 Getter = Callable[[NamedRow], Any]
@@ -67,11 +66,9 @@ class Columns:
         prompt_only: bool = False,
         pairs: bool = False,
         has_template: bool = True,
-        rules: DataRules = CURRENT_RULES,
     ) -> None:
         self.prompt_only = prompt_only  # a row may lack a response
         self.pairs = pairs  # rows are preference pairs
-        self.rules = rules
         self._has_template = has_template  # a chat template is in use
         self._header_names: set[str] = set()  # the columns that the settings use. Without any, forms are detected
         self._prompt = self._getter(source.prompt_key, source.prompt_template, "prompt_template")
@@ -106,26 +103,24 @@ class Columns:
         """What a file's row gives to train on."""
         if not isinstance(raw, dict):
             raise RowError(f"a row must be an object, not {type(raw).__name__}")
-        if self.rules == DataRules.V1:
-            return self._parse_v1(raw)
         try:
-            return self._parse_v2(raw)
+            return self._parse(raw)
         except RowError as error:
-            # A row that is faulty only by the later rules does not stop a config that ran by the earlier ones.
-            try:
-                was_kept = self._parse_v1(raw).row is not None
-            except RowError:
-                raise error from None
-            return ParsedRow(None, [LEFT_OUT._replace(example=str(error))] if was_kept else [])
+            if not self._has_columns(raw):
+                raise
+            return ParsedRow(None, [LEFT_OUT._replace(example=str(error))])
 
-    def _parse_v1(self, raw: dict[str, Any]) -> ParsedRow:
+    def _has_columns(self, raw: dict[str, Any]) -> bool:
+        """Returns whether a faulty row has a known form, so that only a value is at fault, such as a NaN."""
         row = WatchedRow(by_name(raw), columns_read=set())
-        if not self._passes_filter(row):
-            return ParsedRow(None, [])
-        found = self._find(row, row)
-        return ParsedRow(found, self._unread(row, found))
+        try:
+            if self._passes_filter(row):
+                self._find(row, row)
+        except RowError:
+            return False
+        return True
 
-    def _parse_v2(self, raw: dict[str, Any]) -> ParsedRow:
+    def _parse(self, raw: dict[str, Any]) -> ParsedRow:
         values = {column: value for column, value in by_name(raw).items() if not is_nan(value)}
         given = RowWithGaps(values, columns_read=set())
         given.empty_columns = [column_name(key) for key, value in raw.items() if value is None or is_nan(value)]

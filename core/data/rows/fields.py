@@ -1,4 +1,4 @@
-"""What a row says besides its text: earlier turns, turns not to train on, a cut answer. From `DataRules.V2` on."""
+"""What a row says besides its text: earlier turns, turns not to train on, a cut answer."""
 
 from dataclasses import replace
 from typing import Any

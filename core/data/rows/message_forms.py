@@ -1,4 +1,4 @@
-"""Brings messages and tools into one form, whichever library wrote them. From `DataRules.V2` on."""
+"""Brings messages and tools into one form, whichever library wrote them."""
 
 import json
 from typing import Any

@@ -9,11 +9,10 @@ from stillhouse.core.data.rows.columns import Columns
 from stillhouse.core.data.rows.kinds import SYSTEM_ROLES, Conversation, Message, Row, RowError, by_name, text_of
 from stillhouse.core.data.rows.preferences import PreferencePair
 from stillhouse.core.data.rows.settings import with_turns
-from stillhouse.core.data.rules import CURRENT_RULES, DataRules
 from stillhouse.core.utils.errors import UserError
 
 
-def read_shots(source: SourceConfig, pairs: bool, rules: DataRules = CURRENT_RULES) -> list[Message]:
+def read_shots(source: SourceConfig, pairs: bool) -> list[Message]:
     """The shots, as alternating user and assistant turns.
 
     They are the first rows of the source that `shots_from` turns this one into. In a run on
@@ -22,10 +21,10 @@ def read_shots(source: SourceConfig, pairs: bool, rules: DataRules = CURRENT_RUL
     if not source.shots:
         return []
     origin = replace(source, **source.shots_from)
-    columns = Columns(origin, prompt_only=pairs, rules=rules)  # a source of pairs names its prompt, but no response
-    pair_columns = Columns(origin, pairs=pairs, rules=rules)
+    columns = Columns(origin, prompt_only=pairs)  # a source of pairs names its prompt, but no response
+    pair_columns = Columns(origin, pairs=pairs)
     turns: list[Message] = []
-    for record in open_source(origin, "train", columns.is_header, rules).records():
+    for record in open_source(origin, "train", columns.is_header).records():
         try:
             is_pair = isinstance(record.value, dict) and "chosen" in by_name(record.value)
             turns += _last_exchange(record.value, pair_columns if is_pair else columns)
@@ -51,7 +50,7 @@ def _last_exchange(value: Any, columns: Columns) -> list[Message]:
     return exchange
 
 
-def with_shots(row: Row, shots: list[Message], as_turns: bool, rules: DataRules = CURRENT_RULES) -> Row:
+def with_shots(row: Row, shots: list[Message], as_turns: bool) -> Row:
     """The row after its shots: earlier turns that are not trained on or, without a chat template, text."""
     if not shots:
         return row
@@ -59,8 +58,7 @@ def with_shots(row: Row, shots: list[Message], as_turns: bool, rules: DataRules 
         raise RowError("shots need rows with a prompt")
     first_message, *later_messages = row.messages
     if as_turns:
-        opening_roles = ("system",) if rules == DataRules.V1 else SYSTEM_ROLES
-        return with_turns(row, 1 if first_message["role"] in opening_roles else 0, shots)
+        return with_turns(row, 1 if first_message["role"] in SYSTEM_ROLES else 0, shots)
     exchanges = zip(shots[::2], shots[1::2], strict=True)
     examples = "".join(f"{text_of(prompt)}{text_of(response)}\n\n" for prompt, response in exchanges)
     first_message = first_message | {"content": examples + text_of(first_message)}

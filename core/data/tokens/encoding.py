@@ -4,9 +4,9 @@ from bisect import bisect_left, bisect_right
 from typing import Any
 
 from stillhouse.core.data.chat.sample import render_prompt, render_sample
+from stillhouse.core.data.chat.spans import Span
 from stillhouse.core.data.chat.template import ChatTemplate
 from stillhouse.core.data.chat.template_warnings import lost_without_template
-from stillhouse.core.data.chat.v1 import Span
 from stillhouse.core.data.rows.kinds import (
     NO_TARGET,
     Answer,
@@ -19,7 +19,6 @@ from stillhouse.core.data.rows.kinds import (
     count_image_parts,
     text_of,
 )
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.data.tokens.tokenizer import TextFormat
 
 NO_TOKENIZER = "this is text, but the model has no tokenizer. Set model.tokenizer"
@@ -35,7 +34,7 @@ def encode_row(row: Row, text_format: TextFormat, max_length: int | None = None)
     if text_format.tokenizer is None:
         raise RowError(NO_TOKENIZER)
     _check_unicode(row)
-    if text_format.rules == DataRules.V1 or count_image_parts(row):  # every placeholder must find its image
+    if count_image_parts(row):  # every placeholder must find its image
         max_length = None
     if isinstance(row, Text):
         ids = _with_eos(_encode_opening(row.text, text_format, max_length), text_format)
@@ -43,8 +42,6 @@ def encode_row(row: Row, text_format: TextFormat, max_length: int | None = None)
     template = text_format.template
     if template is None:
         return _encode_without_template(row, text_format, max_length)
-    if text_format.rules == DataRules.V1:
-        return _encode_with_template_v1(row, template)
 
     sample = render_sample(row, template)
     spans = [(turn, span) for turn, place in sample.turns.items() for span in place.spans]
@@ -65,12 +62,10 @@ def encode_history(
     history = Conversation(messages, tools, template_variables=variables or {})
     tokenizer = text_format.tokenizer
     template = text_format.template
-    if text_format.rules == DataRules.V1 or count_image_parts(history):
+    if count_image_parts(history):
         max_length = None
     if template is None:
         return _encode_without_template(history, text_format, max_length).ids
-    if text_format.rules == DataRules.V1:
-        return _plain_ids(template.v1.render(messages, tools, add_generation_prompt=True), tokenizer)
     ids = _plain_ids(_needed_text(render_prompt(history, template), tokenizer, max_length), tokenizer)
     return ids[_count_extra_bos(ids, tokenizer) :]
 
@@ -127,10 +122,8 @@ def _encode_opening(text: str, text_format: TextFormat, max_length: int | None) 
     ends_on_special = bool(text and ids and encoded["special_tokens_mask"][-1])
     if ends_on_special and not text.endswith(tokenizer.decode(ids[-1:])):
         ids = ids[:-1]
-    elif ends_on_special and text_format.rules != DataRules.V1 and ids[-2:-1] == ids[-1:]:
+    elif ends_on_special and ids[-2:-1] == ids[-1:]:
         ids = ids[:-1]  # the text has that EOS itself
-    if text_format.rules == DataRules.V1:
-        return ids
     return ids[_count_extra_bos(ids, tokenizer) :]
 
 
@@ -156,29 +149,14 @@ def _encode_without_template(conversation: Conversation, text_format: TextFormat
         return Tokens(prompt, [NO_TARGET] * len(prompt), notices)
 
     response = _plain_ids(_needed_text(messages[1]["content"], tokenizer, max_length), tokenizer)
-    is_target = 1 not in conversation.untrained_turns
-    if text_format.rules != DataRules.V1:
-        is_target = is_target and conversation.first_target <= 1
-        if response[:1] == prompt[:1] == [tokenizer.bos_token_id]:
-            response = response[1:]
+    is_target = 1 not in conversation.untrained_turns and conversation.first_target <= 1
+    if response[:1] == prompt[:1] == [tokenizer.bos_token_id]:
+        response = response[1:]
     if not conversation.is_cut:
         response = _with_eos(response, text_format)
     targets = response if is_target else [NO_TARGET] * len(response)
     answers = (Answer(turn=1, start=len(prompt), stop=len(prompt) + len(response)),) if is_target else ()
     return Tokens(prompt + response, [NO_TARGET] * len(prompt) + targets, notices, answers)
-
-
-def _encode_with_template_v1(conversation: Conversation, template: ChatTemplate) -> Tokens:
-    text, spans = template.v1.answer_spans(conversation)
-    messages = conversation.messages
-    answers = [
-        turn for turn in range(conversation.first_target, len(messages)) if messages[turn]["role"] == "assistant"
-    ]
-    # Only `data.train_on=last` gives a row untrained turns under these rules, and no stored run has that.
-    trained = [
-        (turn, span) for turn, span in zip(answers, spans, strict=True) if turn not in conversation.untrained_turns
-    ]
-    return _encode_spans(text, trained, template)
 
 
 def _encode_spans(text: str, spans: list[tuple[int, Span]], template: ChatTemplate) -> Tokens:

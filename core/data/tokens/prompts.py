@@ -12,7 +12,6 @@ from stillhouse.core.data.chat.sample import render_sample
 from stillhouse.core.data.chat.template import function_of
 from stillhouse.core.data.chat.template_warnings import LOST
 from stillhouse.core.data.rows.kinds import NO_TARGET, Conversation, Message, Row, RowError, Text, Tokens, text_of
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.data.tokens.encoding import encode_history
 from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.model.pack import Image
@@ -105,8 +104,6 @@ def _reference(row: Conversation, text_format: TextFormat) -> str | None:
     """The row's last turn, as the text that a sampled answer is compared with."""
     turn = len(row.messages) - 1
     answer = row.messages[turn]
-    if text_format.rules == DataRules.V1:
-        return text_of(answer)
     if turn in row.untrained_turns:  # the row itself says that this is no answer to imitate
         return None
     if not answer.get("tool_calls"):

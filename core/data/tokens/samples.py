@@ -33,7 +33,6 @@ from stillhouse.core.data.rows.preferences import PreferencePair
 from stillhouse.core.data.rows.settings import with_settings
 from stillhouse.core.data.rows.shots import with_shots
 from stillhouse.core.data.rows.source_rows import SourceRow, kept_columns, place_answers, sampled_answer
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.data.tokens.encoding import NO_TOKENIZER, encode_row
 from stillhouse.core.data.tokens.images import outside_images, place_images
 from stillhouse.core.data.tokens.prompts import Prompt, cut_point, find_prompt
@@ -101,7 +100,7 @@ class SampleBuilder:
         return RowSamples(samples, notices + [notice for sample in samples for notice in sample.notices])
 
     def _inspect_images(self, row: NamedRow, folder: Path) -> list[Image]:
-        if is_nan(row.get("images")) and self.text_format.rules >= DataRules.V2:
+        if is_nan(row.get("images")):
             return []
         paths = _image_paths(row)
         if not paths:
@@ -129,7 +128,7 @@ class SampleBuilder:
             raise RowError(f"the row has 0 images, but {count_image_parts(row)} image placeholders. They must match")
         row = _with_images_first(row, len(images))
         has_template = self.text_format.template is not None
-        row = with_shots(row, self.shots, as_turns=has_template, rules=self.text_format.rules)
+        row = with_shots(row, self.shots, as_turns=has_template)
         row, notices = with_settings(row, self.source, has_template)
         sample = self._build(row, raw, images, is_cut)
         return replace(sample, notices=(*notices, *sample.notices)) if notices else sample
@@ -168,7 +167,7 @@ class SampleBuilder:
             prompt = self._with_prompt_images(prompt, images, placed_images)
             self._check_vocabulary(prompt.ids)
             sample = replace(sample, prompt_length=len(prompt.ids), prompt=prompt.to_bytes())
-            if prompt.images and self.text_format.rules >= DataRules.V2:
+            if prompt.images:
                 pathless = replace(prompt, images=[replace(image, path="") for image in prompt.images])
                 sample = replace(sample, pathless_prompt=pathless.to_bytes())
         if not tokens.ids:

@@ -39,6 +39,7 @@ from stillhouse.core.data.tokens.prompts import Prompt, images_from_json, images
 from stillhouse.core.data.tokens.samples import KEY_BYTES, EncodedSample, SampleBuilder
 from stillhouse.core.data.tokens.scanning import Scan, scan_source
 from stillhouse.core.data.tokens.tally import Tally
+from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
 from stillhouse.core.data.tokens.tokenizing import tokenize
 from stillhouse.core.model.pack import Image
 from stillhouse.core.utils.errors import UserError
@@ -132,7 +133,7 @@ def load_store(builder: SampleBuilder, split: str, data: DataConfig, scan_limit:
 
     With `scan_limit`, a source that has no store yet gives a passing one, of about that many of its rows.
     """
-    opened = open_source(builder.source, split, builder.columns.is_header, builder.text_format.rules)
+    opened = open_source(builder.source, split, builder.columns.is_header)
     folder = _root(data) / _store_name(builder, opened)
     layout = PAIR_LAYOUT if builder.columns.pairs else LAYOUT
     if builder.keeps_rows:
@@ -187,7 +188,7 @@ def _store_name(builder: SampleBuilder, opened: OpenSource) -> str:
     settings["name"] = None  # these two have no say in the tokens
     settings["weight"] = None
     settings.pop("teacher", None)  # nor has this, which came after the first stores were named
-    if settings["system"] is None:  # the stores of DataRules.V1 were named before there was such a key
+    if settings["system"] is None:  # so that existing stores keep their names
         del settings["system"]
     settings["prompts"] = [builder.keeps_prompts, builder.columns.prompt_only]
     settings["shots"] = builder.shots
@@ -200,7 +201,7 @@ def _store_name(builder: SampleBuilder, opened: OpenSource) -> str:
     if builder.keeps_rows:
         settings["rows"] = True
     recipe = [
-        int(builder.text_format.rules),
+        TOKENIZATION_VERSION,
         opened.identity,
         settings,
         builder.text_format.fingerprint,

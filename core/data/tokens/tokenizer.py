@@ -11,12 +11,14 @@ from typing import Any
 from stillhouse.core.config.schema import RowConfig
 from stillhouse.core.data.chat.template import ChatTemplate
 from stillhouse.core.data.rows.kinds import RowError
-from stillhouse.core.data.rules import CURRENT_RULES, DataRules
 from stillhouse.core.data.tokens.images import ImageReader
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_text
 from stillhouse.core.utils.logging import log
 
+# Raise this with any change to the ids or targets that a row gets, so that token stores are built again. Checkpoints
+# and teacher caches record it as `data_rules`, so that a refusal can say why their samples differ.
+TOKENIZATION_VERSION = 2
 # Arguments of the rendering call that would change what is rendered, or how it is returned.
 RESERVED_VARIABLES = {"tokenize", "add_generation_prompt", "continue_final_message", "tools", "chat_template"}
 
@@ -30,42 +32,28 @@ class TextFormat:
     eos_id: int | None = None  # ends text that has no template
     end_of_turn_id: int | None = None  # ends an assistant's turn under the template
     images: ImageReader | None = None  # None for a model that takes text alone
-    rules: DataRules = CURRENT_RULES
 
     def decode(self, ids: Sequence[int]) -> str:
         if self.tokenizer is None:
             return " ".join(map(str, ids))
         return self.tokenizer.decode(ids, skip_special_tokens=True)
 
-    @property
-    def prints_date(self) -> bool:
-        """Whether the chat template asks what day it is, as Llama 3.2's does."""
-        return self.template is not None and "strftime_now" in str(self.template.text or self.tokenizer.chat_template)
-
     def for_source(self, rows: RowConfig) -> "TextFormat":
         """This format, with the chat template and the template variables that `rows` asks for."""
-        own = format_for(self.tokenizer, self.eos_id, rows, self.rules)
-        template = own.template
-        if template is not None and self.template is not None:
-            template = replace(template, date=self.template.date)
-        return replace(own, template=template, images=self.images)
+        return replace(format_for(self.tokenizer, self.eos_id, rows), images=self.images)
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of all that decides which ids a row gets."""
         tokenizer = self.tokenizer
-        # Version 1 adds nothing, so that the token stores which it built keep their names.
-        version = [] if self.rules is DataRules.V1 else [int(self.rules)]
         if tokenizer is None:
-            return _digest(version) if version else ""
+            return _digest([TOKENIZATION_VERSION])
         backend = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else vocabulary_digest(tokenizer)
         settings = [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
         chat = None
         if self.template is not None:
             chat = [self.template.text or tokenizer.chat_template, self.template.variables]
-            if self.template.date is not None and self.prints_date:
-                chat.append(self.template.date)
-        return _digest([backend, settings, chat, self.eos_id, *version])
+        return _digest([backend, settings, chat, self.eos_id, TOKENIZATION_VERSION])
 
 
 @dataclass(frozen=True)
@@ -146,17 +134,15 @@ def _first_conflict(student_vocab: dict[str, int], teacher_vocab: dict[str, int]
     return None
 
 
-def choose_format(
-    tokenizer: Any, teacher_style: ChatStyle | None, rows: RowConfig, rules: DataRules = CURRENT_RULES
-) -> TextFormat:
+def choose_format(tokenizer: Any, teacher_style: ChatStyle | None, rows: RowConfig) -> TextFormat:
     """The run's text format. `tokenizer` is given its template and stop token, so that saving it carries both."""
     if tokenizer is None:
-        return format_for(tokenizer=None, eos_id=None, rows=rows, rules=rules)
+        return format_for(tokenizer=None, eos_id=None, rows=rows)
     original_eos_id = tokenizer.eos_token_id
     original_template = tokenizer.chat_template
     if rows.chat_template == "auto" and not original_template and teacher_style is not None:
         _adopt_template(tokenizer, teacher_style)
-    text_format = format_for(tokenizer, original_eos_id, rows, rules)
+    text_format = format_for(tokenizer, original_eos_id, rows)
     template = text_format.template
     if template is None:
         return text_format
@@ -183,7 +169,7 @@ def _adopt_template(student: Any, style: ChatStyle) -> None:
     log.info("The student has no chat template, so it takes the teacher's")
 
 
-def format_for(tokenizer: Any, eos_id: int | None, rows: RowConfig, rules: DataRules = CURRENT_RULES) -> TextFormat:
+def format_for(tokenizer: Any, eos_id: int | None, rows: RowConfig) -> TextFormat:
     """The text format that `rows` asks for. The tokenizer is left as it is."""
     file_template = None
     if rows.chat_template not in ("auto", "none"):
@@ -196,7 +182,7 @@ def format_for(tokenizer: Any, eos_id: int | None, rows: RowConfig, rules: DataR
     if not template_text:
         if rows.chat_template_kwargs:
             raise UserError("data.chat_template_kwargs is set, but no chat template is in use. Remove it")
-        return TextFormat(tokenizer, template=None, eos_id=eos_id, rules=rules)
+        return TextFormat(tokenizer, template=None, eos_id=eos_id)
 
     _check_template_variables(rows.chat_template_kwargs, str(template_text))
     template = ChatTemplate(tokenizer, text=file_template, variables=rows.chat_template_kwargs)
@@ -205,7 +191,7 @@ def format_for(tokenizer: Any, eos_id: int | None, rows: RowConfig, rules: DataR
     except RowError as error:
         raise UserError(f"data.chat_template={rows.chat_template}: {error}") from error
     end_of_turn_id = tokenizer.convert_tokens_to_ids(end_token) if end_token else None
-    return TextFormat(tokenizer, template=template, eos_id=eos_id, end_of_turn_id=end_of_turn_id, rules=rules)
+    return TextFormat(tokenizer, template=template, eos_id=eos_id, end_of_turn_id=end_of_turn_id)
 
 
 def _check_template_variables(variables: dict[str, Any], template_text: str) -> None:

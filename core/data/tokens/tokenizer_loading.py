@@ -9,7 +9,6 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.data.rules import CURRENT_RULES, DataRules
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import read_json
 
@@ -89,12 +88,9 @@ def _load_by_class(folder: Path, trust_remote_code: bool) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
 
 
-def _load(folder: Path, settings: dict[str, Any], trust_remote_code: bool, rules: DataRules) -> Any:
+def _load(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> Any:
     has_code = "auto_map" in settings
     has_vocabulary = any((folder / name).is_file() for name in VOCABULARY_FILES)
-    if rules is DataRules.V1:
-        return _load_by_class(folder, trust_remote_code) if has_code or has_vocabulary else None
-
     has_tokenizer_file = (folder / TOKENIZER_FILE).is_file()
     if has_code:
         tokenizer = _load_by_class(folder, trust_remote_code)
@@ -108,11 +104,11 @@ def _load(folder: Path, settings: dict[str, Any], trust_remote_code: bool, rules
     return _load_tekken(folder, settings) if (folder / TEKKEN_FILE).is_file() else None
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool, rules: DataRules = CURRENT_RULES) -> Any:
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     """The tokenizer in a model's folder. None if there is none, where transformers would make up an empty one."""
     settings = _read_if_present(folder / SETTINGS_FILE)
     try:
-        tokenizer = _load(folder, settings, trust_remote_code, rules)
+        tokenizer = _load(folder, settings, trust_remote_code)
     except Exception as error:  # the tokenizers library raises plain exceptions
         if "auto_map" in settings and not trust_remote_code:
             raise UserError(

@@ -78,7 +78,6 @@ class Learner(BatchSource):
             # Actors that were done under other settings have work again. The first release left no receipts.
             is_same_request = last is None or (last.settings, last.inputs) == (version.settings, version.inputs)
             exchange.forget_done(counted_only=is_same_request)
-            exchange.registry.rewind_counter(version, first_prompt)
             self._ledger = Ledger(exchange.board(version), wanted)
             self._ledger.open()
         return version

@@ -59,13 +59,11 @@ class Lookout:
         difference = self._difference(version)
         if difference is not None:
             if is_current or is_silent:
-                raise UserError(f"{difference}. Give both the same config, and copies of the same files")
+                raise UserError(f"{difference}. Give both the same release and config, and copies of the same files")
             return self._wait()  # a learner may be about to publish under this actor's settings
-        if not self._has_prompts(version):
-            # A learner that posts no board offers no prompt twice, and waits for its actors to say that they are done.
-            is_awaited = is_current and version.inputs is None
+        if not self._exchange.board(version).has_free():
             is_in_epochs = version.settings["prompts"] is not None
-            if is_in_epochs and (is_silent or is_awaited):
+            if is_in_epochs and is_silent:
                 log.info("Every prompt that the learner has asked for has been taken")
                 return NoWork.FINISHED
             return self._wait()
@@ -91,13 +89,10 @@ class Lookout:
         return NoWork.WAIT
 
     def _difference(self, version: Version) -> str | None:
+        if version.inputs is None:  # its learner posts no prompts for actors to take
+            return "An earlier release published the newest version"
         agreement = self._agreements.get(version.settings["stage"]) or next(iter(self._agreements.values()))
         return agreement.difference(version)
-
-    def _has_prompts(self, version: Version) -> bool:
-        if version.inputs is None:
-            return self._exchange.registry.has_prompts(version)
-        return self._exchange.board(version).has_free()
 
     def _store_is_full(self, version: Version) -> bool:
         policy = VersionPolicy(**version.policy)

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.core.utils.errors import UserError
-from stillhouse.core.utils.files import read_json, remove_folder, write_json, writing
-from stillhouse.core.utils.locks import locked
+from stillhouse.core.utils.files import read_json, remove_folder
 
 NOTE_NAME = "version.json"
 INPUTS_NAME = "inputs.json"
@@ -27,7 +26,7 @@ class Version:
     first_prompt: int  # where the learner stood in the stream of prompts at version `since`
     settings: dict[str, Any]  # what an actor's config and records must agree with
     policy: dict[str, Any]  # the fields of the learner's `VersionPolicy`
-    # `inputs.json`: see `Agreement.inputs`. None from the first release, whose learner posts no prompt board.
+    # `inputs.json`: see `Agreement.inputs`. None in a version that the first release published.
     inputs: dict[str, Any] | None = None
 
     def notes(self) -> dict[str, Any]:
@@ -79,27 +78,3 @@ class Registry:
             # On NFS this fails while someone has a file open. The next call tries again.
             with suppress(OSError):
                 remove_folder(self.folder(number))
-
-    # The first release shared out the prompts by a counter. Its learners and its actors still do.
-
-    def take_prompts(self, version: Version, count: int) -> range:
-        """Up to `count` positions in the stream of prompts. No other actor gets them."""
-        with writing(self.root), locked(self.root / ".prompts.lock"):
-            positions = self._next_prompts(version, count)
-            write_json(self._counter(version), {"position": positions.start + len(positions)})
-        return positions
-
-    def has_prompts(self, version: Version) -> bool:
-        return bool(self._next_prompts(version, 1))
-
-    def rewind_counter(self, version: Version, position: int) -> None:
-        if self._counter(version).exists():
-            write_json(self._counter(version), {"position": position})
-
-    def _counter(self, version: Version) -> Path:
-        return self.root / f"next-prompt-{version.since}.json"
-
-    def _next_prompts(self, version: Version, count: int) -> range:
-        counter = self._counter(version)
-        start = read_json(counter)["position"] if counter.exists() else version.first_prompt
-        return range(start, min(start + count, version.settings.get("prompts") or start + count))

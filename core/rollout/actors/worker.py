@@ -87,8 +87,6 @@ class Worker:
 
     def _take_prompts(self, version: Version) -> Sequence[int]:
         count = max(self.mesh.dp_cp.size, math.ceil(version.policy["step_size"] / self.actors))
-        if version.inputs is None:
-            return self.exchange.registry.take_prompts(version, count)
         return self.exchange.board(version).take(count, lambda positions: self.heartbeat.say(prompts=positions))
 
     def _put_records(self, model_version: int, positions: Sequence[int], groups: list[PromptGroup]) -> None:

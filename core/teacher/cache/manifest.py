@@ -15,7 +15,6 @@ from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import SELF, VIEW_KEYS
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.data.tokens.tokenizer import ChatStyle
 from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.collectives import gather_objects
@@ -44,7 +43,7 @@ class Manifest:
     min_prob: float
     precision: str
     quantize: str | None = None
-    data_rules: int = DataRules.V1  # by which the samples were tokenized; version 1 of the format has no such key
+    data_rules: int = 1  # the `TOKENIZATION_VERSION` of the last command that added to it. Format 1 has no such key
     # The keys of `teacher` that change what it reads, if any is set. Samples are then found by their rows as well.
     view: dict[str, str] | None = None
     reader: str | None = None  # with a view: a digest of the teacher's tokenizer and chat template
@@ -70,9 +69,6 @@ class Manifest:
         content = {"format": FORMAT, "version": VERSION, **asdict(self)}
         if self.view is None:
             content = {key: value for key, value in content.items() if key not in ("view", "reader", "is_aligned")}
-        if self.data_rules == DataRules.V1 and self.view is None:  # the release that began it can go on reading it
-            content["version"] = 1
-            del content["data_rules"]
         write_sealed(folder / MANIFEST_NAME, content)
 
     def check(self, config: Config, student_rows: int, vocabulary: str | None) -> None:

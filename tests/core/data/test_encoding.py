@@ -3,7 +3,6 @@
 import datetime
 import json
 import random
-from dataclasses import replace
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
@@ -14,7 +13,6 @@ from stillhouse.core.data.chat import template as chat
 from stillhouse.core.data.chat import template_warnings as named
 from stillhouse.core.data.chat.marks import Kind
 from stillhouse.core.data.rows.kinds import Conversation, RowError, Text
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.data.tokens import encoding
 from stillhouse.core.data.tokens.encoding import encode_history, encode_row
 from stillhouse.core.data.tokens.prompts import find_prompt
@@ -28,15 +26,15 @@ PLAIN = (
 )
 
 
-def sample(template, messages, rules=DataRules.V2, **fields):
+def sample(template, messages, **fields):
     """The sample as text, and what its notices say."""
-    text_format = make_format(TEMPLATES.get(template, template), rules=rules)
+    text_format = make_format(TEMPLATES.get(template, template))
     tokens = encode_row(Conversation(messages, **fields), text_format)
     return shown(tokens, text_format), [notice._replace(example="") for notice in tokens.notices]
 
 
-def prompt_of(template, row, rules=DataRules.V2):
-    text_format = make_format(TEMPLATES.get(template, template), rules=rules)
+def prompt_of(template, row):
+    text_format = make_format(TEMPLATES.get(template, template))
     prompt = find_prompt(row, encode_row(row, text_format), None, {}, SourceConfig(), text_format)
     return text_format.tokenizer.decode(prompt.ids), prompt.reference
 
@@ -45,7 +43,6 @@ def test_reasoning_that_the_template_cuts_off_is_trained_after_the_generation_pr
     messages = [ask(1), say("assistant", "<think>Six sevens.</think>\n\n42")]
     text, notices = sample("deepseek_r1_distill", messages)
     assert "<think>\n«Six sevens.</think>\n\n42<" in text and notices == [named.RESTORED_REASONING]
-    assert "«\n\n42<" in sample("deepseek_r1_distill", messages, DataRules.V1)[0]
 
 
 def test_reasoning_is_not_put_back_where_thinking_is_off():
@@ -108,7 +105,6 @@ def test_a_text_with_its_own_bos_and_eos_has_one_of_each(added):
 def test_a_chat_has_one_bos_and_one_end_token():
     messages = [say("user", "<s>a"), say("assistant", "<s>b</s>")]
     assert sample(None, messages)[0] == "<s>a«b</s>»"
-    assert sample(None, messages, DataRules.V1)[0] == "<s><s>a«<s>b</s>»"
     assert sample(PLAIN, messages)[0] == "<s><|user|>a<|end|><|assistant|>«b<|end|>»"
     assert sample("<s>" + PLAIN, [ask(1), answer(1)]) == sample(PLAIN, [ask(1), answer(1)])
     assert prompt_of("<s>" + PLAIN, Conversation([ask(1)]))[0] == "<s><|user|>Question1x<|end|><|assistant|>"
@@ -140,11 +136,10 @@ def test_a_tokenizer_that_lacks_the_templates_tokens_still_gets_whole_turns():
     assert '«<function_calls>tide(port="Call1x")</function_calls><|im_end|>»' in text
 
 
-@pytest.mark.parametrize("rules", DataRules)
-def test_an_untrained_turn_is_no_target(rules):
-    text, _ = sample(PLAIN, [ask(1), answer(1), answer(2)], rules, untrained_turns=frozenset({1}))
+def test_an_untrained_turn_is_no_target():
+    text, _ = sample(PLAIN, [ask(1), answer(1), answer(2)], untrained_turns=frozenset({1}))
     assert text.endswith("<|assistant|>Answer1x<|end|><|assistant|>«Answer2x<|end|>»")
-    assert "«" not in sample(None, [ask(1), answer(1)], rules, untrained_turns=frozenset({1}))[0]
+    assert "«" not in sample(None, [ask(1), answer(1)], untrained_turns=frozenset({1}))[0]
 
 
 @pytest.mark.parametrize(
@@ -219,16 +214,13 @@ def test_a_template_that_prints_the_date(monkeypatch, name):
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Tomorrow)
     messages = [ask(1), answer(1)]
     assert "2024" in sample(name, messages)[0] and "2031" not in sample(name, messages)[0]
-    on_that_day = sample(name, messages, DataRules.V1)[0]
+    tokenizer = make_format(TEMPLATES[name]).tokenizer
+    on_that_day = tokenizer.apply_chat_template(messages, tokenize=False)
     assert "2031" in on_that_day
-    assert sample(name, messages, template_variables={"strftime_now": "2031-03-04"}) == (on_that_day, [])
+    text, notices = sample(name, messages, template_variables={"strftime_now": "2031-03-04"})
+    assert text.replace("«", "").replace("»", "") == on_that_day and not notices
     with pytest.raises(RowError, match="must be a date"):
         sample(name, messages, template_variables={"strftime_now": "soon"})
-
-    monkeypatch.undo()
-    stored = make_format(TEMPLATES[name], rules=DataRules.V1)
-    stored = replace(stored, template=replace(stored.template, date=datetime.date(2031, 3, 4)))
-    assert shown(encode_row(Conversation(messages), stored), stored) == on_that_day
 
 
 @pytest.mark.parametrize(
@@ -291,7 +283,6 @@ def test_the_reference_of_a_call_is_the_call():
     row = Conversation([ask(1), call(1, reasoning_content="Hm.")], TOOLS)
     assert prompt_of("qwen3", row)[1] == '<tool_call>\n{"name": "tide", "arguments": {"port": "Call1x"}}\n</tool_call>'
     assert json.loads(prompt_of("smollm2", row)[1]) == {"name": "tide", "arguments": {"port": "Call1x"}}
-    assert prompt_of("qwen3", row, DataRules.V1)[1] == ""
 
 
 def test_an_untrained_answer_is_no_reference():

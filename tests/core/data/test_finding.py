@@ -5,7 +5,6 @@ import json
 import datasets
 import pytest
 
-from stillhouse.core.data.rules import DataRules
 from tests.support.runs import refusal
 
 PLAIN = {"chat_template": "none"}
@@ -35,9 +34,6 @@ def test_no_file_of_a_folder_is_left_out_without_a_word(rows, caplog):
         assert sum(f"({name})" in warning for warning in rows.warnings) == 1
     assert len(rows.warnings) == 6
     assert "(.git, LICENSE.txt, README.md)" in caplog.text
-
-    assert letters(rows, folder, rules=DataRules.V1) == "a"
-    assert any("(inner, licensing_qa.jsonl, readme_qa.jsonl)" in warning for warning in rows.warnings)
 
 
 def test_brackets_in_names_stand_for_themselves(rows):
@@ -88,8 +84,6 @@ def test_rows_in_a_text_file(rows):
     assert "look like JSON, and are read as rows" in rows.warning
     assert rows.texts({"path": path, "format": "text"})[0].startswith('<s>«{"prompt"')
     assert not rows.warnings
-    assert rows.texts(path, rules=DataRules.V1)[0].startswith('<s>«{"prompt"')
-    assert "trained on as prose" in rows.warning
     rows.load(rows.write("b.txt", "question\tanswer\na\tb\n"))
     assert "look like CSV" in rows.warning
     rows.load(rows.write("c.txt", "[1] a note, text, and {more}"))
@@ -117,7 +111,7 @@ def test_quotes_in_a_tsv_file(rows, lines, answers):
 
 
 def test_rows_that_a_quote_may_have_swallowed_are_named(rows):
-    rows.load(rows.write("a.tsv", 'question\tanswer\na\t"b\nc\td\ne\tf"\n'), PLAIN, rules=DataRules.V1)
+    rows.load(rows.write("a.tsv", 'question\tanswer\na\t"b\nc\td\ne\tf"\ng\t"h\ni"\n'), PLAIN)
     assert "look like rows of their own" in rows.warning
 
 

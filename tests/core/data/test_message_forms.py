@@ -8,7 +8,6 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from stillhouse.core.data.rules import DataRules
 from tests.support.rows import FULL_TEMPLATE, assistant, user
 
 NAN = float("nan")
@@ -159,19 +158,3 @@ def test_reasoning_reaches_the_template_under_any_name(rows, answer, field):
     template = rows.write("chat.jinja", FULL_TEMPLATE.replace("reasoning_content", field))
     row = {"messages": [user([{"type": "input_text", "text": "a"}]), answer]}
     assert rows.texts([row], {"chat_template": str(template)}) == ["|u:a$|a:«[so]b$»"]
-
-
-@pytest.mark.parametrize(
-    ("row", "expected"),
-    [
-        ({"instruction": "hi", "input": NAN, "output": "x"}, "|u:hi\n\nnan$|a:«x$»"),
-        ({"messages": [user("a"), assistant("b", weight=0), assistant("c")]}, "|u:a$|a:«b$»|a:«c$»"),
-        ({"messages": [user("a"), call("f", "{}")]}, '|u:a$|a:«f"{}"$»'),
-        ({"prompt": "a", "completion": "b", "truncated": True, "history": [["c", "d"]]}, "|u:a$|a:«b$»"),
-        ({"prompt": "a", "completion": "b", "chat_template_kwargs": {"mood": "calm"}}, "|u:a$|a:«b$»"),
-    ],
-)
-def test_the_first_rules_keep_their_mistakes(rows, row, expected):
-    path = rows.write("a.jsonl", [row])
-    assert rows.texts(path) != [expected]
-    assert rows.texts(path, rules=DataRules.V1) == [expected]

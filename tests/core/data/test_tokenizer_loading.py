@@ -1,10 +1,8 @@
 import base64
 
 import pytest
-from transformers import AutoTokenizer
 
 from stillhouse.core.checkpoint.hf.folders import find_folder
-from stillhouse.core.data.rules import DataRules
 from stillhouse.core.data.tokens.tokenizer_loading import load_tokenizer
 from tests.support.byte_level import STEPS, file_ids, write_json, write_tokenizer
 
@@ -24,11 +22,6 @@ def test_the_file_decides_whatever_class_is_declared(tmp_path, declared, model_t
     assert tokenizer.encode(text) == file_ids(tmp_path, text)
     assert tokenizer.decode(tokenizer.encode(text)) == text
     assert len(tokenizer) == 262
-
-
-def test_version_1_has_the_ids_of_transformers_class(tmp_path):
-    ids = load_tokenizer(write_tokenizer(tmp_path), False, DataRules.V1).encode(STEPS)
-    assert ids == AutoTokenizer.from_pretrained(tmp_path).encode(STEPS)
 
 
 @pytest.mark.parametrize(

@@ -349,16 +349,7 @@ def test_a_format_2_checkpoint_still_resumes(tmp_path, monkeypatch):
     assert metric_rows("run")[:2] == metric_rows(FIXTURES / "format-2/run")
 
 
-def test_a_run_keeps_a_default_that_a_later_release_changed(released_run, monkeypatch):
-    config = Path("run/config.yaml")
-    config.write_text(config.read_text().replace("weight_decay: 0.0", "weight_decay: 0.5"))
-    assert "optim.weight_decay was 0.5" in refusal(train_released)
-    monkeypatch.setitem(saved_settings.EARLIER_DEFAULTS, "optim.weight_decay", 0.5)
-    train_released()
-    assert load_config(config).optim.weight_decay == 0.5
-
-
 def test_a_default_that_differs_from_format_1s_is_listed():
     released = flatten(yaml.safe_load((FIXTURES / "format-1-defaults.yaml").read_text()))
-    present = {key.dotted: key.value for key in walk_keys(Config())} | saved_settings.EARLIER_DEFAULTS
+    present = {key.dotted: key.value for key in walk_keys(Config())}
     assert [key for key in released if saved_settings.decides_results(key) and present[key] != released[key]] == []

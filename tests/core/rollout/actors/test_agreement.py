@@ -52,7 +52,8 @@ def test_other_paths_to_the_same_content_are_accepted(bench, published):
     assert len(metric_rows(bench.train(published))) == 2
 
 
-def test_a_version_of_the_first_release_is_served_by_its_counter_and_its_paths(bench, published):
+def test_a_version_of_the_first_release_gives_way_to_the_learners_next(bench, published):
+    act(bench, published)
     root = published["run.dir"] / "rollouts"
     (root / "versions/v0/inputs.json").unlink()
     shutil.rmtree(root / "prompts")
@@ -60,9 +61,7 @@ def test_a_version_of_the_first_release_is_served_by_its_counter_and_its_paths(b
     assert list(note) == ["format", "version", "model_version", "step", "since", "first_prompt", "settings", "policy"]
     assert note["version"] == 1
 
-    assert "This actor's teacher is" in refusal(act, bench, published | {"teacher.path": bench.zoo(seed=2)})
-    act(bench, published)
-    assert json.loads((root / "next-prompt-0.json").read_text()) == {"position": 4}
+    assert "An earlier release published" in refusal(act, bench, published)
     assert len(metric_rows(bench.train(published))) == 2
 
 
