@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
 def _to_hf(arguments: argparse.Namespace, target: Path, shard_bytes: int) -> None:
     from stillhouse.core.checkpoint.hf.convert import merge_adapter, to_hugging_face
     from stillhouse.core.checkpoint.hf.models import open_model
-    from stillhouse.core.checkpoint.history import find_checkpoint, newest_in
+    from stillhouse.core.checkpoint.index import find_checkpoint, newest_in
     from stillhouse.core.utils.device import DTYPES
     from stillhouse.core.utils.errors import UserError
 

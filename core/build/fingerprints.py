@@ -3,16 +3,15 @@
 import hashlib
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.teacher import TeacherInputs
 from stillhouse.core.checkpoint.fingerprint import digest_of, is_in_files, weights_digest
-from stillhouse.core.checkpoint.hf.optional_vision import with_vision_carried
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
-from stillhouse.core.checkpoint.record import Fingerprints
+from stillhouse.core.checkpoint.hf.surgery import with_vision_carried
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.teacher_rules import SELF, VIEW_KEYS, needs_rows
 from stillhouse.core.data.dataset import Dataset, load_datasets
@@ -34,6 +33,18 @@ DESCRIPTIONS = {
     "cache": "the teacher cache (teacher.cache)",
     "reference": "the weights of the reference model",
 }
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """The content of one stage's inputs."""
+
+    # By input: `data`, `val`, `model`, `model_config`, `teacher`, `teacher_config`, `cache`. None: it has no such
+    # input. A name is absent if the content is not known.
+    digests: dict[str, str | None]
+    # The tokens of `data` were cut by these.
+    max_seq_len: int
+    window: int | None
 
 
 def _config_digest(model_config: dict[str, Any]) -> str:

@@ -9,8 +9,8 @@ from stillhouse.core.build.kind import RunKind, teacher_kind
 from stillhouse.core.build.student import Student, open_student
 from stillhouse.core.build.teacher import TeacherInputs, open_teacher_inputs
 from stillhouse.core.build.teacher_views import template_columns
-from stillhouse.core.checkpoint.hf.optional_vision import with_vision
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
+from stillhouse.core.checkpoint.hf.surgery import with_vision
 from stillhouse.core.checkpoint.hf.tokenizer_files import TokenizerFiles
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import (

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 from stillhouse.core.checkpoint.hf.folders import Folder, find_folder
 from stillhouse.core.checkpoint.hf.models import has_weights, open_model, random_model, with_lora
-from stillhouse.core.checkpoint.hf.optional_vision import with_vision
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
+from stillhouse.core.checkpoint.hf.surgery import with_vision, with_vocabulary
 from stillhouse.core.checkpoint.hf.tokenizer_files import TokenizerFiles
-from stillhouse.core.checkpoint.hf.vocabulary import with_vocabulary
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import changed_keys
 from stillhouse.core.data.tokens.tokenizer import byte_tokenizer

@@ -9,9 +9,9 @@ from stillhouse.core.build.student import Student
 from stillhouse.core.build.teacher_views import aligns
 from stillhouse.core.checkpoint.fingerprint import digest_of
 from stillhouse.core.checkpoint.hf.folders import Folder, find_folder
-from stillhouse.core.checkpoint.hf.merging import merged
 from stillhouse.core.checkpoint.hf.models import has_weights, open_model, random_model
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained, read_generation_config, stated_stop_ids
+from stillhouse.core.checkpoint.hf.surgery import merged
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.teacher_rules import (

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from stillhouse.core.checkpoint.tensor_files import FilePiece
-from stillhouse.core.checkpoint.tensors import Piece, StoredTensor, Tensors
+from stillhouse.core.checkpoint.tensors import StoredTensor, TensorPiece, Tensors
 
 TENSOR_ELEMENTS = 2**16  # a tensor of this size is read whole
 MODEL_ELEMENTS = 2**26  # a model with very many tensors gives fewer rows of each
@@ -23,7 +23,7 @@ def is_in_files(tensor: StoredTensor) -> bool:
     return any(isinstance(piece, FilePiece) for piece in tensor.pieces)
 
 
-def _read_every_nth_row(tensor: StoredTensor, pieces: Sequence[Piece], stride: int) -> torch.Tensor:
+def _read_every_nth_row(tensor: StoredTensor, pieces: Sequence[TensorPiece], stride: int) -> torch.Tensor:
     """`tensor[::stride]` in fp32, with one read of each of `pieces`. What they do not hold is zero."""
     height = tensor.shape[0]
     rows = torch.zeros(math.ceil(height / stride), *tensor.shape[1:])

@@ -19,7 +19,7 @@ from stillhouse.parallel.boxes import Box, Shape, overlap, slices
 BLOCK_BYTES = 2**25  # a tensor is streamed in blocks of about this size
 
 
-class Piece(Protocol):
+class TensorPiece(Protocol):
     """A block of a lazy tensor. It lies in a file (`FilePiece`), or is a `ComputedPiece` or a `DerivedPiece`."""
 
     @property
@@ -77,7 +77,7 @@ class StoredTensor:
 
     shape: Shape
     dtype: torch.dtype
-    pieces: tuple[Piece, ...]
+    pieces: tuple[TensorPiece, ...]
 
     @staticmethod
     def computed(shape: Shape, dtype: torch.dtype, make: Callable[[range], Tensor], rows: int) -> "StoredTensor":

@@ -5,9 +5,7 @@ from contextlib import nullcontext
 
 from stillhouse.core.build.meeting import meet_ranks
 from stillhouse.core.build.models import join_mesh
-from stillhouse.core.checkpoint.history import newest_in
-from stillhouse.core.checkpoint.index import open_checkpoint
-from stillhouse.core.checkpoint.record import RunRecord
+from stillhouse.core.checkpoint.index import newest_in, open_checkpoint
 from stillhouse.core.config.schema import Config
 from stillhouse.core.rollout.actors.exchange import POLL_SECONDS, Exchange, new_actor_name
 from stillhouse.core.rollout.actors.lookout import Lookout, NoWork, finished_at
@@ -15,7 +13,8 @@ from stillhouse.core.rollout.actors.presence import Heartbeat
 from stillhouse.core.rollout.actors.registry import Version
 from stillhouse.core.run.actors import agreement_of, async_timeouts, build_worker
 from stillhouse.core.run.folder import RunFolder
-from stillhouse.core.run.stages import Stage, going_on_from, plan_stages
+from stillhouse.core.run.record import RunRecord
+from stillhouse.core.run.stages import Stage, plan_stages, resume_from
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.errors import UserError, on_main_rank
 from stillhouse.core.utils.files import writing
@@ -34,7 +33,7 @@ def _has_reached_its_end(stages: list[Stage], folder: RunFolder) -> bool:
     record = RunRecord.from_json(checkpoint.state["run"])
     if record.stage >= len(stages):
         return False
-    stages = going_on_from(stages, record.stage, checkpoint.step, record.position)
+    stages = resume_from(stages, record.stage, checkpoint.step, record.position)
     reached = record.last_step if record.ended else checkpoint.step
     return reached >= stages[-1].order.steps
 

@@ -9,7 +9,7 @@ from typing import Any
 from stillhouse.core.build.checks import check_length
 from stillhouse.core.build.inputs import read_inputs
 from stillhouse.core.build.sizing import Demand
-from stillhouse.core.checkpoint.history import newest_in
+from stillhouse.core.checkpoint.index import newest_in
 from stillhouse.core.commands.generate import check_sampling, check_system_prompt, load_model
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.loading import load_saved_config, stage_configs

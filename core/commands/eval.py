@@ -13,17 +13,14 @@ from stillhouse.core.build.job import build_job
 from stillhouse.core.build.meeting import meet_ranks
 from stillhouse.core.build.models import join_mesh, reference_export
 from stillhouse.core.build.teacher_models import evaluated_teacher_weights
-from stillhouse.core.checkpoint.exports import read_note
 from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.hf.adapters import with_stored_adapter
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.models import open_model
-from stillhouse.core.checkpoint.hf.optional_vision import with_vision
 from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
-from stillhouse.core.checkpoint.history import saved_steps, step_folder
-from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint
-from stillhouse.core.checkpoint.record import RunRecord
+from stillhouse.core.checkpoint.hf.surgery import with_vision
+from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint, saved_steps, step_folder
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import load_saved_config, make_config, stage_configs
 from stillhouse.core.config.schema import AUTO, Config, ParallelConfig, TeacherParallelConfig
@@ -31,8 +28,8 @@ from stillhouse.core.config.teacher_rules import SELF, map_teachers, teachers_of
 from stillhouse.core.monitoring.metrics import Metrics, read_rows
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.migration import reference_folder
-from stillhouse.core.run.paths import with_paths_of_run
-from stillhouse.core.run.saved_settings import settings_of, stage_holding
+from stillhouse.core.run.record import RunRecord, read_note
+from stillhouse.core.run.saved_settings import settings_of, stage_holding, with_paths_of_run
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.failures import named_failures
 from stillhouse.core.utils.logging import log, log_to_console

@@ -17,8 +17,7 @@ from stillhouse.core.build.meeting import meet_ranks
 from stillhouse.core.build.models import join_mesh
 from stillhouse.core.build.teacher_models import evaluated_teacher_weights
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
-from stillhouse.core.checkpoint.history import step_folder
-from stillhouse.core.checkpoint.index import Checkpoint, open_checkpoint
+from stillhouse.core.checkpoint.index import Checkpoint, open_checkpoint, step_folder
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config
 from stillhouse.core.monitoring.callbacks import Callbacks
@@ -32,7 +31,7 @@ from stillhouse.core.run.actors import learner_presence
 from stillhouse.core.run.export import export_final, export_stage, open_best
 from stillhouse.core.run.folder import RunFolder, claim_folder
 from stillhouse.core.run.history import RunHistory
-from stillhouse.core.run.resume import Request, StartingPoint, find_starting_point
+from stillhouse.core.run.resume import RunRequest, StartingPoint, find_starting_point
 from stillhouse.core.run.saved_settings import decides_results, settings_of
 from stillhouse.core.run.stages import Stage, plan_stages
 from stillhouse.core.run.training import build_cadence, build_source, build_trainer, load_state
@@ -64,7 +63,7 @@ def _show_data(stage: Stage, mesh: Mesh) -> None:
 
 
 class _Run:
-    def __init__(self, request: Request, start: StartingPoint, weights: Tensors) -> None:
+    def __init__(self, request: RunRequest, start: StartingPoint, weights: Tensors) -> None:
         self.config = request.config
         self.folder = request.folder
         self.mesh = request.mesh
@@ -248,7 +247,7 @@ class _Run:
             raise callbacks.fault
 
 
-def _check_ranks(request: Request) -> None:
+def _check_ranks(request: RunRequest) -> None:
     host = request.mesh.host
     check_ranks_share(request.folder.path, host, "run.dir")
     stages = []
@@ -275,7 +274,7 @@ def _train(config: Config) -> Metrics:
     fingerprints = fingerprint_stages([stage.inputs for stage in stages])
 
     with join_mesh(first_inputs) as mesh, claim_folder(folder.path, mesh, "run.dir"):
-        request = Request(config, stages, fingerprints, folder, mesh)
+        request = RunRequest(config, stages, fingerprints, folder, mesh)
         _check_ranks(request)
         start = find_starting_point(request)
         if start.is_finished:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stillhouse.core.planning.cluster import HOST_BYTES_PER_SECOND, Cluster, Transfer
-from stillhouse.core.planning.work import ModelWork, Split, Stage
+from stillhouse.core.planning.work import ModelWork, PipelineStage, Split
 
 # However few its tokens, a layer's forward pass takes the host this long to launch. docs/benchmarks.md has 66 ms for
 # 28 layers, forward and backward.
@@ -101,7 +101,7 @@ def forward_time(cluster: Cluster, work: ModelWork, split: Split, packs: Packs, 
 
 
 def _training_arithmetic(
-    cluster: Cluster, work: ModelWork, split: Split, stage: Stage, packs: Packs, recompute: Collection[str]
+    cluster: Cluster, work: ModelWork, split: Split, stage: PipelineStage, packs: Packs, recompute: Collection[str]
 ) -> float:
     """Of one micro-batch."""
     useful = work.flops(split, stage, packs.length, trains=True)
@@ -137,7 +137,7 @@ def training_time(
     return _pipelined(passes, packs.number, split.virtual_stages) + _slowest(updates) + optimizer
 
 
-def _decode_step(cluster: Cluster, work: ModelWork, split: Split, stage: Stage, rows: int, length: int) -> Time:
+def _decode_step(cluster: Cluster, work: ModelWork, split: Split, stage: PipelineStage, rows: int, length: int) -> Time:
     """One stage's time for one more token of `rows` samples that have `length` so far."""
     cache = rows * work.cache_bytes(split, stage, length, windowed=True)
     reading = cluster.memory_seconds(work.decode_weight_bytes(split, stage, rows) + cache)

@@ -56,7 +56,7 @@ class _Heads(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stage:
+class PipelineStage:
     """What a rank of one pipeline stage holds."""
 
     layers: int
@@ -131,10 +131,10 @@ class ModelWork:
 
     # What a stage holds.
 
-    def stages(self, split: Split) -> list[Stage]:
+    def stages(self, split: Split) -> list[PipelineStage]:
         return self._stages(split.tp, split.ep, split.pp, split.virtual_stages)
 
-    def _count_stages(self, tp: int, ep: int, pp: int, virtual_stages: int) -> list[Stage]:
+    def _count_stages(self, tp: int, ep: int, pp: int, virtual_stages: int) -> list[PipelineStage]:
         spec = self.spec
         chunks = split_layers(spec, pp * virtual_stages)
         mesh = Mesh(world=Group(tuple(range(tp)))).regrouped(tp, 1, self.parallel.sequence_parallel)
@@ -150,7 +150,7 @@ class ModelWork:
             dense_bytes = sum(self._sizes[part, False] for part in parts) + tied_copy * self.element_bytes
             dense_trained = sum(self._trained[part, False] for part in parts) + tied_copy * self._trains_embedding
             is_also_head = spec.tied and is_last
-            stage = Stage(
+            stage = PipelineStage(
                 layers=len(layers),
                 kinds=[(spec.layer_specs[kind], n) for kind, n in Counter(self._kind_of[i] for i in layers).items()],
                 is_first=is_first,
@@ -174,7 +174,7 @@ class ModelWork:
         flops = replace(self._training if trains else self._forward, per_token=0.0)
         return flops.count(np.array([length]), 0) / length
 
-    def _attention_share(self, split: Split, stage: Stage) -> float:
+    def _attention_share(self, split: Split, stage: PipelineStage) -> float:
         """The share of the model's attention that the stage's busiest rank does. Heads may not divide evenly."""
         layers = 0.0
         for layer, count in stage.kinds:
@@ -183,7 +183,9 @@ class ModelWork:
                 layers += count * _most_heads(*in_tp_rank, split.cp).queries / mixer.heads
         return layers / len(self.spec.attention_specs) if layers else 0.0
 
-    def flops(self, split: Split, stage: Stage, length: int, *, trains: bool = False, head: bool = True) -> float:
+    def flops(
+        self, split: Split, stage: PipelineStage, length: int, *, trains: bool = False, head: bool = True
+    ) -> float:
         """Per token of the whole micro-batch, whose samples have `length` tokens."""
         rates = self._training if trains else self._forward
         matmuls = rates.per_token * stage.layers / self.spec.layers
@@ -192,7 +194,7 @@ class ModelWork:
         attention = self._attention_flops(length, trains) * self._attention_share(split, stage)
         return matmuls / (split.tp * split.cp) + attention
 
-    def recomputed_flops(self, split: Split, stage: Stage, length: int, recompute: Collection[str]) -> float:
+    def recomputed_flops(self, split: Split, stage: PipelineStage, length: int, recompute: Collection[str]) -> float:
         """Per token. Of the parts with a matmul, the planner tries only `layer` and `mlp`."""
         if "layer" in recompute:
             return self.flops(split, stage, length, head=False)
@@ -201,7 +203,7 @@ class ModelWork:
             return 2 * self.spec.hidden * features / (split.tp * split.cp)
         return 0.0
 
-    def recomputed_bytes(self, split: Split, stage: Stage, recompute: Collection[str]) -> float:
+    def recomputed_bytes(self, split: Split, stage: PipelineStage, recompute: Collection[str]) -> float:
         """Per token: what the recomputed parts that have no matmul read and write."""
         elements = 0
         if "norm" in recompute:
@@ -210,7 +212,7 @@ class ModelWork:
             elements += sum(count * _mlp_features(layer) for layer, count in stage.kinds)
         return elements * self.element_bytes / (split.tp * split.cp)
 
-    def cache_bytes(self, split: Split, stage: Stage, length: int, *, windowed: bool) -> float:
+    def cache_bytes(self, split: Split, stage: PipelineStage, length: int, *, windowed: bool) -> float:
         """The sampler's keys, values and recurrent states of one sample. With `windowed`, those that a step reads."""
         total = 0.0
         for layer, count in stage.kinds:
@@ -226,7 +228,7 @@ class ModelWork:
             total += count * tokens * features * self.element_bytes
         return total
 
-    def decode_weight_bytes(self, split: Split, stage: Stage, rows: int) -> float:
+    def decode_weight_bytes(self, split: Split, stage: PipelineStage, rows: int) -> float:
         """The weights that a decode step reads. Few rows leave some experts out."""
         chosen_share = 0.0
         for layer, _ in stage.kinds:
@@ -237,7 +239,7 @@ class ModelWork:
     # Traffic.
 
     def _over_tp(
-        self, split: Split, stage: Stage, tokens: float, trains: bool, recompute: Collection[str]
+        self, split: Split, stage: PipelineStage, tokens: float, trains: bool, recompute: Collection[str]
     ) -> Iterator[Transfer]:
         """Each block gathers the stream and scatters it. The embedding only scatters, and the head only gathers."""
         ends = stage.is_first + stage.is_last
@@ -260,7 +262,7 @@ class ModelWork:
         yield _ring("tp", peers, blocking, blocking * stream)
         yield _ring("tp", peers, overlapped, overlapped * stream, overlaps=True)
 
-    def _over_cp(self, split: Split, stage: Stage, tokens: float, passes: int) -> Iterator[Transfer]:
+    def _over_cp(self, split: Split, stage: PipelineStage, tokens: float, passes: int) -> Iterator[Transfer]:
         """Around each mixer, a rank sends each peer its own tokens of that peer's heads, and then the reverse."""
         features = 0.0  # that go to one peer
         for layer, count in stage.kinds:
@@ -274,7 +276,7 @@ class ModelWork:
         sent = passes * tokens / split.cp * features * self.element_bytes * (split.cp - 1)
         yield Transfer("cp", Peers(split.cp, stride=split.tp), 4 * passes * stage.layers, sent, is_ring=False)
 
-    def _over_ep(self, split: Split, stage: Stage, tokens: float, passes: int) -> Iterator[Transfer]:
+    def _over_ep(self, split: Split, stage: PipelineStage, tokens: float, passes: int) -> Iterator[Transfer]:
         """Tokens go to their experts and come back. Of two waves, one travels while the experts work on the other."""
         is_ring = self.parallel.token_dispatch == "allgather"
         layers = 0
@@ -288,18 +290,18 @@ class ModelWork:
         for overlaps in (False, True):
             yield Transfer("ep", peers, 2 * passes * layers, passes * one_way, is_ring, overlaps)
 
-    def _over_pp(self, split: Split, stage: Stage, tokens: float, trains: bool) -> Iterator[Transfer]:
+    def _over_pp(self, split: Split, stage: PipelineStage, tokens: float, trains: bool) -> Iterator[Transfer]:
         widths = stage.forward_widths + (stage.backward_widths if trains else [])
         local_tokens = tokens / split.cp / (split.tp if self.parallel.sequence_parallel else 1)
         sent = local_tokens * sum(widths) * self.element_bytes
         yield Transfer("pp", _farthest_stages(split), len(widths), sent)
 
-    def _weight_groups(self, split: Split, stage: Stage) -> Iterator[tuple[Weights, Peers]]:
+    def _weight_groups(self, split: Split, stage: PipelineStage) -> Iterator[tuple[Weights, Peers]]:
         yield stage.dense, Peers(split.dp_cp, stride=split.tp)
         yield stage.experts, Peers(split.dp_cp // split.ep, stride=split.tp * split.ep)
 
     def _pass_transfers(
-        self, split: Split, stage: Stage, tokens: float, trains: bool, recompute: Collection[str]
+        self, split: Split, stage: PipelineStage, tokens: float, trains: bool, recompute: Collection[str]
     ) -> Iterator[Transfer]:
         passes = 2 if trains else 1
         replays_layer = "layer" in recompute
@@ -314,12 +316,18 @@ class ModelWork:
                 yield _ring("dp", peers, units, trains * FP32_BYTES * weights.trained, overlaps=True)
 
     def pass_transfers(
-        self, split: Split, stage: Stage, tokens: float, *, trains: bool = False, recompute: Collection[str] = ()
+        self,
+        split: Split,
+        stage: PipelineStage,
+        tokens: float,
+        *,
+        trains: bool = False,
+        recompute: Collection[str] = (),
     ) -> list[Transfer]:
         """For one micro-batch of `tokens`: forward, and if it `trains` also backward."""
         return _real(self._pass_transfers(split, stage, tokens, trains, recompute))
 
-    def _update_transfers(self, split: Split, stage: Stage) -> Iterator[Transfer]:
+    def _update_transfers(self, split: Split, stage: PipelineStage) -> Iterator[Transfer]:
         if split.zero == 1:  # fp32 gradients are reduce-scattered, and the updated weights are gathered
             for weights, peers in self._weight_groups(split, stage):
                 whole_bytes = weights.trained * (FP32_BYTES + self.element_bytes)
@@ -329,6 +337,6 @@ class ModelWork:
             slice_bytes = self.spec.vocab * self.spec.hidden * FP32_BYTES / (split.tp * split.dp_cp)
             yield Transfer("pp", _farthest_stages(split), 1, slice_bytes)
 
-    def update_transfers(self, split: Split, stage: Stage) -> list[Transfer]:
+    def update_transfers(self, split: Split, stage: PipelineStage) -> list[Transfer]:
         """Those that a step makes only once."""
         return _real(self._update_transfers(split, stage))

@@ -10,11 +10,10 @@ from pathlib import Path
 import torch
 
 from stillhouse.core.checkpoint.checksums import DamagedError
-from stillhouse.core.checkpoint.exports import is_export_of, read_note
-from stillhouse.core.checkpoint.history import saved_steps, step_folder
-from stillhouse.core.checkpoint.index import open_checkpoint
+from stillhouse.core.checkpoint.index import open_checkpoint, saved_steps, step_folder
 from stillhouse.core.config.loading import save_config
 from stillhouse.core.config.schema import Config
+from stillhouse.core.run.record import is_export_of, read_note
 from stillhouse.core.run.saved_settings import Settings, read_settings
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import claim_file, partial_path, publish, read_text, remove_folder, write_text, writing

@@ -9,15 +9,14 @@ from stillhouse.core.build.fingerprints import (
 from stillhouse.core.build.model_files import describe_model
 from stillhouse.core.build.models import reference_export
 from stillhouse.core.checkpoint.fingerprint import weights_digest
-from stillhouse.core.checkpoint.history import remove_old, step_folder
-from stillhouse.core.checkpoint.index import CARRIED, replace_state
-from stillhouse.core.checkpoint.record import RunRecord
+from stillhouse.core.checkpoint.index import CARRIED, remove_old, replace_state, step_folder
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
 from stillhouse.core.monitoring.metrics import Metrics, read_rows
 from stillhouse.core.run.folder import REFERENCE
-from stillhouse.core.run.resume import Request, StartingPoint
+from stillhouse.core.run.record import RunRecord
+from stillhouse.core.run.resume import RunRequest, StartingPoint
 from stillhouse.core.run.stages import Stage
 from stillhouse.core.training.state import Best, TrainState
 from stillhouse.core.utils.errors import on_main_rank
@@ -27,7 +26,7 @@ from stillhouse.core.utils.logging import log
 class RunHistory:
     """Every rank has one, with the same values."""
 
-    def __init__(self, request: Request, start: StartingPoint, starting_weights: Tensors) -> None:
+    def __init__(self, request: RunRequest, start: StartingPoint, starting_weights: Tensors) -> None:
         self.config = request.config
         self.folder = request.folder
         self.mesh = request.mesh

@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from stillhouse.core.build.fingerprints import combined_data_digest, training_data_at
+from stillhouse.core.build.fingerprints import Fingerprints, combined_data_digest, training_data_at
 from stillhouse.core.checkpoint.index import Checkpoint
-from stillhouse.core.checkpoint.record import Fingerprints, RunRecord
 from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.run.folder import RunFolder
+from stillhouse.core.run.record import RunRecord
 from stillhouse.core.run.saved_settings import LOCATION_KEYS, Settings, changed_settings, stage_ends, stage_holding
 from stillhouse.core.run.stages import Stage, data_position
 

@@ -5,20 +5,27 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.build.fingerprints import DESCRIPTIONS, changed_digests
+from stillhouse.core.build.fingerprints import DESCRIPTIONS, Fingerprints, changed_digests
 from stillhouse.core.build.models import reference_export, uses_own_reference, uses_reference
-from stillhouse.core.checkpoint.exports import is_export_of, read_note
 from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
-from stillhouse.core.checkpoint.history import newest_in, newest_whole_checkpoint, open_verified, saved_steps
-from stillhouse.core.checkpoint.index import CARRIED, Checkpoint, is_checkpoint, open_checkpoint
-from stillhouse.core.checkpoint.record import DataPosition, Fingerprints, Origin, RunRecord
+from stillhouse.core.checkpoint.index import (
+    CARRIED,
+    Checkpoint,
+    is_checkpoint,
+    newest_in,
+    newest_whole_checkpoint,
+    open_checkpoint,
+    open_verified,
+    saved_steps,
+)
 from stillhouse.core.config.schema import Config
 from stillhouse.core.evaluation.evaluator import BestMetric
 from stillhouse.core.model.spec.freezing import is_visual
 from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.migration import UNKNOWN, upgraded_record
+from stillhouse.core.run.record import DataPosition, Origin, RunRecord, is_export_of, read_note
 from stillhouse.core.run.saved_settings import (
     LENGTH_KEYS,
     LOCATION_KEYS,
@@ -28,7 +35,7 @@ from stillhouse.core.run.saved_settings import (
     settings_of,
     stage_holding,
 )
-from stillhouse.core.run.stages import Stage, going_on_from
+from stillhouse.core.run.stages import Stage, resume_from
 from stillhouse.core.training.state import Best
 from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.errors import UserError, on_every_rank, on_main_rank
@@ -42,7 +49,7 @@ ADAPTER_SCALES = ("lora_alpha", "alpha_pattern", "use_rslora")
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     """The run that is asked for."""
 
     config: Config
@@ -67,13 +74,13 @@ class StartingPoint:
     source_reference: Path | None = None  # the export that a run which is branching takes as its reference model
 
 
-def _record_of(checkpoint: Checkpoint, owner: RunFolder, request: Request) -> RunRecord:
+def _record_of(checkpoint: Checkpoint, owner: RunFolder, request: RunRequest) -> RunRecord:
     if "run" in checkpoint.state:
         return RunRecord.from_json(checkpoint.state["run"])
     return upgraded_record(checkpoint, owner, request.stages, settings_of(request.config))
 
 
-def _changed_inputs(request: Request, saved: Fingerprints, index: int) -> dict[str, str]:
+def _changed_inputs(request: RunRequest, saved: Fingerprints, index: int) -> dict[str, str]:
     """What has changed in the stage at `index`, as a phrase under the name that `run.accept_changed` has for it."""
     stage = request.stages[index]
     changes = {}
@@ -91,7 +98,7 @@ def _changed_inputs(request: Request, saved: Fingerprints, index: int) -> dict[s
     return changes
 
 
-def _changed_reference(request: Request, record: RunRecord, owner: RunFolder, step: int) -> dict[str, str]:
+def _changed_reference(request: RunRequest, record: RunRecord, owner: RunFolder, step: int) -> dict[str, str]:
     goes_on_with_it = any(step in stage.optimizer_steps and step < stage.steps[-1] for stage in request.stages)
     if record.reference is None or record.reference_folder is None or not goes_on_with_it:
         return {}
@@ -101,7 +108,7 @@ def _changed_reference(request: Request, record: RunRecord, owner: RunFolder, st
     return {"reference": f"there is a change in {DESCRIPTIONS['reference']} ({export})"}
 
 
-def _accept(changes: dict[str, str], request: Request, step: int) -> list[dict[str, Any]]:
+def _accept(changes: dict[str, str], request: RunRequest, step: int) -> list[dict[str, Any]]:
     """Refuses the changes unless the config accepts them all. Returns their entries for the record."""
     accepted = request.config.run.accept_changed
     refused = [name for name in changes if name not in accepted]
@@ -141,7 +148,7 @@ def _name_lr_jump(stages: list[Stage], record: RunRecord, step: int) -> None:
     )
 
 
-def _best_so_far(request: Request, checkpoint: Checkpoint, record: RunRecord, val_changed: bool) -> Best | None:
+def _best_so_far(request: RunRequest, checkpoint: Checkpoint, record: RunRecord, val_changed: bool) -> Best | None:
     """A run that ends at a step that it had saved evaluates after the save, so that step's rows count too."""
     best = Best(*checkpoint.state["best"]) if checkpoint.state.get("best") else None
     metric = BestMetric.of(request.config.eval)
@@ -154,7 +161,7 @@ def _best_so_far(request: Request, checkpoint: Checkpoint, record: RunRecord, va
     return best
 
 
-def _check_branch_source(request: Request, origin: Origin | None, saved: Settings) -> None:
+def _check_branch_source(request: RunRequest, origin: Origin | None, saved: Settings) -> None:
     """The same `run.branch_from` resumes whatever has become of its source. Another must be the same checkpoint."""
     name = request.config.run.branch_from
     if name is None or name == saved["run.branch_from"]:
@@ -164,7 +171,7 @@ def _check_branch_source(request: Request, origin: Origin | None, saved: Setting
         raise request.folder.refusal(f"holds a different run: it did not branch from {name}")
 
 
-def _going_on(request: Request, saved: list[Settings], record: RunRecord, step: int) -> StartingPoint:
+def _going_on(request: RunRequest, saved: list[Settings], record: RunRecord, step: int) -> StartingPoint:
     """Checks the request against the record of its own run at `step`."""
     folder = request.folder
     _check_branch_source(request, record.origin, saved[0])
@@ -191,7 +198,7 @@ def _going_on(request: Request, saved: list[Settings], record: RunRecord, step: 
             *(step, val_change),
         )
 
-    stages = going_on_from(request.stages, index, step, position)
+    stages = resume_from(request.stages, index, step, position)
     order = stages[index].order
     if order.rows_read(step) > order.total_rows:
         read = f"has read {order.rows_read(step):,} rows by step {step}"
@@ -208,7 +215,7 @@ def _going_on(request: Request, saved: list[Settings], record: RunRecord, step: 
     )
 
 
-def _is_exported(request: Request, start: StartingPoint, checkpoint: Checkpoint) -> bool:
+def _is_exported(request: RunRequest, start: StartingPoint, checkpoint: Checkpoint) -> bool:
     folder = request.folder
     dtype = DTYPES[request.config.run.export_dtype]
     stage = next(stage for stage in start.stages if checkpoint.step in stage.steps)
@@ -223,7 +230,7 @@ def _is_exported(request: Request, start: StartingPoint, checkpoint: Checkpoint)
     return is_export_of(folder.final, checkpoint, dtype)
 
 
-def _check_keeps_vision(request: Request, checkpoint: Checkpoint) -> None:
+def _check_keeps_vision(request: RunRequest, checkpoint: Checkpoint) -> None:
     """Without its optional encoder, a model would carry that of `model.path` in place of the trained one."""
     student = request.stages[0].inputs.student
     if not student.spec.leaves_out_vision:
@@ -236,7 +243,7 @@ def _check_keeps_vision(request: Request, checkpoint: Checkpoint) -> None:
         )
 
 
-def _resume(request: Request, saved: list[Settings], checkpoint: Checkpoint) -> StartingPoint:
+def _resume(request: RunRequest, saved: list[Settings], checkpoint: Checkpoint) -> StartingPoint:
     host = request.mesh.host
     step = checkpoint.step
     _check_keeps_vision(request, checkpoint)
@@ -252,7 +259,7 @@ def _resume(request: Request, saved: list[Settings], checkpoint: Checkpoint) -> 
     return replace(start, is_finished=on_main_rank(host, lambda: _is_exported(request, start, checkpoint)))
 
 
-def _export_alone(request: Request, saved: list[Settings]) -> StartingPoint:
+def _export_alone(request: RunRequest, saved: list[Settings]) -> StartingPoint:
     """The checkpoints were deleted. The run is finished if its export is of all that is asked for."""
     note = read_note(request.folder.final)
     if note is not None:
@@ -285,7 +292,7 @@ def _check_same_shape(checkpoint: Checkpoint, stage: Stage) -> None:
         )
 
 
-def _open_source(request: Request) -> Checkpoint:
+def _open_source(request: RunRequest) -> Checkpoint:
     name = str(request.config.run.branch_from)
 
     def find() -> Path:
@@ -302,7 +309,7 @@ def _open_source(request: Request) -> Checkpoint:
     return open_verified(on_main_rank(request.mesh.host, find), request.mesh)
 
 
-def _branch(request: Request, checkpoint: Checkpoint) -> StartingPoint:
+def _branch(request: RunRequest, checkpoint: Checkpoint) -> StartingPoint:
     step = checkpoint.step
     source = RunFolder(checkpoint.folder.resolve().parent.parent)
     index = stage_holding(settings_of(request.config), step)
@@ -320,7 +327,7 @@ def _branch(request: Request, checkpoint: Checkpoint) -> StartingPoint:
             "With run.accept_changed=[data] it goes on from the same position",
             checkpoint.folder,
         )
-    stages = going_on_from(request.stages, index, step, position)
+    stages = resume_from(request.stages, index, step, position)
     if stages[-1].steps.stop <= step + 1:
         raise UserError(
             f"run.branch_from is at step {step}, which leaves this run no step to take. "
@@ -345,7 +352,7 @@ def _branch(request: Request, checkpoint: Checkpoint) -> StartingPoint:
     )
 
 
-def find_starting_point(request: Request) -> StartingPoint:
+def find_starting_point(request: RunRequest) -> StartingPoint:
     """Every rank calls this, and gets the same. Refuses a folder that holds a different run."""
     folder = request.folder
     host = request.mesh.host

@@ -1,5 +1,6 @@
 """The settings that a run's folder was written under, and which of them may differ when the run goes on."""
 
+import copy
 from dataclasses import asdict, fields
 from itertools import accumulate
 from pathlib import Path
@@ -9,7 +10,7 @@ import yaml
 
 from stillhouse.core.config.effects import ASYNC_KEYS
 from stillhouse.core.config.schema import Config, DataConfig, EvalConfig
-from stillhouse.core.config.settings import as_single_teachers_key
+from stillhouse.core.config.settings import as_single_teachers_key, walk_keys
 from stillhouse.core.config.trees import escaped, flatten
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_text
@@ -99,3 +100,46 @@ def conflicts(saved: list[Settings], present: list[Settings], step: int) -> list
     if len(present) > len(saved) and saved[-1]["stage"] and stage_ends(present)[len(saved) - 1] < step:
         phrases.append(f"stage {saved[-1]['stage']} has run to step {step}, past its present end")
     return list(dict.fromkeys(phrases))
+
+
+# Each holds a path, a `file.py:function`, an entry with one of those, or a list of any of them.
+PATH_KEYS = (
+    "model.path", "model.tokenizer", "model.lora.path", "teacher.path", "teacher.cache", "data.train", "data.val",
+    "data.test", "data.chat_template", "loss.terms", "rollout.rewards", "eval.metrics",
+)  # fmt: skip
+
+
+def _working_directory(given: Path, folder: Path) -> Path | None:
+    """The one in which the `run.dir` that was `given` is `folder`. An absolute one does not tell."""
+    depth = len(given.parts)
+    if given.is_absolute() or folder.parts[len(folder.parts) - depth :] != given.parts:
+        return None
+    return Path(*folder.parts[: len(folder.parts) - depth])
+
+
+def _anchored(value: Any, root: Path) -> Any:
+    if isinstance(value, list):
+        return [_anchored(item, root) for item in value]
+    if isinstance(value, dict):
+        keys = ("path", "chat_template") if "path" in value else ("name",)  # a source's name is no path
+        return value | {key: _anchored(value[key], root) for key in keys if key in value}
+    if not isinstance(value, str):
+        return value
+    name = value.rpartition(":")[0] if ".py:" in value else value
+    is_found = (root / name).exists() or ("*" in name and not Path(name).is_absolute() and any(root.glob(name)))
+    return str(root / value) if is_found else value
+
+
+def with_paths_of_run(config: Config, folder: Path) -> Config:
+    """`config` is of the run in `folder`. What is not found where the run was started is left as it is."""
+    root = _working_directory(Path(config.run.dir).expanduser(), folder.resolve())
+    if root is None or root == Path.cwd():
+        return config
+    config = copy.deepcopy(config)
+    keys = list(walk_keys(config))
+    for teacher in config.teachers.values():
+        keys += walk_keys(teacher, "teacher.")
+    for key in keys:
+        if key.dotted in PATH_KEYS:
+            setattr(key.section, key.name, _anchored(key.value, root))
+    return config

@@ -9,7 +9,6 @@ import numpy as np
 from stillhouse.core.build.inputs import Inputs, read_inputs
 from stillhouse.core.build.kind import Command
 from stillhouse.core.build.optional_vision import image_check
-from stillhouse.core.checkpoint.record import DataPosition
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import SPLITS, Config
@@ -18,6 +17,7 @@ from stillhouse.core.data.order import SampleOrder, Start
 from stillhouse.core.model.spec.freezing import trainable_names
 from stillhouse.core.optim.lr_schedule import lr_factor
 from stillhouse.core.optim.param_groups import Rates, assign_rates
+from stillhouse.core.run.record import DataPosition
 from stillhouse.core.utils.errors import UserError
 
 
@@ -156,7 +156,7 @@ def plan_stages(config: Config, command: Command = "train") -> list[Stage]:
     return _followed_by([first], later)
 
 
-def going_on_from(stages: list[Stage], index: int, step: int, position: DataPosition | None) -> list[Stage]:
+def resume_from(stages: list[Stage], index: int, step: int, position: DataPosition | None) -> list[Stage]:
     """`stages`, when the one at `index` has taken `step` and read to `position`. None starts its data anew."""
     stages = _followed_by(stages[:1], stages[1:])
     stage = stages[index]

@@ -1,8 +1,9 @@
-"""Patterns over Hugging Face weight names, for freezing and optimizer groups."""
+"""Hugging Face's names: patterns over weight names, for freezing and optimizer groups, and the ids of the Hub."""
 
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from stillhouse.core.utils.errors import UserError
 
@@ -30,3 +31,14 @@ def matching_names(pattern: str, names: Sequence[str], aliases: Mapping[str, str
         kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in names)
         raise UserError(f"{key}: {pattern!r} matches no weight. The names are: {', '.join(kinds)}")
     return found
+
+
+def is_hub_id(name: str) -> bool:
+    """Returns whether `name` can be a repository on the Hugging Face Hub, such as `org/model`, and is no local path."""
+    from huggingface_hub.utils import HFValidationError, validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return not Path(name).exists()

@@ -2,7 +2,7 @@
 
 import shutil
 
-from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.checkpoint.index import saved_steps
 
 SETTINGS = {"train.steps": 6, "train.batch_size": 5, "data.shuffle": True, "optim.lr": 3e-3, "optim.eps": 1e-4}
 SETTINGS |= {"optim.weight_decay": 0.1, "optim.warmup_steps": 1, "train.save_every": 2, "train.keep_last": 9}

@@ -10,7 +10,7 @@ import torch
 
 from stillhouse.core.api import load_config, train
 from stillhouse.core.build.inputs import read_inputs
-from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.commands.cache import fill_cache
 from stillhouse.kernels.head import vocabulary
 from stillhouse.parallel.zero import buffers

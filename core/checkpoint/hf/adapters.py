@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from stillhouse.core.checkpoint.hf.folders import Folder
-from stillhouse.core.checkpoint.hf.optional_vision import with_vision
 from stillhouse.core.checkpoint.hf.peft_format import (
     ADAPTER_CONFIG,
     read_adapter_config,
@@ -15,7 +14,7 @@ from stillhouse.core.checkpoint.hf.peft_format import (
     without_body,
 )
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained, check_tensor
-from stillhouse.core.checkpoint.hf.vocabulary import untied, with_vocabulary
+from stillhouse.core.checkpoint.hf.surgery import untied, with_vision, with_vocabulary
 from stillhouse.core.checkpoint.initial import constant, uniform
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
 from stillhouse.core.config.schema import LoraConfig

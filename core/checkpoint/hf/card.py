@@ -17,9 +17,9 @@ from stillhouse.core.config.settings import as_single_teachers_key
 from stillhouse.core.config.teacher_rules import teachers_of
 from stillhouse.core.config.trees import flatten
 from stillhouse.core.config.validation import resolve
+from stillhouse.core.utils.names import is_hub_id
 
 CARD_FILE = "README.md"
-HUB_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # These are listed even at their defaults.
 MAIN_KEYS = ("run.seed", "model.max_seq_len", "optim.name", "optim.lr", "train.batch_size")
 # These say where a run was kept and watched, or are described apart.
@@ -49,8 +49,9 @@ def _public(value: Any) -> Any:
     return public_name(value) if isinstance(value, str) else value
 
 
-def _is_hub_id(name: str) -> bool:
-    return bool(HUB_REPOSITORY.fullmatch(name)) and not Path(name).exists()
+def _can_link(name: str) -> bool:
+    """Returns whether the card's metadata may name this, which takes a hub id with its owner."""
+    return "/" in name and is_hub_id(name)
 
 
 def _model_name(name: str, revision: str | None = None) -> str:
@@ -109,10 +110,10 @@ def model_card(config: Config, adapter_base: str | None, cached_teacher: str | N
     base = adapter_base or model.path
     metadata: dict[str, Any] = {"library_name": "peft" if adapter_base else "transformers"}
     metadata["pipeline_tag"] = "text-generation"
-    if _is_hub_id(base) and not is_from_scratch:  # the Hub refuses a card whose base is anything else
+    if _can_link(base) and not is_from_scratch:  # the Hub refuses a card whose base is anything else
         metadata["base_model"] = base
     paths = dict.fromkeys(source.path for stage in stages for source in sources_of(stage.data, "train"))
-    if datasets := [path for path in paths if _is_hub_id(path)]:
+    if datasets := [path for path in paths if _can_link(path)]:
         metadata["datasets"] = datasets
     metadata["tags"] = ["stillhouse"]
 
@@ -132,7 +133,7 @@ def model_card(config: Config, adapter_base: str | None, cached_teacher: str | N
 def merged_card(adapter_card: str, adapter: str, base: str) -> str:
     """For an adapter that was merged into its base. It quotes the adapter's own card, which may be empty."""
     metadata: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation"}
-    if _is_hub_id(base):
+    if _can_link(base):
         metadata["base_model"] = base
     metadata["tags"] = ["stillhouse"]
     body = re.sub(r"\A---\n.*?\n---\n", "", adapter_card, flags=re.DOTALL)

@@ -15,9 +15,9 @@ from stillhouse.core.checkpoint.hf.card import CARD_FILE, merged_card, model_car
 from stillhouse.core.checkpoint.hf.folders import SMALL_FILES, WEIGHT_FILES
 from stillhouse.core.checkpoint.hf.fused_experts import with_published_stacks
 from stillhouse.core.checkpoint.hf.gathering import ScatteredTensors, Snapshot
-from stillhouse.core.checkpoint.hf.merging import merged
 from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, with_both_names
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
+from stillhouse.core.checkpoint.hf.surgery import merged
 from stillhouse.core.checkpoint.hf.tokenizer_files import portable_settings
 from stillhouse.core.checkpoint.index import (
     CARRIED,

@@ -1,6 +1,5 @@
 """Finds a model's files, by hub id or folder."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from stillhouse.core.checkpoint.tensor_files import list_tensors
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import read_json
+from stillhouse.core.utils.names import is_hub_id
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]  # the configs and the tokenizer
 # Of a subfolder's files only chat templates count, such as one for chats with tools.
@@ -24,7 +24,6 @@ WEIGHT_FILES = [
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 ]
-HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 @contextmanager
@@ -150,7 +149,7 @@ def find_folder(name: str, revision: str | None, key: str) -> Folder:
         if revision is not None:
             raise UserError(f"{key}: {name} is a local folder, so it has no revision {revision}. Remove the revision")
         return Folder(name, revision=None, key=key, path=path)
-    if path.exists() or not HUB_ID.fullmatch(name):
+    if not is_hub_id(name):
         raise UserError(f"{key}: {name} is not a folder. Give a model's folder, or a hub id such as org/model")
     with _downloading(name, key):
         snapshot = _download_small_files(name, revision)

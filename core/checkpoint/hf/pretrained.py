@@ -9,10 +9,8 @@ from typing import Any
 import torch
 
 from stillhouse.core.checkpoint.hf.folders import Folder
-from stillhouse.core.checkpoint.hf.fp8 import dequantize
 from stillhouse.core.checkpoint.hf.fused_experts import split_experts
-from stillhouse.core.checkpoint.hf.mxfp4 import unpack_mxfp4
-from stillhouse.core.checkpoint.hf.prediction_layers import pop_prediction_layers, without_prediction_layers
+from stillhouse.core.checkpoint.hf.quantized import dequantize, unpack_mxfp4
 from stillhouse.core.checkpoint.index import CARRIED
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors, load_boxes
 from stillhouse.core.model.families import read_spec
@@ -173,3 +171,28 @@ def _load_local_weights(model: Transformer, tensors: Tensors) -> None:
     # Gives back the memory of the unquantized copies. An actor that only takes a new adapter does not pay for this.
     if quantized_any:
         release_memory(model.mesh.device)
+
+
+COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")  # the makers' name, and transformers'
+
+
+def pop_prediction_layers(config: dict[str, Any], spec: ModelSpec) -> list[str]:
+    """Sets their number in `config` to 0, and returns the modules that they had."""
+    count = 0
+    for key in COUNT_KEYS:
+        if isinstance(config.get(key), int) and not spec.carries_others:
+            count = max(count, config[key])
+            config[key] = 0
+    return [spec.names.layer(spec.layers + index) for index in range(min(count, spec.layers))]
+
+
+def without_prediction_layers(stored: Tensors, modules: list[str], owner: str) -> Tensors:
+    prefixes = tuple(f"{module}." for module in modules)
+    kept = {name: tensor for name, tensor in stored.items() if not name.startswith(prefixes)}
+    if len(kept) < len(stored):
+        log.warning(
+            "%s holds multi-token-prediction layers (%s). They are not trained, and exports leave them out",
+            owner,
+            ", ".join(modules),
+        )
+    return kept

@@ -14,7 +14,7 @@ from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.teacher_rules import map_teachers
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.monitoring.trackers import check_trackers
-from stillhouse.core.run.stages import Stage, going_on_from, read_stage
+from stillhouse.core.run.stages import Stage, read_stage, resume_from
 from stillhouse.core.teacher.cache.manifest import read_manifest
 from stillhouse.core.teacher.cache.reading import uncached
 from stillhouse.core.teacher.cache.shards import ShardSet, shard_paths
@@ -80,7 +80,7 @@ def dry_stages(config: Config, scan_limit: int | None) -> Iterator[DryStage]:
         for teacher in stages[-1].inputs.teachers:
             _warn_about_uncached_samples(stages[-1].inputs, teacher)
         yield DryStage(name, stages[-1].inputs, stages[-1].order.batch_size, _total_rows(stages[-1]))
-    for stage in going_on_from(stages, index=0, step=0, position=None):
+    for stage in resume_from(stages, index=0, step=0, position=None):
         _warn_about_order(stage)
 
 

@@ -1,7 +1,6 @@
 """Finds a source's files, hub dataset or built-in task, and picks the reader for each."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -20,8 +19,7 @@ from stillhouse.core.data.readers.tables import IsHeader, read_csv
 from stillhouse.core.data.readers.tasks import read_task
 from stillhouse.core.utils.errors import UserError, first_line, import_extra
 from stillhouse.core.utils.logging import log
-
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+from stillhouse.core.utils.names import is_hub_id
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class OpenSource:
 def open_source(source: SourceConfig, split: str, is_header: IsHeader) -> OpenSource:
     if source.path.startswith("task:"):
         return OpenSource(identity=split, pieces=[Piece(partial(read_task, source, split))])
-    if source.format == "hub" or _is_hub_id(source):
+    if source.format == "hub" or _is_hub_dataset(source):
         return _open_hub(source, split)
     return _open_files(source, split, is_header)
 
@@ -59,10 +57,10 @@ def file_identity(path: str) -> list[Any]:
     return [path, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def _is_hub_id(source: SourceConfig) -> bool:
+def _is_hub_dataset(source: SourceConfig) -> bool:
     path = Path(source.path)
     looks_local = path.exists() or format_of(path) is not None or path.parent.is_dir()
-    return source.format is None and not looks_local and HUB_ID.fullmatch(source.path) is not None
+    return source.format is None and not looks_local and is_hub_id(source.path)
 
 
 def _open_hub(source: SourceConfig, split: str) -> OpenSource:

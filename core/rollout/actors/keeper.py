@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.rollout.actors.agreement import Agreement
 from stillhouse.core.rollout.actors.crew import Crew

@@ -27,7 +27,7 @@ ENTRY_NATS = 32.0  # a rarer entry joins the tail, whatever min_prob is
 TAIL_NATS = 128.0  # a probability this small is zero in fp32
 
 
-class EncodedSample(NamedTuple):
+class EncodedScores(NamedTuple):
     tokens: int  # the number of target tokens, and so of header words
     words: np.ndarray
 
@@ -84,7 +84,7 @@ class Codec:
         entries = (kept_ids << self.code_bits) | _quantize(logprobs[is_kept], ENTRY_NATS, self.code_bits)
         return np.concatenate([headers, entries])
 
-    def decode(self, samples: Sequence[EncodedSample]) -> DecodedTopK:
+    def decode(self, samples: Sequence[EncodedScores]) -> DecodedTopK:
         """The scores of all the samples' tokens, end to end."""
         header_parts = [np.empty(0, WORD)]  # so that there is something to concatenate without samples
         entry_parts = [np.empty(0, WORD)]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stillhouse.core.checkpoint.checksums import DamagedError, file_digest
-from stillhouse.core.teacher.cache.codec import WORD, EncodedSample
+from stillhouse.core.teacher.cache.codec import WORD, EncodedScores
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import flush_to_disk, writing
 
@@ -23,7 +23,7 @@ ENTRY = np.dtype([("key", "S16"), ("tokens", "<u4"), ("words", "<u4")])  # a sam
 MAX_MAPPED_SHARDS = 256  # each mapping holds a file descriptor
 
 
-class KeyedSample(NamedTuple):
+class KeyedScores(NamedTuple):
     """An encoded sample, with the key that it is found by."""
 
     key: bytes
@@ -39,7 +39,7 @@ def _shard_name(sha256: str) -> str:
     return f"shard-{sha256[:32]}.bin"
 
 
-def write_shard(folder: Path, identity: bytes, samples: Sequence[KeyedSample]) -> None:
+def write_shard(folder: Path, identity: bytes, samples: Sequence[KeyedScores]) -> None:
     """Adds a shard to `folder`. Writers need not know of each other, and a kill leaves no half shard."""
     header = HEADER.pack(MAGIC, identity, len(samples))
     index = np.array([(sample.key, sample.tokens, len(sample.words)) for sample in samples], ENTRY)
@@ -98,7 +98,7 @@ class ShardSet:
         """For each key, whether some shard has its sample."""
         return np.searchsorted(self._keys, keys, side="right") > np.searchsorted(self._keys, keys, side="left")
 
-    def records(self, keys: np.ndarray) -> list[EncodedSample]:
+    def records(self, keys: np.ndarray) -> list[EncodedScores]:
         """The sample of each key. All of them must be there."""
         rows = np.searchsorted(self._keys, keys)
         assert (self._keys[rows] == keys).all()
@@ -112,7 +112,7 @@ class ShardSet:
         samples = []
         for shard_number, first_word, word_count, token_count in locations:
             words = self._map_shard(shard_number)[first_word : first_word + word_count]
-            samples.append(EncodedSample(token_count, words.copy()))  # a view would keep the mapping open
+            samples.append(EncodedScores(token_count, words.copy()))  # a view would keep the mapping open
         return samples
 
     def _map_shard(self, number: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.monitoring.console import ProgressDisplay
 from stillhouse.core.teacher.cache.codec import Codec
 from stillhouse.core.teacher.cache.manifest import Manifest
-from stillhouse.core.teacher.cache.shards import ENTRY, KeyedSample, write_shard
+from stillhouse.core.teacher.cache.shards import ENTRY, KeyedScores, write_shard
 from stillhouse.core.teacher.step_scorer import SampleScores, StepScorer
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.logging import format_bytes, log
@@ -28,7 +28,7 @@ class ShardWriter:
         self._folder = folder
         self._manifest = manifest
         self._codec = Codec(manifest.vocab_rows, manifest.min_prob)
-        self._samples: list[KeyedSample] = []
+        self._samples: list[KeyedScores] = []
         self._pending_bytes = 0
         self._patience_seconds = 1.0
         self._flushed_at = time.monotonic()
@@ -40,7 +40,7 @@ class ShardWriter:
             self.flush()
             raise UserError(f"The teacher gives NaN for {dataset.describe(sample)}. Try run.precision=bf16 or fp32")
         words = self._codec.encode(ids, logprobs, tail_logprob)
-        self._samples.append(KeyedSample(self._manifest.keys_of(dataset)[sample], len(ids), words))
+        self._samples.append(KeyedScores(self._manifest.keys_of(dataset)[sample], len(ids), words))
         size = words.nbytes + ENTRY.itemsize
         self._pending_bytes += size
         self.total_bytes += size

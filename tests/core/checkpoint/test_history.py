@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.checkpoint.index import saved_steps
 from tests.support.checkpoints import SETTINGS, rewound
 from tests.support.runs import Workbench, assert_same_weights
 

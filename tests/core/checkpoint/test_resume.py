@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.training import loop
 from tests.support.checkpoints import SETTINGS, rewound

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.inference import rollout_engine as engine
 from tests.support.oracle import load_reference, reference_loss, target_logits
 from tests.support.runs import metric_rows

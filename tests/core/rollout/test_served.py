@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.inference.sampler import Completion, Request
 from stillhouse.core.inference.served.client import Address, ServerClient
 from stillhouse.core.inference.served.sampling import ServedSampler

@@ -10,7 +10,7 @@ import shutil
 import pytest
 
 from stillhouse.core.api import load_config
-from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.monitoring.metrics import read_rows
 from tests.support.kills import assert_export_matches, assert_finished, is_killed, kill_at_random

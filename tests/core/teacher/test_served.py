@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.inference.served.client import Address
 from stillhouse.core.teacher.sequences import ScoreOptions, TeacherSequence
 from stillhouse.core.teacher.served import connect, estimate_tail

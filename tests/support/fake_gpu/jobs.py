@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 
 from stillhouse.core.api import evaluate_run
-from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.commands.actor import run_actor
 from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.utils import host_memory

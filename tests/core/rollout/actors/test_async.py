@@ -12,7 +12,7 @@ import torch
 
 from stillhouse.core.checkpoint import saver
 from stillhouse.core.checkpoint.hf import convert
-from stillhouse.core.checkpoint.history import saved_steps
+from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.rollout.actors import presence
 from stillhouse.core.rollout.actors.store import TrajectoryStore
 from stillhouse.core.training import loop

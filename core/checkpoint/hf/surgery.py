@@ -1,0 +1,193 @@
+"""Changes to a pretrained model's embedding and head: resizing them, and untying them."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from stillhouse.core.checkpoint.hf.pretrained import Pretrained, check_tensor
+from stillhouse.core.checkpoint.index import CARRIED
+from stillhouse.core.checkpoint.tensors import ComputedPiece, StoredTensor, Tensors
+from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.spec.freezing import is_visual
+from stillhouse.core.model.spec.sizes import changed
+from stillhouse.core.model.transformer import weight_shapes
+from stillhouse.core.utils.errors import UserError
+from stillhouse.parallel.builder import Adapter
+from stillhouse.parallel.lora import EMBEDDING_DOWN, EMBEDDING_UP, LORA_DOWN, LORA_MAGNITUDE, LORA_UP
+
+
+def _resized(stored: StoredTensor, rows: int) -> StoredTensor:
+    """A `[vocab, hidden]` matrix, cut or extended to `[rows, hidden]`.
+
+    Each new row is the mean of the old ones, so that the model's predictions hardly move.
+    """
+    old_rows, hidden = stored.shape
+    if rows <= old_rows:
+        return replace(stored, shape=(rows, hidden))
+
+    @cache
+    def mean_row() -> Tensor:
+        block_sums = [block.sum(0) for block in stored.blocks(torch.float64)]
+        return torch.stack(block_sums).sum(0) / old_rows  # [hidden]
+
+    added_size = (rows - old_rows, hidden)
+    added = ComputedPiece(lambda: mean_row().expand(added_size), offset=(old_rows, 0), size=added_size)
+    return StoredTensor((rows, hidden), stored.dtype, (*stored.pieces, added))
+
+
+def with_vocabulary(model: Pretrained, rows: int) -> Pretrained:
+    """`model` with `rows` rows in its head, tied or not, and in each of its embeddings."""
+    spec = replace(model.spec, vocab=rows)
+    names = [spec.embedding_name, spec.head_name]
+    changes = {"vocab": rows}
+    if spec.layer_embedding is not None and spec.names.layer_inputs is not None:
+        names.append(f"{spec.names.layer_inputs.table}.weight")
+        spec = replace(spec, layer_embedding=replace(spec.layer_embedding, vocab=rows))
+        changes["vocab_size_per_layer_input"] = rows
+
+    def weights() -> Tensors:
+        tensors = model.weights()
+        return tensors | {name: _resized(tensors[name], rows) for name in names}
+
+    return replace(model, config=changed(model.config, changes), spec=spec, weights=weights)
+
+
+def untied(model: Pretrained) -> Pretrained:
+    """`model` with a head of its own. A head that was tied starts as a copy of the embedding."""
+    if not model.spec.tied:
+        return model
+    spec = replace(model.spec, tied=False)
+
+    def weights() -> Tensors:
+        tensors = model.weights()
+        return tensors | {spec.head_name: tensors[spec.embedding_name]}
+
+    # A multimodal config states this twice: in its text part, where `changed` writes, and at its top.
+    setting = {"tie_word_embeddings": False}
+    config = changed(model.config, setting) | setting
+    return replace(model, config=config, spec=spec, weights=weights)
+
+
+def with_vision(model: Pretrained) -> Pretrained:
+    """`model` with its optional vision encoder. One that has none, or has it already, stays as it is."""
+    if not model.spec.leaves_out_vision:
+        return model
+    spec = model.spec.with_vision()
+
+    def weights() -> Tensors:
+        tensors = dict(model.weights())
+        for name, shape in weight_shapes(spec).items():
+            if name in tensors:
+                continue
+            if CARRIED + name not in tensors:
+                raise UserError(f"Images need the vision encoder of {model.name}, which has no tensor {name}")
+            tensors[name] = tensors.pop(CARRIED + name)
+            check_tensor(model.name, name, tensors[name], shape)
+        return tensors
+
+    # Not cached with an adapter, since merging takes its tensors out of the result.
+    if model.base is not None:
+        return replace(model, spec=spec, weights=weights, base=with_vision(model.base))
+    return replace(model, spec=spec, weights=cache(weights))
+
+
+def with_vision_carried(weights: Tensors, spec: ModelSpec) -> Tensors:
+    """The tensors by the names that they have without the optional encoder. So its use changes no model's identity."""
+    if spec.optional_vision is None:
+        return weights
+
+    def is_built(name: str) -> bool:
+        return is_visual(spec, name) and not name.startswith(CARRIED) and not spec.in_adapter(name)
+
+    return {CARRIED + name if is_built(name) else name: tensor for name, tensor in weights.items()}
+
+
+ROWS_PER_PIECE = 1024
+
+
+@dataclass(frozen=True)
+class _AdaptedMatrix:
+    base: StoredTensor  # W: [out, in], or [in, out] if `input_major`
+    lora_a: StoredTensor  # [rank, in]
+    lora_b: StoredTensor  # [out, rank]
+    magnitude: StoredTensor | None  # DoRA's: [out]
+    scale: float
+    input_major: bool
+
+    def merged_rows(self, rows: range) -> Tensor:
+        """Those rows of the merged matrix, in fp32. Under DoRA they must be all of its rows."""
+        # LoRA (Hu et al., 2021, arXiv:2106.09685): W + scale * B A, or its transpose.
+        if self.input_major:
+            left = self.lora_a.read_rows().T  # [in, rank]
+            right = self.lora_b.read_rows().T  # [rank, out]
+        else:
+            left = self.lora_b.read_rows()  # [out, rank]
+            right = self.lora_a.read_rows()  # [rank, in]
+        values = self.base.read_rows(rows)
+        values.addmm_(left[rows.start : rows.stop], right, alpha=self.scale)
+
+        # DoRA (Liu et al., 2024, arXiv:2402.09353): each output's weights are rescaled to a learned length.
+        if self.magnitude is not None:
+            by_output = values.T if self.input_major else values  # a view: [out, in]
+            by_output *= (self.magnitude.read_rows() / by_output.norm(dim=1))[:, None]
+        return values
+
+
+def _merge_module(tensors: Tensors, name: str, module: str, adapter: Adapter, spec: ModelSpec) -> None:
+    """Takes `module`'s adapter out of `tensors`, and puts the merged matrix in place of its base weight, `name`."""
+    if name == spec.embedding_name:
+        a_name = module + EMBEDDING_DOWN
+        b_name = module + EMBEDDING_UP
+        input_major = True  # an embedding is [vocab, hidden], and the token is its input
+    else:
+        a_name = module + LORA_DOWN
+        b_name = module + LORA_UP
+        input_major = spec.names.input_major and name != spec.head_name  # a head is [out, in] in every family
+    base = tensors[name]
+    matrix = _AdaptedMatrix(
+        base=base,
+        lora_a=tensors.pop(a_name),
+        lora_b=tensors.pop(b_name),
+        magnitude=tensors.pop(module + LORA_MAGNITUDE, None),
+        scale=adapter.scale,
+        input_major=input_major,
+    )
+    rows_per_piece = base.shape[0] if adapter.dora else ROWS_PER_PIECE
+    tensors[name] = StoredTensor.computed(base.shape, base.dtype, matrix.merged_rows, rows_per_piece)
+
+
+def _as_plain_model(model: Pretrained) -> Pretrained:
+    """`model` under a spec without adapters. Its weights still include the low-rank matrices.
+
+    The tensors that the adapter holds whole take the place of the base's.
+    """
+    spec = model.spec
+
+    def weights() -> Tensors:
+        tensors = model.weights()
+        replacements = {base_name: tensors.pop(adapter_name) for base_name, adapter_name in spec.replaced.items()}
+        return tensors | replacements
+
+    plain_spec = replace(spec, adapters={}, replaced={}, replaced_frozen=frozenset())
+    plain = replace(model, spec=plain_spec, weights=weights, adapter_config=None, base=None)
+    # An adapter changes the embedding or the head alone, so after the merge they cannot be one tensor.
+    if spec.adapter_on(spec.names.embedding) or spec.adapter_on(spec.names.head):
+        return untied(plain)
+    return plain
+
+
+def merged(model: Pretrained) -> Pretrained:
+    """The plain model that computes what `model` does. Its weights are merged in fp32 as they are read, in blocks."""
+    plain = _as_plain_model(model)
+
+    def weights() -> Tensors:
+        tensors = plain.weights()
+        # Adapters go by the names of transformers' modules, which in some families are not the stored names.
+        stored_names = {plain.spec.names.module_name(name): name for name in tensors}
+        for module, adapter in model.spec.adapters.items():
+            _merge_module(tensors, stored_names[f"{module}.weight"], module, adapter, plain.spec)
+        return tensors
+
+    return replace(plain, weights=weights)
