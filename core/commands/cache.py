@@ -21,14 +21,13 @@ from stillhouse.core.config.schema import SPLITS, Config
 from stillhouse.core.config.teacher_rules import VIEW_KEYS, about_teacher, has_own_view, teachers_of
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
-from stillhouse.core.run.folder import claim_folder
 from stillhouse.core.teacher.cache.codec import MAX_TOP_K, MAX_VOCAB_ROWS
 from stillhouse.core.teacher.cache.manifest import Manifest, fingerprint_weights, read_manifest, teacher_names
 from stillhouse.core.teacher.cache.shards import ENTRY, ShardSet, shard_paths, verify_shard
 from stillhouse.core.teacher.cache.writing import ShardWriter, score_into_cache
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.errors import UserError, on_every_rank
-from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.files import claim_folder, writing
 from stillhouse.core.utils.logging import format_bytes, log, log_to_console, rank_log
 from stillhouse.core.utils.signals import stop_on_sigterm
 from stillhouse.parallel.collectives import gather_objects

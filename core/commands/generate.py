@@ -192,7 +192,7 @@ def answer_file(config: Config, output: Path) -> None:
     dataset = inputs.datasets["train"]
     per_prompt = config.rollout.samples_per_prompt
     demand = demand_of(inputs, "train", len(dataset) * per_prompt, config.rollout.max_new_tokens, is_frequent=True)
-    with load_model(inputs, demand) as loaded, claim_file(output, loaded.mesh.host, output, "--output"):
+    with load_model(inputs, demand) as loaded, claim_file(output, loaded.mesh.host, "--output"):
         mesh = loaded.mesh
         judges = inputs.scoring.metrics
         maker = _RowMaker(loaded.engine, inputs.answerer, judges, dataset, mesh, config.run.seed, per_prompt)

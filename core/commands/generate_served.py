@@ -221,7 +221,7 @@ def answer_file(address: Address, config: Config, output: Path) -> None:
     per_prompt = config.rollout.samples_per_prompt
     total = len(questions) * per_prompt
     asker = _connect(address, config)
-    with closing(asker.client), claim_file(output, Group(), output, "--output"):
+    with closing(asker.client), claim_file(output, Group(), "--output"):
         written = rows_written(output, _settings(config, sources, judges))
         _check_written_prompts(output, questions, per_prompt)
         with closing(ProgressDisplay("prompt", written // per_prompt, len(questions))) as display:

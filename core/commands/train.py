@@ -29,7 +29,7 @@ from stillhouse.core.monitoring.trackers import Tracker, check_trackers, open_tr
 from stillhouse.core.rollout.actors.exchange import Exchange
 from stillhouse.core.run.actors import learner_presence
 from stillhouse.core.run.export import export_final, export_stage, open_best
-from stillhouse.core.run.folder import RunFolder, claim_folder
+from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.history import RunHistory
 from stillhouse.core.run.resume import RunRequest, StartingPoint, find_starting_point
 from stillhouse.core.run.saved_settings import decides_results, settings_of
@@ -40,6 +40,7 @@ from stillhouse.core.training.loop import Hooks, Loop, Outcome
 from stillhouse.core.training.out_of_memory import out_of_memory_advice
 from stillhouse.core.utils.device import DTYPES, release_memory
 from stillhouse.core.utils.errors import DivergedError, UserError, on_main_rank
+from stillhouse.core.utils.files import claim_folder
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.run_log import open_log, recording
 from stillhouse.core.utils.signals import stop_on_sigterm

@@ -3,7 +3,6 @@
 import itertools
 import shutil
 from collections.abc import Collection
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,9 +15,8 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.run.record import is_export_of, read_note
 from stillhouse.core.run.saved_settings import Settings, read_settings
 from stillhouse.core.utils.errors import UserError
-from stillhouse.core.utils.files import claim_file, partial_path, publish, read_text, remove_folder, write_text, writing
+from stillhouse.core.utils.files import partial_path, publish, read_text, remove_folder, write_text, writing
 from stillhouse.core.utils.logging import log
-from stillhouse.parallel.mesh import Mesh
 
 HEADER = "# The resolved configuration of this Stillhouse run.\n"
 OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "final", "stages")
@@ -126,8 +124,3 @@ class RunFolder:
             shutil.rmtree(partial_path(copy), ignore_errors=True)
             shutil.copytree(export, partial_path(copy))
             publish(copy)
-
-
-def claim_folder(path: Path, mesh: Mesh, key: str) -> AbstractContextManager[None]:
-    """Keeps any other run from writing there meanwhile. `key` is the config key that names the folder."""
-    return claim_file(path / ".lock", mesh.host, path, key)

@@ -1,26 +1,27 @@
-"""Reading the text files that people edit, and writing files that survive a crash."""
+"""Reading the text files that people edit, writing files that survive a crash, and locking them against other runs."""
 
 import errno
 import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from stillhouse.core.utils.errors import UserError, describe_os_error, on_main_rank
-from stillhouse.core.utils.locks import locked
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.mesh import Group, Mesh
 
 
 def unicode_encoding(start: bytes) -> str:
-    """The encoding of a file that starts so: UTF-8, or what its byte-order mark says. Windows tools write those."""
+    """Returns the encoding that a file's byte-order mark names, or else UTF-8. Windows tools write such marks."""
     return json.detect_encoding(start[:3])  # the mark alone; from a fourth byte on, it would also guess
 
 
 def read_text(path: Path) -> str:
-    """A small text file's content, with Unix line endings."""
+    """Returns a small text file's content, with Unix line endings."""
     try:
         content = path.read_bytes()
         return content.decode(unicode_encoding(content)).replace("\r\n", "\n")
@@ -32,7 +33,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file."""
+    """Returns the object in a JSON file."""
     try:
         value = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -66,7 +67,7 @@ def flush_to_disk(path: Path) -> None:
 
 
 def partial_path(path: Path) -> Path:
-    """Where `path` is put together before `publish` gives it its name."""
+    """Returns the hidden place where `path` is put together before `publish` gives it its name."""
     return path.with_name(f".{path.name}.partial")
 
 
@@ -101,20 +102,40 @@ def remove_folder(path: Path) -> None:
 
 
 @contextmanager
-def claim_file(path: Path, ranks: Group, what: Path, key: str) -> Iterator[None]:
-    """Keeps other runs from writing to `what`, which the setting `key` chose, by a lock on the file `path`.
-
-    The first rank holds the lock, until the block or that process ends, however it ends.
-    """
+def _claim(lock_path: Path, path: Path, ranks: Group, key: str) -> Iterator[None]:
+    """Takes the lock on the first rank, which holds it until the block or its process ends, however that ends."""
     with ExitStack() as stack:
 
         def lock() -> None:
-            with writing(what):
-                path.parent.mkdir(parents=True, exist_ok=True)
+            with writing(path):
+                lock_path.parent.mkdir(parents=True, exist_ok=True)
                 try:
-                    stack.enter_context(locked(path, wait=False))
-                except BlockingIOError:
-                    raise UserError(f"Another run is writing to {what}. Stop it, or choose another {key}") from None
+                    stack.enter_context(filelock.FileLock(lock_path, timeout=0))
+                except filelock.Timeout:
+                    # Where a file system has no `flock`, the lock of a run that was killed on another machine stays.
+                    raise UserError(
+                        f"Another run is writing to {path}. Stop it, or choose another {key}. "
+                        f"If no machine runs one, remove {lock_path}"
+                    ) from None
 
         on_main_rank(ranks, lock)
+        yield
+
+
+def claim_folder(path: Path, mesh: Mesh, key: str) -> AbstractContextManager[None]:
+    """Keeps other runs out of the folder that the setting `key` chose, and creates it. All ranks must call this."""
+    return _claim(path / ".lock", path, mesh.host, key)
+
+
+@contextmanager
+def claim_file(path: Path, ranks: Group, key: str) -> Iterator[None]:
+    """Keeps other runs from the file that the setting `key` chose, and creates it. All `ranks` must call this."""
+
+    def create() -> None:
+        with writing(path):
+            path.open("a").close()
+
+    target = Path(os.path.realpath(path))  # so that a link to the file meets the same lock
+    with _claim(target.parent / f".{target.name}.lock", path, ranks, key):
+        on_main_rank(ranks, create)
         yield

@@ -30,6 +30,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from filelock import FileLock
 
 from stillhouse.core.config.schema import DataConfig
 from stillhouse.core.data.readers.opening import OpenSource, file_identity, open_source
@@ -44,7 +45,6 @@ from stillhouse.core.data.tokens.tokenizing import tokenize
 from stillhouse.core.model.pack import Image
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import partial_path, publish, read_json, remove_folder, write_json, writing
-from stillhouse.core.utils.locks import locked
 from stillhouse.core.utils.logging import log
 
 SAMPLE_ENTRY = np.dtype(
@@ -145,12 +145,12 @@ def load_store(builder: SampleBuilder, split: str, data: DataConfig, scan_limit:
     if store is not None:
         return store
 
-    lock_path = folder.with_suffix(".lock")
+    begun = folder.with_suffix(".begun")  # the lock's own file exists a moment before it is locked
     with writing(f"the token store {folder} (data.store_dir)"):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        _let_the_first_rank_build(lock_path)
-        with locked(lock_path):
-            os.truncate(lock_path, 1)  # the file exists a moment before it is locked, so its size says that it was
+        _let_the_first_rank_build(begun)
+        with FileLock(folder.with_suffix(".lock")):
+            begun.touch()
             if _open(folder, layout) is None:  # or else the process that had the lock before has built it
                 _build(folder, layout, opened, builder, workers)
     store = _open(folder, layout)
@@ -211,7 +211,7 @@ def _store_name(builder: SampleBuilder, opened: OpenSource) -> str:
     return hashlib.sha256(json.dumps(recipe, default=str).encode()).hexdigest()[:32]
 
 
-def _let_the_first_rank_build(lock_path: Path) -> None:
+def _let_the_first_rank_build(begun: Path) -> None:
     """Holds back a node's other ranks until its first holds the lock, so later pipeline stages open no image.
 
     They build the store themselves only if that rank never begins.
@@ -219,7 +219,7 @@ def _let_the_first_rank_build(lock_path: Path) -> None:
     if int(os.environ.get("LOCAL_RANK", "0")) == 0:
         return
     deadline = time.monotonic() + HEAD_START_SECONDS
-    while time.monotonic() < deadline and not (lock_path.exists() and lock_path.stat().st_size):
+    while time.monotonic() < deadline and not begun.exists():
         time.sleep(0.02)
 
 

@@ -150,16 +150,16 @@ def test_a_store_on_a_file_system_without_flock(rows, monkeypatch):
 
 
 def test_other_ranks_wait_until_the_first_holds_the_lock_and_not_only_its_file(tmp_path, monkeypatch):
-    lock_path, polls = tmp_path / "store.lock", []
-    lock_path.touch()
+    begun, polls = tmp_path / "store.begun", []
+    (tmp_path / "store.lock").touch()
 
     def take_the_lock_at_the_third_poll(seconds):
         polls.append(seconds)
         if len(polls) == 3:
-            lock_path.write_bytes(b"0")
+            begun.touch()
 
     monkeypatch.setenv("LOCAL_RANK", "1")
     clock = SimpleNamespace(monotonic=lambda: 0, sleep=take_the_lock_at_the_third_poll)
     monkeypatch.setattr(store_module, "time", clock)
-    store_module._let_the_first_rank_build(lock_path)
+    store_module._let_the_first_rank_build(begun)
     assert len(polls) == 3

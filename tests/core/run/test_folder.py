@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from stillhouse.core.api import load_config
-from stillhouse.core.run.folder import claim_folder
+from stillhouse.core.utils.files import claim_folder
 from stillhouse.parallel.mesh import Mesh
 from tests.support.ranks import run_ranks
 from tests.support.resuming import contents, interrupt_after

@@ -1,80 +1,73 @@
-"""Locks, on file systems with `flock` and without."""
+"""A run's claim on its folder or its output, on file systems with `flock` and without."""
 
 import errno
 import fcntl
-import json
 import os
-import subprocess
-import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
+import signal
 
 import pytest
 
-from stillhouse.core.utils import locks
-from stillhouse.core.utils.files import claim_file
-from stillhouse.core.utils.locks import locked
-from stillhouse.parallel.mesh import Group
+from stillhouse.core.utils.files import claim_file, claim_folder
+from stillhouse.parallel.mesh import Group, Mesh
+from tests.support.clocks import HUNG_SECONDS
+from tests.support.ranks import end_ranks, start_ranks
 from tests.support.runs import refusal
 
+pytestmark = pytest.mark.filterwarnings("ignore:flock not supported")
 
-def refuse_flock(monkeypatch, number=errno.ENOLCK):
+
+def refuse_flock(monkeypatch, number):
     def flock(*arguments):
         raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(locks, "POLL_SECONDS", 0.001)
-
-
-@pytest.mark.parametrize("number", [None, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
-def test_one_holds_the_lock_at_a_time(tmp_path, monkeypatch, number):
     if number is not None:
-        refuse_flock(monkeypatch, number)
-    counter = tmp_path / "counter"
-    counter.write_text("0")
-
-    def count(_):
-        with locked(tmp_path / "lock"):
-            value = int(counter.read_text())
-            time.sleep(0.001)
-            counter.write_text(str(value + 1))
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(count, range(20)))
-    assert counter.read_text() == "20"
-    with claim_file(tmp_path / "lock", Group(), tmp_path, "run.dir"):
-        assert "Another run" in refusal(claim_file(tmp_path / "lock", Group(), tmp_path, "run.dir").__enter__)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["counter", "lock"]
+        monkeypatch.setattr(fcntl, "flock", flock)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_killed_holder_on_this_machine_is_not_waited_for(tmp_path, monkeypatch):
-    refuse_flock(monkeypatch)
-    monkeypatch.setattr(locks, "STALE_SECONDS", float("inf"))
-    program = f"""
-import os, pathlib, runpy
-with runpy.run_path({locks.__file__!r})["_marked"](pathlib.Path("lock.held"), True):
-    os.kill(os.getpid(), 9)"""
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path)
-    assert (tmp_path / "lock.held").exists()
-    with locked(tmp_path / "lock", wait=False):
-        assert json.loads((tmp_path / "lock.held").read_text())[1] == os.getpid()
+def claim(folder):
+    with claim_folder(folder, Mesh(), "run.dir"):
+        return True
 
 
-def test_a_holder_on_another_machine_is_known_by_its_heartbeat(tmp_path, monkeypatch):
-    refuse_flock(monkeypatch)
-    monkeypatch.setattr(locks, "_process_table", lambda: None)
-    monkeypatch.setattr(locks, "HEARTBEAT_SECONDS", 0.01)
-    with locked(tmp_path / "lock"):
-        marker = (tmp_path / "lock.held").read_text()
-        with pytest.raises(BlockingIOError), locked(tmp_path / "lock", wait=False):
-            pass
-    (tmp_path / "lock.held").write_text(marker)
-    monkeypatch.setattr(locks, "STALE_SECONDS", 0.05)
-    with locked(tmp_path / "lock", wait=False):
-        assert (tmp_path / "lock.held").read_text() != marker
+def die_with_the_claim(folder, number):
+    refuse_flock(pytest.MonkeyPatch(), number)
+    with claim_folder(folder, Mesh(), "run.dir"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("number", [None, errno.ENOSYS])
+def test_a_second_run_is_refused_until_the_first_ends_or_is_killed(tmp_path, monkeypatch, number):
+    folder = tmp_path / "run"
+    (process,) = start_ranks(1, tmp_path, die_with_the_claim, folder, number)
+    assert end_ranks([process], HUNG_SECONDS) and process.exitcode == -signal.SIGKILL
+    refuse_flock(monkeypatch, number)
+    with claim_folder(folder, Mesh(), "run.dir"):
+        assert "Another run" in refusal(claim, folder)
+    assert claim(folder)
+
+
+def test_without_flock_the_lock_of_an_unknown_holder_is_named(tmp_path, monkeypatch):
+    refuse_flock(monkeypatch, errno.ENOSYS)
+    (tmp_path / ".lock").touch()
+    assert refusal(claim, tmp_path).endswith(f"remove {tmp_path / '.lock'}")
+
+
+@pytest.mark.parametrize("number", [None, errno.ENOSYS])
+def test_a_claimed_file_keeps_its_content_and_a_link_meets_the_same_lock(tmp_path, monkeypatch, number):
+    refuse_flock(monkeypatch, number)
+    output, link = tmp_path / "out.jsonl", tmp_path / "link.jsonl"
+    output.write_text("a row")
+    link.symlink_to(output)
+    with claim_file(output, Group(), "--output"):
+        assert "another --output" in refusal(claim_file(link, Group(), "--output").__enter__)
+    assert output.read_text() == "a row"
+
+
+def test_a_file_system_whose_locks_are_out_of_order_is_refused(tmp_path, monkeypatch):
+    refuse_flock(monkeypatch, errno.ENOLCK)
+    assert "has no locks" in refusal(claim, tmp_path)
 
 
 def test_a_run_needs_no_flock(bench, monkeypatch):
-    refuse_flock(monkeypatch)
+    refuse_flock(monkeypatch, errno.ENOSYS)
     assert (bench.train({"data.store_dir": bench.folder / "store"}) / "final").is_dir()
