@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -14,30 +15,19 @@ FULL_COLLECTION_INTERVAL = 1000  # in collections of the middle generation; Pyth
 
 
 def config_parser(name: str, description: str | None) -> argparse.ArgumentParser:
-    """The parser of `stillhouse NAME CONFIG [key=value ...]`."""
+    """Returns the parser of `stillhouse NAME CONFIG [key=value ...]`."""
     parser = argparse.ArgumentParser(prog=f"stillhouse {name}", description=description)
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a bundled recipe")
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="such as optim.lr=1e-4")
     return parser
 
 
-def _say(message: str) -> None:
-    """Prints the last words on standard error, after what standard output still holds. Either may be closed."""
-    from stillhouse.core.utils.logging import discard_output, printable
-
-    for stream, text in ((sys.stdout, ""), (sys.stderr, printable(message))):
-        try:
-            print(text, end="", file=stream, flush=True)
-        except OSError:
-            discard_output(stream)
-
-
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Ends the process with one message, not a traceback, for faults that are not Stillhouse's own."""
+    """Ends the process with one line, and no traceback, after a mistake of the user's or a fault of the machine's."""
     # The libraries' imports make a million objects and no garbage, and each full collection would walk them all.
     gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_INTERVAL)
-    from stillhouse.core.utils.failures import is_news, name_failure
+    from stillhouse.core.utils.errors import as_user_error, should_report
     from stillhouse.core.utils.logging import log_to_console
 
     log_to_console()
@@ -45,22 +35,38 @@ def plain_errors() -> Iterator[None]:
         yield
         print(end="", flush=True)  # a closed pipe shows only now, if all the output fitted in the buffer
     except KeyboardInterrupt:
-        _say("Interrupted\n")
+        _print_last("Interrupted\n")
         sys.exit(130)
     except Exception as error:
-        failure = name_failure(error)
+        failure = as_user_error(error)
         if failure is None:
+            if _is_launched_rank():
+                _print_last(traceback.format_exc())
+                _exit_rank(1)
             raise
-        _say(f"error: {failure}\n" if is_news(failure, "console") else "")
-        _exit(failure.exit_status)
+        _print_last(f"error: {failure}\n" if should_report(failure, "console") else "")
+        if _is_launched_rank():
+            _exit_rank(failure.exit_status)
+        sys.exit(failure.exit_status)
 
 
-def _exit(status: int) -> NoReturn:
+def _print_last(message: str) -> None:
+    """Prints on standard error, after what standard output still holds. Either may be closed."""
+    from stillhouse.core.utils.logging import print_if_open, printable
+
+    print_if_open("", sys.stdout)
+    print_if_open(printable(message), sys.stderr)
+
+
+def _is_launched_rank() -> bool:
+    """Returns whether this process has joined the others of a launcher. A caller's own process group does not count."""
     import torch.distributed as dist
 
-    if not dist.is_initialized() or "WORLD_SIZE" not in os.environ:  # a caller's own process group is its to end
-        sys.exit(status)
-    if dist.get_rank() != 0:
+    return dist.is_initialized() and "WORLD_SIZE" in os.environ
+
+
+def _exit_rank(status: int) -> NoReturn:
+    if os.environ.get("RANK") != "0":
         time.sleep(GRACE_SECONDS)
     os._exit(status)  # an orderly exit would wait for transfers that will never finish, or abort in their threads
 

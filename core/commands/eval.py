@@ -30,8 +30,7 @@ from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.migration import reference_folder
 from stillhouse.core.run.record import RunRecord, read_note
 from stillhouse.core.run.saved_settings import settings_of, stage_holding, with_paths_of_run
-from stillhouse.core.utils.errors import UserError
-from stillhouse.core.utils.failures import named_failures
+from stillhouse.core.utils.errors import UserError, explain_failures
 from stillhouse.core.utils.logging import log, log_to_console
 from stillhouse.parallel.mesh import launched_world_size
 
@@ -57,7 +56,7 @@ def _evaluate(
         return metrics
 
 
-@named_failures()
+@explain_failures()
 def evaluate(config: Config) -> Metrics:
     """Evaluates `model.path` on `data.val` and `data.test`. Writes nothing."""
     log_to_console()
@@ -195,7 +194,7 @@ def _reference_weights(run: RunFolder, trained: _Trained, config: Config, inputs
     return weights
 
 
-@named_failures()
+@explain_failures()
 def evaluate_run(run_dir: str | Path, overrides: Sequence[str] = (), checkpoint: str | Path | None = None) -> Metrics:
     """Evaluates a run's final model, or `checkpoint`, with the run's settings and `overrides`. Writes nothing."""
     log_to_console()

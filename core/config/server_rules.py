@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from stillhouse.core.config.schema import Config
 from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.redaction import hide_variable
 
 
 def check_address(url: str, api_key_env: str | None, url_setting: str, key_setting: str) -> None:
@@ -21,8 +22,11 @@ def check_address(url: str, api_key_env: str | None, url_setting: str, key_setti
             f"{url_setting} cannot hold a login or a query. "
             f"Put the key into an environment variable, and give its name as {key_setting}"
         )
-    if api_key_env is not None and not re.fullmatch(r"[A-Za-z_]\w*", api_key_env, re.ASCII):
+    if api_key_env is None:
+        return
+    if not re.fullmatch(r"[A-Za-z_]\w*", api_key_env, re.ASCII):
         raise UserError(f"{key_setting} must be the name of an environment variable, and not the key itself")
+    hide_variable(api_key_env)
 
 
 def server_root(url: str) -> str:

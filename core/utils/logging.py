@@ -2,7 +2,7 @@
 
 import logging
 import os
-import threading
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TextIO
@@ -19,33 +19,38 @@ rank_log = log.getChild("rank")  # a logger's filters do not apply to its childr
 
 
 def printable(text: str) -> str:
-    """The text with its control characters spelled out, so that text from a file cannot drive the terminal."""
+    """Returns the text with its control characters spelled out, so that a file's text cannot drive the terminal."""
     return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
-def console_line(record: logging.LogRecord) -> str:
-    prefix = "warning: " if record.levelno >= logging.WARNING else ""
-    return f"{prefix}{printable(record.getMessage())}\n"
+class ConsoleFormatter(logging.Formatter):
+    """Gives the message as it is, after `warning: ` if it is one."""
 
-
-class _Printing(threading.local):
-    is_message = False  # this thread is printing one of `log`'s messages, which the run's log file gets by itself
-
-
-printing = _Printing()
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        return prefix + printable(super().format(record))
 
 
 class _ConsoleHandler(logging.Handler):
-    """Prints each message as it is. Rich's handler would wrap and pad the lines."""
+    """Prints to the present `sys.stdout`, which the progress bar replaces. `StreamHandler` would keep the first."""
+
+    is_needed = True  # a command stops when its console is gone, unless it also has a log file
 
     def emit(self, record: logging.LogRecord) -> None:
-        # `StreamHandler` keeps one stream, but the progress bar replaces `sys.stdout` while it is shown.
-        # One write for the whole line, so that the lines of several ranks do not mix.
-        printing.is_message = True
         try:
-            print(console_line(record), end="", flush=True)
-        finally:
-            printing.is_message = False
+            print(f"{self.format(record)}\n", end="", flush=True)  # one write, so that the ranks' lines do not mix
+        except OSError as error:
+            if self.is_needed:
+                raise
+            _discard_output(sys.stdout)
+            cause = "its pipe was closed" if isinstance(error, BrokenPipeError) else error.strerror
+            if launched_rank() == 0:
+                warning = f"warning: Cannot write to standard output: {cause}. The run continues; see its train.log\n"
+                print_if_open(warning, sys.stderr)
+
+
+console = _ConsoleHandler()
+console.setFormatter(ConsoleFormatter())
 
 
 def log_to_console() -> None:
@@ -53,14 +58,22 @@ def log_to_console() -> None:
     if log.level == logging.NOTSET:
         log.setLevel(logging.INFO)
     if not log.hasHandlers():
-        log.addHandler(_ConsoleHandler())
+        log.addHandler(console)
         log.propagate = False
 
 
-def discard_output(stream: TextIO) -> None:
+def _discard_output(stream: TextIO) -> None:
     """Sends what is still written to `stream` nowhere, or Python's last flush would fail again, with a traceback."""
     with suppress(OSError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def print_if_open(text: str, stream: TextIO) -> None:
+    """Writes and flushes `text`, unless the stream's reader has gone."""
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError:
+        _discard_output(stream)
 
 
 def format_bytes(count: float) -> str:

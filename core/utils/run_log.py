@@ -1,206 +1,149 @@
-"""A run's log file: a copy of what the console shows.
+"""Log files, which hold no key. A run's has its messages, the warnings of Python and the libraries, and its last error.
 
-`recording` keeps all that is shown from its start. Nothing is written before `open_log`: a refused run leaves no trace.
+`recording` keeps these from its start. Nothing is written before `open_log`, so a refused run leaves no trace.
 """
 
-import io
 import logging
-import os
 import platform
-import re
 import shlex
 import sys
+import threading
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
+from logging.handlers import MemoryHandler
 from pathlib import Path
-from typing import Any, TextIO, cast
+from typing import IO, Any
 
 import torch
 
-from stillhouse.core.utils.errors import on_every_rank, on_main_rank
-from stillhouse.core.utils.failures import is_news, name_failure, named_failures
+from stillhouse.core.utils.errors import as_user_error, explain_failures, on_every_rank, should_report
 from stillhouse.core.utils.files import writing
-from stillhouse.core.utils.logging import console_line, discard_output, log, log_to_console, printable, printing
+from stillhouse.core.utils.logging import GIB, ConsoleFormatter, console, log, log_to_console, print_if_open
 from stillhouse.core.utils.redaction import redacted
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 
 LOG_NAME = "train.log"
+RECORDED_LOGGERS = (log.name, "torch", "transformers", "huggingface_hub", "datasets")
 LIBRARIES = (
     "torch", "triton", "transformers", "tokenizers", "safetensors", "huggingface_hub", "jinja2", "numpy", "pyarrow",
     "omegaconf", "datasets", "flash-attn", "flash-linear-attention", "bitsandbytes",
 )  # fmt: skip
-_TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-class _Transcript(logging.Handler):
-    """This process's lines: in memory at first, and in the file once there is one. It also handles `log`'s messages."""
+class LogFile(logging.FileHandler):
+    """Appends records to a file, with their keys hidden. Every log file is written through one.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.backlog: list[str] = []
-        self.path: Path | None = None
-        self._is_failing = False
+    Args:
+        path: The file. It is opened at once, and a `UserError` says if it cannot be.
+    """
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self.add(console_line(record))
+    def __init__(self, path: Path) -> None:
+        with writing(path):
+            super().__init__(path, encoding="utf-8", errors="backslashreplace")
+        self.setFormatter(ConsoleFormatter())
+        self._has_failed = False
 
-    def add(self, lines: str) -> None:
-        if self.path is None:
-            self.backlog.append(lines)
-            return
-        try:
-            _append(self.path, lines)
-        except OSError as error:
-            # Training does not need the file. If the disk is full, the next checkpoint says so.
-            if not self._is_failing:
-                self._is_failing = True
-                _tell(f"warning: Cannot write {self.path}: {error.strerror}. It will lack some lines\n")
+    def format(self, record: logging.LogRecord) -> str:
+        # A `logging.Filter` would miss tracebacks, and would change the record for the other handlers too.
+        return redacted(super().format(record))
 
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Warns once. Training does not need the file, and if the disk is full, the next checkpoint says so."""
+        if not self._has_failed:
+            self._has_failed = True
+            warning = f"warning: Cannot write {self.baseFilename}: {sys.exception()}. It will lack some lines\n"
+            print_if_open(warning, sys.stderr)
 
-_transcript: _Transcript | None = None
-
-
-def _append(path: Path, lines: str) -> None:
-    """One write, so that the lines of a node's ranks do not mix, and none is in a buffer when the run is killed."""
-    with path.open("ab", buffering=0) as file:
-        file.write(redacted(lines).encode(errors="backslashreplace"))
+    def close(self) -> None:
+        with suppress(OSError):  # `handleError` has told of it
+            super().close()
 
 
-def _tell(line: str) -> None:
-    with suppress(OSError, AttributeError):
-        sys.stderr.write(line)
+def _record(text: str) -> logging.LogRecord:
+    return logging.makeLogRecord({"msg": text, "levelno": logging.INFO})
 
 
-def log_to_file(line: str) -> None:
-    """Adds a line to the run's log file, if there is one, and not to the console."""
-    if _transcript is not None:
-        _transcript.add(f"{printable(line)}\n")
+def copy_to_log(output: IO[bytes], path: Path) -> threading.Thread:
+    """Appends a child process's output to the log file `path`, in a thread that ends with that output."""
+    file = LogFile(path)
+
+    def copy() -> None:
+        with output, closing(file):
+            for line in output:
+                file.handle(_record(line.decode(errors="backslashreplace").rstrip("\r\n")))
+
+    thread = threading.Thread(target=copy, name=path.name, daemon=True)
+    thread.start()
+    return thread
 
 
-class _Tee:
-    """Stands in for standard output or error. It copies what is printed, and outlives a reader that goes away."""
-
-    def __init__(self, stream: TextIO, name: str) -> None:
-        self._stream = stream or io.StringIO()  # Python has None for a stream that was closed from the start
-        self._name = name
-        self._open_line = ""
-        self._has_lost_reader = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        if not printing.is_message:
-            self._copy(text)
-        with self._outliving_the_reader():
-            self._stream.write(text)
-        return len(text)
-
-    def writelines(self, lines: Iterable[str]) -> None:
-        for line in lines:
-            self.write(line)
-
-    def flush(self) -> None:
-        with self._outliving_the_reader():
-            self._stream.flush()
-
-    def finish_line(self) -> None:
-        if _TERMINAL_CODE.sub("", self._open_line).strip():
-            self._copy("\n")
-
-    def _copy(self, text: str) -> None:
-        """A progress bar draws over its own line after a carriage return. Only its last state is kept."""
-        *lines, rest = (self._open_line + text).split("\n")
-        self._open_line = rest[max(rest.rfind("\r", 0, -1), 0) :]
-        for line in lines:
-            log_to_file(_TERMINAL_CODE.sub("", line.rstrip("\r").rpartition("\r")[2]))
-
-    @contextmanager
-    def _outliving_the_reader(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if _transcript is None:  # a library has kept this object beyond the run
-                raise
-            discard_output(self._stream)
-            is_first_loss = not self._has_lost_reader
-            self._has_lost_reader = True
-            if is_first_loss and int(os.environ.get("LOCAL_RANK", "0")) == 0:
-                cause = "its pipe was closed (Broken pipe)" if isinstance(error, BrokenPipeError) else error.strerror
-                warning = f"warning: Cannot write to {self._name}: {cause}. The run goes on; see its {LOG_NAME}\n"
-                if printing.is_message:
-                    _transcript.add(warning)
-                _tell(warning)
+_recorder: MemoryHandler | None = None  # it holds the records until `open_log` makes the file its target
 
 
-class _LibraryCopier(logging.Filter):
-    """Copies what a library's handler prints. Such a handler keeps the stream that it was made with, not the `_Tee`."""
-
-    def __init__(self, handler: "logging.StreamHandler[Any]") -> None:
-        super().__init__()
-        self._handler = handler
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        is_ours = record.name.partition(".")[0] == log.name
-        if not is_ours and not isinstance(self._handler.stream, _Tee):
-            with suppress(Exception):  # the handler itself reports a record that cannot be formatted
-                log_to_file(_TERMINAL_CODE.sub("", self._handler.format(record)))
-        return True
+def log_to_file(text: str) -> None:
+    """Adds text to the run's log file, if there is one, and not to the console."""
+    if _recorder is not None:
+        _recorder.handle(_record(text))
 
 
-def _console_handlers() -> set["logging.StreamHandler[Any]"]:
-    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
-    handlers = {handler for logger in loggers for handler in getattr(logger, "handlers", ())}
-    streaming = {handler for handler in handlers if isinstance(handler, logging.StreamHandler)}
-    return {handler for handler in streaming if not isinstance(handler, logging.FileHandler)}
+@contextmanager
+def _recording_warnings() -> Iterator[None]:
+    """Copies Python's warnings to the log file. `logging.captureWarnings` would take them off the console."""
+    show = warnings.showwarning
+
+    def show_and_record(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
+        log_to_file(f"{filename}:{lineno}: {category.__name__}: {message}")
+        show(message, category, filename, lineno, *rest)
+
+    warnings.showwarning = show_and_record  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
 
 
-def _log_last_words(error: BaseException) -> None:
-    """The console gets them only later, from the command or from Python."""
-    failure = name_failure(error)
+def _record_error(error: BaseException) -> None:
+    """Writes the error that ends a run. The console gets it only later, from the command or from Python."""
+    failure = as_user_error(error)
     if isinstance(error, KeyboardInterrupt):
         log_to_file("Interrupted")
     elif failure is None:
         log_to_file("".join(traceback.format_exception(error)).rstrip())
-    elif is_news(failure, "log"):
+    elif should_report(failure, "log"):
         log_to_file(f"error: {failure}")
 
 
 @contextmanager
 def recording() -> Iterator[None]:
-    """Keeps what the console shows within the block, and the error that ends it, for `open_log`. Blocks may nest."""
-    global _transcript
-    if _transcript is not None:
+    """Keeps the block's messages and warnings, and the error that ends it, for `open_log`. Blocks may nest."""
+    global _recorder
+    if _recorder is not None:
         yield
         return
     log_to_console()
-    with ExitStack() as stack:
-        for handler in _console_handlers():
-            copier = _LibraryCopier(handler)
-            handler.addFilter(copier)
-            stack.callback(handler.removeFilter, copier)
-        tees = [_Tee(sys.stdout, "standard output"), _Tee(sys.stderr, "standard error")]
-        for redirect, tee in zip((redirect_stdout, redirect_stderr), tees, strict=True):
-            stack.enter_context(redirect(cast(TextIO, tee)))
-        _transcript = _Transcript()
-        log.addHandler(_transcript)
-        try:
-            with named_failures():
-                yield
-        except BaseException as error:
-            _log_last_words(error)
-            raise
-        finally:
-            for tee in tees:
-                tee.finish_line()
-                tee.flush()
-            log.removeHandler(_transcript)
-            _transcript = None
+    recorder = _recorder = MemoryHandler(capacity=1)
+    for name in RECORDED_LOGGERS:
+        logging.getLogger(name).addHandler(recorder)
+    console.is_needed = False
+    try:
+        with _recording_warnings(), explain_failures():
+            yield
+    except BaseException as error:
+        _record_error(error)
+        raise
+    finally:
+        _recorder = None
+        console.is_needed = True
+        for name in RECORDED_LOGGERS:
+            logging.getLogger(name).removeHandler(recorder)
+        if recorder.target is not None:
+            recorder.target.close()
 
 
 @cache
@@ -217,7 +160,7 @@ def _describe_device(device: torch.device) -> str:
         return f"cpu ({platform.machine()}, {torch.get_num_threads()} threads)"
     gpu = torch.cuda.get_device_properties(device)
     runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    return f"{device} ({gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {runtime})"
+    return f"{device} ({gpu.name}, {gpu.total_memory / GIB:.0f} GiB, {runtime})"
 
 
 def _heading(devices: list[str]) -> str:
@@ -227,7 +170,7 @@ def _heading(devices: list[str]) -> str:
         f"versions: {_versions()}; {platform.platform()}",
         *(f"device of rank {rank}: {device}" for rank, device in enumerate(devices)),
     ]
-    return printable("\n".join(lines)) + "\n"
+    return "\n".join(lines)
 
 
 def open_log(folder: Path, mesh: Mesh) -> None:
@@ -235,19 +178,19 @@ def open_log(folder: Path, mesh: Mesh) -> None:
 
     The ranks of the first node share one file. Each other node has its own: NFS loses lines that two machines append.
     """
-    transcript = _transcript
-    if transcript is None or transcript.path is not None:
+    recorder = _recorder
+    if recorder is None or recorder.target is not None:
         return
     node = platform.node()
     nodes = gather_objects(node, mesh.host)
     devices = gather_objects(f"{_describe_device(mesh.device)} on {node}", mesh.host)
     path = folder / (LOG_NAME if node == nodes[0] else LOG_NAME.replace(".", f"-{node}."))
 
-    def write(text: str) -> None:
-        with writing(path):
-            _append(path, text)
+    def open_file() -> LogFile:
+        file = LogFile(path)
+        if mesh.is_main:
+            file.handle(_record(_heading(devices)))
+        return file
 
-    on_main_rank(mesh.host, lambda: write(_heading(devices)))
-    transcript.path = path.absolute()
-    on_every_rank(mesh.host, lambda: write("".join(transcript.backlog)))
-    transcript.backlog.clear()
+    recorder.setTarget(on_every_rank(mesh.host, open_file))  # so no rank writes before the heading
+    recorder.flush()

@@ -20,8 +20,7 @@ from stillhouse.core.checkpoint import checksums, saver
 from stillhouse.core.commands import train as run
 from stillhouse.core.evaluation import held_out
 from stillhouse.core.inference import sampler
-from stillhouse.core.utils.errors import on_main_rank
-from stillhouse.core.utils.failures import LostRankError, name_failure
+from stillhouse.core.utils.errors import as_user_error, on_main_rank
 from stillhouse.parallel import init
 from stillhouse.parallel.init import HeartbeatBarrier, HostnameError, check_hostname, rendezvous, without_timeout
 from stillhouse.parallel.mesh import open_mesh
@@ -96,8 +95,8 @@ def _lose_a_rank_at_work(number):
             expect_a_frozen_rank(mesh, 0)
         try:
             on_main_rank(mesh.host, lambda: os.kill(os.getpid(), number))
-        except RuntimeError as error:
-            os._exit(7 if isinstance(name_failure(error), LostRankError) else 1)
+        except RuntimeError:
+            os._exit(7)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
@@ -230,5 +229,5 @@ def test_a_hostname_that_other_nodes_cannot_reach(monkeypatch, address, environm
         return
     with pytest.raises(HostnameError) as caught, open_mesh(CPU):
         pass
-    message = str(name_failure(caught.value))
+    message = str(as_user_error(caught.value))
     assert message.startswith("This node's hostname, this-node, ") and "Set GLOO_SOCKET_IFNAME" in message

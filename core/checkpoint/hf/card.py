@@ -18,6 +18,7 @@ from stillhouse.core.config.teacher_rules import teachers_of
 from stillhouse.core.config.trees import flatten
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.utils.names import is_hub_id
+from stillhouse.core.utils.redaction import is_secret_field, redacted
 
 CARD_FILE = "README.md"
 # These are listed even at their defaults.
@@ -28,9 +29,6 @@ UNLISTED_KEYS = (
     "teacher.url", "rollout.url",
     *(f"data.{split}" for split in SPLITS),
 )  # fmt: skip
-SECRET_NAME = re.compile(
-    r"secret|passw|credential|auth|(api|access|private).?key|^(key|(hf|api|access).?token|token)$", re.I
-)
 URL = re.compile(r"(\w+://)(?:[^/\s]*@)?([^\s?#]*)\S*")  # the groups leave out a login and a query
 
 
@@ -38,12 +36,12 @@ def public_name(text: str) -> str:
     """`text` without the folders of an absolute path, and without a URL's login and query."""
     if text.startswith(("/", "~", "../")) and "\n" not in text:
         return PurePath(text).name or text
-    return URL.sub(r"\1\2", text)
+    return redacted(URL.sub(r"\1\2", text))
 
 
 def _public(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _public(item) for key, item in value.items() if not SECRET_NAME.search(str(key).split(".")[-1])}
+        return {key: _public(item) for key, item in value.items() if not is_secret_field(key)}
     if isinstance(value, list):
         return [_public(item) for item in value]
     return public_name(value) if isinstance(value, str) else value

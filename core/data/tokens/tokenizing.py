@@ -20,8 +20,7 @@ from stillhouse.core.data.rows.kinds import RowError
 from stillhouse.core.data.rows.notices import Notice
 from stillhouse.core.data.tokens.samples import EncodedSample, SampleBuilder
 from stillhouse.core.data.tokens.tally import Tally
-from stillhouse.core.utils.errors import UserError
-from stillhouse.core.utils.failures import dead_worker
+from stillhouse.core.utils.errors import UserError, dead_worker
 
 ROWS_PER_TASK = 512
 ROWS_PER_TEXT_BLOCK = 128  # a block of plain text is about as much work as this many rows

@@ -1,6 +1,5 @@
 """Requests to a model server: in parallel, with bounded retries, and with its key kept out of every message."""
 
-import json
 import os
 import queue
 import random
@@ -15,7 +14,7 @@ import httpx
 
 from stillhouse.core.config.server_rules import check_address, server_root
 from stillhouse.core.utils.errors import UserError, first_line
-from stillhouse.core.utils.redaction import HIDDEN, hide_variable
+from stillhouse.core.utils.redaction import redacted
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -80,7 +79,6 @@ class Address:
     def read_key(self) -> str | None:
         if self.api_key_env is None:
             return None
-        hide_variable(self.api_key_env)
         key = os.environ.get(self.api_key_env, "").strip()
         if not key:  # the name is not quoted, since it may be a key that was given in its place
             raise UserError(f"The environment variable that {self.key_setting} names is not set. Put the key into it")
@@ -126,9 +124,7 @@ class ServerClient:
 
     def quoted(self, text: str) -> str:
         """A server's words, fit for a message. Some servers repeat the key that they were sent."""
-        if self._key:
-            text = text.replace(self._key, HIDDEN).replace(json.dumps(self._key)[1:-1], HIDDEN)
-        return " ".join(text.split())[:QUOTED_CHARACTERS].rstrip(".")
+        return " ".join(redacted(text).split())[:QUOTED_CHARACTERS].rstrip(".")
 
     def request(self, url: str, body: Any, read: Callable[[bytes], T], method: str = "POST") -> T:
         """What `read` makes of the reply. The request must be one that does no harm if it arrives twice."""

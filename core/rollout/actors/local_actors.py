@@ -4,10 +4,12 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from typing import Any
 
 import torch
@@ -17,10 +19,9 @@ from stillhouse.core.config.schema import Config, ParallelConfig, TeacherConfig
 from stillhouse.core.config.settings import as_single_teachers_key
 from stillhouse.core.data.tokens.store import usable_cores
 from stillhouse.core.rollout.actors.exchange import Exchange, new_actor_name
-from stillhouse.core.utils.errors import UserError
-from stillhouse.core.utils.failures import dead_worker
-from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.errors import UserError, dead_worker
 from stillhouse.core.utils.logging import log
+from stillhouse.core.utils.run_log import copy_to_log
 
 # What torchrun sets for the learner. An actor that inherited these would take itself for one of the learner's ranks.
 LAUNCHER_VARIABLES = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
@@ -28,6 +29,7 @@ SHARERS_VARIABLE = "STILLHOUSE_DEVICE_SHARERS"  # how a learner tells its actor 
 MAX_RESTARTS = 5  # of all actors together
 START_SECONDS = 300.0  # for Python and PyTorch to load. After that, an actor reports its progress itself
 KILL_SECONDS = 30.0  # a killed process lingers if it is inside a driver, or on a file system that does not answer
+COPY_SECONDS = 5.0  # for its last output to reach its log. A process that it started may keep the pipe open
 TEACHER_LAYOUT_KEYS = ("teacher.parallel.tp", "teacher.parallel.ep")
 
 
@@ -87,6 +89,7 @@ def single_process_config(config: Config) -> Config:
 @dataclass(frozen=True)
 class _Actor:
     process: subprocess.Popen[bytes]
+    copier: threading.Thread  # of its output, to its log file
     heartbeat: Path
     started_at: float
 
@@ -109,7 +112,10 @@ class _Actor:
         """By SIGKILL, the one signal that reaches a suspended process. An actor has nothing to save."""
         self.process.kill()
         with suppress(subprocess.TimeoutExpired):
-            self.process.communicate(timeout=KILL_SECONDS)
+            self.process.wait(KILL_SECONDS)
+        assert self.process.stdin is not None
+        self.process.stdin.close()
+        self.copier.join(COPY_SECONDS)
         with suppress(OSError):
             self.heartbeat.unlink()  # so that its prompts are offered again at once
 
@@ -133,12 +139,12 @@ class LocalActors:
             status = actor.process.poll()
             if status is None or status == 0:
                 continue
+            actor.end()
             if status > 0:
                 raise self._failure(index, status)
             if self._restarts >= MAX_RESTARTS:
                 raise dead_worker(f"After {MAX_RESTARTS} restarts, actor {index}", "lower rollout.actors")
             log.warning("Actor %d was killed by signal %d. Starting it again", index, -status)
-            actor.end()
             self._actors[index] = self._start(index)
             self._restarts += 1
 
@@ -192,6 +198,7 @@ class LocalActors:
         command = [sys.executable, "-m", "stillhouse.tools.actor", "--until-input-closes", "--name", name]
         command += [str(self._config_path), f"run.device={device_type}"]
         environment = self._environment(device)
-        with writing(self._log_path(index)), self._log_path(index).open("ab") as output:
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment)
-        return _Actor(process, self._exchange.actors / f"{name}.alive", time.monotonic())
+        process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, env=environment)
+        assert process.stdout is not None
+        copier = copy_to_log(process.stdout, self._log_path(index))
+        return _Actor(process, copier, self._exchange.actors / f"{name}.alive", time.monotonic())

@@ -12,9 +12,7 @@ import torch
 import torch.distributed as dist
 
 from stillhouse.core.rewards.functions import Answer, Reward
-from stillhouse.core.utils import failures
-from stillhouse.core.utils.errors import UserError
-from stillhouse.core.utils.failures import LostRankError, is_news, name_failure
+from stillhouse.core.utils.errors import UserError, as_user_error, should_report
 from stillhouse.tools.command import plain_errors
 from tests.support.commands import finish, torchrun
 
@@ -38,7 +36,7 @@ def test_a_full_memory_in_a_users_function_is_not_its_fault(capsys):
     assert line.startswith("error: Out of CPU memory (The reward judge")
 
 
-def test_under_torchrun_one_ranks_failure_is_the_only_message(bench):
+def test_under_torchrun_one_ranks_failure_is_told_once(bench):
     log_file = bench.folder / "run/train.log"  # it is not there yet when the term is tried out, before the run
     source = "import os\ndef big(logprobs):\n"
     source += f"    if os.path.exists({str(log_file)!r}) and os.environ['RANK'] == '1': bytearray(2**58)\n"
@@ -61,14 +59,10 @@ def kill_itself():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("oom_kills", [0, 1])
-def test_a_killed_worker(capsys, monkeypatch, oom_kills):
-    monkeypatch.setattr(failures, "_oom_kills_at_start", 0)
-    monkeypatch.setattr(failures, "_oom_kills", lambda: oom_kills)
+def test_a_killed_worker(capsys):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         line = last_words(capsys, pool.submit(kill_itself).result)
-    assert "worker process died" in line
-    assert ("out of memory" in line) == bool(oom_kills)
+    assert "worker process died" in line and "If memory is short" in line
 
 
 @pytest.mark.parametrize("size", [1, 100_000])
@@ -80,36 +74,26 @@ def test_a_closed_pipe(capsys, monkeypatch, size):
         assert "Standard output was closed" in last_words(capsys, lambda: print("a" * size), status=141)
 
 
-NCCL = "NCCL error in: NCCLUtils.cpp:94, unhandled system error (run with NCCL_DEBUG=INFO for details)\n{}\n"
-STACK = "Exception raised from create at NCCLUtils.cpp:94 (most recent call first):\nframe #0: timeout()"
+def test_a_full_gpu_gets_advice():
+    message = str(as_user_error(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")))
+    assert "Tried to allocate 2 GiB" in message and "lower train.micro_batch_tokens" in message
 
 
-@pytest.mark.parametrize(
-    ("cause", "verdict"),
-    [
-        ("Error while creating shared memory segment /dev/shm/nccl-x (size 9637888)", "--shm-size"),
-        ("Cuda failure 2 'out of memory'", "Out of GPU memory"),
-        ("Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000", "Communication between the ranks"),
-        ("socketStartConnect: Connect to node-2<4711> failed : No route to host", "NCCL_SOCKET_IFNAME"),
-        ("socketProgress: Connection closed by remote peer node-2<4711>", "another rank died"),
-    ],
-)
-def test_a_cause_on_a_later_line_is_shown(cause, verdict):
-    message = str(name_failure(dist.DistBackendError(NCCL.format(f"Last error:\n{cause}") + STACK)))
-    assert cause in message and verdict in message
-    assert "frame #" not in message and "\n" not in message
-
-
-def test_a_bug_keeps_its_traceback():
-    for error in (RuntimeError("shapes differ"), KeyError("a"), FileNotFoundError(2, "No such file")):
-        assert name_failure(error) is None
+def test_any_other_error_keeps_its_traceback():
+    for error in (
+        RuntimeError("shapes differ"),
+        KeyError("a"),
+        dist.DistBackendError("NCCL error"),
+        FileNotFoundError(2, "No such file"),
+    ):
+        assert as_user_error(error) is None
 
 
 def test_the_ranks_of_a_node_tell_each_cause_once(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
-    errors = [UserError("Full on rank 0"), UserError("Full on rank 1"), LostRankError("Lost"), UserError("Other")]
+    errors = [UserError("Full on rank 0"), UserError("Full on rank 1"), UserError("Other")]
     told = []
     for rank, error in enumerate(errors):
         monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / str(rank) / "error.json"))
-        told.append(is_news(error, "console"))
-    assert told == [True, False, False, True]
+        told.append(should_report(error, "console"))
+    assert told == [True, False, True]

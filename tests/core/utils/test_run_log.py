@@ -1,5 +1,6 @@
 """The log file in a run's folder."""
 
+import io
 import logging
 import os
 import platform
@@ -11,30 +12,43 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from stillhouse.core.utils.logging import log
+from stillhouse.core.utils.logging import console, log
 from stillhouse.core.utils.redaction import redacted
-from stillhouse.core.utils.run_log import LOG_NAME, open_log, recording
+from stillhouse.core.utils.run_log import LOG_NAME, copy_to_log, open_log, recording
 from stillhouse.parallel.mesh import Mesh
 
 
-def test_all_that_the_console_shows_is_in_the_file_once(tmp_path, monkeypatch):
-    library = logging.getLogger("a_library")
-    monkeypatch.setattr(library, "handlers", [logging.StreamHandler(sys.stderr)])
-    monkeypatch.setattr(library, "propagate", False)
-    monkeypatch.setattr(warnings, "showwarning", lambda message, *_: print(message, file=sys.stderr))
-    with suppress(KeyError), recording():
+def test_messages_warnings_and_the_traceback_are_in_the_file_once_and_without_keys(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "correct-horse")
+    with suppress(KeyError), pytest.warns(UserWarning, match="from Python"), recording():
         log.warning("early")
         assert not list(tmp_path.iterdir())
         open_log(tmp_path, Mesh())
-        library.warning("from a library")
+        logging.getLogger("transformers.generation").error("from a library: %s", "correct-horse")
         warnings.warn("from Python", stacklevel=1)
-        print("10%", end="")
-        print("\r\x1b[2K100%")
-        raise KeyError("the end")
+        logging.getLogger("stillhouse.mine").info("from a reward")
+        raise KeyError("correct-horse")
     log.warning("afterwards")
     lines = (tmp_path / LOG_NAME).read_text().splitlines()
-    assert lines[4:8] == ["warning: early", "from a library", "from Python", "100%"]
-    assert lines[-1] == "KeyError: 'the end'"
+    assert lines[4:6] == ["warning: early", "warning: from a library: ***"]
+    assert lines[6].endswith(": UserWarning: from Python")
+    assert lines[7:9] == ["from a reward", "Traceback (most recent call last):"]
+    assert lines[-1] == "KeyError: '***'"
+
+
+def test_a_childs_output_is_copied_without_keys(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "correct-horse")
+    copy_to_log(io.BytesIO(b"100% correct-horse\n\xff"), tmp_path / "actor-0.log").join()
+    assert (tmp_path / "actor-0.log").read_text() == "100% ***\n\\xff\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_log_file_on_a_full_disk_costs_one_warning(tmp_path, capsys):
+    (tmp_path / LOG_NAME).symlink_to("/dev/full")
+    with recording():
+        open_log(tmp_path, Mesh())
+        log.info("a step")
+    assert capsys.readouterr().err.count("No space left on device") == 1
 
 
 def test_each_run_has_its_own_file_and_a_resume_appends(bench):
@@ -66,23 +80,20 @@ def test_every_ranks_lines_are_in_the_file(bench):
 def test_training_outlives_its_consoles_reader(bench, monkeypatch, capsys):
     reader, writer = os.pipe()
     os.close(reader)
+    monkeypatch.setattr(log, "handlers", [console])  # which pytest's own handlers keep away
     (bench.folder / "loud.py").write_text("def say(event): print('said', event, flush=True)")
     with open(writer, "w") as output:
         monkeypatch.setattr(sys, "stdout", output)
         run = bench.train({"train.callbacks": [f"{bench.folder}/loud.py:say"]})
-    assert (run / "final").is_dir() and "said save" in (run / LOG_NAME).read_text()
+    assert (run / "final").is_dir() and "step 1/1" in (run / LOG_NAME).read_text()
     assert capsys.readouterr().err.count("pipe was closed") == 1
 
 
-def test_a_full_memory_is_the_last_line_and_no_key_is_in_the_file(bench, monkeypatch):
-    monkeypatch.setenv("JUDGE_API_KEY", "correct-horse")
-    source = "import os, torch\ndef big(logprobs):\n    print(os.environ['JUDGE_API_KEY'])\n    return -logprobs"
-    (bench.folder / "telling.py").write_text(source)
+def test_a_full_memory_is_the_last_line(bench, monkeypatch):
     monkeypatch.setattr("stillhouse.core.training.loop.Loop.run", lambda self: torch.empty(2**58))
-    message = bench.refused({"run.dir": bench.folder / "run", "loss.terms": [f"{bench.folder}/telling.py:big"]})
+    message = bench.refused({"run.dir": bench.folder / "run"})
     text = (bench.folder / "run" / LOG_NAME).read_text()
     assert "Out of CPU memory" in message and text.endswith(f"error: {message}\n")
-    assert "***" in text and "correct-horse" not in text
 
 
 @pytest.mark.parametrize(

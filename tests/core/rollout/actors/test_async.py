@@ -240,6 +240,11 @@ def test_one_command_starts_its_actor_restarts_it_and_takes_it_along_when_killed
     assert first != second
 
 
-def test_a_local_actors_error_reaches_the_user(bench):
-    settings = PAIRS | {"rollout.rewards": ["tests.support.rewards:broken"], "rollout.actors": 1}
-    assert "The reward broken raised KeyError" in bench.refused(settings)
+def test_a_local_actors_error_reaches_the_user_and_its_log_has_no_key(bench, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "correct-horse")
+    source = "import os\ndef broken(completions):\n    print('with', os.environ['JUDGE_API_KEY'])\n    return {}[1]"
+    (bench.folder / "telling.py").write_text(source)
+    settings = PAIRS | {"rollout.rewards": [f"{bench.folder}/telling.py:broken"], "rollout.actors": 1}
+    assert "The reward broken raised KeyError" in bench.refused(settings | {"run.dir": bench.folder / "run"})
+    text = (bench.folder / "run/rollouts/actor-0.log").read_text()
+    assert "with ***" in text and "correct-horse" not in text
