@@ -4,19 +4,18 @@ It goes through `MlflowClient`, so the calling program's own active MLflow run i
 """
 
 import itertools
+import logging
 import os
-import queue
 import re
 import sqlite3
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from typing import Any
 
 from stillhouse.core.config.schema import Config, TrackerConfig
 from stillhouse.core.config.trees import flatten
@@ -24,10 +23,22 @@ from stillhouse.core.monitoring.metrics import Metrics, is_sample_table
 from stillhouse.core.utils.errors import UserError, first_line, import_extra
 from stillhouse.core.utils.files import read_text, write_text
 from stillhouse.core.utils.logging import log
+from stillhouse.core.utils.redaction import redacted, redacted_settings
 from stillhouse.parallel.mesh import launched_rank
 
-# Left to itself, MLflow retries a server that is down for about four minutes.
-QUICK_REQUESTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
+# MLflow is set through the environment. These hold while it works for a run, unless the user has set them.
+ENVIRONMENT_DEFAULTS = {
+    # Left to itself, MLflow retries each request for about four minutes, and the process cannot exit meanwhile.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    # Rows go in few, large requests, so that those to a lost server fail faster than new ones come.
+    "MLFLOW_ASYNC_LOGGING_BUFFERING_SECONDS": "5",
+    # Appending to a table downloads it first, which would draw a bar over ours.
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # Ending a run would print the tracking URI, password and all.
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+ASYNC_LOGGER = "mlflow.utils.async_logging.async_logging_queue"  # it reports each request that failed
 DATABASE_SERVERS = ("postgresql", "mysql", "mssql")
 CLOSE_SECONDS = 60  # how long the end of a run waits for rows that have not been sent
 MAX_NAME_LENGTH = 230  # MLflow allows 250. The rest is for a prefix or a suffix
@@ -42,30 +53,17 @@ def _tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI", "")
 
 
-def _without_credentials(text: str) -> str:
-    """`text` without the login of any URI in it, and without the tracking URI's password and query."""
-    uri = _tracking_uri()
-    login = uri.partition("://")[2].rpartition("@")[0]
-    password = login.partition(":")[2]
-    query = uri.partition("?")[2]
-    if login:
-        text = text.replace(f"{login}@", "***@")
-    for secret in (query, password, unquote(password)):
-        if secret:
-            text = text.replace(secret, "***")
-    return _without_logins(text)
-
-
-def _without_logins(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://***@", text)
+def _shown_uri() -> str:
+    """Returns the tracking URI without its login and its query, where a database's driver may have the password."""
+    return re.sub(r"://.*@", "://***@", _tracking_uri()).partition("?")[0]
 
 
 def _reason(error: BaseException) -> str:
-    """Why a call failed, in one line. The system's own words ("Connection refused") lie under several wrappers."""
+    """Returns why a call failed. The system's own words ("Connection refused") lie under several wrappers."""
     root = error
     while root.__context__ is not None:
         root = root.__context__
-    return _without_credentials(first_line(root if isinstance(root, OSError | sqlite3.Error) else error))
+    return redacted(first_line(root if isinstance(root, OSError | sqlite3.Error) else error))
 
 
 @contextmanager
@@ -76,24 +74,24 @@ def _failure_as_user_error() -> Iterator[None]:
         raise
     except Exception as error:  # MLflow lets through the errors of requests, SQLAlchemy and the database's driver
         if _tracking_uri():
-            where = _without_credentials(_tracking_uri())
-            cure = "Check the server and MLFLOW_TRACKING_URI, or unset that to log into run.dir"
+            where = _shown_uri()
+            fix = "Check the server and MLFLOW_TRACKING_URI, or unset that to log into run.dir"
         else:
             where = "the store in run.dir"
-            cure = "Repair or remove its mlflow folder, or set MLFLOW_TRACKING_URI"
+            fix = "Repair or remove its mlflow folder, or set MLFLOW_TRACKING_URI"
         # Not chained, because the original message may hold the password.
-        raise UserError(f"MLflow cannot log to {where}: {_reason(error)}. {cure}") from None
+        raise UserError(f"MLflow cannot log to {where}: {_reason(error)}. {fix}") from None
 
 
 @contextmanager
-def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
+def _environment_defaults() -> Iterator[None]:
+    added = {name: value for name, value in ENVIRONMENT_DEFAULTS.items() if name not in os.environ}
     os.environ.update(added)
     try:
         yield
     finally:
         for name in added:
-            del os.environ[name]
+            os.environ.pop(name, None)
 
 
 def _experiment_name(settings: TrackerConfig) -> str:
@@ -101,7 +99,7 @@ def _experiment_name(settings: TrackerConfig) -> str:
 
 
 def _find_experiment(client: Any, name: str) -> str | None:
-    """The experiment's id, if it exists."""
+    """Returns the experiment's id, if it exists."""
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         return None
@@ -124,7 +122,7 @@ def check_mlflow(config: Config) -> None:
         return
     from mlflow import MlflowClient
 
-    with _failure_as_user_error(), _environment_defaults(QUICK_REQUESTS):
+    with _failure_as_user_error(), _environment_defaults():
         if uri.startswith(DATABASE_SERVERS):  # MLflow retries these for 100 seconds, whatever the environment says
             import sqlalchemy
 
@@ -133,14 +131,14 @@ def check_mlflow(config: Config) -> None:
 
 
 def _legal_name(name: str) -> str:
-    """MLflow takes letters, digits and `_-. :/`, in a name that is also a plain relative path."""
+    """Returns the nearest name that MLflow takes: a plain relative path of letters, digits and `_-. :/`."""
     name = re.sub(r"[^\w\-. :/]", "_", name)
     parts = [part if part and not part.startswith(".") else f"_{part}" for part in name.split("/")]
     return "/".join(parts)[:MAX_NAME_LENGTH].rstrip("/.") or "_"
 
 
 def _tags(settings: TrackerConfig) -> dict[str, str]:
-    """An MLflow tag has a value, so `key=value` gives one, and any other tag is `true`."""
+    """Returns the run's tags with the values that MLflow requires: `key=value` gives one, and any other is `true`."""
     tags = {}
     for tag in settings.tags:
         key, has_value, value = tag.partition("=")
@@ -148,22 +146,16 @@ def _tags(settings: TrackerConfig) -> dict[str, str]:
     return tags
 
 
-class _QueuedRow(NamedTuple):
-    row: Metrics
-    timestamp_ms: int
-
-
 class MlflowTracker:
-    """Queues rows for a thread that sends them, so that a slow or lost server never holds up a step."""
+    """Logs through the client's asynchronous queue, so that a slow or lost server never holds up a step."""
 
     def __init__(self, config: Config, folder: Path, resumed_step: int) -> None:
-        # Ending a run would print the tracking URI, password and all.
-        os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
-        # Appending to a table downloads it first, which would draw a bar over ours.
-        os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
         self._local_store = None if _tracking_uri() else folder.resolve() / "mlflow"
+        self._mlflow_names: dict[str, str] = {}  # by the metric's name in a row
+        self._warned_of: set[str] = set()
         id_file = folder / "mlflow-id.txt"
-        with _failure_as_user_error():
+        with ExitStack() as stack, _failure_as_user_error():
+            stack.enter_context(_environment_defaults())
             self._client = self._connect()
             run = None
             if resumed_step > 0 and id_file.exists():
@@ -174,18 +166,16 @@ class MlflowTracker:
             self._run_id = run.info.run_id
             self._log_config(config, run)
 
-        self._mlflow_names: dict[str, str] = {}  # by the metric's name in a row
-        self._warned_of: set[str] = set()
-        self._queue: queue.SimpleQueue[_QueuedRow | None] = queue.SimpleQueue()  # None ends the run
-        self._final_status = "FAILED"
-        self._sender = threading.Thread(target=self._send_until_closed, name="mlflow", daemon=True)
-        self._sender.start()
+            logging.getLogger(ASYNC_LOGGER).addFilter(self._warn_in_its_place)
+            stack.callback(logging.getLogger(ASYNC_LOGGER).removeFilter, self._warn_in_its_place)
+            self._until_the_end = stack.pop_all()
+        self._background = ThreadPoolExecutor(1, "mlflow")  # the client has no asynchronous call for tables or the end
 
     def _connect(self) -> Any:
         from mlflow import MlflowClient
 
         if self._local_store is None:
-            log.info("MLflow: logging to %s", _without_credentials(_tracking_uri()))
+            log.info("MLflow: logging to %s", _shown_uri())
             return MlflowClient(_tracking_uri())
         from sqlalchemy.engine import URL
 
@@ -211,7 +201,7 @@ class MlflowTracker:
         return self._client.create_run(experiment_id, run_name=settings.name or default_name)
 
     def _reopen_run(self, run_id: str, settings: TrackerConfig) -> Any:
-        """The earlier run, or None if it was deleted or is in another store."""
+        """Returns the earlier run, or None if it was deleted or is in another store."""
         from mlflow.exceptions import MlflowException
 
         try:
@@ -227,14 +217,14 @@ class MlflowTracker:
         return run
 
     def _log_config(self, config: Config, run: Any) -> None:
-        """MLflow never lets a parameter change, so a resumed run's new value becomes the tag `resumed.KEY`."""
+        """Logs the config as parameters. Those never change, so a resumed run's new value is the tag `resumed.KEY`."""
         from mlflow.entities import Param, RunTag
 
         params = {}
         tags = _tags(config.run.tracker)
-        for dotted_key, setting in flatten(asdict(config)).items():
+        for dotted_key, setting in flatten(redacted_settings(asdict(config))).items():
             key = _legal_name(dotted_key)
-            value = _without_logins(str(setting))[:MAX_PARAM_LENGTH]
+            value = str(setting)[:MAX_PARAM_LENGTH]
             if key not in run.data.params:
                 params[key] = value
             elif value != run.data.params[key] or f"resumed.{key}" in run.data.tags:
@@ -243,49 +233,53 @@ class MlflowTracker:
             self._run_id,
             params=[Param(key, value) for key, value in params.items()],
             tags=[RunTag(key, value) for key, value in tags.items()],
+            synchronous=True,
         )
 
     def write(self, row: Metrics) -> None:
-        self._queue.put(_QueuedRow(dict(row), timestamp_ms=round(time.time() * 1000)))
+        from mlflow.entities import Metric
+
+        step = row["step"]
+        timestamp_ms = round(time.time() * 1000)
+        metrics = []
+        for name, value in row.items():
+            if is_sample_table(value):
+                self._background.submit(self._log_table, self._mlflow_name(name), value, step)
+            elif name != "step" and isinstance(value, Real):
+                # MLflow refuses a boolean, so that becomes 0 or 1. It takes NaN and infinity.
+                metrics.append(Metric(self._mlflow_name(name), float(value), timestamp_ms, step))
+        self._client.log_batch(self._run_id, metrics=metrics, synchronous=False)
 
     def close(self, failed: bool) -> None:
-        self._final_status = "FAILED" if failed else "FINISHED"
-        self._queue.put(None)
-        self._sender.join(CLOSE_SECONDS)
-        if self._sender.is_alive():
+        ending = self._background.submit(self._end_run, "FAILED" if failed else "FINISHED")
+        self._background.shutdown(wait=False)
+        if wait([ending], CLOSE_SECONDS).not_done:
             log.warning("MLflow did not take the last rows within %g s. metrics.jsonl has them all", CLOSE_SECONDS)
 
-    # All below runs in the sender's thread.
+    def _end_run(self, status: str) -> None:
+        with self._until_the_end, self._warning_on_failure("the run's end"):
+            self._client.set_terminated(self._run_id, status)  # which first sends what the client has queued
 
-    def _send_until_closed(self) -> None:
-        closed = False
-        while not closed:
-            # All that waits goes in one request, so a slow server gets fewer and larger ones.
-            waiting = [self._queue.get()]
-            while not self._queue.empty():
-                waiting.append(self._queue.get())
-            closed = waiting[-1] is None
-            rows = [queued for queued in waiting if queued is not None]
-            with self._warning_on_failure("some metrics"):
-                self._send_metrics(rows)
-            for queued in rows:
-                with self._warning_on_failure("some samples"):
-                    self._send_tables(queued.row)
-        with self._warning_on_failure("the run's end"):
-            self._client.set_terminated(self._run_id, self._final_status)
+    def _warn_once(self, what: str, reason: str) -> None:
+        """Warns of the first failure of each kind. Training is worth more than its charts, so it continues."""
+        if what not in self._warned_of:
+            self._warned_of.add(what)
+            log.warning("MLflow did not take %s: %s. metrics.jsonl has every row", what, reason)
+
+    def _warn_in_its_place(self, record: logging.LogRecord) -> bool:
+        """Filters out MLflow's own report of a failed request, which would repeat, and may hold the password."""
+        self._warn_once("some metrics", redacted(record.getMessage().split("\n")[0]))
+        return False
 
     @contextmanager
     def _warning_on_failure(self, what: str) -> Iterator[None]:
-        """Training is worth more than its charts, so it goes on. Each kind of failure is named once."""
         try:
             yield
         except Exception as error:
-            if what not in self._warned_of:
-                self._warned_of.add(what)
-                log.warning("MLflow did not take %s: %s. metrics.jsonl has every row", what, _reason(error))
+            self._warn_once(what, _reason(error))
 
     def _mlflow_name(self, name: str) -> str:
-        """A legal name that no other metric has: `a@b` and `a+b` become `a_b` and `a_b_2`."""
+        """Returns a legal name that no other metric has: `a@b` and `a+b` become `a_b` and `a_b_2`."""
         if name not in self._mlflow_names:
             candidate = _legal_name(name)
             number = 1
@@ -295,25 +289,12 @@ class MlflowTracker:
             self._mlflow_names[name] = candidate
         return self._mlflow_names[name]
 
-    def _send_metrics(self, rows: list[_QueuedRow]) -> None:
-        from mlflow.entities import Metric
-
-        metrics = []
-        for row, timestamp_ms in rows:
-            for name, value in row.items():
-                if name != "step" and isinstance(value, Real):
-                    # MLflow refuses a boolean, so that becomes 0 or 1. It takes NaN and infinity.
-                    metrics.append(Metric(self._mlflow_name(name), float(value), timestamp_ms, row["step"]))
-        self._client.log_batch(self._run_id, metrics=metrics)
-
-    def _send_tables(self, row: Metrics) -> None:
-        """Appends to one table for each name, such as `val_samples.json`."""
-        for name, samples in row.items():
-            if not is_sample_table(samples):
-                continue
-            table = {"step": [row["step"]] * len(samples)}
-            for column in samples[0]:
-                cells = [sample.get(column) for sample in samples]
-                table[column] = [None if cell is None else str(cell) for cell in cells]
-            file_name = self._mlflow_name(name).replace(":", "_")  # which a table's name may not hold
+    def _log_table(self, name: str, samples: list[dict[str, Any]], step: int) -> None:
+        """Appends the samples to the table of their name, such as `val_samples.json`."""
+        table: dict[str, list[Any]] = {"step": [step] * len(samples)}
+        for column in samples[0]:
+            cells = [sample.get(column) for sample in samples]
+            table[column] = [None if cell is None else str(cell) for cell in cells]
+        file_name = name.replace(":", "_")  # which a table's name may not hold
+        with self._warning_on_failure("some samples"):
             self._client.log_table(self._run_id, table, f"{file_name}.json")

@@ -14,10 +14,11 @@ from stillhouse.core.monitoring.metrics import Metrics, MetricsFile, is_sample_t
 from stillhouse.core.monitoring.mlflow_tracker import MlflowTracker, check_mlflow
 from stillhouse.core.utils.errors import UserError, first_line, import_extra
 from stillhouse.core.utils.files import write_text
+from stillhouse.core.utils.redaction import redacted_settings
 
 
 class Tracker(Protocol):
-    """Somewhere that rows of metrics go. A row always has `step`, and one step may have several rows."""
+    """A tracker receives a run's rows of metrics. A row always has `step`, and one step may have several rows."""
 
     def write(self, row: Metrics) -> None: ...
 
@@ -25,18 +26,20 @@ class Tracker(Protocol):
 
 
 def _verbatim(value: Any) -> str:
-    """`value` as an indented block of JSON. TensorBoard reads text as Markdown, and leaves such a block as it is."""
+    """Returns `value` as an indented block of JSON, which TensorBoard's Markdown leaves as it is."""
     return "    " + json.dumps(value, indent=2, ensure_ascii=False).replace("\n", "\n    ")
 
 
 class TensorBoardTracker:
+    """Writes TensorBoard's event files into the run's folder."""
+
     def __init__(self, config: Config, folder: Path, resumed_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # Purging hides what a killed run logged after its last checkpoint. A new run hides step 0 as well.
         first_new_step = resumed_step + 1 if resumed_step > 0 else 0
         self.writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_new_step)
-        self.writer.add_text("config", _verbatim(asdict(config)))
+        self.writer.add_text("config", _verbatim(redacted_settings(asdict(config))))
 
     def write(self, row: Metrics) -> None:
         for name, value in row.items():
@@ -53,6 +56,8 @@ class TensorBoardTracker:
 
 
 class WandbTracker:
+    """Logs to Weights & Biases. A resumed run continues its run there."""
+
     def __init__(self, config: Config, folder: Path, resumed_step: int) -> None:
         import wandb
 
@@ -70,7 +75,7 @@ class WandbTracker:
                 entity=settings.entity,
                 name=settings.name,
                 tags=settings.tags or None,
-                config=asdict(config),
+                config=redacted_settings(asdict(config)),
                 allow_val_change=True,  # a resumed run may have another layout
             )
         except wandb.Error as error:
@@ -113,7 +118,7 @@ def check_trackers(config: Config) -> None:
 
 
 def open_trackers(config: Config, folder: Path, resumed_step: int) -> list[Tracker]:
-    """`metrics.jsonl`, and then each tracker of `run.log_to` once."""
+    """Opens `metrics.jsonl`, and then each tracker of `run.log_to` once."""
     trackers: list[Tracker] = [MetricsFile(folder, resumed_step)]
     try:
         for name in dict.fromkeys(config.run.log_to):

@@ -1,5 +1,6 @@
 """The MLflow tracker, with the real library. Results are read back through MLflow's own client."""
 
+import itertools
 import json
 import math
 import os
@@ -72,7 +73,7 @@ def history(client, run, name):
     return sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, name))
 
 
-def test_a_run_logs_into_its_own_folder_and_goes_on_there_with_other_settings(bench, monkeypatch, capfd):
+def test_a_run_logs_into_its_own_folder_and_resumes_there_with_other_settings(bench, monkeypatch, capfd):
     from mlflow.telemetry import get_telemetry_client
 
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "gives way to the project")
@@ -175,7 +176,7 @@ def test_a_missing_package_names_its_install_command(bench, monkeypatch, package
 
 
 @pytest.mark.parametrize("scheme", ["http", "postgresql", "htp"])
-def test_a_server_that_is_down_is_named_at_the_start_without_its_password(bench, monkeypatch, scheme):
+def test_a_server_that_is_down_is_refused_at_the_start_without_its_password(bench, monkeypatch, scheme):
     with closing(socket.socket()) as unanswered:
         unanswered.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unanswered.getsockname()[1]}"
@@ -235,15 +236,16 @@ def test_a_slow_server_holds_up_neither_a_step_nor_the_end(server, open_tracker,
     monkeypatch.setattr(mlflow_tracker, "CLOSE_SECONDS", 0.1)
     tracker = open_tracker()
     tracker.write({"step": 1, "loss": 1.0})
-    assert server.has_request.wait(HUNG_SECONDS)
     tracker.write({"step": 2, "loss": 1.0})
     tracker.write({"step": 3, "loss": 1.0})
     tracker.close(failed=False)
+    assert server.has_request.wait(HUNG_SECONDS)
     assert server.batches == [] and "did not take the last rows" in caplog.text
 
     server.may_answer.set()
-    tracker._sender.join(HUNG_SECONDS)
-    assert server.batches == [[1], [2, 3]] and server.run_status == "FINISHED"
+    tracker._background.shutdown()
+    assert sorted(itertools.chain(*server.batches)) == [1, 2, 3] and server.run_status == "FINISHED"
+    assert not os.environ.keys() & mlflow_tracker.ENVIRONMENT_DEFAULTS.keys()
 
 
 def test_training_outlives_a_server_that_refuses_and_no_password_is_written(bench, server, caplog, capfd):
