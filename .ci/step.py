@@ -7,6 +7,7 @@ import argparse
 import random
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -16,13 +17,12 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' reference formulas
 
+from stillhouse.core.api import Engine
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import Config
 from stillhouse.core.model.families.named_sizes import SIZES
-from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.logging import only_warnings
-from stillhouse.parallel.boxes import slices
 from stillhouse.tools.benchmarks.jobs import start_stage
 from stillhouse.tools.benchmarks.peers import load_peer, transformers_model
 from stillhouse.tools.benchmarks.trainers import benchmark_stage
@@ -54,12 +54,9 @@ LOSS_TOLERANCE = 2**-8  # relative: one rounding to bf16
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
-def our_gradients(model: Transformer, config: dict[str, Any]) -> dict[str, Tensor]:
-    """The last step's gradients, under the names and in the shapes of transformers' parameters."""
-    whole: dict[str, Tensor] = {}
-    for weight in model.weights:
-        for box, view in weight.views(weight.grad):
-            whole.setdefault(box.name, view.new_zeros(box.global_shape))[slices(box.offset, box.size)] = view
+def our_gradients(engine: Engine, config: dict[str, Any]) -> dict[str, Tensor]:
+    """Returns the last step's gradients, under the names and in the shapes of transformers' parameters."""
+    whole = {name: engine.gradient(name).to(engine.mesh.device) for name in engine.trainable_names}
     return dict(transformers_model(config, whole, torch.float32).named_parameters())
 
 
@@ -107,6 +104,7 @@ def check(name: str, case: Case, arguments: argparse.Namespace, folder: Path) ->
     data = write_rows(folder / f"{name}.jsonl", [{"input_ids": row} for row in rows])
     with only_warnings():
         started = start_stage(benchmark_stage(case_config(case, data, arguments.device, arguments.length)))
+    started = started._replace(trainer=replace(started.trainer, keeps_gradient=True))
     inputs = started.stage.inputs
     peers = {
         dtype: [load_peer(model, inputs.device, dtype, **EAGER).eval() for model in (inputs.student, inputs.teacher)]
@@ -119,7 +117,7 @@ def check(name: str, case: Case, arguments: argparse.Namespace, folder: Path) ->
         loss = started.step()["loss"]
         exact_loss, exact = their_step(*peers[torch.float32], step_rows, case.top_k)
         _, plain = their_step(*peers[torch.bfloat16], step_rows, case.top_k)
-        ours = relative_errors(our_gradients(started.trainer.model, inputs.student.config), exact)
+        ours = relative_errors(our_gradients(started.engine, inputs.student.config), exact)
         theirs = relative_errors(plain, exact)
         worst = max(ours, key=lambda weight: ours[weight] / theirs[weight])
         # In a weight of few elements, transformers' errors may cancel by luck.

@@ -1,8 +1,26 @@
-"""The Python entry points. Under `torchrun`, every rank calls them."""
+"""The Python interface. Under `torchrun`, every rank makes the same calls."""
 
+from stillhouse.core.build.engine import Engine
+from stillhouse.core.build.mesh import open_mesh
+from stillhouse.core.build.pretrained import Model, Teacher
+from stillhouse.core.build.samples import read_samples
 from stillhouse.core.commands.eval import evaluate, evaluate_run
 from stillhouse.core.commands.train import train
 from stillhouse.core.config.loading import load_config
+from stillhouse.core.data.sample import Rollout, Sample
 from stillhouse.core.utils.errors import UserError
 
-__all__ = ["UserError", "evaluate", "evaluate_run", "load_config", "train"]
+__all__ = [
+    "Engine",
+    "Model",
+    "Rollout",
+    "Sample",
+    "Teacher",
+    "UserError",
+    "evaluate",
+    "evaluate_run",
+    "load_config",
+    "open_mesh",
+    "read_samples",
+    "train",
+]

@@ -33,7 +33,7 @@ def generates_on(config: Config, split: str) -> bool:
 
 
 def check_adapters(config: Config, kind: RunKind, spec: ModelSpec) -> None:
-    if config.model.quantize and not spec.adapters and kind.command in ("train", "actor"):
+    if config.model.quantize and not spec.adapters and (kind.trains or kind.command == "actor"):
         raise UserError("model.quantize freezes the model, so training needs an adapter. Set model.lora.rank")
     if config.loss.router_bias_rate and spec.adapters and has_selection_bias(spec.expert_specs.values()):
         raise UserError("loss.router_bias_rate changes the base model, which an adapter leaves as it is. Set it to 0")

@@ -14,8 +14,7 @@ from stillhouse.core.config.hidden_rules import hidden_layers_of
 from stillhouse.core.config.schema import Config
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.objectives.hidden_states import HiddenStateLoss, LayerStatesPreparer, compared_layers, layer_index
-from stillhouse.core.objectives.preparation import Preparer
+from stillhouse.core.objectives.hidden_states import HiddenStateLoss, compared_layers, layer_index
 from stillhouse.core.pruning.record import PruningRecord, read_record
 from stillhouse.core.teacher.average import AveragedTeacher
 from stillhouse.core.teacher.interface import Teacher
@@ -43,11 +42,10 @@ class HiddenLossPlan:
     def loss(self, student: Transformer) -> HiddenStateLoss:
         return HiddenStateLoss(student, len(self.pairs), self.weight)
 
-    def preparer(self, preparer: Preparer, teacher: Teacher, student: Transformer) -> Preparer:
-        """`teacher` is the one that `preparer` asks for its scores."""
+    def teacher_layers(self, teacher: Teacher, student: Transformer) -> TeacherLayers:
         live = teacher.teacher if isinstance(teacher, AveragedTeacher) else teacher
         assert isinstance(live, LiveTeacher) and isinstance(live.scorer, Scorer)
-        return LayerStatesPreparer(preparer, TeacherLayers(self.pairs, live.scorer, student, live.student_batcher))
+        return TeacherLayers(self.pairs, live.scorer, student, live.student_batcher)
 
 
 def _record_of_pruning(student: Pretrained, teacher: ModelSpec) -> PruningRecord | None:

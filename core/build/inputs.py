@@ -1,6 +1,6 @@
 """Reads and checks all that a command is given, short of the weights' values. Needs no other rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,9 +26,9 @@ from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.tokenizer_files import TokenizerFiles
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.effects import unused_settings
-from stillhouse.core.config.schema import Config, RunConfig
+from stillhouse.core.config.schema import Config, RolloutConfig, RunConfig
 from stillhouse.core.config.teacher_rules import about_teacher, is_exact, without_alignment
-from stillhouse.core.config.validation import resolve
+from stillhouse.core.config.validation import check_losses_have_samples, resolve
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.evaluation.scoring import Scoring
@@ -114,7 +114,7 @@ def _stop_token_id(token: Any, tokenizer: Any) -> int:
     return ids[0]
 
 
-def _answerer(config: Config, text_format: TextFormat, model_stop_ids: list[int]) -> Answerer:
+def build_answerer(config: Config, text_format: TextFormat, model_stop_ids: Collection[int]) -> Answerer:
     rollout = config.rollout
     stop_ids = {*model_stop_ids, text_format.eos_id, text_format.end_of_turn_id}
     stop_ids |= {_stop_token_id(token, text_format.tokenizer) for token in rollout.stop_tokens}
@@ -207,7 +207,7 @@ def _resolve_and_open(given: Config, command: Command, device: torch.device) -> 
 
 
 def _with_hidden_loss(config: Config, kind: RunKind, models: Models) -> tuple[Pretrained, HiddenLossPlan | None]:
-    if not config.loss.hidden_weight or kind.command != "train":
+    if not config.loss.hidden_weight or not kind.trains:
         return models.student, None
     plan = plan_hidden_loss(config, models.student, models.teachers[0])
     return plan.student, plan
@@ -226,8 +226,11 @@ def read_inputs(
     With `has_trained_weights`, the caller evaluates a run, and loads that run's weights itself.
     With `scan_limit`, a dry run tokenizes only so many rows of each source.
     """
+    if command != "engine":
+        check_losses_have_samples(config)
     if command != "generate":
-        for sentence in unused_settings(config):
+        # A script samples when it chooses to, so its sampling keys always have an effect.
+        for sentence in unused_settings(replace(config, rollout=RolloutConfig()) if command == "engine" else config):
             log.warning("%s", sentence)
     if command in ("eval", "generate") and not has_trained_weights:
         config = with_stored_weights(config)
@@ -251,7 +254,7 @@ def read_inputs(
         stop_ids = stop_ids + teacher.chat_format.stop_ids
 
     # The user's functions are imported before the data is tokenized, which may take long.
-    answerer = _answerer(config, text_format, stop_ids)
+    answerer = build_answerer(config, text_format, stop_ids)
     student_side = Side(text_format.tokenizer, sorted(answerer.sampling.stop_ids), models.scored_rows)
     teachers = _with_views(models.teachers, student_side)
     scoring = _load_scoring(config, kind, splits)
@@ -285,6 +288,6 @@ def read_inputs(
     )
     _check_data(inputs)
     inputs = replace(inputs, teachers=_fitted_to_data(inputs))
-    if kind.command == "train":
+    if kind.trains:
         warn_about_frozen_end_token(student, text_format, kind.is_dry_run)
     return inputs

@@ -6,7 +6,8 @@ from typing import Literal
 from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.teacher_rules import actors_score, teachers_of
 
-Command = Literal["train", "eval", "cache", "actor", "generate", "inspect"]
+# "engine" stands for a Python script, which gives the engine its samples.
+Command = Literal["train", "engine", "eval", "cache", "actor", "generate", "inspect"]
 # What a step is made of: the dataset's samples, its preference pairs, or answers to its prompts, which this process
 # samples (colocated) or actors do (async).
 StepKind = Literal["samples", "pairs", "colocated", "async"]
@@ -20,6 +21,10 @@ class RunKind:
     steps: StepKind
     teacher: TeacherKind  # of several, live if any is
     is_dry_run: bool = False  # it only reads and checks, perhaps on another machine than the run's
+
+    @property
+    def trains(self) -> bool:
+        return self.command in ("train", "engine")
 
     @property
     def has_rollouts(self) -> bool:

@@ -15,25 +15,21 @@ from stillhouse.core.objectives.cross_entropy import (
     cross_entropy_term,
     gold_cross_entropy_term,
 )
-from stillhouse.core.objectives.distillation import distillation_term
+from stillhouse.core.objectives.distillation import distillation_term, with_teacher_metrics
 from stillhouse.core.objectives.dpo import dpo_term
 from stillhouse.core.objectives.grpo import grpo_terms, logprob_gap_term
 from stillhouse.core.objectives.interface import Term
-from stillhouse.core.objectives.routed import with_teacher_metrics
 from stillhouse.core.objectives.user_terms import load_user_terms, offered_inputs
 from stillhouse.kernels.head.divergence import DistillationOptions
 
 
 @dataclass(frozen=True)
 class Losses:
-    training: list[Term]
+    training: list[Term]  # on fixed samples
+    rollouts: list[Term]  # on the student's own
     evaluation: list[Term]  # those that apply to held-out rows with their own answers
     distillation: DistillationOptions
-    sampler_temperature: float  # 1 without rollouts, and for greedy ones
-
-
-def needs_reference(terms: list[Term]) -> bool:
-    return any("reference_logprobs" in term.inputs for term in terms)
+    sampler_temperature: float  # 1 for greedy rollouts
 
 
 def _terms_on_any_answer(
@@ -41,14 +37,14 @@ def _terms_on_any_answer(
     kind: RunKind,
     teachers: Sequence[TeacherInputs],
     options: DistillationOptions,
-    is_evaluation: bool,
+    is_evaluation: bool = False,
+    on_own_samples: bool = False,
 ) -> list[Term]:
     loss = config.loss
     ce_weight = loss.ce_weight or 0.0
     # Cross-entropy is reported even at weight 0.
     terms = [chosen_cross_entropy_term(ce_weight) if kind.steps == "pairs" else cross_entropy_term(ce_weight)]
     if kind.has_teacher:
-        on_own_samples = kind.has_rollouts and not is_evaluation
         term = distillation_term(loss.kd_weight or 0.0, options, is_exact(config), on_own_samples)
         # Neither a cache nor a rollout record keeps a view's metrics.
         view_metrics = {
@@ -58,15 +54,13 @@ def _terms_on_any_answer(
         # In an evaluation, METRIC/NAME is a source's.
         terms.append(with_teacher_metrics(term, view_metrics, infix="teacher/" if is_evaluation else ""))
     if kind.steps == "pairs":
-        terms.append(dpo_term(loss.dpo_weight, loss.dpo.beta, max_pairs=config.train.batch_size))
+        terms.append(dpo_term(loss.dpo_weight, loss.dpo.beta))
     return terms
 
 
 def _rollout_terms(config: Config) -> list[Term]:
     loss = config.loss
-    terms = [logprob_gap_term()]
-    if loss.policy_weight:
-        terms += grpo_terms(loss.policy_weight, loss.grpo)
+    terms = grpo_terms(loss.policy_weight, loss.grpo) if loss.policy_weight else []
     if loss.gold_ce_weight:
         terms.append(gold_cross_entropy_term(loss.gold_ce_weight))
     return terms
@@ -80,18 +74,19 @@ def plan_losses(
     options = DistillationOptions(loss.divergence, loss.jsd_beta, loss.temperature, loss.tail)
     top_k = min(largest_top_k(config), scored_rows)
     user_terms = []
-    if kind.command in ("train", "eval"):
-        offered = offered_inputs(top_k > 0, kind.has_rollouts, has_rewards=bool(config.rollout.rewards))
+    if kind.trains or kind.command == "eval":
+        is_script = kind.command == "engine"
+        offered = offered_inputs(top_k > 0, kind.has_rollouts or is_script, bool(config.rollout.rewards) or is_script)
         user_terms = load_user_terms(terms_of(config), offered, top_k, device)
-
-    terms = _terms_on_any_answer(config, kind, teachers, options, is_evaluation=False)
+    others = _rollout_terms(config) + user_terms
+    fixed = _terms_on_any_answer(config, kind, teachers, options)
+    rollouts = [*_terms_on_any_answer(config, kind, teachers, options, on_own_samples=True), logprob_gap_term()]
     evaluation = _terms_on_any_answer(config, kind, teachers, options, is_evaluation=True)
     if not kind.has_rollouts:
-        return Losses(terms + user_terms, evaluation + user_terms, options, sampler_temperature=1.0)
-
-    if kind.evaluates_with_teacher:
+        evaluation += user_terms
+    elif kind.evaluates_with_teacher:
         without_sampler = set(offered_inputs(top_k > 0, has_rollouts=False, has_rewards=False)) - {"reference_logprobs"}
         evaluation += [term for term in user_terms if without_sampler.issuperset(term.inputs)]
     else:
         evaluation = [cross_entropy_term(1.0)]
-    return Losses(terms + _rollout_terms(config) + user_terms, evaluation, options, config.rollout.temperature or 1.0)
+    return Losses(fixed + others, rollouts + others, evaluation, options, config.rollout.temperature or 1.0)

@@ -10,6 +10,8 @@ from stillhouse.core.build.student import with_config_entries
 from stillhouse.core.checkpoint.hf.card import CARD_FILE, model_card
 from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
+from stillhouse.core.checkpoint.index import CARRIED
+from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.tokens.images import PROCESSOR_FILES
 from stillhouse.core.data.tokens.tokenizer import TextFormat
@@ -64,6 +66,13 @@ def _card(inputs: Inputs, run_config: Config | None) -> str:
     base = inputs.student.base
     cached_teacher = inputs.manifest.teacher_names[0] if inputs.manifest else None
     return model_card(config, base.name if base else None, cached_teacher)
+
+
+def carried_tensors(student: Pretrained, weights: Tensors) -> Tensors:
+    """Returns the tensors of modules that the model does not run, but that its export must have."""
+    if student.spec.adapters:
+        return {}
+    return {name: tensor for name, tensor in weights.items() if name.startswith(CARRIED)}
 
 
 def describe_model(inputs: Inputs, folder: Path, run_config: Config | None = None) -> None:

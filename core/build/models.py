@@ -3,12 +3,11 @@
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from stillhouse.core.build.inputs import Inputs
-from stillhouse.core.build.losses import needs_reference
+from stillhouse.core.build.mesh import connect
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors
@@ -16,22 +15,14 @@ from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.model.memory.sharding import lockstep_group, shard_weights
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.console import show_model
+from stillhouse.core.objectives.objective import needs_reference
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
-from stillhouse.parallel.mesh import Mesh, open_mesh
+from stillhouse.parallel.mesh import Mesh
 
 
 def join_mesh(inputs: Inputs) -> AbstractContextManager[Mesh]:
-    parallel = inputs.config.parallel
-    return open_mesh(
-        inputs.device,
-        tp=parallel.tp,
-        pp=parallel.pp,
-        cp=parallel.cp,
-        ep=parallel.ep,
-        sequence_parallel=parallel.sequence_parallel,
-        timeout=timedelta(seconds=parallel.timeout_seconds),
-    )
+    return connect(inputs.config.parallel, inputs.device)
 
 
 def shared_options(inputs: Inputs) -> dict[str, Any]:

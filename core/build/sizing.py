@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from stillhouse.core.build.inputs import Inputs
-from stillhouse.core.build.losses import needs_reference
 from stillhouse.core.build.teacher import TeacherInputs
 from stillhouse.core.config.schema import AUTO, Config
 from stillhouse.core.evaluation.generation import samples_to_answer
@@ -18,6 +17,7 @@ from stillhouse.core.inference.decoder import DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape
 from stillhouse.core.model.attention.rope import check_sampled_length
 from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.objectives.objective import needs_reference
 from stillhouse.core.planning.estimator import Estimator
 from stillhouse.core.planning.layout import (
     BUSY_TOKENS,
@@ -52,6 +52,9 @@ class Demand:
     length: int  # of a prompt with its answer
     new_tokens: int
     is_frequent: bool  # rollouts and `generate` are; evaluation is not
+
+    def covers(self, samples: int, length: int) -> bool:
+        return samples <= self.samples and length <= self.length
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,8 @@ class _GpuSizer:
         self.mesh = mesh
         lengths = [dataset.lengths for dataset in inputs.datasets.values()]
         self.longest = max([demand.length if demand else 1, *(int(split_lengths.max()) for split_lengths in lengths)])
+        if inputs.kind.command == "engine":  # a script's samples are not known yet
+            self.longest = config.model.max_seq_len
         if inputs.kind.has_rollouts and "train" in inputs.datasets:  # a learner trains on what others sample
             self.longest = max(self.longest, _sampled_length(inputs, "train", config.rollout.max_new_tokens))
         is_fixed = bool(lengths) and not inputs.kind.has_rollouts
@@ -262,9 +267,13 @@ def choose_sizes(
     trainable: Collection[str] = (),
     model: Transformer | None = None,
     demand: Demand | None = None,
+    free_at_start: int | None = None,
 ) -> Sizes:
-    """Before any weight is loaded. `model` and `demand` are for a job that samples."""
-    free = free_gpu_memory(mesh.device)
+    """Returns the sizes. `model` and `demand` are for a job that samples.
+
+    Once weights are loaded, it needs `free_at_start`: the device's free bytes before that.
+    """
+    free = free_at_start or free_gpu_memory(mesh.device)
     if free is None:
         return _cpu_sizes(inputs, mesh, demand)
     sizer = _GpuSizer(inputs, mesh, trainable, demand, free)

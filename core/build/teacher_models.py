@@ -76,7 +76,11 @@ class _Loader:
         inputs = self.inputs
         top_k = self.teacher.top_k(inputs.scored_rows)
         metrics = self.teacher.view.metric_names if self.teacher.view else ()
-        return ScoreColumns(top_k, inputs.kind.has_rollouts, hidden, inputs.dtype, self.mesh.device, metrics)
+        # A rollout record holds the labels' scores, and the sampled reverse KL of a script's rollouts reads them.
+        is_read = inputs.kind.command == "engine" and any(
+            "teacher_logprobs" in t.inputs for t in inputs.losses.rollouts
+        )
+        return ScoreColumns(top_k, inputs.kind.has_rollouts or is_read, hidden, inputs.dtype, self.mesh.device, metrics)
 
     def _reader(self, max_length: int | None) -> Reader:
         return Reader(self.teacher.view or PlainView(), f"The {self.teacher.role}", max_length)

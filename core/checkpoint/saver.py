@@ -51,7 +51,7 @@ class Saver:
         step: int,
         views: Iterable[tuple[Box, Tensor]],
         state: dict[str, Any],
-        then: Callable[[], None],
+        then: Callable[[], None] = lambda: None,
     ) -> None:
         """Starts to write a checkpoint, and returns once this rank's `views` have been copied to host memory.
 
@@ -143,8 +143,9 @@ class Saver:
         if not self.mesh.is_main:
             return
         with writing(folder):
-            for leftover in folder.parent.glob(".*.partial"):  # from a run that was killed while it saved
+            for leftover in folder.parent.glob(".step-*.partial"):  # from a run that was killed while it saved
                 shutil.rmtree(leftover)
+            shutil.rmtree(partial_path(folder), ignore_errors=True)
             partial_path(folder).mkdir(parents=True)
 
     def _write_shards(self, folder: Path, snapshot: Snapshot) -> list[ShardFile]:

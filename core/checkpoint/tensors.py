@@ -92,6 +92,11 @@ class StoredTensor:
         return StoredTensor(shape, dtype, pieces)
 
     @staticmethod
+    def in_memory(values: Tensor) -> "StoredTensor":
+        shape = tuple(values.shape)
+        return StoredTensor(shape, values.dtype, (ComputedPiece(lambda: values, (0,) * len(shape), shape),))
+
+    @staticmethod
     def derived(shape: Shape, dtype: torch.dtype, fill: Fill, rows: int) -> "StoredTensor":
         """A tensor of which `fill` can make any block. It is asked for at most `rows` rows at a time."""
         pieces = tuple(

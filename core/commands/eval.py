@@ -7,18 +7,18 @@ from pathlib import Path
 
 import torch
 
+from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.fingerprints import DESCRIPTIONS, check_ranks_agree, fingerprint_stages
 from stillhouse.core.build.inputs import Inputs, read_inputs
-from stillhouse.core.build.job import build_job
 from stillhouse.core.build.meeting import meet_ranks
 from stillhouse.core.build.models import join_mesh, reference_export
+from stillhouse.core.build.parts import StartingWeights
 from stillhouse.core.build.teacher_models import evaluated_teacher_weights
 from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.hf.adapters import with_stored_adapter
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
-from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.hf.surgery import with_vision
 from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint, saved_steps, step_folder
 from stillhouse.core.checkpoint.tensors import Tensors
@@ -47,13 +47,8 @@ def _evaluate(
     digests = [stage.digests for stage in fingerprint_stages([inputs])] if launched_world_size() > 1 else []
     with join_mesh(inputs) as mesh:
         check_ranks_agree(digests, mesh.host)
-        job = build_job(inputs, mesh, teacher_weights, starting_weights=reference)
-        load_weights(job.model, weights)
-        metrics: Metrics = {}
-        for split in inputs.datasets:
-            metrics |= job.memory_retry.run(partial(job.evaluator.run, split, step))
-        job.release()
-        return metrics
+        with Engine.from_inputs(inputs, mesh, StartingWeights(weights, teacher_weights, reference)) as engine:
+            return {name: value for split in inputs.datasets for name, value in engine.evaluate(split, step).items()}
 
 
 @explain_failures()

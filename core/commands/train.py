@@ -7,16 +7,16 @@ from pathlib import Path
 
 import torch
 
+from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.fingerprints import (
     check_ranks_agree,
     check_ranks_share,
     fingerprint_stages,
 )
-from stillhouse.core.build.job import Job, build_job
 from stillhouse.core.build.meeting import meet_ranks
 from stillhouse.core.build.models import join_mesh
+from stillhouse.core.build.parts import StartingWeights
 from stillhouse.core.build.teacher_models import evaluated_teacher_weights
-from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.index import Checkpoint, open_checkpoint, step_folder
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config
@@ -34,17 +34,16 @@ from stillhouse.core.run.history import RunHistory
 from stillhouse.core.run.resume import RunRequest, StartingPoint, find_starting_point
 from stillhouse.core.run.saved_settings import decides_results, settings_of
 from stillhouse.core.run.stages import Stage, plan_stages
-from stillhouse.core.run.training import build_cadence, build_source, build_trainer, load_state
+from stillhouse.core.run.training import build_loop_config, build_source, build_trainer, start_engine
 from stillhouse.core.training.batch_source import NoSteps
 from stillhouse.core.training.loop import Hooks, Loop, Outcome
 from stillhouse.core.training.out_of_memory import out_of_memory_advice
-from stillhouse.core.utils.device import DTYPES, release_memory
+from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.errors import DivergedError, UserError, on_main_rank
 from stillhouse.core.utils.files import claim_folder
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.run_log import open_log, recording
 from stillhouse.core.utils.signals import stop_on_sigterm
-from stillhouse.parallel.init import without_timeout
 from stillhouse.parallel.mesh import Mesh
 
 
@@ -109,44 +108,47 @@ class _Run:
 
     def _lacks_evaluation(self, stage: Stage) -> bool:
         """A checkpoint that was saved on the way has no last evaluation, if the run turns out to end there."""
-        return not evaluated_splits(self.history.rows_of_step()).issuperset(build_cadence(stage).splits)
+        return not evaluated_splits(self.history.rows_of_step()).issuperset(build_loop_config(stage).splits)
 
-    def _build_job(self, stage: Stage, teacher_weights: dict[str, Tensors], trains: bool) -> Job:
-        rates = stage.rates if trains else ()
-        reference_weights = partial(self.history.reference_weights, stage)
-        return build_job(stage.inputs, self.mesh, teacher_weights, rates, reference_weights)
+    def _starting_weights(self, stage: Stage) -> StartingWeights:
+        history = self.history
+        reference = partial(history.reference_weights, stage)
+        return StartingWeights(history.starting_weights, stage.inputs.teacher_weights(), reference)
 
     def _train_stage(self, stage: Stage) -> Outcome:
-        """Also when it has no step left, and only its last evaluation to make."""
+        """Trains a stage, or only makes its last evaluation if it has no step left."""
         history = self.history
-        inputs = stage.inputs
         checkpoint = history.checkpoint
         if stage.name:
-            release_memory(self.mesh.device)
             log.info("Stage %s: steps %d to %d", stage.name, stage.steps[0], stage.steps[-1])
+        if checkpoint is not None:
+            log.info("%s from %s", "Branching" if history.is_branching else "Resuming", checkpoint.folder)
         history.reference_digest = None
-        job = self._build_job(stage, inputs.teacher_weights(), trains=True)
-        with without_timeout(self.mesh.host):  # one node's disk may be far slower than the others'
-            state = load_state(job, stage, history.starting_weights, checkpoint)
-            if checkpoint is not None:
-                log.info("%s from %s", "Branching" if history.is_branching else "Resuming", checkpoint.folder)
-                state.restore(checkpoint, stage.steps, stage.optimizer_steps)
+        with start_engine(stage, self.mesh, self._starting_weights(stage), checkpoint) as engine:
+            outcome = self._run_loop(stage, engine)
+            step = engine.step
+        if step > 0:
+            history.checkpoint = open_checkpoint(step_folder(self.folder.checkpoints, step))
+        return outcome
+
+    def _run_loop(self, stage: Stage, engine: Engine) -> Outcome:
+        history = self.history
+        inputs = stage.inputs
+        state = engine.parts.state
         state.best = history.best_for(stage)
-        trainer = build_trainer(job, stage)
         saver = history.saver(stage)
-        note_end = partial(history.note_end, state)
-        callbacks = Callbacks(inputs.callbacks, self.folder.path, self.mesh.host, on_end=note_end)
+        callbacks = Callbacks(inputs.callbacks, self.folder.path, engine, on_end=partial(history.note_end, state))
         has_steps = self._has_steps_left(stage)
-        cadence = replace(build_cadence(stage), evaluated=evaluated_splits(history.rows_of_step()))
+        loop_config = replace(build_loop_config(stage), evaluated=evaluated_splits(history.rows_of_step()))
         if not has_steps:
-            cadence = replace(cadence, last_step=state.step)
+            loop_config = replace(loop_config, last_step=state.step)
         _show_data(stage, self.mesh)
 
         with stop_on_sigterm() as sigterm:
             self._begin()
             if history.is_branching:  # from here on the run needs nothing of its source
                 history.save(stage, state, saver, wait=True)
-            source = build_source(job, stage, state.step, saver, state.source_state) if has_steps else NoSteps()
+            source = build_source(engine, stage, saver) if has_steps else NoSteps()
             with closing(source):
 
                 def save() -> Path:
@@ -155,16 +157,15 @@ class _Run:
                     return history.save(stage, state, saver, wait=bool(callbacks))
 
                 hooks = Hooks(
-                    evaluate=job.evaluator.run,
+                    evaluate=engine.evaluate,
                     save=save,
                     record=self._record,
                     callbacks=callbacks,
                     wants_stop=lambda: sigterm.is_set() or saver.error is not None,
                     profile=lambda step: tracing(inputs.config.run, step, self.mesh, state.optimizer.buffers),
-                    memory_retry=job.memory_retry,
                 )
                 try:
-                    outcome = Loop(trainer, state, source, cadence, hooks).run()
+                    outcome = Loop(build_trainer(engine, stage, source), loop_config, hooks).run()
                 except BaseException as error:
                     # The checkpoint in flight is finished, unless that needs other ranks, which may be gone.
                     if isinstance(error, DivergedError) or self.mesh.world.size == 1:
@@ -175,15 +176,12 @@ class _Run:
         if outcome is Outcome.ENDED_EARLY or not has_steps:
             history.has_ended |= outcome is Outcome.ENDED_EARLY
             history.amend_checkpoint(state)
-        job.release()
         for fault in (source.fault, callbacks.fault):
             if fault is not None:
                 raise fault
         if source.exhausted and state.step == 0:
             raise UserError("Every actor is done, and none of them left a usable record")
         history.best = state.best
-        if state.step > 0:
-            history.checkpoint = open_checkpoint(step_folder(self.folder.checkpoints, state.step))
         return outcome
 
     def _begin(self) -> None:
@@ -235,15 +233,13 @@ class _Run:
         inputs = stage.inputs
         if "test" not in inputs.datasets or any(row.get("best_step") == best.step for row in history.rows_of_step()):
             return
-        release_memory(self.mesh.device)
         weights = history.starting_weights | best.weights
-        job = self._build_job(stage, evaluated_teacher_weights(inputs, weights, best.folder), trains=False)
-        load_weights(job.model, weights)
-        scores = job.memory_retry.run(partial(job.evaluator.run, "test", best.step))
-        metrics = {"step": history.step, "best_step": best.step} | scores
-        job.release()
-        callbacks = Callbacks(inputs.callbacks, self.folder.path, self.mesh.host)
-        self._record(metrics | callbacks.after("evaluation", history.step, metrics))
+        teachers = evaluated_teacher_weights(inputs, weights, best.folder)
+        reference = partial(history.reference_weights, stage)
+        with Engine.from_inputs(inputs, self.mesh, StartingWeights(weights, teachers, reference)) as engine:
+            metrics = {"step": history.step, "best_step": best.step} | engine.evaluate("test", best.step)
+            callbacks = Callbacks(inputs.callbacks, self.folder.path, engine)
+            self._record(metrics | callbacks.after("evaluation", history.step, metrics))
         if callbacks.fault is not None:
             raise callbacks.fault
 

@@ -86,7 +86,7 @@ def _teacher_requirements(config: Config) -> list[Requirement]:
 
 def _loss_requirements(config: Config) -> list[Requirement]:
     loss = config.loss
-    has_policy_loss = bool(config.rollout.rewards) and loss.policy_weight != 0
+    has_policy_loss = bool(loss.policy_weight)
     has_tail = not is_exact(config)
     return [
         Requirement("loss", ["tail"], needs="a teacher.top_k above 0: the exact loss has no tail", met=has_tail),

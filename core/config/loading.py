@@ -26,7 +26,7 @@ from stillhouse.core.config.settings import parse_sizes
 from stillhouse.core.config.stage_rules import check_stages
 from stillhouse.core.config.structure import check_structure
 from stillhouse.core.config.trees import escaped
-from stillhouse.core.config.validation import resolve
+from stillhouse.core.config.validation import check_losses_have_samples, resolve
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import write_text
 
@@ -64,6 +64,7 @@ def _checked(fragments: Sequence[Fragment], origin: str) -> Config:
     config = _merge(fragments, origin)
     # Resolved only to check it. The defaults that depend on other keys must stay open, for each stage to fill in.
     for stage_config in stage_configs(config):
+        check_losses_have_samples(stage_config)
         resolve(stage_config)
     return config
 

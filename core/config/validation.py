@@ -169,16 +169,23 @@ def _check_evaluation(config: Config) -> None:
         raise UserError("eval.export_best needs eval.best_metric, such as val_loss")
 
 
+def check_losses_have_samples(config: Config) -> None:
+    """Refuses a loss for which a command would make no samples. The caller of an `Engine` brings their own."""
+    if config.loss.policy_weight and not config.rollout.rewards:
+        raise UserError("loss.policy_weight needs rewards. Set rollout.rewards, or remove the weight")
+    if config.loss.gold_ce_weight and config.rollout.mode == "none":
+        raise UserError("loss.gold_ce_weight needs rollouts. Set rollout.mode=colocated, or remove loss.gold_ce_weight")
+
+
 def _check_rollouts(config: Config) -> None:
     rollout = config.rollout
     loss = config.loss
     rewards = rewards_of(config)
-    if loss.policy_weight and not rewards:
-        raise UserError("loss.policy_weight needs rewards. Set rollout.rewards, or remove the weight")
+    if loss.dpo_weight and (loss.policy_weight or loss.gold_ce_weight) and rollout.mode == "none":
+        raise UserError("DPO learns from pairs, so it cannot go with loss.policy_weight or loss.gold_ce_weight")
     if rollout.mode == "none":
-        for key, value in (("rollout.rewards", rewards), ("loss.gold_ce_weight", loss.gold_ce_weight)):
-            if value:
-                raise UserError(f"{key} needs rollouts. Set rollout.mode=colocated, or remove {key}")
+        if rewards:
+            raise UserError("rollout.rewards needs rollouts. Set rollout.mode=colocated, or remove rollout.rewards")
         return
 
     if loss.dpo_weight:
@@ -214,6 +221,7 @@ def _fill_in_loss_weights(config: Config) -> None:
         loss.policy_weight = 1.0
     if loss.ce_weight is None:
         has_other_objective = _has_teacher(config) or config.rollout.mode != "none" or loss.dpo_weight > 0
+        has_other_objective = has_other_objective or bool(loss.policy_weight or loss.gold_ce_weight)
         loss.ce_weight = 0.0 if has_other_objective else 1.0
 
 

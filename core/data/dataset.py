@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -25,25 +25,6 @@ from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.model.pack import Image
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
-
-
-class Samples(Protocol):
-    """Sequences that can be packed into micro-batches: a dataset, or a step's rollouts.
-
-    Planning a step needs only `lengths` and `target_counts`, so a rank reads the tokens of its own samples alone.
-    """
-
-    @property
-    def lengths(self) -> np.ndarray: ...
-
-    @property
-    def target_counts(self) -> np.ndarray: ...
-
-    def ids(self, index: int) -> np.ndarray: ...
-
-    def labels(self, index: int) -> np.ndarray: ...
-
-    def images(self, index: int) -> Sequence[Image]: ...
 
 
 @dataclass(frozen=True)
@@ -155,6 +136,9 @@ class Dataset:
             return ()
         part, store_index = self._locate(index)
         return part.store.images(store_index)
+
+    def is_rollout(self, index: int) -> bool:
+        return False
 
     def describe(self, index: int) -> str:
         """A sample's name in messages."""

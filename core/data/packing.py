@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from stillhouse.core.data.dataset import Samples
 from stillhouse.core.data.prefetch import Prefetcher
 from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.data.sample import Sequences
 from stillhouse.core.model.batch import MicroBatch, joined, pack_documents, pack_ids, place
 from stillhouse.core.model.pack import Image
 from stillhouse.core.model.target_share import TargetShare
@@ -89,7 +89,7 @@ class MicroBatcher:
     # Neighbouring ranks of dp × cp that meet in every layer. All get as many micro-batches, if need be empty.
     lockstep: Group = field(default_factory=Group)
 
-    def _row_lengths(self, dataset: Samples, samples: Sequence[int]) -> np.ndarray:
+    def _row_lengths(self, dataset: Sequences, samples: Sequence[int]) -> np.ndarray:
         return dataset.lengths[list(samples)].reshape(-1, self.samples_per_row).sum(1)
 
     def _step_indices(self, row: int) -> list[int]:
@@ -98,12 +98,12 @@ class MicroBatcher:
     def _row_shares(self, row_lengths: np.ndarray) -> list[list[int]]:
         return spread(range(len(row_lengths)), row_lengths, self.mesh.dp.size)
 
-    def shares(self, dataset: Samples, samples: Sequence[int]) -> list[list[int]]:
+    def shares(self, dataset: Sequences, samples: Sequence[int]) -> list[list[int]]:
         """The step indices of each data-parallel rank. They do not depend on the budget."""
         row_shares = self._row_shares(self._row_lengths(dataset, samples))
         return [[index for row in rows for index in self._step_indices(row)] for rows in row_shares]
 
-    def splits_a_row(self, dataset: Samples, samples: Sequence[int]) -> bool:
+    def splits_a_row(self, dataset: Sequences, samples: Sequence[int]) -> bool:
         """Whether any rank has a row whose samples may be in different micro-batches."""
         return self.samples_per_row > 1 and bool((self._row_lengths(dataset, samples) > self.budget).any())
 
@@ -120,7 +120,7 @@ class MicroBatcher:
         packs = pack(range(len(units)), unit_lengths, self.budget)
         return [[index for unit in members for index in units[unit]] for members in packs]
 
-    def plan(self, dataset: Samples, samples: Sequence[int]) -> list[list[int]]:
+    def plan(self, dataset: Sequences, samples: Sequence[int]) -> list[list[int]]:
         """The step indices of each of this rank's micro-batches."""
         cp = self.mesh.cp.size
         peers = math.lcm(self.lockstep.size, cp) // cp  # the data-parallel ranks that must keep in step
@@ -140,18 +140,18 @@ class MicroBatcher:
         self.budget = budget
         self._prefetcher.discard()
 
-    def prefetch(self, dataset: Samples, samples: Sequence[int]) -> None:
+    def prefetch(self, dataset: Sequences, samples: Sequence[int]) -> None:
         self._prefetcher.start(dataset, samples)
 
-    def micro_batches(self, dataset: Samples, samples: Sequence[int]) -> list[MicroBatch]:
+    def micro_batches(self, dataset: Sequences, samples: Sequence[int]) -> list[MicroBatch]:
         """This rank's."""
         return self._prefetcher.take(dataset, samples)
 
-    def _build_all(self, dataset: Samples, samples: Sequence[int]) -> list[MicroBatch]:
+    def _build_all(self, dataset: Sequences, samples: Sequence[int]) -> list[MicroBatch]:
         plan = self.plan(dataset, samples)
         return [self._build(dataset, [samples[index] for index in indices], indices) for indices in plan]
 
-    def _build(self, dataset: Samples, samples: list[int], step_indices: list[int]) -> MicroBatch:
+    def _build(self, dataset: Sequences, samples: list[int], step_indices: list[int]) -> MicroBatch:
         mesh = self.mesh
         images = [dataset.images(sample) for sample in samples]
         packed = pack_documents(dataset.lengths[samples].tolist(), mesh, images, self.read_pixels, is_split=True)

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from stillhouse.core.data.dataset import Samples
+from stillhouse.core.data.sample import Sequences
 from stillhouse.core.utils.device import use_device
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class _Started(Generic[T]):
-    dataset: Samples
+    dataset: Sequences
     samples: list[int]
     future: Future[T]
 
@@ -28,7 +28,7 @@ class Prefetcher(Generic[T]):
         self._thread = ThreadPoolExecutor(1, initializer=use_device, initargs=(device,))
         self._started: list[_Started[T]] = []  # a step with several teachers comes in as many parts
 
-    def start(self, dataset: Samples, samples: Sequence[int]) -> _Started[T]:
+    def start(self, dataset: Sequences, samples: Sequence[int]) -> _Started[T]:
         """Starts nothing twice."""
         for started in self._started:
             if started.dataset is dataset and started.samples == list(samples):
@@ -39,7 +39,7 @@ class Prefetcher(Generic[T]):
     def discard(self) -> None:
         self._started.clear()
 
-    def take(self, dataset: Samples, samples: Sequence[int]) -> T:
+    def take(self, dataset: Sequences, samples: Sequence[int]) -> T:
         """What was started for these samples, or else it is prepared now."""
         started = self.start(dataset, samples)
         self._started.remove(started)

@@ -146,7 +146,7 @@ def misfit(
     if world % (tp * pp * ep):
         degrees = "tp × pp × ep" if ep > 1 else "tp × pp"
         return f"{degrees} = {tp * pp * ep} does not divide the world size of {world}"
-    if ep > 1 and not any(spec.experts for spec in specs.values()):
+    if ep > 1 and specs and not any(spec.experts for spec in specs.values()):
         return "there are no experts to share out"
     for role, spec in specs.items():
         for what, count in _split_over_tp(spec):

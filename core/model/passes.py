@@ -77,7 +77,7 @@ def forward_only(model: Transformer, batches: Sequence[MicroBatch], use: Callabl
 def forward_backward(
     model: Transformer, buffers: GradientBuffers, batches: Sequence[MicroBatch], loss_backward: LossBackward
 ) -> None:
-    """Accumulates the micro-batches' gradients in `buffers`, and leaves them reduced over the data-parallel ranks.
+    """Adds the micro-batches' gradients to `buffers`, after their `begin_pass`, and leaves them reduced over the ranks.
 
     The loss runs at the start of each backward pass, so the logits never wait in memory.
     """
@@ -118,6 +118,5 @@ def forward_backward(
     def run_pass(work: Pass, received: Tensor | None) -> Tensor | None:
         return backward(work, received) if work.backward else forward(work, received)
 
-    buffers.begin_step()
     _run_schedule(model, batches, lowest_trained_chunk, run_pass)
-    buffers.finish_step()
+    buffers.finish_pass()

@@ -8,19 +8,21 @@ from typing import Any, Literal, NamedTuple, SupportsFloat
 
 from stillhouse.core.monitoring.metric_names import check_metric_name
 from stillhouse.core.monitoring.metrics import Metrics
-from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.errors import UserError, on_every_rank, on_main_rank
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.user_code import (
     accepted_arguments,
     describe_exception,
     import_function,
+    named_arguments,
     required_arguments,
     short_name,
 )
+from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Group
 
 KEY = "train.callbacks"
-ARGUMENTS = ("event", "step", "metrics", "run_dir", "checkpoint")
+ARGUMENTS = ("event", "step", "metrics", "run_dir", "checkpoint", "engine")
 STOP = "stop"  # in what a callback returns, this is no metric
 
 Event = Literal["step", "evaluation", "save"]
@@ -36,12 +38,19 @@ class Callback:
     name: str
     function: Callable[..., Any]
 
+    @property
+    def takes_engine(self) -> bool:
+        """Whether it names `engine`. `**kwargs` does not ask for that."""
+        return "engine" in named_arguments(self.function)
+
     def __call__(self, metrics: Metrics, **arguments: Any) -> Reply:
         source = f"{KEY}: {self.name}"
         given = dict(metrics)
         arguments["metrics"] = given
         try:
-            result = self.function(**{name: arguments[name] for name in accepted_arguments(self.function, ARGUMENTS)})
+            result = self.function(
+                **{name: arguments[name] for name in accepted_arguments(self.function, list(arguments))}
+            )
         except Exception as error:
             raise UserError(f"{source} raised {describe_exception(error)}") from error
         if result is not None and not isinstance(result, Mapping):
@@ -67,16 +76,20 @@ def load_callbacks(names: Sequence[str]) -> list[Callback]:
 
 
 class Callbacks:
-    """They run on the first rank alone, so that what they do happens once. Every rank gets what they return."""
+    """Calls a run's callbacks. They run on the first rank alone, so that what they do happens once.
+
+    One that names `engine` runs on every rank, since the engine's calls need them all. The first rank's reply counts.
+    """
 
     def __init__(
-        self, callbacks: Sequence[Callback], run_dir: Path, ranks: Group, on_end: Callable[[], None] = lambda: None
+        self, callbacks: Sequence[Callback], run_dir: Path, engine: Any, on_end: Callable[[], None] = lambda: None
     ) -> None:
         """Every rank calls `on_end` as soon as one asks to end the run."""
         self._on_end = on_end
         self._callbacks = callbacks
         self._run_dir = run_dir
-        self._ranks = ranks
+        self._engine = engine
+        self._ranks: Group = engine.mesh.host
         self.end_run = False  # one has asked for it
         self.fault: UserError | None = None  # to be raised once the run has been saved
 
@@ -88,7 +101,7 @@ class Callbacks:
         if not self._callbacks or self.fault is not None:
             return {}
         try:
-            reply = on_main_rank(self._ranks, partial(self._call_all, event, step, metrics, checkpoint))
+            reply = self._call_all(event, step, metrics, checkpoint)
         except UserError as error:
             self.fault = error
             return {}
@@ -101,7 +114,13 @@ class Callbacks:
         added: dict[str, float] = {}
         stop = False
         for callback in self._callbacks:
-            reply = callback(metrics | added, event=event, step=step, run_dir=self._run_dir, checkpoint=checkpoint)
+            call = partial(
+                callback, metrics | added, event=event, step=step, run_dir=self._run_dir, checkpoint=checkpoint
+            )
+            if callback.takes_engine:
+                reply = gather_objects(on_every_rank(self._ranks, partial(call, engine=self._engine)), self._ranks)[0]
+            else:
+                reply = on_main_rank(self._ranks, call)
             added |= reply.metrics
             if reply.stop and not (stop or self.end_run):
                 log.info("The callback %s ends the run at step %d", callback.name, step)

@@ -1,5 +1,7 @@
 """Distillation from a teacher's top-k or its whole distribution. The formulas are in `kernels/head/terms.py`."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,6 +13,7 @@ from stillhouse.kernels.head.terms import exact_distillation, topk_distillation
 from stillhouse.kernels.head.topk import find_topk
 from stillhouse.kernels.head.vocabulary import VocabShard, select_passes
 
+TEACHER_SHARE = "teacher_share"  # of the targets. A micro-batch has the tensor `teacher_share/NAME`, all ones
 TEACHER_METRICS = ("teacher_entropy", "teacher_mass", "top1_agreement")
 
 
@@ -47,6 +50,37 @@ def distillation_term(weight: float, options: DistillationOptions, is_exact: boo
     else:
         function = partial(topk_distillation, options=options)
     return Term("kd_loss", function, weight, TEACHER_METRICS, grad_size=options.temperature)
+
+
+def with_teacher_metrics(term: Term, view_metrics: Mapping[str, Sequence[str]], infix: str = "") -> Term:
+    """The distillation term, with the metrics of each teacher's view and, for named teachers, its own for each.
+
+    Those are `METRIC/NAME`, with `infix` before the name, and are means over that teacher's targets.
+    """
+
+    def own_name(metric: str, teacher: str) -> str:
+        return f"{metric}/{infix}{teacher}"
+
+    def function(**tensors: Tensor) -> TermResult:
+        loss, metrics = term.function(**{name: tensors[name] for name in term.inputs if name in tensors})
+        teacher = next((name for name in view_metrics if f"{TEACHER_SHARE}/{name}" in tensors), "")
+        of_view = {name: tensors[name] for name in view_metrics[teacher]}
+        if not teacher:
+            return loss, metrics | of_view
+        own = {TEACHER_SHARE: tensors[f"{TEACHER_SHARE}/{teacher}"], term.name: loss.detach(), **metrics, **of_view}
+        return loss, metrics | {own_name(name, teacher): values for name, values in own.items()}
+
+    inputs = [*term.inputs]
+    added = [*view_metrics.get("", ())]
+    shares: dict[str, str] = {}
+    for teacher, of_view in view_metrics.items():
+        inputs += of_view
+        if teacher:
+            inputs.append(f"{TEACHER_SHARE}/{teacher}")
+            means = [own_name(name, teacher) for name in (term.name, *term.metrics, *of_view)]
+            added += [own_name(TEACHER_SHARE, teacher), *means]
+            shares |= dict.fromkeys(means, own_name(TEACHER_SHARE, teacher))
+    return replace(term, function=function, inputs=tuple(inputs), metrics=(*term.metrics, *added), shares=shares)
 
 
 def topk_overlap(hidden: Tensor, vocab: VocabShard, batch: LossBatch, k: int, rows: slice = slice(None)) -> Tensor:

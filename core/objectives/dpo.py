@@ -4,8 +4,6 @@ A step's samples come in pairs: step index 2i is row i's chosen answer, and 2i +
 *log-ratio* is log(policy / reference) of the chosen answer, less that of the rejected one.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,12 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.core.data.dataset import Samples
-from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.model.batch import place
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.objectives.interface import Counts, LossBatch, Term, TermResult
-from stillhouse.core.objectives.preparation import ForwardModes, Prepared, Preparer, label_logprobs
+from stillhouse.core.objectives.interface import LossBatch, Term, TermResult
+from stillhouse.core.objectives.objective import label_logprobs
+from stillhouse.parallel.mesh import Mesh
 
 
 def _signed(values: Tensor, is_chosen: Tensor) -> Tensor:
@@ -34,13 +31,11 @@ def dpo(
     logprobs: Tensor,
     reference_logprobs: Tensor,
     is_chosen: Tensor,
-    pair_indices: Tensor,
     pair_tokens: Tensor,
     opens_pair: Tensor,
     pair_log_ratios: Tensor | None = None,
     *,
     beta: float,
-    max_pairs: int,
 ) -> TermResult:
     """A pair's loss is `-log sigmoid(beta * log-ratio)`. Each of its `pair_tokens` tokens carries an equal share.
 
@@ -49,7 +44,8 @@ def dpo(
     """
     token_log_ratios = _signed(logprobs - reference_logprobs, is_chosen)
     if pair_log_ratios is None:
-        pair_log_ratios = _sum_by_pair(token_log_ratios, pair_indices, max_pairs)[pair_indices].to(logprobs.dtype)
+        pairs = opens_pair.cumsum(0) - 1  # [tokens]; there are fewer pairs than tokens
+        pair_log_ratios = _sum_by_pair(token_log_ratios, pairs, len(pairs))[pairs].to(logprobs.dtype)
     # This is zero, with a gradient. It gives each token its own part of its pair's gradient, undivided, and needs
     # none of the pair's other tokens.
     own_gradient = (token_log_ratios - token_log_ratios.detach()) * pair_tokens
@@ -58,36 +54,24 @@ def dpo(
     return -F.logsigmoid(margins) / pair_tokens, metrics
 
 
-def dpo_term(weight: float, beta: float, max_pairs: int) -> Term:
-    function = partial(dpo, beta=beta, max_pairs=max_pairs)
-    return Term("dpo_loss", function, weight, metrics=("dpo_margin", "dpo_accuracy"), count="pairs", grad_size=beta)
+def dpo_term(weight: float, beta: float) -> Term:
+    metrics = ("dpo_margin", "dpo_accuracy")
+    return Term("dpo_loss", partial(dpo, beta=beta), weight, metrics, count="pairs", grad_size=beta)
 
 
-@dataclass(frozen=True)
-class PairPreparer:
+def pair_counts(target_counts: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns each sample's part of the counts `pairs` and `chosen_tokens`."""
+    by_pair = target_counts.reshape(-1, 2)  # [pairs, chosen and rejected]
+    return {"pairs": (by_pair / by_pair.sum(1, keepdims=True)).flatten(), "chosen_tokens": (by_pair * [1, 0]).flatten()}
+
+
+def with_pair_tensors(batches: list[LossBatch], target_counts: np.ndarray, mesh: Mesh) -> list[LossBatch]:
     """Adds what `dpo` needs to know about each token's pair. Both samples of a pair are on one data-parallel rank."""
+    if not mesh.is_last_stage:
+        return batches
+    tokens_by_pair = target_counts.reshape(-1, 2).sum(1)
 
-    samples_preparer: Preparer  # one that has the reference
-    batcher: MicroBatcher  # that one's
-    policy: Transformer
-
-    def prefetch(self, dataset: Samples, samples: Sequence[int]) -> None:
-        self.samples_preparer.prefetch(dataset, samples)
-
-    def prepare(self, dataset: Samples, samples: Sequence[int], modes: ForwardModes) -> Prepared:
-        batches, counts = self.samples_preparer.prepare(dataset, samples, modes)
-        target_counts = dataset.target_counts[list(samples)].reshape(-1, 2)  # [pairs, chosen and rejected]
-        if self.policy.mesh.is_last_stage:
-            batches = [self._with_pairs(batch, target_counts.sum(1)) for batch in batches]
-        if self.batcher.splits_a_row(dataset, samples):
-            batches = self._with_log_ratios(batches, pairs=len(target_counts))
-        else:
-            batches = [replace(batch, has_whole_pairs=True) for batch in batches]
-        chosen_tokens = int(target_counts[:, 0].sum())
-        return Prepared(batches, Counts(counts.targets, pairs=len(target_counts), chosen_tokens=chosen_tokens))
-
-    def _with_pairs(self, loss_batch: LossBatch, tokens_by_pair: np.ndarray) -> LossBatch:
-        mesh = self.policy.mesh
+    def with_tensors(loss_batch: LossBatch) -> LossBatch:
         batch = loss_batch.batch
         step_indices = np.repeat(np.array(batch.step_indices, np.int64), batch.target_counts)  # [targets]
         is_chosen = step_indices % 2 == 0
@@ -99,19 +83,20 @@ class PairPreparer:
             pair_tokens=place(tokens_by_pair[step_indices // 2], mesh, torch.float32),
         )
 
-    def _with_log_ratios(self, batches: list[LossBatch], pairs: int) -> list[LossBatch]:
-        """For a step in which a pair is longer than a micro-batch.
+    return [with_tensors(batch) for batch in batches]
 
-        One answer's gradient depends on the other's log-probability, and they are never in memory together. So a
-        forward pass without gradients comes first. It draws the same dropout masks as the one that follows.
-        """
-        policy_logprobs = label_logprobs(self.policy, [batch.batch for batch in batches], temperature=1.0)
-        if not self.policy.mesh.is_last_stage:
-            return batches
-        log_ratios = torch.zeros(pairs, dtype=torch.float64, device=self.policy.mesh.device)
-        for batch, logprobs in zip(batches, policy_logprobs, strict=True):
-            token_log_ratios = _signed(logprobs - batch.tensors["reference_logprobs"], batch.tensors["is_chosen"])
-            log_ratios += _sum_by_pair(token_log_ratios, batch.tensors["pair_indices"], pairs)
-        return [
-            batch.with_tensors(pair_log_ratios=log_ratios[batch.tensors["pair_indices"]].float()) for batch in batches
-        ]
+
+def with_pair_log_ratios(batches: list[LossBatch], pairs: int, policy: Transformer) -> list[LossBatch]:
+    """Adds each pair's log-ratio, for a step in which a pair is longer than a micro-batch.
+
+    One answer's gradient depends on the other's log-probability, and they are never in memory together. So a
+    forward pass without gradients comes first. It draws the same dropout masks as the one that follows.
+    """
+    policy_logprobs = label_logprobs(policy, [batch.batch for batch in batches], temperature=1.0)
+    if not policy.mesh.is_last_stage:
+        return batches
+    log_ratios = torch.zeros(pairs, dtype=torch.float64, device=policy.mesh.device)
+    for batch, logprobs in zip(batches, policy_logprobs, strict=True):
+        token_log_ratios = _signed(logprobs - batch.tensors["reference_logprobs"], batch.tensors["is_chosen"])
+        log_ratios += _sum_by_pair(token_log_ratios, batch.tensors["pair_indices"], pairs)
+    return [batch.with_tensors(pair_log_ratios=log_ratios[batch.tensors["pair_indices"]].float()) for batch in batches]

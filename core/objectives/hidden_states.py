@@ -7,7 +7,7 @@ loss is the mean over pairs and targets. It is taken on whichever pipeline stage
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -15,14 +15,12 @@ from torch import Tensor
 
 from stillhouse.core.config.hidden_rules import hidden_layers_of
 from stillhouse.core.config.schema import Config
-from stillhouse.core.data.dataset import Samples
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.side_loss import also_minimize
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.interface import LossBatch
-from stillhouse.core.objectives.preparation import ForwardModes, Prepared, Preparer
-from stillhouse.core.teacher.layer_states import LayerStates, TeacherLayers
+from stillhouse.core.teacher.layer_states import LayerStates
 from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.collectives import all_reduce
 
@@ -40,24 +38,6 @@ def compared_layers(config: Config, student: ModelSpec) -> list[int]:
     given = {layer_index(entry.student, student, "student") for entry in hidden_layers_of(config)}
     ends = {math.ceil(part * student.layers / DEFAULT_PAIRS) - 1 for part in range(1, DEFAULT_PAIRS + 1)}
     return sorted(given or ends)
-
-
-@dataclass(frozen=True)
-class LayerStatesPreparer:
-    """Adds the teacher's layer states to what `preparer` gives. They come from the pass that it runs anyway."""
-
-    preparer: Preparer
-    teacher_layers: TeacherLayers
-
-    def prefetch(self, dataset: Samples, samples: Sequence[int]) -> None:
-        self.preparer.prefetch(dataset, samples)
-
-    def prepare(self, dataset: Samples, samples: Sequence[int], modes: ForwardModes) -> Prepared:
-        with self.teacher_layers.recording() as recorded:
-            batches, counts = self.preparer.prepare(dataset, samples, modes)
-        delivered = self.teacher_layers.deliver(recorded, dataset, samples, [batch.batch for batch in batches])
-        with_states = [replace(batch, layer_states=states) for batch, states in zip(batches, delivered, strict=True)]
-        return Prepared(with_states, counts)
 
 
 class _Comparison(Observer):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import numpy as np
 from torch import Tensor
 
 from stillhouse.core.model.batch import MicroBatch
@@ -18,20 +19,36 @@ from stillhouse.core.utils.user_code import named_arguments
 # A loss `[T]`, and metrics `[T]` by name.
 TermResult = tuple[Tensor, dict[str, Tensor]]
 CountName = Literal["targets", "policy_tokens", "gold_tokens", "pairs", "chosen_tokens"]
+ROLLOUT_TENSORS = ("sampler_logprobs", "advantages", "policy_mask")
 
 
 @dataclass(frozen=True)
 class Counts:
-    """A whole step's, over all ranks. Each term is divided by one of them, so it does not depend on the layout."""
+    """What the terms are divided by. The counts are over all ranks, so the loss does not depend on the layout.
 
-    targets: int  # with rollouts, the sampled tokens
-    policy_tokens: int = 0  # those of them that the policy loss counts
-    gold_tokens: int = 0  # with rollouts, the targets of the rows' own answers
-    pairs: int = 0
-    chosen_tokens: int = 0
+    `targets` leaves out those of gold samples, which are `gold_tokens`. `policy_tokens` are the targets that GRPO
+    counts. The two samples of a pair share its 1 in `pairs`, by their targets.
+    """
+
+    by_sample: Mapping[str, np.ndarray]  # by `CountName`, each [samples]
+
+    @staticmethod
+    def of_one_sample(**counts: int) -> "Counts":
+        return Counts({name: np.array([count]) for name, count in counts.items()})
+
+    @property
+    def samples(self) -> int:
+        return len(self.by_sample["targets"])
+
+    @property
+    def all_targets(self) -> int:
+        return self.total("targets") + self.total("gold_tokens")
+
+    def total(self, name: CountName) -> int:
+        return round(float(self.by_sample[name].sum())) if name in self.by_sample else 0
 
     def divisor(self, name: CountName) -> int:
-        return max(getattr(self, name), 1)
+        return max(self.total(name), 1)
 
 
 @dataclass(frozen=True)
@@ -43,12 +60,15 @@ class Term:
     count: CountName = "targets"  # divides the sums of its loss and of its metrics
     grad_size: float = 1.0  # about the largest gradient that it gives a logit
     inputs: tuple[str, ...] = ()  # the tensors that it is given; by default, those that `function` names
+    sample_tensors: tuple[str, ...] = ()  # those of `inputs` that each sample must bring in its `tensors`
     # For each metric that only some of the tokens have: the metric that says what share of the tokens that is.
     shares: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.inputs:
             object.__setattr__(self, "inputs", tuple(named_arguments(self.function)))
+        of_rollouts = (name for name in ROLLOUT_TENSORS if name in self.inputs and name not in self.sample_tensors)
+        object.__setattr__(self, "sample_tensors", (*self.sample_tensors, *of_rollouts))
 
     @property
     def is_gold(self) -> bool:

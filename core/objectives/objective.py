@@ -8,17 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.batch import place
+from stillhouse.core.model.batch import MicroBatch, place
+from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.interface import Counts, LossBatch, Term
 from stillhouse.core.objectives.split_samples import at_least_one_row, run_head_on_split_samples
-from stillhouse.kernels.head.chunks import HeadGradients, run_head
+from stillhouse.kernels.head.chunks import HeadGradients, read_head, run_head
 from stillhouse.kernels.head.dense import DenseHead
 from stillhouse.kernels.head.divergence import DistillationOptions
 from stillhouse.kernels.head.interface import Head, RowLosses, RowTensors
 from stillhouse.kernels.head.sparse import SparseHead
 from stillhouse.kernels.head.topk import as_outcomes
 from stillhouse.kernels.head.vocabulary import select_passes
+
+
+def needs_reference(terms: Sequence[Term]) -> bool:
+    return any("reference_logprobs" in term.inputs for term in terms)
 
 
 def metric_names(terms: Sequence[Term]) -> list[str]:
@@ -33,14 +38,24 @@ class Objective:
     distillation: DistillationOptions
     sampler_temperature: float = 1.0
 
-    def empty_sums(self) -> Tensor:
-        """A place for the sum over tokens of each of `metric_names`."""
-        return torch.zeros(len(metric_names(self.terms)), dtype=torch.float64, device=self.model.mesh.device)
+    @property
+    def needs_reference(self) -> bool:
+        return needs_reference(self.terms)
 
-    def run(self, batch: LossBatch, hidden: Tensor, counts: Counts, gradients: HeadGradients | None = None) -> Tensor:
-        """One micro-batch's sums, from its targets' hidden states. All tensor-parallel ranks get the same.
+    @property
+    def sample_tensors(self) -> list[str]:
+        """The names of the tensors that each sample must bring."""
+        return list(dict.fromkeys(name for term in self.terms for name in term.sample_tensors))
 
-        Under context parallelism, `hidden` and the sums are those of this rank's `target_share`.
+    def taker_of(self, tensor: str) -> str:
+        return next(term.name for term in self.terms if tensor in term.sample_tensors)
+
+    def run(
+        self, batch: LossBatch, hidden: Tensor, counts: Counts, gradients: HeadGradients | None = None
+    ) -> dict[str, Tensor]:
+        """Returns `loss`, `logprobs` and the terms' metrics, each `[targets]`, from the targets' hidden states.
+
+        All tensor-parallel ranks get the same. Under context parallelism, the rows are this rank's `target_share`.
         """
         share = batch.batch.target_share
         terms = [term for term in self.terms if term.is_gold == batch.is_gold]
@@ -51,7 +66,7 @@ class Objective:
         def loss_function(outputs: RowTensors, rows: slice) -> RowLosses:
             tensors = {name: tensor[rows] for name, tensor in known.items()} | dict(outputs)
             total = hidden.new_zeros(rows.stop - rows.start, dtype=torch.float32)
-            metrics: dict[str, Tensor] = {}
+            metrics = {"logprobs": outputs["logprobs"]} if "logprobs" in outputs else {}
             for term, factor in zip(terms, factors, strict=True):
                 with torch.set_grad_enabled(torch.is_grad_enabled() and factor != 0):
                     loss, added = term.function(**{name: tensors[name] for name in term.inputs if name in tensors})
@@ -65,12 +80,9 @@ class Objective:
             gradients = replace(gradients, usual_size=usual_size or 1.0)
         group_sizes = _group_sizes(batch, wanted)
         if share.is_split and group_sizes is not None:
-            sums = run_head_on_split_samples(hidden, head, loss_function, gradients, group_sizes, share)
-        else:
-            known = {name: tensor[share.rows] for name, tensor in known.items()}
-            sums = run_head(hidden, head, loss_function, gradients, group_sizes)
-        zero = hidden.new_zeros((), dtype=torch.float32)
-        return torch.stack([sums.get(name, zero) for name in metric_names(self.terms)]).double()
+            return run_head_on_split_samples(hidden, head, loss_function, gradients, group_sizes, share)
+        known = {name: tensor[share.rows] for name, tensor in known.items()}
+        return run_head(hidden, head, loss_function, gradients, group_sizes)
 
     def _head_and_known_tensors(self, loss_batch: LossBatch, wanted: set[str]) -> tuple[Head, dict[str, Tensor]]:
         """The head that gives the student's tensors for this rank's targets, and the other tensors for all targets."""
@@ -135,3 +147,20 @@ def _group_sizes(loss_batch: LossBatch, wanted: set[str]) -> list[int] | None:
         by_pair = groupby(zip(batch.step_indices, batch.target_counts, strict=True), lambda sample: sample[0] // 2)
         return [sum(targets for _, targets in pair) for _, pair in by_pair]
     return batch.target_counts if "sample_indices" in wanted else None
+
+
+def label_logprobs(model: Transformer, batches: Sequence[MicroBatch], temperature: float) -> list[Tensor]:
+    """`[targets]` for each micro-batch, without a gradient. Only the last pipeline stage gets any."""
+
+    def score(index: int, hidden: Tensor) -> Tensor:
+        batch = batches[index]
+        share = batch.target_share
+        if len(hidden) == 0:
+            return share.gather(hidden.new_empty(0, dtype=torch.float32))
+        assert batch.labels is not None
+        passes = select_passes("auto", hidden)
+        labels = batch.labels[share.rows]
+        head = SparseHead(model.vocab(), passes, labels=labels, label_temperatures={"logprobs": temperature})
+        return share.gather(read_head(hidden, head)["logprobs"])
+
+    return forward_only(model, batches, score)

@@ -1,6 +1,6 @@
 """Balances the experts without a loss, by moving each router's selection bias (Wang et al., 2024, arXiv:2408.15664)."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from stillhouse.core.model.spec.experts import has_selection_bias, is_selection_
 from stillhouse.core.model.spec.freezing import frozen_names
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.objectives.router_losses import tokens_per_expert
+from stillhouse.core.objectives.step_loss import LossSums
 from stillhouse.core.utils.logging import log
 
 
@@ -26,10 +27,11 @@ class SelectionBiasUpdate:
     rate: float
     names: frozenset[str]  # of the biases that move, on all pipeline stages
 
-    def __call__(self, totals: Mapping[str, list[float]]) -> None:
+    def __call__(self, calls: Sequence[LossSums]) -> None:
         spec = self.model.spec
         assert spec.experts is not None
-        tokens = tokens_per_expert(totals["routers"], spec.experts)  # [layers with experts, experts]
+        totals = np.sum([call.others["routers"] for call in calls], 0).tolist()
+        tokens = tokens_per_expert(totals, spec.experts)  # [layers with experts, experts]
         # In whole numbers, so that an expert with exactly the mean stays where it is.
         directions = np.sign(tokens.sum(1, keepdims=True) - tokens * spec.experts.count)
         steps = place(self.rate * directions, self.model.mesh, torch.float32)

@@ -56,7 +56,5 @@ def run_head_on_split_samples(
         run_head(hidden, head, linear_loss(local_grads), gradients)
 
     within_spans = slice(local_rows.start - spans[0].start, local_rows.stop - spans[0].start)
-    return {
-        name: torch.cat([part.metrics[name].detach() for part in losses])[within_spans].sum(dtype=torch.float32)
-        for name in losses[0].metrics
-    }
+    by_span = [{"loss": part.loss, **part.metrics} for part in losses]
+    return {name: torch.cat([part[name].detach() for part in by_span])[within_spans] for name in by_span[0]}

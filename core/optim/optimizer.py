@@ -14,9 +14,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stillhouse.core.checkpoint.hf.pretrained import load_weights
+from stillhouse.core.checkpoint.tensors import Tensors, load_boxes
 from stillhouse.core.config.schema import OptimConfig
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.optim.param_groups import Rates
+from stillhouse.core.optim.param_groups import ParamGroup
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.optim.update_torch import AdamStep
 from stillhouse.parallel.boxes import Box
@@ -30,7 +32,7 @@ class _Segment(NamedTuple):
     """A stretch of a shard whose weights have the same rates, so that one kernel call updates it."""
 
     span: slice  # within the shard
-    rates: Rates
+    rates: ParamGroup
 
 
 @dataclass
@@ -68,18 +70,34 @@ class _Shard:
 
 
 class MappedOptimizer:
-    """The optimizer of one rank. It gives the trainable weights their storage, so it is made before they are loaded."""
+    """The optimizer of one rank. It gives the trainable weights their storage, so it is also what loads the model."""
 
-    def __init__(self, model: Transformer, config: OptimConfig, rates: dict[str, Rates]) -> None:
+    def __init__(
+        self, model: Transformer, config: OptimConfig, groups: dict[str, ParamGroup], weights: Tensors
+    ) -> None:
         self.model = model
         self.config = config
+        self.groups = groups  # by the name of each trainable weight
         self.buffers = GradientBuffers(model.weights, model.mesh, model.dtype)
         self.updates = 0  # steps taken, which leaves out those that were skipped. AdamW's bias correction goes by it
-        self._rates = rates
         self._shards = [_Shard(bucket) for bucket in self.buffers.buckets]
+        load_weights(model, weights)  # before the state takes its room, since quantizing needs some for a while
+        self._allocate_state()
+        self._load_masters(weights)
 
-    def allocate_state(self) -> None:
-        """Makes the master weights and the moments, as zeros. The caller fills them through `views`."""
+    def load_weights(self, weights: Tensors) -> None:
+        """Loads the model and the master weights. Weights that `weights` lacks stay as they are."""
+        self.buffers.wait()
+        load_weights(self.model, weights)
+        self._load_masters(weights)
+
+    def _load_masters(self, weights: Tensors) -> None:
+        """Reads them from the files, which may hold more digits than the training precision does."""
+        load_boxes(
+            weights, [(box, view) for box, view in self.views(masters=True, moments=False) if box.name in weights]
+        )
+
+    def _allocate_state(self) -> None:
         if self.config.name == "none":
             return
         for shard in self._shards:
@@ -88,11 +106,23 @@ class MappedOptimizer:
             if self.config.name == "adamw":
                 shard.exp_avg = torch.zeros_like(shard.grad)
                 shard.exp_avg_sq = torch.zeros_like(shard.grad)
-            shard.segments = _cut_where_rates_change(shard, self._rates)
+            shard.segments = _cut_where_rates_change(shard, self.groups)
+
+    def reset(self) -> None:
+        """Forgets the moments, and how many updates there have been."""
+        self.updates = 0
+        for _, moment in self.views(masters=False, moments=True):
+            moment.zero_()
+
+    def gradient_views(self) -> Iterator[tuple[Box, Tensor]]:
+        """Yields this rank's part of the reduced gradient. Over all ranks, each element comes once."""
+        for shard in self._shards:
+            if shard.is_first_replica:
+                yield from shard.bucket.local_views(shard.grad)
 
     def squared_norm(self) -> Tensor:
-        """This rank's share of the squared gradient norm, as a float64 scalar. The sum over all ranks is the whole."""
-        total = torch.zeros((), dtype=torch.float64, device=self.model.mesh.device)
+        """Returns this rank's share of the squared gradient norm, `[1]` in float64. The ranks' sum is the whole."""
+        total = torch.zeros(1, dtype=torch.float64, device=self.model.mesh.device)
         for shard in self._shards:
             if not shard.is_first_replica:
                 continue
@@ -104,19 +134,23 @@ class MappedOptimizer:
                 total += torch.linalg.vector_norm(rows, dim=1).double().square().sum()
         return total
 
-    def step(self, *, lr_scale: float, grad_scale: float) -> None:
+    def step(self, *, lr: float, group_factor: float, grad_scale: float, keeps_gradient: bool = False) -> None:
         """Updates this rank's shards. The new weights travel as the next step begins.
 
-        `lr_scale` multiplies every learning rate. `grad_scale` multiplies the gradient: it clips, and undoes the loss
-        scale.
+        `lr` is the run's learning rate, and `group_factor` multiplies those that groups have of their own. `grad_scale`
+        multiplies the gradient: it clips, and undoes the loss scale. Without `keeps_gradient`, that may be overwritten.
         """
         self.updates += 1
         if self.config.name == "none":
             return
         update = self._adamw_update if self.config.name == "adamw" else self._sgd_update
         for shard in self._shards:
+            kept = shard.grad.clone() if keeps_gradient else None
             for segment in shard.segments:
-                update(shard, segment, lr=segment.rates.lr * lr_scale, grad_scale=grad_scale)
+                own_lr = segment.rates.lr
+                update(shard, segment, lr=lr if own_lr is None else own_lr * group_factor, grad_scale=grad_scale)
+            if kept is not None:
+                shard.grad.copy_(kept)
             shard.bucket.after_update()
 
     def _adamw_update(self, shard: _Shard, segment: _Segment, *, lr: float, grad_scale: float) -> None:
@@ -173,10 +207,10 @@ def _moment_views(bucket: FlatBucket, prefix: str, moment: Tensor | None) -> Ite
         yield replace(box, name=f"{prefix}/{box.name}"), view
 
 
-def _cut_where_rates_change(shard: _Shard, rates: dict[str, Rates]) -> list[_Segment]:
+def _cut_where_rates_change(shard: _Shard, rates: dict[str, ParamGroup]) -> list[_Segment]:
     """The shard's segments. Padding goes with the weight before it: it is zero, and stays so."""
     # A fused weight has a box for each of its parts, and their rates can differ.
-    rates_from: dict[int, Rates] = {}  # by the box's offset in the shard
+    rates_from: dict[int, ParamGroup] = {}  # by the box's offset in the shard
     for box, view in shard.bucket.local_views(shard.grad):
         offset = int(view.storage_offset() - shard.grad.storage_offset())
         rates_from[offset] = rates[box.name]

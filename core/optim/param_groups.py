@@ -12,12 +12,12 @@ from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.names import matching_names
 
 
-class Rates(NamedTuple):
-    lr: float  # the peak, which the schedule scales
+class ParamGroup(NamedTuple):
+    lr: float | None  # the peak, which the schedule scales; None for the run's own
     weight_decay: float
 
 
-def assign_rates(spec: ModelSpec, trainable: Sequence[str], optim: OptimConfig) -> dict[str, Rates]:
+def assign_groups(spec: ModelSpec, trainable: Sequence[str], optim: OptimConfig) -> dict[str, ParamGroup]:
     """The rates of each weight in `trainable`, by name. The first group that matches a weight decides.
 
     Vectors, which are the norms and biases, decay only in a group that holds nothing else and sets a weight decay.
@@ -27,10 +27,10 @@ def assign_rates(spec: ModelSpec, trainable: Sequence[str], optim: OptimConfig) 
 
     rates = {}
     for name in trainable:
-        lr = optim.lr
+        lr = None
         if optim.visual_lr is not None and is_visual(spec, name):
             lr = optim.visual_lr
-        rates[name] = Rates(lr=lr, weight_decay=0.0 if name in vectors else optim.weight_decay)
+        rates[name] = ParamGroup(lr=lr, weight_decay=0.0 if name in vectors else optim.weight_decay)
 
     ungrouped = set(trainable)
     for group in optim.groups:

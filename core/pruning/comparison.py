@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+import torch
 from torch import Tensor
 
 from stillhouse.core.model.batch import MicroBatch
@@ -40,14 +41,16 @@ class OriginalPredictions:
         """The exact forward KL, in nats per target token: what training reports as `val_kl`. All ranks get the same."""
         options = DistillationOptions()
         objective = Objective(pruned, [distillation_term(1.0, options, is_exact=True, on_own_samples=False)], options)
-        counts = Counts(self._targets)
+        counts = Counts.of_one_sample(targets=self._targets)
+        total = torch.zeros((), dtype=torch.float64, device=pruned.mesh.device)
 
-        def measure(index: int, hidden: Tensor) -> Tensor:
+        def measure(index: int, hidden: Tensor) -> None:
             batch = LossBatch(self._batches[index], TeacherScores(states=self._states[index]))
-            return objective.run(batch, hidden, counts)
+            if rows := objective.run(batch, hidden, counts):
+                total.add_(rows["kd_loss"].double().sum())
 
-        sums = sum(forward_only(pruned, self._batches, measure), objective.empty_sums())
+        forward_only(pruned, self._batches, measure)
         if pruned.mesh.tp.index > 0:  # tensor-parallel ranks hold the same sums, so one speaks for them
-            sums.zero_()
-        kl = objective.metrics(all_reduce(sums, pruned.mesh.world).tolist(), counts)["kd_loss"]
+            total.zero_()
+        kl = all_reduce(total, pruned.mesh.world).item() / counts.divisor("targets")
         return max(kl, 0.0)  # rounding may leave equal models just below 0

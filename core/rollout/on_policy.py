@@ -1,82 +1,65 @@
 """Steps made of the student's own samples."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from stillhouse.core.data.order import SampleOrder
-from stillhouse.core.inference.groups import PromptGroup, Rollouts
-from stillhouse.core.model.batch import place
+from stillhouse.core.data.sample import Sample, Selection
+from stillhouse.core.inference.groups import PromptGroup
 from stillhouse.core.monitoring.metrics import Metrics
-from stillhouse.core.objectives.interface import Counts, LossBatch
-from stillhouse.core.objectives.preparation import Preparer, training_modes
 from stillhouse.core.rewards.functions import Reward, group_advantages, logged_metrics, mean_of_known, total_rewards
 from stillhouse.core.rollout.collector import RolloutCollector
-from stillhouse.core.training.batch_source import BatchSource, Step, StepFlops
+from stillhouse.core.training.batch_source import BatchSource, Step
 from stillhouse.core.utils.device import Stopwatch
-from stillhouse.parallel.mesh import Mesh
+from stillhouse.core.utils.errors import UserError
 
 
 @dataclass(frozen=True)
 class RolloutSteps:
     """Turns prompt groups into a step, whoever sampled them."""
 
-    preparer: Preparer  # for the completions
-    gold_preparer: Preparer  # for the rows' own answers, which no teacher or reference scores
     rewards: Sequence[Reward]
+    temperature: float
     mask_truncated: bool
-    count_metrics: dict[str, str]  # for each term in use: the metric that reports its tokens, and the field of `Counts`
-    flops: StepFlops
-    mesh: Mesh
-    seed: int
+    terms: Collection[str]  # the names of the loss's terms
+    needs_rows: bool  # whether the teachers here need each prompt's row
 
-    def build(self, groups: Sequence[PromptGroup], step: int, metrics: Metrics) -> Step:
-        """Every rank gives all the groups. `metrics` are the source's own."""
-        rollouts = Rollouts(groups)
-        lengths = rollouts.target_counts[rollouts.sampled]  # [completions], like the next four
-        truncated = np.array([completion.truncated for completion in rollouts.completions])
+    def build(self, groups: Sequence[PromptGroup], metrics: Metrics) -> Step:
+        """Returns the completions, and then the gold samples. `metrics` are the source's own."""
+        if self.needs_rows and any(group.row is None for group in groups):
+            raise UserError(
+                "The teachers need each prompt's row, and a rollout record's id does not say which that is. "
+                "Write the prompt's position as the id, as `stillhouse actor` does"
+            )
+        rollouts = [rollout for group in groups for rollout in group.rollouts(self.temperature)]
+        gold = [Sample(*group.gold, is_gold=True, images=group.gold_images) for group in groups if group.gold]
+        samples = Selection.of([*rollouts, *gold])
+
+        lengths = samples.target_counts[: len(rollouts)]  # [completions], like the next four
+        truncated = np.array([rollout.truncated for rollout in rollouts])
         weights = [reward.weight for reward in self.rewards]
         group_totals = [total_rewards(group.rewards, weights) for group in groups]
         advantages = np.concatenate([group_advantages(totals) for totals in group_totals])  # NaN: no reward
         in_policy_loss = ~np.isnan(advantages)
         if self.mask_truncated:
             in_policy_loss &= ~truncated
+        for rollout, advantage, counts in zip(rollouts, np.nan_to_num(advantages), in_policy_loss, strict=True):
+            ones = np.ones(len(rollout.input_ids), np.float32)
+            rollout.tensors = {**rollout.tensors, "advantages": ones * float(advantage), "policy_mask": ones * counts}
 
-        modes = training_modes(self.seed, step, self.mesh.dp.index)
-        sampled = self.preparer.prepare(rollouts, rollouts.sampled, modes)
-        gold_modes = training_modes(self.seed, step, self.mesh.dp.index, first=len(sampled.batches))
-        gold = self.gold_preparer.prepare(rollouts, rollouts.gold, gold_modes)
-        columns = {  # a row for each sampled token of the step
-            "sampler_logprobs": np.concatenate([completion.logprobs for completion in rollouts.completions]),
-            "advantages": np.nan_to_num(advantages).repeat(lengths),
-            "policy_mask": in_policy_loss.repeat(lengths),
-        }
-        batches = [self._with_columns(batch, rollouts, columns) for batch in sampled.batches]
-        batches += [replace(batch, is_gold=True) for batch in gold.batches]
-        counts = Counts(
-            targets=sampled.counts.targets,
-            policy_tokens=int(lengths[in_policy_loss].sum()),
-            gold_tokens=gold.counts.targets,
-        )
-
-        decode_steps = sum(group.decode_steps for group in groups)
-        metrics = {name: getattr(counts, count) for name, count in self.count_metrics.items()} | metrics
+        # The terms differ in the tokens that they count.
+        tokens = {"ce": lengths, "kd": lengths, "policy": lengths[in_policy_loss]}
+        tokens["gold_ce"] = samples.target_counts[len(rollouts) :]
+        metrics = {
+            f"{term}_tokens": int(tokens[term].sum()) for term in tokens if f"{term}_loss" in self.terms
+        } | metrics
         metrics |= self._reward_metrics(groups, np.concatenate(group_totals))
         metrics["answer_length"] = float(lengths.mean())
         metrics["truncated_share"] = float(truncated.mean())
-        metrics["rollout_tokens_per_pass"] = counts.targets / max(decode_steps, 1e-9)
-        flops = self.flops.count(rollouts, rollouts.sampled)
-        flops += self.flops.count(rollouts, rollouts.gold, with_teacher=False)
-        return Step(batches, counts, int(rollouts.lengths.sum()), flops, metrics)
-
-    def _with_columns(self, batch: LossBatch, rollouts: Rollouts, columns: dict[str, np.ndarray]) -> LossBatch:
-        if not self.mesh.is_last_stage:
-            return batch
-        rows = rollouts.token_rows(batch.batch.samples)
-        tensors = {name: place(column[rows], self.mesh, torch.float32) for name, column in columns.items()}
-        return batch.with_tensors(**tensors)
+        metrics["rollout_tokens_per_pass"] = int(lengths.sum()) / max(sum(group.decode_steps for group in groups), 1e-9)
+        return Step(samples, metrics)
 
     def _reward_metrics(self, groups: Sequence[PromptGroup], totals: np.ndarray) -> Metrics:
         if not self.rewards:
@@ -100,4 +83,4 @@ class ColocatedSource(BatchSource):
     def take(self, step: int, wants_stop: Callable[[], bool]) -> Step:
         groups = self.collector.collect(self.order.positions(step), steps_done=step - 1)
         self.stopwatch.lap("rollout")
-        return self.steps.build(groups, step, logged_metrics(self.collector.rewards))
+        return self.steps.build(groups, logged_metrics(self.collector.rewards))

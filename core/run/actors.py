@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
+from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.fingerprints import model_digests, teacher_digests, view_digest
 from stillhouse.core.build.inputs import Inputs
-from stillhouse.core.build.job import Job
 from stillhouse.core.build.models import build_model
 from stillhouse.core.build.served_rollouts import build_served_engine
 from stillhouse.core.build.sizing import choose_sizes, sampling_demand, show_sizes
@@ -166,27 +166,25 @@ def learner_presence(config: Config) -> AbstractContextManager[object]:
     return heartbeat
 
 
-def start_learner(
-    job: Job, stage: Stage, steps: RolloutSteps, steps_done: int, saver: Saver, source_state: dict[str, Any]
-) -> Learner:
-    """`source_state` comes from the checkpoint of `steps_done`, and the learner keeps it up to date for the next."""
+def start_learner(engine: Engine, stage: Stage, steps: RolloutSteps, saver: Saver) -> Learner:
+    """Starts the learner, which keeps the state's `source_state` up to date for the next checkpoint."""
     config = stage.inputs.config
     exchange = Exchange.in_run(config.run.dir)
     learner = Learner(
         exchange=exchange,
         agreement=agreement_of(stage),
         settings=config.rollout,
-        model=job.model,
+        model=engine.model,
         saver=saver,
         checkpoints=RunFolder(exchange.root.parent).checkpoints,
         stream=PromptStream(stage.dataset, stage.order, stage.fingerprint, stage.steps),
-        source_state=source_state,
+        source_state=engine.parts.state.source_state,
         steps=steps,
-        stopwatch=job.stopwatch,
+        stopwatch=engine.parts.stopwatch,
     )
 
     def start_actors() -> LocalActors:
-        return LocalActors(stage.run_config, actor_devices(config, job.model.mesh.device), exchange)
+        return LocalActors(stage.run_config, actor_devices(config, engine.model.mesh.device), exchange)
 
-    learner.start(steps_done, start_actors)
+    learner.start(engine.step, start_actors)
     return learner

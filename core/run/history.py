@@ -6,10 +6,10 @@ from pathlib import Path
 from stillhouse.core.build.fingerprints import (
     combined_data_digest,
 )
-from stillhouse.core.build.model_files import describe_model
+from stillhouse.core.build.model_files import carried_tensors, describe_model
 from stillhouse.core.build.models import reference_export
 from stillhouse.core.checkpoint.fingerprint import weights_digest
-from stillhouse.core.checkpoint.index import CARRIED, remove_old, replace_state, step_folder
+from stillhouse.core.checkpoint.index import remove_old, replace_state, step_folder
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
@@ -109,9 +109,7 @@ class RunHistory:
         )
 
     def saver(self, stage: Stage) -> Saver:
-        carried = {}  # modules that the model does not run, but that its export must have
-        if not stage.inputs.student.spec.adapters:
-            carried = {name: tensor for name, tensor in self.starting_weights.items() if name.startswith(CARRIED)}
+        carried = carried_tensors(stage.inputs.student, self.starting_weights)
         return Saver(self.mesh, partial(describe_model, stage.inputs, run_config=stage.run_config), carried)
 
     def remove_old_checkpoints(self, stage: Stage, best_step: int | None) -> None:

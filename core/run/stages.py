@@ -16,7 +16,7 @@ from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.order import SampleOrder, Start
 from stillhouse.core.model.spec.freezing import trainable_names
 from stillhouse.core.optim.lr_schedule import lr_factor
-from stillhouse.core.optim.param_groups import Rates, assign_rates
+from stillhouse.core.optim.param_groups import ParamGroup, assign_groups
 from stillhouse.core.run.record import DataPosition
 from stillhouse.core.utils.errors import UserError
 
@@ -26,7 +26,7 @@ class Stage:
     name: str | None  # None in a run without stages
     run_config: Config  # the whole run's, as the user wrote it; `inputs` has the stage's own
     inputs: Inputs
-    rates: dict[str, Rates]  # of the trainable weights
+    groups: dict[str, ParamGroup]  # of the trainable weights
     order: SampleOrder
     steps: range
     optimizer_steps: range  # those of one optimizer and one learning-rate schedule
@@ -139,10 +139,10 @@ def read_stage(
     splits = ["train"] if command == "actor" else list(SPLITS)
     inputs = read_inputs(config, splits, command, scan_limit, run_has_images)
     spec = inputs.student.spec
-    rates = assign_rates(spec, trainable_names(spec, config.model.freeze), config.optim)
+    groups = assign_groups(spec, trainable_names(spec, config.model.freeze), config.optim)
     order = SampleOrder.for_run(config, inputs.datasets["train"])
     steps = range(1, order.steps + 1)
-    return Stage(name, run_config, inputs, rates, order, steps, optimizer_steps=steps)
+    return Stage(name, run_config, inputs, groups, order, steps, optimizer_steps=steps)
 
 
 def plan_stages(config: Config, command: Command = "train") -> list[Stage]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.checkpoint.tensors import Tensors, load_boxes
-from stillhouse.core.data.dataset import Samples
+from stillhouse.core.data.sample import Samples
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.teacher.interface import Teacher, TeacherScores
 from stillhouse.parallel.boxes import Box

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.data.dataset import Samples
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.data.sample import Sequences
 from stillhouse.core.model.batch import MicroBatch, joined, place
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.transformer import Transformer
@@ -41,7 +41,7 @@ class LayerStates:
     by_layer: Mapping[int, Tensor]  # [local targets, teacher hidden], by the student's layers on this stage
 
 
-def _target_rows(dataset: Samples, batch: MicroBatch) -> np.ndarray:
+def _target_rows(dataset: Sequences, batch: MicroBatch) -> np.ndarray:
     """As `MicroBatch.target_rows`, but of the whole pack, and on any stage."""
     return np.flatnonzero(joined(dataset.labels(sample) for sample in batch.samples) != NO_TARGET) - 1
 
@@ -87,7 +87,7 @@ class TeacherLayers:
         mesh = self.scorer.model.mesh
         layers = {pair.teacher for pair in self.pairs}
 
-        def observed(dataset: Samples, batch: MicroBatch) -> MicroBatch:
+        def observed(dataset: Sequences, batch: MicroBatch) -> MicroBatch:
             recorder = _Recorder(layers, place(_target_rows(dataset, batch), mesh), batch, mesh, recorded)
             return replace(batch, pack=replace(batch.pack, observer=recorder))
 
@@ -95,7 +95,11 @@ class TeacherLayers:
             yield recorded
 
     def deliver(
-        self, recorded: Mapping[int, BySample], dataset: Samples, samples: Sequence[int], batches: Sequence[MicroBatch]
+        self,
+        recorded: Mapping[int, BySample],
+        dataset: Sequences,
+        samples: Sequence[int],
+        batches: Sequence[MicroBatch],
     ) -> list[LayerStates]:
         """`samples` are the whole step's, and `batches` the student's on this rank."""
         by_layer = {}
@@ -110,7 +114,7 @@ class TeacherLayers:
         no_rows = torch.empty(0, teacher.spec.hidden, dtype=teacher.dtype, device=teacher.mesh.device)
         return torch.cat([no_rows, *(states[index] for index in step_indices)])
 
-    def _batch_states(self, by_layer: Mapping[int, BySample], dataset: Samples, batch: MicroBatch) -> LayerStates:
+    def _batch_states(self, by_layer: Mapping[int, BySample], dataset: Sequences, batch: MicroBatch) -> LayerStates:
         mesh = self.student.mesh
         tokens = mesh.tp.share(batch.tokens) if mesh.sequence_parallel else range(batch.tokens)
         rows = _target_rows(dataset, batch) - batch.pack.local_rows.start
@@ -124,7 +128,7 @@ class TeacherLayers:
         )
 
     def _send_to_student_ranks(
-        self, pair: LayerPair, states: BySample, dataset: Samples, samples: Sequence[int]
+        self, pair: LayerPair, states: BySample, dataset: Sequences, samples: Sequence[int]
     ) -> BySample:
         mesh = self.student.mesh
         teacher_ranks = self.scorer.model.mesh.replica_size

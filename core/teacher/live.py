@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stillhouse.core.data.dataset import Samples
 from stillhouse.core.data.packing import MicroBatcher
+from stillhouse.core.data.sample import Samples
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.teacher.interface import TeacherScores, TeacherStates
 from stillhouse.core.teacher.step_scorer import SampleScores, StepScorer, StepScores

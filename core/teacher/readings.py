@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows.kinds import NO_TARGET, RowError
-from stillhouse.core.inference.groups import Rollouts
+from stillhouse.core.data.sample import Samples
 from stillhouse.core.model.pack import Image
 from stillhouse.core.teacher.sequences import SequenceScores, TeacherSequence
 from stillhouse.core.teacher.view import PlainView, Reading, StudentSample, View
@@ -18,7 +17,7 @@ NOTHING_TO_SCORE = Reading(TeacherSequence(np.zeros(1, np.int64), np.full(1, NO_
 
 
 class Readings:
-    """They are `Samples` themselves, numbered as they were given."""
+    """They are `Sequences` themselves, numbered as they were given."""
 
     def __init__(self, readings: Sequence[Reading]) -> None:
         self._readings = readings
@@ -47,14 +46,14 @@ class Reader:
     teacher: str  # its name in messages
     max_length: int | None  # of what it can read
 
-    def read(self, dataset: Dataset | Rollouts, samples: Sequence[int]) -> Readings:
+    def read(self, dataset: Samples, samples: Sequence[int]) -> Readings:
         return Readings([self._read_one(dataset, sample) for sample in samples])
 
-    def _read_one(self, dataset: Dataset | Rollouts, sample: int) -> Reading:
+    def _read_one(self, dataset: Samples, sample: int) -> Reading:
         if not dataset.target_counts[sample]:
             return NOTHING_TO_SCORE
         row = None if isinstance(self.view, PlainView) else dataset.row(sample)
-        is_rollout = isinstance(dataset, Rollouts)
+        is_rollout = dataset.is_rollout(sample)
         seen = StudentSample(dataset.ids(sample), dataset.labels(sample), dataset.images(sample), row, is_rollout)
         try:
             reading = self.view.read(seen)

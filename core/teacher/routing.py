@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.inference.groups import Rollouts
+from stillhouse.core.data.sample import Samples
 from stillhouse.core.utils.errors import UserError
 
 
-def route(dataset: Dataset | Rollouts, samples: Sequence[int], teachers: Collection[str]) -> dict[str, list[int]]:
+def route(dataset: Samples, samples: Sequence[int], teachers: Collection[str]) -> dict[str, list[int]]:
     """For each teacher that has any: the places in `samples` of its own. A run's only teacher has all."""
     if len(teachers) == 1:
         return {name: list(range(len(samples))) for name in teachers}

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from stillhouse.core.data.dataset import Samples
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.prefetch import Prefetcher
+from stillhouse.core.data.sample import Sequences
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.transformer import Transformer
@@ -20,7 +20,7 @@ from stillhouse.kernels.head.vocabulary import select_passes
 from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.mesh import Mesh
 
-Watcher = Callable[[Samples, MicroBatch], MicroBatch]  # gives the micro-batch an observer
+Watcher = Callable[[Sequences, MicroBatch], MicroBatch]  # gives the micro-batch an observer
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Scorer:
     def mesh(self) -> Mesh:
         return self.model.mesh
 
-    def prefetch(self, dataset: Samples, samples: Sequence[int]) -> None:
+    def prefetch(self, dataset: Sequences, samples: Sequence[int]) -> None:
         """Only its micro-batches can be made ahead: the teacher needs the devices that the student is using."""
         self.batcher.prefetch(dataset, samples)
 
@@ -51,7 +51,7 @@ class Scorer:
         finally:
             self._watchers.pop()
 
-    def run(self, dataset: Samples, samples: Sequence[int], with_states: bool = False) -> StepScores:
+    def run(self, dataset: Sequences, samples: Sequence[int], with_states: bool = False) -> StepScores:
         batches = self.batcher.micro_batches(dataset, samples)
         for watcher in self._watchers:
             batches = [watcher(dataset, batch) for batch in batches]

@@ -61,7 +61,7 @@ class ScoreColumns:
 
 
 class StepScorer(Protocol):
-    """`dataset` is a `Dataset` or a step's `Rollouts`. Every rank makes each call, with all the step's samples."""
+    """`dataset` holds `Samples`. Every rank makes each call, with all the step's samples."""
 
     @property
     def mesh(self) -> Mesh:

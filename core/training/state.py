@@ -1,23 +1,27 @@
 """All that changes as a run trains, and how it enters and leaves a checkpoint."""
 
+import difflib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stillhouse.core.checkpoint.index import Checkpoint
+from stillhouse.core.checkpoint.hf.peft_format import PEFT_PREFIX
+from stillhouse.core.checkpoint.index import CARRIED, Checkpoint
 from stillhouse.core.checkpoint.tensors import load_boxes
 from stillhouse.core.model.spec import STREAM_PROJECTIONS
-from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.optim.loss_scaler import LossScaler
 from stillhouse.core.optim.optimizer import MappedOptimizer
 from stillhouse.core.teacher.average import MovingAverage
 from stillhouse.core.utils.device import random_state, set_random_state
+from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
-from stillhouse.parallel.boxes import Box
+from stillhouse.parallel.boxes import Box, Shape, slices
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.weight import Weight
@@ -73,6 +77,74 @@ class TrainState:
         state = random_state(model.mesh.device)
         yield _random_box(model.mesh, state), state
 
+    @cached_property
+    def _shapes(self) -> dict[str, Shape]:
+        return weight_shapes(self.optimizer.model.spec)
+
+    @property
+    def weight_names(self) -> list[str]:
+        return list(self._shapes)
+
+    @property
+    def stored_names(self) -> list[str]:
+        """The names of the weights that an export holds. Under LoRA the base is left out: it never changes."""
+        spec = self.optimizer.model.spec
+        names = [name for name in self._shapes if not name.startswith(STREAM_PROJECTIONS)]
+        return [name for name in names if spec.in_adapter(name)] if spec.adapters else names
+
+    def whole_weight(self, name: str) -> Tensor:
+        """Gathers a weight from the ranks that hold it. All ranks must call it together."""
+        name = self._own_name(name)
+        model = self.optimizer.model
+        self.optimizer.buffers.wait()
+        if name in self.optimizer.groups:
+            return self._gather(name, self.optimizer.views(masters=True, moments=False, once=True))
+        views: list[tuple[Box, Tensor]] = []
+        for weight in model.weights:
+            if not any(box.name == name for box in weight.boxes):
+                continue
+            if weight.shard is not None and not weight.packed_bytes:
+                views += weight.shard.views()
+                continue
+            values = weight.read()  # under ZeRO-3, all holders of a quantized weight must read it
+            if weight.dp_group(model.mesh).index == 0:
+                views += weight.views(values)
+        return self._gather(name, views)
+
+    def whole_gradient(self, name: str) -> Tensor:
+        """Gathers what the buffers hold of a weight's gradient. All ranks must call it together."""
+        name = self._own_name(name)
+        if name not in self.optimizer.groups:
+            raise UserError(f"{name} is frozen, so it has no gradient. `trainable_names` lists those that have one")
+        return self._gather(name, self.optimizer.gradient_views())
+
+    def _own_name(self, name: str) -> str:
+        """A tied weight has two names, and PEFT puts a prefix before an adapter's."""
+        spec = self.optimizer.model.spec
+        name = str(name).removeprefix(PEFT_PREFIX)
+        name = spec.aliases.get(name, name)
+        if name not in self._shapes:
+            nearest = difflib.get_close_matches(name, [*self._shapes, *spec.aliases], n=3, cutoff=0)
+            raise UserError(f"The model has no weight {name!r}. The nearest names are {', '.join(nearest)}")
+        return name
+
+    def _gather(self, name: str, views: Iterable[tuple[Box, Tensor]]) -> Tensor:
+        model = self.optimizer.model
+        local = [(box, view.to("cpu", torch.float32).numpy()) for box, view in views if box.name == name]
+        pieces = [piece for of_rank in gather_objects(local, model.mesh.host) for piece in of_rank]
+        whole = torch.empty(pieces[0][0].global_shape)
+        for box, values in pieces:
+            whole[slices(box.offset, box.size)] = torch.from_numpy(values)
+        return whole
+
+    def export_views(self) -> Iterator[tuple[Box, Tensor]]:
+        """Yields this rank's share of what an export holds, with the master copy of each trained weight."""
+        self.optimizer.buffers.wait()
+        for box, view in self.optimizer.views(masters=True, moments=False, once=True):
+            if not box.name.startswith(STREAM_PROJECTIONS):
+                yield box, view
+        yield from weight_views(self.optimizer.model, lambda weight: not weight.trainable)
+
     def scalars(self) -> dict[str, Any]:
         return {
             "updates": self.optimizer.updates,
@@ -82,20 +154,41 @@ class TrainState:
             **asdict(self.loss_scaler),
         }
 
-    def restore(self, checkpoint: Checkpoint, stage_steps: range, optimizer_steps: range) -> None:
-        """All but the best and the weights, which load as any model's do. An earlier stage's state starts afresh."""
-        saved = checkpoint.state
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Takes the weights and the optimizer's state from any checkpoint of this model."""
+        weights = {name: tensor for name, tensor in checkpoint.tensors.items() if name in self._shapes}
+        faults = [f"it lacks {name}" for name in self.stored_names if name not in weights]
+        for name, tensor in checkpoint.weights.items():
+            if not name.startswith(CARRIED) and tensor.shape != self._shapes.get(name):
+                here = list(self._shapes[name]) if name in self._shapes else "no such weight"
+                faults.append(f"its {name} is {list(tensor.shape)}, and this model has {here}")
+        if faults:
+            raise UserError(f"{checkpoint.folder} is a checkpoint of another model: {faults[0]}")
+        self.optimizer.load_weights(weights)
+        for average in self.averages:
+            average.begin(self.optimizer.buffers)  # for a checkpoint that has none
+        self.optimizer.reset()
         self.step = checkpoint.step
-        self.source_state = dict(saved.get("source_state", {}))
+        if checkpoint.state:  # a model that was only imported has none
+            self._restore_updates(checkpoint, with_optimizer=True)
+
+    def restore(self, checkpoint: Checkpoint, stage_steps: range, optimizer_steps: range) -> None:
+        """Resumes a run whose weights have been loaded. The state of an earlier stage starts afresh."""
+        self.step = checkpoint.step
+        self.source_state = dict(checkpoint.state.get("source_state", {}))
         if self.step in stage_steps:
-            self.began -= saved.get("seconds", 0.0)
-        if self.step in optimizer_steps:
+            self.began -= checkpoint.state.get("seconds", 0.0)
+        self._restore_updates(checkpoint, with_optimizer=self.step in optimizer_steps)
+        self._restore_random_state(checkpoint)
+
+    def _restore_updates(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
+        saved = checkpoint.state
+        if with_optimizer:
             self._restore_optimizer(checkpoint)
         if saved["dynamic"] == self.loss_scaler.dynamic:  # a branch may have another precision
             self.loss_scaler = LossScaler(**{name: saved[name] for name in asdict(self.loss_scaler)})
         for average in self.averages:
             average.restore(checkpoint.tensors)
-        self._restore_random_state(checkpoint)
 
     def _restore_optimizer(self, checkpoint: Checkpoint) -> None:
         moments = list(self.optimizer.views(masters=False, moments=True))  # this rank's

@@ -42,7 +42,8 @@ def _run_with_gradients(
     )
     # The hooks keep the head's own small graphs away from the caller's, such as those of activation checkpointing.
     with torch.autocast(hidden.device.type, enabled=False), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-        sums = run_head(hidden, head, loss_function, gradients if any(needed) else None)
+        by_row = run_head(hidden, head, loss_function, gradients if any(needed) else None)
+    sums = {name: values.sum() for name, values in by_row.items()}
     # Each rank has the part of the hidden states' gradient that comes through its own rows of the vocabulary.
     grad_hidden = None if gradients.hidden is None else vocab.all_reduce(gradients.hidden)
     return sums, [grad_hidden, gradients.weight, gradients.bias]

@@ -167,7 +167,7 @@ def run_head(
     gradients: HeadGradients | None = None,
     group_sizes: Sequence[int] | None = None,
 ) -> dict[str, Tensor]:
-    """The sums, over the rows of `hidden` `[T, D]`, of `loss` and of each metric. Without rows, there are none.
+    """Returns `loss` and each metric, `[T]`, for the rows of `hidden` `[T, D]`. Without rows, it returns none.
 
     `group_sizes` divides the rows into consecutive groups, such as samples, each of which the loss function must see
     whole. Every rank of the vocabulary's group must call this with the same rows.
@@ -183,9 +183,9 @@ def run_head(
             gradients.weight.zero_()
         return {}
 
-    span_sums = []
+    by_span = []
     for span in spans:
         fits_in_chunk = span.stop - span.start <= limit
         losses = run.run_chunk(span, loss_function) if fits_in_chunk else run.run_span(span, loss_function)
-        span_sums.append(torch.stack([losses.loss, *losses.metrics.values()]).sum(1))
-    return dict(zip(["loss", *losses.metrics], torch.stack(span_sums).sum(0), strict=True))
+        by_span.append(torch.stack([losses.loss, *losses.metrics.values()]))
+    return dict(zip(["loss", *losses.metrics], torch.cat(by_span, 1), strict=True))

@@ -116,11 +116,18 @@ class GradientBuffers:
         self._bucket_of = {weight: bucket for bucket in self._overlapped for weight in bucket.weights}
         self._unreduced: list[Bucket] = []  # of the overlapped ones, in this step
 
-    def begin_step(self) -> None:
-        for sharded in self._sharded:
-            sharded.local_grad.zero_()
+    def begin_pass(self, accumulate: bool = False) -> None:
+        """Clears the gradient before some micro-batches or, with `accumulate`, keeps the last reduced one.
+
+        That is kept in one place alone: its owner's slice, on the first replica. The next reduction adds it in once.
+        """
+        for bucket in self.buckets:
+            keeps_slice = accumulate and not (bucket.sums_replicas and bucket.replicas.index > 0)
+            if not keeps_slice:
+                bucket.local_grad.zero_()
         for bucket in self._whole:
-            bucket.grad.zero_()
+            bucket.grad[: bucket.local_slice.start].zero_()
+            bucket.grad[bucket.local_slice.stop :].zero_()
             bucket.unfinished = len(bucket.weights)
         # A hook that never fired, as in a step that was cut short or did not use its weight, must not fire early now.
         for weight in self._bucket_of:
@@ -140,8 +147,8 @@ class GradientBuffers:
         while self._unreduced and self._unreduced[-1].unfinished == 0:
             self._unreduced.pop().start_reduce()
 
-    def finish_step(self) -> None:
-        """Reduces the remaining buckets. Afterwards each one's local slice holds the step's whole gradient."""
+    def finish_pass(self) -> None:
+        """Reduces the remaining buckets. Afterwards each one's local slice holds the whole gradient."""
         while self._unreduced:
             self._unreduced.pop().start_reduce()
         for sharded in self._sharded:

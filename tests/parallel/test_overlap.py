@@ -29,6 +29,7 @@ def _record_step(folder, micro_batches, dtype=torch.float32, zero=1, **degrees):
         ids = torch.arange(TOKENS)
         batches = [MicroBatch([0], pack_documents([TOKENS], mesh), ids, target_rows=ids)] * micro_batches
         with record_traffic(matmuls=True) as events:
+            buffers.begin_pass()
             forward_backward(model, buffers, batches, lambda index, hidden, grad: grad.fill_(1))
     return events
 

@@ -122,14 +122,14 @@ def test_evaluation_counts_each_sample_once(bench):
 def _train_and_show_replicas(path):
     """Returns what this rank holds of each weight at the end, and how many reductions began during backward."""
     buffers.BUCKET_ELEMENTS = 2000
-    seen, early, finish_step = [], [], buffers.GradientBuffers.finish_step
+    seen, early, finish_pass = [], [], buffers.GradientBuffers.finish_pass
 
     def spy(self):
         seen.append(self)
         early.append((sum(bucket._transfer is not None for bucket in self.buckets), len(self._overlapped)))
-        finish_step(self)
+        finish_pass(self)
 
-    buffers.GradientBuffers.finish_step = spy
+    buffers.GradientBuffers.finish_pass = spy
     train(load_config(path))
     weights = [weight for bucket in seen[0].buckets for weight in bucket.weights]
     return {(box.name, box.offset): view.clone() for w in weights for box, view in w.views(w.read())}, early

@@ -49,10 +49,11 @@ def learn(path, moment=None, silent_seconds=SILENT_SECONDS):
     notes = _notes(load_config(path).run.dir)
     build = RolloutSteps.build
 
-    def noting(self, groups, step, metrics):
+    def noting(self, groups, metrics):
+        step = sys._getframe(1).f_locals["step"]  # the learner's
         with notes.open("a") as file:
             file.write(json.dumps([step, [group.prompt[0] - 1 for group in groups]]) + "\n")
-        return build(self, groups, step, metrics)
+        return build(self, groups, metrics)
 
     RolloutSteps.build = noting
     presence.SILENT_SECONDS = silent_seconds

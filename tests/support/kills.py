@@ -43,10 +43,10 @@ def train_until_killed(path, operation=None, step=None, name=None):
         if next(numbers) == operation or (name is not None and name in str(arguments[0])):
             _die()
 
-    def step_or_die(trainer, state, *rest):
-        if state.step + 1 == step:
+    def step_or_die(trainer, *rest):
+        if trainer.engine.step + 1 == step:
             _die()
-        return take_step(trainer, state, *rest)
+        return take_step(trainer, *rest)
 
     loop.train_step = step_or_die
     sys.addaudithook(watch)

@@ -73,15 +73,15 @@ def train_leg(config, leg, steps, fault=None):
     """On each rank. After `steps` steps, if given, the run gets the SIGTERM of a scheduler."""
     buffers.BUCKET_ELEMENTS = leg.bucket_elements
     vocabulary.CHUNK_ROWS.update(cpu=leg.head_rows, cuda=leg.head_rows)
-    finish_step = buffers.GradientBuffers.finish_step
+    finish_pass = buffers.GradientBuffers.finish_pass
     finished = itertools.count(1)
 
     def finish_and_signal(self):
-        finish_step(self)
+        finish_pass(self)
         if next(finished) == steps:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    buffers.GradientBuffers.finish_step = finish_and_signal
+    buffers.GradientBuffers.finish_pass = finish_and_signal
     if fault is not None:
         fault()
     with record_traffic() as events:

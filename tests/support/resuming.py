@@ -14,11 +14,11 @@ def contents(folder):
 def interrupt_after(monkeypatch, last):
     step = loop.train_step
 
-    def failing(job, state, order, wants_stop):
-        if state.step == last:
+    def failing(trainer, wants_stop):
+        if trainer.engine.step == last:
             monkeypatch.setattr(loop, "train_step", step)
             raise KeyboardInterrupt
-        return step(job, state, order, wants_stop)
+        return step(trainer, wants_stop)
 
     monkeypatch.setattr(loop, "train_step", failing)
 

@@ -6,28 +6,28 @@ from stillhouse.parallel.zero.buffers import GradientBuffers
 
 def stale_hooks():
     """A hook that did not fire in one step is still armed in the next."""
-    begin_step = GradientBuffers.begin_step
+    begin_pass = GradientBuffers.begin_pass
 
-    def keep_hooks(self):
+    def keep_hooks(self, accumulate):
         hooks = {weight: weight.after_grad for bucket in self.buckets for weight in bucket.weights}
-        begin_step(self)
+        begin_pass(self, accumulate)
         for weight, hook in hooks.items():
             weight.after_grad = hook
 
-    GradientBuffers.begin_step = keep_hooks
+    GradientBuffers.begin_pass = keep_hooks
 
 
 def stale_expert_gradients():
     """An expert's gradient is not cleared between steps."""
-    begin_step = GradientBuffers.begin_step
+    begin_pass = GradientBuffers.begin_pass
 
-    def keep_gradients(self):
+    def keep_gradients(self, accumulate):
         bucket = next(bucket for bucket in self.buckets if bucket.weights[0].is_expert)
         kept = bucket.weights[0].grad.clone()
-        begin_step(self)
+        begin_pass(self, accumulate)
         bucket.weights[0].grad.copy_(kept)
 
-    GradientBuffers.begin_step = keep_gradients
+    GradientBuffers.begin_pass = keep_gradients
 
 
 def forgotten_update_count():

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.commands.cache import fill_cache
+from stillhouse.core.data.sample import Selection
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.objectives.interface import Counts
-from stillhouse.core.objectives.preparation import SamplePreparer
 from stillhouse.core.teacher.cache.reading import CachedTeacher
 from stillhouse.core.utils.logging import only_warnings
 from stillhouse.kernels.head.chunks import HeadGradients
@@ -36,21 +36,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _hidden_gradients(run: Started) -> Tensor:
     """`[targets, hidden]`: of the summed loss, for every target of the data."""
     dataset = run.stage.inputs.datasets["train"]
-    preparer = SamplePreparer(run.job.batcher, run.job.teacher)
-    batches = preparer.prepare(dataset, range(len(dataset)), lambda index: ForwardMode()).batches
+    parts = run.engine.parts
+    batches = parts.batches.build(
+        Selection(dataset, range(len(dataset))), parts.fixed_loss, lambda index: ForwardMode()
+    )
 
     def gradient(index: int, hidden: Tensor) -> Tensor:
         grad_hidden = torch.empty_like(hidden, dtype=torch.float32)
-        run.trainer.loss.objective.run(batches[index], hidden, Counts(targets=1), HeadGradients(grad_hidden))
+        parts.fixed_loss.objective.run(
+            batches[index], hidden, Counts.of_one_sample(targets=1), HeadGradients(grad_hidden)
+        )
         return grad_hidden
 
-    return torch.cat(forward_only(run.job.model, [batch.batch for batch in batches], gradient)).double()
+    return torch.cat(forward_only(run.engine.model, [batch.batch for batch in batches], gradient)).double()
 
 
 def _decoding_speed(run: Started) -> float:
     """Tokens per second, of lookup and decoding, which run on one thread."""
     dataset = run.stage.inputs.datasets["train"]
-    teacher = run.job.teacher
+    teacher = run.engine.parts.batches.teachers[""]
     assert isinstance(teacher, CachedTeacher)
     tokens = 0
     began = time.perf_counter()

@@ -19,7 +19,7 @@ from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.cross_entropy import cross_entropy_term
 from stillhouse.core.objectives.interface import Counts, LossBatch
 from stillhouse.core.objectives.objective import Objective
-from stillhouse.core.objectives.step_loss import TrainingLoss
+from stillhouse.core.objectives.step_loss import Loss, StepLoss
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.kernels.head.divergence import DistillationOptions
 from stillhouse.parallel.mesh import Mesh, split_evenly
@@ -56,9 +56,9 @@ def micro_batch_work(model: Transformer, tokens: int) -> Callable[[], None]:
     """Forward, the head and backward, with every token a target."""
     pack = pack_documents([len(part) for part in split_evenly(tokens, min(tokens, DOCUMENTS))], model.mesh)
     rows = place(np.arange(tokens), model.mesh)
-    batch = MicroBatch([], pack, ids=rows, target_rows=rows, labels=rows)
+    batch = MicroBatch([], pack, ids=rows, target_rows=rows, labels=rows, target_counts=[tokens], step_indices=[0])
     objective = Objective(model, [cross_entropy_term(1.0)], DistillationOptions())
-    loss = TrainingLoss(objective).begin_step([LossBatch(batch)], Counts(tokens), loss_scale=1.0)
+    loss = StepLoss(Loss(objective), [LossBatch(batch)], Counts.of_one_sample(targets=tokens))
     no_buffers = GradientBuffers([], model.mesh, model.dtype)  # clearing them is the step's work
     return lambda: forward_backward(model, no_buffers, loss.micro_batches, loss.backward)
 

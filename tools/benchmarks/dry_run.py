@@ -19,18 +19,17 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from stillhouse.core.build.job import build_job
+from stillhouse.core.build.parts import StartingWeights
 from stillhouse.core.checkpoint.tensors import StoredTensor
 from stillhouse.core.config.schema import Config
 from stillhouse.core.run.stages import Stage, plan_stages
-from stillhouse.core.run.training import build_source, build_trainer, load_state
 from stillhouse.core.utils.errors import UserError
 from stillhouse.kernels.attention import flash_torch
 from stillhouse.kernels.head import passes_torch, vocabulary
 from stillhouse.kernels.layer import gate_torch
 from stillhouse.parallel.groups import DEFAULT_TIMEOUT, Group, ProcessGroups
 from stillhouse.parallel.mesh import Mesh, pipeline_mesh
-from stillhouse.tools.benchmarks.jobs import Started
+from stillhouse.tools.benchmarks.jobs import start_stage
 
 
 class _PeakTracker(TorchDispatchMode):
@@ -67,7 +66,7 @@ class _NoValues(dict[str, StoredTensor]):
     def __missing__(self, name: str) -> StoredTensor:
         return StoredTensor((), torch.float32, pieces=())
 
-    def __or__(self, other: Any) -> Any:
+    def __ror__(self, other: Any) -> Any:
         return self
 
 
@@ -114,12 +113,6 @@ def _fake_mesh(stage: Stage) -> Mesh:
     return _FakeMesh(**vars(mesh)).regrouped(parallel.tp, parallel.ep, parallel.sequence_parallel, parallel.cp)
 
 
-def _take_step(stage: Stage, mesh: Mesh) -> None:
-    job = build_job(stage.inputs, mesh, defaultdict(_NoValues), stage.rates, _NoValues)
-    state = load_state(job, stage, _NoValues())
-    Started(stage, job, build_trainer(job, stage), state, build_source(job, stage)).step()
-
-
 def peak_of_dry_run(config: Config, world: int, rank: int) -> int:
     """The most bytes that the rank's tensors take, from loading through the teacher's pass to the first update."""
     with _as_rank(rank, world):
@@ -132,7 +125,7 @@ def peak_of_dry_run(config: Config, world: int, rank: int) -> int:
             # Attention's tiles would take most of the time, and on a GPU they take no memory.
             without_tiles = patch.object(flash_torch, "_tiles", lambda *_: ())
             with FakeTensorMode(allow_non_fake_inputs=True), without_tiles, tracker:
-                _take_step(stage, mesh)
+                start_stage(stage, mesh, StartingWeights(_NoValues(), defaultdict(_NoValues), _NoValues)).step()
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise UserError(
                 f"A dry run has shapes and no values, and this job reads some, as experts do ({error.func})"

@@ -65,7 +65,7 @@ def _compare(server: CannedServer, settings: dict[str, Any], device: torch.devic
         time_in_turns(works, device, 1)  # warms up
         seconds = time_in_turns(works, device, repeats)
     for run in runs.values():
-        run.job.release()
+        run.engine.close()
     return {
         "cached step, seconds": statistics.median(seconds["cached"]),
         "served step / cached step": median_ratio(seconds["served"], seconds["cached"]),

@@ -50,7 +50,7 @@ def cut_point(tokens: Tokens, source: SourceConfig) -> int | None:
     """How many tokens `data.cut` turns into the prompt. Seeded by the sample, so its place in the file has no say."""
     if source.cut == "none":
         return None
-    answer = _last_answer(tokens.labels)
+    answer = last_answer(tokens.labels)
     earliest = 1 if source.cut == "random" else max(1, answer.start)
     candidates = range(earliest, answer.stop)
     if not candidates or not answer:
@@ -71,7 +71,7 @@ def find_prompt(
     """The prompt of a row whose encoding is `tokens`: its first `cut` tokens, or else all before its last answer."""
     if isinstance(row, Conversation) and cut is None:
         return _conversation_prompt(row, columns, text_format, max_length)
-    answer = _last_answer(tokens.labels)
+    answer = last_answer(tokens.labels)
     if cut is not None:
         length = cut
     elif answer.start > 0:
@@ -124,7 +124,7 @@ def _reference(row: Conversation, text_format: TextFormat) -> str | None:
     return "\n".join([words, *calls]).strip()
 
 
-def _last_answer(labels: list[int]) -> range:
+def last_answer(labels: list[int]) -> range:
     """The last unbroken run of targets. Without any target, the empty range at the end."""
     stop = len(labels)
     while stop > 0 and labels[stop - 1] == NO_TARGET:

@@ -118,6 +118,11 @@ def sample_key(ids: np.ndarray, is_target: np.ndarray, images: Sequence[Image]) 
     return hashlib.sha256(content).digest()[:KEY_BYTES]
 
 
+def row_key(key: bytes, row: bytes) -> bytes:
+    """Returns the hash of a `sample_key` and a `SourceRow`'s bytes, for a teacher that also reads the row."""
+    return hashlib.sha256(key + row).digest()[:KEY_BYTES]
+
+
 def _image_digests(images: Sequence[Image]) -> bytes:
     return b"".join(bytes.fromhex(image.digest) for image in images)
 
@@ -336,7 +341,7 @@ class _Writer:
         self._row_bytes += self._files["rows"].write(sample.row)
         entry = (  # in the order of ROW_ENTRY
             self._row_bytes,
-            hashlib.sha256(key + sample.row).digest()[:KEY_BYTES],
+            row_key(key, sample.row),
             self.teacher_numbers.setdefault(sample.teacher, len(self.teacher_numbers)),
         )
         self._files["row_entries"].write(np.array(entry, ROW_ENTRY).tobytes())

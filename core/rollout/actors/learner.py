@@ -132,8 +132,7 @@ class Learner(BatchSource):
             time.sleep(POLL_SECONDS)
 
     def take(self, step: int, wants_stop: Callable[[], bool]) -> Step | None:
-        # A step that is tried again, for lack of memory, takes the same records.
-        claim = self._claims.get(step) or self._wait_for_claim(step, wants_stop)
+        claim = self._wait_for_claim(step, wants_stop)
         if claim is None:
             return None
         self._claims = {step: claim}
@@ -146,7 +145,7 @@ class Learner(BatchSource):
         for path, position in claim.records.items():
             group = decode_record(path.read_bytes(), self.agreement.record_terms)
             groups.append(self.stream.with_row(self.stream.with_local_images(group, position), position))
-        return self.steps.build(groups, step, claim.metrics)
+        return self.steps.build(groups, claim.metrics)
 
     def close(self) -> None:
         self._cleanup.close()

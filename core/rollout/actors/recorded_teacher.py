@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.inference.groups import PromptGroup, Rollouts
+from stillhouse.core.data.sample import Rollout, SampleList
+from stillhouse.core.inference.groups import PromptGroup
 from stillhouse.core.model.batch import MicroBatch, place
 from stillhouse.core.teacher.interface import TeacherScores
 from stillhouse.core.teacher.routing import route
@@ -23,7 +24,7 @@ EMPTY_SLOT = {"ids": -1, "logprobs": -np.inf}
 HostScores = dict[str, np.ndarray]
 
 
-def _gathered_scores(scorer: StepScorer, rollouts: Rollouts, samples: list[int], top_k: int) -> list[HostScores]:
+def _gathered_scores(scorer: StepScorer, rollouts: SampleList, samples: list[int], top_k: int) -> list[HostScores]:
     """Every rank gets those of all `samples`. A record has one k, so a teacher with a smaller one is padded."""
     mesh = scorer.mesh
     local_scores = scorer.run(rollouts, samples).local
@@ -39,10 +40,12 @@ def _gathered_scores(scorer: StepScorer, rollouts: Rollouts, samples: list[int],
     return scores
 
 
-def with_teacher_scores(groups: list[PromptGroup], scorers: Mapping[str, StepScorer], top_k: int) -> list[PromptGroup]:
+def with_teacher_scores(
+    groups: list[PromptGroup], scorers: Mapping[str, StepScorer], top_k: int, temperature: float
+) -> list[PromptGroup]:
     """On an actor. `scorers` are by the teacher's name."""
-    rollouts = Rollouts(groups)
-    routes = route(rollouts, rollouts.sampled, scorers)
+    rollouts = SampleList([rollout for group in groups for rollout in group.rollouts(temperature)])
+    routes = route(rollouts, range(len(rollouts.samples)), scorers)
     for teacher, samples in routes.items():  # so that servers work at the same time
         scorers[teacher].prefetch(rollouts, samples)
     scores: dict[int, HostScores] = {}
@@ -67,24 +70,27 @@ class RecordedTeacher:
     mesh: Mesh
     gives_states: bool = False
 
-    def prefetch(self, dataset: Rollouts, samples: Sequence[int]) -> None:
+    def prefetch(self, dataset: SampleList, samples: Sequence[int]) -> None:
         pass
 
     def score(
-        self, dataset: Rollouts, samples: Sequence[int], batches: Sequence[MicroBatch], with_states: bool = False
+        self, dataset: SampleList, samples: Sequence[int], batches: Sequence[MicroBatch], with_states: bool = False
     ) -> list[TeacherScores]:
         if not self.mesh.is_last_stage:
             return []
-        groups = dataset.groups
-        columns = {name: np.concatenate([group.teacher[name] for group in groups]) for name in groups[0].teacher}
-        return [self._batch_scores(columns, dataset.token_rows(batch.samples)) for batch in batches]
+        return [self._batch_scores(dataset, batch) for batch in batches]
 
     def close(self) -> None:
         pass
 
-    def _batch_scores(self, columns: dict[str, np.ndarray], rows: np.ndarray) -> TeacherScores:
+    def _batch_scores(self, dataset: SampleList, batch: MicroBatch) -> TeacherScores:
+        recorded = [sample.teacher_scores for sample in dataset.samples if isinstance(sample, Rollout)]
+
         def column(name: str, dtype: torch.dtype = torch.float32) -> Tensor:
-            return place(columns[name][rows], self.mesh, dtype)
+            no_rows = recorded[0][name][:0]  # a micro-batch may have no samples
+            return place(
+                np.concatenate([no_rows, *(recorded[index][name] for index in batch.samples)]), self.mesh, dtype
+            )
 
         top = TopK(column("ids", torch.long), column("logprobs"), column("tail_logprob"))
         return TeacherScores(top, column("label_logprobs"))

@@ -77,7 +77,8 @@ class Worker:
             groups = self.collector.collect(positions, steps_done=version.step, report=self.heartbeat.doing)
             if self.scorers:
                 self.heartbeat.doing("running the teacher")
-                groups = with_teacher_scores(groups, self.scorers, self.record_terms.teacher_top_k)
+                terms = self.record_terms
+                groups = with_teacher_scores(groups, self.scorers, terms.teacher_top_k, terms.temperature)
             self.heartbeat.doing("writing records")
             on_main_rank(self.mesh.host, lambda: self._put_records(version.model_version, positions, groups))
             log.info("version %d: prompts %d to %d", version.model_version, min(positions), max(positions))

@@ -17,13 +17,14 @@ from stillhouse.core.checkpoint.hf.gathering import Snapshot
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.inference.groups import PromptGroup, Rollouts
+from stillhouse.core.data.sample import Selection
+from stillhouse.core.inference.groups import PromptGroup
 from stillhouse.core.inference.rollout_engine import Generations
 from stillhouse.core.inference.sampler import Completion, Request, Sampling
 from stillhouse.core.inference.served.client import ServerError
 from stillhouse.core.inference.served.sampling import ServedSampler
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.objectives.preparation import label_logprobs
+from stillhouse.core.objectives.objective import label_logprobs
 from stillhouse.core.rollout.on_policy import ColocatedSource
 from stillhouse.core.rollout.served.loading import Loader
 from stillhouse.core.rollout.served.proof import Proof
@@ -147,8 +148,8 @@ class ServedEngine:
 
     def _own_logprobs(self, served: Completion) -> np.ndarray:
         """[probe tokens], on every rank. The last stage of one data-parallel replica has computed them."""
-        rollouts = Rollouts([PromptGroup(list(self.probe.prompt), [served], rewards=np.empty((1, 0)))])
-        batches = self.batcher.micro_batches(rollouts, rollouts.sampled)
+        group = PromptGroup(list(self.probe.prompt), [served], rewards=np.empty((1, 0)))
+        batches = self.batcher.micro_batches(*Selection.of(group.rollouts(temperature=1.0)))
         local = [rows.cpu().numpy() for rows in label_logprobs(self.model, batches, temperature=1.0)]
         return next(rows for found in gather_objects(local, self.model.mesh.host) for rows in found if len(rows))
 

@@ -86,6 +86,12 @@ class CachedTeacher:
     def score(
         self, dataset: Dataset, samples: Sequence[int], batches: Sequence[MicroBatch], with_states: bool = False
     ) -> list[TeacherScores]:
+        missing = uncached(self._shards, self._manifest, dataset, np.asarray(samples))
+        if len(missing):  # a run has made sure of its data at the start, and a script's samples are new
+            raise UserError(
+                f"teacher.cache lacks {len(missing):,} of these samples; the first is {dataset.describe(missing[0])}. "
+                "Run `stillhouse cache` on their rows, and give read_samples the same settings and the teacher"
+            )
         if not self._mesh.is_last_stage:
             return []
         self._discard_if_resized()

@@ -77,12 +77,12 @@ def test_random_state_is_restored(bench, monkeypatch):
 def _train_and_signal_self(path, rank, at_step, number):
     step = loop.train_step
 
-    def step_then_signal(job, state, *rest):
-        if state.step + 1 == at_step and number == signal.SIGSTOP:
-            expect_a_frozen_rank(job.model.mesh, rank)
-        if state.step + 1 == at_step and job.model.mesh.rank == rank:
+    def step_then_signal(trainer, *rest):
+        if trainer.engine.step + 1 == at_step and number == signal.SIGSTOP:
+            expect_a_frozen_rank(trainer.engine.mesh, rank)
+        if trainer.engine.step + 1 == at_step and trainer.engine.mesh.rank == rank:
             os.kill(os.getpid(), number)
-        return step(job, state, *rest)
+        return step(trainer, *rest)
 
     loop.train_step = step_then_signal
     return train_file(path)

@@ -11,7 +11,7 @@ from stillhouse.core.objectives.cross_entropy import cross_entropy_term
 from stillhouse.core.objectives.distillation import distillation_term
 from stillhouse.core.objectives.grpo import grpo_terms, logprob_gap_term
 from stillhouse.core.objectives.interface import Counts, LossBatch
-from stillhouse.core.objectives.objective import Objective
+from stillhouse.core.objectives.objective import Objective, metric_names
 from stillhouse.core.teacher.interface import TeacherScores, TeacherStates
 from stillhouse.kernels import backends
 from stillhouse.kernels.head import vocabulary
@@ -40,8 +40,9 @@ def run_objective(hidden, vocab, terms, options, sampled_at, labels, teacher, **
     objective = Objective(model, terms, options, sampled_at)
     batch = LossBatch(MicroBatch([], None, labels=labels), teacher, {n: t.float() for n, t in tensors.items()})
     gradients = HeadGradients(torch.empty_like(hidden), torch.zeros_like(vocab.weight))
-    ones = Counts(targets=1, policy_tokens=1)
-    return objective.metrics(objective.run(batch, hidden, ones, gradients).tolist(), ones), gradients
+    ones = Counts.of_one_sample(targets=1, policy_tokens=1)
+    rows = objective.run(batch, hidden, ones, gradients)
+    return objective.metrics([float(rows[name].sum()) for name in metric_names(terms)], ones), gradients
 
 
 @pytest.mark.parametrize("teacher", ["none", "topk", "exact"])

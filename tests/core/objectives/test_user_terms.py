@@ -146,7 +146,7 @@ def test_three_matmuls_unless_a_sample_that_must_be_seen_whole_exceeds_a_chunk(
     monkeypatch.setitem(vocabulary.CHUNK_ROWS, "cpu", chunk_rows)
     settings = {"model.path": bench.zoo(vocab_size=1000), "data.train": bench.file([{"input_ids": [5] * 10}] * 7)}
     started = start_job(load_config(bench.config(settings | {"loss.terms": named({term: 1})})))
-    with HeadWork(1000, started.job.model.spec.hidden) as work:
+    with HeadWork(1000, started.engine.model.spec.hidden) as work:
         started.step()
     assert work.rows == matmuls * 63 and 0 < work.most_logit_rows <= chunk_rows
 

@@ -29,7 +29,7 @@ def _peak_of_a_real_step(path):
     def work():
         started = start_stage(stage, mesh)
         started.step()
-        started.state.optimizer.buffers.wait()  # a transfer that ends after the profiler has can crash it
+        started.engine.optimizer.buffers.wait()  # a transfer that ends after the profiler has can crash it
 
     with join_mesh(stage.inputs) as mesh:
         return peak_bytes(work, mesh.device)

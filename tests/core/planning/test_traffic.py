@@ -50,7 +50,7 @@ def _sent_in_a_step(paths):
             started = start_stage(stage, mesh)
             with record_traffic() as events:
                 started.step()
-                started.state.optimizer.buffers.wait()
+                started.engine.optimizer.buffers.wait()
         sent = Counter()
         for event in events:
             if size := _bytes_sent(event, mesh.rank):

@@ -50,15 +50,15 @@ def test_grpo_stages_resume_anywhere_and_keep_their_reference(bench, monkeypatch
         "rewards": ["tests.support.rewards:low_ids"],
     }
     settings = BASE | {"rollout": rollout, "loss.grpo.kl_weight": 0.1, "stages": TWO, "train.stage_mode": mode}
-    models, build = [], running.build_job
+    models, build = [], running.start_engine
 
     def spy(*arguments):
         assert all(model() is None for model in models), "an earlier stage is still in memory"
-        job = build(*arguments)
-        models.append(weakref.ref(job.model.weights[0]))
-        return job
+        engine = build(*arguments)
+        models.append(weakref.ref(engine.model.weights[0]))
+        return engine
 
-    monkeypatch.setattr(running, "build_job", spy)
+    monkeypatch.setattr(running, "start_engine", spy)
     unbroken = bench.train(settings | {"train.save_every": 1, "train.keep_last": 9, "train.batch_size": 6})
     rows, summary = metric_rows(unbroken), json.loads((unbroken / "stages/second/summary.json").read_text())
     assert (rows[3]["reference_kl"] < 1e-9) == (mode == "fresh") and rows[2]["reference_kl"] > 1e-4

@@ -6,9 +6,9 @@ import torch
 
 from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.inference.served.client import Address
+from stillhouse.core.model import passes
 from stillhouse.core.teacher.sequences import ScoreOptions, TeacherSequence
 from stillhouse.core.teacher.served import connect, estimate_tail
-from stillhouse.core.training import loop
 from tests.support.clocks import wait_for
 from tests.support.loopback import Loopback
 from tests.support.oracle import load_reference, target_logits
@@ -106,7 +106,7 @@ def test_every_gradient_equals_that_from_transformers(bench, server, world, layo
 
 
 def test_the_next_steps_requests_do_not_wait_for_this_step(bench, server, monkeypatch):
-    rows, forward_backward, asked = token_rows(6), loop.forward_backward, []
+    rows, forward_backward, asked = token_rows(6), passes.forward_backward, []
 
     def waiting(*arguments):
         if not asked:
@@ -114,7 +114,7 @@ def test_the_next_steps_requests_do_not_wait_for_this_step(bench, server, monkey
         asked.append(len(server.bodies()))
         forward_backward(*arguments)
 
-    monkeypatch.setattr(loop, "forward_backward", waiting)
+    monkeypatch.setattr(passes, "forward_backward", waiting)
     bench.train(served(server) | {"data.train": bench.file(rows), "train.batch_size": 3})
     assert len(asked) == 2
 

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from stillhouse.core.api import load_config
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.data.packing import MicroBatcher
+from stillhouse.core.model import passes
 from stillhouse.core.model.spec.flops import Flops
 from stillhouse.core.training import loop
 from stillhouse.kernels import backends
@@ -83,7 +84,7 @@ def test_one_host_sync_per_step_on_the_gpu(bench, job):
 
 
 def test_the_next_steps_data_is_made_while_this_one_runs(bench, monkeypatch):
-    build, run, made = MicroBatcher._build, loop.forward_backward, threading.Semaphore(0)
+    build, run, made = MicroBatcher._build, passes.forward_backward, threading.Semaphore(0)
     waits = iter([2, 1, 0])
     monkeypatch.setattr(MicroBatcher, "_build", lambda *arguments: (build(*arguments), made.release())[0])
 
@@ -91,7 +92,7 @@ def test_the_next_steps_data_is_made_while_this_one_runs(bench, monkeypatch):
         assert all(made.acquire(timeout=HUNG_SECONDS) for _ in range(next(waits)))
         run(*arguments)
 
-    monkeypatch.setattr(loop, "forward_backward", once_the_next_is_made)
+    monkeypatch.setattr(passes, "forward_backward", once_the_next_is_made)
     bench.train({"train.steps": 3, "train.batch_size": 1})
     assert not made.acquire(blocking=False), "a micro-batch was made twice"
 
@@ -186,7 +187,7 @@ def test_running_out_of_memory_names_what_would_help(bench, monkeypatch):
     def fail(*arguments):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of")
 
-    monkeypatch.setattr(loop, "forward_backward", fail)
+    monkeypatch.setattr(passes, "forward_backward", fail)
     message = bench.refused({"model.recompute": ["layer"], "teacher.path": bench.zoo()})
     assert (
         "2.00 GiB" in message

@@ -71,7 +71,7 @@ def _cache(inputs: Inputs) -> dict[str, Command]:
         settings = {"teacher.cache": str(output), "data.store_dir": str(inputs.new_path()), "optim.name": "none"}
         started = start_job(make_config(settings, base=str(config)))
         dataset = started.stage.inputs.datasets["train"]
-        cached = started.job.teacher
+        cached = started.engine.parts.batches.teachers[""]
         assert isinstance(cached, CachedTeacher)
         return [sum(float(top.logprobs[:, 0].sum()) for top in cached.decode(dataset, range(len(dataset))))]
 

@@ -13,9 +13,9 @@ import torch
 from stillhouse.core.checkpoint import saver
 from stillhouse.core.checkpoint.hf import convert
 from stillhouse.core.checkpoint.index import saved_steps
+from stillhouse.core.model import passes
 from stillhouse.core.rollout.actors import presence
 from stillhouse.core.rollout.actors.store import TrajectoryStore
-from stillhouse.core.training import loop
 from tests.support.actors import SILENT_SECONDS, act
 from tests.support.clocks import HUNG_SECONDS, wait_for
 from tests.support.oracle import grpo_terms, load_reference, target_logits
@@ -144,14 +144,14 @@ def test_a_version_is_written_once_and_is_the_model(bench, family, world, parall
 def test_a_step_that_runs_out_of_memory_takes_the_same_records_again(bench, monkeypatch):
     records = [record_bytes({"id": str(number)}) for number in range(4)]
     run, settings = foreign_run(bench, records, **{"train.micro_batch_tokens": "auto"})
-    errors, work = [torch.OutOfMemoryError()], loop.forward_backward
+    errors, work = [torch.OutOfMemoryError()], passes.forward_backward
 
     def fail_once(*arguments):
         if errors:
             raise errors.pop()
         work(*arguments)
 
-    monkeypatch.setattr(loop, "forward_backward", fail_once)
+    monkeypatch.setattr(passes, "forward_backward", fail_once)
     bench.train(settings)
     assert [row["backlog"] for row in metric_rows(run)] == [2, 0]
 

@@ -1,0 +1,171 @@
+"""Builds an engine's parts from a command's inputs, and the evaluator that runs on an engine."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from stillhouse.core.build.inputs import Inputs
+from stillhouse.core.build.models import build_batcher, build_model, load_reference
+from stillhouse.core.build.sizing import choose_sizes, sampling_demand, show_sizes
+from stillhouse.core.build.teacher_models import load_teachers
+from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.schema import AUTO
+from stillhouse.core.config.teacher_rules import DEFAULT_TOP_K
+from stillhouse.core.data.sample import SampleChecker
+from stillhouse.core.evaluation.evaluator import Evaluator
+from stillhouse.core.evaluation.generation import GenerationMetrics, evaluation_answerer
+from stillhouse.core.evaluation.held_out import HeldOutLoss
+from stillhouse.core.inference.decoder import Decoder
+from stillhouse.core.inference.graphs import can_graph
+from stillhouse.core.inference.rollout_engine import LocalEngine
+from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.monitoring.console import show_memory
+from stillhouse.core.objectives.objective import Objective, needs_reference
+from stillhouse.core.objectives.router_losses import RouterLosses
+from stillhouse.core.objectives.selection_bias import selection_bias_updates
+from stillhouse.core.objectives.step_loss import Loss
+from stillhouse.core.optim.loss_scaler import LossScaler
+from stillhouse.core.optim.optimizer import MappedOptimizer
+from stillhouse.core.optim.param_groups import ParamGroup
+from stillhouse.core.rollout.actors.recorded_teacher import RecordedTeacher
+from stillhouse.core.training.batches import BatchBuilder
+from stillhouse.core.training.engine import BaseEngine, EngineParts
+from stillhouse.core.training.out_of_memory import MemoryRetry
+from stillhouse.core.training.state import TrainState
+from stillhouse.core.utils.device import Stopwatch
+from stillhouse.core.utils.logging import log
+from stillhouse.parallel.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class StartingWeights:
+    """The lazy weights that an engine's models are loaded with."""
+
+    student: Tensors
+    teachers: Mapping[str, Tensors] = field(default_factory=dict)  # by name, for those that run here
+    reference: Callable[[], Tensors] | None = None  # is called only if a term needs a reference model
+
+    @staticmethod
+    def of(inputs: Inputs) -> "StartingWeights":
+        """Returns those that the config names. It downloads them."""
+        return StartingWeights(inputs.student.weights(), inputs.teacher_weights(), inputs.student.weights)
+
+
+def _overlap_k(inputs: Inputs) -> int:
+    """Returns the k of the metric `topk_overlap`."""
+    return min(inputs.scored_rows, *(teacher.top_k(inputs.scored_rows) or DEFAULT_TOP_K for teacher in inputs.teachers))
+
+
+def _show_layout(inputs: Inputs, mesh: Mesh) -> None:
+    config = inputs.config
+    degrees = f"tp {mesh.tp.size}, pp {mesh.pp.size}, dp {mesh.dp.size}, ep {mesh.ep.size}"
+    if mesh.cp.size > 1:
+        degrees += f", cp {mesh.cp.size}"
+    log.info("%s in %s; %s", mesh.device.type, config.run.precision, degrees)
+    if mesh.cp.size > 1 and inputs.student.spec.dropout.attention and inputs.kind.trains:
+        log.warning("With attention dropout, each context-parallel rank runs all of attention, to draw the same masks")
+    if (config.model.activation_offloading or config.model.visual_activation_offloading) and mesh.device.type == "cpu":
+        log.warning("On the CPU, offloading copies activations but frees no memory")
+
+
+def _training_losses(inputs: Inputs, model: Transformer, trains: bool) -> tuple[Loss, Loss]:
+    """Returns the loss on fixed samples, and that on rollouts."""
+    settings = inputs.config.loss
+    terms = inputs.losses
+    router_losses = None
+    if model.spec.experts:
+        router_losses = RouterLosses(
+            model.spec.experts, model.mesh, settings.router_balance_weight, settings.router_z_weight
+        )
+    hidden_loss = inputs.hidden_loss.loss(model) if inputs.hidden_loss and trains else None
+    fixed = Loss(Objective(model, terms.training, terms.distillation), router_losses, hidden_loss)
+    on_rollouts = Objective(model, terms.rollouts, terms.distillation, terms.sampler_temperature)
+    return fixed, Loss(on_rollouts, router_losses, hidden_loss, _overlap_k(inputs) if inputs.teachers else 0)
+
+
+def _sample_checker(inputs: Inputs) -> SampleChecker:
+    max_length = inputs.config.model.max_seq_len
+    natives = [teacher.native for teacher in inputs.teachers if teacher.native and not teacher.view]
+    for model in (inputs.student, *natives):
+        if model.spec.names.positions:  # a learned table, which has no more rows
+            max_length = min(max_length, model.spec.max_positions)
+    sees_images = inputs.student.spec.vision is not None
+    return SampleChecker(inputs.scored_rows, max_length, list(inputs.config.teachers), sees_images, inputs.text_format)
+
+
+def build_parts(inputs: Inputs, mesh: Mesh, weights: StartingWeights, groups: dict[str, ParamGroup]) -> EngineParts:
+    """Builds and loads the models. `groups` name the trainable weights, and without any the engine only runs them."""
+    config = inputs.config
+    trains = bool(groups)
+    _show_layout(inputs, mesh)
+    model = build_model(inputs, mesh, groups)
+    rolls_out = inputs.kind.steps == "colocated" and config.rollout.url is None
+    if rolls_out and mesh.device.type == "cuda" and not can_graph(model):
+        cause = "ZeRO-3 gathers the weights" if model.sharded else "These experts need the host"
+        log.warning("%s on each pass, so decode steps are not replayed as CUDA graphs", cause)
+    sizes = choose_sizes(inputs, mesh, groups, model, sampling_demand(inputs, mesh, rolls_out and trains))
+    show_sizes(sizes, inputs)
+    batcher = build_batcher(inputs, model, sizes.micro_batch_tokens)
+
+    teachers = load_teachers(inputs, model, batcher, sizes, weights.teachers, trains)
+    by_name = teachers.by_name
+    if trains:  # the others are run by the actors, whose records bring their scores
+        by_name = {teacher.name: by_name.get(teacher.name) or RecordedTeacher(mesh) for teacher in inputs.teachers}
+    reference = None
+    if needs_reference(inputs.losses.training if trains else inputs.losses.evaluation):
+        reference = load_reference(inputs, model, weights.reference)
+
+    hidden_loss = inputs.hidden_loss if trains else None
+    student_weights = weights.student
+    if hidden_loss is not None:
+        student_weights = hidden_loss.initial_projections | student_weights
+    optimizer = MappedOptimizer(model, config.optim, groups, student_weights)
+    show_memory(mesh, "loading")
+    for average in teachers.averages:
+        average.begin(optimizer.buffers)
+    bias_updates = selection_bias_updates(model, config.loss.router_bias_rate, config.model.freeze) if trains else []
+
+    decoder = Decoder(model, sizes.decoder) if sizes.decoder else None
+    resizable = {"train.micro_batch_tokens": batcher} if config.train.micro_batch_tokens == AUTO else {}
+    shortest_sample = min((int(dataset.lengths.min()) for dataset in inputs.datasets.values()), default=1)
+    stopwatch = Stopwatch(mesh.device)
+    teacher_layers = hidden_loss.teacher_layers(by_name[""], model) if hidden_loss else None
+    fixed_loss, rollout_loss = _training_losses(inputs, model, trains)
+    return EngineParts(
+        state=TrainState(optimizer, LossScaler.for_precision(config.run.precision), averages=teachers.averages),
+        batches=BatchBuilder(model, batcher, stopwatch, by_name, teacher_layers, reference),
+        checker=_sample_checker(inputs),
+        fixed_loss=fixed_loss,
+        rollout_loss=rollout_loss,
+        optim=config.optim,
+        after_update=[*bias_updates, *(average.update for average in teachers.averages)],
+        sampler=LocalEngine(decoder) if decoder else None,
+        memory_retry=MemoryRetry(mesh, resizable | teachers.resizable, decoder, shortest_sample),
+        stopwatch=stopwatch,
+        seed=config.run.seed,
+    )
+
+
+def build_evaluator(inputs: Inputs, engine: BaseEngine) -> Evaluator:
+    config = inputs.config
+    parts = engine.parts
+    teachers = parts.batches.teachers if inputs.kind.evaluates_with_teacher else {}
+    compares_with_teacher = bool(teachers) and all(teacher.gives_states for teacher in teachers.values())
+    loss = Loss(
+        Objective(engine.model, inputs.losses.evaluation, inputs.losses.distillation),
+        overlap_k=_overlap_k(inputs) if compares_with_teacher else 0,
+        with_exact_kl=compares_with_teacher,
+    )
+    held_out = HeldOutLoss(
+        loss,
+        partial(engine.measure, adapters=config.eval.adapters, with_teachers=bool(teachers)),
+        batch_size=config.train.batch_size * inputs.kind.samples_per_row,
+    )
+    generation = None
+    if parts.sampler is not None:
+        answerer = evaluation_answerer(inputs.answerer, config.eval)
+        generation = GenerationMetrics(
+            parts.sampler, answerer, inputs.scoring, config.eval, engine.mesh, config.run.seed
+        )
+    datasets = {split: dataset for split, dataset in inputs.datasets.items() if split != "train"}
+    return Evaluator(datasets, held_out, generation, inputs.generated_splits)

@@ -1,0 +1,193 @@
+"""`read_samples`: rows to samples, as `stillhouse train` reads them. And prompts, as `Engine.generate` takes them."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stillhouse.core.build.keywords import Settings, section_settings
+from stillhouse.core.build.kind import decide_kind
+from stillhouse.core.build.opening import open_models
+from stillhouse.core.build.pretrained import Model, Teachers, checked_student, teacher_settings
+from stillhouse.core.build.teacher import with_cached_top_k
+from stillhouse.core.config.loading import make_config
+from stillhouse.core.config.schema import RowConfig, SourceConfig
+from stillhouse.core.config.validation import resolve
+from stillhouse.core.data.dataset import Dataset, load_datasets
+from stillhouse.core.data.rows.columns import Columns
+from stillhouse.core.data.rows.kinds import RowError
+from stillhouse.core.data.rows.source_rows import TEACHER_COLUMN, SourceRow, sampled_answer
+from stillhouse.core.data.sample import Sample, SampleChecker
+from stillhouse.core.data.tokens.prompts import Prompt, last_answer
+from stillhouse.core.data.tokens.samples import SampleBuilder
+from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.utils.errors import UserError, on_every_rank
+from stillhouse.core.utils.logging import silenced
+
+DATA_KEYS = [*(key.name for key in fields(RowConfig)), "store_dir", "workers"]
+SOURCE_KEYS = ["format", "subset", "split", "revision"]
+
+
+def read_samples(
+    source: Any, student: Model, teacher: Teachers = None, *, pairs: bool = False, prompts: bool = False, **rows: Any
+) -> list[Sample]:
+    """Returns the samples that `stillhouse train` would make of some rows, in their order and all in memory.
+
+    All ranks must call it together.
+
+    Args:
+        source: What `data.train` takes: a file, a folder, a glob, a hub id or `task:NAME`, a dict with a `path` and
+            its own keys, or a list of those. It may also be the rows themselves, such as a list of dicts.
+        student: The model whose tokenizer and chat template are used, and whose `max_seq_len` cuts the samples.
+        teacher: The teacher, whose chat template serves a student that has none. By default it is that of the
+            student's engine, if there is one yet.
+        pairs: Reads preference rows, for DPO. Each gives two samples: its chosen answer, and then its rejected one.
+        prompts: Reads rows as prompts for `Engine.generate`, so that they need no answer.
+        **rows: The row settings of the config's `data`, such as `prompt_key`, `train_on`, `system` or `max_samples`,
+            and a source's `format`, `subset`, `split` and `revision`.
+    """
+    student = checked_student(student)
+    if pairs and prompts:
+        raise UserError("Rows are read as pairs or as prompts, and not as both")
+    settings = student.mesh.settings | student.settings
+    settings |= student.teacher_settings if teacher is None else teacher_settings(teacher, student)
+    section_settings("data", rows, [*DATA_KEYS, *SOURCE_KEYS], "read_samples")
+    source_keys = {key: rows.pop(key) for key in SOURCE_KEYS if key in rows}
+
+    def read() -> list[Sample]:
+        with tempfile.TemporaryDirectory() as scratch:
+            sources = _as_sources(source)
+            if sources is None:
+                sources = [{"path": _write_rows(source, Path(scratch) / "rows.jsonl")}]
+                rows.setdefault("store_dir", scratch)
+            data = {**rows, "train": [{**source_keys, **entry} for entry in sources]}
+            dataset = _load_dataset(settings | section_settings("data", data), student, pairs, prompts)
+            return _samples_in(dataset, prompts)
+
+    return on_every_rank(student.mesh.host, read)
+
+
+def _as_sources(source: Any) -> list[Mapping[str, Any]] | None:
+    """Returns the entries of `data.train`, or None if `source` is the rows themselves."""
+    if isinstance(source, str | os.PathLike | Mapping):
+        return [source if isinstance(source, Mapping) else {"path": source}]
+    source_keys = {key.name for key in fields(SourceConfig)}
+
+    def is_source(entry: Any) -> bool:
+        return isinstance(entry, str | os.PathLike) or (
+            isinstance(entry, Mapping) and "path" in entry and source_keys.issuperset(entry)
+        )
+
+    if isinstance(source, list | tuple) and source and all(map(is_source, source)):
+        return [entry if isinstance(entry, Mapping) else {"path": entry} for entry in source]
+    return None
+
+
+def _write_rows(rows: Any, path: Path) -> Path:
+    """Rows in memory go through a file, so that they are read by the very code that reads files."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
+
+    if not isinstance(rows, Iterable):
+        raise UserError(f"source must be a path or a list of rows, not a {type(rows).__name__}")
+    with path.open("w", encoding="utf-8") as file:
+        for index, row in enumerate(rows):
+            if not isinstance(row, Mapping):
+                raise UserError(f"source[{index}] must be a dict of columns, not a {type(row).__name__}")
+            try:
+                file.write(json.dumps(dict(row), default=plain) + "\n")
+            except TypeError as error:
+                raise UserError(f"source[{index}] must hold text, numbers, lists and dicts: {error}") from None
+    return path
+
+
+def _load_dataset(settings: Settings, student: Model, pairs: bool, prompts: bool) -> Dataset:
+    config = with_cached_top_k(resolve(make_config(settings)))
+    with silenced():  # the engine opens them again, and warns then
+        models = open_models(config, decide_kind(config, "engine"))
+    (dataset,) = load_datasets(
+        config,
+        ["train"],
+        models.text_format,
+        models.scored_rows,
+        prompt_only=prompts,
+        pairs=pairs,
+        keeps_rows=True,
+        read_columns=[TEACHER_COLUMN],
+    ).values()
+    student.text_format = models.text_format
+    student.has_images |= dataset.has_images
+    return dataset
+
+
+def _samples_in(dataset: Dataset, with_prompts: bool) -> list[Sample]:
+    return [
+        Sample(
+            dataset.ids(index).tolist(),
+            dataset.labels(index).tolist(),
+            teacher=dataset.teacher_names[index],
+            images=dataset.images(index),
+            row=dataset.row(index),
+            prompt=dataset.prompt(index) if with_prompts else None,
+        )
+        for index in range(len(dataset))
+    ]
+
+
+class GivenPrompt(NamedTuple):
+    """A prompt, with what its rollouts need in order to be shown to a teacher."""
+
+    prompt: Prompt
+    row: SourceRow | None = None
+    teacher: str = ""
+
+
+def read_prompt(given: Any, name: str, text_format: TextFormat, checker: SampleChecker) -> GivenPrompt:
+    """Reads ids, a `Sample`, a text, a list of messages or a row. `name` says where it is, for a message."""
+    if isinstance(given, Sample):
+        found = _prompt_of_sample(given, name, checker)
+    elif isinstance(given, str):
+        found = _prompt_of_row({"prompt": given}, name, text_format, checker)
+    elif isinstance(given, Mapping):
+        found = _prompt_of_row(given, name, text_format, checker)
+    elif isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+        found = _prompt_of_row({"messages": list(given)}, name, text_format, checker)
+    else:
+        found = GivenPrompt(Prompt(checker.token_ids(given, name).tolist(), given=None, reference=None, columns={}))
+    if len(found.prompt.ids) >= checker.max_length:
+        raise UserError(f"{name} leaves no room for an answer in {checker.max_length:,} tokens. Raise max_seq_len")
+    checker.check_images(found.prompt.images, name)
+    return found
+
+
+def _prompt_of_row(row: Mapping[str, Any], name: str, text_format: TextFormat, checker: SampleChecker) -> GivenPrompt:
+    source = SourceConfig(path=name)
+    columns = Columns(source, prompt_only=True, has_template=text_format.template is not None)
+    builder = SampleBuilder(
+        source, columns, text_format, checker.max_length, checker.vocab_rows, keeps_prompts=True, keeps_rows=True
+    )
+    try:
+        samples, notices = builder.row_samples(dict(row), Path())
+    except RowError as error:
+        raise UserError(f"{name}: {error}") from None
+    if not samples:
+        raise UserError(f"{name} is a row that training would leave out: {notices[0].what}")
+    (sample,) = samples
+    return GivenPrompt(Prompt.from_bytes(sample.prompt), SourceRow.from_bytes(sample.row, text_format), sample.teacher)
+
+
+def _prompt_of_sample(sample: Sample, name: str, checker: SampleChecker) -> GivenPrompt:
+    """Its prompt is all before its last answer, unless `read_samples` has found one."""
+    if sample.prompt is not None:
+        return GivenPrompt(sample.prompt, sample.row, sample.teacher)
+    ids, labels = checker.ids_and_labels(sample, name)
+    length = last_answer(labels.tolist()).start
+    row = sample.row
+    if row is not None and row.chat is not None:
+        row = replace(row, sampled=sampled_answer(row.chat, row.answers, length, is_cut=bool(row.answers)))
+    images = [image for image in sample.images if image.stop <= length]
+    return GivenPrompt(Prompt(ids[:length].tolist(), None, None, sample.columns, images), row, sample.teacher)

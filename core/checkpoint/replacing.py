@@ -1,0 +1,58 @@
+"""Lets a script write a checkpoint or an export under the same name again, without losing anything else there."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.files import read_json, write_json, writing
+from stillhouse.parallel.mesh import Group
+
+# It lists the files that were written. It is not `*.json`, which a conversion would carry along to other weights.
+LISTING_NAME = ".written-by-engine"
+
+
+def _files_in(folder: Path) -> list[str]:
+    paths = (path for path in folder.rglob("*") if not path.is_dir() and path.name != LISTING_NAME)
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def _check_replaceable(target: Path, call: str, in_use: Sequence[Path]) -> None:
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise UserError(f"{target} is a file. Give {call} a folder")
+    if any(folder.resolve().is_relative_to(target) for folder in in_use) or Path.cwd().is_relative_to(target):
+        raise UserError(f"{target} is in use, as a model's folder or the working one. Give {call} another")
+    listing = read_json(target / LISTING_NAME) if (target / LISTING_NAME).is_file() else {}
+    if others := sorted(set(_files_in(target)) - set(listing.get(call, []))):
+        raise UserError(f"{target} holds {others[0]}, which no earlier {call} wrote. Give another folder, or move that")
+
+
+@contextmanager
+def replacing(target: Path, call: str, in_use: Sequence[Path], ranks: Group) -> Iterator[Path]:
+    """Gives the path at which to write a new folder, and afterwards puts that in the place of `target`.
+
+    `target` may only hold what an earlier `call` wrote, and must not be `in_use`. All ranks must enter together.
+    """
+    target = target.resolve()
+    new = target.with_name(f".{target.name}.new")
+    old = target.with_name(f".{target.name}.old")
+
+    def prepare() -> None:
+        _check_replaceable(target, call, in_use)
+        shutil.rmtree(new, ignore_errors=True)
+
+    def swap() -> None:
+        write_json(new / LISTING_NAME, {call: _files_in(new)})
+        with writing(target):
+            if target.exists():
+                shutil.rmtree(old, ignore_errors=True)
+                target.rename(old)  # it is removed only once the new one has its name
+            new.rename(target)
+            shutil.rmtree(old, ignore_errors=True)
+
+    on_main_rank(ranks, prepare)
+    yield new
+    on_main_rank(ranks, swap)

@@ -1,0 +1,170 @@
+"""Turns the samples of one call into micro-batches that carry all that the loss needs beside the student's pass."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from stillhouse.core.data.packing import MicroBatcher
+from stillhouse.core.data.sample import SampleList, Selection
+from stillhouse.core.model.batch import MicroBatch
+from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.objectives.distillation import TEACHER_SHARE
+from stillhouse.core.objectives.dpo import pair_counts, with_pair_log_ratios, with_pair_tensors
+from stillhouse.core.objectives.interface import Counts, LossBatch
+from stillhouse.core.objectives.objective import label_logprobs
+from stillhouse.core.objectives.step_loss import Loss
+from stillhouse.core.teacher.interface import Teacher
+from stillhouse.core.teacher.layer_states import TeacherLayers
+from stillhouse.core.teacher.routing import route
+from stillhouse.core.utils.device import Stopwatch, to_device
+from stillhouse.parallel.dropout import ForwardMode
+
+# Gives the dropout seed of a micro-batch, by its index on this rank, and says whether adapters apply.
+ForwardModes = Callable[[int], ForwardMode]
+
+
+class _Part(NamedTuple):
+    """Samples that are spread and packed apart from the others, so that a micro-batch has only one teacher."""
+
+    places: list[int]  # among the call's samples
+    teacher: str | None  # None for a run without a teacher, and for gold samples
+    is_gold: bool = False
+
+
+def _with_mode(batch: MicroBatch, mode: ForwardMode) -> MicroBatch:
+    return replace(batch, pack=replace(batch.pack, mode=mode))
+
+
+@dataclass(frozen=True)
+class BatchBuilder:
+    """Packs the samples, and runs the teachers and the reference model on them. All ranks must call it together."""
+
+    student: Transformer
+    batcher: MicroBatcher
+    stopwatch: Stopwatch
+    teachers: Mapping[str, Teacher]  # by name. The one under `teacher` has the empty name
+    teacher_layers: TeacherLayers | None  # for the hidden-state loss
+    reference: Transformer | None  # under LoRA it is the student, which then runs without its adapters
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether samples come in twos: a chosen answer, and then the rejected one."""
+        return self.batcher.samples_per_row == 2
+
+    def prefetch(self, selection: Selection) -> None:
+        """Starts, on other threads, the work on these samples that needs no device."""
+        for part in self._parts(selection):
+            samples = [selection.indices[place] for place in part.places]
+            self.batcher.prefetch(selection.dataset, samples)
+            if part.teacher is not None:
+                self.teachers[part.teacher].prefetch(selection.dataset, samples)
+
+    def build(self, selection: Selection, loss: Loss, modes: ForwardModes) -> list[LossBatch]:
+        """Returns this rank's micro-batches. Only the last pipeline stage gets their scores and tensors."""
+        if len(self.teachers) > 1:
+            self.prefetch(selection)  # so that servers work at the same time, and beside the local teachers
+        batches: list[LossBatch] = []
+        for part in self._parts(selection):
+            for batch in self._build_part(selection, part, loss):
+                batches.append(replace(batch, batch=_with_mode(batch.batch, modes(len(batches)))))
+        if not self.has_pairs:
+            return batches
+        batches = with_pair_tensors(batches, selection.target_counts, self.student.mesh)
+        if self.batcher.splits_a_row(*selection):
+            return with_pair_log_ratios(batches, len(selection.indices) // 2, self.student)
+        return [replace(batch, has_whole_pairs=True) for batch in batches]
+
+    def count(self, selection: Selection) -> Counts:
+        """Returns what the terms are divided by."""
+        is_gold = selection.is_gold
+        targets = np.where(is_gold, 0, selection.target_counts)
+        by_sample = {"targets": targets, "gold_tokens": selection.target_counts - targets}
+        by_sample["policy_tokens"] = targets.copy()
+        for place, sample in enumerate(selection.in_memory):
+            if "policy_mask" in sample.tensors and not sample.is_gold:
+                assert isinstance(selection.dataset, SampleList)
+                mask = selection.dataset.target_values(selection.indices[place], "policy_mask")
+                by_sample["policy_tokens"][place] = np.count_nonzero(mask)
+        return Counts(by_sample | (pair_counts(targets) if self.has_pairs else {}))
+
+    def close(self) -> None:
+        """Ends the work that `prefetch` has started."""
+        for teacher in self.teachers.values():
+            teacher.close()
+
+    def _parts(self, selection: Selection) -> Iterator[_Part]:
+        is_gold = selection.is_gold
+        scored = np.flatnonzero(~is_gold).tolist()
+        if scored and not self.teachers:
+            yield _Part(scored, teacher=None)
+        elif scored:
+            samples = [selection.indices[place] for place in scored]
+            for teacher, members in route(selection.dataset, samples, self.teachers).items():
+                yield _Part([scored[member] for member in members], teacher)
+        if is_gold.any():
+            yield _Part(np.flatnonzero(is_gold).tolist(), teacher=None, is_gold=True)
+
+    def _build_part(self, selection: Selection, part: _Part, loss: Loss) -> list[LossBatch]:
+        dataset = selection.dataset
+        samples = [selection.indices[place] for place in part.places]
+        micro_batches = self.batcher.micro_batches(dataset, samples)
+        batches = [LossBatch(batch, is_gold=part.is_gold) for batch in micro_batches]
+        if isinstance(dataset, SampleList) and not part.is_gold:
+            batches = [self._with_sample_tensors(batch, dataset, loss.objective.sample_tensors) for batch in batches]
+        self.stopwatch.lap("data")
+        if part.teacher is not None:
+            batches = self._with_teacher(batches, Selection(dataset, samples), part.teacher, loss)
+            self.stopwatch.lap("teacher")
+        if loss.objective.needs_reference and not part.is_gold:
+            batches = self._with_reference(batches, loss.objective.sampler_temperature)
+            self.stopwatch.lap("reference")
+        return [self._numbered_in_call(batch, part.places) for batch in batches]
+
+    def _with_sample_tensors(self, loss_batch: LossBatch, dataset: SampleList, names: Sequence[str]) -> LossBatch:
+        mesh = self.student.mesh
+        if not mesh.is_last_stage:
+            return loss_batch
+        tensors = {}
+        for name in names:
+            # A micro-batch may have no samples, and still needs the tensor's shape and dtype.
+            no_rows = next(sample.tensors[name][:0] for sample in dataset.samples if not sample.is_gold)
+            rows = [dataset.target_values(sample, name) for sample in loss_batch.batch.samples]
+            tensors[name] = to_device(torch.from_numpy(np.concatenate([no_rows, *rows])), mesh.device)
+        return loss_batch.with_tensors(**tensors)
+
+    def _with_teacher(self, batches: list[LossBatch], part: Selection, name: str, loss: Loss) -> list[LossBatch]:
+        """Every stage takes part in the teacher's pass, and the last one gets the scores."""
+        micro_batches = [batch.batch for batch in batches]
+        layers = self.teacher_layers if loss.hidden_loss else None
+        with layers.recording() if layers else nullcontext() as recorded:
+            all_scores = self.teachers[name].score(*part, micro_batches, with_states=loss.with_exact_kl)
+        batches = list(batches)
+        for index, scores in enumerate(all_scores):
+            batches[index] = replace(batches[index], teacher=scores).with_tensors(**scores.metrics)
+            if name:
+                labels = micro_batches[index].labels
+                assert labels is not None
+                ones = torch.ones_like(labels, dtype=torch.float32)
+                batches[index] = batches[index].with_tensors(**{f"{TEACHER_SHARE}/{name}": ones})
+        if layers and recorded is not None:
+            states = layers.deliver(recorded, *part, micro_batches)
+            batches = [replace(batch, layer_states=own) for batch, own in zip(batches, states, strict=True)]
+        return batches
+
+    def _with_reference(self, batches: list[LossBatch], temperature: float) -> list[LossBatch]:
+        assert self.reference is not None
+        frozen = [_with_mode(batch.batch, ForwardMode(adapters=False)) for batch in batches]
+        batches = list(batches)
+        for index, logprobs in enumerate(label_logprobs(self.reference, frozen, temperature)):
+            batches[index] = batches[index].with_tensors(reference_logprobs=logprobs)
+        return batches
+
+    @staticmethod
+    def _numbered_in_call(loss_batch: LossBatch, places: list[int]) -> LossBatch:
+        """The batcher has numbered the samples within their part."""
+        step_indices = [places[index] for index in loss_batch.batch.step_indices]
+        return replace(loss_batch, batch=replace(loss_batch.batch, step_indices=step_indices))
