@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
 from typing import TYPE_CHECKING
 
-from stillhouse.tools.command import plain_errors
-from stillhouse.tools.sampling_options import SAMPLING_KEYS, add_sampling_options, given_settings
+from stillhouse.tools.command import SAMPLING_KEYS, add_sampling_options, given_settings, plain_errors
 
 if TYPE_CHECKING:
     from stillhouse.core.commands.chat import Chat

@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stillhouse.tools.command import plain_errors
-from stillhouse.tools.sampling_options import SAMPLING_KEYS, add_sampling_options, given_settings
+from stillhouse.tools.command import SAMPLING_KEYS, add_sampling_options, given_settings, plain_errors
 
 MAX_NEW_TOKENS = 256
 # The config key that each option sets.

@@ -18,9 +18,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if page_path.suffix != ".html":
         parser.error("--output must end in .html")
     with plain_errors():
-        from stillhouse.core.monitoring.report.figure import draw
-        from stillhouse.core.monitoring.report.page import render
-        from stillhouse.core.monitoring.report.runs import read_runs
+        from stillhouse.core.monitoring.report import draw, read_runs, render
         from stillhouse.core.utils.files import writing
         from stillhouse.core.utils.logging import log
 

@@ -22,9 +22,8 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config
 from stillhouse.core.monitoring.callbacks import Callbacks
 from stillhouse.core.monitoring.console import ProgressDisplay, show_sample
-from stillhouse.core.monitoring.metrics import Metrics, evaluated_splits
+from stillhouse.core.monitoring.metrics import Metrics, evaluated_splits, last_metrics
 from stillhouse.core.monitoring.speed import tracing, warn_about_late_traces
-from stillhouse.core.monitoring.summaries import last_metrics
 from stillhouse.core.monitoring.trackers import Tracker, check_trackers, open_trackers
 from stillhouse.core.rollout.actors.exchange import Exchange
 from stillhouse.core.run.actors import learner_presence

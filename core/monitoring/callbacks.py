@@ -6,8 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, SupportsFloat
 
-from stillhouse.core.monitoring.metric_names import check_metric_name
-from stillhouse.core.monitoring.metrics import Metrics
+from stillhouse.core.monitoring.metrics import Metrics, check_metric_name
 from stillhouse.core.utils.errors import UserError, on_every_rank, on_main_rank
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.user_code import (

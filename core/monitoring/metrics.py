@@ -1,11 +1,71 @@
-"""A run's metrics, and `metrics.jsonl`, which holds a row of them on each line."""
+"""A run's metrics: their names, `metrics.jsonl`, which holds a row of them on each line, and their summaries."""
 
 import json
 import math
+import statistics
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
+from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import write_text, writing
+from stillhouse.core.utils.logging import log
+
+# A step's metrics that get a panel in a report, in the panels' order.
+MAIN_METRICS = (
+    "loss", "ce_loss", "kd_loss", "dpo_loss", "dpo_margin", "dpo_accuracy", "reward",
+    "lr", "grad_norm", "tokens_per_second", "answer_length",
+)  # fmt: skip
+
+# Each has a metric PART_seconds. They share one panel.
+TIME_PARTS = (
+    "data", "rollout", "idle", "teacher", "reference", "forward_backward", "optimizer", "evaluation", "saving", "other",
+)  # fmt: skip
+
+# The other built-in metrics, which are left to metrics.jsonl and the trackers.
+DETAILS = {
+    # Of every run.
+    "step", "best_step", "tokens", "target_tokens", "token_accuracy", "mfu", "peak_memory_bytes", "skipped",
+    "loss_scale", "step_seconds", *(f"{part}_seconds" for part in TIME_PARTS),
+    # With a teacher.
+    "teacher_entropy", "teacher_mass", "top1_agreement", "topk_overlap",
+    "val_kd_loss", "val_teacher_entropy", "val_teacher_mass", "val_top1_agreement",
+    # With `teacher.align`.
+    "aligned_positions", "aligned_mass", "val_aligned_positions", "val_aligned_mass",
+    # With `loss.hidden_weight`.
+    "hidden_loss",
+    # With experts.
+    "router_balance_loss", "router_z_loss", "unused_experts", "expert_load_max", "expert_load_min",
+    # With rollouts.
+    "ce_tokens", "kd_tokens", "policy_tokens", "gold_ce_tokens", "policy_loss", "gold_ce_loss", "reference_kl",
+    "clipped_share", "logprob_gap", "missing_rewards", "truncated_share", "rollout_tokens_per_pass",
+    # With actors.
+    "staleness", "model_version", "backlog", "dropped_records", "damaged_records",
+}  # fmt: skip
+
+# With several teachers, each has these as METRIC/NAME.
+PER_TEACHER_METRICS = (
+    "teacher_share", "kd_loss", "teacher_entropy", "teacher_mass", "top1_agreement",
+    "aligned_positions", "aligned_mass",
+)  # fmt: skip
+
+# An evaluation reports these after `val_` or `test_`, where a term's metrics also go.
+EVALUATION_METRICS = ("perplexity", "kl", "samples")
+
+
+def is_built_in(name: str) -> bool:
+    """Whether or not a given run reports it."""
+    is_of_one = name.startswith(("reward/", *(f"{metric}/" for metric in PER_TEACHER_METRICS)))
+    return name in MAIN_METRICS or name in DETAILS or name in EVALUATION_METRICS or is_of_one
+
+
+def check_metric_name(name: object, taken: Container[str], source: str) -> None:
+    """`source` names whatever returned the metric."""
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise UserError(f"{source} gives a metric the name {name!r}. A name is a line of text")
+    if name in taken or is_built_in(name):
+        raise UserError(f"{source} reports a metric called {name}, and that name is taken. Rename it")
+
 
 # A row: `step`, and values by name. A value is a number, a boolean, or a list of generated samples.
 # Loss terms, rewards and callbacks choose names of their own, so a name may be any text.
@@ -64,3 +124,31 @@ class MetricsFile:
 
     def close(self, failed: bool) -> None:
         pass
+
+
+COMPARED_METRICS = ("val_loss", "val_kl", "val_reward", "val_exact_match", "val_dpo_accuracy")
+
+
+def stage_summary(run_dir: Path, name: str, steps: range, wall_seconds: float) -> Metrics:
+    """`steps` are those that the stage took."""
+    rows = [row for row in read_rows(run_dir) if row["step"] in steps and "loss" in row]
+    summary: Metrics = {"name": name, "first_step": steps[0], "last_step": steps[-1], "wall_seconds": wall_seconds}
+    for key in dict.fromkeys(key for row in rows for key in row):
+        if key in ("loss", "reward") or key.startswith("reward/"):
+            values = [row[key] for row in rows if row.get(key) is not None]
+            if values:
+                summary[f"mean_{key}"] = statistics.fmean(values)
+    return summary
+
+
+def last_metrics(run_dir: Path) -> Metrics:
+    """All the rows of the last step, as one. Also logs how the held-out metrics moved."""
+    rows = read_rows(run_dir)
+    evaluations = [row for row in rows if any(key in row for key in COMPARED_METRICS)]
+    if len(evaluations) > 1 and evaluations[0]["step"] == 0:
+        for key in COMPARED_METRICS:
+            before = evaluations[0].get(key)
+            after = evaluations[-1].get(key)
+            if before is not None and after is not None:
+                log.info("%s: %.4f before, %.4f after", key, before, after)
+    return {key: value for row in rows if row["step"] == rows[-1]["step"] for key, value in row.items()}

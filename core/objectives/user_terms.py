@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.config.schema import TermConfig
-from stillhouse.core.monitoring.metric_names import check_metric_name
+from stillhouse.core.monitoring.metrics import check_metric_name
 from stillhouse.core.objectives.interface import Term, TermResult
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from stillhouse.core.config.schema import RewardConfig
-from stillhouse.core.monitoring.metric_names import is_built_in
+from stillhouse.core.monitoring.metrics import is_built_in
 from stillhouse.core.rewards.builtin import CHECKS, THINK
 from stillhouse.core.rewards.event_loop import AwaitedError, await_all
 from stillhouse.core.rewards.notes import RewardNotes

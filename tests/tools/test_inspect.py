@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from stillhouse.core.api import load_config, train
-from stillhouse.core.monitoring.marking import PLAIN, TARGET_COLOUR
+from stillhouse.core.monitoring.console import PLAIN, TARGET_COLOUR
 from tests.support.commands import command
 from tests.support.runs import metric_rows
 from tests.support.tiny import TEMPLATE

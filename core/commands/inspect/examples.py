@@ -9,7 +9,7 @@ import numpy as np
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows.kinds import NO_TARGET
-from stillhouse.core.monitoring.marking import Stretch, marked, shortened, stretches_of
+from stillhouse.core.monitoring.console import Stretch, marked, shortened, stretches_of
 from stillhouse.core.utils.logging import printable
 
 SAMPLED_ANSWER = Stretch("<the model's own answer>", is_target=True)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from stillhouse.core.monitoring.metric_names import is_built_in
+from stillhouse.core.monitoring.metrics import is_built_in
 from tests.support.runs import assert_same_weights, metric_rows
 from tests.support.tiny import token_rows
 

@@ -4,8 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from stillhouse.core.monitoring.report.runs import read_runs
-from stillhouse.core.monitoring.report.selection import plotted_metrics, user_metrics
+from stillhouse.core.monitoring.report import plotted_metrics, read_runs, user_metrics
 from tests.support.commands import command
 
 HOSTILE = '<script>alert(1)</script><img src="x"> $\\nope$ &amp;'

@@ -1,0 +1,298 @@
+"""The report of `stillhouse report`: a picture of some runs' metrics, and a page with no script and nothing to fetch."""
+
+import base64
+import io
+import math
+import re
+import statistics
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+import yaml
+
+from stillhouse.core.config.trees import flatten
+from stillhouse.core.monitoring.metrics import DETAILS, MAIN_METRICS, TIME_PARTS, Metrics, is_sample_table, read_rows
+from stillhouse.core.utils.errors import UserError, import_extra
+from stillhouse.core.utils.files import read_text
+
+
+class Series(NamedTuple):
+    steps: list[int]
+    values: list[float]
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    config: dict[str, Any]  # by dotted key
+    rows: list[Metrics]
+    finished: bool
+
+    def series(self, name: str) -> Series:
+        """One metric over the steps at which it is a finite number. A boolean counts as 0 or 1."""
+        rows = [row for row in self.rows if isinstance(row.get(name), int | float)]
+        return Series(steps=[row["step"] for row in rows], values=[row[name] for row in rows])
+
+    @cached_property
+    def metric_names(self) -> list[str]:
+        """Every name in the rows, in order of first appearance."""
+        return list(dict.fromkeys(name for row in self.rows for name in row))
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        return flatten(yaml.safe_load(read_text(path)))
+    except (yaml.YAMLError, AttributeError):
+        raise UserError(f"{path} is damaged. Restore it, or remove it") from None
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Each run is named after its folder, or by its whole path where two folders have one name."""
+    names = [folder.resolve().name for folder in folders]
+    runs = []
+    for folder, name in zip(folders, names, strict=True):
+        if not (folder / "metrics.jsonl").is_file():
+            raise UserError(f"{folder} has no metrics.jsonl. Give the run.dir of a run that has begun")
+        run = Run(
+            name=name if names.count(name) == 1 else str(folder),
+            config=_read_config(folder / "config.yaml"),
+            rows=read_rows(folder),
+            finished=(folder / "final").exists(),
+        )
+        runs.append(run)
+    return runs
+
+
+BUILT_IN_LOSS = re.compile(r"(?P<split>val_|)(?P<term>ce_|kd_|dpo_|)loss")
+
+
+def _is_breakdown(name: str, run: Run) -> bool:
+    """Whether this is one source's or one reward's part of another metric, as `val_loss/NAME` is of `val_loss`."""
+    return "/" in name and name.partition("/")[0] in run.metric_names
+
+
+def user_metrics(run: Run) -> list[str]:
+    """The names that loss terms and callbacks chose, other than those of an evaluation."""
+    names = []
+    for name in run.metric_names:
+        is_built_in = name in MAIN_METRICS or name in DETAILS or name.startswith(("val_", "test_"))
+        if not is_built_in and not _is_breakdown(name, run):
+            names.append(name)
+    return names
+
+
+def _is_informative(name: str, run: Run) -> bool:
+    """Whether the run has the metric. A built-in loss that is all zero, or a term that is the whole loss, is not."""
+    series = run.series(name)
+    if not series.values:
+        return False
+    loss = BUILT_IN_LOSS.fullmatch(name)
+    if loss is None or name == "loss":
+        return True
+    is_whole_loss = bool(loss["term"]) and series == run.series(f"{loss['split']}loss")
+    return any(series.values) and not is_whole_loss
+
+
+def plotted_metrics(runs: Sequence[Run]) -> list[str]:
+    """One name for each panel: the main metrics, the validation split's, then the user's."""
+    names = list(MAIN_METRICS)
+    for run in runs:
+        names += [name for name in run.metric_names if name.startswith("val_") and not _is_breakdown(name, run)]
+    for run in runs:
+        names += user_metrics(run)
+    names = [name for name in dict.fromkeys(names) if name not in DETAILS]
+    return [name for name in names if any(_is_informative(name, run) for run in runs)]
+
+
+COLUMNS = 4
+MAX_POINTS = 400  # of one curve
+MARKED_BELOW = 30  # a curve of fewer points shows each one
+BREAKDOWN_DASHES = ("--", ":", "-.")
+
+
+def _thinned(values: Sequence[float]) -> list[float]:
+    """At most MAX_POINTS values: a long run is averaged in equal stretches."""
+    if not values:
+        return []
+    return [stretch.mean() for stretch in np.array_split(values, min(len(values), MAX_POINTS))]
+
+
+def _plot_series(axes: Any, series: Series, **style: Any) -> Any:
+    marker = "o" if len(series.steps) < MARKED_BELOW else ""
+    (line,) = axes.plot(_thinned(series.steps), _thinned(series.values), marker=marker, markersize=3, **style)
+    return line
+
+
+def _plot_metric(axes: Any, name: str, runs: Sequence[Run]) -> None:
+    """A solid line for each run, and a dashed one for each part of a breakdown, such as `val_loss/NAME`."""
+    prefix = f"{name}/"
+    legend: dict[str, Any] = {}
+    for run_index, run in enumerate(runs):
+        color = f"C{run_index}"
+        _plot_series(axes, run.series(name), color=color, linestyle="-", linewidth=1.5)
+        parts = [other for other in run.metric_names if other.startswith(prefix)]
+        for part_index, part in enumerate(parts):
+            dashes = BREAKDOWN_DASHES[part_index % len(BREAKDOWN_DASHES)]
+            line = _plot_series(axes, run.series(part), color=color, linestyle=dashes, linewidth=0.9)
+            legend.setdefault(part.removeprefix(prefix), line)
+    axes.set(title=name.replace("_", " "), xlabel="step")
+    axes.xaxis.get_major_locator().set_params(integer=True, nbins=5)
+    axes.grid(alpha=0.25)
+    if legend:
+        axes.legend(list(legend.values()), list(legend), fontsize=7)
+
+
+def _seconds_per_step(run: Run, part: str) -> float:
+    step_count = len(run.series("lr").steps)  # only a training step's row has `lr`
+    return sum(run.series(f"{part}_seconds").values) / max(1, step_count)
+
+
+def _plot_time_split(axes: Any, runs: Sequence[Run]) -> None:
+    """A stacked bar for each run."""
+    positions = range(len(runs))
+    bar_ends = np.zeros(len(runs))
+    for index, part in enumerate(TIME_PARTS):
+        seconds = np.array([_seconds_per_step(run, part) for run in runs])
+        if seconds.any():
+            label = part.replace("_", " and ")
+            axes.barh(positions, seconds, height=0.6, left=bar_ends, label=label, color=f"C{index}", alpha=0.6)
+        bar_ends += seconds
+    axes.set_yticks(positions, [run.name[-16:] for run in runs])
+    # The first run is at the top, and the room below the last is for the legend.
+    axes.set(title="where a step's time goes", xlabel="seconds", ylim=(len(runs) * 1.6, -0.5))
+    if bar_ends.any():
+        spanned_columns = len(axes.get_subplotspec().colspan)
+        axes.legend(fontsize=7, ncols=2 * spanned_columns, loc="lower center")
+
+
+def draw(runs: Sequence[Run]) -> bytes:
+    """The picture, as a PNG."""
+    matplotlib = import_extra("matplotlib", "matplotlib", "stillhouse report")
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    names = plotted_metrics(runs)
+    rows = math.ceil((len(names) + 1) / COLUMNS)
+    picture = io.BytesIO()
+    # A run's or a metric's name is text, never a formula. The warnings are about letters that the font lacks.
+    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings(action="ignore"):
+        figure = Figure(figsize=(3.4 * COLUMNS, 2.6 * rows + 0.4), dpi=100, layout="constrained")
+        for cell, name in enumerate(names, start=1):
+            _plot_metric(figure.add_subplot(rows, COLUMNS, cell), name, runs)
+        rest_of_last_row = (len(names) + 1, rows * COLUMNS)
+        _plot_time_split(figure.add_subplot(rows, COLUMNS, rest_of_last_row), runs)
+        handles = [Line2D([], [], color=f"C{index}") for index in range(len(runs))]
+        figure.legend(handles, [run.name for run in runs], loc="outside upper center", ncols=6, frameon=False)
+        figure.savefig(picture, format="png")
+    return picture.getvalue()
+
+
+TEMPLATE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{{ title }}</title>
+<style>
+body { font: 15px system-ui, sans-serif; max-width: 1360px; margin: 2em auto; padding: 0 1em; color: #222 }
+img { max-width: 100% }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .3em 1.5em .3em 0; text-align: left; vertical-align: top; border-bottom: 1px solid #ddd }
+td { white-space: pre-wrap; overflow-wrap: anywhere; max-width: 32em }
+</style></head><body>
+<h1>{{ title }}</h1>
+<img alt="Losses, learning rate, throughput, evaluations and time, by step" src="data:image/png;base64,{{ picture }}">
+{% for table in tables if table.rows %}
+<h2>{{ table.heading }}</h2>
+<table><tr>{% for cell in table.header %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% for row in table.rows %}<tr>{% for cell in row %}<td>{{ format_cell(cell) }}</td>{% endfor %}</tr>
+{% endfor %}</table>
+{% endfor %}</body></html>
+"""
+
+HEADLINE_METRICS = ("loss", "reward", "dpo_margin", "dpo_accuracy")  # a step's, whose latest values are listed
+SAMPLE_COLUMNS = ("prompt", "answer", "reference")
+
+
+class Table(NamedTuple):
+    heading: str
+    header: list[str]
+    rows: list[list[Any]]
+
+
+def _format_cell(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return str(value)
+
+
+def _side_by_side(columns: Sequence[dict[str, Any]]) -> list[list[Any]]:
+    """A row for each key of any column: the key, then each column's value."""
+    keys = dict.fromkeys(key for column in columns for key in column)
+    return [[key, *(column.get(key) for column in columns)] for key in keys]
+
+
+def _latest_metrics(run: Run) -> dict[str, Any]:
+    latest: dict[str, Any] = {
+        "state": "finished" if run.finished else "not finished",
+        "step": max(run.series("step").values, default=0),
+    }
+    listed = {*HEADLINE_METRICS, *user_metrics(run)}
+    for name in run.metric_names:
+        values = run.series(name).values
+        if values and (name in listed or name.startswith(("val_", "test_"))):
+            label = f"{name} (metric)" if name in latest else name  # a user's metric may be called `state`
+            latest[label] = values[-1]
+    for name in ("tokens_per_second", "mfu"):
+        if values := run.series(name).values:
+            latest[f"median {name}"] = statistics.median(values)
+    return latest
+
+
+def _differing_settings(runs: Sequence[Run]) -> list[list[Any]]:
+    rows = []
+    for key, *values in _side_by_side([run.config for run in runs]):
+        if key != "run.dir" and any(value != values[0] for value in values[1:]):
+            rows.append([key, *values])
+    return rows
+
+
+def _sample_rows(run: Run) -> list[list[Any]]:
+    """The generated samples of the first evaluation and of the last."""
+    evaluations = [row for row in run.rows if any(map(is_sample_table, row.values()))]
+    if not evaluations:
+        return []
+    shown_steps = (evaluations[0]["step"], evaluations[-1]["step"])
+    rows = []
+    for evaluation in evaluations:
+        for name, samples in evaluation.items():
+            if evaluation["step"] in shown_steps and is_sample_table(samples):
+                origin = [run.name, evaluation["step"], name.removesuffix("_samples")]
+                rows += [origin + [sample.get(column) for column in SAMPLE_COLUMNS] for sample in samples]
+    return rows
+
+
+def render(runs: Sequence[Run], picture: bytes) -> str:
+    """The page's HTML. Every name and sample is escaped, so it shows as the text that it is."""
+    names = [run.name for run in runs]
+    samples = [row for run in runs for row in _sample_rows(run)]
+    tables = [
+        Table("Latest metrics", header=["", *names], rows=_side_by_side([_latest_metrics(run) for run in runs])),
+        Table("Settings that differ", header=["", *names], rows=_differing_settings(runs)),
+        Table("Generated samples", header=["run", "step", "split", *SAMPLE_COLUMNS], rows=samples),
+    ]
+    template = jinja2.Environment(autoescape=True).from_string(TEMPLATE)
+    return template.render(
+        title=", ".join(names),
+        picture=base64.b64encode(picture).decode(),
+        tables=tables,
+        format_cell=_format_cell,
+    )
