@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' tiny models
 
 from stillhouse.core.api import load_config
 from stillhouse.core.utils.logging import only_warnings
-from stillhouse.parallel.mesh import BACKENDS
+from stillhouse.parallel.groups import BACKENDS
 from tests.support.one_device import train_on_one_device
 from tests.support.runs import Workbench, stored
 from tests.support.tiny import Zoo

@@ -6,7 +6,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from stillhouse.parallel.boxes import Box, Shape
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.weight import Unit, Weight
 
 

@@ -21,7 +21,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 
 T = TypeVar("T")
 

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from stillhouse.kernels.experts.permutation import Permutation
 from stillhouse.parallel.collectives import DifferentiableCollective, all_gather, all_to_all, reduce_scatter
-from stillhouse.parallel.mesh import Group, split_evenly
+from stillhouse.parallel.groups import Group, split_evenly
 from stillhouse.parallel.transfer import (
     Launch,
     ReplayComplete,

@@ -26,25 +26,25 @@ class Group:
         return len(self.ranks)
 
     def share(self, total: int) -> range:
-        """This rank's part of `range(total)`, when the group splits that evenly."""
+        """Returns this rank's part of `range(total)`, when the group splits that evenly."""
         return split_evenly(total, self.size)[self.index]
 
 
 def split_evenly(total: int, parts: int) -> list[range]:
-    """Consecutive ranges that cover `total`. The first ones take the remainder."""
+    """Returns consecutive ranges that cover `total`. The first ones take the remainder."""
     sizes = (total // parts + (1 if part < total % parts else 0) for part in range(parts))
     return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 class ProcessGroups:
-    """The process groups of one command. Every rank of the world makes the same calls, in the same order."""
+    """The process groups of one mesh. Every rank of the world makes the same calls, in the same order."""
 
     def __init__(self) -> None:
         self._world = dist.group.WORLD
         self._local_groups: dict[tuple, Group] = {}
 
     def local_group(self, name: str, groups: Sequence[Sequence[int]], backend: str, timeout: timedelta) -> Group:
-        """The one of `groups` that this rank is in, or else this rank alone. `name` shows in NCCL's logs and errors.
+        """Returns the one of `groups` that this rank is in, or else this rank alone. `name` shows in NCCL's logs.
 
         Each stage of a run builds its models anew, and gets the groups of the stage before: every one holds GPU memory.
         """
@@ -62,7 +62,7 @@ class ProcessGroups:
         return self._local_groups[key]
 
     def on_host(self, name: str, timeout: timedelta) -> Group:
-        """All ranks, over gloo."""
+        """Returns the group of all ranks, over gloo."""
         return self.local_group(name, [range(dist.get_world_size())], "gloo", timeout)
 
     def destroy(self) -> None:
@@ -92,7 +92,7 @@ def connect_all_to_all(group: Group, device: torch.device) -> None:
 
 
 def connect_neighbours(group: Group, device: torch.device) -> None:
-    """For sends around the group as a ring, both ways. Each pair of ranks gets a communicator of its own."""
+    """Connects the group as a ring, for sends both ways. Each pair of ranks gets a communicator of its own."""
     if group.handle is None:
         return
     value = torch.zeros(1, device=device)

@@ -21,8 +21,9 @@ from stillhouse.kernels.matmul import add_matmul, linear
 from stillhouse.parallel.builder import Builder, WeightSlice
 from stillhouse.parallel.collectives import gather_sequence, leave_tensor_parallel_region
 from stillhouse.parallel.dropout import ForwardMode
+from stillhouse.parallel.groups import Group
 from stillhouse.parallel.lora import AdapterStack, column_parallel_adapters, row_parallel_adapters
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.region_transfers import start_gather_sequence, start_reduce_partials
 from stillhouse.parallel.weight import Weight
 

@@ -22,7 +22,7 @@ from stillhouse.kernels.matmul import add_matmul, linear
 from stillhouse.parallel.builder import Builder, WeightSlice
 from stillhouse.parallel.collectives import all_reduce
 from stillhouse.parallel.dropout import ForwardMode
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 from stillhouse.parallel.weight import Weight
 
 # PEFT's names.

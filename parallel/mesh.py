@@ -41,7 +41,7 @@ ALONE = Group()
 
 
 def _groups_along(grid: Tensor, axis: int) -> list[list[int]]:
-    """The groups of ranks whose places in `grid` differ only along `axis`."""
+    """Returns the groups of ranks whose places in `grid` differ only along `axis`."""
     return grid.movedim(axis, -1).flatten(0, -2).tolist()
 
 
@@ -80,12 +80,12 @@ class Mesh:
 
     @property
     def replica_size(self) -> int:
-        """How many neighbouring ranks of a pipeline stage work on the same samples."""
+        """The number of neighbouring ranks of a pipeline stage that work on the same samples."""
         return self.cp.size * self.tp.size
 
     @property
     def speaks_for_replica(self) -> bool:
-        """True on one of those ranks, for results that all of them have."""
+        """Whether this is the one rank of its replica that reports the results which all of them have."""
         return self.cp.index == 0 and self.tp.index == 0
 
     def describe_rank(self) -> str:
@@ -93,7 +93,7 @@ class Mesh:
         return f"rank {self.rank} (pp {self.pp.index}, dp {self.dp.index}, {cp}tp {self.tp.index})"
 
     def regrouped(self, tp: int, ep: int, sequence_parallel: bool, cp: int | None = None) -> "Mesh":
-        """The same ranks and stages, split anew between tp, cp, ep and dp. Every rank of the world must call this.
+        """Returns the same ranks and stages, split anew between tp, cp, ep and dp. All ranks must call this.
 
         Without `cp`, it keeps as much of this mesh's as the new tp leaves room for.
         """
@@ -128,7 +128,7 @@ class Mesh:
         return self._local_group("tp_part", groups)
 
     def _local_group(self, name: str, groups: list[list[int]], connects: bool = True) -> Group:
-        """The one of `groups` that this rank is in."""
+        """Returns the one of `groups` that this rank is in."""
         if self.process_groups is None:
             ranks = next(ranks for ranks in groups if self.rank in ranks)
             return Group(tuple(ranks), ranks.index(self.rank))
@@ -139,17 +139,17 @@ class Mesh:
 
 
 def launched_world_size() -> int:
-    """The number of processes that were started. It is known before there is a mesh."""
+    """Returns the number of processes that were started. It is known before there is a mesh."""
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def launched_rank() -> int:
-    """This process's global rank. It is known before there is a mesh."""
+    """Returns this process's global rank. It is known before there is a mesh."""
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
 
 
 def pipeline_mesh(device: torch.device, pp: int, timeout: timedelta, process_groups: ProcessGroups) -> Mesh:
-    """A mesh with the groups that do not depend on tp, cp and ep. A student and its teacher share those."""
+    """Returns a mesh with the groups that do not depend on tp, cp and ep. A student and its teacher share those."""
     mesh = Mesh(device, timeout=timeout, process_groups=process_groups)
     create = mesh._local_group
     grid = torch.arange(launched_world_size()).view(pp, -1)  # [pp, ranks of a stage]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 from stillhouse.parallel.schedule import Action, Pass
 
 SENDS_IN_FLIGHT = 2  # each holds on to its tensor

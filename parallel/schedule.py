@@ -16,7 +16,7 @@ from collections import deque
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from stillhouse.parallel.mesh import split_evenly
+from stillhouse.parallel.groups import split_evenly
 
 # Durations on the simulated clock. They decide only where transfers fall between computations.
 FORWARD_COST = 1

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stillhouse.parallel.collectives import all_gather_into, reduce_scatter_into
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 
 
 class ReplayComplete(Exception):

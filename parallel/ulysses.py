@@ -16,7 +16,7 @@ from functools import partial
 from torch import Tensor
 
 from stillhouse.parallel.collectives import DifferentiableCollective, all_gather, all_to_all, reduce_scatter
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 
 
 def _to_heads(x: Tensor, cp: Group, shares: Sequence[range]) -> Tensor:

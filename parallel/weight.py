@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.parallel.boxes import Box, Shape
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 
 # Autograd records a function only if some input needs a gradient. Weights bypass autograd, so this
 # stands in for a trainable one; below the lowest of those, nothing is recorded and backward stops.

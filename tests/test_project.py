@@ -14,7 +14,7 @@ import torch
 from transformers import AutoTokenizer
 
 from stillhouse.core.api import load_config, train
-from stillhouse.core.config.loading import BUNDLED
+from stillhouse.core.config.fragments import BUNDLED
 from tests.support.commands import finish, start
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.runs import metric_rows

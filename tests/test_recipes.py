@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from stillhouse.core.api import load_config, train
-from stillhouse.core.config.loading import BUNDLED
+from stillhouse.core.config.fragments import BUNDLED
 from tests.support.commands import command
 from tests.support.data import texts
 from tests.support.loopback import Loopback

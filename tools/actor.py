@@ -9,7 +9,7 @@ from stillhouse.tools.command import config_parser, plain_errors
 
 
 def _exit_when_input_closes() -> None:
-    """A learner holds its local actors' standard input open, so they end with it, however it ends."""
+    """Ends a local actor with its learner, which holds the actor's standard input open for as long as it lives."""
     os.read(0, 1)
     os._exit(0)
 

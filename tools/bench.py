@@ -4,12 +4,13 @@ import argparse
 import importlib
 import json
 from collections.abc import Sequence
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from stillhouse.tools.command import markdown_table, plain_errors
+from stillhouse.tools.command import plain_errors
 
 # Modules of tools/benchmarks. Each has `add_arguments(parser)`, and `run(arguments, device)`, which yields the rows of
 # its tables. A row's `case` is its table's heading. A module may set `DEVICES`, of which the first is the default,
@@ -49,7 +50,7 @@ def _has_integer_below_one(value: Any) -> bool:
     return type(value) is int and value < 1
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     arguments = parser.parse_args(argv)
     for option, value in vars(arguments).items():
@@ -57,22 +58,28 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error(f"--{option} must be positive")
     if arguments.json and not arguments.json.parent.is_dir():
         parser.error(f"--json: the folder {arguments.json.parent} does not exist")
+    return arguments
 
+
+def main(argv: Sequence[str] | None = None) -> None:
     with plain_errors():
         from stillhouse.core.utils.device import select_device
         from stillhouse.core.utils.files import write_json
+        from stillhouse.core.utils.logging import markdown_table
         from stillhouse.tools.benchmarks.measure import describe_machine
 
+        arguments = _parse(argv)
         device = select_device(arguments.device)
         machine = describe_machine(device)
-        print(", ".join(f"{key}: {value}" for key, value in machine.items()))
+        print(", ".join(f"{key}: {value}" for key, value in machine.items()), flush=True)
 
         results = []
-        all_rows = _benchmark(arguments.name).run(arguments, device)
-        for case, group in groupby(all_rows, key=lambda row: row["case"]):
-            rows = list(group)
-            results += rows
-            print(f"\n{case}\n\n{markdown_table(rows)}\n", flush=True)
+        # If the output's reader leaves, the benchmark must end its workers now: Python's exit would wait for them.
+        with closing(_benchmark(arguments.name).run(arguments, device)) as all_rows:
+            for case, group in groupby(all_rows, key=lambda row: row["case"]):
+                rows = list(group)
+                results += rows
+                print(f"\n{case}\n\n{markdown_table(rows)}\n", flush=True)
 
         report = {"benchmark": arguments.name, "machine": machine, "repeats": arguments.repeats, "results": results}
         if arguments.json:

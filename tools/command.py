@@ -6,12 +6,22 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 GRACE_SECONDS = 2  # for the first rank to close its trackers: `torchrun` ends all ranks once one has failed
 FULL_COLLECTION_INTERVAL = 1000  # in collections of the middle generation; Python's own is 10
+# The config key that each sampling option sets.
+SAMPLING_KEYS = {
+    "system": "data.system",
+    "max_new_tokens": "rollout.max_new_tokens",
+    "temperature": "rollout.temperature",
+    "top_p": "rollout.top_p",
+    "top_k": "rollout.top_k",
+    "stop": "rollout.stop_tokens",
+    "seed": "run.seed",
+}
 
 
 def config_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -20,6 +30,23 @@ def config_parser(name: str, description: str | None) -> argparse.ArgumentParser
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a bundled recipe")
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="such as optim.lr=1e-4")
     return parser
+
+
+def add_sampling_options(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    """Adds the options that `generate` and `chat` share."""
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    parser.add_argument("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
+    parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    parser.add_argument("--top-p", type=float)
+    parser.add_argument("--top-k", type=int)
+    parser.add_argument("--stop", action="append", metavar="TOKEN", help="also stop on this")
+    parser.add_argument("--seed", type=int)
+
+
+def given_settings(arguments: argparse.Namespace, keys: dict[str, str]) -> dict[str, Any]:
+    """Returns the options that have a value, by dotted config key."""
+    values = {key: getattr(arguments, option) for option, key in keys.items()}
+    return {key: value for key, value in values.items() if value is not None}
 
 
 @contextmanager
@@ -34,6 +61,9 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
         print(end="", flush=True)  # a closed pipe shows only now, if all the output fitted in the buffer
+    except SystemExit:  # as after `--help`
+        _print_last("")
+        raise
     except KeyboardInterrupt:
         _print_last("Interrupted\n")
         sys.exit(130)
@@ -69,57 +99,3 @@ def _exit_rank(status: int) -> NoReturn:
     if os.environ.get("RANK") != "0":
         time.sleep(GRACE_SECONDS)
     os._exit(status)  # an orderly exit would wait for transfers that will never finish, or abort in their threads
-
-
-def _format_cell(key: str, value: Any) -> str:
-    if value is None:
-        return ""
-    if key.endswith("_bytes"):
-        return f"{value / 2**20:,.0f} MiB"
-    if not isinstance(value, float):
-        return str(value).replace("|", "/")
-    if key.startswith("ratio"):
-        return f"{value:.2f}×"
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
-
-
-def markdown_table(rows: Sequence[dict[str, Any]]) -> str:
-    """A column for each key but `case`, which is a benchmark's heading. `…_bytes` and `ratio…` get their units."""
-    keys = list(dict.fromkeys(key for row in rows for key in row if key != "case"))
-    header = [key.removesuffix("_bytes").replace("_", " ") for key in keys]
-    body = [[_format_cell(key, row.get(key)) for key in keys] for row in rows]
-    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
-    rule = ["-" * width for width in widths]
-    lines = []
-    for cells in (header, rule, *body):
-        padded = [cell.ljust(width) for cell, width in zip(cells, widths, strict=True)]
-        lines.append(f"| {' | '.join(padded)} |")
-    return "\n".join(lines)
-
-
-# The config key that each option sets.
-SAMPLING_KEYS = {
-    "system": "data.system",
-    "max_new_tokens": "rollout.max_new_tokens",
-    "temperature": "rollout.temperature",
-    "top_p": "rollout.top_p",
-    "top_k": "rollout.top_k",
-    "stop": "rollout.stop_tokens",
-    "seed": "run.seed",
-}
-
-
-def add_sampling_options(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
-    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
-    parser.add_argument("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
-    parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
-    parser.add_argument("--top-p", type=float)
-    parser.add_argument("--top-k", type=int)
-    parser.add_argument("--stop", action="append", metavar="TOKEN", help="also stop on this")
-    parser.add_argument("--seed", type=int)
-
-
-def given_settings(arguments: argparse.Namespace, keys: dict[str, str]) -> dict[str, Any]:
-    """The options that have a value, by dotted config key."""
-    values = {key: getattr(arguments, option) for option, key in keys.items()}
-    return {key: value for key, value in values.items() if value is not None}

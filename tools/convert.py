@@ -26,50 +26,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _to_hf(arguments: argparse.Namespace, target: Path, shard_bytes: int) -> None:
-    from stillhouse.core.checkpoint.hf.convert import merge_adapter, to_hugging_face
-    from stillhouse.core.checkpoint.hf.models import open_model
-    from stillhouse.core.checkpoint.index import find_checkpoint, newest_in
-    from stillhouse.core.utils.device import DTYPES
-    from stillhouse.core.utils.errors import UserError
-
-    source = Path(arguments.source).expanduser()
-    dtype = DTYPES.get(arguments.dtype)  # None keeps the stored one
-    if not arguments.merge:
-        to_hugging_face(find_checkpoint(source), target, dtype, shard_bytes)
-        return
-    model = open_model(str(newest_in(source)), None, "SRC")
-    if not model.spec.adapters:
-        raise UserError(f"{arguments.source} is not an adapter, so there is nothing to merge. Leave out --merge")
-    merge_adapter(model, target, dtype, shard_bytes)
-
-
-def _from_hf(arguments: argparse.Namespace, target: Path, shard_bytes: int) -> None:
-    from stillhouse.core.checkpoint.hf.convert import from_hugging_face
-    from stillhouse.core.checkpoint.hf.folders import find_folder
-    from stillhouse.core.checkpoint.hf.pretrained import read_pretrained
-
-    folder = find_folder(arguments.source, None, "SRC")
-    from_hugging_face(read_pretrained(folder), target, shard_bytes)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     with plain_errors():
+        from stillhouse.core.commands.convert import convert_from_hf, convert_to_hf
         from stillhouse.core.utils.errors import UserError
-        from stillhouse.core.utils.logging import log
 
-        target = arguments.target.expanduser().resolve()
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise UserError(f"{arguments.target} exists and is not empty. Choose another DST")
         if not 0 < arguments.shard_mb < 1e9:
             raise UserError(f"--shard-mb must be positive, not {arguments.shard_mb}")
         shard_bytes = round(arguments.shard_mb * 10**6)
         if arguments.direction == "to-hf":
-            _to_hf(arguments, target, shard_bytes)
+            convert_to_hf(arguments.source, arguments.target, shard_bytes, arguments.dtype, arguments.merge)
         else:
-            _from_hf(arguments, target, shard_bytes)
-        log.info("Wrote %s", arguments.target)
+            convert_from_hf(arguments.source, arguments.target, shard_bytes)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_intermixed_args(argv)
     with plain_errors():
         from stillhouse.core.api import evaluate, evaluate_run, load_config
-        from stillhouse.core.config.loading import BUNDLED
+        from stillhouse.core.config.fragments import BUNDLED
         from stillhouse.core.utils.logging import log
 
         folder = Path(arguments.source).expanduser()

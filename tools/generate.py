@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="a user's turn, if the model has a chat template")
     source.add_argument("--prompts", metavar="FILE", help="any data source; needs --output")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="JSON Lines; the same command goes on after a kill")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="JSON Lines; the same command resumes after a kill")
     parser.add_argument("--config", help="take the data section's templates and columns from this file or recipe")
     add_sampling_options(parser, MAX_NEW_TOKENS)
     parser.add_argument("--samples", type=int, metavar="N", help="for each prompt (default: 1)")
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The options that were given, by dotted config key."""
+    """Returns the options that were given, by dotted config key."""
     from stillhouse.core.config.loading import load_config
     from stillhouse.core.config.schema import RowConfig
 
@@ -52,7 +52,7 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _answering(arguments: argparse.Namespace) -> tuple[Callable[..., None], Callable[..., list[str]]]:
-    """What answers a file, and what answers one prompt."""
+    """Returns the function that answers a file, and the one that answers one prompt."""
     if arguments.url is None:
         from stillhouse.core.commands.generate import answer_file, answer_prompt
 

@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stillhouse.core.utils.gpu_specs import DEFAULT_DEVICE, DEVICES, Device
-from stillhouse.tools.command import config_parser, markdown_table, plain_errors
+from stillhouse.core.utils.gpu_specs import DEFAULT_DEVICE, DEVICES, GpuSpec
+from stillhouse.tools.command import config_parser, plain_errors
 
 SHOWN_LAYOUTS = 10
 POSITIVE_RANGE = (1e-6, 1e9)
@@ -28,13 +28,13 @@ def _add_device_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--network-bandwidth", type=positive, metavar="GB/S", help="from one GPU to other nodes")
 
 
-def _device(arguments: argparse.Namespace) -> Device:
+def _device(arguments: argparse.Namespace) -> GpuSpec:
     listed = DEVICES[arguments.device]
     given = {name: value for name in vars(listed) if (value := getattr(arguments, name)) is not None}
     return replace(listed, **given)
 
 
-def _describe(device: Device) -> str:
+def _describe(device: GpuSpec) -> str:
     return (
         f"{device.tflops:g} TFLOP/s, with {device.memory_bandwidth:g} GB/s of memory bandwidth, "
         f"{device.node_bandwidth:g} GB/s inside a node and {device.network_bandwidth:g} GB/s between nodes"
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--host-memory",
         type=positive,
         metavar="GIB",
-        help=f"a node's free memory for each of its GPUs, which limits offloading (default: {Device.host_memory:g})",
+        help=f"a node's free memory for each of its GPUs, which limits offloading (default: {GpuSpec.host_memory:g})",
     )
     parser.add_argument("--gpus-per-node", type=int, default=8, metavar="N", help="default: 8")
     _add_device_options(parser)
@@ -61,6 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--gpus and --memory must be positive, and more GPUs than one node has must fill whole nodes")
     with plain_errors():
         from stillhouse.core.commands.plan import plan
+        from stillhouse.core.utils.logging import markdown_table
 
         device = _device(arguments)
         rows, command, step_rows = plan(arguments.config, arguments.overrides, gpus, per_node, arguments.memory, device)

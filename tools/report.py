@@ -18,18 +18,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if page_path.suffix != ".html":
         parser.error("--output must end in .html")
     with plain_errors():
-        from stillhouse.core.monitoring.report import draw, read_runs, render
-        from stillhouse.core.utils.files import writing
-        from stillhouse.core.utils.logging import log
+        from stillhouse.core.monitoring.report import write_report
 
-        runs = read_runs(arguments.runs)
-        picture = draw(runs)
-        picture_path = page_path.with_suffix(".png")
-        with writing(page_path):
-            page_path.parent.mkdir(parents=True, exist_ok=True)
-            picture_path.write_bytes(picture)
-            page_path.write_text(render(runs, picture), encoding="utf-8", errors="replace")
-        log.info("Wrote %s and %s", page_path, picture_path)
+        write_report(arguments.runs, page_path)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from stillhouse.core.teacher.cache.manifest import INCIDENTAL_KEYS, teacher_name
 from stillhouse.core.utils.errors import UserError, on_main_rank
 from stillhouse.core.utils.files import writing
 from stillhouse.parallel.collectives import gather_objects
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 
 # What messages call each digest.
 DESCRIPTIONS = {

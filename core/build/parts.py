@@ -9,7 +9,7 @@ from stillhouse.core.build.models import build_batcher, build_model, load_refere
 from stillhouse.core.build.sizing import choose_sizes, sampling_demand, show_sizes
 from stillhouse.core.build.teacher_models import load_teachers
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.config.schema import AUTO
+from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import DEFAULT_TOP_K
 from stillhouse.core.data.sample import SampleChecker
 from stillhouse.core.evaluation.evaluator import Evaluator

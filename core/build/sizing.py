@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.teacher import TeacherInputs
-from stillhouse.core.config.schema import AUTO, Config
+from stillhouse.core.config.schema import Config
+from stillhouse.core.config.settings import AUTO
 from stillhouse.core.evaluation.generation import samples_to_answer
 from stillhouse.core.inference.decoder import DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape

@@ -16,7 +16,7 @@ from stillhouse.core.build.teacher_checks import check_context
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.config.schema import AUTO
+from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import about_teacher, section_of
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.model.memory.sharding import shard_weights

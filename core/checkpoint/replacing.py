@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stillhouse.core.utils.errors import UserError, on_main_rank
 from stillhouse.core.utils.files import read_json, write_json, writing
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 
 # It lists the files that were written. It is not `*.json`, which a conversion would carry along to other weights.
 LISTING_NAME = ".written-by-engine"

@@ -1,7 +1,10 @@
-"""A conversation with a model: what `stillhouse chat` does, short of the terminal."""
+"""A conversation with a model: what `stillhouse chat` does."""
 
+import io
+import sys
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,9 +25,11 @@ from stillhouse.core.inference.rollout_engine import RolloutEngine
 from stillhouse.core.inference.sampler import Request, SampleId, Sampling
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import only_warnings
 from stillhouse.parallel.mesh import launched_world_size
 
 DEFAULT_CONTEXT = 8192  # tokens; fewer if the model was made for fewer
+REORDERING_CLASSES = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")  # of Unicode's bidi algorithm
 
 Show = Callable[[str], None]
 
@@ -165,3 +170,90 @@ def _prompting_of(run_config: Config) -> dict[str, Any]:
         if all(value == values[0] for value in values):
             settings[f"data.{name}"] = values[0]
     return settings
+
+
+def _escape_controls(text: str) -> str:
+    """Spells out all that could drive a terminal. Joiners and wide spaces stay, since many scripts need them."""
+
+    def is_control(char: str) -> bool:
+        return unicodedata.category(char) == "Cc" or unicodedata.bidirectional(char) in REORDERING_CLASSES
+
+    return "".join(ascii(char)[1:-1] if is_control(char) and char not in "\n\t" else char for char in text)
+
+
+class _Terminal:
+    """Reads the user's messages and shows the answers, which alone go to standard output."""
+
+    def __init__(self) -> None:
+        self.is_interactive = sys.stdin.isatty()
+        self._is_within_line = False
+        for stream, errors in ((sys.stdin, "replace"), (sys.stdout, "backslashreplace")):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors=errors)
+
+    def messages(self) -> Iterator[str]:
+        with suppress(EOFError):
+            while True:
+                line = self._ask() if self.is_interactive else input()
+                if line.strip():
+                    yield line.removesuffix("\r")
+
+    def _ask(self) -> str:
+        try:
+            if not sys.stdout.isatty():
+                print("> ", end="", file=sys.stderr, flush=True)
+                return input()
+            with suppress(ImportError):
+                import readline  # noqa: F401 (with it, `input` edits lines and keeps their history)
+            return input("> ")
+        except (EOFError, KeyboardInterrupt):
+            print(file=sys.stderr)
+            raise
+
+    def show(self, piece: str) -> None:
+        self._is_within_line = True
+        print(_escape_controls(piece), end="", flush=True)
+
+    def end_line(self) -> None:
+        if self._is_within_line:
+            print(flush=True)
+        self._is_within_line = False
+
+    def note(self, remark: str) -> None:
+        self.end_line()
+        print(f"[{_escape_controls(remark)}]", file=sys.stderr, flush=True)
+
+
+def _talk(chat: Chat, terminal: _Terminal) -> None:
+    if chat.text_format.template is None:
+        terminal.note("No chat template is in use, so the model continues each message as plain text, on its own")
+    if terminal.is_interactive:
+        terminal.note(f"The context holds {chat.context:,} tokens. Ctrl-C stops an answer, and Ctrl-D leaves")
+    for number, message in enumerate(terminal.messages(), start=1):
+        # Where no person can try again, continuing would put the answers out of step with the messages.
+        try:
+            chat.answer(message, terminal.show, terminal.note)
+        except MessageError as error:
+            if not terminal.is_interactive:
+                raise UserError(f"Message {number} cannot be answered: {error}") from None
+            terminal.note(f"This message cannot be answered: {error}")
+        except KeyboardInterrupt:
+            if not terminal.is_interactive:
+                raise
+            terminal.note("Stopped")
+        finally:
+            terminal.end_line()
+        print(flush=True)
+
+
+def run_chat(config: Config, name: str, has_own_system: bool) -> None:
+    """Talks in the terminal until its input ends. It first says what it took from the run, if `name` is a run's."""
+    terminal = _Terminal()
+    if config.model.path != name:
+        terminal.note(f"Talking to {config.model.path}")
+    if config.data.system and not has_own_system:
+        terminal.note(f"The system prompt is {config.data.system!r}. --system changes it")
+    with ExitStack() as stack:
+        with only_warnings(), redirect_stdout(sys.stderr):
+            chat = stack.enter_context(open_chat(config))
+        _talk(chat, terminal)

@@ -23,7 +23,8 @@ from stillhouse.core.checkpoint.hf.surgery import with_vision
 from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint, saved_steps, step_folder
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import load_saved_config, make_config, stage_configs
-from stillhouse.core.config.schema import AUTO, Config, ParallelConfig, TeacherParallelConfig
+from stillhouse.core.config.schema import Config, ParallelConfig, TeacherParallelConfig
+from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import SELF, map_teachers, teachers_of
 from stillhouse.core.monitoring.metrics import Metrics, read_rows
 from stillhouse.core.run.folder import RunFolder

@@ -17,7 +17,8 @@ from stillhouse.core.commands.answer_files import (
 )
 from stillhouse.core.commands.generate import check_sampling
 from stillhouse.core.config.data_sources import sources_of
-from stillhouse.core.config.schema import AUTO, Config, SourceConfig
+from stillhouse.core.config.schema import Config, SourceConfig
+from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.validation import changed_keys, resolve
 from stillhouse.core.data.rows.kinds import RowError, prompt_response_row, text_of
 from stillhouse.core.evaluation.scoring import Scoring
@@ -30,7 +31,8 @@ from stillhouse.core.rewards.functions import Answer, Reward, score_answers
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import claim_file
 from stillhouse.core.utils.logging import log
-from stillhouse.parallel.mesh import Group, launched_world_size
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import launched_world_size
 
 REQUESTS_AT_ONCE = 32
 # These take more fields than OpenAI defines, and have defaults of their own for them. Others may refuse such fields.

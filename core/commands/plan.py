@@ -29,7 +29,7 @@ from stillhouse.core.planning.search import (
 )
 from stillhouse.core.planning.teacher_memory import PlannedTeacher
 from stillhouse.core.utils.errors import UserError
-from stillhouse.core.utils.gpu_specs import DEFAULT_DEVICE, DEVICES, Device
+from stillhouse.core.utils.gpu_specs import DEFAULT_DEVICE, DEVICES, GpuSpec
 from stillhouse.core.utils.logging import log
 
 GIB = 2**30
@@ -48,7 +48,7 @@ class _Stage(NamedTuple):
     teacher_section: str | None  # where the keys are of the teacher that a layout places
     other_teachers: list[PlannedTeacher]
 
-    def timer(self, device: Device = DEVICES[DEFAULT_DEVICE]) -> JobTimer:
+    def timer(self, device: GpuSpec = DEVICES[DEFAULT_DEVICE]) -> JobTimer:
         return JobTimer(self.estimator, device, self.other_teachers)
 
 
@@ -237,7 +237,7 @@ def _smaller_teacher(stage: _Stage) -> Iterator[list[str]]:
         yield [f"{stage.teacher_section}.quantize=nf4"]
 
 
-def _what_would_fit(source: str, overrides: list[str], stage: _Stage, room: float, device: Device) -> Iterator[str]:
+def _what_would_fit(source: str, overrides: list[str], stage: _Stage, room: float, device: GpuSpec) -> Iterator[str]:
     """Of each kind of change, the mildest that is enough by itself."""
     gpus = stage.estimator.gpus
     per_node = stage.estimator.per_node
@@ -265,7 +265,7 @@ def _what_would_fit(source: str, overrides: list[str], stage: _Stage, room: floa
 
 
 def plan(
-    source: str, overrides: list[str], gpus: int, per_node: int, gib: float, device: Device = DEVICES[DEFAULT_DEVICE]
+    source: str, overrides: list[str], gpus: int, per_node: int, gib: float, device: GpuSpec = DEVICES[DEFAULT_DEVICE]
 ) -> Plan:
     """For GPUs of `gib` GiB that are as fast as `device`."""
     config = load_config(source, overrides)

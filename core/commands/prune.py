@@ -40,7 +40,8 @@ from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.errors import UserError, on_main_rank
 from stillhouse.core.utils.files import writing
 from stillhouse.core.utils.logging import log, only_warnings
-from stillhouse.parallel.mesh import Mesh, launched_world_size, split_evenly
+from stillhouse.parallel.groups import split_evenly
+from stillhouse.parallel.mesh import Mesh, launched_world_size
 
 # The config keys that pruning reads. One that ends in a dot stands for its section.
 READ_KEYS = (

@@ -15,7 +15,8 @@ from stillhouse.core.data.sample import Sequences
 from stillhouse.core.model.batch import MicroBatch, joined, pack_documents, pack_ids, place
 from stillhouse.core.model.pack import Image
 from stillhouse.core.model.target_share import TargetShare
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 
 
 def spread(items: Sequence[int], lengths: np.ndarray, ranks: int) -> list[list[int]]:

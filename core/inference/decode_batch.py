@@ -18,7 +18,7 @@ from stillhouse.kernels.decode.attention_torch import DecodeRows
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.collectives import all_gather, gather_sequence
 from stillhouse.parallel.dropout import ForwardMode
-from stillhouse.parallel.mesh import split_evenly
+from stillhouse.parallel.groups import split_evenly
 
 
 class RowInput(NamedTuple):

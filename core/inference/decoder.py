@@ -29,7 +29,7 @@ from stillhouse.core.utils.logging import format_bytes
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.collectives import all_gather, broadcast
 from stillhouse.parallel.dropout import ForwardMode
-from stillhouse.parallel.mesh import split_evenly
+from stillhouse.parallel.groups import split_evenly
 from stillhouse.parallel.schedule import Pass, build_schedule
 
 # The sampler syncs with the host after this many steps, to find the finished rows. That idles an H100 for about 2 ms,

@@ -23,8 +23,8 @@ from stillhouse.core.utils.errors import DivergedError
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.dropout import ForwardMode
+from stillhouse.parallel.groups import Group
 from stillhouse.parallel.init import without_timeout
-from stillhouse.parallel.mesh import Group
 
 # A prefill takes as long as several decode steps, so new prompts wait until this share of the rows has finished.
 REFILL_SHARE = 1 / 8

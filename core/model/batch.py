@@ -10,7 +10,8 @@ from torch import Tensor
 from stillhouse.core.model.pack import Image, Pack, Pictures
 from stillhouse.core.model.target_share import TargetShare
 from stillhouse.core.utils.device import to_device
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)

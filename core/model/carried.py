@@ -13,7 +13,8 @@ from torch import Tensor
 
 from stillhouse.core.model.layout import share_heads
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 
 EMBEDDING = -1  # stands for a layer's index, for what is made before the first layer
 

@@ -21,17 +21,11 @@ from stillhouse.core.model.blocks.norm import Norm
 from stillhouse.core.model.carried import carried_values, deep_stack_features, input_of, keys_and_values_of
 from stillhouse.core.model.context import Context
 from stillhouse.core.model.moe.experts import MixtureOfExperts
-from stillhouse.core.model.spec import (
-    AttentionSpec,
-    DeltaNetSpec,
-    ExpertsSpec,
-    MLPSpec,
-    ModelSpec,
-    NormSpec,
-    SideMLPSpec,
-)
+from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, MLPSpec, ModelSpec, NormSpec, SideMLPSpec
+from stillhouse.core.model.spec.experts import ExpertsSpec
 from stillhouse.parallel.builder import Builder
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 
 
 def stream_site(name: str, mesh: Mesh) -> str:

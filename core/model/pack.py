@@ -8,7 +8,7 @@ from torch import Tensor
 from stillhouse.core.model.attention.kv_views import Decode, Prefill
 from stillhouse.core.model.observer import NO_OBSERVER, Observer
 from stillhouse.parallel.dropout import ForwardMode
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from stillhouse.parallel.collectives import all_to_all
-from stillhouse.parallel.mesh import Group, split_evenly
+from stillhouse.parallel.groups import Group, split_evenly
 
 
 def _common(first: range, second: range) -> int:

@@ -23,7 +23,7 @@ from stillhouse.core.model.memory.offload import Offloader
 from stillhouse.core.model.memory.recompute import SavedTensors
 from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec
-from stillhouse.core.utils.device import HostLink
+from stillhouse.core.utils.device import OffloadStream
 from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.kernels.layer.ops import select_kernels
 from stillhouse.kernels.matmul import linear, prepack
@@ -31,8 +31,9 @@ from stillhouse.parallel.boxes import Box, Shape
 from stillhouse.parallel.builder import Builder
 from stillhouse.parallel.collectives import leave_tensor_parallel_region
 from stillhouse.parallel.dropout import WHOLE_PACK, TokenShare
+from stillhouse.parallel.groups import Group
 from stillhouse.parallel.layers import look_up
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.weight import Weight
 from stillhouse.parallel.zero.stage3 import ShardedWeights
 
@@ -110,8 +111,8 @@ class Transformer:
         self.attention_path = choose_path(spec, mesh.device, dtype, attention)
         self.faster_paths = _faster_paths(spec, mesh.device, dtype, attention, self.attention_path)  # by layer
         self.kernels = select_kernels(backend, mesh.device)
-        self.link = HostLink(mesh.device) if offload else None
-        self.vision_link = HostLink(mesh.device) if offload_vision else None
+        self.link = OffloadStream(mesh.device) if offload else None
+        self.vision_link = OffloadStream(mesh.device) if offload_vision else None
         # Rounded to the dtype, as it was when the models that scale their embeddings were trained.
         self.embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype))
 
@@ -233,7 +234,9 @@ class Transformer:
             carried.update(self.layer_embedding(chunk_input, x, context))
         return x
 
-    def _saved_tensors(self, recompute: Collection[str], link: HostLink | None, tables: list[Tensor]) -> SavedTensors:
+    def _saved_tensors(
+        self, recompute: Collection[str], link: OffloadStream | None, tables: list[Tensor]
+    ) -> SavedTensors:
         if link is None:
             return SavedTensors(recompute)
         resident = [*tables, *(weight.data for weight in self.weights if weight.shard is None)]

@@ -18,7 +18,7 @@ from stillhouse.core.utils.user_code import (
     short_name,
 )
 from stillhouse.parallel.collectives import gather_objects
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 
 KEY = "train.callbacks"
 ARGUMENTS = ("event", "step", "metrics", "run_dir", "checkpoint", "engine")

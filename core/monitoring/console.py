@@ -27,60 +27,6 @@ from stillhouse.parallel.mesh import Mesh
 
 TARGET_COLOUR = "\x1b[32;4m"  # green, and underlined so that spaces show
 PLAIN = "\x1b[0m"
-
-
-class Stretch(NamedTuple):
-    """Neighbouring tokens that are all targets, or all not."""
-
-    text: str
-    is_target: bool
-
-
-def _token_texts(ids: Sequence[int], tokenizer: Any) -> list[str]:
-    """A text for each token. A character that takes several tokens goes with the last of them."""
-    if tokenizer is None:
-        return [f" {token}" if position else str(token) for position, token in enumerate(ids)]
-    stream = TextStream(partial(tokenizer.decode, clean_up_tokenization_spaces=False))
-    texts = [stream.add(token) for token in ids]
-    if texts:
-        texts[-1] += stream.finish()
-    return texts
-
-
-def stretches_of(
-    ids: Sequence[int], is_target: Sequence[bool], tokenizer: Any, images: Sequence[Image] = ()
-) -> list[Stretch]:
-    texts = _token_texts(ids, tokenizer)
-    for image in images:
-        size = image.stop - image.start
-        texts[image.start : image.stop] = [f"<image {image.path}: {size:,} tokens>"] + [""] * (size - 1)
-    runs = groupby(zip(texts, is_target, strict=True), key=lambda pair: pair[1])
-    return [Stretch("".join(text for text, _ in pairs), is_target) for is_target, pairs in runs]
-
-
-def shortened(text: str, limit: int | None) -> str:
-    """The middle of a text of more than `limit` characters is left out."""
-    if limit is None or len(text) <= limit:
-        return text
-    half = limit // 2
-    return f"{text[:half]} ... {text[-half:]}"
-
-
-def marked(stretches: Sequence[Stretch], limit: int | None, in_colour: bool = False) -> str:
-    """Targets are in [[double brackets]], or in colour. Each stretch is shortened to `limit` characters."""
-    pieces = []
-    for stretch in stretches:
-        text = printable(shortened(stretch.text, limit))
-        if not stretch.is_target:
-            pieces.append(text)
-        elif in_colour:
-            lines = text.replace("\n", "↵\n").split("\n")  # a line break has no colour of its own
-            pieces.append("\n".join(f"{TARGET_COLOUR}{line}{PLAIN}" for line in lines))
-        else:
-            pieces.append(f"[[{text}]]")
-    return "".join(pieces)
-
-
 SHOWN_CHARACTERS = 600  # of one stretch of text; the middle of a longer one is left out
 
 # What a step's line shows after the loss, if the row has it: the label for each metric.
@@ -97,6 +43,59 @@ NOT_SHOWN = re.compile(
 )
 
 
+class Stretch(NamedTuple):
+    """The text of neighbouring tokens that are all targets, or all not."""
+
+    text: str
+    is_target: bool
+
+
+def _token_texts(ids: Sequence[int], tokenizer: Any) -> list[str]:
+    """Returns a text for each token. A character that takes several tokens goes with the last of them."""
+    if tokenizer is None:
+        return [f" {token}" if position else str(token) for position, token in enumerate(ids)]
+    stream = TextStream(partial(tokenizer.decode, clean_up_tokenization_spaces=False))
+    texts = [stream.add(token) for token in ids]
+    if texts:
+        texts[-1] += stream.finish()
+    return texts
+
+
+def stretches_of(
+    ids: Sequence[int], is_target: Sequence[bool], tokenizer: Any, images: Sequence[Image] = ()
+) -> list[Stretch]:
+    """Decodes a sample, split wherever its targets begin or end."""
+    texts = _token_texts(ids, tokenizer)
+    for image in images:
+        size = image.stop - image.start
+        texts[image.start : image.stop] = [f"<image {image.path}: {size:,} tokens>"] + [""] * (size - 1)
+    runs = groupby(zip(texts, is_target, strict=True), key=lambda pair: pair[1])
+    return [Stretch("".join(text for text, _ in pairs), is_target) for is_target, pairs in runs]
+
+
+def shortened(text: str, limit: int | None) -> str:
+    """Returns the text without its middle, if it has more than `limit` characters."""
+    if limit is None or len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} ... {text[-half:]}"
+
+
+def marked(stretches: Sequence[Stretch], limit: int | None, in_colour: bool = False) -> str:
+    """Returns the text with its targets in [[double brackets]] or in colour, each stretch shortened to `limit`."""
+    pieces = []
+    for stretch in stretches:
+        text = printable(shortened(stretch.text, limit))
+        if not stretch.is_target:
+            pieces.append(text)
+        elif in_colour:
+            lines = text.replace("\n", "↵\n").split("\n")  # a line break has no colour of its own
+            pieces.append("\n".join(f"{TARGET_COLOUR}{line}{PLAIN}" for line in lines))
+        else:
+            pieces.append(f"[[{text}]]")
+    return "".join(pieces)
+
+
 def show_model(role: str, name: str, model: Transformer, trainable: Sequence[str] = ()) -> None:
     """Logs the whole model's size and kernels, and with several ranks what each one holds."""
     sizes = {tensor: Box.whole(tensor, shape).numel for tensor, shape in weight_shapes(model.spec).items()}
@@ -111,7 +110,7 @@ def show_model(role: str, name: str, model: Transformer, trainable: Sequence[str
 
 
 def _show_local_shard(role: str, model: Transformer) -> None:
-    """Every rank speaks: it holds the layers of its pipeline chunks, and its tensor-parallel slice of each."""
+    """Logs what each rank holds: the layers of its pipeline chunks, and its tensor-parallel slice of each."""
     spans = [model.chunk_layers[chunk] for chunk in model.chunks]
     layers = ", ".join(f"{span.start}-{span.stop - 1}" for span in spans if span) or "none"
     local_count = sum(weight.numel for weight in model.weights)
@@ -123,7 +122,7 @@ def _show_local_shard(role: str, model: Transformer) -> None:
 
 
 def show_memory(mesh: Mesh, moment: str) -> None:
-    """Every rank logs its own peak memory so far."""
+    """Logs each rank's own peak memory so far."""
     rank = f"{mesh.describe_rank()}: " if mesh.world.size > 1 else ""
     rank_log.info("%speak memory after %s: %s", rank, moment, format_bytes(peak_memory(mesh.device)))
 
@@ -146,7 +145,7 @@ def _describe_step(row: Metrics) -> str:
 
 
 def _describe_row(row: Metrics) -> str:
-    """An evaluation's or a callback's row: its metrics on one line, then a line for each column of each sample."""
+    """Returns an evaluation's or a callback's metrics on one line, then a line for each column of each sample."""
     metrics = []
     sample_lines = []
     for name, value in row.items():
@@ -166,9 +165,14 @@ def _describe_row(row: Metrics) -> str:
 
 
 class ProgressDisplay:
-    """Progress through steps, samples or prompts: a bar on a terminal, and a line per update anywhere else.
+    """Shows progress through steps, samples or prompts: a bar on a terminal, and a line per update anywhere else.
 
     It is also a `Tracker`, which is how a run's rows reach the console.
+
+    Args:
+        unit: What is counted, such as `step`.
+        done: How many were done before this process began.
+        total: How many there are in all.
     """
 
     def __init__(self, unit: str, done: int, total: int) -> None:

@@ -11,6 +11,10 @@ from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import write_text, writing
 from stillhouse.core.utils.logging import log
 
+# A row: `step`, and values by name. A value is a number, a boolean, or a list of generated samples.
+# Loss terms, rewards and callbacks choose names of their own, so a name may be any text.
+Metrics = dict[str, Any]
+
 # A step's metrics that get a panel in a report, in the panels' order.
 MAIN_METRICS = (
     "loss", "ce_loss", "kd_loss", "dpo_loss", "dpo_margin", "dpo_accuracy", "reward",
@@ -52,33 +56,31 @@ PER_TEACHER_METRICS = (
 # An evaluation reports these after `val_` or `test_`, where a term's metrics also go.
 EVALUATION_METRICS = ("perplexity", "kl", "samples")
 
+# The end of a run says how these moved.
+COMPARED_METRICS = ("val_loss", "val_kl", "val_reward", "val_exact_match", "val_dpo_accuracy")
+
 
 def is_built_in(name: str) -> bool:
-    """Whether or not a given run reports it."""
+    """Returns whether Stillhouse has a metric of this name, even if the present run does not report it."""
     is_of_one = name.startswith(("reward/", *(f"{metric}/" for metric in PER_TEACHER_METRICS)))
     return name in MAIN_METRICS or name in DETAILS or name in EVALUATION_METRICS or is_of_one
 
 
 def check_metric_name(name: object, taken: Container[str], source: str) -> None:
-    """`source` names whatever returned the metric."""
+    """Refuses a user's name for a metric if it is no line of text, or is taken. `source` is what returned it."""
     if not isinstance(name, str) or not name.strip() or not name.isprintable():
         raise UserError(f"{source} gives a metric the name {name!r}. A name is a line of text")
     if name in taken or is_built_in(name):
         raise UserError(f"{source} reports a metric called {name}, and that name is taken. Rename it")
 
 
-# A row: `step`, and values by name. A value is a number, a boolean, or a list of generated samples.
-# Loss terms, rewards and callbacks choose names of their own, so a name may be any text.
-Metrics = dict[str, Any]
-
-
 def is_sample_table(value: Any) -> bool:
-    """Whether a row's value is a list of samples, each a dict from column to text, as `val_samples` is."""
+    """Returns whether a row's value is a list of samples, each a dict from column to text, as `val_samples` is."""
     return isinstance(value, list) and len(value) > 0 and all(isinstance(sample, dict) for sample in value)
 
 
 def read_rows(folder: Path) -> list[Metrics]:
-    """The rows of a run folder's `metrics.jsonl`. A line that a kill cut short is left out."""
+    """Returns the rows of a run folder's `metrics.jsonl`. A line that a kill cut short is left out."""
     path = folder / "metrics.jsonl"
     if not path.exists():
         return []
@@ -94,14 +96,14 @@ def read_rows(folder: Path) -> list[Metrics]:
 
 
 def evaluated_splits(rows: list[Metrics]) -> set[str]:
-    """The splits that the loop has evaluated in these rows. A row with `best_step` is of other weights."""
+    """Returns the splits that the loop has evaluated in these rows. A row with `best_step` is of other weights."""
     evaluations = [row for row in rows if "loss" not in row and "best_step" not in row]
     names = [name for row in evaluations for name in row]
     return {split for split in ("val", "test") if any(name.startswith(f"{split}_") for name in names)}
 
 
 def _json_value(value: Any) -> Any:
-    """JSON has no NaN and no infinity, so they become null."""
+    """Returns None for NaN and infinity, which JSON lacks, and any other value as it is."""
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value
@@ -126,11 +128,8 @@ class MetricsFile:
         pass
 
 
-COMPARED_METRICS = ("val_loss", "val_kl", "val_reward", "val_exact_match", "val_dpo_accuracy")
-
-
 def stage_summary(run_dir: Path, name: str, steps: range, wall_seconds: float) -> Metrics:
-    """`steps` are those that the stage took."""
+    """Returns the mean loss and rewards over the `steps` that a stage took."""
     rows = [row for row in read_rows(run_dir) if row["step"] in steps and "loss" in row]
     summary: Metrics = {"name": name, "first_step": steps[0], "last_step": steps[-1], "wall_seconds": wall_seconds}
     for key in dict.fromkeys(key for row in rows for key in row):
@@ -142,7 +141,7 @@ def stage_summary(run_dir: Path, name: str, steps: range, wall_seconds: float) -
 
 
 def last_metrics(run_dir: Path) -> Metrics:
-    """All the rows of the last step, as one. Also logs how the held-out metrics moved."""
+    """Returns all the rows of the last step as one, and logs how the held-out metrics moved."""
     rows = read_rows(run_dir)
     evaluations = [row for row in rows if any(key in row for key in COMPARED_METRICS)]
     if len(evaluations) > 1 and evaluations[0]["step"] == 0:

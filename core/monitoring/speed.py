@@ -34,7 +34,7 @@ def _matmul_seconds(matrix: Tensor) -> float:
 
 @cache
 def _measured_peak(device: torch.device, dtype: torch.dtype) -> float:
-    """The FLOP/s of the fastest of several large square matmuls."""
+    """Returns the FLOP/s of the fastest of several large square matmuls."""
     size = 4096 if device.type == "cuda" else 768
     matrix = torch.full((size, size), 1 / size, dtype=dtype, device=device)
     linear(matrix, matrix)  # the first call sets the library up
@@ -46,7 +46,7 @@ def _measured_peak(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def peak_flops(run: RunConfig, device: torch.device, dtype: torch.dtype) -> float:
-    """Peak FLOP/s of one device: `run.peak_tflops`, or the data sheet's, or else a measured one."""
+    """Returns the peak FLOP/s of one device: `run.peak_tflops`, or the data sheet's, or else a measured one."""
     if run.peak_tflops is not None:
         return run.peak_tflops * 1e12
     if device.type == "cuda" and dtype != torch.float32:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stillhouse.core.utils.gpu_specs import Device
+from stillhouse.core.utils.gpu_specs import GpuSpec
 
 ARITHMETIC_EFFICIENCY = 0.5  # of the peak, over a whole pass with its norms and activations
 BANDWIDTH_EFFICIENCY = 0.8  # of memory and of links
@@ -32,7 +32,7 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class Cluster:
-    device: Device
+    device: GpuSpec
     gpus: int
     per_node: int
 

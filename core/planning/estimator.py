@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from stillhouse.core.config.schema import AUTO, Config
+from stillhouse.core.config.schema import Config
+from stillhouse.core.config.settings import AUTO
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.planning.layout import Layout
 from stillhouse.core.planning.student_memory import StudentMemory, StudentPeak

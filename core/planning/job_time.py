@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from stillhouse.core.config.schema import AUTO
+from stillhouse.core.config.settings import AUTO
 from stillhouse.core.model.layout import misfit
 from stillhouse.core.planning.cluster import Cluster
 from stillhouse.core.planning.estimator import Estimator
@@ -24,7 +24,7 @@ from stillhouse.core.planning.layout import (
 from stillhouse.core.planning.step_time import Packs, Rollouts, Time, forward_time, sampling_time, training_time
 from stillhouse.core.planning.teacher_memory import PlannedTeacher
 from stillhouse.core.planning.work import ModelWork, Split
-from stillhouse.core.utils.gpu_specs import Device
+from stillhouse.core.utils.gpu_specs import GpuSpec
 
 
 class StepTime(NamedTuple):
@@ -45,7 +45,7 @@ class JobTimer:
     `others` are the teachers besides the one that a layout places. All teachers score equal shares of a step.
     """
 
-    def __init__(self, estimator: Estimator, device: Device, others: Sequence[PlannedTeacher] = ()) -> None:
+    def __init__(self, estimator: Estimator, device: GpuSpec, others: Sequence[PlannedTeacher] = ()) -> None:
         config = estimator.config
         self.estimator = estimator
         self.config = config

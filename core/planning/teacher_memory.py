@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from stillhouse.core.config.schema import AUTO, TeacherConfig
+from stillhouse.core.config.schema import TeacherConfig
+from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import DEFAULT_TOP_K
 from stillhouse.core.model.layout import split_layers
 from stillhouse.core.model.spec import ModelSpec

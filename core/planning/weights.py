@@ -8,7 +8,8 @@ import torch
 
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.weight import Weight
 
 FP32_BYTES = 4

@@ -12,13 +12,15 @@ import numpy as np
 from stillhouse.core.config.schema import ParallelConfig
 from stillhouse.core.model.carried import Boundary
 from stillhouse.core.model.layout import share_grouped_heads, split_layers
-from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec
+from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec
+from stillhouse.core.model.spec.experts import ExpertsSpec
 from stillhouse.core.model.spec.flops import Flops
 from stillhouse.core.model.spec.weight_names import is_expert
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.planning.cluster import Peers, Transfer
 from stillhouse.core.planning.weights import FP32_BYTES, NF4_BYTES
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 
 
 class Split(NamedTuple):

@@ -27,7 +27,7 @@ from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.collectives import all_reduce, gather_objects, gather_sequence
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 
 TableKey = tuple[str, int | str]  # what is summed, and in which layer or module
 

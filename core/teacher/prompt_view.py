@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stillhouse.core.data.rows.kinds import NO_TARGET, RowError, Tokens
-from stillhouse.core.data.tokens.images import Image, place_images
+from stillhouse.core.data.tokens.images import place_images
+from stillhouse.core.model.pack import Image
 from stillhouse.core.teacher.own_prompt import OwnPrompt, frame_chat, frame_text, student_answers
 from stillhouse.core.teacher.sequences import TeacherSequence
 from stillhouse.core.teacher.view import Reading, StudentSample

@@ -10,7 +10,8 @@ from stillhouse.core.teacher.readings import Reader, Readings
 from stillhouse.core.teacher.sequences import SequenceScorer
 from stillhouse.core.teacher.step_scorer import SampleScores, ScoreColumns, StepScores
 from stillhouse.core.utils.errors import on_every_rank
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 
 
 class SpreadScorer:

@@ -30,7 +30,8 @@ from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.dropout import ForwardMode
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 
 # Every rank calls it after an update that was applied, with the sums of the calls that made its gradient.
 AfterUpdate = Callable[[Sequence[LossSums]], None]

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 import torch
 
-from stillhouse.core.config.schema import AUTO, Config
+from stillhouse.core.config.schema import Config
+from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import SELF, section_of, teachers_of
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.inference.decoder import Decoder

@@ -23,7 +23,7 @@ PINNED_BLOCK_BYTES = 2**25  # a power of two, which PyTorch pins with no roundin
 
 
 def select_device(name: str) -> torch.device:
-    """This process's device for `run.device`. Each process on a node takes the GPU of its local rank."""
+    """Returns this process's device for `run.device`. Each process on a node takes the GPU of its local rank."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -37,7 +37,7 @@ def select_device(name: str) -> torch.device:
 
 
 def select_precision(name: str, device: torch.device) -> str:
-    """The key of `DTYPES` for `run.precision`."""
+    """Returns the key of `DTYPES` for `run.precision`."""
     if name == "auto":
         name = "bf16" if device.type == "cuda" else "fp32"
     if name == "bf16" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
@@ -64,7 +64,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes that this process has held: allocated GPU memory, or resident host memory."""
+    """Returns the most bytes that this process has held: allocated GPU memory, or resident host memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     # Linux's own count comes first, since getrusage would include the peak of the process that started this one.
@@ -77,7 +77,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def free_gpu_memory(device: torch.device) -> int | None:
-    """The bytes that this process could still allocate on a GPU. None for the CPU."""
+    """Returns the bytes that this process could still allocate on a GPU, or None for the CPU."""
     if device.type != "cuda":
         return None
     free_in_pytorch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -121,7 +121,7 @@ def _copy_pieces(on_device: Tensor, pieces: list[HostPiece], to_host: bool) -> N
         start += len(on_host)
 
 
-class HostLink:
+class OffloadStream:
     """Copies bytes between the device and pinned host memory, on a CUDA stream of its own beside the computation.
 
     Each copy waits for the work queued before it and returns an event. Until `wait` has been called
@@ -150,11 +150,12 @@ class HostLink:
         return pieces
 
     def to_host(self, source: Tensor) -> tuple[list[HostPiece], object]:
-        """`source` is flat, and of bytes."""
+        """Starts to copy a flat tensor of bytes to the host. Returns its place there, and the copy's event."""
         pieces = self._reserve(len(source))
         return pieces, self._copy(source, pieces, to_host=True)
 
     def to_device(self, pieces: list[HostPiece]) -> tuple[Tensor, object]:
+        """Starts to copy the pieces back into one flat tensor. Returns that, and the copy's event."""
         # Allocated on the compute stream, which is the one that will use and free it.
         target = torch.empty(sum(len(piece.memory) for piece in pieces), dtype=torch.uint8, device=self.device)
         return target, self._copy(target, pieces, to_host=False)
@@ -197,7 +198,7 @@ class Stopwatch:
             self._laps.append(_Lap(name, end=time.perf_counter()))
 
     def read(self) -> dict[str, float]:
-        """Seconds by name, for the laps that the device has finished since the last reading."""
+        """Returns the seconds by name, for the laps that the device has finished since the last reading."""
         seconds: defaultdict[str, float] = defaultdict(float)
         while len(self._laps) > 1:
             lap = self._laps[1]

@@ -15,8 +15,9 @@ from typing import TypeVar, cast
 import torch
 
 from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.groups import Group
 from stillhouse.parallel.init import HostnameError, without_timeout
-from stillhouse.parallel.mesh import Group, launched_rank, launched_world_size
+from stillhouse.parallel.mesh import launched_rank, launched_world_size
 
 T = TypeVar("T")
 

@@ -12,7 +12,8 @@ from typing import Any
 import filelock
 
 from stillhouse.core.utils.errors import UserError, describe_os_error, on_main_rank
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 
 
 def unicode_encoding(start: bytes) -> str:

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Device:
-    """Bandwidths are in GB/s for one GPU. A link's is for one direction: half of what a data sheet gives for both."""
+class GpuSpec:
+    """The speeds of one GPU.
+
+    Bandwidths are in GB/s. A link's is for one direction: half of what a data sheet gives for both.
+    """
 
     tflops: float  # dense, in 16 bits
     memory_bandwidth: float
@@ -19,17 +22,17 @@ class Device:
 
 # Cards that plug into PCIe slots are taken without NVLink bridges. A name comes before any that is a part of it.
 DEVICES = {
-    "h100-pcie": Device(tflops=756, memory_bandwidth=2000, node_bandwidth=64, network_bandwidth=50),
-    "h100-nvl": Device(tflops=835, memory_bandwidth=3900, node_bandwidth=64, network_bandwidth=50),
-    "h100": Device(tflops=989, memory_bandwidth=3350, node_bandwidth=450, network_bandwidth=50),
-    "h200-nvl": Device(tflops=835, memory_bandwidth=4800, node_bandwidth=64, network_bandwidth=50),
-    "h200": Device(tflops=989, memory_bandwidth=4800, node_bandwidth=450, network_bandwidth=50),
-    "a100": Device(tflops=312, memory_bandwidth=2039, node_bandwidth=300, network_bandwidth=25),
+    "h100-pcie": GpuSpec(tflops=756, memory_bandwidth=2000, node_bandwidth=64, network_bandwidth=50),
+    "h100-nvl": GpuSpec(tflops=835, memory_bandwidth=3900, node_bandwidth=64, network_bandwidth=50),
+    "h100": GpuSpec(tflops=989, memory_bandwidth=3350, node_bandwidth=450, network_bandwidth=50),
+    "h200-nvl": GpuSpec(tflops=835, memory_bandwidth=4800, node_bandwidth=64, network_bandwidth=50),
+    "h200": GpuSpec(tflops=989, memory_bandwidth=4800, node_bandwidth=450, network_bandwidth=50),
+    "a100": GpuSpec(tflops=312, memory_bandwidth=2039, node_bandwidth=300, network_bandwidth=25),
 }
 DEFAULT_DEVICE = "h100"
 
 
-def find_device(cuda_name: str) -> Device | None:
-    """By the name that CUDA gives it, such as `NVIDIA H100 PCIe`."""
+def find_device(cuda_name: str) -> GpuSpec | None:
+    """Returns the listed GPU, if any, by the name that CUDA gives it, such as `NVIDIA H100 PCIe`."""
     words = cuda_name.lower().replace(" ", "-")
     return next((device for name, device in DEVICES.items() if name in words), None)

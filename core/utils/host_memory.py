@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from stillhouse.parallel.collectives import gather_objects
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 
 SYSTEM_ROOT = Path("/")
 
@@ -55,7 +55,7 @@ def _cgroups() -> Iterator[tuple[Path, _CgroupFiles]]:
 
 
 def _free_in_cgroup(folder: Path, files: _CgroupFiles) -> int | None:
-    """None if it has no limit, or is hidden, as those outside a container are."""
+    """Returns the bytes left under a cgroup's limit, or None if it has none or is hidden, as outside a container."""
     try:
         limit = int((folder / files.limit).read_text())  # "max" is no number
         usage = int((folder / files.usage).read_text())
@@ -68,13 +68,13 @@ def _free_in_cgroup(folder: Path, files: _CgroupFiles) -> int | None:
 
 
 def free_host_memory() -> int:
-    """The bytes that are free on the machine, and under the limit of each container or Slurm job that this is in."""
+    """Returns the bytes that are free on the machine, and under the limit of each enclosing container or Slurm job."""
     in_cgroups = (_free_in_cgroup(folder, files) for folder, files in _cgroups())
     return min([_free_on_machine(), *(free for free in in_cgroups if free is not None)])
 
 
 def host_memory_share(ranks: Group, other_processes: int = 0) -> float:
-    """This rank's equal part of the free memory, among the `ranks` on its host. All of them must call this together."""
+    """Returns this rank's equal part of the free memory, among the `ranks` on its host. All must call this together."""
     hostname = socket.gethostname()
     sharers = gather_objects(hostname, ranks).count(hostname) + other_processes
     return free_host_memory() / sharers

@@ -1,11 +1,11 @@
-"""Console messages. `log` speaks once per job, and `rank_log` on every rank."""
+"""Console messages and their formats. `log` speaks once per job, and `rank_log` on every rank."""
 
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import TextIO
+from typing import Any, TextIO
 
 from stillhouse.parallel.mesh import launched_rank
 
@@ -24,7 +24,7 @@ def printable(text: str) -> str:
 
 
 class ConsoleFormatter(logging.Formatter):
-    """Gives the message as it is, after `warning: ` if it is one."""
+    """Formats a message as it is, after `warning: ` if it is one."""
 
     def format(self, record: logging.LogRecord) -> str:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
@@ -82,6 +82,32 @@ def format_bytes(count: float) -> str:
     if count >= MIB:
         return f"{count / MIB:.1f} MiB"
     return f"{count / KIB:.1f} KiB"
+
+
+def _format_cell(key: str, value: Any) -> str:
+    if value is None:
+        return ""
+    if key.endswith("_bytes"):
+        return f"{value / MIB:,.0f} MiB"
+    if not isinstance(value, float):
+        return str(value).replace("|", "/")
+    if key.startswith("ratio"):
+        return f"{value:.2f}×"
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
+def markdown_table(rows: Sequence[dict[str, Any]]) -> str:
+    """Returns a table with a column for each key but `case`, a benchmark's heading. Sizes and ratios get units."""
+    keys = list(dict.fromkeys(key for row in rows for key in row if key != "case"))
+    header = [key.removesuffix("_bytes").replace("_", " ") for key in keys]
+    body = [[_format_cell(key, row.get(key)) for key in keys] for row in rows]
+    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
+    rule = ["-" * width for width in widths]
+    lines = []
+    for cells in (header, rule, *body):
+        padded = [cell.ljust(width) for cell, width in zip(cells, widths, strict=True)]
+        lines.append(f"| {' | '.join(padded)} |")
+    return "\n".join(lines)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def matching_names(pattern: str, names: Sequence[str], aliases: Mapping[str, str], key: str) -> set[str]:
-    """The `names` that the pattern of the config key `key` selects. Selecting none is an error.
+    """Returns the `names` that the pattern of the config key `key` selects. Selecting none is an error.
 
     `aliases` maps a weight's other names, such as that of a tied head, to its name in `names`.
     """

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def stop_on_sigterm() -> Iterator[threading.Event]:
-    """The event is set when the signal comes."""
+    """Yields an event that is set if SIGTERM comes within the block."""
     stop = threading.Event()
     if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
         yield stop

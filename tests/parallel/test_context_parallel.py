@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stillhouse.core.model.target_share import TargetShare
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 from tests.core.model.test_vision import pictured
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.replaying_bench import ReplayingWorkbench

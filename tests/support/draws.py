@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass
 
 from stillhouse.core.config.schema import RECOMPUTE_PARTS
-from tests.support.families import cases
-from tests.support.tiny import IMAGE_TOKEN, WITH_IMAGES
+from tests.support.families import IMAGE_TOKEN, cases
+from tests.support.tiny import WITH_IMAGES
 
 STEPS = 6
 ALL_FAMILIES = sorted(name for name, case in cases().items() if case.shipped)

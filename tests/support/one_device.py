@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from stillhouse.core.api import load_config, train
-from stillhouse.parallel.mesh import BACKENDS
+from stillhouse.parallel.groups import BACKENDS
 from tests.support.ranks import CONTEXT, end_ranks
 
 ENVIRONMENT = {

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 
 from tests.support import terms
 from tests.support.draws import STEPS, STOP_TOKENS, TEACHER_NAMES, WITH_EXPERTS, teacher_of_row
+from tests.support.families import IMAGE_TOKEN
 from tests.support.oracle import grpo_terms, load_reference, target_logits, token_losses
 from tests.support.teaching import Average
-from tests.support.tiny import IMAGE_TOKEN, make_image_processor
+from tests.support.tiny import make_image_processor
 
 END_TOKENS = [2, 4, *STOP_TOKENS]
 SAMPLED = {}  # by a training row's number: the completions that this process has rewarded, in order

@@ -29,7 +29,7 @@ def test_a_mistake_ends_with_one_line_and_status_2(bench):
         (["cache"], "needs teacher.path"),
     ],
 )
-def test_mistakes_name_their_cure(bench, capsys, arguments, message):
+def test_mistakes_name_their_fix(bench, capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         command(arguments[0], bench.config(), *arguments[1:])
     assert message in capsys.readouterr().err
@@ -97,7 +97,7 @@ def test_generate_equals_transformers_and_takes_an_adapter(bench, capsys):
     )
 
 
-def test_generate_writes_a_training_file_and_goes_on_after_a_kill(bench, capsys):
+def test_generate_writes_a_training_file_and_resumes_after_a_kill(bench, capsys):
     rows = [{"question": f"{n}+1?", "answer": str(n + 1), "topic": "sums"} for n in range(7)]
     output, options = bench.folder / "out.jsonl", ["--temperature", 1, "--samples", 2, "--max-new-tokens", 8]
     arguments = ["generate", bench.zoo(), "--prompts", bench.file(rows), "--output", output, *options]

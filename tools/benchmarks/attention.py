@@ -15,7 +15,8 @@ from stillhouse.core.model.batch import pack_documents
 from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec
 from stillhouse.kernels.attention.inputs import ScoreSettings
-from stillhouse.parallel.mesh import Mesh, split_evenly
+from stillhouse.parallel.groups import split_evenly
+from stillhouse.parallel.mesh import Mesh
 from stillhouse.tools.benchmarks.measure import Work, median_ratio, time_in_turns
 
 TOKENS = {"cpu": 2048, "cuda": 16_384}

@@ -19,7 +19,8 @@ from stillhouse.core.model.batch import pack_documents, pack_ids
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.utils.errors import UserError
-from stillhouse.parallel.mesh import BACKENDS, Mesh, open_mesh
+from stillhouse.parallel.groups import BACKENDS
+from stillhouse.parallel.mesh import Mesh, open_mesh
 from stillhouse.parallel.zero.buffers import GradientBuffers
 from stillhouse.tools.benchmarks.measure import peak_bytes, retained_bytes
 from stillhouse.tools.benchmarks.peers import fill_randomly

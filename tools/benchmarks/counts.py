@@ -22,7 +22,8 @@ from stillhouse.core.objectives.objective import Objective
 from stillhouse.core.objectives.step_loss import Loss, StepLoss
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.kernels.head.divergence import DistillationOptions
-from stillhouse.parallel.mesh import Mesh, split_evenly
+from stillhouse.parallel.groups import split_evenly
+from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.zero.buffers import GradientBuffers
 from stillhouse.tools.benchmarks.deltanet_counts import deltanet_rows
 from stillhouse.tools.benchmarks.expert_counts import expert_rows

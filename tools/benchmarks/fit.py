@@ -12,7 +12,8 @@ import torch
 
 from stillhouse.core.commands.plan import estimators
 from stillhouse.core.config.loading import load_config
-from stillhouse.core.config.schema import AUTO, Config, DataConfig
+from stillhouse.core.config.schema import Config, DataConfig
+from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import teachers_of
 from stillhouse.core.planning.layout import Layout
 from stillhouse.core.utils.errors import UserError

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.kernels.head.memory import large_empty
-from stillhouse.kernels.losses import TopK, linear_cross_entropy, linear_kd, linear_topk, linear_topk_kd
+from stillhouse.kernels.head.topk import TopK
+from stillhouse.kernels.losses import linear_cross_entropy, linear_kd, linear_topk, linear_topk_kd
 from stillhouse.kernels.matmul import add_matmul, linear_into
 from stillhouse.tools.benchmarks.measure import Work, median_ratio, peak_bytes, skip_reason, time_in_turns
 

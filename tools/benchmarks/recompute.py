@@ -13,7 +13,7 @@ from stillhouse.core.config.schema import RECOMPUTE_PARTS
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.utils.device import HostLink
+from stillhouse.core.utils.device import OffloadStream
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.zero.buffers import GradientBuffers
 from stillhouse.tools.benchmarks.measure import median_ratio, peak_bytes, retained_bytes, time_in_turns
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
     document_length = max(1, (arguments.tokens or DEFAULT_TOKENS[device.type]) // 2)
     pack = _two_documents(document_length, device)
     ids = torch.randint(VOCAB, (2 * document_length,), device=device)
-    host_link = HostLink(device)
+    host_link = OffloadStream(device)
 
     def forward(flags: str) -> Tensor:
         model.recompute = flags.split(" + ")

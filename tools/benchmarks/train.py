@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stillhouse.core.config.loading import BUNDLED, make_config
-from stillhouse.core.config.schema import AUTO, Config
+from stillhouse.core.config.fragments import BUNDLED
+from stillhouse.core.config.loading import make_config
+from stillhouse.core.config.schema import Config
+from stillhouse.core.config.settings import AUTO
 from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.tools.benchmarks.measure import in_new_process

@@ -23,7 +23,7 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.core.utils.device import peak_memory
 from stillhouse.core.utils.errors import UserError
-from stillhouse.parallel.mesh import BACKENDS
+from stillhouse.parallel.groups import BACKENDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -50,7 +50,7 @@ from stillhouse.core.utils.files import (
     writing,
 )
 from stillhouse.parallel.boxes import Box
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 
 SHARD_BYTES = 5 * 10**9
 ONE_PROCESS = Group()

@@ -12,7 +12,7 @@ from torch import Tensor
 from stillhouse.core.checkpoint.tensors import ComputedPiece, StoredTensor, Tensors
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.collectives import gather_objects
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 
 Snapshot = list[tuple[Box, Tensor]]  # one rank's boxes, each with a contiguous copy of its values on the host
 

@@ -12,7 +12,7 @@ from stillhouse.core.model.attention.paths import attend_with_dropout
 from stillhouse.core.model.context import Context
 from stillhouse.core.model.layout import HeadShare, share_grouped_heads
 from stillhouse.kernels.attention.inputs import ScoreSettings
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 from stillhouse.parallel.ulysses import gather_tokens, heads_to_tokens, tokens_to_heads
 
 # A rank that is left without a head runs the first one too, and its result is dropped. It would be idle otherwise, and

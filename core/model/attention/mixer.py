@@ -17,8 +17,8 @@ from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.layer.ops import Kernels, rms_norm, rope
 from stillhouse.parallel.builder import Builder, WeightSlice
+from stillhouse.parallel.groups import Group
 from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
-from stillhouse.parallel.mesh import Group
 
 _NO_NORM = NormSettings(eps=0.0, offset=0.0)  # the rope kernel reads its settings only if it gets norm weights
 

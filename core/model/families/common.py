@@ -13,7 +13,6 @@ from stillhouse.core.model.blocks.mlp import ACTIVATIONS
 from stillhouse.core.model.spec import (
     AttentionSpec,
     DeltaNetSpec,
-    ExpertsSpec,
     LayerSpec,
     MLPSpec,
     ModelSpec,
@@ -21,6 +20,7 @@ from stillhouse.core.model.spec import (
     NormSpec,
     Rope,
 )
+from stillhouse.core.model.spec.experts import ExpertsSpec
 from stillhouse.core.model.spec.weight_names import WeightNames
 
 # Not `dynamic`, whose frequencies change with every token of a long sequence, and with the sequences before it.

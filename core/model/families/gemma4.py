@@ -11,7 +11,6 @@ from typing import Any
 from stillhouse.core.model.families import common, gemma2
 from stillhouse.core.model.spec import (
     AttentionSpec,
-    ExpertsSpec,
     InputBlockSpec,
     LayerEmbeddingSpec,
     LayerSpec,
@@ -19,7 +18,7 @@ from stillhouse.core.model.spec import (
     NormSpec,
     SideMLPSpec,
 )
-from stillhouse.core.model.spec.experts import RouterSpec
+from stillhouse.core.model.spec.experts import ExpertsSpec, RouterSpec
 from stillhouse.core.model.spec.weight_names import LayerInputNames, SideNormNames, WeightNames
 
 

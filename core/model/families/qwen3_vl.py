@@ -17,7 +17,8 @@ from stillhouse.core.model.families.common import (
     with_body,
 )
 from stillhouse.core.model.families.qwen2_5_vl import IMAGE_PROCESSOR, TOWER_NAMES, read_patch_attention
-from stillhouse.core.model.spec import AlignerSpec, ExpertsSpec, MLPSpec, ModelSpec, NormSpec, Rope, Vision
+from stillhouse.core.model.spec import AlignerSpec, MLPSpec, ModelSpec, NormSpec, Rope, Vision
+from stillhouse.core.model.spec.experts import ExpertsSpec
 
 NAMES = with_body(DECODER_NAMES, "model.language_model")
 VISUAL_NAMES = replace(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stillhouse.core.utils.device import HostLink, HostPiece
+from stillhouse.core.utils.device import HostPiece, OffloadStream
 
 
 class Offloaded:
@@ -53,7 +53,7 @@ class Offloader:
     free nothing, so they are never taken.
     """
 
-    def __init__(self, link: HostLink, resident: Iterable[Tensor]) -> None:
+    def __init__(self, link: OffloadStream, resident: Iterable[Tensor]) -> None:
         self.link = link
         # Storages with a copy in flight are held here, so that none is freed before its copy has been waited for.
         self.arriving: list[Offloaded] = []

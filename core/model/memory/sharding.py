@@ -8,7 +8,7 @@ from stillhouse.core.model.memory.quantize import describe_packing, is_quantizab
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.utils.device import trim_heap
 from stillhouse.core.utils.logging import log
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 from stillhouse.parallel.pipeline import run_pipeline
 from stillhouse.parallel.schedule import Action, Pass
 from stillhouse.parallel.weight import Unit, sharding_group

@@ -18,7 +18,7 @@ from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.tokens.tokenizer import ChatStyle
 from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.collectives import gather_objects
-from stillhouse.parallel.mesh import Group
+from stillhouse.parallel.groups import Group
 
 MANIFEST_NAME = "manifest.json"
 FORMAT = "stillhouse-teacher-cache"

@@ -9,8 +9,9 @@ from safetensors.torch import save_file
 from stillhouse.core.api import evaluate_run
 from tests.core.model.test_vision import chat, pictured
 from tests.support.commands import command
+from tests.support.families import IMAGE_TOKEN
 from tests.support.runs import metric_rows, stored
-from tests.support.tiny import IMAGE_TOKEN, token_rows
+from tests.support.tiny import token_rows
 
 LORA = {"model.lora.rank": 2}
 

@@ -17,7 +17,8 @@ from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, Layout
 from stillhouse.core.rollout.actors import local_actors
 from stillhouse.core.run.stages import plan_stages
 from stillhouse.core.utils import device, host_memory
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 from stillhouse.tools.benchmarks.jobs import start_job
 from stillhouse.tools.benchmarks.measure import peak_bytes
 from tests.support.ranks import run_ranks

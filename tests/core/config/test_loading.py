@@ -9,7 +9,8 @@ from stillhouse.core.commands.chat import model_settings
 from stillhouse.core.commands.eval import evaluate_run
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.effects import unused_settings
-from stillhouse.core.config.loading import BUNDLED, stage_configs
+from stillhouse.core.config.fragments import BUNDLED
+from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.validation import resolve, terms_of
 from stillhouse.core.utils.errors import UserError
 from tests.support.runs import refusal

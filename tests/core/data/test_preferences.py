@@ -10,8 +10,8 @@ from stillhouse.core.data.dataset import load_datasets
 from stillhouse.core.data.order import SampleOrder
 from tests.core.model.test_vision import draw_noise
 from tests.support.data import marked, read_splits, texts
+from tests.support.families import IMAGE_TOKEN
 from tests.support.runs import refusal
-from tests.support.tiny import IMAGE_TOKEN
 
 
 def user(text):

@@ -13,7 +13,8 @@ from stillhouse.core.model.attention.kv_views import Decode
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.kernels import backends, matmul
 from stillhouse.kernels.decode.draw_torch import SamplingParams
-from stillhouse.parallel.mesh import Group, open_mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import open_mesh
 from tests.support.graphs import record_instead_of_capturing
 from tests.support.heads import interpreted
 from tests.support.models import build_model

@@ -15,16 +15,16 @@ from stillhouse.core.model.families import FAMILIES
 from stillhouse.core.model.spec.flops import Flops
 from stillhouse.core.model.transformer import projection_shapes, weight_shapes
 from stillhouse.core.planning.activations import Activations
-from stillhouse.core.utils.device import HostLink
+from stillhouse.core.utils.device import OffloadStream
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.mesh import open_mesh
 from stillhouse.tools.benchmarks.measure import retained_bytes
 from tests.core.model.test_vision import pictured
-from tests.support.families import cases, steadying
+from tests.support.families import IMAGE_TOKEN, cases, steadying
 from tests.support.models import assert_same_logits, build_model, edited, gradients, make_pack
 from tests.support.oracle import load_reference, model_inputs, reference_loss
 from tests.support.runs import KEPT_RANKS, PROBE, assert_step_matches, refusal, stored, train_file
-from tests.support.tiny import IMAGE_TOKEN, WITH_IMAGES, token_rows
+from tests.support.tiny import WITH_IMAGES, token_rows
 
 CPU = torch.device("cpu")
 PARTS = ["norm", "attn_up_proj", "attn", "attn_down_proj", "mlp_act", "mlp"]
@@ -206,7 +206,7 @@ def test_recompute_and_offload_leave_the_gradients_bit_equal(zoo, family):
 
     expected = gradients_with([])
     for recompute in [[], *([part] for part in PARTS), PARTS, ["layer"]]:
-        assert torch.equal(gradients_with(recompute, HostLink(CPU)), expected), recompute
+        assert torch.equal(gradients_with(recompute, OffloadStream(CPU)), expected), recompute
 
 
 @every_family

@@ -9,7 +9,8 @@ from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.core.model.layout import share_heads, split_layers
-from stillhouse.parallel.mesh import Group, open_mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import open_mesh
 from tests.support.ranks import run_ranks
 from tests.support.runs import refusal, train_file
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from stillhouse.core.config.schema import RECOMPUTE_PARTS
-from stillhouse.core.utils.device import HostLink
+from stillhouse.core.utils.device import OffloadStream
 from stillhouse.tools.benchmarks.measure import retained_bytes
 from tests.support.models import build_model, gradients, make_pack
 from tests.support.oracle import relative_error
@@ -31,7 +31,7 @@ def test_every_combination_leaves_the_gradients_bit_equal(zoo, family):
     expected = gradient_of(model)
     for index, chosen in enumerate(itertools.product([False, True], repeat=len(RECOMPUTE_PARTS))):
         model.recompute = list(itertools.compress(RECOMPUTE_PARTS, chosen))
-        model.link = HostLink(torch.device("cpu")) if index % 3 == 0 else None
+        model.link = OffloadStream(torch.device("cpu")) if index % 3 == 0 else None
         assert torch.equal(gradient_of(model), expected), model.recompute
 
 
@@ -76,7 +76,7 @@ def test_backward_frees_everything_without_the_garbage_collector(zoo, monkeypatc
         gc.enable()
 
 
-class LateLink(HostLink):
+class LateLink(OffloadStream):
     """Copies only when the copy is waited for, and poisons the target until then: the worst a stream may do."""
 
     def __init__(self):

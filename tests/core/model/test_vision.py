@@ -15,6 +15,7 @@ from tests.support.bf16_step import assert_step_as_precise_as_transformers
 from tests.support.clocks import HUNG_SECONDS
 from tests.support.commands import command
 from tests.support.data import read_splits
+from tests.support.families import IMAGE_TOKEN
 from tests.support.oracle import load_reference, model_inputs, reference_loss, target_logits
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
@@ -27,7 +28,7 @@ from tests.support.runs import (
     stored,
     train_file,
 )
-from tests.support.tiny import IMAGE_TOKEN, VISION_TEMPLATE, make_image_processor, make_tokenizer
+from tests.support.tiny import VISION_TEMPLATE, make_image_processor, make_tokenizer
 
 SIZES = [[(21, 9), (4, 4)], [], [(13, 30)], []]
 

@@ -8,9 +8,9 @@ from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.planning.cluster import Cluster, Peers, Transfer
 from stillhouse.core.planning.step_time import Packs, Rollouts, forward_time, sampling_time, training_time
 from stillhouse.core.planning.work import ModelWork, Split
-from stillhouse.core.utils.gpu_specs import DEVICES, Device, find_device
+from stillhouse.core.utils.gpu_specs import DEVICES, GpuSpec, find_device
 
-DEVICE = Device(tflops=200, memory_bandwidth=1250, node_bandwidth=125, network_bandwidth=12.5)
+DEVICE = GpuSpec(tflops=200, memory_bandwidth=1250, node_bandwidth=125, network_bandwidth=12.5)
 # What is reached of those, in a second.
 FLOPS = 1e14
 MEMORY = 1e12

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 from stillhouse.core.rewards.functions import Answer, Reward
 from stillhouse.core.utils.errors import UserError, as_user_error, should_report
+from stillhouse.tools import bench as bench_command
 from stillhouse.tools.command import plain_errors
 from tests.support.commands import finish, torchrun
 
@@ -72,6 +74,24 @@ def test_a_closed_pipe(capsys, monkeypatch, size):
     with open(writer, "w") as output:  # closing it would fail if it still had something for the pipe
         monkeypatch.setattr(sys, "stdout", output)
         assert "Standard output was closed" in last_words(capsys, lambda: print("a" * size), status=141)
+
+
+def test_a_benchmark_whose_reader_leaves_is_ended_before_the_command_exits(monkeypatch):
+    reader, writer = os.pipe()
+    ended = []
+
+    def run(arguments, device):
+        try:
+            os.close(reader)
+            yield from [{"case": "first", "seconds": 1.0}, {"case": "second", "seconds": 2.0}]
+        finally:
+            ended.append(True)
+
+    monkeypatch.setattr(bench_command, "_benchmark", lambda name: SimpleNamespace(run=run, add_arguments=id))
+    with open(writer, "w") as output, pytest.raises(SystemExit) as caught:
+        monkeypatch.setattr(sys, "stdout", output)
+        bench_command.main(["head", "--device", "cpu"])
+    assert caught.value.code == 141 and ended
 
 
 def test_a_full_gpu_gets_advice():

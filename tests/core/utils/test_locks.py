@@ -8,7 +8,8 @@ import signal
 import pytest
 
 from stillhouse.core.utils.files import claim_file, claim_folder
-from stillhouse.parallel.mesh import Group, Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import Mesh
 from tests.support.clocks import HUNG_SECONDS
 from tests.support.ranks import end_ranks, start_ranks
 from tests.support.runs import refusal

@@ -1,0 +1,42 @@
+"""`stillhouse convert`: from a checkpoint to a Hugging Face folder, and back."""
+
+from pathlib import Path
+
+from stillhouse.core.checkpoint.hf.convert import from_hugging_face, merge_adapter, to_hugging_face
+from stillhouse.core.checkpoint.hf.folders import find_folder
+from stillhouse.core.checkpoint.hf.models import open_model
+from stillhouse.core.checkpoint.hf.pretrained import read_pretrained
+from stillhouse.core.checkpoint.index import find_checkpoint, newest_in
+from stillhouse.core.utils.device import DTYPES
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
+
+
+def _empty_folder(target: Path) -> Path:
+    """Returns the absolute path of `target`, which must be new or empty."""
+    folder = target.expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{target} exists and is not empty. Choose another DST")
+    return folder
+
+
+def convert_to_hf(source: str, target: Path, shard_bytes: int, precision: str | None, merge: bool) -> None:
+    """Exports a checkpoint, or a run's newest. Without `precision`, the weights keep their stored dtype."""
+    folder = _empty_folder(target)
+    source_path = Path(source).expanduser()
+    dtype = DTYPES[precision] if precision else None
+    if merge:
+        model = open_model(str(newest_in(source_path)), None, "SRC")
+        if not model.spec.adapters:
+            raise UserError(f"{source} is not an adapter, so there is nothing to merge. Leave out --merge")
+        merge_adapter(model, folder, dtype, shard_bytes)
+    else:
+        to_hugging_face(find_checkpoint(source_path), folder, dtype, shard_bytes)
+    log.info("Wrote %s", target)
+
+
+def convert_from_hf(source: str, target: Path, shard_bytes: int) -> None:
+    """Makes a checkpoint of a hub id or a model's folder."""
+    folder = _empty_folder(target)
+    from_hugging_face(read_pretrained(find_folder(source, None, "SRC")), folder, shard_bytes)
+    log.info("Wrote %s", target)
