@@ -1,6 +1,7 @@
 # Llama 3.3 70B teaches Llama 3.1 8B on reasoning traces of up to 32,768 tokens, on two nodes of eight 80 GB GPUs.
 # The layout is within 2% of the fastest that `stillhouse plan long-traces --gpus 16 --memory 79` gives. It fits in a
-# dry run (docs/planning.md), and has not been run on GPUs. Both models are gated on the Hub. Pass data.train=FILE.
+# dry run (docs/scaling.md#dry-runs), and has not been run on GPUs. Both models are gated on the Hub.
+# Pass data.train=FILE.
 run:
   dir: runs/long-traces
 model:

@@ -1,4 +1,4 @@
-"""A checkpoint's JSON index, which says where each piece of each tensor is. docs/checkpoints.md has the format."""
+"""A checkpoint's JSON index, which says where each piece of each tensor is. docs/formats.md has the format."""
 
 import re
 from collections.abc import Iterable, Sequence

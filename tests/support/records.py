@@ -1,4 +1,4 @@
-"""Writes rollout records as another engine would: from docs/async.md, with no Stillhouse code."""
+"""Writes rollout records as another engine would: from docs/formats.md, with no Stillhouse code."""
 
 import hashlib
 import json

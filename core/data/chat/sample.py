@@ -1,6 +1,6 @@
 """Turns a conversation into the text of a sample, with the spans that are targets and notices of what was lost.
 
-The text is the chat template's own, apart from the corrections in `docs/chat-templates.md`.
+The text is the chat template's own, apart from the corrections in `docs/data.md#corrections`.
 """
 
 import json

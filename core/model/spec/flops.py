@@ -1,4 +1,4 @@
-"""A model's arithmetic, by the formula in docs/speed.md."""
+"""A model's arithmetic, by the formula in docs/scaling.md#mfu."""
 
 import math
 from collections import defaultdict

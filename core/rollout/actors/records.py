@@ -1,4 +1,4 @@
-"""A rollout record: one prompt group as a safetensors file. docs/async.md has the format.
+"""A rollout record: one prompt group as a safetensors file. docs/formats.md has the format.
 
 Any engine may write records, so the reader checks every tensor. In the shapes below, a group has n completions with
 T tokens in all, end to end, and the teacher gives k ids for each token.

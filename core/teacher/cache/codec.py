@@ -1,4 +1,4 @@
-"""Packs a sample's top-k teacher scores into 32-bit words, and back. docs/teacher-cache.md has the format.
+"""Packs a sample's top-k teacher scores into 32-bit words, and back. docs/formats.md has the format.
 
 A sample of T target tokens is T header words, and then each token's entries, most likely first:
 
