@@ -62,7 +62,7 @@ def _side_by_side(parts: Sequence[WeightSlice], suffix: str, axis: int, other: S
 
 
 @dataclass
-class Builder:
+class WeightBuilder:
     """Makes the weights that a model's layers ask for, and keeps the list of them in order of use."""
 
     mesh: Mesh
@@ -100,7 +100,7 @@ class Builder:
             self.units[-1].weights.append(weight)
         return weight
 
-    def unsplit(self) -> "Builder":
+    def unsplit(self) -> "WeightBuilder":
         """A builder for a module that each tensor-parallel rank holds whole, and runs on inputs of its own."""
         overrides = {"replicas": self.mesh.tp, "partial_grad": True, "quantizable": False}
         return replace(self, mesh=Mesh(self.mesh.device), overrides=overrides)

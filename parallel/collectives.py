@@ -15,7 +15,7 @@ Only those two and `DifferentiableCollective` are differentiable. Every member o
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -132,3 +132,107 @@ def leave_tensor_parallel_region(partial: Tensor, mesh: Mesh) -> Tensor:
     if mesh.tp.size == 1:
         return partial
     return DifferentiableCollective.apply(partial, mesh, reduce_partials, gather_sequence)
+
+
+class ReplayComplete(Exception):
+    """Ends the replay of a recomputed part once it has made all that is needed. Its transfers must still finish."""
+
+
+class InFlight(NamedTuple):
+    result: Tensor  # holds nothing until `work` has been waited for
+    work: dist.Work
+
+
+Launch = Callable[[Tensor], InFlight]
+
+
+def launch_all_to_all(rows: Tensor, send_counts: list[int], receive_counts: list[int], group: Group) -> InFlight:
+    received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
+    work = dist.all_to_all_single(received, rows.contiguous(), receive_counts, send_counts, group.handle, async_op=True)
+    return InFlight(received, work)
+
+
+def launch_all_gather(rows: Tensor, group: Group) -> InFlight:
+    gathered = rows.new_empty(group.size * len(rows), *rows.shape[1:])
+    return InFlight(gathered, all_gather_into(gathered, rows.contiguous(), group=group.handle, async_op=True))
+
+
+def launch_reduce_scatter(rows: Tensor, group: Group) -> InFlight:
+    local_sum = rows.new_empty(len(rows) // group.size, *rows.shape[1:])
+    return InFlight(local_sum, reduce_scatter_into(local_sum, rows.contiguous(), group=group.handle, async_op=True))
+
+
+class AsyncCollective:
+    """Launches `collective` on `tensor` at once. `adjoint` is its backward pass."""
+
+    def __init__(self, tensor: Tensor, collective: Launch, adjoint: Launch) -> None:
+        self.adjoint = adjoint
+        self.in_flight: InFlight | None = collective(tensor.detach())
+        self._ticket = _Start.apply(tensor, self)
+
+    def wait(self) -> Tensor:
+        """The result of whichever direction is in flight, outside autograd."""
+        assert self.in_flight is not None
+        result, work = self.in_flight
+        self.in_flight = None
+        work.wait()
+        return result
+
+    def finish(self) -> Tensor:
+        ticket = self._ticket
+        del self._ticket  # its node refers back to this object
+        return _Finish.apply(ticket, self)
+
+
+class _Start(torch.autograd.Function):
+    """Its result is empty, and only links the two nodes."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, transfer: AsyncCollective) -> Tensor:
+        ctx.transfer = transfer
+        return tensor.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.transfer.wait(), None
+
+
+class _Finish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ticket: Tensor, transfer: AsyncCollective) -> Tensor:
+        ctx.transfer = transfer
+        return transfer.wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.transfer.in_flight = ctx.transfer.adjoint(grad)
+        return grad.new_empty(0), None
+
+
+class AsyncTensor(NamedTuple):
+    """A tensor that must not be touched before `wait`, which must be called. Without a transfer it is here already."""
+
+    tensor: Tensor
+    transfer: dist.Work | None = None
+
+    def wait(self) -> Tensor:
+        if self.transfer is not None:
+            self.transfer.wait()
+        return self.tensor
+
+
+def start_gather_sequence(tokens: Tensor, mesh: Mesh) -> AsyncTensor:
+    """Starts `gather_sequence`: `[local tokens, hidden]` to `[tokens, hidden]`."""
+    if not mesh.sequence_parallel:
+        return AsyncTensor(tokens)
+    return AsyncTensor(*launch_all_gather(tokens, mesh.tp))
+
+
+def start_reduce_partials(partial: Tensor, mesh: Mesh) -> AsyncTensor:
+    """Starts `reduce_partials`: `[tokens, hidden]` to `[local tokens, hidden]`. May overwrite `partial`."""
+    if mesh.tp.size == 1:
+        return AsyncTensor(partial)
+    if mesh.sequence_parallel:
+        return AsyncTensor(*launch_reduce_scatter(partial, mesh.tp))
+    partial = partial.contiguous()
+    return AsyncTensor(partial, dist.all_reduce(partial, group=mesh.tp.handle, async_op=True))

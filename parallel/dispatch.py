@@ -22,19 +22,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.kernels.experts.permutation import Permutation
-from stillhouse.parallel.collectives import DifferentiableCollective, all_gather, all_to_all, reduce_scatter
-from stillhouse.parallel.groups import Group, split_evenly
-from stillhouse.parallel.transfer import (
+from stillhouse.parallel.collectives import (
+    AsyncCollective,
+    DifferentiableCollective,
     Launch,
     ReplayComplete,
-    Transfer,
+    all_gather,
+    all_to_all,
     launch_all_gather,
     launch_all_to_all,
     launch_reduce_scatter,
+    reduce_scatter,
 )
+from stillhouse.parallel.groups import Group, split_evenly
 
 
-class Dispatch(ABC):
+class TokenDispatcher(ABC):
     """The routing of one layer's tokens. Within `sending`, call `receive` and `send_back` by wave, then `combine`."""
 
     ends: list[Tensor]  # by wave, [local experts] in int32: where each expert's rows end
@@ -60,7 +63,7 @@ class Dispatch(ABC):
         """This rank's `[tokens, hidden]`: each token's results, summed by its weights."""
 
 
-class Local(Dispatch):
+class LocalDispatcher(TokenDispatcher):
     """All experts are on this rank, so dispatching only sorts."""
 
     def __init__(self, chosen: Tensor, weights: Tensor, experts: int) -> None:
@@ -79,15 +82,15 @@ class Local(Dispatch):
         return self._by_expert.unpermute(self._results.pop(), self._weights)
 
 
-class _BetweenRanks(Dispatch):
+class _ExpertParallelDispatcher(TokenDispatcher):
     """Keeps each wave's transfers from their start to their finish."""
 
     def __init__(self) -> None:
-        self._outbound: dict[int, Transfer] = {}
-        self._inbound: dict[int, Transfer] = {}
+        self._outbound: dict[int, AsyncCollective] = {}
+        self._inbound: dict[int, AsyncCollective] = {}
 
     @abstractmethod
-    def _start_wave(self, wave: int, x: Tensor) -> Transfer: ...
+    def _start_wave(self, wave: int, x: Tensor) -> AsyncCollective: ...
 
     @contextmanager
     def sending(self, x: Tensor) -> Iterator[None]:
@@ -118,7 +121,7 @@ def _wave_of_rows(chosen: Tensor, local_experts: int, waves: int) -> Tensor:
     return (tokens % waves)[:, None].expand_as(chosen)
 
 
-class AllToAll(_BetweenRanks):
+class AllToAllDispatcher(_ExpertParallelDispatcher):
     """Sends each token once for each of its experts. Best when k is small beside the number of ranks.
 
     This is Megatron's `MoEAlltoAllTokenDispatcher`.
@@ -152,23 +155,23 @@ class AllToAll(_BetweenRanks):
             self._by_expert.append(Permutation(expert_of_row[:, None], local_experts))
         self.ends = [by_expert.ends for by_expert in self._by_expert]
 
-    def _start_wave(self, wave: int, x: Tensor) -> Transfer:
+    def _start_wave(self, wave: int, x: Tensor) -> AsyncCollective:
         rows = self._by_target[wave].permute(x, self._sent_rows[wave])
-        return Transfer(rows, self._to_experts[wave], self._from_experts[wave])
+        return AsyncCollective(rows, self._to_experts[wave], self._from_experts[wave])
 
     def receive(self, wave: int, x: Tensor) -> Tensor:
         return self._by_expert[wave].permute(self._arrived(wave, x))
 
     def send_back(self, wave: int, rows: Tensor) -> None:
         rows = self._by_expert[wave].unpermute(rows)
-        self._inbound[wave] = Transfer(rows, self._from_experts[wave], self._to_experts[wave])
+        self._inbound[wave] = AsyncCollective(rows, self._from_experts[wave], self._to_experts[wave])
 
     def combine(self) -> Tensor:
         waves = zip(self._by_target, self._returned(), strict=True)
         return reduce(torch.add, [by_target.unpermute(rows, self._weights) for by_target, rows in waves])
 
 
-class AllGather(_BetweenRanks):
+class AllGatherDispatcher(_ExpertParallelDispatcher):
     """Sends every token to every rank once, whatever k is. Each rank picks out the rows for its own experts.
 
     This is Megatron's `MoEAllGatherTokenDispatcher`. A wave is a range of each rank's tokens.
@@ -202,10 +205,10 @@ class AllGather(_BetweenRanks):
         """From `[ranks * padded tokens, k]` to `[ranks * len(span), k]`."""
         return gathered.unflatten(0, (self._ranks, -1))[:, span.start : span.stop].flatten(0, 1)
 
-    def _start_wave(self, wave: int, x: Tensor) -> Transfer:
+    def _start_wave(self, wave: int, x: Tensor) -> AsyncCollective:
         span = self._spans[wave]
         tokens = x[span.start : span.stop]
-        return Transfer(F.pad(tokens, (0, 0, 0, len(span) - len(tokens))), self._gather, self._scatter)
+        return AsyncCollective(F.pad(tokens, (0, 0, 0, len(span) - len(tokens))), self._gather, self._scatter)
 
     def receive(self, wave: int, x: Tensor) -> Tensor:
         return self._by_expert[wave].permute(self._arrived(wave, x), self._row_counts[wave])
@@ -213,18 +216,18 @@ class AllGather(_BetweenRanks):
     def send_back(self, wave: int, rows: Tensor) -> None:
         # Each rank sums its own experts' terms for all ranks' tokens, and the reduce-scatter adds up the ranks.
         sums = self._by_expert[wave].unpermute(rows, self._weights[wave])
-        self._inbound[wave] = Transfer(sums, self._scatter, self._gather)
+        self._inbound[wave] = AsyncCollective(sums, self._scatter, self._gather)
 
     def combine(self) -> Tensor:
         return torch.cat(self._returned())[: self._tokens]
 
 
-def plan_dispatch(method: str, chosen: Tensor, weights: Tensor, experts: int, ep: Group, waves: int) -> Dispatch:
+def plan_dispatch(method: str, chosen: Tensor, weights: Tensor, experts: int, ep: Group, waves: int) -> TokenDispatcher:
     """For each token's `chosen` experts and their `weights`, both `[tokens, k]`. Every rank of `ep` must call this.
 
     `method` is allgather or alltoall, and `experts` counts those of all ranks.
     """
     if ep.size == 1:
-        return Local(chosen, weights, experts)
-    dispatcher = AllGather if method == "allgather" else AllToAll
+        return LocalDispatcher(chosen, weights, experts)
+    dispatcher = AllGatherDispatcher if method == "allgather" else AllToAllDispatcher
     return dispatcher(chosen, weights, experts, ep, waves)

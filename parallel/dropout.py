@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stillhouse.parallel.mesh import Mesh
+
 
 def _default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cuda":
@@ -67,3 +69,8 @@ class ForwardMode:
             kept[drawn_rows:] = True
             kept = kept.chunk(share.parts)[share.index].clone()  # a view would keep all of it until backward
         return x * kept / (1 - rate)
+
+
+def stream_site(name: str, mesh: Mesh) -> str:
+    """The site that seeds a dropout mask on the residual stream. Ranks that hold the same tokens get the same site."""
+    return f"{name} {mesh.tp.index if mesh.sequence_parallel else 0}"

@@ -11,20 +11,26 @@ backward each run beside the matmul that does not need them.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.matmul import add_matmul, linear
-from stillhouse.parallel.builder import Builder, WeightSlice
-from stillhouse.parallel.collectives import gather_sequence, leave_tensor_parallel_region
+from stillhouse.parallel.builder import WeightBuilder, WeightSlice
+from stillhouse.parallel.collectives import (
+    gather_sequence,
+    leave_tensor_parallel_region,
+    start_gather_sequence,
+    start_reduce_partials,
+)
 from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.lora import AdapterStack, column_parallel_adapters, row_parallel_adapters
 from stillhouse.parallel.mesh import Mesh
-from stillhouse.parallel.region_transfers import start_gather_sequence, start_reduce_partials
 from stillhouse.parallel.weight import Weight
 
 
@@ -89,7 +95,9 @@ class _Linear:
     `input_mesh` is the mesh whose tensor-parallel region the input still has to enter: one of a single rank, if none.
     """
 
-    def __init__(self, build: Builder, weights: list[Weight], adapters: list[AdapterStack], input_mesh: Mesh) -> None:
+    def __init__(
+        self, build: WeightBuilder, weights: list[Weight], adapters: list[AdapterStack], input_mesh: Mesh
+    ) -> None:
         self.mesh = build.mesh
         self.input_mesh = input_mesh
         self.input_major = build.input_major
@@ -170,7 +178,7 @@ class ColumnParallelLinear(_Linear):
     Each rank holds its own rows of the `[out, in]` matrix, and the same entries of the bias.
     """
 
-    def __init__(self, build: Builder, parts: Sequence[WeightSlice], inputs: int, bias: bool) -> None:
+    def __init__(self, build: WeightBuilder, parts: Sequence[WeightSlice], inputs: int, bias: bool) -> None:
         output_axis = 1 if build.input_major else 0
         weights = build.fused(parts, ".weight", axis=output_axis, other=(inputs,), quantizable=True)
         super().__init__(build, weights, column_parallel_adapters(build, parts, inputs), input_mesh=build.mesh)
@@ -195,7 +203,7 @@ class RowParallelLinear(_Linear):
     whole bias, which is added once, after the sum.
     """
 
-    def __init__(self, build: Builder, part: WeightSlice, outputs: int, bias: bool) -> None:
+    def __init__(self, build: WeightBuilder, part: WeightSlice, outputs: int, bias: bool) -> None:
         input_axis = 0 if build.input_major else 1
         weights = build.fused([part], ".weight", axis=input_axis, other=(outputs,), quantizable=True)
         super().__init__(build, weights, row_parallel_adapters(build, part, outputs), input_mesh=Mesh())
@@ -237,10 +245,67 @@ class _EmbeddingFunction(torch.autograd.Function):
         return None, None, None, None
 
 
-def look_up(weight: Weight, ids: Tensor, padding_id: int | None = None) -> Tensor:
+def vocab_parallel_embedding(weight: Weight, ids: Tensor, padding_id: int | None = None) -> Tensor:
     """This rank's term of an embedding, `[tokens, hidden]`: Megatron's `VocabParallelEmbedding` before its sum.
 
     The rank holds a range of the vocabulary, and gives zeros for other ids. As in `nn.Embedding`, padding gets no
     gradient.
     """
     return _EmbeddingFunction.apply(weight.anchor, weight, ids, padding_id)
+
+
+@dataclass(frozen=True)
+class GroupedLinear:
+    """`weight` holds a matrix for each local expert: one above the other, or along a first dimension of their own."""
+
+    weight: Weight
+    input_major: bool = False  # the matrices are [in, out], not [out, in]
+    bias: Weight | None = None  # [local experts, biased outputs]
+    bias_start: int = 0  # the first of the outputs that this rank adds a bias to
+
+    def __call__(self, rows: Tensor, ends: Tensor, *, is_first_use: bool = True) -> Tensor:
+        """`[rows, in]` to `[rows, out]`. Rows are sorted by expert, and `ends` bounds each one's.
+
+        A pass may use the layer several times. Backward reaches the first use last, and then its gradients are whole.
+        """
+        bias_anchor = None if self.bias is None else self.bias.anchor
+        return _GroupedLinearFunction.apply(rows, ends, self, is_first_use, self.weight.anchor, bias_anchor)
+
+    def matrices(self, stacked: Tensor, experts: int) -> Tensor:
+        """The weight's values or its gradient as `[experts, in, out]`."""
+        by_expert = stacked.reshape(experts, -1, stacked.shape[-1])
+        return by_expert if self.input_major else by_expert.mT
+
+
+class _GroupedLinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, ends: Tensor, layer: GroupedLinear, is_first_use: bool, *anchors: Tensor | None
+    ) -> Tensor:
+        ctx.layer = layer
+        ctx.ends = ends
+        ctx.is_first_use = is_first_use
+        ctx.kernels = select_twin("experts.matmul", "auto", rows.device)
+        ctx.save_for_backward(rows if layer.weight.trainable else None)
+        matrices = layer.matrices(layer.weight.read(), len(ends))
+        bias = None if layer.bias is None else layer.bias.read()
+        return ctx.kernels.multiply(rows, matrices, ends, bias, layer.bias_start)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        layer = ctx.layer
+        ends = ctx.ends
+        grad_rows = None
+        if ctx.needs_input_grad[0]:
+            grad_rows = ctx.kernels.multiply(grad, layer.matrices(layer.weight.read(), len(ends)).mT, ends)
+
+        trained = [weight for weight in (layer.weight, layer.bias) if weight is not None and weight.trainable]
+        if trained:
+            (rows,) = ctx.saved_tensors
+            matrices_grad = layer.matrices(layer.weight.grad, len(ends)) if layer.weight in trained else None
+            bias_grad = layer.bias.grad if layer.bias in trained else None
+            ctx.kernels.add_grads(rows, grad, ends, matrices_grad, bias_grad, layer.bias_start)
+        if ctx.is_first_use:
+            for weight in trained:
+                weight.after_grad()
+        return grad_rows, None, None, None, None, None

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.kernels.matmul import add_matmul, linear
-from stillhouse.parallel.builder import Builder, WeightSlice
+from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.collectives import all_reduce
 from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.groups import Group
@@ -109,7 +109,7 @@ class _FusedModule:
     features: slice  # its columns of the fused output
 
 
-def _fused_modules(build: Builder, parts: Sequence[WeightSlice]) -> list[_FusedModule]:
+def _fused_modules(build: WeightBuilder, parts: Sequence[WeightSlice]) -> list[_FusedModule]:
     modules = []
     start = 0
     for name, neighbours in groupby(parts, lambda part: build.peft_name(part.module)):
@@ -120,7 +120,7 @@ def _fused_modules(build: Builder, parts: Sequence[WeightSlice]) -> list[_FusedM
     return modules
 
 
-def _column_parallel_stack(build: Builder, modules: Sequence[_FusedModule], inputs: int) -> AdapterStack:
+def _column_parallel_stack(build: WeightBuilder, modules: Sequence[_FusedModule], inputs: int) -> AdapterStack:
     down_parts = []
     for module in modules:
         rank = build.adapters[module.name].rank
@@ -142,7 +142,7 @@ def _column_parallel_stack(build: Builder, modules: Sequence[_FusedModule], inpu
     return AdapterStack(down, ups, build.adapters[first].dropout, site=first)
 
 
-def column_parallel_adapters(build: Builder, parts: Sequence[WeightSlice], inputs: int) -> list[AdapterStack]:
+def column_parallel_adapters(build: WeightBuilder, parts: Sequence[WeightSlice], inputs: int) -> list[AdapterStack]:
     """The adapters of a column-parallel layer. Also lists its modules in `build.projections`."""
     modules = _fused_modules(build, parts)
     for module in modules:
@@ -157,7 +157,7 @@ def column_parallel_adapters(build: Builder, parts: Sequence[WeightSlice], input
     return [_column_parallel_stack(build, list(stack), inputs) for _, stack in groupby(adapted, stack_key)]
 
 
-def row_parallel_adapters(build: Builder, part: WeightSlice, outputs: int) -> list[AdapterStack]:
+def row_parallel_adapters(build: WeightBuilder, part: WeightSlice, outputs: int) -> list[AdapterStack]:
     """The adapter of a row-parallel layer, if it has one. Also lists its module in `build.projections`."""
     module = build.peft_name(part.module)
     build.projections[module] = (outputs, part.features)

@@ -1,18 +1,142 @@
-"""Runs one pipeline stage's list of actions, which `schedule.py` makes.
+"""Pipeline schedules, as plain lists of actions.
 
-A stage sends the residual stream to the next one, and its gradient to the one before. Transfers are asynchronous: a
-stage waits for a tensor only when it starts the pass that needs it.
+The model is cut into `pp * virtual_stages` chunks, and stage s holds chunks s, s + pp, and so on. With one chunk for
+each stage, the schedule is 1F1B (PipeDream-Flush; Narayanan et al., 2020, arXiv:2006.09503). With more, it is
+Megatron's interleaved 1F1B (Narayanan et al., 2021, arXiv:2104.04473). For 3 stages and 4 micro-batches, 1F1B runs:
+
+             warm-up  steady state             cool-down
+    stage 0  F0 F1    F2 B0 F3 B1              B2 B3
+    stage 1  F0       F1 B0 F2 B1 F3 B2        B3
+    stage 2           F0 B0 F1 B1 F2 B2 F3 B3
+
+There a stage holds the activations of at most `pp - stage` micro-batches, however many the step has.
 """
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
-from stillhouse.parallel.groups import Group
-from stillhouse.parallel.schedule import Action, Pass
+from stillhouse.parallel.groups import Group, split_evenly
+
+# Durations on the simulated clock. They decide only where transfers fall between computations.
+FORWARD_COST = 1
+BACKWARD_COST = 2
+
+
+class Pass(NamedTuple):
+    """One micro-batch through one chunk, forward or backward."""
+
+    backward: bool
+    micro_batch: int
+    chunk: int
+
+    def feeds(self) -> "Pass":
+        """The pass that takes this one's result. Its chunk may not exist."""
+        return self._replace(chunk=self.chunk - 1 if self.backward else self.chunk + 1)
+
+
+class Action(NamedTuple):
+    """Runs a pass, or moves the input of a pass from or to the `peer` stage."""
+
+    kind: Literal["run", "send", "receive"]
+    work: Pass
+    peer: int = -1
+
+
+class _Event(NamedTuple):
+    """An action's place in the one order that all stages follow."""
+
+    time: int
+    is_computation: bool  # at equal times, transfers come first
+    stage: int  # the one that computes or sends
+
+
+def _pass_order(stage: int, pp: int, virtual_stages: int, micro_batches: int, lowest_trained: int) -> deque[Pass]:
+    """One stage's passes in 1F1B order: the warm-up's forward passes, then one forward and one backward in turn."""
+    local_chunks = range(stage, pp * virtual_stages, pp)
+    # Interleaving takes a round of micro-batches through each chunk in turn. Leftovers are spread
+    # over the rounds, because a last round shorter than the pipeline would block.
+    rounds = split_evenly(micro_batches, max(1, micro_batches // pp))
+    forwards = []
+    backwards = []
+    for batches in rounds:
+        for chunk in local_chunks:
+            forwards += [Pass(backward=False, micro_batch=batch, chunk=chunk) for batch in batches]
+        for chunk in reversed(local_chunks):
+            backwards += [Pass(backward=True, micro_batch=batch, chunk=chunk) for batch in batches]
+
+    later_stages = pp - 1 - stage
+    warmup = later_stages
+    if virtual_stages > 1:
+        warmup = 2 * later_stages + (virtual_stages - 1) * len(rounds[0])
+    order = deque(forwards[:warmup])
+    steady_forwards = deque(forwards[warmup:])
+    for backward in backwards:
+        if steady_forwards:
+            order.append(steady_forwards.popleft())
+        if backward.chunk >= lowest_trained:
+            order.append(backward)
+    return order
+
+
+class _Simulation:
+    """Plays all stages' passes out on one clock, and notes when each action happens."""
+
+    def __init__(self, pp: int, chunks: int, micro_batches: int, lowest_trained: int) -> None:
+        self._pp = pp
+        self._chunks = chunks
+        self._lowest_trained = lowest_trained
+        self._free_at = [0] * pp  # by stage
+        self._input_ready_at = {Pass(backward=False, micro_batch=batch, chunk=0): 0 for batch in range(micro_batches)}
+        self._timelines: list[list[tuple[_Event, Action]]] = [[] for _ in range(pp)]
+
+    def can_run(self, work: Pass) -> bool:
+        return work in self._input_ready_at
+
+    def run(self, stage: int, work: Pass) -> None:
+        start = max(self._free_at[stage], self._input_ready_at[work])
+        end = start + (BACKWARD_COST if work.backward else FORWARD_COST)
+        self._free_at[stage] = end
+        self._timelines[stage].append((_Event(start, is_computation=True, stage=stage), Action("run", work)))
+        following = work.feeds()
+        if following.chunk == self._chunks:  # the last chunk has the loss, and turns round
+            self._input_ready_at[work._replace(backward=True)] = end
+        elif not following.backward or following.chunk >= self._lowest_trained:
+            self._hand_over(stage, following, end)
+
+    def _hand_over(self, sender: int, work: Pass, time: int) -> None:
+        self._input_ready_at[work] = time
+        receiver = work.chunk % self._pp
+        if receiver != sender:
+            moment = _Event(time, is_computation=False, stage=sender)
+            self._timelines[sender].append((moment, Action("send", work, peer=receiver)))
+            self._timelines[receiver].append((moment, Action("receive", work, peer=sender)))
+
+    def actions(self, stage: int) -> list[Action]:
+        return [action for _, action in sorted(self._timelines[stage])]
+
+
+@lru_cache(maxsize=256)
+def build_schedule(pp: int, virtual_stages: int, micro_batches: int, lowest_trained: int) -> list[list[Action]]:
+    """Each stage's actions. Chunks below `lowest_trained` get no backward pass, so a large value means forward only.
+
+    Each transfer is placed on both of its stages at the simulated moment when its data is ready. All lists then follow
+    one global order, which cannot deadlock even if every send blocks until it is received.
+    """
+    stages = range(pp)
+    waiting = [_pass_order(stage, pp, virtual_stages, micro_batches, lowest_trained) for stage in stages]
+    simulation = _Simulation(pp, pp * virtual_stages, micro_batches, lowest_trained)
+    while any(waiting):
+        runnable = [stage for stage in stages if waiting[stage] and simulation.can_run(waiting[stage][0])]
+        assert runnable, "the order of passes has a cycle"
+        for stage in runnable:
+            simulation.run(stage, waiting[stage].popleft())
+    return [simulation.actions(stage) for stage in stages]
+
 
 SENDS_IN_FLIGHT = 2  # each holds on to its tensor
 

@@ -14,11 +14,10 @@ from stillhouse.core.config.validation import generates
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.evaluation.held_out import held_out_metric_names, parts_by_suffix
 from stillhouse.core.evaluation.scoring import Scoring
-from stillhouse.core.model.attention.choice import choose_path
+from stillhouse.core.model.attention.paths import choose_path
 from stillhouse.core.model.layout import check_layout
 from stillhouse.core.model.memory.quantize import import_quantizer
-from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.model.spec.experts import has_selection_bias
+from stillhouse.core.model.spec import ModelSpec, has_selection_bias
 from stillhouse.core.objectives.interface import Term
 from stillhouse.core.rewards.answering import Answerer
 from stillhouse.core.utils.device import DTYPES

@@ -30,7 +30,7 @@ from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.inference.rollout_engine import LocalEngine
 from stillhouse.core.inference.sampler import Completion
 from stillhouse.core.model.attention.rope import check_sampled_length
-from stillhouse.core.model.spec.freezing import trainable_names
+from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.optim.param_groups import ParamGroup, assign_groups
 from stillhouse.core.rewards.answering import Answerer

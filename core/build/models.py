@@ -12,8 +12,7 @@ from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.model.memory.sharding import lockstep_group, shard_weights
-from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.model.transformer import Transformer, lockstep_group, shard_weights
 from stillhouse.core.monitoring.console import show_model
 from stillhouse.core.objectives.objective import needs_reference
 from stillhouse.core.utils.errors import UserError

@@ -13,9 +13,8 @@ from stillhouse.core.config.validation import changed_keys
 from stillhouse.core.data.tokens.tokenizer import byte_tokenizer
 from stillhouse.core.data.tokens.tokenizer_loading import load_tokenizer
 from stillhouse.core.model.families import read_spec
-from stillhouse.core.model.spec import Dropout, ModelSpec
-from stillhouse.core.model.spec.experts import has_selection_bias
-from stillhouse.core.model.spec.sizes import changed
+from stillhouse.core.model.families.named_sizes import changed
+from stillhouse.core.model.spec import Dropout, ModelSpec, has_selection_bias
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 

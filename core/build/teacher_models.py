@@ -19,8 +19,7 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import about_teacher, section_of
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.model.memory.sharding import shard_weights
-from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.model.transformer import Transformer, shard_weights
 from stillhouse.core.monitoring.console import show_model
 from stillhouse.core.teacher.average import AveragedTeacher, MovingAverage, stored_average
 from stillhouse.core.teacher.cache.reading import CachedTeacher, open_shards

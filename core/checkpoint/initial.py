@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
-from stillhouse.core.model.moe.expert_weights import is_stacked_bias
-from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.model.spec.experts import is_selection_bias
+from stillhouse.core.model.moe.experts import is_stacked_bias
+from stillhouse.core.model.spec import ModelSpec, is_selection_bias
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.parallel.boxes import Shape
 

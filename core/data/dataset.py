@@ -22,7 +22,7 @@ from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.samples import SampleBuilder
 from stillhouse.core.data.tokens.store import Store, load_store
 from stillhouse.core.data.tokens.tokenizer import TextFormat
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 

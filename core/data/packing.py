@@ -12,9 +12,7 @@ from torch import Tensor
 from stillhouse.core.data.prefetch import Prefetcher
 from stillhouse.core.data.rows.kinds import NO_TARGET
 from stillhouse.core.data.sample import Sequences
-from stillhouse.core.model.batch import MicroBatch, joined, pack_documents, pack_ids, place
-from stillhouse.core.model.pack import Image
-from stillhouse.core.model.target_share import TargetShare
+from stillhouse.core.model.batch import Image, MicroBatch, TargetShare, joined, pack_documents, pack_ids, place
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.mesh import Mesh
 

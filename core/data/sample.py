@@ -15,7 +15,7 @@ from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.samples import KEY_BYTES
 from stillhouse.core.data.tokens.store import row_key, sample_key
 from stillhouse.core.data.tokens.tokenizer import TextFormat
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 from stillhouse.core.utils.errors import UserError, first_line
 
 

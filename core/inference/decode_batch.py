@@ -10,8 +10,7 @@ from torch import Tensor
 
 from stillhouse.core.inference.kv_cache import PADDING_SLOT, KVCache
 from stillhouse.core.model.attention.kv_views import Decode
-from stillhouse.core.model.batch import place
-from stillhouse.core.model.pack import Pack
+from stillhouse.core.model.batch import Pack, place
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.decode.attention_torch import DecodeRows

@@ -19,18 +19,16 @@ from stillhouse.core.inference.decode_batch import DecodeBatch, RowInput
 from stillhouse.core.inference.graphs import CudaGraphRunner, can_graph
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape, KVCache
 from stillhouse.core.model.attention.kv_views import Prefill
-from stillhouse.core.model.batch import MicroBatch, joined, pack_documents, pack_ids, place
-from stillhouse.core.model.memory.sharding import lockstep_group, run_actions
-from stillhouse.core.model.pack import Image
-from stillhouse.core.model.passes import forward_only
-from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.model.batch import Image, MicroBatch, joined, pack_documents, pack_ids, place
+from stillhouse.core.model.passes import forward_only, run_actions
+from stillhouse.core.model.transformer import Transformer, lockstep_group
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import format_bytes
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.collectives import all_gather, broadcast
 from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.groups import split_evenly
-from stillhouse.parallel.schedule import Pass, build_schedule
+from stillhouse.parallel.pipeline import Pass, build_schedule
 
 # The sampler syncs with the host after this many steps, to find the finished rows. That idles an H100 for about 2 ms,
 # and a row that has stopped wastes half a burst on average.

@@ -11,7 +11,7 @@ from stillhouse.core.data.rows.kinds import NO_TARGET
 from stillhouse.core.data.rows.source_rows import SourceRow
 from stillhouse.core.data.sample import Rollout
 from stillhouse.core.inference.sampler import Completion
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 
 
 @dataclass

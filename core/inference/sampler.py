@@ -17,8 +17,7 @@ import torch
 from stillhouse.core.inference.decode_batch import RowInput
 from stillhouse.core.inference.decoder import Decoder, PrefillInput
 from stillhouse.core.inference.kv_cache import SPARE_SLOT, KVCache
-from stillhouse.core.model.batch import image_coordinates
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image, image_coordinates
 from stillhouse.core.utils.errors import DivergedError
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.collectives import gather_objects

@@ -1,17 +1,166 @@
 """A micro-batch, as the model and the head take it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.pack import Image, Pack, Pictures
-from stillhouse.core.model.target_share import TargetShare
+from stillhouse.core.model.attention.kv_views import Decode, Prefill
+from stillhouse.core.model.memory.recompute import SavedTensors
+from stillhouse.core.model.observer import NO_OBSERVER, Observer
+from stillhouse.core.model.spec import Rope
 from stillhouse.core.utils.device import to_device
-from stillhouse.parallel.groups import Group
+from stillhouse.kernels.attention.inputs import ScoreSettings
+from stillhouse.kernels.layer.ops import Kernels
+from stillhouse.parallel.collectives import all_to_all
+from stillhouse.parallel.dropout import ForwardMode
+from stillhouse.parallel.groups import Group, split_evenly
 from stillhouse.parallel.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image in a sample. Its tokens are a grid, row by row from `start`."""
+
+    path: str
+    digest: str  # of its content and its preprocessing
+    height: int  # in tokens
+    width: int  # in tokens
+    start: int = 0  # the position of its first token
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.height * self.width
+
+
+@dataclass(frozen=True)
+class PackImages:
+    """The images among this rank's tokens. Each tensor-parallel rank encodes some of them.
+
+    Rows count from the first of those tokens. An image that two context-parallel ranks share reaches beyond them.
+    """
+
+    covered: Tensor  # [image tokens]: the rows that the images of all tensor-parallel ranks take
+    local_images: list[Image]  # the images that this rank encodes. Each `start` is a row
+    pixels: Tensor | None  # [patches, values of a patch] of this rank's images, or None if it has none
+
+
+@dataclass
+class Routing:
+    """Asks the routers for their losses. Each layer leaves its metrics here, and a recompute only rewrites them."""
+
+    shares: Tensor  # [documents]: each one's share of the step's targets
+    real_tokens: int  # the rest of the pack is filler
+    balance_scale: float  # what each layer's balance loss is multiplied by, for backward
+    z_scale: float  # the same for its z-loss
+    # By layer, [2 + experts]: the balance loss, the z-loss, and how many tokens each expert got.
+    metrics: dict[int, Tensor] = field(default_factory=dict)
+
+
+@dataclass
+class Pack:
+    """Documents laid end to end. None attends to another.
+
+    It describes all the tokens, also under context parallelism, where a rank's activations have only `local_rows`.
+    """
+
+    lengths: list[int]  # of the documents
+    positions: Tensor  # [tokens], from 0 in each document
+    cu_seqlens: Tensor  # [documents + 1] in int32: where each document starts, and where the last one ends
+    causal: bool = True
+    coordinates: Tensor | None = None  # [tokens] or [axes, tokens]: rope's positions, where images make them differ
+    images: PackImages | None = None
+    mode: ForwardMode = field(default_factory=ForwardMode)  # whether dropout and the adapters are on
+    routing: Routing | None = None  # while training a model with experts
+    cache: Prefill | Decode | None = None  # while sampling
+    observer: Observer = NO_OBSERVER  # sees the activations
+    cp: Group = field(default_factory=Group)  # the ranks that hold equal shares of the tokens. Not while sampling
+    cp_filler: int = 0  # the tokens that were added only to make those shares equal
+
+    @cached_property
+    def document_bounds(self) -> Tensor:
+        """`[tokens, 2]` in int32: where each token's document starts, and where it stops."""
+        by_document = self.cu_seqlens.unfold(0, 2, 1)
+        return by_document.repeat_interleave(self.cu_seqlens.diff(), 0, output_size=len(self.positions))
+
+    @property
+    def local_rows(self) -> range:
+        return self.cp.share(sum(self.lengths))
+
+    def local(self, by_token: Tensor) -> Tensor:
+        """This rank's rows of `[tokens, ...]`, as a view."""
+        return by_token if self.cp.size == 1 else by_token.chunk(self.cp.size)[self.cp.index]
+
+
+Attend = Callable[[Tensor, Tensor, Tensor, Pack, ScoreSettings], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardContext:
+    """Activations are `[tokens, features]`: the pack's documents lie end to end, and there is no batch axis."""
+
+    pack: Pack
+    rope_tables: Mapping[Rope, Tensor]  # [tokens, 2, pairs] for each distinct rope of the layers
+    attend: Attend
+    saved_tensors: SavedTensors
+    kernels: Kernels
+
+
+def _common(first: range, second: range) -> int:
+    return max(0, min(first.stop, second.stop) - max(first.start, second.start))
+
+
+@dataclass(frozen=True)
+class TargetShare:
+    """Targets are numbered in the order of the pack. The default is for a pack that is not split."""
+
+    cp: Group = field(default_factory=Group)
+    held: tuple[range, ...] = ()  # by rank: the targets whose hidden states its tokens give
+    scored: tuple[range, ...] = ()  # by rank: those for which it runs the head
+
+    @staticmethod
+    def of(target_rows: np.ndarray, tokens: int, cp: Group) -> "TargetShare":
+        """`target_rows` are rows of a pack of `tokens` tokens, in rising order."""
+        bounds = np.searchsorted(target_rows, np.arange(cp.size + 1) * (tokens // cp.size)).tolist()
+        held = tuple(range(start, stop) for start, stop in pairwise(bounds))
+        return TargetShare(cp, held, scored=tuple(split_evenly(len(target_rows), cp.size)))
+
+    @property
+    def is_split(self) -> bool:
+        return self.cp.size > 1
+
+    @property
+    def rows(self) -> slice:
+        """This rank's share of any `[targets, ...]`."""
+        if not self.is_split:
+            return slice(None)
+        local = self.scored[self.cp.index]
+        return slice(local.start, local.stop)
+
+    def _move(self, values: Tensor, before: tuple[range, ...], after: tuple[range, ...]) -> Tensor:
+        if not self.is_split or not self.scored[0]:  # the first share is empty only if all are
+            return values
+        send_counts = [_common(before[self.cp.index], share) for share in after]
+        receive_counts = [_common(share, after[self.cp.index]) for share in before]
+        return all_to_all(values, send_counts, receive_counts, self.cp)
+
+    def to_head(self, values: Tensor) -> Tensor:
+        """From the rows of the targets among this rank's tokens to those of its share."""
+        return self._move(values, self.held, self.scored)
+
+    def from_head(self, values: Tensor) -> Tensor:
+        return self._move(values, self.scored, self.held)
+
+    def gather(self, values: Tensor) -> Tensor:
+        """From the rows of this rank's share to `[targets, ...]`, on every rank."""
+        if not self.is_split or not self.scored[0]:
+            return values
+        copies = values.repeat(self.cp.size, *[1] * (values.ndim - 1))
+        return all_to_all(copies, [len(values)] * self.cp.size, [len(share) for share in self.scored], self.cp)
 
 
 @dataclass(frozen=True)
@@ -61,7 +210,7 @@ def image_coordinates(length: int, images: Sequence[Image]) -> np.ndarray:
     return coordinates
 
 
-def _pictures(in_pack: list[Image], rows: range, mesh: Mesh, read_pixels: Callable[[Image], Tensor]) -> Pictures:
+def _pack_images(in_pack: list[Image], rows: range, mesh: Mesh, read_pixels: Callable[[Image], Tensor]) -> PackImages:
     """Those that reach into `rows`. Tensor-parallel ranks take turns, largest first, and each reads only its own."""
     images = [
         replace(image, start=image.start - rows.start)
@@ -74,7 +223,7 @@ def _pictures(in_pack: list[Image], rows: range, mesh: Mesh, read_pixels: Callab
     if local_images:
         pixels = to_device(torch.cat([read_pixels(image) for image in local_images]), mesh.device)
     covered = joined(np.arange(max(image.start, 0), min(image.stop, len(rows))) for image in images)
-    return Pictures(place(covered, mesh), local_images, pixels)
+    return PackImages(place(covered, mesh), local_images, pixels)
 
 
 def pack_documents(
@@ -111,7 +260,7 @@ def pack_documents(
             for in_document, document_start in zip(images, cu_seqlens[:-1], strict=True)
             for image in in_document
         ]
-        pack.pictures = _pictures(in_pack, pack.local_rows, mesh, read_pixels)
+        pack.images = _pack_images(in_pack, pack.local_rows, mesh, read_pixels)
     return pack
 
 

@@ -7,33 +7,52 @@ Anything else that one layer hands to another is in `carried`: see `carried.py`.
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from stillhouse.core.model.attention.latent import LatentAttention
 from stillhouse.core.model.attention.mixer import Attention
+from stillhouse.core.model.batch import ForwardContext
 from stillhouse.core.model.blocks.deltanet import DeltaNet
-from stillhouse.core.model.blocks.layer_inputs import InputBlock
-from stillhouse.core.model.blocks.mixers import Mixer
+from stillhouse.core.model.blocks.embeddings import InputBlock
 from stillhouse.core.model.blocks.mlp import MLP
 from stillhouse.core.model.blocks.norm import Norm
-from stillhouse.core.model.carried import carried_values, deep_stack_features, input_of, keys_and_values_of
-from stillhouse.core.model.context import Context
 from stillhouse.core.model.moe.experts import MixtureOfExperts
-from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, MLPSpec, ModelSpec, NormSpec, SideMLPSpec
-from stillhouse.core.model.spec.experts import ExpertsSpec
-from stillhouse.parallel.builder import Builder
+from stillhouse.core.model.skip_connections import deep_stack_features, input_of, keys_and_values_of, skip_tensors
+from stillhouse.core.model.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    MLPSpec,
+    ModelSpec,
+    NormSpec,
+    SideMLPSpec,
+)
+from stillhouse.parallel.builder import WeightBuilder
+from stillhouse.parallel.dropout import stream_site
 from stillhouse.parallel.groups import Group
-from stillhouse.parallel.mesh import Mesh
+from stillhouse.parallel.layers import RowParallelLinear
 
 
-def stream_site(name: str, mesh: Mesh) -> str:
-    """The site that seeds a dropout mask on the residual stream. Ranks that hold the same tokens get the same site."""
-    return f"{name} {mesh.tp.index if mesh.sequence_parallel else 0}"
+class Mixer(Protocol):
+    """A mixer runs as `out(mix(*project(x)))`, in three parts that can each be recomputed."""
+
+    layer: int  # the index of its layer, under which the sampler keeps its state
+    out: RowParallelLinear
+
+    def project(self, context: ForwardContext, x: Tensor) -> tuple[Tensor, ...]:
+        """From the residual stream to the inputs of `mix`, for this rank's heads."""
+
+    def mix(self, context: ForwardContext, *projected: Tensor) -> Tensor:
+        """`[tokens, local features]`. While sampling, this also writes and reads `context.pack.cache`."""
+
+    def empty_state(self, like: Tensor, slots: int, pages: int) -> tuple[Tensor, ...]:
+        """What the sampler keeps of this layer: by page, one for each token, or by slot, one for each sequence."""
 
 
-def _build_mixer(build: Builder, model: ModelSpec, index: int, kv_replicas: Mapping[int, Group]) -> Mixer:
+def _build_mixer(build: WeightBuilder, model: ModelSpec, index: int, kv_replicas: Mapping[int, Group]) -> Mixer:
     spec = model.layer_specs[index].mixer
     if isinstance(spec, DeltaNetSpec):
         return DeltaNet(build, spec, model, index)
@@ -42,7 +61,7 @@ def _build_mixer(build: Builder, model: ModelSpec, index: int, kv_replicas: Mapp
     return Attention(build, spec, model, index, kv_replicas.get(spec.kv_heads, Group()))
 
 
-def _build_mlp(build: Builder, spec: MLPSpec, model: ModelSpec, index: int) -> MLP:
+def _build_mlp(build: WeightBuilder, spec: MLPSpec, model: ModelSpec, index: int) -> MLP:
     names = model.names
     return MLP(
         build,
@@ -54,7 +73,7 @@ def _build_mlp(build: Builder, spec: MLPSpec, model: ModelSpec, index: int) -> M
     )
 
 
-def _build_feed_forward(build: Builder, model: ModelSpec, index: int, dispatch: str) -> MLP | MixtureOfExperts:
+def _build_feed_forward(build: WeightBuilder, model: ModelSpec, index: int, dispatch: str) -> MLP | MixtureOfExperts:
     spec = model.layer_specs[index].feed_forward
     if isinstance(spec, ExpertsSpec):
         return MixtureOfExperts(build, spec, model, index, dispatch)
@@ -64,7 +83,7 @@ def _build_feed_forward(build: Builder, model: ModelSpec, index: int, dispatch: 
 class SideMLP:
     """The MLP beside a layer's experts, with the norms that keep the two in proportion."""
 
-    def __init__(self, build: Builder, spec: SideMLPSpec, model: ModelSpec, index: int) -> None:
+    def __init__(self, build: WeightBuilder, spec: SideMLPSpec, model: ModelSpec, index: int) -> None:
         names = model.names.side_norms
         assert names is not None
 
@@ -76,7 +95,7 @@ class SideMLP:
         self.before_experts = build_norm(names.before_experts)
         self.after_experts = build_norm(names.after_experts)
 
-    def beside(self, experts: MixtureOfExperts, context: Context, block_input: Tensor, stream: Tensor) -> Tensor:
+    def beside(self, experts: MixtureOfExperts, context: ForwardContext, block_input: Tensor, stream: Tensor) -> Tensor:
         dense = self.after_mlp.recomputable(self.mlp(block_input, context), context)
         routed = experts(self.before_experts.recomputable(stream, context), stream, context=context)
         return dense + self.after_experts.recomputable(routed, context)
@@ -87,7 +106,7 @@ def _add_pending(x: Tensor, pending_residual: Tensor | None) -> Tensor:
 
 
 def _enter_block(
-    pre_norm: Norm | None, x: Tensor, pending_residual: Tensor | None, context: Context
+    pre_norm: Norm | None, x: Tensor, pending_residual: Tensor | None, context: ForwardContext
 ) -> tuple[Tensor, Tensor]:
     """The whole residual stream, and the block's input."""
     if pre_norm is not None:
@@ -103,7 +122,7 @@ class Layer:
     """
 
     def __init__(
-        self, build: Builder, model: ModelSpec, index: int, kv_replicas: Mapping[int, Group], dispatch: str
+        self, build: WeightBuilder, model: ModelSpec, index: int, kv_replicas: Mapping[int, Group], dispatch: str
     ) -> None:
         spec = model.layer_specs[index]
         names = model.names
@@ -111,7 +130,7 @@ class Layer:
         self.block_scale = spec.block_scale
         self.deep_stack_level = spec.deep_stack_level
         self.kv_source = spec.mixer.kv_source if isinstance(spec.mixer, AttentionSpec) else None
-        carried = carried_values(model, build.mesh.tp)
+        carried = skip_tensors(model, build.mesh.tp)
         self.reads = [value.name for value in carried if index in value.read_in]
         self.makes = [value.name for value in carried if value.made_in == index]
         self.dropout = model.dropout.residual
@@ -137,7 +156,7 @@ class Layer:
             self.stream_projection = build.replicated(model.stream_projection_name(index), shape)
 
     def __call__(
-        self, x: Tensor, pending_residual: Tensor | None, carried: dict[str, Tensor], context: Context
+        self, x: Tensor, pending_residual: Tensor | None, carried: dict[str, Tensor], context: ForwardContext
     ) -> tuple[Tensor, Tensor | None]:
         """Takes the residual stream as `x + pending_residual`, and returns it in the same form.
 
@@ -167,7 +186,7 @@ class Layer:
         return projected
 
     def _mixer_block(
-        self, x: Tensor, pending_residual: Tensor | None, carried: dict[str, Tensor], context: Context
+        self, x: Tensor, pending_residual: Tensor | None, carried: dict[str, Tensor], context: ForwardContext
     ) -> tuple[Tensor, Tensor | None]:
         saved_tensors = context.saved_tensors
         x, block_input = _enter_block(self.mixer_pre_norm, x, pending_residual, context)
@@ -185,12 +204,12 @@ class Layer:
 
         return saved_tensors.run("attn_down_proj", project_and_add, mixed, x), None
 
-    def _mixer_output(self, mixed: Tensor, context: Context) -> Tensor:
+    def _mixer_output(self, mixed: Tensor, context: ForwardContext) -> Tensor:
         out = self.mixer.out(mixed, context.pack.mode)
         return self._leave_block(self.mixer_post_norm, out, "mixer", context)
 
     def _feed_forward_block(
-        self, x: Tensor, pending_residual: Tensor | None, context: Context
+        self, x: Tensor, pending_residual: Tensor | None, context: ForwardContext
     ) -> tuple[Tensor, Tensor]:
         x, block_input = _enter_block(self.feed_forward_pre_norm, x, pending_residual, context)
         context.pack.observer.block_input(block_input)
@@ -202,7 +221,7 @@ class Layer:
             out = context.saved_tensors.run("mlp", block, block_input, x)
         return x, self._leave_block(self.feed_forward_post_norm, out, "mlp", context)
 
-    def _leave_block(self, post_norm: Norm | None, out: Tensor, block: str, context: Context) -> Tensor:
+    def _leave_block(self, post_norm: Norm | None, out: Tensor, block: str, context: ForwardContext) -> Tensor:
         """What the block adds to the residual stream."""
         if post_norm is not None:
             out = post_norm.recomputable(out, context)
@@ -211,7 +230,7 @@ class Layer:
         return context.pack.mode.drop(out, self.dropout, f"{self.dropout_site} {block}")
 
 
-def _whole_layer(layer: Layer, context: Context, x: Tensor, *read: Tensor) -> tuple[Tensor, ...]:
+def _whole_layer(layer: Layer, context: ForwardContext, x: Tensor, *read: Tensor) -> tuple[Tensor, ...]:
     """The layer as a function of tensors alone: from the stream and what it reads, to the stream and what it makes."""
     carried = dict(zip(layer.reads, read, strict=True))
     x, pending_residual = layer(x, None, carried, context)
@@ -219,7 +238,7 @@ def _whole_layer(layer: Layer, context: Context, x: Tensor, *read: Tensor) -> tu
 
 
 def _run_layer(
-    layer: Layer, x: Tensor, pending_residual: Tensor | None, carried: dict[str, Tensor], context: Context
+    layer: Layer, x: Tensor, pending_residual: Tensor | None, carried: dict[str, Tensor], context: ForwardContext
 ) -> tuple[Tensor, Tensor | None]:
     saved_tensors = context.saved_tensors
     layer.unit.enter(x, pending_residual)
@@ -234,7 +253,7 @@ def _run_layer(
 
 
 def run_layers(
-    layers: Sequence[Layer], contexts: Sequence[Context], x: Tensor, carried: dict[str, Tensor] | None = None
+    layers: Sequence[Layer], contexts: Sequence[ForwardContext], x: Tensor, carried: dict[str, Tensor] | None = None
 ) -> Tensor:
     """Takes the residual stream, `[tokens, hidden]`, through each layer under that layer's context.
 

@@ -7,8 +7,7 @@ from itertools import accumulate, pairwise, product
 from statistics import fmean
 from typing import NamedTuple
 
-from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec
-from stillhouse.core.model.spec.experts import ExpertsSpec
+from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec
 from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.groups import Group, split_evenly
 from stillhouse.parallel.mesh import Mesh

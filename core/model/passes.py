@@ -1,17 +1,17 @@
 """Takes a step's micro-batches through the model: forward only, or forward and backward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from stillhouse.core.model.batch import MicroBatch
-from stillhouse.core.model.memory.sharding import run_actions
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.kernels.autograd import with_gradient
 from stillhouse.parallel.collectives import gather_sequence, reduce_partials
-from stillhouse.parallel.schedule import Pass, build_schedule
+from stillhouse.parallel.pipeline import Action, Pass, build_schedule, run_pipeline
+from stillhouse.parallel.weight import Unit
 from stillhouse.parallel.zero.buffers import GradientBuffers
 
 T = TypeVar("T")
@@ -27,6 +27,32 @@ class _Graph(NamedTuple):
 
     received: Tensor | None  # from the chunk before; None for the first
     output: Tensor
+
+
+def run_actions(
+    model: Transformer,
+    actions: Sequence[Action],
+    run: Callable[[Pass, Tensor | None], Tensor | None],
+    make_buffer: Callable[[Pass], Tensor],
+    unused: Collection[Unit] = (),
+) -> None:
+    """`run_pipeline` for `model`. Chunks beyond the last start over, as in a burst of decode steps.
+
+    `unused` are units that no rank will enter, and that ZeRO-3 therefore need not gather.
+    """
+    sharded = model.sharded
+    if sharded is None:
+        run_pipeline(actions, model.mesh.pp, run, make_buffer)
+        return
+
+    def run_gathered(work: Pass, received: Tensor | None) -> Tensor | None:
+        with sharded.one_pass():
+            return run(work, received)
+
+    chunks = len(model.chunk_layers)
+    passes = [work._replace(chunk=work.chunk % chunks) for kind, work, _ in actions if kind == "run"]
+    with sharded.schedule(passes, unused):
+        run_pipeline(actions, model.mesh.pp, run_gathered, make_buffer)
 
 
 def _run_schedule(

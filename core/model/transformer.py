@@ -7,34 +7,33 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.attention.choice import choose_path
 from stillhouse.core.model.attention.kv_views import States
-from stillhouse.core.model.attention.paths import PATHS
+from stillhouse.core.model.attention.paths import PATHS, choose_path
 from stillhouse.core.model.attention.rope import RopeTables
-from stillhouse.core.model.blocks.layer_inputs import LayerEmbedding
+from stillhouse.core.model.batch import ForwardContext, Pack
+from stillhouse.core.model.blocks.embeddings import EmbeddingAdapter, HeadAdapter, LayerEmbedding
 from stillhouse.core.model.blocks.norm import Norm
 from stillhouse.core.model.blocks.vision import VisionEncoder, split_deep_stack
-from stillhouse.core.model.blocks.vocabulary_lora import EmbeddingAdapter, HeadAdapter
-from stillhouse.core.model.carried import Boundary
-from stillhouse.core.model.context import Context
-from stillhouse.core.model.layer import Layer, run_layers, stream_site
+from stillhouse.core.model.layer import Layer, run_layers
 from stillhouse.core.model.layout import kv_replica_groups, share_vocab, split_layers
 from stillhouse.core.model.memory.offload import Offloader
+from stillhouse.core.model.memory.quantize import describe_packing, is_quantizable
 from stillhouse.core.model.memory.recompute import SavedTensors
-from stillhouse.core.model.pack import Pack
+from stillhouse.core.model.skip_connections import StageBoundary
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec
-from stillhouse.core.utils.device import OffloadStream
+from stillhouse.core.utils.device import OffloadStream, trim_heap
+from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.kernels.layer.ops import select_kernels
 from stillhouse.kernels.matmul import linear, prepack
 from stillhouse.parallel.boxes import Box, Shape
-from stillhouse.parallel.builder import Builder
+from stillhouse.parallel.builder import WeightBuilder
 from stillhouse.parallel.collectives import leave_tensor_parallel_region
-from stillhouse.parallel.dropout import WHOLE_PACK, TokenShare
+from stillhouse.parallel.dropout import WHOLE_PACK, TokenShare, stream_site
 from stillhouse.parallel.groups import Group
-from stillhouse.parallel.layers import look_up
+from stillhouse.parallel.layers import vocab_parallel_embedding
 from stillhouse.parallel.mesh import Mesh
-from stillhouse.parallel.weight import Weight
+from stillhouse.parallel.weight import Weight, sharding_group
 from stillhouse.parallel.zero.stage3 import ShardedWeights
 
 
@@ -106,7 +105,7 @@ class Transformer:
         self.quantized = quantized
         self.chunk_layers = chunk_layers or split_layers(spec, mesh.pp.size)
         self.last_chunk = len(self.chunk_layers) - 1
-        self.boundaries = [Boundary(spec, mesh, layers.start) for layers in self.chunk_layers]  # into each chunk
+        self.boundaries = [StageBoundary(spec, mesh, layers.start) for layers in self.chunk_layers]  # into each chunk
         self.scored_rows = scored_rows or spec.vocab
         self.attention_path = choose_path(spec, mesh.device, dtype, attention)
         self.faster_paths = _faster_paths(spec, mesh.device, dtype, attention, self.attention_path)  # by layer
@@ -116,7 +115,7 @@ class Transformer:
         # Rounded to the dtype, as it was when the models that scale their embeddings were trained.
         self.embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype))
 
-        build = Builder(
+        build = WeightBuilder(
             mesh,
             is_trainable,
             input_major=spec.names.input_major,
@@ -141,7 +140,7 @@ class Transformer:
             self.chunks[index] = Chunk(layers, self.weights[first_weight:], rope_tables)
         self.lowest_trained_chunk = self._lowest_trained_chunk(is_trainable)
 
-    def _build_embedding(self, build: Builder, attention: str) -> None:
+    def _build_embedding(self, build: WeightBuilder, attention: str) -> None:
         spec = self.spec
         self.vision = VisionEncoder(build, spec.vision, spec.hidden, self.dtype, attention) if spec.vision else None
         self.embedding_unit = build.start_unit(is_read_in_backward=False)
@@ -155,7 +154,7 @@ class Transformer:
         if spec.layer_embedding is not None:
             self.layer_embedding = LayerEmbedding(build, spec.layer_embedding, spec, self.dtype)
 
-    def _build_head(self, build: Builder) -> None:
+    def _build_head(self, build: WeightBuilder) -> None:
         spec = self.spec
         self.head_unit = build.start_unit()
         self.final_norm = Norm(build, spec.final_norm, spec.names.final_norm, spec.hidden)
@@ -170,7 +169,7 @@ class Transformer:
     def _local_vocab_rows(self) -> range:
         return share_vocab(self.spec.vocab, self.scored_rows, self.mesh.tp)
 
-    def _build_vocab_weight(self, build: Builder, name: str) -> Weight:
+    def _build_vocab_weight(self, build: WeightBuilder, name: str) -> Weight:
         spec = self.spec
         rows = self._local_vocab_rows()
         box = Box(name, (spec.vocab, spec.hidden), (rows.start, 0), (len(rows), spec.hidden), (0, 0))
@@ -202,7 +201,7 @@ class Transformer:
         if pack.cp.size > 1:
             rope_tables = {rope: pack.local(table).clone() for rope, table in rope_tables.items()}
             pack = _with_dropout_share(pack, self.mesh)
-        context = Context(
+        context = ForwardContext(
             pack=pack,
             rope_tables=rope_tables,
             attend=PATHS[self.attention_path],
@@ -223,7 +222,7 @@ class Transformer:
             x = x * self.spec.logit_scale
         return self.head_adapter.widen(x, pack.mode) if self.head_adapter else x
 
-    def _enter(self, index: int, chunk_input: Tensor, carried: dict[str, Tensor], context: Context) -> Tensor:
+    def _enter(self, index: int, chunk_input: Tensor, carried: dict[str, Tensor], context: ForwardContext) -> Tensor:
         """The residual stream into chunk `index`. What comes with it is put in `carried`."""
         if index > 0:
             x, received = self.boundaries[index].split(chunk_input)
@@ -248,7 +247,7 @@ class Transformer:
         images = self._encode_images(pack)
         self.embedding_unit.enter(*images or ())
         # Each tensor-parallel rank fills in the tokens and images that it holds. Leaving the region sums the ranks.
-        x = look_up(self.embedding, ids, spec.padding_id)  # [tokens, hidden]
+        x = vocab_parallel_embedding(self.embedding, ids, spec.padding_id)  # [tokens, hidden]
         if self.embedding_adapter and pack.mode.adapters:
             x = x + self.embedding_adapter(ids)
         x = self._insert_images(x, pack, images)
@@ -260,12 +259,12 @@ class Transformer:
             local_positions = pack.local(pack.positions)
             if mesh.sequence_parallel:
                 local_positions = local_positions.chunk(mesh.tp.size)[mesh.tp.index]
-            x = x + look_up(self.position_embedding, local_positions)
+            x = x + vocab_parallel_embedding(self.position_embedding, local_positions)
         return pack.mode.drop(x, spec.dropout.embedding, stream_site("embedding", mesh))
 
     def _encode_images(self, pack: Pack) -> tuple[Tensor, Tensor] | None:
         """The features of this rank's images, if it has any, and the rows that they go to."""
-        if self.vision is None or pack.pictures is None or not pack.pictures.local_images:
+        if self.vision is None or pack.images is None or not pack.images.local_images:
             return None
         recompute = ["layer"] if "visual" in self.recompute else []
         saved_tensors = self._saved_tensors(recompute, self.vision_link, [])
@@ -279,9 +278,9 @@ class Transformer:
 
     def _insert_images(self, x: Tensor, pack: Pack, images: tuple[Tensor, Tensor] | None) -> Tensor:
         """Clears the embeddings of all image tokens, and puts in the features of this rank's images."""
-        if pack.pictures is not None:
+        if pack.images is not None:
             assert self.vision is not None
-            x = self.vision.make_room(x, pack.pictures.covered)
+            x = self.vision.make_room(x, pack.images.covered)
         if images is not None:
             features, rows = images
             x = x.index_add(0, rows, features)
@@ -360,3 +359,38 @@ def weight_shapes(spec: ModelSpec) -> dict[str, Shape]:
 def projection_shapes(spec: ModelSpec) -> dict[str, Shape]:
     """`(outputs, inputs)` of each module in the layers that can take an adapter."""
     return Transformer(spec, Mesh(), torch.float32).projections
+
+
+TRIMMED_ELEMENTS = 2**18  # a model with no weight this large leaves holes too small to be worth a system call
+
+
+def shard_weights(model: Transformer, zero: int) -> None:
+    """Call this before the weights have storage. Stage 1 leaves them whole."""
+    mesh = model.mesh
+    if zero < 3:
+        return
+    if sharding_group(mesh).size == 1:
+        log.info("ZeRO-3 has nothing to shard, since this layout leaves the model one data-parallel rank")
+        return
+    for weight in model.weights:
+        if model.quantized and is_quantizable(weight, model.spec):
+            describe_packing(weight, model.dtype, model.spec.names.input_major)
+    units = {
+        index: [unit for unit in model.units if unit.weights and unit.weights[0] in chunk.weights]
+        for index, chunk in model.chunks.items()
+    }
+    model.sharded = ShardedWeights(units, model.lowest_trained_chunk, mesh, model.dtype)
+    # Activations settle in the hole that a freed bucket leaves in the heap, and the next bucket no longer fits there.
+    # Over a pass, such holes would add up to the whole model.
+    if mesh.device.type == "cpu" and any(weight.numel >= TRIMMED_ELEMENTS for weight in model.weights):
+        model.sharded.after_free = trim_heap
+
+
+def lockstep_group(model: Transformer) -> Group:
+    """The ranks of dp × cp that meet in every layer, to gather weights or to exchange tokens with experts.
+
+    They must all make the same passes, so one that runs out of samples makes empty ones.
+    """
+    if model.sharded is not None:
+        return model.mesh.dp_cp
+    return model.mesh.ep if model.spec.experts else Group()

@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows.kinds import NO_TARGET
 from stillhouse.core.data.tokens.text_stream import TextStream
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.monitoring.metrics import Metrics, is_sample_table
 from stillhouse.core.utils.device import peak_memory

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.batch import MicroBatch, place
-from stillhouse.core.model.pack import Routing
+from stillhouse.core.model.batch import MicroBatch, Routing, place
 from stillhouse.core.model.spec import ExpertLayers
 from stillhouse.parallel.mesh import Mesh
 

@@ -8,8 +8,8 @@ import torch
 
 from stillhouse.core.config.schema import FreezeConfig
 from stillhouse.core.model.batch import place
-from stillhouse.core.model.spec.experts import has_selection_bias, is_selection_bias
-from stillhouse.core.model.spec.freezing import frozen_names
+from stillhouse.core.model.freezing import frozen_names
+from stillhouse.core.model.spec import has_selection_bias, is_selection_bias
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.objectives.router_losses import tokens_per_expert
 from stillhouse.core.objectives.step_loss import LossSums

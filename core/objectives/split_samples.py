@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.target_share import TargetShare
+from stillhouse.core.model.batch import TargetShare
 from stillhouse.kernels.head.chunks import (
     HeadGradients,
     cut_between_groups,

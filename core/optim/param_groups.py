@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stillhouse.core.config.schema import OptimConfig
-from stillhouse.core.model.moe.expert_weights import is_stacked_bias
+from stillhouse.core.model.freezing import is_visual
+from stillhouse.core.model.moe.experts import is_stacked_bias
 from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.model.spec.freezing import is_visual
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.names import matching_names

@@ -5,11 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stillhouse.core.model.attention.sinks import SINK_FEATURES
+from stillhouse.core.model.attention.paths import SINK_FEATURES
 from stillhouse.core.model.layout import share_grouped_heads, share_heads
-from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, LayerSpec, MLPSpec
-from stillhouse.core.model.spec.experts import ExpertsSpec
-from stillhouse.core.model.spec.latent import LatentSpec
+from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LatentSpec, LayerSpec, MLPSpec
 from stillhouse.core.planning.weights import FP32_BYTES
 from stillhouse.kernels.deltanet.rule_torch import CHUNK
 from stillhouse.parallel.groups import Group

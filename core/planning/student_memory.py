@@ -4,12 +4,12 @@ from functools import cache
 from typing import NamedTuple
 
 from stillhouse.core.config.teacher_rules import is_exact
+from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.model.layout import split_layers
-from stillhouse.core.model.spec.freezing import is_visual
 from stillhouse.core.planning.layout import Layout
 from stillhouse.core.planning.weights import FP32_BYTES, GatheredUnits, HeldWeights, ModelWeights, Sharding
 from stillhouse.core.planning.workload import Workload
-from stillhouse.parallel.schedule import build_schedule
+from stillhouse.parallel.pipeline import build_schedule
 
 OPTIMIZER_MOMENTS = {"adamw": 2, "sgd": 0, "none": 0}  # fp32 values for each trained element
 

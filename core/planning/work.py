@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from stillhouse.core.config.schema import ParallelConfig
-from stillhouse.core.model.carried import Boundary
+from stillhouse.core.model.flops import Flops
 from stillhouse.core.model.layout import share_grouped_heads, split_layers
-from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec
-from stillhouse.core.model.spec.experts import ExpertsSpec
-from stillhouse.core.model.spec.flops import Flops
-from stillhouse.core.model.spec.weight_names import is_expert
+from stillhouse.core.model.skip_connections import StageBoundary
+from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec
 from stillhouse.core.model.transformer import weight_shapes
+from stillhouse.core.model.weight_names import is_expert
 from stillhouse.core.planning.cluster import Peers, Transfer
 from stillhouse.core.planning.weights import FP32_BYTES, NF4_BYTES
 from stillhouse.parallel.groups import Group
@@ -140,7 +139,9 @@ class ModelWork:
         spec = self.spec
         chunks = split_layers(spec, pp * virtual_stages)
         mesh = Mesh(world=Group(tuple(range(tp)))).regrouped(tp, 1, self.parallel.sequence_parallel)
-        widths = [Boundary(spec, mesh, chunk.start).width for chunk in chunks[1:]]  # of the message after each chunk
+        widths = [
+            StageBoundary(spec, mesh, chunk.start).width for chunk in chunks[1:]
+        ]  # of the message after each chunk
         table = spec.vocab * spec.hidden
         stages = []
         for index in range(pp):

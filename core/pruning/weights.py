@@ -16,8 +16,8 @@ from torch import Tensor
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.index import CARRIED
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
-from stillhouse.core.model.spec.weight_names import is_expert
 from stillhouse.core.model.transformer import weight_shapes
+from stillhouse.core.model.weight_names import is_expert
 from stillhouse.core.pruning.configs import PrunedShape
 from stillhouse.core.pruning.importance import Importance
 from stillhouse.parallel.boxes import Shape

@@ -21,7 +21,7 @@ from stillhouse.core.checkpoint.index import (
 )
 from stillhouse.core.config.schema import Config
 from stillhouse.core.evaluation.evaluator import BestMetric
-from stillhouse.core.model.spec.freezing import is_visual
+from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.migration import UNKNOWN, upgraded_record

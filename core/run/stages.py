@@ -14,7 +14,7 @@ from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import SPLITS, Config
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.order import SampleOrder, Start
-from stillhouse.core.model.spec.freezing import trainable_names
+from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.optim.lr_schedule import lr_factor
 from stillhouse.core.optim.param_groups import ParamGroup, assign_groups
 from stillhouse.core.run.record import DataPosition

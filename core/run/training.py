@@ -11,7 +11,7 @@ from stillhouse.core.build.served_rollouts import build_served_engine
 from stillhouse.core.checkpoint.index import Checkpoint
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.evaluation.evaluator import BestMetric
-from stillhouse.core.model.spec.flops import Flops
+from stillhouse.core.model.flops import Flops
 from stillhouse.core.monitoring.speed import peak_flops
 from stillhouse.core.rollout.on_policy import ColocatedSource, RolloutSteps
 from stillhouse.core.rollout.served.engine import ServedSource

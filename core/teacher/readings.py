@@ -7,7 +7,7 @@ import numpy as np
 
 from stillhouse.core.data.rows.kinds import NO_TARGET, RowError
 from stillhouse.core.data.sample import Samples
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 from stillhouse.core.teacher.sequences import SequenceScores, TeacherSequence
 from stillhouse.core.teacher.view import PlainView, Reading, StudentSample, View
 from stillhouse.core.utils.errors import UserError

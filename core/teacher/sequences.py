@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from stillhouse.core.data.rows.kinds import NO_TARGET
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 from stillhouse.kernels.head.topk import TopK
 
 

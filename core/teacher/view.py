@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 from stillhouse.core.teacher.sequences import SequenceScores, TeacherSequence
 
 

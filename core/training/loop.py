@@ -14,7 +14,7 @@ import numpy as np
 from stillhouse.core.data.sample import Selection
 from stillhouse.core.evaluation.evaluator import BestMetric
 from stillhouse.core.inference.served.client import ServerError
-from stillhouse.core.model.spec.flops import Flops
+from stillhouse.core.model.flops import Flops
 from stillhouse.core.monitoring.callbacks import Callbacks, Event
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.teacher.routing import route

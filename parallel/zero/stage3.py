@@ -26,7 +26,7 @@ from torch import Tensor
 
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.mesh import Mesh
-from stillhouse.parallel.schedule import Pass
+from stillhouse.parallel.pipeline import Pass
 from stillhouse.parallel.weight import Unit, Weight, no_hook
 from stillhouse.parallel.zero.flat_bucket import BucketKind
 from stillhouse.parallel.zero.sharded_bucket import ShardedBucket

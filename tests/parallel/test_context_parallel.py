@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stillhouse.core.model.target_share import TargetShare
+from stillhouse.core.model.batch import TargetShare
 from stillhouse.parallel.groups import Group
 from tests.core.model.test_vision import pictured
 from tests.support.oracle import load_reference, reference_loss

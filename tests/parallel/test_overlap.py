@@ -6,9 +6,8 @@ import torch
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.model.batch import MicroBatch, pack_documents
-from stillhouse.core.model.memory.sharding import shard_weights
 from stillhouse.core.model.passes import forward_backward
-from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.model.transformer import Transformer, shard_weights
 from stillhouse.parallel.mesh import open_mesh
 from stillhouse.parallel.zero.buffers import GradientBuffers
 from tests.support.ranks import run_ranks

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from stillhouse.parallel.schedule import Action, Pass, build_schedule
+from stillhouse.parallel.pipeline import Action, Pass, build_schedule
 
 
 def replay(schedule, chunks):

@@ -7,8 +7,8 @@ import torch
 
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
+from stillhouse.core.model.batch import Pack
 from stillhouse.core.model.layout import split_layers
-from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.zero.buffers import GradientBuffers

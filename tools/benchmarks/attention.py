@@ -9,10 +9,8 @@ from typing import Any
 import torch
 
 from stillhouse.core.checkpoint.hf.models import random_model
-from stillhouse.core.model.attention.choice import usable_paths
-from stillhouse.core.model.attention.paths import PATHS
-from stillhouse.core.model.batch import pack_documents
-from stillhouse.core.model.pack import Pack
+from stillhouse.core.model.attention.paths import PATHS, usable_paths
+from stillhouse.core.model.batch import Pack, pack_documents
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec
 from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.parallel.groups import split_evenly

@@ -13,8 +13,8 @@ from stillhouse.core.config.validation import resolve
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.sampler import Request, Sampling, sample
 from stillhouse.core.model.batch import MicroBatch, pack_documents, place
+from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.model.passes import forward_backward
-from stillhouse.core.model.spec.freezing import trainable_names
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.cross_entropy import cross_entropy_term
 from stillhouse.core.objectives.interface import Counts, LossBatch

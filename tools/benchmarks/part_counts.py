@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.model.attention.paths import PATHS
-from stillhouse.core.model.batch import pack_documents
-from stillhouse.core.model.context import Context
+from stillhouse.core.model.batch import ForwardContext, Routing, pack_documents
 from stillhouse.core.model.memory.recompute import SavedTensors
-from stillhouse.core.model.pack import Routing
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.tools.benchmarks.tally import Counter
 
@@ -32,10 +30,10 @@ def count_passes(forward: Callable[[], list[Tensor]], inputs: list[Tensor], toke
     }
 
 
-def training_context(model: Transformer, tokens: int) -> Context:
+def training_context(model: Transformer, tokens: int) -> ForwardContext:
     """Returns the context of one document, for which both router losses are taken."""
     routing = Routing(torch.ones(1, device=model.mesh.device), real_tokens=tokens, balance_scale=1.0, z_scale=1.0)
-    return Context(
+    return ForwardContext(
         pack=replace(pack_documents([tokens], model.mesh), routing=routing),
         rope_tables={},
         attend=PATHS[model.attention_path],

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.config.schema import RECOMPUTE_PARTS
+from stillhouse.core.model.batch import Pack
 from stillhouse.core.model.families import read_spec
-from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.utils.device import OffloadStream
 from stillhouse.parallel.mesh import Mesh

@@ -18,8 +18,8 @@ from stillhouse.core.checkpoint.hf.surgery import untied, with_vision, with_voca
 from stillhouse.core.checkpoint.initial import constant, uniform
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
 from stillhouse.core.config.schema import LoraConfig
+from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.model.spec.freezing import is_visual
 from stillhouse.core.model.transformer import projection_shapes, weight_shapes
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.names import matching_names

@@ -36,8 +36,7 @@ from stillhouse.core.config.loading import load_saved_config
 from stillhouse.core.data.tokens.images import PROCESSOR_FILES
 from stillhouse.core.data.tokens.tokenizer_loading import SETTINGS_FILE
 from stillhouse.core.model.families import read_spec
-from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.model.spec.experts import is_selection_bias
+from stillhouse.core.model.spec import ModelSpec, is_selection_bias
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.files import (
     flush_to_disk,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
-from stillhouse.core.model.moe.expert_weights import DOWN_STACK, GATE_UP_STACK
+from stillhouse.core.model.moe.experts import DOWN_STACK, GATE_UP_STACK
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.parallel.boxes import Shape
 

@@ -11,9 +11,8 @@ from stillhouse.core.checkpoint.hf.pretrained import Pretrained, read_generation
 from stillhouse.core.checkpoint.initial import random_weights
 from stillhouse.core.config.schema import LoraConfig
 from stillhouse.core.model.families import read_spec
-from stillhouse.core.model.families.named_sizes import SIZES
+from stillhouse.core.model.families.named_sizes import SIZES, changed
 from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.model.spec.sizes import changed
 from stillhouse.core.utils.errors import UserError
 
 

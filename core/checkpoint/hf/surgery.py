@@ -9,9 +9,9 @@ from torch import Tensor
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained, check_tensor
 from stillhouse.core.checkpoint.index import CARRIED
 from stillhouse.core.checkpoint.tensors import ComputedPiece, StoredTensor, Tensors
+from stillhouse.core.model.families.named_sizes import changed
+from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.model.spec.freezing import is_visual
-from stillhouse.core.model.spec.sizes import changed
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.builder import Adapter

@@ -7,7 +7,7 @@ from typing import Any
 
 from stillhouse.core.data.rows.kinds import Answer, Conversation, column_name, is_nan
 from stillhouse.core.data.tokens.tokenizer import TextFormat
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 
 TEACHER_COLUMN = "teacher"
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.data.rows.kinds import NO_TARGET, RowError, Tokens
-from stillhouse.core.model.pack import Image
-from stillhouse.core.model.spec import Vision
+from stillhouse.core.model.batch import Image
+from stillhouse.core.model.spec import VisionSpec
 from stillhouse.core.utils.errors import UserError, first_line, import_extra
 
 MAX_PIXELS = 2**26
@@ -28,7 +28,7 @@ PROCESSOR_FILES = (*IMAGE_PROCESSOR_FILES, "video_preprocessor_config.json")
 class ImageReader:
     """Reads each image twice: to size it when the data is tokenized, and for its pixels when a step needs them."""
 
-    vision: Vision
+    vision: VisionSpec
     folder: Path  # the model's
     is_optional: bool = False  # the encoder is, so in a row without images the image token is one like any other
 

@@ -14,7 +14,7 @@ from stillhouse.core.data.chat.template_warnings import LOST
 from stillhouse.core.data.rows.kinds import NO_TARGET, Conversation, Message, Row, RowError, Text, Tokens, text_of
 from stillhouse.core.data.tokens.encoding import encode_history
 from stillhouse.core.data.tokens.tokenizer import TextFormat
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ from stillhouse.core.data.tokens.encoding import NO_TOKENIZER, encode_row
 from stillhouse.core.data.tokens.images import outside_images, place_images
 from stillhouse.core.data.tokens.prompts import Prompt, cut_point, find_prompt
 from stillhouse.core.data.tokens.tokenizer import TextFormat
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 from stillhouse.core.utils.errors import UserError
 
 KEY_BYTES = 16  # of a sample's key, and of a pair's

@@ -42,7 +42,7 @@ from stillhouse.core.data.tokens.scanning import Scan, scan_source
 from stillhouse.core.data.tokens.tally import Tally
 from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
 from stillhouse.core.data.tokens.tokenizing import tokenize
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import partial_path, publish, read_json, remove_folder, write_json, writing
 from stillhouse.core.utils.logging import log

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.model.attention.paths import attend_with_dropout
-from stillhouse.core.model.context import Context
+from stillhouse.core.model.batch import ForwardContext
 from stillhouse.core.model.layout import HeadShare, share_grouped_heads
 from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.parallel.groups import Group
@@ -63,7 +63,9 @@ def _exchange_qkv(plan: _HeadPlan, cp: Group, q: Tensor, k: Tensor, v: Tensor) -
     return tokens_to_heads(q, plan.queries, cp), tokens_to_heads(k, plan.kv, cp), tokens_to_heads(v, plan.kv, cp)
 
 
-def attend_over_pack(context: Context, q: Tensor, k: Tensor, v: Tensor, scores: ScoreSettings, site: str) -> Tensor:
+def attend_over_pack(
+    context: ForwardContext, q: Tensor, k: Tensor, v: Tensor, scores: ScoreSettings, site: str
+) -> Tensor:
     """Attention of this rank's tokens to those of all ranks. All four tensors are `[local tokens, heads, features]`."""
     pack = context.pack
     cp = pack.cp

@@ -14,21 +14,21 @@ from torch import Tensor
 
 from stillhouse.core.model.attention.context_parallel import attend_over_pack
 from stillhouse.core.model.attention.kv_views import Decode, Prefill
+from stillhouse.core.model.batch import ForwardContext
 from stillhouse.core.model.blocks.norm import Norm
-from stillhouse.core.model.context import Context
 from stillhouse.core.model.layout import features_of
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec, NormSpec
 from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.layer.ops import rope
-from stillhouse.parallel.builder import Builder, WeightSlice
+from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.collectives import enter_tensor_parallel_region
 from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
 
 
 class LatentAttention:
-    def __init__(self, build: Builder, spec: AttentionSpec, model: ModelSpec, layer: int) -> None:
+    def __init__(self, build: WeightBuilder, spec: AttentionSpec, model: ModelSpec, layer: int) -> None:
         latent = spec.latent
         names = model.names.latent
         assert latent is not None and names is not None and spec.rope is not None
@@ -70,7 +70,7 @@ class LatentAttention:
         """By page: a token's latent, and then its key's rope features. Every tensor-parallel rank keeps all of it."""
         return (like.new_empty(pages, self.latent.kv_rank + self.latent.rope_dim),)
 
-    def project(self, context: Context, x: Tensor) -> tuple[Tensor, ...]:
+    def project(self, context: ForwardContext, x: Tensor) -> tuple[Tensor, ...]:
         """q, k and v, each `[tokens, local heads, features]`. In a decode step, q and what the cache keeps."""
         latent = self.latent
         pack = context.pack
@@ -94,7 +94,7 @@ class LatentAttention:
         k = torch.cat([k_plain, k_rope.expand(-1, self.local_heads, -1)], 2)
         return q, k, v.contiguous()  # as a view, v would keep all of `kv` for backward
 
-    def _turn(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def _turn(self, q: Tensor, k: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """Rope. Where it pairs neighbours, both come out with their features in another order, which q · k ignores."""
         heads = torch.cat([q, k, k], 1)  # the kernel expects a v, which it leaves alone
         if self.latent.interleaved:
@@ -103,7 +103,7 @@ class LatentAttention:
         q, k, _ = rope(heads, 1, context.rope_tables[self.rope], None, None, no_norm, context.kernels)
         return q, k
 
-    def mix(self, context: Context, *projected: Tensor) -> Tensor:
+    def mix(self, context: ForwardContext, *projected: Tensor) -> Tensor:
         pack = context.pack
         if isinstance(pack.cache, Decode):
             return self._decode(*projected, cache=pack.cache, mode=pack.mode)

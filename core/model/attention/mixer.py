@@ -7,16 +7,14 @@ from torch import Tensor
 
 from stillhouse.core.model.attention.context_parallel import attend_over_pack
 from stillhouse.core.model.attention.kv_views import Decode, Prefill
-from stillhouse.core.model.blocks.norm import Norm
-from stillhouse.core.model.blocks.wide_norm import WideQKNorm
-from stillhouse.core.model.context import Context
+from stillhouse.core.model.batch import ForwardContext, Pack
+from stillhouse.core.model.blocks.norm import Norm, WideQKNorm
 from stillhouse.core.model.layout import HeadShare, features_of, share_heads
-from stillhouse.core.model.pack import Pack
-from stillhouse.core.model.spec import AttentionSpec, ModelSpec, QueryGrowth
+from stillhouse.core.model.spec import AttentionSpec, ModelSpec, QueryScaling
 from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.layer.ops import Kernels, rms_norm, rope
-from stillhouse.parallel.builder import Builder, WeightSlice
+from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
 
@@ -64,7 +62,7 @@ def _normalize_values(v: Tensor, eps: float, kernels: Kernels) -> Tensor:
     return rms_norm(v.contiguous().flatten(0, 1), no_weight, NormSettings(eps, offset=0.0), kernels).view(v.shape)
 
 
-def _grow_queries(q: Tensor, growth: QueryGrowth, pack: Pack) -> Tensor:
+def _grow_queries(q: Tensor, growth: QueryScaling, pack: Pack) -> Tensor:
     if not isinstance(pack.cache, Decode) and max(pack.lengths) <= growth.period:
         return q  # every factor would be 1
     factors = 1 + growth.rate * (pack.local(pack.positions) // growth.period).float().log1p()  # [tokens]
@@ -74,7 +72,9 @@ def _grow_queries(q: Tensor, growth: QueryGrowth, pack: Pack) -> Tensor:
 class Attention:
     """`kv_replicas` are the ranks that hold the same KV head as this one, when there are more ranks than KV heads."""
 
-    def __init__(self, build: Builder, spec: AttentionSpec, model: ModelSpec, layer: int, kv_replicas: Group) -> None:
+    def __init__(
+        self, build: WeightBuilder, spec: AttentionSpec, model: ModelSpec, layer: int, kv_replicas: Group
+    ) -> None:
         names = model.names
         local = share_heads(spec, build.mesh.tp)
         self.spec = spec
@@ -101,7 +101,7 @@ class Attention:
         )
         self.out = RowParallelLinear(build, out_slice, model.hidden, spec.out_bias)
 
-    def _build_norms(self, build: Builder, q_module: str, k_module: str, kv_replicas: Group) -> None:
+    def _build_norms(self, build: WeightBuilder, q_module: str, k_module: str, kv_replicas: Group) -> None:
         spec = self.spec
         self.q_norm: Norm | None = None
         self.k_norm: Norm | None = None
@@ -123,7 +123,7 @@ class Attention:
         shape = (pages, self.local_kv_heads, self.spec.head_dim)
         return like.new_empty(shape), like.new_empty(shape)
 
-    def project(self, context: Context, x: Tensor) -> tuple[Tensor, ...]:
+    def project(self, context: ForwardContext, x: Tensor) -> tuple[Tensor, ...]:
         """q, k and v, and then the gate if there is one. Each is `[tokens, local heads, head_dim]`.
 
         A layer that reads another's keys and values gives only q.
@@ -139,8 +139,8 @@ class Attention:
         if self.wide_norm is not None:
             heads = self._normalize_widely(self.wide_norm, heads, context.kernels)
         q, k, v = self._split_qkv(heads, context)
-        if spec.query_growth is not None:
-            q = _grow_queries(q, spec.query_growth, context.pack)
+        if spec.query_scaling is not None:
+            q = _grow_queries(q, spec.query_scaling, context.pack)
         if spec.kv_source is not None:
             return (q,)
         if spec.value_norm_eps is not None:
@@ -154,7 +154,7 @@ class Attention:
         q, k, v = (heads.flatten(1) for heads in self._split_heads(qkv))
         return torch.cat([*norm(q.contiguous(), k.contiguous(), kernels), v], 1).view(qkv.shape)
 
-    def _split_qkv(self, qkv: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+    def _split_qkv(self, qkv: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, after the QK norm of each head and the rope that this layer has."""
         if self.spec.rope is None:
             return self._split_without_rope(qkv, context.kernels)
@@ -173,7 +173,7 @@ class Attention:
         # The norms keep copies of q and k for backward. As a view, v would keep all of `qkv` beside them.
         return _normalize_heads(self.q_norm, q, kernels), _normalize_heads(self.k_norm, k, kernels), v.contiguous()
 
-    def mix(self, context: Context, *projected: Tensor) -> Tensor:
+    def mix(self, context: ForwardContext, *projected: Tensor) -> Tensor:
         q, k, v = projected[:3]
         out = self._attend(q, k, v, context).flatten(1)  # [tokens, local heads * head_dim]
         if not self.spec.gated:
@@ -181,7 +181,7 @@ class Attention:
         gate = projected[3]
         return out * gate.sigmoid().flatten(1)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: ForwardContext) -> Tensor:
         pack = context.pack
         scores = self.scores if self.sinks is None else replace(self.scores, sinks=self.sinks.tracked())
         if isinstance(pack.cache, Decode):

@@ -5,20 +5,93 @@ Every path takes q as `[tokens, heads, head_dim]`, k as `[tokens, KV heads, head
 """
 
 import importlib
+import importlib.metadata
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
-from stillhouse.core.model.attention.sinks import flash_with_sinks, prepend_sink_token
-from stillhouse.core.model.pack import Pack
+from stillhouse.core.model.batch import Attend, Pack
+from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.kernels.attention import ops
 from stillhouse.kernels.attention.inputs import Documents, ScoreSettings
+from stillhouse.kernels.attention.tiles import widest_head
+
+SINK_FEATURES = 8  # one would do, but fused kernels need heads of a multiple of 8
+
+
+def _kept_share(log_sum_exp: Tensor, sinks: Tensor) -> Tensor:
+    """`[tokens, heads, 1]` in fp32, from `log_sum_exp` `[heads, tokens]` and `sinks` `[heads]`."""
+    return torch.sigmoid(log_sum_exp.T - sinks.float())[..., None]
+
+
+class _ScaleFlashOutput(torch.autograd.Function):
+    """Scales a FlashAttention kernel's output, and lets that kernel's own backward pass account for the sinks.
+
+    The kernel has no gradient for its log-sum-exp. It takes a score's as `p * (grad · v - grad · out)`, where `out` is
+    its saved output. With the scaled `grad` and the scaled `out`, that is exactly the gradient under sinks.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, log_sum_exp: Tensor, sinks: Tensor, kernel_saved: list[Tensor]) -> Tensor:
+        scaled = torch.mul(out, _kept_share(log_sum_exp, sinks), out=torch.empty_like(out))  # with the same strides
+        outputs = [
+            index for index, saved in enumerate(kernel_saved) if saved.untyped_storage() is out.untyped_storage()
+        ]
+        assert outputs or not out.requires_grad, "the attention kernel did not save its output for backward"
+        for index in outputs:
+            kernel_saved[index] = scaled.as_strided(kernel_saved[index].shape, kernel_saved[index].stride())
+        # Saved from here, so that they can be recomputed or offloaded like any others.
+        ctx.save_for_backward(scaled, log_sum_exp, sinks, *kernel_saved)
+        kernel_saved.clear()
+        ctx.kernel_saved = kernel_saved
+        return scaled
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor, None]:
+        scaled, log_sum_exp, sinks, *for_kernel = ctx.saved_tensors
+        ctx.kernel_saved.extend(tensor.detach() for tensor in for_kernel)
+        del ctx.kernel_saved  # so that they are freed once the kernel has used them
+        share = _kept_share(log_sum_exp, sinks)
+        grad_dot_out = (grad * scaled).sum(2, keepdim=True, dtype=torch.float32)  # [tokens, heads, 1]
+        grad_sinks = ((share - 1) * grad_dot_out).sum((0, 2))
+        return torch.mul(grad, share, out=torch.empty_like(grad)), None, grad_sinks, None
+
+
+def flash_with_sinks(kernel: Callable[[], Any], sinks: Tensor) -> Tensor:
+    """`kernel` runs FlashAttention. Its results begin with the output and the log-sum-exp, `[heads, tokens]`."""
+    kernel_saved: list[Tensor] = []
+
+    def hold(tensor: Tensor) -> int:
+        kernel_saved.append(tensor.detach())
+        return len(kernel_saved) - 1
+
+    with saved_tensors_hooks(hold, kernel_saved.__getitem__):
+        out, log_sum_exp, *_ = kernel()
+    return _ScaleFlashOutput.apply(out, log_sum_exp.detach(), sinks, kernel_saved)
+
+
+def prepend_sink_token(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """One document, `[1, heads, length, head_dim]`, after a token that acts as the sinks if every other can see it.
+
+    Heads grow by a feature in which each query holds its sink, and only the new token's key is not zero.
+    """
+    head_dim = q.shape[3]
+    padding = (0, SINK_FEATURES, 1, 0)
+    q = F.pad(q, padding)
+    k = F.pad(k, padding)
+    q[..., head_dim] = sinks[:, None]
+    k[:, :, 0, head_dim] = 1 / scale
+    return q, k, F.pad(v, padding)
+
 
 FLASH_MODULES = {
     "flash-attn-4": "flash_attn.cute",
@@ -26,8 +99,6 @@ FLASH_MODULES = {
     "flash-attn-2": "flash_attn",
 }
 FLASH_UNBOUNDED = -1  # as one side of a window
-
-Attend = Callable[[Tensor, Tensor, Tensor, Pack, ScoreSettings], Tensor]
 
 
 def attend_with_dropout(
@@ -224,3 +295,124 @@ PATHS: dict[str, Attend] = {
     "blocked": partial(_own, "torch"),
     "maths": _maths,
 }
+
+
+# Versions 2 and 4 share the `flash_attn` folder, and 2 ships an early copy of 4 that does not run without further
+# packages. So only the distribution's name says which is there.
+FLASH_PACKAGES = {"flash-attn-4": "flash-attn-4", "flash-attn-3": "flash-attn-3", "flash-attn-2": "flash-attn"}
+FLASH_PATHS = (*FLASH_PACKAGES, "varlen")  # torch's varlen attention is FlashAttention 2 as well
+WITHOUT_DROPOUT = ("flash-attn-4", "flash-attn-3", "varlen", "triton", "blocked")
+
+# The orders in which `auto` tries the paths, with the fastest first.
+ON_CPU = ("blocked", "sdpa", "maths")
+ON_HOPPER = ("flash-attn-4", "flash-attn-3", "triton", "flash-attn-2", "varlen", "sdpa", "blocked", "maths")
+ON_GPU = (*FLASH_PATHS, "triton", "sdpa", "blocked", "maths")
+ON_GPU_IN_FP32 = ("sdpa", "triton", "blocked", "maths")  # in fp32, only SDPA uses the tensor cores
+
+
+class _Requirement(NamedTuple):
+    """A condition without which some paths cannot run."""
+
+    paths: tuple[str, ...]
+    is_met: bool
+    wording: str  # completes "this path needs ..."
+
+
+def _is_installed(package: str) -> bool:
+    return any(importlib.metadata.distributions(name=package))
+
+
+def _nvidia_generation(device: torch.device) -> int:
+    """Returns 8 for Ampere, 9 for Hopper and so on, or 0 for any other device."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and not torch.version.hip else 0
+
+
+def _interprets_triton() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _head_needs(head_dim: int, generation: int, dtype: torch.dtype) -> list[_Requirement]:
+    fits_flash = head_dim % 8 == 0 and head_dim <= 256
+    fits_flash_4 = head_dim <= 128 or (head_dim == 256 and generation == 9)
+    return [
+        _Requirement(FLASH_PATHS, fits_flash, f"heads of a multiple of 8 up to 256, not {head_dim}"),
+        _Requirement(("flash-attn-4",), fits_flash_4, f"heads of at most 128, or 256 on Hopper, not {head_dim}"),
+        _Requirement(
+            ("triton",), head_dim <= widest_head(dtype), f"heads of at most {widest_head(dtype)}, not {head_dim}"
+        ),
+    ]
+
+
+def _needs(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> list[_Requirement]:
+    """One path serves all layers of a model, so it must suit each of them."""
+    on_gpu = device.type == "cuda"
+    generation = torch.cuda.get_device_capability(device)[0] if on_gpu else 0
+    nvidia_generation = _nvidia_generation(device)
+    needs = [
+        _Requirement(FLASH_PATHS, on_gpu, "a GPU"),
+        _Requirement(("triton",), generation >= 8 if on_gpu else _interprets_triton(), "an Ampere GPU or a later one"),
+        _Requirement(FLASH_PATHS, dtype != torch.float32, "run.precision bf16 or fp16"),
+        _Requirement(FLASH_PATHS, generation >= 8, "an Ampere GPU or a later one"),
+        _Requirement(("flash-attn-4",), nvidia_generation in (9, 10, 11), "a Hopper or a data-centre Blackwell GPU"),
+        _Requirement(("flash-attn-3",), nvidia_generation == 9, "a Hopper GPU"),
+    ]
+    for head_dim in sorted({max(attention.head_dim, attention.value_dim) for attention in spec.attention_specs}):
+        needs += _head_needs(head_dim, generation, dtype)
+    has_softcap = any(attention.softcap is not None for attention in spec.attention_specs)
+    has_sinks = any(attention.sinks for attention in spec.attention_specs)
+    has_dropout = spec.dropout.attention > 0
+    needs += [
+        _Requirement(("varlen", "sdpa"), not has_softcap, "a model without a soft cap on attention"),
+        _Requirement(WITHOUT_DROPOUT, not has_dropout, "model.dropout.attention=0"),
+        _Requirement(
+            ("flash-attn-2",), not (has_softcap and has_dropout), "model.dropout.attention=0 beside a soft cap"
+        ),
+        # Asked for its log-sum-exp, it would also return a whole dropout mask.
+        _Requirement(
+            ("flash-attn-2",), not (has_sinks and has_dropout), "model.dropout.attention=0 beside attention sinks"
+        ),
+    ]
+    return needs
+
+
+def _unmet_need(path: str, needs: list[_Requirement]) -> str | None:
+    for need in needs:
+        if path in need.paths and not need.is_met:
+            return need.wording
+    if path in FLASH_PACKAGES and not _is_installed(FLASH_PACKAGES[path]):
+        return f"the package {FLASH_PACKAGES[path]}, which is not installed"
+    return None
+
+
+def _fastest_first(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+    if device.type != "cuda":
+        return ON_CPU
+    if dtype == torch.float32:
+        return ON_GPU_IN_FP32
+    return ON_HOPPER if _nvidia_generation(device) == 9 else ON_GPU
+
+
+def usable_paths(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """Returns the paths that can run every layer of the model, with the fastest first."""
+    needs = _needs(spec, device, dtype)
+    return [path for path in _fastest_first(device, dtype) if _unmet_need(path, needs) is None]
+
+
+def choose_path(
+    spec: ModelSpec, device: torch.device, dtype: torch.dtype, wanted: str = "auto", key: str = "model.attention"
+) -> str:
+    """A key of `PATHS`. `wanted` is one too, or `auto`, and `key` is the config key that gave it."""
+    usable = usable_paths(spec, device, dtype)
+    path = usable[0] if wanted == "auto" else wanted
+    if need := _unmet_need(path, _needs(spec, device, dtype)):
+        raise UserError(f"{key}={path} needs {need}. These can run: {', '.join(usable)}")
+    if path in FLASH_MODULES:
+        try:
+            importlib.import_module(FLASH_MODULES[path])
+        except Exception as error:  # a build for another release of torch or CUDA fails in many ways
+            next_best = usable[usable.index(path) + 1]
+            raise UserError(
+                f"{FLASH_PACKAGES[path]} is installed but does not import ({first_line(error)}). "
+                f"Install it again, or set {key}={next_best}"
+            ) from error
+    return path

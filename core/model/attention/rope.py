@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.pack import Pack
+from stillhouse.core.model.batch import Pack
 from stillhouse.core.model.spec import AttentionSpec, LayerSpec, ModelSpec, Rope
 from stillhouse.core.utils.errors import UserError
 

@@ -7,17 +7,16 @@ from torch import Tensor
 
 from stillhouse.core.model.attention.context_parallel import mix_over_pack
 from stillhouse.core.model.attention.kv_views import Decode, Prefill
+from stillhouse.core.model.batch import ForwardContext, Pack
 from stillhouse.core.model.blocks.norm import Norm
-from stillhouse.core.model.context import Context
 from stillhouse.core.model.layout import HeadShare, features_of
-from stillhouse.core.model.pack import Pack
 from stillhouse.core.model.spec import DeltaNetSpec, ModelSpec
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.deltanet import ops
 from stillhouse.kernels.deltanet.documents import Documents
 from stillhouse.kernels.deltanet.rule_torch import RuleInputs, log_decay_of
 from stillhouse.kernels.matmul import upcast
-from stillhouse.parallel.builder import Builder, WeightSlice
+from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
 
 
@@ -31,7 +30,7 @@ class DeltaNet:
     The state and the convolution start again with each document of a pack.
     """
 
-    def __init__(self, build: Builder, spec: DeltaNetSpec, model: ModelSpec, layer: int) -> None:
+    def __init__(self, build: WeightBuilder, spec: DeltaNetSpec, model: ModelSpec, layer: int) -> None:
         names = model.names.delta_net
         assert names is not None, "the family must name the modules of its DeltaNet layers"
         self.spec = spec
@@ -77,11 +76,11 @@ class DeltaNet:
         recurrent_state = like.new_zeros(slots, self.local_heads, spec.value_dim, spec.key_dim, dtype=torch.float32)
         return conv_state, recurrent_state
 
-    def project(self, context: Context, x: Tensor) -> tuple[Tensor, ...]:
+    def project(self, context: ForwardContext, x: Tensor) -> tuple[Tensor, ...]:
         """One tensor, `[tokens, local features]`: q, k, v, the gate, beta's logit and the decay's step."""
         return (self.inputs(x, context.pack.mode),)
 
-    def mix(self, context: Context, *inputs: Tensor) -> Tensor:
+    def mix(self, context: ForwardContext, *inputs: Tensor) -> Tensor:
         (projected,) = inputs
         pack = context.pack
         backend = context.kernels.backend

@@ -6,10 +6,10 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.core.model.context import Context
+from stillhouse.core.model.batch import ForwardContext
 from stillhouse.core.model.spec import MLPSpec
 from stillhouse.kernels.layer.ops import Kernels, gated
-from stillhouse.parallel.builder import Builder, WeightSlice
+from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
 
 # By their names in Hugging Face configs.
@@ -48,7 +48,7 @@ class MLP:
     `gate`, `up` and `down` are the projections' module names. The first two run as one matmul.
     """
 
-    def __init__(self, build: Builder, spec: MLPSpec, hidden: int, *, gate: str, up: str, down: str) -> None:
+    def __init__(self, build: WeightBuilder, spec: MLPSpec, hidden: int, *, gate: str, up: str, down: str) -> None:
         self.spec = spec
         local_features = build.mesh.tp.share(spec.width)
         self.up = ColumnParallelLinear(build, _input_slices(spec, gate, up, local_features), hidden, spec.bias)
@@ -60,7 +60,7 @@ class MLP:
             return gated_activation(projected, self.spec.activation, kernels)
         return ACTIVATIONS[self.spec.activation](projected)
 
-    def features(self, x: Tensor, context: Context, entered: Tensor | None = None) -> Tensor:
+    def features(self, x: Tensor, context: ForwardContext, entered: Tensor | None = None) -> Tensor:
         """`[tokens, local features]`, after the activation.
 
         `entered` is `enter_tensor_parallel_region(x)`, if the caller has it.
@@ -70,5 +70,5 @@ class MLP:
         context.pack.observer.mlp_features(self.down_module, features)
         return features
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         return self.down(self.features(x, context), context.pack.mode)

@@ -10,19 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.core.model.attention.choice import choose_path
-from stillhouse.core.model.attention.paths import PATHS
+from stillhouse.core.model.attention.paths import PATHS, choose_path
 from stillhouse.core.model.attention.rope import RopeTables
-from stillhouse.core.model.batch import pack_documents, place
+from stillhouse.core.model.batch import ForwardContext, Image, Pack, pack_documents, place
 from stillhouse.core.model.blocks.norm import Norm
-from stillhouse.core.model.carried import deep_stack_features
-from stillhouse.core.model.context import Context
 from stillhouse.core.model.layer import Layer, run_layers
 from stillhouse.core.model.memory.recompute import SavedTensors
-from stillhouse.core.model.pack import Image, Pack
-from stillhouse.core.model.spec import AlignerSpec, ModelSpec, Vision
+from stillhouse.core.model.skip_connections import deep_stack_features
+from stillhouse.core.model.spec import AlignerSpec, ModelSpec, VisionSpec
 from stillhouse.kernels.layer.ops import Kernels
-from stillhouse.parallel.builder import Builder, WeightSlice
+from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.layers import ColumnParallelLinear
 from stillhouse.parallel.mesh import Mesh
@@ -36,7 +33,7 @@ class _Windows(NamedTuple):
     lengths: list[int]  # of each window, in patches
 
 
-def _arrange_windows(images: Sequence[Image], vision: Vision) -> _Windows:
+def _arrange_windows(images: Sequence[Image], vision: VisionSpec) -> _Windows:
     merge = vision.merge
     # The processor lays a token's patches side by side. This is each one's row and column within the token.
     within_token = np.stack(np.divmod(np.arange(merge**2), merge))  # [2, merge**2]
@@ -83,13 +80,13 @@ def _patch_fractions(images: Sequence[Image], windows: _Windows, merge: int) -> 
     return windows.patch_coordinates / last.T
 
 
-def _whole_linear(build: Builder, module: str, inputs: int, outputs: int) -> ColumnParallelLinear:
+def _whole_linear(build: WeightBuilder, module: str, inputs: int, outputs: int) -> ColumnParallelLinear:
     """A linear layer with a bias, of which this rank computes all outputs."""
     return ColumnParallelLinear(build, [WeightSlice(module, outputs, range(outputs))], inputs, True)
 
 
 class _Aligner:
-    def __init__(self, build: Builder, spec: AlignerSpec, vision: Vision, text_hidden: int) -> None:
+    def __init__(self, build: WeightBuilder, spec: AlignerSpec, vision: VisionSpec, text_hidden: int) -> None:
         tower = vision.tower
         self.after_layer = spec.after_layer
         self.merged_width = tower.hidden * vision.merge**2
@@ -109,7 +106,7 @@ class VisionEncoder:
     """From pixels to embeddings of the language model, which has `text_hidden` features."""
 
     def __init__(
-        self, text_build: Builder, vision: Vision, text_hidden: int, dtype: torch.dtype, attention: str
+        self, text_build: WeightBuilder, vision: VisionSpec, text_hidden: int, dtype: torch.dtype, attention: str
     ) -> None:
         build = text_build.unsplit()
         first_weight = len(build.weights)
@@ -138,15 +135,15 @@ class VisionEncoder:
 
     def __call__(self, pack: Pack, saved_tensors: SavedTensors, kernels: Kernels) -> tuple[Tensor, Tensor]:
         """This rank's image tokens, `[tokens, aligners * text hidden]`, and the rows of the pack that they go to."""
-        assert pack.pictures is not None and pack.pictures.pixels is not None
-        images = pack.pictures.local_images
+        assert pack.images is not None and pack.images.pixels is not None
+        images = pack.images.local_images
         patches_per_token = self.vision.merge**2
         windows = _arrange_windows(images, self.vision)
 
-        def attending_within(lengths: list[int]) -> Context:
+        def attending_within(lengths: list[int]) -> ForwardContext:
             coordinates = place(windows.patch_coordinates, self.mesh)
             patches = replace(pack_documents(lengths, self.mesh), causal=False, mode=pack.mode, coordinates=coordinates)
-            return Context(
+            return ForwardContext(
                 pack=patches,
                 rope_tables=self.rope_tables(patches),
                 attend=PATHS[self.attention_path],
@@ -158,7 +155,7 @@ class VisionEncoder:
         by_image = attending_within([image.height * image.width * patches_per_token for image in images])
         contexts = [by_image if index in self.vision.global_layers else by_window for index in range(len(self.layers))]
 
-        x = self._embed_patches(pack.pictures.pixels, images, windows)  # [patches, tower hidden]
+        x = self._embed_patches(pack.images.pixels, images, windows)  # [patches, tower hidden]
         outputs = {}  # by layer, where an aligner reads it
         first = 0
         for last in sorted({aligner.after_layer for aligner in self.aligners}):

@@ -13,6 +13,7 @@ from stillhouse.core.model.blocks.mlp import ACTIVATIONS
 from stillhouse.core.model.spec import (
     AttentionSpec,
     DeltaNetSpec,
+    ExpertsSpec,
     LayerSpec,
     MLPSpec,
     ModelSpec,
@@ -20,8 +21,7 @@ from stillhouse.core.model.spec import (
     NormSpec,
     Rope,
 )
-from stillhouse.core.model.spec.experts import ExpertsSpec
-from stillhouse.core.model.spec.weight_names import WeightNames
+from stillhouse.core.model.weight_names import WeightNames
 
 # Not `dynamic`, whose frequencies change with every token of a long sequence, and with the sequences before it.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")

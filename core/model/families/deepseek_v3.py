@@ -16,9 +16,8 @@ from stillhouse.core.model.families.common import (
     read_rope,
     require,
 )
-from stillhouse.core.model.spec import MLPSpec, ModelSpec
-from stillhouse.core.model.spec.experts import ExpertsSpec, RouterSpec
-from stillhouse.core.model.spec.latent import LatentNames, LatentSpec
+from stillhouse.core.model.spec import ExpertsSpec, LatentSpec, MLPSpec, ModelSpec, RouterSpec
+from stillhouse.core.model.weight_names import LatentNames
 
 NAMES = replace(
     DECODER_NAMES,

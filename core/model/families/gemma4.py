@@ -11,15 +11,16 @@ from typing import Any
 from stillhouse.core.model.families import common, gemma2
 from stillhouse.core.model.spec import (
     AttentionSpec,
+    ExpertsSpec,
     InputBlockSpec,
     LayerEmbeddingSpec,
     LayerSpec,
     ModelSpec,
     NormSpec,
+    RouterSpec,
     SideMLPSpec,
 )
-from stillhouse.core.model.spec.experts import ExpertsSpec, RouterSpec
-from stillhouse.core.model.spec.weight_names import LayerInputNames, SideNormNames, WeightNames
+from stillhouse.core.model.weight_names import LayerInputNames, SideNormNames, WeightNames
 
 
 def _names(body: str) -> WeightNames:

@@ -13,8 +13,7 @@ from stillhouse.core.model.families.common import (
     read_windows,
     require,
 )
-from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.model.spec.experts import ClampedGate, ExpertsSpec, RouterSpec
+from stillhouse.core.model.spec import ClampedGate, ExpertsSpec, ModelSpec, RouterSpec
 
 NAMES = replace(DECODER_NAMES, router="router")
 

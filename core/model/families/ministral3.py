@@ -4,17 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from stillhouse.core.model.families import common, mistral
-from stillhouse.core.model.spec import ModelSpec, QueryGrowth
+from stillhouse.core.model.spec import ModelSpec, QueryScaling
 
 
 def read_text(config: Any) -> ModelSpec:
     rope = config.rope_parameters
     growth = None
     if rope.get("llama_4_scaling_beta"):
-        growth = QueryGrowth(rate=rope["llama_4_scaling_beta"], period=rope["original_max_position_embeddings"])
+        growth = QueryScaling(rate=rope["llama_4_scaling_beta"], period=rope["original_max_position_embeddings"])
     plain = mistral.read(config)
     layers = tuple(
-        replace(layer, mixer=replace(attention, query_growth=growth))
+        replace(layer, mixer=replace(attention, query_scaling=growth))
         for layer, attention in zip(plain.layer_specs, plain.attention_specs, strict=True)
     )
     return replace(plain, layer_specs=layers)

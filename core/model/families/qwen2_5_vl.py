@@ -19,7 +19,7 @@ from stillhouse.core.model.spec import (
     ModelSpec,
     NormSpec,
     Rope,
-    Vision,
+    VisionSpec,
 )
 
 # The form that needs no torchvision.
@@ -88,7 +88,7 @@ def read(config: Any) -> ModelSpec:
     vision_config = config.vision_config
     patch = vision_config.patch_size
     merge = vision_config.spatial_merge_size
-    vision = Vision(
+    vision = VisionSpec(
         tower=_read_tower(vision_config, text),
         patch_shape=(vision_config.in_channels, vision_config.temporal_patch_size, patch, patch),
         merge=merge,

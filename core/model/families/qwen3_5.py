@@ -17,9 +17,8 @@ from stillhouse.core.model.families.common import (
     with_body,
 )
 from stillhouse.core.model.families.qwen3_vl import interleave_axes, read_vision
-from stillhouse.core.model.spec import DeltaNetSpec, MLPSpec, ModelSpec
-from stillhouse.core.model.spec.experts import ExpertsSpec
-from stillhouse.core.model.spec.weight_names import DeltaNetNames
+from stillhouse.core.model.spec import DeltaNetSpec, ExpertsSpec, MLPSpec, ModelSpec
+from stillhouse.core.model.weight_names import DeltaNetNames
 
 LAYER_TYPES = ("linear_attention", "full_attention")
 

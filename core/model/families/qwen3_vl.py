@@ -17,8 +17,7 @@ from stillhouse.core.model.families.common import (
     with_body,
 )
 from stillhouse.core.model.families.qwen2_5_vl import IMAGE_PROCESSOR, TOWER_NAMES, read_patch_attention
-from stillhouse.core.model.spec import AlignerSpec, MLPSpec, ModelSpec, NormSpec, Rope, Vision
-from stillhouse.core.model.spec.experts import ExpertsSpec
+from stillhouse.core.model.spec import AlignerSpec, ExpertsSpec, MLPSpec, ModelSpec, NormSpec, Rope, VisionSpec
 
 NAMES = with_body(DECODER_NAMES, "model.language_model")
 VISUAL_NAMES = replace(
@@ -54,7 +53,7 @@ def _aligner(name: str, after_layer: int, *, norm_is_wide: bool) -> AlignerSpec:
     )
 
 
-def read_vision(config: Any, text: ModelSpec, deep_stack_layers: list[int]) -> Vision:
+def read_vision(config: Any, text: ModelSpec, deep_stack_layers: list[int]) -> VisionSpec:
     """`config` is the whole model's."""
     visual = config.vision_config
     if deep_stack_layers != [layer for layer in range(visual.depth) if layer in deep_stack_layers]:
@@ -69,7 +68,7 @@ def read_vision(config: Any, text: ModelSpec, deep_stack_layers: list[int]) -> V
         layer_specs=(layer,) * visual.depth,
         final_norm=norm,
     )
-    return Vision(
+    return VisionSpec(
         tower=tower,
         patch_shape=(visual.in_channels, visual.temporal_patch_size, visual.patch_size, visual.patch_size),
         patch_bias=True,

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from stillhouse.core.utils.device import HostPiece, OffloadStream
 
 
-class Offloaded:
+class OffloadedStorage:
     """One storage that goes to the host, as bytes. It lives as long as some autograd node needs it."""
 
     def __init__(self, offloader: "Offloader", layer: int, tensor: Tensor) -> None:
@@ -56,14 +56,14 @@ class Offloader:
     def __init__(self, link: OffloadStream, resident: Iterable[Tensor]) -> None:
         self.link = link
         # Storages with a copy in flight are held here, so that none is freed before its copy has been waited for.
-        self.arriving: list[Offloaded] = []
-        self._leaving: list[Offloaded] = []
-        self._by_layer: list[list[weakref.ref[Offloaded]]] = [[]]  # the last is the layer that is running
+        self.arriving: list[OffloadedStorage] = []
+        self._leaving: list[OffloadedStorage] = []
+        self._by_layer: list[list[weakref.ref[OffloadedStorage]]] = [[]]  # the last is the layer that is running
         self._lowest_fetched_layer: int | None = None
         self._resident = WeakIdKeyDictionary({tensor.untyped_storage(): True for tensor in resident})
-        self._by_storage = WeakIdKeyDictionary()  # storage -> a weak reference to its `Offloaded`
+        self._by_storage = WeakIdKeyDictionary()  # storage -> a weak reference to its `OffloadedStorage`
 
-    def take(self, tensor: Tensor) -> Offloaded | None:
+    def take(self, tensor: Tensor) -> OffloadedStorage | None:
         """Marks a saved tensor's storage to leave when the current layer ends. None if it should stay."""
         storage = tensor.untyped_storage()
         if storage in self._resident or tensor.device.type != self.link.device.type or tensor.ndim == 0:
@@ -71,12 +71,12 @@ class Offloader:
         offloaded = self._by_storage[storage]() if storage in self._by_storage else None
         # What several layers save, such as shared keys, leaves and comes back with each of them.
         if offloaded is None or offloaded.layer != len(self._by_layer) - 1:
-            offloaded = Offloaded(self, len(self._by_layer) - 1, tensor)
+            offloaded = OffloadedStorage(self, len(self._by_layer) - 1, tensor)
             self._by_storage[storage] = weakref.ref(offloaded)
             self._by_layer[-1].append(weakref.ref(offloaded))
         return offloaded
 
-    def _still_needed(self, layer: int) -> list[Offloaded]:
+    def _still_needed(self, layer: int) -> list[OffloadedStorage]:
         referents = (reference() for reference in self._by_layer[layer])
         return [offloaded for offloaded in referents if offloaded is not None]
 

@@ -18,7 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stillhouse.core.model.memory.offload import Offloader
-from stillhouse.parallel.transfer import ReplayComplete
+from stillhouse.parallel.collectives import ReplayComplete
 
 Result = TypeVar("Result", Tensor, tuple[Tensor, ...])
 Restore = Callable[[], Tensor]  # what autograd holds in place of a saved tensor

@@ -5,21 +5,127 @@ Tensor-parallel ranks hold different features of the same experts, and see the s
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from stillhouse.core.model.attention.kv_views import Decode
+from stillhouse.core.model.batch import ForwardContext
 from stillhouse.core.model.blocks.mlp import MLP, gated_activation
-from stillhouse.core.model.context import Context
-from stillhouse.core.model.moe.expert_weights import build_experts
+from stillhouse.core.model.layout import features_of
 from stillhouse.core.model.moe.router import Router, fp32_linear
-from stillhouse.core.model.spec import MLPSpec, ModelSpec
-from stillhouse.core.model.spec.experts import ClampedGate, ExpertsSpec
+from stillhouse.core.model.spec import ClampedGate, ExpertsSpec, MLPSpec, ModelSpec
 from stillhouse.kernels.layer.ops import Kernels, clamped_gate
-from stillhouse.parallel.builder import Builder
+from stillhouse.parallel.boxes import Box, Shape
+from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.collectives import enter_tensor_parallel_region, leave_tensor_parallel_region
-from stillhouse.parallel.dispatch import Dispatch, plan_dispatch
+from stillhouse.parallel.dispatch import TokenDispatcher, plan_dispatch
+from stillhouse.parallel.layers import GroupedLinear
+from stillhouse.parallel.weight import Weight
+
+# The tensors that hold all experts of a layer, relative to `experts`.
+GATE_UP_STACK = "gate_up_proj"
+DOWN_STACK = "down_proj"
+STACK_BIAS = "_bias"  # follows a stack's name
+
+
+class ExpertProjections(NamedTuple):
+    gate_up: list[GroupedLinear]  # their outputs lie side by side
+    down: GroupedLinear
+
+
+def is_stacked_bias(name: str) -> bool:
+    """Whether a tensor holds a bias for each expert, and so has two dimensions without being a matrix."""
+    return name.endswith((GATE_UP_STACK + STACK_BIAS, DOWN_STACK + STACK_BIAS))
+
+
+def _separate(
+    build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: int, projections: tuple[str, str, str]
+) -> ExpertProjections:
+    local_features = build.mesh.tp.share(spec.width)
+    local_experts = [f"{module}.{expert}" for expert in build.mesh.ep.share(spec.count)]
+    gates, ups, downs = ([f"{expert}.{projection}" for expert in local_experts] for projection in projections)
+    # One matmul for gate and up, unless only one of them is frozen.
+    if build.trains(f"{gates[0]}.weight") == build.trains(f"{ups[0]}.weight"):
+        stacks = [[projection for gate_and_up in zip(gates, ups, strict=True) for projection in gate_and_up]]
+    else:
+        stacks = [gates, ups]
+    gate_up = []
+    for stack in stacks:
+        slices = [WeightSlice(projection, spec.width, local_features) for projection in stack]
+        (weight,) = build.fused(slices, ".weight", 0, (hidden,), is_expert=True, quantizable=True)
+        gate_up.append(GroupedLinear(weight))
+
+    size = (hidden, len(local_features))
+    boxes = [
+        Box(f"{projection}.weight", (hidden, spec.width), (0, local_features.start), size, (index * hidden, 0))
+        for index, projection in enumerate(downs)
+    ]
+    down = build.add((len(downs) * hidden, len(local_features)), boxes, is_expert=True, quantizable=True)
+    return ExpertProjections(gate_up, GroupedLinear(down))
+
+
+def _share_of_stack(build: WeightBuilder, name: str, shape: Shape, axis: int, spans: list[range]) -> Weight:
+    """The local experts of a tensor that has all along its first axis, with `spans` side by side along `axis`."""
+    local_experts = build.mesh.ep.share(shape[0])
+    origin = [0] * len(shape)
+
+    def along_axis(values: list[int], value: int) -> Shape:
+        return (*values[:axis], value, *values[axis + 1 :])
+
+    whole_experts = [len(local_experts), *shape[1:]]
+    boxes = []
+    extent = 0
+    for span in spans:
+        offset = along_axis([local_experts.start, *origin[1:]], span.start)
+        boxes.append(Box(name, shape, offset, along_axis(whole_experts, len(span)), along_axis(origin, extent)))
+        extent += len(span)
+    return build.add(along_axis(whole_experts, extent), boxes, is_expert=True, quantizable=not is_stacked_bias(name))
+
+
+def _stacked(build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: int) -> ExpertProjections:
+    features = build.mesh.tp.share(spec.width)
+    halves = [features, features_of(features, 1, offset=spec.width)]
+    gate_up = _share_of_stack(build, f"{module}.{GATE_UP_STACK}", (spec.count, 2 * spec.width, hidden), 1, halves)
+    down = _share_of_stack(build, f"{module}.{DOWN_STACK}", (spec.count, hidden, spec.width), 2, [features])
+    return ExpertProjections([GroupedLinear(gate_up)], GroupedLinear(down))
+
+
+def _interleaved(build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: int) -> ExpertProjections:
+    features = build.mesh.tp.share(spec.width)
+    pairs = features_of(features, 2)
+
+    def bias(stack: str, outputs: int, span: range) -> Weight | None:
+        name = f"{module}.{stack}{STACK_BIAS}"
+        return _share_of_stack(build, name, (spec.count, outputs), 1, [span]) if spec.bias else None
+
+    gate_up = GroupedLinear(
+        _share_of_stack(build, f"{module}.{GATE_UP_STACK}", (spec.count, hidden, 2 * spec.width), 2, [pairs]),
+        input_major=True,
+        bias=bias(GATE_UP_STACK, 2 * spec.width, pairs),
+    )
+    # The ranks' outputs are summed, so each adds another part of this bias.
+    biased_outputs = build.mesh.tp.share(hidden)
+    down = GroupedLinear(
+        _share_of_stack(build, f"{module}.{DOWN_STACK}", (spec.count, spec.width, hidden), 1, [features]),
+        input_major=True,
+        bias=bias(DOWN_STACK, hidden, biased_outputs),
+        bias_start=biased_outputs.start,
+    )
+    return ExpertProjections([gate_up], down)
+
+
+def build_experts(
+    build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: int, projections: tuple[str, str, str]
+) -> ExpertProjections:
+    """`module` holds the experts. `projections` names gate, up and down within an expert that is stored on its own."""
+    if spec.storage == "separate":
+        return _separate(build, spec, module, hidden, projections)
+    if spec.storage == "stacked":
+        return _stacked(build, spec, module, hidden)
+    return _interleaved(build, spec, module, hidden)
+
 
 WAVES = 2  # in which tokens travel between ranks. More would hide more of the traffic, but in smaller matmuls
 
@@ -27,7 +133,7 @@ WAVES = 2  # in which tokens travel between ranks. More would hide more of the t
 class SharedExpert:
     """An MLP that every token goes through, perhaps scaled by a sigmoid gate. Every expert-parallel rank holds it."""
 
-    def __init__(self, build: Builder, spec: ExpertsSpec, model: ModelSpec, prefix: str) -> None:
+    def __init__(self, build: WeightBuilder, spec: ExpertsSpec, model: ModelSpec, prefix: str) -> None:
         names = model.names
         assert isinstance(spec.activation, str)
         gate, up, down = (f"{prefix}{names.shared_expert}.{projection}" for projection in names.expert)
@@ -38,7 +144,7 @@ class SharedExpert:
             gate_name = f"{prefix}{names.shared_expert_gate}.weight"
             self.gate = build.replicated(gate_name, (1, model.hidden), inside_shards=True)
 
-    def partial_output(self, features: Tensor, tokens: Tensor, context: Context) -> Tensor:
+    def partial_output(self, features: Tensor, tokens: Tensor, context: ForwardContext) -> Tensor:
         """This tensor-parallel rank's term of the output, from the MLP's features of `tokens`."""
         out = self.mlp.down.partial(features, context.pack.mode)
         if self.gate is None:
@@ -47,7 +153,7 @@ class SharedExpert:
 
 
 class MixtureOfExperts:
-    def __init__(self, build: Builder, spec: ExpertsSpec, model: ModelSpec, layer: int, dispatch: str) -> None:
+    def __init__(self, build: WeightBuilder, spec: ExpertsSpec, model: ModelSpec, layer: int, dispatch: str) -> None:
         names = model.names
         prefix = names.in_layer(layer, f"{names.moe}." if names.moe else "")
         self.spec = spec
@@ -64,7 +170,7 @@ class MixtureOfExperts:
             return clamped_gate(gate_up, activation.gain, activation.limit, kernels)
         return gated_activation(gate_up, activation, kernels)
 
-    def _run_wave(self, plan: Dispatch, wave: int, tokens: Tensor, context: Context) -> None:
+    def _run_wave(self, plan: TokenDispatcher, wave: int, tokens: Tensor, context: ForwardContext) -> None:
         """Takes one wave's rows through this rank's experts, and starts the results on their way back."""
         saved_tensors = context.saved_tensors
         ends = plan.ends[wave]
@@ -78,7 +184,7 @@ class MixtureOfExperts:
         context.pack.observer.expert_rows(self.layer, features, outputs, ends, partial(plan.receive, wave))
         plan.send_back(wave, outputs)
 
-    def __call__(self, x: Tensor, router_input: Tensor | None = None, *, context: Context) -> Tensor:
+    def __call__(self, x: Tensor, router_input: Tensor | None = None, *, context: ForwardContext) -> Tensor:
         """The experts read `x`, `[local tokens, hidden]`. So does the router, unless it has an input of its own."""
         pack = context.pack
         tokens = enter_tensor_parallel_region(x, self.mesh)  # [tokens, hidden]: all, under sequence parallelism too

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.context import Context
-from stillhouse.core.model.pack import Pack
+from stillhouse.core.model.batch import ForwardContext, Pack
 from stillhouse.core.model.side_loss import also_minimize
-from stillhouse.core.model.spec.experts import SELECTION_BIAS, ExpertsSpec
+from stillhouse.core.model.spec import SELECTION_BIAS, ExpertsSpec
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.layer.ops import Kernels, rms_norm
 from stillhouse.kernels.matmul import add_matmul, linear
-from stillhouse.parallel.builder import Builder
+from stillhouse.parallel.builder import WeightBuilder
 from stillhouse.parallel.collectives import all_reduce
 from stillhouse.parallel.weight import Weight
 
@@ -63,7 +62,7 @@ class ExpertChoice(NamedTuple):
 class Router:
     """Every tensor-parallel rank holds the whole router, and routes all tokens alike."""
 
-    def __init__(self, build: Builder, spec: ExpertsSpec, module: str, hidden: int, layer: int) -> None:
+    def __init__(self, build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: int, layer: int) -> None:
         router = spec.router
         self.spec = spec
         self.layer = layer
@@ -81,7 +80,7 @@ class Router:
         if router.selection_bias:
             self.selection_bias = build.buffer(f"{module}.{SELECTION_BIAS}", (spec.count,))
 
-    def __call__(self, tokens: Tensor, context: Context) -> ExpertChoice:
+    def __call__(self, tokens: Tensor, context: ForwardContext) -> ExpertChoice:
         router = self.spec.router
         is_softmax = router.scoring == "softmax"
         logits = self._logits(tokens, context.kernels)  # [tokens, experts]

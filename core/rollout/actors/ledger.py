@@ -7,7 +7,7 @@ from typing import Any
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.inference.groups import PromptGroup
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 from stillhouse.core.rollout.actors.prompt_board import PromptBoard, Spans, Wanted
 
 MAX_POSITION_DIGITS = 9

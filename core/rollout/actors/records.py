@@ -16,7 +16,7 @@ from stillhouse.core.checkpoint.tensor_files import HEADER_LENGTH
 from stillhouse.core.data.rows.kinds import NO_TARGET
 from stillhouse.core.inference.groups import PromptGroup
 from stillhouse.core.inference.sampler import Completion
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 
 FORMAT = "stillhouse-rollout"
 VERSION = 1

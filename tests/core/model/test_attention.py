@@ -8,9 +8,8 @@ from torch.nn.attention import varlen
 
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.config.schema import ATTENTION_PATHS
-from stillhouse.core.model.attention import choice as attention_choice
 from stillhouse.core.model.attention import paths as attention_paths
-from stillhouse.core.model.attention.sinks import flash_with_sinks
+from stillhouse.core.model.attention.paths import flash_with_sinks
 from stillhouse.core.model.memory.recompute import SavedTensors
 from stillhouse.core.model.spec import Dropout
 from stillhouse.core.utils.errors import UserError
@@ -25,7 +24,7 @@ def choose(zoo, wanted="auto", device="cuda", dtype=torch.bfloat16, dropout=None
     usual = replace(spec.layer_specs[0], mixer=replace(spec.layer_specs[0].mixer, head_dim=64))
     last = replace(usual, mixer=replace(usual.mixer, **last_layer))
     spec = replace(spec, layer_specs=(usual, last), dropout=dropout or Dropout())
-    return attention_choice.choose_path(spec, torch.device(device), dtype, wanted)
+    return attention_paths.choose_path(spec, torch.device(device), dtype, wanted)
 
 
 @pytest.mark.parametrize("window", [None, 5])
@@ -113,7 +112,7 @@ def install(monkeypatch, tmp_path):
         "flash-attn-3": ("flash_attn_interface.py", flash_3),
         "flash-attn-4": ("flash_attn/cute/__init__.py", flash_4),
     }
-    if any(map(attention_choice._is_installed, files)):
+    if any(map(attention_paths._is_installed, files)):
         pytest.skip("a real flash-attn is installed")
 
     def lay_out(*packages, capability=(9, 0)):

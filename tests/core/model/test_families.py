@@ -12,7 +12,7 @@ from stillhouse.core.data.tokens.images import ImageReader, place_images
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.sampler import Request, Sampling, sample
 from stillhouse.core.model.families import FAMILIES
-from stillhouse.core.model.spec.flops import Flops
+from stillhouse.core.model.flops import Flops
 from stillhouse.core.model.transformer import projection_shapes, weight_shapes
 from stillhouse.core.planning.activations import Activations
 from stillhouse.core.utils.device import OffloadStream

@@ -7,7 +7,7 @@ from stillhouse.core.checkpoint.hf.models import random_model
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.sampler import Request, Sampling, sample
 from stillhouse.core.model import transformer
-from stillhouse.core.model.carried import Boundary
+from stillhouse.core.model.skip_connections import StageBoundary
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.layer.ops import rope, select_kernels
@@ -37,7 +37,7 @@ def test_carried_tensors_cross_from_a_stage_that_does_not_train(bench):
 def test_a_message_holds_only_what_is_still_to_be_read(zoo):
     spec = build_model(zoo("gemma4_text")).spec
     windowed_kv, full_kv, layer_input = 2 * 3 * 8, 2 * 3 * 16, 15  # layer 4 reads 2's keys, and 3 and 5 read 1's
-    widths = [Boundary(spec, Mesh(), first_layer).width - spec.hidden for first_layer in (1, 3, 5, 6)]
+    widths = [StageBoundary(spec, Mesh(), first_layer).width - spec.hidden for first_layer in (1, 3, 5, 6)]
     assert widths == [5 * layer_input, 3 * layer_input + windowed_kv + full_kv, layer_input + full_kv, 0]
 
 

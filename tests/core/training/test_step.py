@@ -15,7 +15,7 @@ from stillhouse.core.api import load_config
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.model import passes
-from stillhouse.core.model.spec.flops import Flops
+from stillhouse.core.model.flops import Flops
 from stillhouse.core.training import loop
 from stillhouse.kernels import backends
 from stillhouse.kernels.experts import matmul_torch

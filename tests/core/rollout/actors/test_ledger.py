@@ -5,7 +5,7 @@ import numpy as np
 
 from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.inference.groups import PromptGroup
-from stillhouse.core.model.pack import Image
+from stillhouse.core.model.batch import Image
 from stillhouse.core.rollout.actors.ledger import PromptStream
 
 IMAGE = Image("/learner/cat.png", digest="ab", height=1, width=1)

@@ -4,14 +4,97 @@ A `ModelSpec` has a `LayerSpec` for each layer, which says what that layer compu
 checkpoints call its weights. Each file in `families/` makes one from a Hugging Face config.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from stillhouse.core.model.spec.experts import ExpertsSpec as ExpertsSpec
-from stillhouse.core.model.spec.latent import LatentSpec
-from stillhouse.core.model.spec.weight_names import WeightNames
+from stillhouse.core.model.weight_names import WeightNames
 from stillhouse.parallel.builder import Adapter
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentSpec:
+    """All heads' keys and values are projected up from one narrow vector per token, the latent.
+
+    Rope turns only the last features of a query or a key. For keys those come straight from the token, and all heads
+    share them.
+    """
+
+    query_rank: int | None  # queries have a latent of their own, of this width. None: they are projected directly
+    kv_rank: int  # the width of the latent
+    rope_dim: int  # the features of a head that rope turns
+    value_dim: int
+    interleaved: bool  # rope pairs neighbouring features, and not the two halves
+    norm_eps: float  # of the RMSNorm of each latent
+
+
+# How checkpoints hold a layer's experts:
+# - separate: a module for each expert and projection.
+# - stacked: `gate_up_proj` is [experts, 2 * width, hidden], gates first, and `down_proj` is [experts, hidden, width].
+# - interleaved: as stacked, but each matrix is [in, out], and gate and up features alternate.
+ExpertStorage = Literal["separate", "stacked", "interleaved"]
+SELECTION_BIAS = "e_score_correction_bias"  # the tensor's name, relative to its router
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSpec:
+    """How a token's logits over the experts become its choice of them, and their weights."""
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    logit_bias: bool = False
+    selection_bias: bool = False  # is added to the scores for choosing, but not for weighing. It has no gradient
+    groups: int = 1  # of consecutive experts. A group's score is the sum of its two best
+    groups_per_token: int = 1  # a token chooses within this many of its best groups
+    scale: float = 1.0  # multiplies the weights
+    expert_scales: bool = False  # each expert has a learned factor on its weight
+    input_norm_eps: float | None = None  # if set, the input passes an RMSNorm, and is divided by sqrt(hidden)
+
+
+@dataclass(frozen=True)
+class ClampedGate:
+    """`g * sigmoid(gain * g) * (u + 1)`, where g is the gate capped at `limit`, and u is up clamped to ±`limit`."""
+
+    gain: float
+    limit: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """A mixture of experts, each a gated MLP. A router sends each token to a few of them."""
+
+    count: int
+    per_token: int
+    width: int  # of one expert
+    activation: str | ClampedGate  # a string is a key of `mlp.ACTIVATIONS`
+    normalized: bool  # the weights of a token's chosen experts are rescaled to sum to one
+    router: RouterSpec = RouterSpec()
+    storage: ExpertStorage = "separate"
+    published_input_major: bool = False  # the makers' stacks are [experts, in, out], and so an export's are
+    bias: bool = False  # in each expert's projections
+    shared_width: int = 0  # of one more expert, which sees every token. 0: there is none
+    shared_gated: bool = True  # a sigmoid gate scales the shared expert's output
+
+    def __post_init__(self) -> None:
+        if not 0 < self.per_token <= self.count:
+            raise ValueError(f"num_experts_per_tok must be 1 to {self.count}, not {self.per_token}")
+        is_interleaved = self.storage == "interleaved"
+        if isinstance(self.activation, ClampedGate) != is_interleaved or (self.bias and not is_interleaved):
+            raise ValueError("interleaved experts need the clamped gate, and only they can have it, or biases")
+
+    @property
+    def active_width(self) -> int:
+        """The features that one token goes through."""
+        return self.per_token * self.width + self.shared_width
+
+
+def has_selection_bias(mixtures: Iterable[ExpertsSpec]) -> bool:
+    return any(mixture.router.selection_bias for mixture in mixtures)
+
+
+def is_selection_bias(name: str) -> bool:
+    """Such a tensor stays in fp32 everywhere: rounded to 16 bits, it would send tokens to other experts."""
+    return name.endswith(f".{SELECTION_BIAS}")
+
 
 STREAM_PROJECTIONS = "hidden_loss/"  # how their names begin
 
@@ -39,7 +122,7 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class QueryGrowth:
+class QueryScaling:
     """Queries are multiplied by `1 + rate * log(1 + position // period)`, which keeps far-off attention sharp."""
 
     rate: float
@@ -58,7 +141,7 @@ class AttentionSpec:
     window: int | None = None  # how many tokens each token sees, itself included
     softcap: float | None = None  # scores become softcap * tanh(scores / softcap)
     sinks: bool = False  # each head has a learned logit in its softmax, with no value
-    query_growth: QueryGrowth | None = None
+    query_scaling: QueryScaling | None = None
     qk_norm: NormSpec | None = None  # over each head of q and of k, before rope
     qk_norm_is_wide: bool = False  # it is over all heads at once, and has a weight for each of their features
     value_norm_eps: float | None = None  # if set, each head of v passes an RMSNorm without a weight
@@ -189,7 +272,7 @@ class AlignerSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Vision:
+class VisionSpec:
     """A vision encoder with its aligners.
 
     If the tower names learned `positions`, they are a square grid of `max_positions`, stretched over each image.
@@ -246,9 +329,9 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_softcap: float | None = None
     padding_id: int | None = None  # its row of the embedding gets no gradient from lookups
-    vision: Vision | None = None
+    vision: VisionSpec | None = None
     # An encoder that only a run with images builds: see `with_vision`. In any other, it is among the carried modules.
-    optional_vision: Vision | None = None
+    optional_vision: VisionSpec | None = None
     carries_others: bool = False  # its checkpoints hold further modules, which pass unchanged into an export
 
     # For starting from random weights.

@@ -4,7 +4,18 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stillhouse.core.model.spec.latent import LatentNames
+
+@dataclass(frozen=True, kw_only=True)
+class LatentNames:
+    """The modules of latent attention, relative to its layer."""
+
+    query: str  # where queries have no latent
+    query_down: str
+    query_norm: str
+    query_up: str
+    kv_down: str  # gives the latent, and then the keys' rope features
+    kv_norm: str
+    kv_up: str  # gives each head's other key features, and then its value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,8 @@ import torch
 
 from stillhouse.core.config.schema import FreezeConfig
 from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.model.spec.weight_names import without_expert_index
 from stillhouse.core.model.transformer import Transformer, weight_shapes
+from stillhouse.core.model.weight_names import without_expert_index
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.names import matching_names
 from stillhouse.parallel.mesh import Mesh

@@ -2,7 +2,7 @@
 
 A forward pass keeps them in a dict, by name. They are explicit inputs and results of each layer, so recompute and
 offload treat them as they treat the stream. Between pipeline stages they ride in the stream's message, as further
-columns, and their gradients come back the same way. To carry something new, list it in `carried_values`.
+columns, and their gradients come back the same way. To carry something new, list it in `skip_tensors`.
 """
 
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ EMBEDDING = -1  # stands for a layer's index, for what is made before the first 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Carried:
+class SkipTensor:
     """One such tensor. It is `[local tokens, features]` like the stream, or `[tokens, features]` with `all_tokens`."""
 
     name: str
@@ -42,17 +42,17 @@ def deep_stack_features(level: int) -> str:
     return f"image features of level {level}"
 
 
-def carried_values(spec: ModelSpec, tp: Group) -> list[Carried]:
+def skip_tensors(spec: ModelSpec, tp: Group) -> list[SkipTensor]:
     """All that the model carries, on this tensor-parallel rank."""
     values = []
     readers: dict[int, list[int]] = {}  # by the layer whose keys and values they read
     for index, layer in enumerate(spec.layer_specs):
         if layer.input_block is not None:
             features = layer.input_block.width
-            values.append(Carried(name=input_of(index), made_in=EMBEDDING, read_in=(index,), features=features))
+            values.append(SkipTensor(name=input_of(index), made_in=EMBEDDING, read_in=(index,), features=features))
         if layer.deep_stack_level is not None:
             name = deep_stack_features(layer.deep_stack_level)
-            values.append(Carried(name=name, made_in=EMBEDDING, read_in=(index,), features=spec.hidden))
+            values.append(SkipTensor(name=name, made_in=EMBEDDING, read_in=(index,), features=spec.hidden))
         if isinstance(layer.mixer, AttentionSpec) and layer.mixer.kv_source is not None:
             readers.setdefault(layer.mixer.kv_source, []).append(index)
     for source, read_in in readers.items():
@@ -60,18 +60,18 @@ def carried_values(spec: ModelSpec, tp: Group) -> list[Carried]:
         assert isinstance(attention, AttentionSpec)
         features = 2 * len(share_heads(attention, tp).kv) * attention.head_dim
         name = keys_and_values_of(source)
-        values.append(Carried(name=name, made_in=source, read_in=tuple(read_in), features=features, all_tokens=True))
+        values.append(SkipTensor(name=name, made_in=source, read_in=tuple(read_in), features=features, all_tokens=True))
     return values
 
 
-class Boundary:
+class StageBoundary:
     """The message into the chunk that begins with `first_layer`: `[local tokens, width]`.
 
     It holds the residual stream, and whatever was made before that layer and is read from there on.
     """
 
     def __init__(self, spec: ModelSpec, mesh: Mesh, first_layer: int) -> None:
-        carried = carried_values(spec, mesh.tp)
+        carried = skip_tensors(spec, mesh.tp)
         self._crossing = [value for value in carried if value.made_in < first_layer <= max(value.read_in)]
         # A tensor of all tokens is folded into as many rows as the stream has on this rank.
         fold = mesh.tp.size if mesh.sequence_parallel else 1

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stillhouse.core.model.moe.expert_weights import is_stacked_bias
+from stillhouse.core.model.freezing import is_visual
+from stillhouse.core.model.moe.experts import is_stacked_bias
 from stillhouse.core.model.spec import DeltaNetSpec, ModelSpec
-from stillhouse.core.model.spec.freezing import is_visual
-from stillhouse.core.model.spec.weight_names import is_expert
 from stillhouse.core.model.transformer import weight_shapes
+from stillhouse.core.model.weight_names import is_expert
 
 
 def _is_below_layers(spec: ModelSpec, name: str) -> bool:

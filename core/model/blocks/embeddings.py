@@ -6,20 +6,23 @@ The projections are small, so each tensor-parallel rank holds them whole and app
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from stillhouse.core.model.batch import ForwardContext
 from stillhouse.core.model.blocks.mlp import gated_activation
 from stillhouse.core.model.blocks.norm import Norm
-from stillhouse.core.model.carried import input_of
-from stillhouse.core.model.context import Context
+from stillhouse.core.model.skip_connections import input_of
 from stillhouse.core.model.spec import InputBlockSpec, LayerEmbeddingSpec, ModelSpec
 from stillhouse.parallel.boxes import Box
-from stillhouse.parallel.builder import Builder, WeightSlice
+from stillhouse.parallel.builder import Adapter, WeightBuilder, WeightSlice
 from stillhouse.parallel.collectives import leave_tensor_parallel_region
-from stillhouse.parallel.layers import ColumnParallelLinear, look_up
+from stillhouse.parallel.dropout import ForwardMode, stream_site
+from stillhouse.parallel.layers import ColumnParallelLinear, vocab_parallel_embedding
+from stillhouse.parallel.lora import EMBEDDING_DOWN, EMBEDDING_UP, LORA_DOWN, LORA_UP
 
 
-def _linear_on_local_tokens(build: Builder, module: str, inputs: int, outputs: int) -> ColumnParallelLinear:
+def _linear_on_local_tokens(build: WeightBuilder, module: str, inputs: int, outputs: int) -> ColumnParallelLinear:
     whole = build.unsplit()
     # Without sequence parallelism all ranks have the same tokens, and so each computes the whole gradient.
     whole = replace(whole, overrides={**whole.overrides, "partial_grad": build.mesh.sequence_parallel})
@@ -32,7 +35,7 @@ class LayerEmbedding:
     Tensor-parallel ranks hold different rows of the table.
     """
 
-    def __init__(self, build: Builder, spec: LayerEmbeddingSpec, model: ModelSpec, dtype: torch.dtype) -> None:
+    def __init__(self, build: WeightBuilder, spec: LayerEmbeddingSpec, model: ModelSpec, dtype: torch.dtype) -> None:
         names = model.names.layer_inputs
         assert names is not None
         self.mesh = build.mesh
@@ -47,10 +50,10 @@ class LayerEmbedding:
         self.projection = _linear_on_local_tokens(build, names.projection, model.hidden, all_layers)
         self.norm = Norm(build, spec.norm, names.projection_norm, spec.width)
 
-    def __call__(self, ids: Tensor, embedded: Tensor, context: Context) -> dict[str, Tensor]:
+    def __call__(self, ids: Tensor, embedded: Tensor, context: ForwardContext) -> dict[str, Tensor]:
         """`embedded` is `[local tokens, hidden]`, and each layer's input `[local tokens, width]`."""
         local_tokens, hidden = embedded.shape
-        rows = leave_tensor_parallel_region(look_up(self.table, ids, self.padding_id), self.mesh)
+        rows = leave_tensor_parallel_region(vocab_parallel_embedding(self.table, ids, self.padding_id), self.mesh)
         self.unit.enter(embedded, rows)
         projected = self.projection(embedded, context.pack.mode) * hidden**-0.5  # [local tokens, layers * width]
         normalized = self.norm(projected.view(-1, self.width), context.kernels).view(projected.shape)
@@ -63,7 +66,7 @@ class LayerEmbedding:
 class InputBlock:
     """`norm(out(activation(gate(x)) * the layer's input))`."""
 
-    def __init__(self, build: Builder, spec: InputBlockSpec, model: ModelSpec, layer: int) -> None:
+    def __init__(self, build: WeightBuilder, spec: InputBlockSpec, model: ModelSpec, layer: int) -> None:
         names = model.names.layer_inputs
         assert names is not None
         self.activation = spec.activation
@@ -71,8 +74,44 @@ class InputBlock:
         self.out = _linear_on_local_tokens(build, model.names.in_layer(layer, names.out), spec.width, model.hidden)
         self.norm = Norm(build, spec.norm, model.names.in_layer(layer, names.out_norm), model.hidden)
 
-    def __call__(self, x: Tensor, layer_input: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Tensor, layer_input: Tensor, context: ForwardContext) -> Tensor:
         mode = context.pack.mode
         gate_and_input = torch.cat([self.gate(x, mode), layer_input], 1)
         features = gated_activation(gate_and_input, self.activation, context.kernels)  # [local tokens, width]
         return self.norm(self.out(features, mode), context.kernels)
+
+
+class EmbeddingAdapter:
+    """LoRA on the embedding. It is small enough for every tensor-parallel rank to hold whole."""
+
+    def __init__(self, build: WeightBuilder, spec: ModelSpec, settings: Adapter) -> None:
+        module = build.peft_name(spec.names.embedding)
+        self.padding_id = spec.padding_id
+        self.down = build.replicated(module + EMBEDDING_DOWN, (settings.rank, spec.vocab), inside_shards=True)
+        self.up = build.replicated(module + EMBEDDING_UP, (spec.hidden, settings.rank), inside_shards=True)
+        self.scale = settings.scale / build.mesh.tp.size  # every rank adds it, and the ranks' lookups are summed
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        low_rank = F.embedding(ids, self.down.tracked().T, self.padding_id)  # [tokens, rank]
+        return F.linear(low_rank, self.up.tracked()) * self.scale
+
+
+class HeadAdapter:
+    """LoRA on the head. Every tensor-parallel rank holds A whole, and its own vocabulary rows of B.
+
+    `h W.T + s (h A.T) B.T` is `[h, s h A.T] [W, B].T`, so the fused head serves the adapter as a few more features.
+    """
+
+    def __init__(self, build: WeightBuilder, spec: ModelSpec, settings: Adapter, local_rows: range) -> None:
+        module = build.peft_name(spec.names.head)
+        self.settings = settings
+        self.dropout_site = stream_site(module, build.mesh)
+        self.down = build.replicated(module + LORA_DOWN, (settings.rank, spec.hidden))
+        (self.up,) = build.fused([WeightSlice(module, spec.vocab, local_rows)], LORA_UP, 0, (settings.rank,))
+
+    def widen(self, hidden: Tensor, mode: ForwardMode) -> Tensor:
+        """`[h, s h A.T]`: `[tokens, hidden + rank]`. With the adapters switched off, the added features are zero."""
+        dropped = mode.drop(hidden, self.settings.dropout, self.dropout_site)
+        low_rank = F.linear(dropped, self.down.tracked())
+        scale = self.settings.scale if mode.adapters else 0.0
+        return torch.cat([hidden, low_rank * scale], 1)
