@@ -12,14 +12,14 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import about_teacher
 from stillhouse.core.config.validation import generates
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.evaluation.held_out import held_out_metric_names, parts_by_suffix
+from stillhouse.core.evaluation.evaluator import held_out_metric_names, parts_by_suffix
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.model.attention.paths import choose_path
 from stillhouse.core.model.layout import check_layout
 from stillhouse.core.model.memory.quantize import import_quantizer
 from stillhouse.core.model.spec import ModelSpec, has_selection_bias
 from stillhouse.core.objectives.interface import Term
-from stillhouse.core.rewards.answering import Answerer
+from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
@@ -101,7 +101,7 @@ def check_length(model: Pretrained, longest: int) -> None:
 
 
 def check_split(
-    config: Config, kind: RunKind, split: str, dataset: Dataset, answerer: Answerer, scoring: Scoring
+    config: Config, kind: RunKind, split: str, dataset: Dataset, generator: CompletionGenerator, scoring: Scoring
 ) -> int:
     """Returns the length of its longest sample, with the answer that may be generated for it."""
     longest = int(dataset.lengths.max())
@@ -114,7 +114,7 @@ def check_split(
         longest = max(longest, min(max_length, int(dataset.prompt_lengths.max()) + new_tokens))
         if dataset.prompt_lengths.min() >= max_length:
             raise UserError(f"Every prompt of data.{split} fills model.max_seq_len. Raise it")
-        scoring.check_fit(split, dataset, answerer, with_metrics=not is_train or kind.command == "generate")
+        scoring.check_fit(split, dataset, generator, with_metrics=not is_train or kind.command == "generate")
     elif not is_train and not dataset.target_counts.any():
         raise UserError(f"data.{split} has prompts but no answers, so nothing can be measured. Set eval.metrics")
     if is_train and config.loss.gold_ce_weight and not dataset.target_counts.any():

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stillhouse.core.build.inputs import Inputs, build_answerer, read_inputs
+from stillhouse.core.build.inputs import Inputs, build_generator, read_inputs
 from stillhouse.core.build.keywords import Settings, section_settings
 from stillhouse.core.build.model_files import carried_tensors, describe_model
 from stillhouse.core.build.parts import StartingWeights, build_evaluator, build_parts
@@ -27,13 +27,13 @@ from stillhouse.core.data.rows.kinds import NO_TARGET
 from stillhouse.core.data.sample import Rollout
 from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.inference.decoder import Decoder
-from stillhouse.core.inference.rollout_engine import LocalEngine
-from stillhouse.core.inference.sampler import Completion
+from stillhouse.core.inference.rollout_engine import Completion
+from stillhouse.core.inference.sampler import LocalEngine
 from stillhouse.core.model.attention.rope import check_sampled_length
 from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.optim.param_groups import ParamGroup, assign_groups
-from stillhouse.core.rewards.answering import Answerer
+from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.training.engine import BaseEngine, check_same_call
 from stillhouse.core.utils.device import DTYPES, free_gpu_memory
 from stillhouse.core.utils.errors import UserError, on_every_rank
@@ -122,9 +122,9 @@ class Engine(BaseEngine):
         self._has_own_peak_lr = True
         self._free_bytes = free_gpu_memory(mesh.device)  # before anything is loaded, as the planner counts
         self._carried = carried_tensors(inputs.student, weights.student)
-        self._answerers: dict[str, tuple[Answerer, int]] = {}  # by the keywords of `generate`
-        self._demand: Demand | None = None  # the most that `generate` has asked of `_generator`
-        self._generator: LocalEngine | None = None
+        self._generators: dict[str, tuple[CompletionGenerator, int]] = {}  # by the keywords of `generate`
+        self._demand: Demand | None = None  # the most that `generate` has asked of `_sampler`
+        self._sampler: LocalEngine | None = None
         self._generate_calls = (0, 0)  # the step of the last call, and how many that step has had
         super().__init__(build_parts(inputs, mesh, weights, groups))
 
@@ -154,34 +154,34 @@ class Engine(BaseEngine):
         ranks = self.mesh.host
         call = f"generate(seed={seed}, {rollout})"
         try:
-            answerer, samples_per_prompt = self._answerer(rollout)
+            generator, samples_per_prompt = self._generator(rollout)
             given = self._read_prompts(prompts)
             seeds = self._seeds(seed, len(given))
         except UserError as error:
             check_same_call(ranks, call, error=error)
             raise
         check_same_call(ranks, call, [zlib.crc32(np.array(each.prompt.ids).tobytes()) for each in given])
-        length = min(answerer.max_length, max(len(each.prompt.ids) for each in given) + answerer.max_new_tokens)
-        sampler = self._sampler_for(len(given) * samples_per_prompt, length, answerer.max_new_tokens)
-        complete = partial(answerer.complete, sampler, [each.prompt for each in given], seeds, samples_per_prompt)
+        length = min(generator.max_length, max(len(each.prompt.ids) for each in given) + generator.max_new_tokens)
+        sampler = self._sampler_for(len(given) * samples_per_prompt, length, generator.max_new_tokens)
+        complete = partial(generator.complete, sampler, [each.prompt for each in given], seeds, samples_per_prompt)
         groups = self.parts.memory_retry.run(complete).completions
-        return [_rollout(each, done, answerer) for each, group in zip(given, groups, strict=True) for done in group]
+        return [_rollout(each, done, generator) for each, group in zip(given, groups, strict=True) for done in group]
 
-    def _answerer(self, keywords: dict[str, Any]) -> tuple[Answerer, int]:
+    def _generator(self, keywords: dict[str, Any]) -> tuple[CompletionGenerator, int]:
         """Returns how to sample, and how many completions a prompt gets."""
         key = repr(keywords)
-        if key not in self._answerers:
+        if key not in self._generators:
             usual = asdict(self.inputs.config.rollout)
             settings = section_settings("rollout", {name: usual[name] for name in SAMPLING_KEYS})
             settings |= section_settings("rollout", keywords, SAMPLING_KEYS, "generate")
             config = make_config(settings | {"model.path": "none", "model.max_seq_len": self.parts.checker.max_length})
-            answerer = build_answerer(config, self.inputs.text_format, self.inputs.answerer.sampling.stop_ids)
-            self._answerers[key] = answerer, config.rollout.samples_per_prompt
-        answerer, samples_per_prompt = self._answerers[key]
+            generator = build_generator(config, self.inputs.text_format, self.inputs.generator.sampling.stop_ids)
+            self._generators[key] = generator, config.rollout.samples_per_prompt
+        generator, samples_per_prompt = self._generators[key]
         if (end_of_turn := self._text_format.end_of_turn_id) is not None:
-            sampling = replace(answerer.sampling, stop_ids=answerer.sampling.stop_ids | {end_of_turn})
-            answerer = replace(answerer, sampling=sampling)
-        return answerer, samples_per_prompt
+            sampling = replace(generator.sampling, stop_ids=generator.sampling.stop_ids | {end_of_turn})
+            generator = replace(generator, sampling=sampling)
+        return generator, samples_per_prompt
 
     def _read_prompts(self, prompts: Any) -> list[GivenPrompt]:
         if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
@@ -208,10 +208,10 @@ class Engine(BaseEngine):
         """Returns the sampler of `generate`, which is made anew when a call asks more of it than any before."""
         check_sampled_length(self.model.spec, length)
         before = self._demand
-        if before is not None and self._generator is not None and before.covers(samples, length):
-            return self._generator
-        if self._generator is not None:
-            self._generator.release()
+        if before is not None and self._sampler is not None and before.covers(samples, length):
+            return self._sampler
+        if self._sampler is not None:
+            self._sampler.release()
         length = min(self.parts.checker.max_length, length + -length % LENGTH_STEP)
         if before is not None:
             samples = max(samples, before.samples)
@@ -222,14 +222,14 @@ class Engine(BaseEngine):
         sizes = choose_sizes(self.inputs, self.mesh, self.optimizer.groups, self.model, self._demand, self._free_bytes)
         assert sizes.decoder is not None
         show_decoder_limits(sizes.decoder)
-        self._generator = LocalEngine(Decoder(self.model, sizes.decoder))
+        self._sampler = LocalEngine(Decoder(self.model, sizes.decoder))
         if is_own:
             retry = self.parts.memory_retry
             for key, batcher in retry.batchers.items():  # those at `auto` make room for the KV cache
                 tokens = sizes.micro_batch_tokens if key.startswith("train.") else sizes.teacher_micro_batch_tokens
                 batcher.resize(min(batcher.budget, tokens))
-            self.parts.memory_retry = replace(retry, decoder=self._generator.decoder)
-        return self._generator
+            self.parts.memory_retry = replace(retry, decoder=self._sampler.decoder)
+        return self._sampler
 
     def evaluate(self, split: str, step: int) -> Metrics:
         """Returns the metrics of a command's `val` or `test` data. A script has `forward` and `generate` instead."""
@@ -293,9 +293,9 @@ class Engine(BaseEngine):
         self._generate_calls = (0, 0)
 
     def close(self, why: str = "", waits: bool = True) -> None:
-        if self._generator is not None:
-            self._generator.release()
-        self._generator = None
+        if self._sampler is not None:
+            self._sampler.release()
+        self._sampler = None
         super().close(why, waits)
 
 
@@ -317,7 +317,7 @@ def _continued(weights: StartingWeights, reached: Tensors, inputs: Inputs) -> St
     return StartingWeights(student, {**weights.teachers, **copies}, reference=lambda: student)
 
 
-def _rollout(given: GivenPrompt, completion: Completion, answerer: Answerer) -> Rollout:
+def _rollout(given: GivenPrompt, completion: Completion, generator: CompletionGenerator) -> Rollout:
     prompt = given.prompt
     return Rollout(
         input_ids=prompt.ids + completion.ids,
@@ -327,7 +327,7 @@ def _rollout(given: GivenPrompt, completion: Completion, answerer: Answerer) -> 
         images=prompt.images,
         row=given.row,
         prompt=prompt,
-        temperature=answerer.sampling.params.temperature,
+        temperature=generator.sampling.params.temperature,
         truncated=completion.truncated,
-        text=None if answerer.text_format.tokenizer is None else answerer.text(completion.ids),
+        text=None if generator.text_format.tokenizer is None else generator.text(completion.ids),
     )

@@ -32,10 +32,10 @@ from stillhouse.core.config.validation import check_losses_have_samples, resolve
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.evaluation.scoring import Scoring
-from stillhouse.core.inference.sampler import Sampling
+from stillhouse.core.inference.rollout_engine import Sampling
 from stillhouse.core.model.layout import split_layers
 from stillhouse.core.monitoring.callbacks import Callback, load_callbacks
-from stillhouse.core.rewards.answering import Answerer
+from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.teacher.cache.manifest import Manifest
 from stillhouse.core.teacher.routing import check_routes
 from stillhouse.core.utils.device import DTYPES, select_device, select_precision
@@ -57,7 +57,7 @@ class Inputs:
     chunk_layers: list[range]  # the student's, by pipeline chunk
     scored_rows: int  # the rows of the vocabulary that the student and its teachers all have
     text_format: TextFormat
-    answerer: Answerer
+    generator: CompletionGenerator
     scoring: Scoring
     losses: Losses
     callbacks: list[Callback]
@@ -114,7 +114,7 @@ def _stop_token_id(token: Any, tokenizer: Any) -> int:
     return ids[0]
 
 
-def build_answerer(config: Config, text_format: TextFormat, model_stop_ids: Collection[int]) -> Answerer:
+def build_generator(config: Config, text_format: TextFormat, model_stop_ids: Collection[int]) -> CompletionGenerator:
     rollout = config.rollout
     stop_ids = {*model_stop_ids, text_format.eos_id, text_format.end_of_turn_id}
     stop_ids |= {_stop_token_id(token, text_format.tokenizer) for token in rollout.stop_tokens}
@@ -123,7 +123,7 @@ def build_answerer(config: Config, text_format: TextFormat, model_stop_ids: Coll
         stop_ids=frozenset(stop for stop in stop_ids if stop is not None),
         read_pixels=text_format.images.pixels if text_format.images else None,
     )
-    return Answerer(text_format, sampling, rollout.max_new_tokens, config.model.max_seq_len)
+    return CompletionGenerator(text_format, sampling, rollout.max_new_tokens, config.model.max_seq_len)
 
 
 def _check_has_data(config: Config, splits: list[str]) -> None:
@@ -184,7 +184,9 @@ def _check_data(inputs: Inputs) -> None:
     config = inputs.config
     longest = 0
     for split, dataset in inputs.datasets.items():
-        longest = max(longest, checks.check_split(config, inputs.kind, split, dataset, inputs.answerer, inputs.scoring))
+        longest = max(
+            longest, checks.check_split(config, inputs.kind, split, dataset, inputs.generator, inputs.scoring)
+        )
     checks.check_length(inputs.student, longest)
     if inputs.kind.command == "train" and "train" in inputs.datasets:
         val = inputs.datasets.get("val")
@@ -254,8 +256,8 @@ def read_inputs(
         stop_ids = stop_ids + teacher.chat_format.stop_ids
 
     # The user's functions are imported before the data is tokenized, which may take long.
-    answerer = build_answerer(config, text_format, stop_ids)
-    student_side = Side(text_format.tokenizer, sorted(answerer.sampling.stop_ids), models.scored_rows)
+    generator = build_generator(config, text_format, stop_ids)
+    student_side = Side(text_format.tokenizer, sorted(generator.sampling.stop_ids), models.scored_rows)
     teachers = _with_views(models.teachers, student_side)
     scoring = _load_scoring(config, kind, splits)
     losses = plan_losses(config, kind, teachers, models.scored_rows, device)
@@ -279,7 +281,7 @@ def read_inputs(
         chunk_layers=chunk_layers,
         scored_rows=models.scored_rows,
         text_format=text_format,
-        answerer=answerer,
+        generator=generator,
         scoring=scoring,
         losses=losses,
         callbacks=callbacks,

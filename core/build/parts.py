@@ -12,12 +12,10 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import DEFAULT_TOP_K
 from stillhouse.core.data.sample import SampleChecker
-from stillhouse.core.evaluation.evaluator import Evaluator
-from stillhouse.core.evaluation.generation import GenerationMetrics, evaluation_answerer
-from stillhouse.core.evaluation.held_out import HeldOutLoss
+from stillhouse.core.evaluation.evaluator import Evaluator, GenerationMetrics, HeldOutLoss, evaluation_generator
 from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.inference.graphs import can_graph
-from stillhouse.core.inference.rollout_engine import LocalEngine
+from stillhouse.core.inference.sampler import LocalEngine
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.console import show_memory
 from stillhouse.core.objectives.objective import Objective, needs_reference
@@ -163,9 +161,9 @@ def build_evaluator(inputs: Inputs, engine: BaseEngine) -> Evaluator:
     )
     generation = None
     if parts.sampler is not None:
-        answerer = evaluation_answerer(inputs.answerer, config.eval)
+        generator = evaluation_generator(inputs.generator, config.eval)
         generation = GenerationMetrics(
-            parts.sampler, answerer, inputs.scoring, config.eval, engine.mesh, config.run.seed
+            parts.sampler, generator, inputs.scoring, config.eval, engine.mesh, config.run.seed
         )
     datasets = {split: dataset for split, dataset in inputs.datasets.items() if split != "train"}
     return Evaluator(datasets, held_out, generation, inputs.generated_splits)

@@ -13,7 +13,7 @@ from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.teacher import TeacherInputs
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.settings import AUTO
-from stillhouse.core.evaluation.generation import samples_to_answer
+from stillhouse.core.evaluation.evaluator import samples_to_answer
 from stillhouse.core.inference.decoder import DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape
 from stillhouse.core.model.attention.rope import check_sampled_length

@@ -7,11 +7,11 @@ from stillhouse.core.build.meeting import meet_ranks
 from stillhouse.core.build.models import join_mesh
 from stillhouse.core.checkpoint.index import newest_in, open_checkpoint
 from stillhouse.core.config.schema import Config
-from stillhouse.core.rollout.actors.exchange import POLL_SECONDS, Exchange, new_actor_name
-from stillhouse.core.rollout.actors.lookout import Lookout, NoWork, finished_at
-from stillhouse.core.rollout.actors.presence import Heartbeat
-from stillhouse.core.rollout.actors.registry import Version
-from stillhouse.core.run.actors import agreement_of, async_timeouts, build_worker
+from stillhouse.core.rollout.actors.actor import ActorScheduler, NoWork, finished_at
+from stillhouse.core.rollout.actors.folder import POLL_SECONDS, Exchange, new_actor_name
+from stillhouse.core.rollout.actors.heartbeat import Heartbeat
+from stillhouse.core.rollout.actors.versions import ModelVersion
+from stillhouse.core.run.actors import async_timeouts, build_actor, handshake_of
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.record import RunRecord
 from stillhouse.core.run.stages import Stage, plan_stages, resume_from
@@ -38,10 +38,10 @@ def _has_reached_its_end(stages: list[Stage], folder: RunFolder) -> bool:
     return reached >= stages[-1].order.steps
 
 
-def _serve(config: Config, exchange: Exchange, heartbeat: Heartbeat) -> None:
-    earlier_finish = finished_at(exchange)
+def _serve(config: Config, rollout_dir: Exchange, heartbeat: Heartbeat) -> None:
+    earlier_finish = finished_at(rollout_dir)
     heartbeat.doing("reading its data and models", cpu_use_is_progress=True)
-    folder = RunFolder(exchange.root.parent)
+    folder = RunFolder(rollout_dir.root.parent)
     all_stages = plan_stages(config, "actor")
     if earlier_finish is not None and _has_reached_its_end(all_stages, folder):
         earlier_finish = None
@@ -49,16 +49,16 @@ def _serve(config: Config, exchange: Exchange, heartbeat: Heartbeat) -> None:
     first_inputs = next(iter(stages.values())).inputs
     # Downloads come before the mesh, so that they cannot run into a collective's timeout.
     teacher_weights = {name: stage.inputs.teacher_weights() for name, stage in stages.items()}
-    agreements = {name: agreement_of(stage) for name, stage in stages.items()}
-    with writing(exchange.root):
-        exchange.create()
+    handshakes = {name: handshake_of(stage) for name, stage in stages.items()}
+    with writing(rollout_dir.root):
+        rollout_dir.create()
 
     worker = None
     worker_stage = None
     with join_mesh(first_inputs) as mesh:
-        lookout = Lookout(exchange, agreements, heartbeat, max(async_timeouts(config)), earlier_finish)
+        lookout = ActorScheduler(rollout_dir, handshakes, heartbeat, max(async_timeouts(config)), earlier_finish)
         while (version := on_main_rank(mesh.host, lookout.look)) is not NoWork.FINISHED:
-            if not isinstance(version, Version):
+            if not isinstance(version, ModelVersion):
                 time.sleep(POLL_SECONDS)
                 continue
             heartbeat.doing("loading weights", cpu_use_is_progress=True)
@@ -66,7 +66,7 @@ def _serve(config: Config, exchange: Exchange, heartbeat: Heartbeat) -> None:
                 worker = None  # so that the last stage's models are freed first
                 release_memory(mesh.device)
                 worker_stage = version.settings["stage"]
-                worker = build_worker(stages[worker_stage], mesh, exchange, teacher_weights[worker_stage], heartbeat)
+                worker = build_actor(stages[worker_stage], mesh, rollout_dir, teacher_weights[worker_stage], heartbeat)
             is_loaded = worker.load(version.model_version)
             heartbeat.say(version=None)
             if is_loaded:
@@ -81,13 +81,13 @@ def run_actor(config: Config, name: str | None = None) -> None:
     timeouts = async_timeouts(config)
     if not timeouts:
         raise UserError("Actors serve a learner. Set rollout.mode=async")
-    exchange = Exchange.in_run(config.run.dir)
-    heartbeat = Heartbeat(exchange.actors / f"{name or new_actor_name()}.alive", min(timeouts))
+    rollout_dir = Exchange.in_run(config.run.dir)
+    heartbeat = Heartbeat(rollout_dir.actors / f"{name or new_actor_name()}.alive", min(timeouts))
     is_first_rank = launched_rank() == 0  # it speaks for all
     with heartbeat if is_first_rank else nullcontext():
         with meet_ranks(config):
-            _serve(config, exchange, heartbeat)
+            _serve(config, rollout_dir, heartbeat)
         if is_first_rank:
-            with writing(exchange.actors):
+            with writing(rollout_dir.actors):
                 heartbeat.path.with_suffix(".done").touch()
     log.info("This actor is done")

@@ -21,8 +21,7 @@ from stillhouse.core.data.rows.kinds import Message, RowError
 from stillhouse.core.data.tokens.encoding import encode_history
 from stillhouse.core.data.tokens.text_stream import TextStream
 from stillhouse.core.data.tokens.tokenizer import TextFormat
-from stillhouse.core.inference.rollout_engine import RolloutEngine
-from stillhouse.core.inference.sampler import Request, SampleId, Sampling
+from stillhouse.core.inference.rollout_engine import Request, RolloutEngine, SampleId, Sampling
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import only_warnings
@@ -137,7 +136,7 @@ def open_chat(config: Config) -> Iterator[Chat]:
         yield Chat(
             engine=loaded.engine,
             text_format=inputs.text_format,
-            sampling=inputs.answerer.sampling,
+            sampling=inputs.generator.sampling,
             max_new_tokens=new_tokens,
             context=context,
             seed=config.run.seed,

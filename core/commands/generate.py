@@ -27,10 +27,10 @@ from stillhouse.core.data.tokens.encoding import encode_history
 from stillhouse.core.data.tokens.prompts import Prompt, find_prompt
 from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.inference.decoder import Decoder
-from stillhouse.core.inference.rollout_engine import LocalEngine, RolloutEngine
-from stillhouse.core.inference.sampler import Completion
+from stillhouse.core.inference.rollout_engine import Completion, RolloutEngine
+from stillhouse.core.inference.sampler import LocalEngine
 from stillhouse.core.monitoring.console import ProgressDisplay
-from stillhouse.core.rewards.answering import Answerer, score_groups
+from stillhouse.core.rewards.completions import CompletionGenerator, score_groups
 from stillhouse.core.rewards.functions import Answer, Reward
 from stillhouse.core.utils.errors import UserError, on_main_rank
 from stillhouse.core.utils.files import claim_file
@@ -122,10 +122,10 @@ def answer_prompt(config: Config, text: str) -> list[str]:
     length = min(config.model.max_seq_len, len(prompt.ids) + new_tokens)
     check_length(inputs.student, length)
     with load_model(inputs, Demand(samples, length, new_tokens, is_frequent=True)) as loaded:
-        generations = inputs.answerer.complete(loaded.engine, [prompt], [(config.run.seed, 0)], samples)
+        generations = inputs.generator.complete(loaded.engine, [prompt], [(config.run.seed, 0)], samples)
     completions = generations.completions[0]
     _warn_about_truncation(sum(completion.truncated for completion in completions), samples, config)
-    return [inputs.answerer.text(completion.ids) for completion in completions]
+    return [inputs.generator.text(completion.ids) for completion in completions]
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class _RowMaker:
     """Turns prompts into rows of a training file."""
 
     engine: RolloutEngine
-    answerer: Answerer
+    generator: CompletionGenerator
     judges: Sequence[Reward]
     dataset: Dataset
     mesh: Mesh
@@ -143,12 +143,12 @@ class _RowMaker:
     def rows(self, samples: range) -> list[dict[str, Any]]:
         prompts = [self.dataset.prompt(sample) for sample in samples]
         seeds = [(self.seed, sample) for sample in samples]
-        generations = self.answerer.complete(self.engine, prompts, seeds, self.samples_per_prompt)
+        generations = self.generator.complete(self.engine, prompts, seeds, self.samples_per_prompt)
         rows = []
         answers = []
         for sample, prompt, completions in zip(samples, prompts, generations.completions, strict=True):
             for completion in completions:
-                answers.append(self.answerer.answer(prompt, completion.ids))
+                answers.append(self.generator.answer(prompt, completion.ids))
                 rows.append(self._row(prompt, completion, answers[-1], self._system_of(sample)))
         add_scores(rows, self.judges, score_groups(self.judges, [[answer] for answer in answers], 0, self.mesh))
         return rows
@@ -158,7 +158,7 @@ class _RowMaker:
         return part.source.system
 
     def _row(self, prompt: Prompt, completion: Completion, answer: Answer, system: str | None) -> dict[str, Any]:
-        if prompt.given is None or self.answerer.text_format.tokenizer is None:
+        if prompt.given is None or self.generator.text_format.tokenizer is None:
             row = kept_columns(answer)
             row["input_ids"] = prompt.ids + completion.ids
             row["labels"] = [NO_TARGET] * len(prompt.ids) + completion.ids
@@ -195,7 +195,7 @@ def answer_file(config: Config, output: Path) -> None:
     with load_model(inputs, demand) as loaded, claim_file(output, loaded.mesh.host, "--output"):
         mesh = loaded.mesh
         judges = inputs.scoring.metrics
-        maker = _RowMaker(loaded.engine, inputs.answerer, judges, dataset, mesh, config.run.seed, per_prompt)
+        maker = _RowMaker(loaded.engine, inputs.generator, judges, dataset, mesh, config.run.seed, per_prompt)
         written = on_main_rank(mesh.host, lambda: rows_written(output, _settings(inputs)))
         first_prompt = written // per_prompt
         round_size = max(1, BATCHES_PER_ROUND * loaded.decoded_rows // per_prompt) * mesh.dp_cp.size

@@ -22,9 +22,15 @@ from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.validation import changed_keys, resolve
 from stillhouse.core.data.rows.kinds import RowError, prompt_response_row, text_of
 from stillhouse.core.evaluation.scoring import Scoring
-from stillhouse.core.inference.served.client import Address, RefusedError, ServerClient
-from stillhouse.core.inference.served.models import find_model, list_models, names_of
-from stillhouse.core.inference.served.questions import Question, check_source, question_of, read_questions
+from stillhouse.core.inference.served.chat import Question, check_source, question_of, read_questions
+from stillhouse.core.inference.served.client import (
+    Address,
+    RefusedError,
+    ServerClient,
+    find_model,
+    list_models,
+    names_of,
+)
 from stillhouse.core.inference.served.sampling import NO_OTHER_RULES, NO_PENALTIES, finished_choices, request_seed
 from stillhouse.core.monitoring.console import ProgressDisplay
 from stillhouse.core.rewards.functions import Answer, Reward, score_answers

@@ -25,7 +25,7 @@ from stillhouse.core.monitoring.console import ProgressDisplay, show_sample
 from stillhouse.core.monitoring.metrics import Metrics, evaluated_splits, last_metrics
 from stillhouse.core.monitoring.speed import tracing, warn_about_late_traces
 from stillhouse.core.monitoring.trackers import Tracker, check_trackers, open_trackers
-from stillhouse.core.rollout.actors.exchange import Exchange
+from stillhouse.core.rollout.actors.folder import Exchange
 from stillhouse.core.run.actors import learner_presence
 from stillhouse.core.run.export import export_final, export_stage, open_best
 from stillhouse.core.run.folder import RunFolder

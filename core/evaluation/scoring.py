@@ -1,21 +1,87 @@
-"""The functions that score a run's generated answers, and whether they fit its data."""
+"""The functions that score a run's generated answers: its rewards, and ROUGE, BLEU and BERTScore."""
 
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stillhouse.core.config.schema import Config, RewardConfig
+from stillhouse.core.checkpoint.hf.folders import find_folder
+from stillhouse.core.config.schema import Config, EvalConfig, RewardConfig
 from stillhouse.core.config.validation import rewards_of
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.evaluation.text_metrics import TEXT_METRICS, TextMetric
-from stillhouse.core.rewards.answering import Answerer
+from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.rewards.functions import Answer, Reward, load_rewards
-from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.errors import UserError, import_extra
+from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
+
+ROUGES = ("rouge1", "rouge2", "rougeL")
 
 PROBED_SAMPLES = 50  # of each source, to see whether a metric fits the data
 HELD_OUT_METRICS = ("loss", "ce_loss", "kd_loss", "token_accuracy", "perplexity", "kl")
 REFERENCE_CURE = "Give the rows a response or, for plain text, set data.prompt_tokens"
+
+
+@dataclass(frozen=True)
+class TextMetric:
+    """Scores a whole split's answers against their references."""
+
+    names: tuple[str, ...]
+    score: Callable[[list[str], list[str]], list[float]]  # from answers and references, a value for each name
+
+
+def _rouge(settings: EvalConfig) -> TextMetric:
+    """The mean F-measures of ROUGE-1, ROUGE-2 and ROUGE-L (Lin, 2004)."""
+    rouge_scorer = import_extra("rouge_score.rouge_scorer", "rouge-score", "eval.metrics=rouge")
+    scorer = rouge_scorer.RougeScorer(ROUGES)
+
+    def score(answers: list[str], references: list[str]) -> list[float]:
+        pairs = zip(answers, references, strict=True)
+        scores = [scorer.score(target=reference, prediction=answer) for answer, reference in pairs]
+        return [statistics.fmean(pair_scores[name].fmeasure for pair_scores in scores) for name in ROUGES]
+
+    return TextMetric(ROUGES, score)
+
+
+def _bleu(settings: EvalConfig) -> TextMetric:
+    """Corpus BLEU (Papineni et al., 2002), as sacreBLEU computes it (Post, 2018, arXiv:1804.08771)."""
+    sacrebleu = import_extra("sacrebleu", "sacrebleu", "eval.metrics=bleu")
+
+    def score(answers: list[str], references: list[str]) -> list[float]:
+        return [sacrebleu.corpus_bleu(answers, [references]).score]
+
+    return TextMetric(("bleu",), score)
+
+
+def _bertscore(settings: EvalConfig) -> TextMetric:
+    """The mean F1 of BERTScore (Zhang et al., 2020, arXiv:1904.09675)."""
+    bert_score = import_extra("bert_score", "bert-score", "eval.metrics=bertscore")
+    name = settings.bertscore_model
+    config = read_json(find_folder(name, None, "eval.bertscore_model").path / "config.json")
+    # The library knows the best layer of the models that it lists. Any other is read at its last.
+    layer = bert_score.utils.model2layers.get(name) or config.get("num_hidden_layers") or config.get("n_layers")
+    if layer is None:
+        raise UserError(f"eval.bertscore_model: cannot tell how many layers {name} has. Choose a BERT-like encoder")
+
+    def score(answers: list[str], references: list[str]) -> list[float]:
+        # The library gives an empty text 0, but fails on the way under transformers 5. So such pairs are left out
+        # of the call, and still count in the mean.
+        kept_answers = []
+        kept_references = []
+        for answer, reference in zip(answers, references, strict=True):
+            if answer.strip() and reference.strip():
+                kept_answers.append(answer)
+                kept_references.append(reference)
+        if not kept_answers:
+            return [0.0]
+        _precision, _recall, f1 = bert_score.score(kept_answers, kept_references, model_type=name, num_layers=layer)
+        return [float(f1.sum()) / len(answers)]
+
+    return TextMetric(("bertscore",), score)
+
+
+TEXT_METRICS = {"rouge": _rouge, "bleu": _bleu, "bertscore": _bertscore}
 
 
 @dataclass(frozen=True)
@@ -52,12 +118,12 @@ class Scoring:
         for metric in self.metrics:
             metric.state.max_steps = steps
 
-    def check_fit(self, split: str, dataset: Dataset, answerer: Answerer, with_metrics: bool) -> None:
+    def check_fit(self, split: str, dataset: Dataset, generator: CompletionGenerator, with_metrics: bool) -> None:
         """Scores some rows' own answers. In a mixture, a function need fit only one source."""
         answers = []
         for span in dataset.spans:
             for sample in span[:: dataset.samples_per_row][:PROBED_SAMPLES]:
-                answer = answerer.answer(dataset.prompt(sample), [])
+                answer = generator.answer(dataset.prompt(sample), [])
                 reference = answer.columns["reference"]
                 text = "" if reference is None else str(reference)
                 answers.append(replace(answer, text=text, tagged_text=answer.tagged_reference or text))

@@ -6,20 +6,19 @@ part, and `decoder.py` the device's.
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from stillhouse.core.checkpoint.hf.pretrained import load_weights
+from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.inference.decode_batch import RowInput
 from stillhouse.core.inference.decoder import Decoder, PrefillInput
 from stillhouse.core.inference.kv_cache import SPARE_SLOT, KVCache
-from stillhouse.core.model.batch import Image, image_coordinates
+from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, SampleId, Sampling
 from stillhouse.core.utils.errors import DivergedError
-from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.groups import Group
@@ -27,51 +26,6 @@ from stillhouse.parallel.init import without_timeout
 
 # A prefill takes as long as several decode steps, so new prompts wait until this share of the rows has finished.
 REFILL_SHARE = 1 / 8
-
-
-class SampleId(NamedTuple):
-    request: int  # its index
-    number: int  # among that request's samples
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The settings that all requests of one call share."""
-
-    params: SamplingParams = field(default_factory=SamplingParams)
-    stop_ids: frozenset[int] = frozenset()
-    adapters: bool = True  # False: LoRA is switched off
-    read_pixels: Callable[[Image], torch.Tensor] | None = None
-    # For streaming: it gets a sample's new tokens after each burst, on the ranks that decode that sample.
-    on_tokens: Callable[[SampleId, Sequence[int]], None] | None = None
-
-
-@dataclass(frozen=True)
-class Request:
-    """A prompt, and the samples that are wanted of it."""
-
-    prompt: Sequence[int]
-    max_new_tokens: int
-    seeds: Sequence[tuple[int, ...]]  # one for each sample
-    images: Sequence[Image] = ()
-
-    @property
-    def prefilled(self) -> int:
-        """The tokens to prefill. The last is left to the first decode step, so a prefill need give no logits."""
-        return len(self.prompt) - 1
-
-    @cached_property
-    def rope_lag(self) -> int:
-        """How far RoPE's position is behind the token's index after the prompt, since an image's tokens share some."""
-        last_rope_position = int(image_coordinates(len(self.prompt), self.images)[0, -1])
-        return len(self.prompt) - 1 - last_rope_position
-
-
-@dataclass
-class Completion:
-    ids: list[int] = field(default_factory=list)  # with the stop token, if one came
-    logprobs: list[float] = field(default_factory=list)
-    truncated: bool = False  # it reached `max_new_tokens` without a stop token
 
 
 def share_samples(requests: Sequence[Request], dp: Group) -> list[SampleId]:
@@ -237,3 +191,19 @@ def sample(decoder: Decoder, requests: Sequence[Request], settings: Sampling) ->
         for index, request in enumerate(requests)
     ]
     return by_request, total_steps
+
+
+@dataclass(frozen=True)
+class LocalEngine:
+    """Stillhouse's own sampler. Where its model is the one that is being trained, it never needs `update_weights`."""
+
+    decoder: Decoder
+
+    def update_weights(self, weights: Tensors) -> None:
+        load_weights(self.decoder.model, weights)
+
+    def generate(self, requests: Sequence[Request], settings: Sampling) -> Generations:
+        return Generations(*sample(self.decoder, requests, settings))
+
+    def release(self) -> None:
+        self.decoder.release()

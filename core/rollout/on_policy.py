@@ -1,19 +1,119 @@
 """Steps made of the student's own samples."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.order import SampleOrder
-from stillhouse.core.data.sample import Sample, Selection
-from stillhouse.core.inference.groups import PromptGroup
+from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.data.rows.source_rows import SourceRow
+from stillhouse.core.data.sample import Rollout, Sample, Selection
+from stillhouse.core.inference.rollout_engine import Completion, RolloutEngine
+from stillhouse.core.model.batch import Image
 from stillhouse.core.monitoring.metrics import Metrics
+from stillhouse.core.rewards.completions import CompletionGenerator, score_groups
 from stillhouse.core.rewards.functions import Reward, group_advantages, logged_metrics, mean_of_known, total_rewards
-from stillhouse.core.rollout.collector import RolloutCollector
 from stillhouse.core.training.batch_source import BatchSource, Step
 from stillhouse.core.utils.device import Stopwatch
 from stillhouse.core.utils.errors import UserError
+from stillhouse.parallel.mesh import Mesh
+
+
+@dataclass
+class PromptGroup:
+    """The completions of one prompt, among which GRPO compares."""
+
+    prompt: list[int]
+    completions: list[Completion]
+    rewards: np.ndarray  # [completions, functions]; NaN where one had no opinion
+    gold: tuple[np.ndarray, np.ndarray] | None = None  # the ids and labels of the row with its own answer
+    teacher: dict[str, np.ndarray] = field(default_factory=dict)  # a row per sampled token, if an actor scored them
+    images: Sequence[Image] = ()  # the prompt's
+    gold_images: Sequence[Image] = ()
+    version: int = 0  # of the weights that sampled it, if an actor did
+    decode_steps: float = math.nan  # its share of those that its batch took
+    # Of the prompt, where the teachers need them. A record holds neither, so a learner looks them up.
+    row: SourceRow | None = None
+    teacher_name: str = ""
+
+    def with_row(self, dataset: Dataset, sample: int) -> "PromptGroup":
+        """`sample` is its prompt."""
+        if not dataset.keeps_rows:
+            return self
+        return replace(self, row=dataset.row(sample), teacher_name=dataset.teacher_names[sample])
+
+    def rollouts(self, temperature: float) -> list[Rollout]:
+        """Returns each completion after its prompt, as a sample."""
+        rollouts = []
+        first_row = 0  # of the completion's tokens, in `teacher`
+        for completion in self.completions:
+            rows = slice(first_row, first_row + len(completion.ids))
+            first_row = rows.stop
+            rollout = Rollout(
+                input_ids=np.array(self.prompt + completion.ids),
+                labels=np.array([NO_TARGET] * len(self.prompt) + completion.ids),
+                tensors={
+                    "sampler_logprobs": np.array([0.0] * len(self.prompt) + list(completion.logprobs), np.float32)
+                },
+                teacher=self.teacher_name,
+                images=self.images,
+                row=self.row,
+                temperature=temperature,
+                truncated=completion.truncated,
+                teacher_scores={name: scores[rows] for name, scores in self.teacher.items()},
+            )
+            rollouts.append(rollout)
+        return rollouts
+
+
+@dataclass(frozen=True)
+class RolloutCollector:
+    engine: RolloutEngine
+    generator: CompletionGenerator
+    rewards: Sequence[Reward]
+    dataset: Dataset
+    order: SampleOrder
+    mesh: Mesh
+    seed: int
+    samples_per_prompt: int
+    keeps_gold: bool  # whether a group comes with its row's own answer
+
+    def collect(
+        self, positions: Sequence[int], steps_done: int, report: Callable[[str], None] = lambda activity: None
+    ) -> list[PromptGroup]:
+        """A group for each of these places in the stream of prompts. Every rank gets them all.
+
+        `report` is told of each part of the work as it begins.
+        """
+        report("sampling")
+        samples = [sample for position in positions for sample in self.order.at(range(position, position + 1))]
+        prompts = [self.dataset.prompt(sample) for sample in samples]
+        seeds = [(self.seed, self.order.steps_before, position) for position in positions]
+        generations = self.generator.complete(self.engine, prompts, seeds, self.samples_per_prompt)
+        answers = [
+            [self.generator.answer(prompt, completion.ids) for completion in completions]
+            for prompt, completions in zip(prompts, generations.completions, strict=True)
+        ]
+        report("computing rewards")
+        scores = np.split(score_groups(self.rewards, answers, steps_done, self.mesh), len(prompts))
+
+        groups = []
+        for index, sample in enumerate(samples):
+            group = PromptGroup(
+                prompts[index].ids,
+                generations.completions[index],
+                scores[index],
+                images=prompts[index].images,
+                decode_steps=generations.decode_steps / len(samples),
+            )
+            if self.keeps_gold and self.dataset.target_counts[sample]:
+                group.gold = self.dataset.ids(sample), self.dataset.labels(sample)
+                group.gold_images = self.dataset.images(sample)
+            groups.append(group.with_row(self.dataset, sample))
+        return groups
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.fingerprints import model_digests, teacher_digests, view_digest
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.models import build_model
-from stillhouse.core.build.served_rollouts import build_served_engine
+from stillhouse.core.build.rollout_engine import build_served_engine
 from stillhouse.core.build.sizing import choose_sizes, sampling_demand, show_sizes
 from stillhouse.core.build.teacher_models import load_scorer
 from stillhouse.core.checkpoint.saver import Saver
@@ -17,18 +17,17 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import actors_score
-from stillhouse.core.inference.rollout_engine import LocalEngine, RolloutEngine
-from stillhouse.core.rollout.actors.agreement import DIGESTS, Agreement
-from stillhouse.core.rollout.actors.exchange import RUN_HEARTBEAT, Exchange
+from stillhouse.core.inference.rollout_engine import RolloutEngine
+from stillhouse.core.inference.sampler import LocalEngine
+from stillhouse.core.rollout.actors.actor import Actor, ReportingDecoder
+from stillhouse.core.rollout.actors.folder import RUN_HEARTBEAT, Exchange
+from stillhouse.core.rollout.actors.heartbeat import Heartbeat
 from stillhouse.core.rollout.actors.learner import Learner
-from stillhouse.core.rollout.actors.ledger import PromptStream
 from stillhouse.core.rollout.actors.local_actors import LocalActors, actor_devices
-from stillhouse.core.rollout.actors.presence import Heartbeat
-from stillhouse.core.rollout.actors.records import RecordTerms
-from stillhouse.core.rollout.actors.versions import VersionPolicy
-from stillhouse.core.rollout.actors.worker import ReportingDecoder, Worker
-from stillhouse.core.rollout.collector import RolloutCollector
-from stillhouse.core.rollout.on_policy import RolloutSteps
+from stillhouse.core.rollout.actors.prompts import PromptStream
+from stillhouse.core.rollout.actors.records import RecordSpec
+from stillhouse.core.rollout.actors.versions import DIGESTS, Handshake, VersionPolicy
+from stillhouse.core.rollout.on_policy import RolloutCollector, RolloutSteps
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.stages import Stage
 from stillhouse.parallel.mesh import Mesh, launched_rank
@@ -39,7 +38,7 @@ def build_collector(stage: Stage, engine: RolloutEngine, mesh: Mesh) -> RolloutC
     config = inputs.config
     return RolloutCollector(
         engine=engine,
-        answerer=inputs.answerer,
+        generator=inputs.generator,
         rewards=inputs.scoring.rewards,
         dataset=inputs.datasets["train"],
         order=stage.order,
@@ -50,10 +49,10 @@ def build_collector(stage: Stage, engine: RolloutEngine, mesh: Mesh) -> RolloutC
     )
 
 
-def _record_terms(inputs: Inputs) -> RecordTerms:
+def _record_spec(inputs: Inputs) -> RecordSpec:
     config = inputs.config
     top_ks = [teacher.top_k(inputs.scored_rows) for teacher in inputs.teachers if actors_score(config)]
-    return RecordTerms(
+    return RecordSpec(
         samples_per_prompt=config.rollout.samples_per_prompt,
         temperature=config.rollout.temperature,
         max_seq_len=config.model.max_seq_len,
@@ -92,11 +91,11 @@ def _agreed_inputs(inputs: Inputs) -> dict[str, Any]:
     }
 
 
-def agreement_of(stage: Stage) -> Agreement:
+def handshake_of(stage: Stage) -> Handshake:
     inputs = stage.inputs
     config = inputs.config
     rollout = config.rollout
-    record_terms = _record_terms(inputs)
+    record_spec = _record_spec(inputs)
     step_size = stage.order.batch_size
     policy = VersionPolicy(
         step_size=step_size,
@@ -114,14 +113,14 @@ def agreement_of(stage: Stage) -> Agreement:
         # For another engine's actors: in a run of steps, they go round their prompts for as long as it takes.
         "prompts": None if config.train.steps else stage.order.total_rows,
         "gold": bool(config.loss.gold_ce_weight),
-        **asdict(record_terms),
+        **asdict(record_spec),
     }
-    return Agreement(record_terms, policy, settings, _agreed_inputs(inputs))
+    return Handshake(record_spec, policy, settings, _agreed_inputs(inputs))
 
 
-def build_worker(
-    stage: Stage, mesh: Mesh, exchange: Exchange, teacher_weights: Mapping[str, Tensors], heartbeat: Heartbeat
-) -> Worker:
+def build_actor(
+    stage: Stage, mesh: Mesh, rollout_dir: Exchange, teacher_weights: Mapping[str, Tensors], heartbeat: Heartbeat
+) -> Actor:
     inputs = stage.inputs
     rollout = inputs.config.rollout
     model = build_model(inputs, mesh)
@@ -138,9 +137,9 @@ def build_worker(
         for teacher in inputs.teachers
         if teacher.kind == "live"
     }
-    return Worker(
-        exchange=exchange,
-        record_terms=_record_terms(inputs),
+    return Actor(
+        rollout_dir=rollout_dir,
+        record_spec=_record_spec(inputs),
         engine=engine,
         collector=build_collector(stage, engine, mesh),
         scorers=scorers,
@@ -169,14 +168,14 @@ def learner_presence(config: Config) -> AbstractContextManager[object]:
 def start_learner(engine: Engine, stage: Stage, steps: RolloutSteps, saver: Saver) -> Learner:
     """Starts the learner, which keeps the state's `source_state` up to date for the next checkpoint."""
     config = stage.inputs.config
-    exchange = Exchange.in_run(config.run.dir)
+    rollout_dir = Exchange.in_run(config.run.dir)
     learner = Learner(
-        exchange=exchange,
-        agreement=agreement_of(stage),
+        rollout_dir=rollout_dir,
+        handshake=handshake_of(stage),
         settings=config.rollout,
         model=engine.model,
         saver=saver,
-        checkpoints=RunFolder(exchange.root.parent).checkpoints,
+        checkpoints=RunFolder(rollout_dir.root.parent).checkpoints,
         stream=PromptStream(stage.dataset, stage.order, stage.fingerprint, stage.steps),
         source_state=engine.parts.state.source_state,
         steps=steps,
@@ -184,7 +183,7 @@ def start_learner(engine: Engine, stage: Stage, steps: RolloutSteps, saver: Save
     )
 
     def start_actors() -> LocalActors:
-        return LocalActors(stage.run_config, actor_devices(config, engine.model.mesh.device), exchange)
+        return LocalActors(stage.run_config, actor_devices(config, engine.model.mesh.device), rollout_dir)
 
     learner.start(engine.step, start_actors)
     return learner

@@ -7,7 +7,7 @@ import torch
 from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.parts import StartingWeights
-from stillhouse.core.build.served_rollouts import build_served_engine
+from stillhouse.core.build.rollout_engine import build_served_engine
 from stillhouse.core.checkpoint.index import Checkpoint
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.evaluation.evaluator import BestMetric

@@ -10,8 +10,16 @@ import numpy as np
 import torch
 
 from stillhouse.core.data.rows.kinds import NO_TARGET
-from stillhouse.core.inference.served.client import Address, BadReply, RefusedError, ServerClient
-from stillhouse.core.inference.served.models import ServedModel, find_model, list_models, names_of
+from stillhouse.core.inference.served.client import (
+    Address,
+    BadReply,
+    RefusedError,
+    ServedModel,
+    ServerClient,
+    find_model,
+    list_models,
+    names_of,
+)
 from stillhouse.core.inference.served.prompt_logprobs import NoPromptLogprobs, PromptLogprobs, read_prompt_logprobs
 from stillhouse.core.teacher.sequences import ScoreOptions, SequenceScores, TeacherSequence
 from stillhouse.core.utils.errors import UserError

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stillhouse.core.api import load_config
 from stillhouse.core.commands.actor import run_actor
-from stillhouse.core.rollout.actors import presence
+from stillhouse.core.rollout.actors import heartbeat
 from stillhouse.core.rollout.on_policy import RolloutSteps
 from tests.support.clocks import HUNG_SECONDS
 from tests.support.kills import train_until_killed
@@ -36,7 +36,7 @@ def act(path, fatal_record=None):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(watch)
-    presence.BEAT_SECONDS = BEAT_SECONDS
+    heartbeat.BEAT_SECONDS = BEAT_SECONDS
     run_actor(load_config(path))
 
 
@@ -56,7 +56,7 @@ def learn(path, moment=None, silent_seconds=SILENT_SECONDS):
         return build(self, groups, metrics)
 
     RolloutSteps.build = noting
-    presence.SILENT_SECONDS = silent_seconds
+    heartbeat.SILENT_SECONDS = silent_seconds
     train_until_killed(path, **moment or {})
 
 

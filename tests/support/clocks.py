@@ -58,7 +58,7 @@ class WatcherClock:
         self._looks.touch()
 
     def monotonic(self):
-        """The watcher gets this object as the `time` of `presence`."""
+        """The watcher gets this object as the `time` of `heartbeat`."""
         now = self._ticks.stat().st_size * self.TICK_SECONDS
         _grow(self._looks)
         return now

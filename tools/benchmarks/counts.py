@@ -11,7 +11,8 @@ from stillhouse.core.checkpoint.hf.models import random_model, with_lora
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
-from stillhouse.core.inference.sampler import Request, Sampling, sample
+from stillhouse.core.inference.rollout_engine import Request, Sampling
+from stillhouse.core.inference.sampler import sample
 from stillhouse.core.model.batch import MicroBatch, pack_documents, place
 from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.model.passes import forward_backward

@@ -56,7 +56,7 @@ def _peer_trainer(stage: Stage, library: str, batching: str, options: dict[str, 
     if inputs.kind.has_rollouts:
         from trl import DistillationConfig, DistillationTrainer, GRPOConfig, GRPOTrainer
 
-        model.generation_config.eos_token_id = list(inputs.answerer.sampling.stop_ids)
+        model.generation_config.eos_token_id = list(inputs.generator.sampling.stop_ids)
         given = [dataset.prompt(sample).given for sample in samples]
         prompts = [{"prompt": [{"role": "user", "content": text}] if isinstance(text, str) else text} for text in given]
         rollout = inputs.config.rollout

@@ -14,7 +14,8 @@ from stillhouse.core.build.models import build_model
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts
-from stillhouse.core.inference.sampler import Request, Sampling, sample
+from stillhouse.core.inference.rollout_engine import Request, Sampling
+from stillhouse.core.inference.sampler import sample
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.utils.logging import only_warnings
 from stillhouse.parallel.mesh import Mesh

@@ -74,7 +74,7 @@ def _prompt(inputs: Inputs, dataset: Dataset, index: int, style: ExampleStyle) -
         printable(f"--- the prompt of {_name(dataset, index)}: {len(prompt.ids):,} tokens"),
         marked([*stretches, SAMPLED_ANSWER], style.limit, style.in_colour),
     ]
-    reference = inputs.answerer.answer(prompt, []).columns["reference"]
+    reference = inputs.generator.answer(prompt, []).columns["reference"]
     if reference is not None:
         lines.append(printable(f"--- its reference: {shortened(str(reference), style.limit)}"))
     return "\n".join(lines)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stillhouse.core.inference.sampler import Completion, Request, Sampling
+from stillhouse.core.inference.rollout_engine import Completion, Request, Sampling
 from stillhouse.core.inference.served.client import BadReply, RefusedError, ServerClient
 from stillhouse.core.inference.served.prompt_logprobs import NoPromptLogprobs, read_prompt_logprobs
 from stillhouse.core.utils.errors import DivergedError

@@ -1,38 +1,272 @@
-"""The learner's side of asynchronous rollouts: it publishes versions, and takes its steps from the store."""
+"""The learner's side of asynchronous rollouts."""
 
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.config.schema import RolloutConfig
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.rollout.actors.agreement import Agreement
-from stillhouse.core.rollout.actors.crew import Crew
-from stillhouse.core.rollout.actors.exchange import LEARNER_HEARTBEAT, POLL_SECONDS, Exchange
-from stillhouse.core.rollout.actors.keeper import Claim, Keeper
-from stillhouse.core.rollout.actors.ledger import Ledger, PromptStream
+from stillhouse.core.monitoring.metrics import Metrics
+from stillhouse.core.rollout.actors.folder import LEARNER_HEARTBEAT, POLL_SECONDS, Exchange, read_verified, version_of
+from stillhouse.core.rollout.actors.heartbeat import (
+    WAITING,
+    Heartbeat,
+    HeartbeatStatus,
+    HeartbeatWatcher,
+    stuck_seconds,
+)
 from stillhouse.core.rollout.actors.local_actors import LocalActors
-from stillhouse.core.rollout.actors.presence import Heartbeat
-from stillhouse.core.rollout.actors.records import decode_record
-from stillhouse.core.rollout.actors.registry import Version
+from stillhouse.core.rollout.actors.prompts import PromptStream, PromptTracker, Spans
+from stillhouse.core.rollout.actors.records import BadRecord, decode_record, record_identity
+from stillhouse.core.rollout.actors.versions import Handshake, ModelVersion
 from stillhouse.core.rollout.on_policy import RolloutSteps
 from stillhouse.core.training.batch_source import BatchSource, Step
 from stillhouse.core.training.state import weight_views
 from stillhouse.core.utils.device import Stopwatch
-from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.errors import StalledError, UserError, on_main_rank
 from stillhouse.core.utils.files import writing
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.collectives import gather_objects
 
+MAX_DAMAGED_IN_A_ROW = 100
+
+
+class ActorMonitor:
+    """Every answer is as of the last `look`."""
+
+    def __init__(self, rollout_dir: Exchange, settings: RolloutConfig, local_actors: LocalActors) -> None:
+        self._rollout_dir = rollout_dir
+        self._expected_actors = max(settings.expected_actors, settings.actors)
+        self._timeout_seconds = settings.timeout_seconds
+        self._local_actors = local_actors
+        self._watch = HeartbeatWatcher(rollout_dir.actors)
+        self._alive: dict[str, HeartbeatStatus] = {}
+        self._passed_over: set[str] = set()  # the actors that a warning has named
+        self.is_done = False  # no more records will come
+
+    def look(self) -> None:
+        local_actors = self._local_actors
+        local_actors.restart_killed()
+        self._alive = self._watch.look()
+        if local_actors.any_running():
+            self._watch.note_life()
+        if local_actors.any_starting():
+            self._watch.note_progress()
+        done_actors = self._rollout_dir.count_done()
+        self.is_done = done_actors >= self._expected_actors and not self._alive and not local_actors.any_present()
+
+    def note_record(self, is_usable: bool) -> None:
+        """Another engine's actor may have no heartbeat. One whose records are all dropped is as good as stuck."""
+        if is_usable:
+            self._watch.note_progress()
+        else:
+            self._watch.note_life()
+
+    def versions_in_use(self) -> list[int]:
+        return [actor.status.get("version", -1) for actor in self._alive.values()]
+
+    def prompts_in_work(self) -> list[int]:
+        """An actor that has made no progress within the timeout loses its prompts, if another has nothing to do."""
+        has_idle_actor = any(actor.activity == WAITING for actor in self._alive.values())
+        positions = []
+        for name, actor in self._alive.items():
+            held = actor.status.get("prompts", [])
+            if held and has_idle_actor and actor.stalled_seconds > self._timeout_seconds:
+                self._warn_once(name, actor)
+            else:
+                positions += held
+        return positions
+
+    def raise_if_stalled(self, saved_step: int) -> None:
+        timeout = f"rollout.timeout_seconds={self._timeout_seconds:g}"
+        saved = f"The run is saved at step {saved_step}"
+        if self._watch.is_silent_for(self._timeout_seconds):
+            cure = "Start `stillhouse actor`, and this command again"
+            if self._local_actors.any_present():
+                cure = "Its own actors had been suspended, as by SIGSTOP. The same command starts new ones"
+            raise StalledError(f"No actor has given a sign of life for {timeout}. {saved}. {cure}")
+        limit = stuck_seconds(self._timeout_seconds)
+        if self._watch.stalled_seconds > limit:
+            activities = "".join(f"; {name} is {actor.activity}" for name, actor in self._alive.items())
+            raise StalledError(
+                f"The actors are alive, but none has made progress for {limit:g} seconds{activities}. {saved}. "
+                f"Mend what hangs, or raise {timeout} if it is only slow, and start both sides again"
+            )
+
+    def _warn_once(self, name: str, actor: HeartbeatStatus) -> None:
+        if name not in self._passed_over:
+            self._passed_over.add(name)
+            log.warning(
+                "The actor %s has been %s for more than rollout.timeout_seconds=%g. Others get its prompts too",
+                name,
+                actor.activity,
+                self._timeout_seconds,
+            )
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The records of one step."""
+
+    records: dict[Path, int | None]  # each with its position. Empty: every actor is done, and the store is drained
+    trained: Spans  # the positions that will have been trained on after it
+    metrics: Metrics = field(default_factory=dict)
+
+
+class _Record(NamedTuple):
+    version: int
+    position: int | None  # None: another engine's, which stands in for any prompt
+
+
+class RolloutBuffer:
+    def __init__(
+        self,
+        rollout_dir: Exchange,
+        handshake: Handshake,
+        stream: PromptStream,
+        ledger: PromptTracker,
+        crew: ActorMonitor,
+        checkpoints: Path,
+    ) -> None:
+        self._rollout_dir = rollout_dir
+        self._record_spec = handshake.record_spec
+        self._policy = handshake.policy
+        self._stream = stream
+        self._ledger = ledger
+        self._crew = crew
+        self._checkpoints = checkpoints
+        self._valid: dict[Path, _Record] = {}  # unclaimed records that have been checked, oldest first
+        self._oldest_allowed = 0  # under a strict policy, no step goes back behind the version of the one before
+        self._dropped = 0  # since the last claim
+        self._dropped_in_all = 0
+        self._damaged_in_a_row = 0
+
+    def poll(self, step: int, latest: ModelVersion) -> Claim | None:
+        """None while the records do not fill a step yet."""
+        crew = self._crew
+        ledger = self._ledger
+        oldest = max(self._policy.oldest_usable(latest.model_version, latest.since), self._oldest_allowed)
+        with writing(self._rollout_dir.root):
+            # These three are read in the order in which a prompt passes through them, so none slips between two.
+            taken = ledger.board.taken()
+            crew.look()
+            self._sort_arrivals(latest.model_version, oldest)
+
+            self._rollout_dir.registry.prune(crew.versions_in_use())
+            chosen = self._choose(step)
+            if not chosen and ledger.board.is_in_use() and ledger.is_all_in(self._stored_positions()):
+                # The last records are of several versions, and a strict step needs one: the older are sampled again.
+                self._sort_arrivals(latest.model_version, oldest=latest.model_version)
+            ledger.reconcile(taken, crew.prompts_in_work(), self._stored_positions())
+            if chosen:
+                return self._claim(chosen, step, latest.model_version, oldest)
+            if crew.is_done:
+                self._warn_of_short_end(step)
+                return Claim({}, ledger.wanted.trained)
+        crew.raise_if_stalled(saved_step=step - 1)
+        return None
+
+    def _choose(self, step: int) -> list[Path]:
+        policy = replace(self._policy, step_size=self._stream.step_size(step))  # the last of an epoch may be short
+        paths = list(self._valid)
+        versions = [record.version for record in self._valid.values()]
+        return [paths[index] for index in policy.choose(versions, draining=self._crew.is_done)]
+
+    def _stored_positions(self) -> set[int]:
+        return {record.position for record in self._valid.values() if record.position is not None}
+
+    def _sort_arrivals(self, latest: int, oldest: int) -> None:
+        ready = dict.fromkeys(self._rollout_dir.store.ready())
+        self._valid = {path: record for path, record in self._valid.items() if path in ready}
+        for path in ready:
+            version = version_of(path.name)
+            if version is not None and version < oldest:
+                self._drop(path)
+        stored = self._stored_positions()
+        for path in ready:
+            if path not in self._valid and path.exists():
+                self._admit(path, latest, stored)
+
+    def _drop(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+        if self._valid.pop(path, None) is None:  # it has just arrived, so some actor is alive
+            self._crew.note_record(is_usable=False)
+        self._dropped += 1
+        self._dropped_in_all += 1
+
+    def _admit(self, path: Path, latest: int, stored: set[int]) -> None:
+        """Adds its position to `stored`."""
+        try:
+            record = self._read(path, latest)
+        except BadRecord as error:
+            self._set_aside(path, error)
+            return
+        self._damaged_in_a_row = 0
+        if record.position is not None:
+            if record.position in self._ledger.wanted and record.position not in stored:
+                stored.add(record.position)
+            elif self._ledger.board.is_in_use():  # the prompt was given up for lost, and has now come twice
+                self._drop(path)
+                return
+            else:  # another engine's, whose ids only look like positions
+                record = record._replace(position=None)
+        self._valid[path] = record
+        self._crew.note_record(is_usable=True)
+
+    def _read(self, path: Path, latest: int) -> _Record:
+        content = read_verified(path)
+        group = decode_record(content, self._record_spec)
+        if group.version != version_of(path.name) or group.version > latest:
+            raise BadRecord(f"its model_version {group.version} is not the one in its name, or was never published")
+        return _Record(group.version, self._stream.position_of(record_identity(content), group.prompt))
+
+    def _set_aside(self, path: Path, error: BadRecord) -> None:
+        log.warning("Setting the record %s aside: %s", path.name, error)
+        self._rollout_dir.store.set_aside(path)
+        self._damaged_in_a_row += 1
+        if self._damaged_in_a_row >= MAX_DAMAGED_IN_A_ROW:
+            raise UserError(f"{self._damaged_in_a_row} records in a row were unusable. The last: {error}")
+
+    def _claim(self, paths: list[Path], step: int, latest: int, oldest: int) -> Claim:
+        store = self._rollout_dir.store
+        store.acknowledge(max(saved_steps(self._checkpoints), default=0), oldest)
+        records = [self._valid.pop(path) for path in paths]
+        if self._policy.strict:
+            self._oldest_allowed = records[0].version
+        self._ledger.note_trained(record.position for record in records if record.position is not None)
+        metrics = {
+            "staleness": latest - sum(record.version for record in records) / len(records),
+            "model_version": latest,
+            "backlog": len(self._valid),
+            "dropped_records": self._dropped,
+            "damaged_records": store.count_damaged(),
+        }
+        self._dropped = 0
+        claimed = {store.claim(path, step): record.position for path, record in zip(paths, records, strict=True)}
+        return Claim(claimed, self._ledger.wanted.trained, metrics)
+
+    def _warn_of_short_end(self, step: int) -> None:
+        log.warning(
+            "Every actor is done and the store is drained, so the run ends at step %d, short of its %d. "
+            "%d records were dropped as stale since this start, and %d are damaged. "
+            "To go on, lengthen the run, and have the actors write records until %s appears",
+            step - 1,
+            self._stream.steps[-1],
+            self._dropped_in_all,
+            self._rollout_dir.store.count_damaged(),
+            self._rollout_dir.finished,
+        )
+
 
 @dataclass
 class Learner(BatchSource):
-    exchange: Exchange
-    agreement: Agreement
+    rollout_dir: Exchange
+    handshake: Handshake
     settings: RolloutConfig
     model: Transformer
     saver: Saver
@@ -52,60 +286,60 @@ class Learner(BatchSource):
         self.saver.wait()
         on_main_rank(host, lambda: self._start_keeper(start_actors))
 
-    def _open_exchange(self, steps_done: int) -> Version:
+    def _open_exchange(self, steps_done: int) -> ModelVersion:
         """Puts the folder back to where the checkpoint is. Returns a stand-in for the last version."""
-        exchange = self.exchange
+        rollout_dir = self.rollout_dir
         wanted = self.stream.wanted_after(steps_done, self.source_state)
         first_prompt = next(iter(wanted))
-        with writing(exchange.root):
-            exchange.create()
-            exchange.reopen()
-            exchange.forget_heartbeats()
-            exchange.store.recover(steps_done)
-            last = exchange.registry.latest()
+        with writing(rollout_dir.root):
+            rollout_dir.create()
+            rollout_dir.reopen()
+            rollout_dir.forget_heartbeats()
+            rollout_dir.store.recover(steps_done)
+            last = rollout_dir.registry.latest()
             number = last.model_version if last else -1
-            version = Version(
+            version = ModelVersion(
                 model_version=number,
                 step=steps_done,
                 since=number + 1,
                 first_prompt=first_prompt,
-                settings=self.agreement.settings,
-                policy=asdict(self.agreement.policy),
-                inputs=self.agreement.inputs,
+                settings=self.handshake.settings,
+                policy=asdict(self.handshake.policy),
+                inputs=self.handshake.inputs,
             )
             if last is not None and self._can_use_records_of(last, steps_done):
                 version = replace(version, since=last.since, first_prompt=last.first_prompt)
             # Actors that were done under other settings have work again. The first release left no receipts.
             is_same_request = last is None or (last.settings, last.inputs) == (version.settings, version.inputs)
-            exchange.forget_done(counted_only=is_same_request)
-            self._ledger = Ledger(exchange.board(version), wanted)
+            rollout_dir.forget_done(counted_only=is_same_request)
+            self._ledger = PromptTracker(rollout_dir.board(version), wanted)
             self._ledger.open()
         return version
 
-    def _can_use_records_of(self, last: Version, steps_done: int) -> bool:
+    def _can_use_records_of(self, last: ModelVersion, steps_done: int) -> bool:
         """A run that starts over may be another run. Its predecessor's records go, where actors can replace them."""
         starts_over = steps_done == 0 and last.step > 0
-        if starts_over and self.exchange.board(last).is_in_use():
+        if starts_over and self.rollout_dir.board(last).is_in_use():
             return False
-        return self.agreement.difference(last) is None
+        return self.handshake.difference(last) is None
 
     def _start_keeper(self, start_actors: Callable[[], LocalActors]) -> None:
-        exchange = self.exchange
+        rollout_dir = self.rollout_dir
         with ExitStack() as cleanup:
-            heartbeat = Heartbeat(exchange.root / f"{LEARNER_HEARTBEAT}.alive", self.settings.timeout_seconds)
+            heartbeat = Heartbeat(rollout_dir.root / f"{LEARNER_HEARTBEAT}.alive", self.settings.timeout_seconds)
             cleanup.enter_context(heartbeat)
             local_actors = start_actors()
             cleanup.callback(local_actors.close)
             self._cleanup = cleanup.pop_all()
-        crew = Crew(exchange, self.settings, local_actors)
-        self._keeper = Keeper(exchange, self.agreement, self.stream, self._ledger, crew, self.checkpoints)
+        crew = ActorMonitor(rollout_dir, self.settings, local_actors)
+        self._keeper = RolloutBuffer(rollout_dir, self.handshake, self.stream, self._ledger, crew, self.checkpoints)
         if not self.settings.actors:
-            log.info("Waiting for records in %s. `stillhouse actor` with this config makes them", exchange.root)
+            log.info("Waiting for records in %s. `stillhouse actor` with this config makes them", rollout_dir.root)
 
     def _publish(self, step: int) -> None:
         """In the background, straight into a Hugging Face folder."""
         self._version = replace(self._version, model_version=self._version.model_version + 1, step=step)
-        folder = self.exchange.registry.folder(self._version.model_version)
+        folder = self.rollout_dir.registry.folder(self._version.model_version)
         views = weight_views(self.model, lambda weight: True)
         self.saver.export(folder, views, self.model.spec, self.model.dtype, self._version.notes())
 
@@ -143,7 +377,7 @@ class Learner(BatchSource):
         # Every rank reads all the step's records.
         groups = []
         for path, position in claim.records.items():
-            group = decode_record(path.read_bytes(), self.agreement.record_terms)
+            group = decode_record(path.read_bytes(), self.handshake.record_spec)
             groups.append(self.stream.with_row(self.stream.with_local_images(group, position), position))
         return self.steps.build(groups, claim.metrics)
 

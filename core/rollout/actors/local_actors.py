@@ -18,7 +18,7 @@ from stillhouse.core.config.loading import save_config
 from stillhouse.core.config.schema import Config, ParallelConfig, TeacherConfig
 from stillhouse.core.config.settings import as_single_teachers_key
 from stillhouse.core.data.tokens.store import usable_cores
-from stillhouse.core.rollout.actors.exchange import Exchange, new_actor_name
+from stillhouse.core.rollout.actors.folder import Exchange, new_actor_name
 from stillhouse.core.utils.errors import UserError, dead_worker
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.run_log import copy_to_log
@@ -123,14 +123,14 @@ class _Actor:
 class LocalActors:
     """One actor process for each device. It ends when its standard input closes, so none outlives a killed learner."""
 
-    def __init__(self, config: Config, devices: list[str], exchange: Exchange) -> None:
+    def __init__(self, config: Config, devices: list[str], rollout_dir: Exchange) -> None:
         self._devices = devices
-        self._exchange = exchange
-        self._config_path = exchange.root / "actor.yaml"
+        self._rollout_dir = rollout_dir
+        self._config_path = rollout_dir.root / "actor.yaml"
         self._restarts = 0
         if devices:
             save_config(single_process_config(config), self._config_path)
-            log.info("Starting actors on %s; their logs are in %s", ", ".join(devices), exchange.root)
+            log.info("Starting actors on %s; their logs are in %s", ", ".join(devices), rollout_dir.root)
         self._actors = [self._start(index) for index in range(len(devices))]
 
     def restart_killed(self) -> None:
@@ -164,7 +164,7 @@ class LocalActors:
             actor.end()
 
     def _log_path(self, index: int) -> Path:
-        return self._exchange.root / f"actor-{index}.log"
+        return self._rollout_dir.root / f"actor-{index}.log"
 
     def _failure(self, index: int, status: int) -> UserError:
         """An error that passes on the last line of the actor's log."""
@@ -201,4 +201,4 @@ class LocalActors:
         process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, env=environment)
         assert process.stdout is not None
         copier = copy_to_log(process.stdout, self._log_path(index))
-        return _Actor(process, copier, self._exchange.actors / f"{name}.alive", time.monotonic())
+        return _Actor(process, copier, self._rollout_dir.actors / f"{name}.alive", time.monotonic())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.data.sample import Rollout, SampleList
-from stillhouse.core.inference.groups import PromptGroup
 from stillhouse.core.model.batch import MicroBatch, place
+from stillhouse.core.rollout.on_policy import PromptGroup
 from stillhouse.core.teacher.interface import TeacherScores
 from stillhouse.core.teacher.routing import route
 from stillhouse.core.teacher.step_scorer import StepScorer

@@ -14,9 +14,9 @@ import safetensors.numpy
 
 from stillhouse.core.checkpoint.tensor_files import HEADER_LENGTH
 from stillhouse.core.data.rows.kinds import NO_TARGET
-from stillhouse.core.inference.groups import PromptGroup
-from stillhouse.core.inference.sampler import Completion
+from stillhouse.core.inference.rollout_engine import Completion
 from stillhouse.core.model.batch import Image
+from stillhouse.core.rollout.on_policy import PromptGroup
 
 FORMAT = "stillhouse-rollout"
 VERSION = 1
@@ -38,7 +38,7 @@ class BadRecord(Exception):
 
 
 @dataclass(frozen=True)
-class RecordTerms:
+class RecordSpec:
     """What the learner expects of every record. The fields are published, by these names, with each model version."""
 
     samples_per_prompt: int
@@ -60,7 +60,7 @@ class RecordTerms:
         return stated
 
 
-def _record_tensors(group: PromptGroup, terms: RecordTerms) -> dict[str, np.ndarray]:
+def _record_tensors(group: PromptGroup, terms: RecordSpec) -> dict[str, np.ndarray]:
     completions = group.completions
     tensors = {
         "prompt_ids": np.array(group.prompt, np.int32),
@@ -81,7 +81,7 @@ def _record_tensors(group: PromptGroup, terms: RecordTerms) -> dict[str, np.ndar
     return {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
 
 
-def encode_record(group: PromptGroup, terms: RecordTerms, identity: str) -> bytes:
+def encode_record(group: PromptGroup, terms: RecordSpec, identity: str) -> bytes:
     """A record's bytes. `identity` tells equal groups apart, which would otherwise get the same file name."""
     metadata = {"format": FORMAT, "version": VERSION, "id": identity, "model_version": group.version, **terms.stated}
     if group.images:
@@ -174,7 +174,7 @@ def _image_from_json(entry: Any) -> Image:
     )
 
 
-def _check_metadata(metadata: dict[str, Any], terms: RecordTerms) -> None:
+def _check_metadata(metadata: dict[str, Any], terms: RecordSpec) -> None:
     expected = {"format": FORMAT, "version": VERSION} | terms.stated
     for key, value in expected.items():
         if metadata.get(key) != value:
@@ -183,7 +183,7 @@ def _check_metadata(metadata: dict[str, Any], terms: RecordTerms) -> None:
         raise BadRecord("it has no model_version")
 
 
-def _read_completions(record: _RecordReader, terms: RecordTerms, prompt_length: int) -> list[Completion]:
+def _read_completions(record: _RecordReader, terms: RecordSpec, prompt_length: int) -> list[Completion]:
     lengths = record.tensor("lengths", INTEGERS, [terms.samples_per_prompt]).astype(np.int64)
     if lengths.min() <= 0 or lengths.max() > terms.max_seq_len - prompt_length:
         raise BadRecord("a completion is empty or too long")
@@ -203,7 +203,7 @@ def _read_completions(record: _RecordReader, terms: RecordTerms, prompt_length: 
     return completions
 
 
-def _read_rewards(record: _RecordReader, terms: RecordTerms) -> np.ndarray:
+def _read_rewards(record: _RecordReader, terms: RecordSpec) -> np.ndarray:
     """The rewards, `[n, reward functions]`. NaN stands for a function that had no opinion."""
     if not terms.rewards:
         return np.empty((terms.samples_per_prompt, 0))
@@ -213,7 +213,7 @@ def _read_rewards(record: _RecordReader, terms: RecordTerms) -> np.ndarray:
     return rewards.astype(np.float64)
 
 
-def _read_gold_sample(record: _RecordReader, terms: RecordTerms, group: PromptGroup) -> None:
+def _read_gold_sample(record: _RecordReader, terms: RecordSpec, group: PromptGroup) -> None:
     """Gives `group` the record's gold sample: the prompt with its reference answer."""
     ids = record.token_ids("gold_ids", [ANY_SIZE])
     group.gold_images = record.images("gold_images", len(ids))
@@ -243,7 +243,7 @@ def _read_teacher_scores(record: _RecordReader, token_count: int, top_k: int) ->
     return {"ids": ids, "logprobs": logprobs, "tail_logprob": tail_logprob, "label_logprobs": label_logprobs}
 
 
-def decode_record(content: bytes, terms: RecordTerms) -> PromptGroup:
+def decode_record(content: bytes, terms: RecordSpec) -> PromptGroup:
     """The prompt group in a record's bytes. Raises `BadRecord` unless the record meets `terms`."""
     record = _RecordReader(content, terms.vocab_rows)
     _check_metadata(record.metadata, terms)

@@ -18,16 +18,13 @@ from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.sample import Selection
-from stillhouse.core.inference.groups import PromptGroup
-from stillhouse.core.inference.rollout_engine import Generations
-from stillhouse.core.inference.sampler import Completion, Request, Sampling
+from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, Sampling
 from stillhouse.core.inference.served.client import ServerError
 from stillhouse.core.inference.served.sampling import ServedSampler
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.objective import label_logprobs
-from stillhouse.core.rollout.on_policy import ColocatedSource
-from stillhouse.core.rollout.served.loading import Loader
-from stillhouse.core.rollout.served.proof import Proof
+from stillhouse.core.rollout.on_policy import ColocatedSource, PromptGroup
+from stillhouse.core.rollout.served.weight_sync import Loader, WeightSyncCheck
 from stillhouse.core.training.state import weight_views
 from stillhouse.core.utils.errors import on_main_rank
 from stillhouse.parallel.collectives import gather_objects
@@ -41,7 +38,7 @@ class RolloutServer:
 
     sampler: ServedSampler
     loader: Loader
-    proof: Proof
+    sync_check: WeightSyncCheck
     on_progress: Callable[[], None]
     model_name: str = ""  # of the version that is loaded
     folder: Path | None = None
@@ -54,7 +51,7 @@ class RolloutServer:
             self.model_name = self.loader.load(folder)
         finally:
             self._remove(previous)
-        return self.proof.sample(self.model_name)
+        return self.sync_check.sample(self.model_name)
 
     def _remove(self, folder: Path | None) -> None:
         if folder is not None:
@@ -68,7 +65,7 @@ class RolloutServer:
         for completions in self.sampler.client.in_parallel(complete, requests, REQUESTS_AT_ONCE):
             groups.append(completions)
             self.on_progress()
-        self.proof.check_kept(self.model_name)
+        self.sync_check.check_kept(self.model_name)
         return groups
 
     def close(self) -> None:
@@ -141,7 +138,7 @@ class ServedEngine:
         served = on_main_rank(host, lambda: self._server().load(folder))
         own_logprobs = self._own_logprobs(served)
         on_main_rank(
-            host, lambda: self._server().proof.check_update(served, own_logprobs, checksums != self._checksums)
+            host, lambda: self._server().sync_check.check_update(served, own_logprobs, checksums != self._checksums)
         )
         self._checksums = checksums
         self._is_sent = True

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stillhouse.core.checkpoint.index import saved_steps
-from stillhouse.core.inference import rollout_engine as engine
+from stillhouse.core.inference import sampler
 from tests.support.oracle import load_reference, reference_loss, target_logits
 from tests.support.runs import metric_rows
 from tests.support.tiny import make_tokenizer, token_rows
@@ -38,7 +38,7 @@ def test_each_metric_equals_its_librarys_value_from_one_generation(bench, monkey
     answers = ["the cat sat on the mat", "two dogs ran to a barn", "yes"]
     references = [r["completion"] for r in ROWS]
     calls = []
-    sample = engine.sample
+    sample = sampler.sample
 
     def fixed(*arguments):
         completions, steps = sample(*arguments)
@@ -47,7 +47,7 @@ def test_each_metric_equals_its_librarys_value_from_one_generation(bench, monkey
         calls.append(steps)
         return completions, steps
 
-    monkeypatch.setattr(engine, "sample", fixed)
+    monkeypatch.setattr(sampler, "sample", fixed)
     encoder = str(bench.folder / "encoder")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted({*" ".join(references).split()})]
     BertModel(

@@ -8,7 +8,8 @@ from stillhouse.core.inference import decoder as decoder_module
 from stillhouse.core.inference.decode_batch import DecodeBatch
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.kv_cache import KVCache
-from stillhouse.core.inference.sampler import Request, Sampling, sample, share_samples
+from stillhouse.core.inference.rollout_engine import Request, Sampling
+from stillhouse.core.inference.sampler import sample, share_samples
 from stillhouse.core.model.attention.kv_views import Decode
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.kernels import backends, matmul

@@ -10,7 +10,8 @@ from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.data.rows.kinds import Tokens
 from stillhouse.core.data.tokens.images import ImageReader, place_images
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
-from stillhouse.core.inference.sampler import Request, Sampling, sample
+from stillhouse.core.inference.rollout_engine import Request, Sampling
+from stillhouse.core.inference.sampler import sample
 from stillhouse.core.model.families import FAMILIES
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.model.transformer import projection_shapes, weight_shapes

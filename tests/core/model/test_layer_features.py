@@ -5,7 +5,8 @@ import torch
 
 from stillhouse.core.checkpoint.hf.models import random_model
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
-from stillhouse.core.inference.sampler import Request, Sampling, sample
+from stillhouse.core.inference.rollout_engine import Request, Sampling
+from stillhouse.core.inference.sampler import sample
 from stillhouse.core.model import transformer
 from stillhouse.core.model.skip_connections import StageBoundary
 from stillhouse.kernels.decode.draw_torch import SamplingParams

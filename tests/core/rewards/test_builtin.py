@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerFast
 from stillhouse.core.config.schema import DataConfig, RewardConfig
 from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.tokenizer import choose_format
-from stillhouse.core.inference.sampler import Sampling
+from stillhouse.core.inference.rollout_engine import Sampling
 from stillhouse.core.rewards import builtin as checks
-from stillhouse.core.rewards.answering import Answerer
+from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.rewards.functions import load_rewards
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 
@@ -87,14 +87,14 @@ def test_tags_that_the_prompt_opens_or_decoding_strips(is_special):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
     tokenizer.add_tokens(checks.TAGS, special_tokens=is_special)
     sampling = Sampling(SamplingParams(), stop_ids=frozenset([tokenizer.eos_token_id]))
-    answerer = Answerer(choose_format(tokenizer, None, DataConfig()), sampling, 99, 999)
+    generator = CompletionGenerator(choose_format(tokenizer, None, DataConfig()), sampling, 99, 999)
     names = ["countdown_format", "countdown_correct", "exact_match"]
     rewards = load_rewards([RewardConfig(name) for name in names], "rollout.rewards")
 
     def scores(prompt, text):
         reference = tokenizer.encode("<think>so</think><answer>2+3</answer>")
         asked = Prompt(tokenizer.encode(prompt), None, reference, {"nums": [2, 3], "target": 5})
-        answer = answerer.answer(asked, tokenizer.encode(text + "<end>"))
+        answer = generator.answer(asked, tokenizer.encode(text + "<end>"))
         assert answer.text == tokenizer.decode(answer.ids, skip_special_tokens=True)  # a user's function gets TRL's
         return [reward.score([answer], 0)[0] for reward in rewards]
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from stillhouse.core.checkpoint.index import saved_steps
-from stillhouse.core.inference.sampler import Completion, Request
+from stillhouse.core.inference.rollout_engine import Completion, Request
 from stillhouse.core.inference.served.client import Address, ServerClient
 from stillhouse.core.inference.served.sampling import ServedSampler
 from stillhouse.core.rollout.served import engine
-from stillhouse.core.rollout.served.proof import Proof
+from stillhouse.core.rollout.served.weight_sync import WeightSyncCheck
 from tests.support.actors import act
 from tests.support.clocks import HUNG_SECONDS
 from tests.support.loopback import Loopback
@@ -34,7 +34,7 @@ def first_id(completion_ids):
 @pytest.fixture
 def server(zoo, monkeypatch):
     monkeypatch.setattr("stillhouse.core.inference.served.client.FIRST_WAIT_SECONDS", 0.001)
-    monkeypatch.setattr("stillhouse.core.rollout.served.proof.PROBE_TOKENS", 8)
+    monkeypatch.setattr("stillhouse.core.rollout.served.weight_sync.PROBE_TOKENS", 8)
     with Loopback(zoo(**SMALL), name="student") as server:
         yield server
 
@@ -117,7 +117,9 @@ def test_a_server_that_says_yes_and_does_not_is_found_out(bench, server, lie, se
 
 def test_a_stale_head_is_found_though_it_shows_in_one_token(server):
     sampler = ServedSampler(ServerClient(Address.of_section("rollout", server.url, None), 1), range(0))
-    checks = Proof(sampler, Request([1], 24, [(0,)]), rounding_gap=1e-4, largest_first_gap=0.25, has_experts=False)
+    checks = WeightSyncCheck(
+        sampler, Request([1], 24, [(0,)]), rounding_gap=1e-4, largest_first_gap=0.25, has_experts=False
+    )
     own = np.full(24, -3.0)
     checks.check_update(Completion([5] * 24, list(own + 1e-5)), own, weights_changed=True)
     stale = Completion([5] * 24, [-3.004, *own[1:]])
@@ -130,12 +132,12 @@ def test_an_adapter_under_an_old_name_would_be_found_out(bench, server, monkeypa
         server.route_v1_load_lora_adapter({"lora_name": "same", "lora_path": str(folder)})
         return "same"
 
-    monkeypatch.setattr("stillhouse.core.rollout.served.loading.AdapterLoader.load", load_in_place)
+    monkeypatch.setattr("stillhouse.core.rollout.served.weight_sync.AdapterLoader.load", load_in_place)
     assert "does not sample from them" in bench.refused(on(server) | LORA)
 
 
 def test_an_update_that_is_smaller_than_rounding_must_still_show(bench, server, monkeypatch):
-    monkeypatch.setattr("stillhouse.core.rollout.served.proof.ROUNDING_GAPS", {torch.float32: 0.2})
+    monkeypatch.setattr("stillhouse.core.rollout.served.weight_sync.ROUNDING_GAPS", {torch.float32: 0.2})
     server.skipped_weights = "."
     assert "answers exactly as it did before" in bench.refused(on(server) | {"optim.lr": 1e-4})
     bench.train(on(server) | {"rollout.rewards": ["tests.support.rewards:constant"], "train.steps": 2})

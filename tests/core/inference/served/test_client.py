@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stillhouse.core.inference.served.client import ATTEMPTS, Address, BadReply, ServerClient
-from stillhouse.core.inference.served.models import list_models
+from stillhouse.core.inference.served.client import ATTEMPTS, Address, BadReply, ServerClient, list_models
 from stillhouse.core.inference.served.prompt_logprobs import read_prompt_logprobs
 from stillhouse.core.utils.redaction import redacted
 from tests.support.clocks import HUNG_SECONDS

@@ -14,8 +14,8 @@ from stillhouse.core.checkpoint import saver
 from stillhouse.core.checkpoint.hf import convert
 from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.model import passes
-from stillhouse.core.rollout.actors import presence
-from stillhouse.core.rollout.actors.store import TrajectoryStore
+from stillhouse.core.rollout.actors import heartbeat
+from stillhouse.core.rollout.actors.folder import TrajectoryStore
 from tests.support.actors import SILENT_SECONDS, act
 from tests.support.clocks import HUNG_SECONDS, wait_for
 from tests.support.oracle import grpo_terms, load_reference, target_logits
@@ -187,7 +187,7 @@ def _learn_and_note_claims(path, notes, fatal_claim):
             os.kill(os.getpid(), signal.SIGKILL)
         return claimed
 
-    TrajectoryStore.claim, presence.SILENT_SECONDS = noting, SILENT_SECONDS
+    TrajectoryStore.claim, heartbeat.SILENT_SECONDS = noting, SILENT_SECONDS
     train_file(path)
 
 

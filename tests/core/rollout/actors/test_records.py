@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from stillhouse.core.rollout.actors.records import BadRecord, RecordTerms, decode_record
-from stillhouse.core.rollout.actors.store import read_verified
+from stillhouse.core.rollout.actors.folder import TrajectoryStore, read_verified
+from stillhouse.core.rollout.actors.records import BadRecord, RecordSpec, decode_record
 from tests.support.records import FIXTURE, record_bytes
 
-TERMS = RecordTerms(2, 1.0, 16, 61, ["low_ids"], 2, 1.0)
+TERMS = RecordSpec(2, 1.0, 16, 61, ["low_ids"], 2, 1.0)
 
 
 def test_a_format_1_record_still_reads():
@@ -49,3 +49,14 @@ def test_the_learner_validates_records(change, message):
 def test_other_files_are_not_records(content):
     with pytest.raises(BadRecord, match="not a safetensors file"):
         decode_record(content, TERMS)
+
+
+def test_claims_past_the_checkpoint_come_back_and_the_others_never_do(tmp_path):
+    store = TrajectoryStore(tmp_path)
+    store.create()
+    for step in (1, 2, 10):
+        store.put(0, bytes([step]))
+        store.claim(store.ready()[0], step)
+    for _ in range(2):
+        store.recover(2)
+        assert list(map(read_verified, store.ready())) == [bytes([10])]

@@ -11,9 +11,9 @@ import pytest
 from stillhouse.core.api import load_config
 from stillhouse.core.commands import actor
 from stillhouse.core.commands import train as run_module
-from stillhouse.core.rollout.actors import local_actors, presence
-from stillhouse.core.rollout.actors.exchange import Exchange
-from stillhouse.core.rollout.actors.presence import Heartbeat, HeartbeatWatcher
+from stillhouse.core.rollout.actors import heartbeat, local_actors
+from stillhouse.core.rollout.actors.folder import Exchange
+from stillhouse.core.rollout.actors.heartbeat import Heartbeat, HeartbeatWatcher
 from stillhouse.core.run import training
 from tests.support import rewards
 from tests.support.actors import ASYNC, BEAT_SECONDS, act, first_rows, learn, numbered_rows, trained_rows
@@ -87,13 +87,13 @@ def _act_slowly(path, clock, starting_seconds, reward_seconds):
 
 
 def _watching(clock, function, *arguments):
-    presence.time = clock
+    heartbeat.time = clock
     function(*arguments)
 
 
 def test_an_actor_that_beats_while_its_reward_hangs_is_named(bench, spawn, clock, monkeypatch):
     spawn(1, _act_slowly, bench.config(settings_for(bench)), clock, 0, 10**4)
-    monkeypatch.setattr(presence, "time", clock)
+    monkeypatch.setattr(heartbeat, "time", clock)
     message = bench.refused(settings_for(bench, **IMPATIENT))
     assert re.search("none has made progress for 30 seconds.* is computing rewards", message)
 
@@ -102,7 +102,7 @@ def test_a_learner_waits_for_an_actor_that_is_slow_to_start_and_slow_to_reward(b
     settings = settings_for(bench, **{"train.steps": 1})
     Exchange.in_run(bench.folder / "run").create()
     spawn(1, _act_slowly, bench.config(settings), clock, SLOW_SECONDS, SLOW_SECONDS)
-    monkeypatch.setattr(presence, "time", clock)
+    monkeypatch.setattr(heartbeat, "time", clock)
     assert len(metric_rows(bench.train(settings | IMPATIENT))) == 1 and clock.monotonic() == 2 * SLOW_SECONDS
 
 
@@ -111,7 +111,7 @@ def test_an_actor_waits_through_a_slow_start_and_a_stage_without_rollouts(bench,
     settings = settings_for(bench, **{"train.steps": None, "stages": [plain, {"name": "rl", "steps": 1}]})
     heartbeats = Exchange.in_run(bench.folder / "run").root
     processes = spawn(1, _watching, clock, act, bench.config(settings | IMPATIENT))
-    monkeypatch.setattr(presence, "BEAT_SECONDS", BEAT_SECONDS)
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", BEAT_SECONDS)
     monkeypatch.setattr(run_module, "plan_stages", slowly(run_module.plan_stages, clock, SLOW_SECONDS, heartbeats))
     monkeypatch.setattr(training, "DatasetSource", slowly(training.DatasetSource, clock, SLOW_SECONDS, heartbeats))
     bench.train(settings)
@@ -119,16 +119,16 @@ def test_an_actor_waits_through_a_slow_start_and_a_stage_without_rollouts(bench,
 
 
 def test_an_actor_gives_up_on_a_learner_that_beats_but_does_no_work(bench, monkeypatch):
-    exchange = Exchange.in_run(bench.folder / "run")
-    monkeypatch.setattr("stillhouse.core.rollout.actors.lookout.stuck_seconds", lambda timeout: 0.05)
-    with Heartbeat(exchange.root / "run.alive", timeout_seconds=0.1):
+    rollout_dir = Exchange.in_run(bench.folder / "run")
+    monkeypatch.setattr("stillhouse.core.rollout.actors.actor.stuck_seconds", lambda timeout: 0.05)
+    with Heartbeat(rollout_dir.root / "run.alive", timeout_seconds=0.1):
         assert "has done no work" in refusal(actor.run_actor, load_config(bench.config(settings_for(bench))))
 
 
 def _learn_and_keep_heartbeats(path):
     """An actor whose heartbeat is removed looks dead until its next beat."""
     Exchange.forget_heartbeats = lambda self: None
-    learn(path, silent_seconds=presence.SILENT_SECONDS)
+    learn(path, silent_seconds=heartbeat.SILENT_SECONDS)
 
 
 def test_the_prompts_of_a_stuck_actor_go_to_an_idle_one(bench, spawn, clock):
@@ -157,18 +157,18 @@ def test_computing_is_progress_only_where_it_is_said_to_be(tmp_path):
         goal = time.process_time() + 0.1
         while time.process_time() < goal:
             pass
-        heartbeat.say()
+        beating.say()
         return watcher.look()["a"].status["progress"]
 
-    with Heartbeat(tmp_path / "a.alive", timeout_seconds=0.04) as heartbeat:
-        heartbeat.doing("computing rewards")
+    with Heartbeat(tmp_path / "a.alive", timeout_seconds=0.04) as beating:
+        beating.doing("computing rewards")
         assert progress_after_computing() == 1
-        heartbeat.doing("loading weights", cpu_use_is_progress=True)
+        beating.doing("loading weights", cpu_use_is_progress=True)
         wait_for(lambda: progress_after_computing() > 2)
 
 
 def test_time_in_which_the_watcher_did_not_look_is_not_silence(tmp_path, monkeypatch):
-    monkeypatch.setattr(presence, "time", stepping_time(3600))
+    monkeypatch.setattr(heartbeat, "time", stepping_time(3600))
     watcher = HeartbeatWatcher(tmp_path)
     watcher.look()
     assert watcher.is_silent_for(1) and not watcher.is_silent_for(60)

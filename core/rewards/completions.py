@@ -8,8 +8,7 @@ import numpy as np
 
 from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.tokenizer import TextFormat
-from stillhouse.core.inference.rollout_engine import Generations, RolloutEngine
-from stillhouse.core.inference.sampler import Request, Sampling
+from stillhouse.core.inference.rollout_engine import Generations, Request, RolloutEngine, Sampling
 from stillhouse.core.rewards.builtin import TAGS
 from stillhouse.core.rewards.functions import Answer, Reward, score_answers, with_opened_tag
 from stillhouse.core.utils.errors import on_every_rank
@@ -20,7 +19,7 @@ PROMPT_END_TOKENS = 16  # enough to hold `<think>` and some space, a byte at a t
 
 
 @dataclass(frozen=True)
-class Answerer:
+class CompletionGenerator:
     """How a run asks an engine for answers, and reads them as text."""
 
     text_format: TextFormat

@@ -98,7 +98,7 @@ class Heartbeat:
 
 
 @dataclass
-class Sighting:
+class HeartbeatStatus:
     """What a watcher knows of one process."""
 
     status: dict[str, Any]
@@ -122,10 +122,10 @@ class HeartbeatWatcher:
         self.folder = folder
         self._silent_seconds = 0.0  # since any process gave a sign of life
         self.stalled_seconds = 0.0  # since any made progress
-        self._sightings: dict[str, Sighting] = {}
+        self._sightings: dict[str, HeartbeatStatus] = {}
         self._looked_at = time.monotonic()
 
-    def look(self) -> dict[str, Sighting]:
+    def look(self) -> dict[str, HeartbeatStatus]:
         """Reads the heartbeats, and returns the processes that have not fallen silent, by name."""
         self._advance_clock()
         present = {path.stem: path for path in self.folder.glob("*.alive")}
@@ -150,7 +150,7 @@ class HeartbeatWatcher:
         self._silent_seconds = 0.0
         self.stalled_seconds = 0.0
 
-    def _alive(self) -> dict[str, Sighting]:
+    def _alive(self) -> dict[str, HeartbeatStatus]:
         return {name: seen for name, seen in self._sightings.items() if seen.silent_seconds < SILENT_SECONDS}
 
     def _advance_clock(self) -> None:
@@ -166,7 +166,7 @@ class HeartbeatWatcher:
     def _take_in(self, name: str, status: dict[str, Any]) -> None:
         sighting = self._sightings.get(name)
         if sighting is None:
-            self._sightings[name] = Sighting(status)
+            self._sightings[name] = HeartbeatStatus(status)
             self.note_progress()
             return
         if status == sighting.status:

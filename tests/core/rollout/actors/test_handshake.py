@@ -8,7 +8,7 @@ import pytest
 from stillhouse.core.api import load_config
 from stillhouse.core.commands.actor import run_actor
 from stillhouse.core.config.loading import save_config
-from stillhouse.core.rollout.actors.exchange import Exchange
+from stillhouse.core.rollout.actors.folder import Exchange
 from stillhouse.core.rollout.actors.local_actors import single_process_config
 from stillhouse.core.run.stages import plan_stages
 from tests.support.actors import ASYNC, numbered_rows

@@ -1,13 +1,4 @@
-"""The trajectory store. A record is a file, and every change of its state is one rename or removal:
-
-    put ──> ready/NAME ── claim ──> claimed/STEP-NAME ── acknowledge ──> removed
-             │      ^                       │
-             │      └─────── recover ───────┘
-             └── set_aside ──> damaged/NAME
-
-A claim is filed under the step that trains on it. So a checkpoint's step says exactly which records its
-weights have consumed: those claims are acknowledged, and after a restart all later ones are requeued.
-"""
+"""The folder that a learner and its actors share."""
 
 import hashlib
 import re
@@ -17,10 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from stillhouse.core.rollout.actors.prompts import PromptQueue
 from stillhouse.core.rollout.actors.records import BadRecord
+from stillhouse.core.rollout.actors.versions import ModelVersion, VersionRegistry
 from stillhouse.core.utils.files import flush_to_disk, writing
 
 RECORD_NAME = re.compile(r"v(?P<version>\d+)-(?P<checksum>[0-9a-f]{32})\.safetensors")
+
+POLL_SECONDS = 0.02
+OWN_ACTORS = "stillhouse-"  # how the names of `stillhouse actor`s begin
+# The learner's two heartbeats. The second beats only while the newest version is that of a stage that takes records.
+RUN_HEARTBEAT = "run"
+LEARNER_HEARTBEAT = "learner"
 
 
 def _checksum(content: bytes) -> str:
@@ -114,3 +113,78 @@ class TrajectoryStore:
             step, _, name = path.name.partition("-")
             claims.append(_ClaimedRecord(path, int(step), name))
         return claims
+
+
+def new_actor_name() -> str:
+    return OWN_ACTORS + uuid.uuid4().hex[:12]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    root: Path
+
+    @staticmethod
+    def in_run(run_dir: str | Path) -> "Exchange":
+        return Exchange(Path(run_dir).expanduser() / "rollouts")
+
+    @property
+    def store(self) -> TrajectoryStore:
+        return TrajectoryStore(self.root)
+
+    @property
+    def registry(self) -> VersionRegistry:
+        return VersionRegistry(self.root)
+
+    def board(self, version: ModelVersion) -> PromptQueue:
+        return PromptQueue(self.root / "prompts" / f"since-v{version.since}")
+
+    @property
+    def actors(self) -> Path:
+        """The folder of their heartbeats, and of the marks that they leave when they are done."""
+        return self.root / "actors"
+
+    @property
+    def finished(self) -> Path:
+        """The mark that the learner leaves when it is done."""
+        return self.root / "finished"
+
+    def create(self) -> None:
+        self.store.create()
+        self.actors.mkdir(exist_ok=True)
+
+    def count_done(self) -> int:
+        """How many of another engine's actors are done. Stillhouse's own stay for as long as a prompt may be lost.
+
+        A mark speaks only to the learner that first counts it: the next may resume from before the actor's records.
+        """
+        marks = [mark for mark in self.actors.glob("*.done") if not mark.name.startswith(OWN_ACTORS)]
+        for mark in marks:
+            with suppress(FileExistsError):
+                mark.with_suffix(".counted").touch(exist_ok=False)
+        return len(marks)
+
+    def forget_done(self, counted_only: bool = False) -> None:
+        for mark in self.actors.glob("*.done"):
+            if not counted_only or mark.with_suffix(".counted").exists():
+                mark.unlink(missing_ok=True)
+        for receipt in self.actors.glob("*.counted"):
+            receipt.unlink()
+
+    def forget_heartbeats(self) -> None:
+        """Those of killed actors would hold their prompts for a while. A living actor's is back with its next beat."""
+        for heartbeat in self.actors.glob("*.alive"):
+            heartbeat.unlink(missing_ok=True)
+
+    def reopen(self) -> None:
+        """Takes back the end of a run that goes on after all, and what its actors answered to it."""
+        if self.finished.exists():
+            with writing(self.root):
+                self.forget_done()
+                self.finished.unlink()
+
+    def finish(self, saved_step: int) -> None:
+        """Tells the actors to stop. A run that never had any has no folder, and gets none."""
+        if self.root.exists():
+            with writing(self.root):
+                self.store.acknowledge(saved_step)
+                self.finished.touch()

@@ -12,14 +12,20 @@ import numpy as np
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.model_files import describe_model
 from stillhouse.core.build.models import build_batcher
-from stillhouse.core.inference.sampler import Request
-from stillhouse.core.inference.served.client import Address, ServerClient
-from stillhouse.core.inference.served.models import ServedModel, find_model, list_models, names_of
+from stillhouse.core.inference.rollout_engine import Request
+from stillhouse.core.inference.served.client import (
+    Address,
+    ServedModel,
+    ServerClient,
+    find_model,
+    list_models,
+    names_of,
+)
 from stillhouse.core.inference.served.sampling import ServedSampler
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.rollout.served import proof
+from stillhouse.core.rollout.served import weight_sync
 from stillhouse.core.rollout.served.engine import RolloutServer, ServedEngine
-from stillhouse.core.rollout.served.loading import AdapterLoader, Loader, WeightsLoader
+from stillhouse.core.rollout.served.weight_sync import AdapterLoader, Loader, WeightsLoader
 from stillhouse.core.utils.errors import UserError, on_main_rank
 from stillhouse.core.utils.logging import log
 
@@ -49,8 +55,11 @@ def _probe(inputs: Inputs, context: int | None) -> Request:
     dataset = inputs.datasets["train"]
     text_ids = np.concatenate([dataset.prompt(sample).ids for sample in range(len(dataset))[:PROBE_SOURCE_PROMPTS]])
     # No shorter than the run's prompts, so that it hits the prefix cache if they do.
-    length = min(max(int(dataset.prompt_lengths.max()), proof.PROBE_TOKENS) + proof.PROBE_TOKENS, proof.PROBE_LENGTH)
-    return proof.probe_request(text_ids, length if context is None else min(length, context - 1))
+    length = min(
+        max(int(dataset.prompt_lengths.max()), weight_sync.PROBE_TOKENS) + weight_sync.PROBE_TOKENS,
+        weight_sync.PROBE_LENGTH,
+    )
+    return weight_sync.probe_request(text_ids, length if context is None else min(length, context - 1))
 
 
 def _connect(inputs: Inputs, address: Address, on_progress: Callable[[], None]) -> RolloutServer:
@@ -65,14 +74,14 @@ def _connect(inputs: Inputs, address: Address, on_progress: Callable[[], None]) 
         loader = WeightsLoader(client, model.name)
         loader.resume()
     sampler = ServedSampler(client, banned_ids=range(inputs.scored_rows, spec.vocab))
-    checks = proof.Proof(
+    checks = weight_sync.WeightSyncCheck(
         sampler,
         _probe(inputs, model.context),
-        rounding_gap=proof.ROUNDING_GAPS[inputs.dtype],
-        largest_first_gap=proof.LARGEST_QUANTIZED_GAP if config.model.quantize else proof.LARGEST_FIRST_GAP,
+        rounding_gap=weight_sync.ROUNDING_GAPS[inputs.dtype],
+        largest_first_gap=weight_sync.LARGEST_QUANTIZED_GAP if config.model.quantize else weight_sync.LARGEST_FIRST_GAP,
         has_experts=spec.experts is not None,
     )
-    checks.check_logprob_mode(model.name, inputs.answerer.sampling.params)
+    checks.check_logprob_mode(model.name, inputs.generator.sampling.params)
     form = "an adapter" if spec.adapters else "full weights"
     log.info("rollouts: from %s at %s, which is sent each version as %s", model.name, address.url, form)
     return RolloutServer(sampler, loader, checks, on_progress)
@@ -101,12 +110,12 @@ def build_served_engine(
     def connect() -> Request:
         nonlocal server
         server = _connect(inputs, address, on_progress)
-        return server.proof.probe
+        return server.sync_check.probe
 
     probe = on_main_rank(host, connect)
     return ServedEngine(
         model=model,
-        batcher=build_batcher(inputs, model, proof.PROBE_LENGTH),
+        batcher=build_batcher(inputs, model, weight_sync.PROBE_LENGTH),
         is_trained=is_trained,
         server=server,
         probe=probe,
