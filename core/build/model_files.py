@@ -19,7 +19,7 @@ from stillhouse.core.utils.files import write_json
 
 
 def _stopping_as_trained(student: Pretrained, text_format: TextFormat) -> Pretrained:
-    """`student`, set to stop where training taught it to."""
+    """Returns `student`, set to stop where training taught it to."""
     end_of_turn = text_format.end_of_turn_id
     if end_of_turn is None or end_of_turn in student.stop_ids:
         return student
@@ -32,7 +32,7 @@ def _stopping_as_trained(student: Pretrained, text_format: TextFormat) -> Pretra
 
 
 def _copy_model_code(student: Pretrained, folder: Path) -> dict[str, Any]:
-    """The student's config. It names code of the model's own only if the export has that code."""
+    """Copies the model's own code into `folder`. Returns the student's config, without `auto_map` if there is none."""
     if "auto_map" not in student.config:
         return student.config
     paths = list(student.folder.path.glob("*.py")) if student.folder else []

@@ -23,14 +23,14 @@ def file_digest(path: Path) -> str:
 
 
 def _file_identity(path: Path) -> str:
-    """The same on all nodes that mount one file. A node's own copy has another, and so is read too."""
+    """Returns a key that is the same on all nodes that mount a file. A node's own copy has another, so is read too."""
     status = path.stat()
     identity = f"{path.resolve()}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
     return hashlib.sha256(os.fsencode(identity)).hexdigest()
 
 
 def file_digests(paths: Sequence[Path]) -> list[str]:
-    """Ranks that ask for the same files share the reading."""
+    """Returns the SHA-256 of each file. Ranks that ask for the same files share the reading."""
     rendezvous = current_rendezvous()
     if rendezvous is None:
         return [file_digest(path) for path in paths]
@@ -50,7 +50,7 @@ def write_sealed(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_sealed(path: Path, format_name: str, version: int) -> dict[str, Any]:
-    """The content of a sealed file, which must state `format_name` and a version no later than `version`."""
+    """Returns the content of a sealed file, which must state `format_name` and a version up to `version`."""
     try:
         content = read_json(path)
     except UserError as error:

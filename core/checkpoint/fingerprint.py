@@ -1,4 +1,4 @@
-"""Knows a model's weights by some rows of each tensor. Training moves all rows, so a fine-tuned copy differs in these.
+"""Fingerprints weights by some rows of each tensor. Training moves all rows, so a fine-tuned copy differs in these.
 
 The rows follow from a tensor's shape alone, so it makes no difference how the files are named, cut or sharded.
 """
@@ -24,7 +24,7 @@ def is_in_files(tensor: StoredTensor) -> bool:
 
 
 def _read_every_nth_row(tensor: StoredTensor, pieces: Sequence[TensorPiece], stride: int) -> torch.Tensor:
-    """`tensor[::stride]` in fp32, with one read of each of `pieces`. What they do not hold is zero."""
+    """Returns `tensor[::stride]` in fp32, with one read of each of `pieces`. What they do not hold is zero."""
     height = tensor.shape[0]
     rows = torch.zeros(math.ceil(height / stride), *tensor.shape[1:])
     for piece in pieces:
@@ -51,12 +51,12 @@ def _tensor_digest(tensor: StoredTensor, elements: int, dtype: torch.dtype) -> s
 
 
 def elements_to_sample(tensors: Tensors) -> int:
-    """Of each tensor."""
+    """Returns how many elements of each tensor a fingerprint reads."""
     return min(TENSOR_ELEMENTS, MODEL_ELEMENTS // max(1, len(tensors)))
 
 
 def sampled_digests(tensors: Tensors, elements: int, dtype: torch.dtype = torch.float32) -> dict[str, str]:
-    """A digest of about so many `elements` of each tensor, as rounded to `dtype`."""
+    """Returns a digest of about so many `elements` of each tensor, as rounded to `dtype`."""
     computed = sorted(name for name, tensor in tensors.items() if not is_in_files(tensor))
     names = [name for name, tensor in tensors.items() if is_in_files(tensor)]
     names += computed[:: max(1, math.ceil(len(computed) / COMPUTED_TENSORS))]
@@ -64,11 +64,11 @@ def sampled_digests(tensors: Tensors, elements: int, dtype: torch.dtype = torch.
 
 
 def weights_digest(tensors: Tensors) -> str:
-    """Of every tensor's name and shape, and of the sampled values."""
+    """Returns a digest of every tensor's name and shape, and of the sampled values."""
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     return digest_of([shapes, sampled_digests(tensors, elements_to_sample(tensors))])
 
 
 def digest_of(value: object) -> str:
-    """A short digest of a JSON value."""
+    """Returns a short digest of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]

@@ -1,4 +1,7 @@
-"""A checkpoint's JSON index, which says where each piece of each tensor is. docs/formats.md has the format."""
+"""Finds, opens and verifies checkpoints, and writes their JSON index, which says where each piece of each tensor is.
+
+A run keeps each checkpoint in `root/step-N`.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -29,7 +32,7 @@ STATE_FILE_PREFIX = "state-"
 
 
 def is_weight(name: str) -> bool:
-    """Optimizer and random states have a slash in their name."""
+    """Returns whether a tensor belongs to the model. Optimizer and random states have a slash in their name."""
     return "/" not in name.removeprefix(CARRIED)
 
 
@@ -84,13 +87,13 @@ class Checkpoint:
 
 
 def piece_key(box: Box) -> str:
-    """A box's key in a shard file: its tensor's name and its offset, such as `lm_head.weight@512,0`."""
+    """Returns a box's key in a shard file: its tensor's name and its offset, such as `lm_head.weight@512,0`."""
     offset = ",".join(map(str, box.offset))
     return f"{box.name}@{offset}"
 
 
 def _tensor_entries(shards: Sequence[ShardFile]) -> dict[str, Any]:
-    """The index's `tensors`: the boxes of all shards, regrouped by the tensor that they are part of."""
+    """Returns the index's `tensors`: the boxes of all shards, regrouped by the tensor that they are part of."""
     entries: dict[str, Any] = {}
     for shard in shards:
         for box, dtype in shard.boxes:
@@ -102,7 +105,7 @@ def _tensor_entries(shards: Sequence[ShardFile]) -> dict[str, Any]:
 
 
 def _file_digests(folder: Path, shards: Sequence[ShardFile]) -> dict[str, str]:
-    """The index's `files`. The shards were hashed as they were written, so only the other files are read here."""
+    """Returns the index's `files`. The shards were hashed as they were written, so only the others are read."""
     digests = {shard.name: shard.sha256 for shard in shards}
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     for name in sorted(names):
@@ -159,7 +162,7 @@ def step_folder(root: Path, step: int) -> Path:
 
 
 def saved_steps(root: Path) -> list[int]:
-    """The steps that have a checkpoint, oldest first."""
+    """Returns the steps that have a checkpoint, oldest first."""
     matches = (re.fullmatch(r"step-(\d+)", path.name) for path in root.glob("step-*"))
     return sorted(int(match[1]) for match in matches if match)
 
@@ -173,7 +176,7 @@ def remove_old(root: Path, keep_last: int, best: int | None) -> None:
 
 
 def newest_in(folder: Path) -> Path:
-    """The newest checkpoint in a run's folder or in its `checkpoints`. Any other folder is returned as it is."""
+    """Returns the newest checkpoint in a run's folder or in its `checkpoints`, and any other folder as it is."""
     for root in (folder / "checkpoints", folder):
         if steps := saved_steps(root):
             return step_folder(root, steps[-1])
@@ -181,7 +184,7 @@ def newest_in(folder: Path) -> Path:
 
 
 def find_checkpoint(folder: Path) -> Checkpoint:
-    """The checkpoint that a user means by `folder`, with the files of its model verified."""
+    """Returns the checkpoint that a user means by `folder`, with the files of its model verified."""
     folder = newest_in(folder)
     if not is_checkpoint(folder):
         raise UserError(f"{folder} is not a Stillhouse checkpoint. Give a run's folder, or its checkpoints/step-N")
@@ -191,7 +194,7 @@ def find_checkpoint(folder: Path) -> Checkpoint:
 
 
 def open_verified(folder: Path, mesh: Mesh, model_only: bool = False) -> Checkpoint:
-    """Each rank verifies its share of the files. If any finds damage, all raise the same `DamagedError`."""
+    """Opens a checkpoint, and has each rank verify its share of the files. On damage, all raise `DamagedError`."""
     local_damage = None
     with without_timeout(mesh.host):
         try:
@@ -215,7 +218,7 @@ def _set_aside(folder: Path) -> None:
 
 
 def newest_whole_checkpoint(root: Path, mesh: Mesh) -> Checkpoint | None:
-    """The checkpoint to resume from, or None if there never was one. Every rank calls this, and gets the same.
+    """Returns the checkpoint to resume from, or None if there never was one. All ranks must call it together.
 
     Newer checkpoints that are damaged are reported, and kept under another name.
     """

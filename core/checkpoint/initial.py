@@ -17,7 +17,7 @@ BLOCK_ELEMENTS = 2**20
 
 
 def _drawn(name: str, shape: Shape, seed: int, fill: Callable[[Tensor, torch.Generator], Tensor]) -> StoredTensor:
-    """A tensor whose blocks `fill` makes when they are read."""
+    """Returns a tensor whose blocks `fill` makes when they are read."""
 
     def make_block(rows: range) -> Tensor:
         block_seed = int.from_bytes(hashlib.sha256(f"{seed} {name} {rows.start}".encode()).digest()[:7])
@@ -52,7 +52,7 @@ def _matrix_std(spec: ModelSpec, name: str) -> float:
 
 
 def random_weights(spec: ModelSpec, seed: int) -> Tensors:
-    """Every tensor of the model, from the distribution that transformers starts it with."""
+    """Returns every tensor of the model, drawn from the distribution that transformers starts it with."""
     delta_net = spec.names.delta_net
     # These norms scale by 1 + their weight.
     zero_centered = {f"{module}.weight" for module, norm in spec.norms().items() if norm.kind == "rms_plus_one"}

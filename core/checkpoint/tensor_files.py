@@ -46,7 +46,7 @@ class _Header(NamedTuple):
 
 @lru_cache(maxsize=64)
 def _read_header(path: Path, inode: int, modified_ns: int) -> _Header:
-    """A safetensors file's header. `inode` and `modified_ns` keep the cache from serving a file that was replaced.
+    """Returns a safetensors file's header. `inode` and `modified_ns` keep the cache from serving a replaced file.
 
     The library would parse the header again for each read, and a file of experts lists tens of thousands of tensors.
     """
@@ -106,7 +106,7 @@ def _list_safetensors(path: Path) -> Tensors:
 
 
 def list_tensors(path: Path) -> Tensors:
-    """The tensors of a safetensors or `pytorch_model.bin` file, without their values."""
+    """Returns the tensors of a safetensors or `pytorch_model.bin` file, without their values."""
     try:
         return _list_pickled(path) if path.suffix == ".bin" else _list_safetensors(path)
     except KeyError as dtype_code:
@@ -128,12 +128,12 @@ class PendingTensor:
 
     @staticmethod
     def from_memory(key: str, tensor: Tensor) -> "PendingTensor":
-        """`tensor` may be on a GPU."""
+        """Wraps a tensor in memory, which may be on a GPU."""
         return PendingTensor(key, tuple(tensor.shape), tensor.dtype, blocks=lambda: [tensor.cpu()])
 
     @staticmethod
     def from_stored(key: str, stored: StoredTensor, dtype: torch.dtype | None = None) -> "PendingTensor":
-        """A copy of `stored`, cast to `dtype` if one is given. Only a floating-point tensor is ever cast."""
+        """Wraps a lazy tensor, cast to `dtype` if one is given. Only a floating-point tensor is ever cast."""
         if dtype is None or not stored.dtype.is_floating_point:
             dtype = stored.dtype
         return PendingTensor(key, stored.shape, dtype, blocks=partial(stored.blocks, dtype))
@@ -144,7 +144,7 @@ class PendingTensor:
 
 
 def _encode_header(tensors: Sequence[PendingTensor]) -> bytes:
-    """All that comes before the data, for tensors that will be written in this order."""
+    """Returns all that comes before the data, for tensors that will be written in this order."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
     for tensor in tensors:

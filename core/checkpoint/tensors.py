@@ -67,7 +67,7 @@ def _row_ranges(total_rows: int, rows_per_range: int) -> Iterator[range]:
 
 
 def _row_offset(shape: Shape, row: int) -> Shape:
-    """The offset of the first element of `row`."""
+    """Returns the offset of the first element of `row`."""
     return (row,) + (0,) * (len(shape) - 1)
 
 
@@ -81,7 +81,7 @@ class StoredTensor:
 
     @staticmethod
     def computed(shape: Shape, dtype: torch.dtype, make: Callable[[range], Tensor], rows: int) -> "StoredTensor":
-        """A tensor that is computed `rows` rows at a time, so that a reader pays only for the pieces that it touches.
+        """Returns a tensor that is computed `rows` rows at a time, so that a reader pays only for what it touches.
 
         `make` is given a range of rows, and returns their values.
         """
@@ -98,7 +98,7 @@ class StoredTensor:
 
     @staticmethod
     def derived(shape: Shape, dtype: torch.dtype, fill: Fill, rows: int) -> "StoredTensor":
-        """A tensor of which `fill` can make any block. It is asked for at most `rows` rows at a time."""
+        """Returns a tensor of which `fill` can make any block. It is asked for at most `rows` rows at a time."""
         pieces = tuple(
             DerivedPiece(fill, offset=_row_offset(shape, span.start), size=(len(span), *shape[1:]))
             for span in _row_ranges(shape[0], rows)
@@ -106,7 +106,7 @@ class StoredTensor:
         return StoredTensor(shape, dtype, pieces)
 
     def read_block(self, offset: Shape, size: Shape, device: torch.device) -> Tensor:
-        """The block at `offset`, on `device` and in the stored dtype."""
+        """Returns the block at `offset`, on `device` and in the stored dtype."""
         return self.read_into(torch.empty(size, dtype=self.dtype, device=device), offset)
 
     def read_into(self, target: Tensor, offset: Shape) -> Tensor:
@@ -122,14 +122,14 @@ class StoredTensor:
         return target
 
     def read_rows(self, rows: range | None = None) -> Tensor:
-        """The values of `rows`, or of all rows, in fp32."""
+        """Returns the values of `rows`, or of all rows, in fp32."""
         if rows is None:
             rows = range(self.shape[0])
         values = torch.empty(len(rows), *self.shape[1:])
         return self.read_into(values, _row_offset(self.shape, rows.start))
 
     def blocks(self, dtype: torch.dtype) -> Iterator[Tensor]:
-        """The whole tensor as `dtype`, in consecutive blocks of rows."""
+        """Yields the whole tensor as `dtype`, in consecutive blocks of rows."""
         if not self.shape:  # a scalar
             yield self.read_into(torch.empty((), dtype=dtype), ())
             return

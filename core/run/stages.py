@@ -23,6 +23,8 @@ from stillhouse.core.utils.errors import UserError
 
 @dataclass(frozen=True)
 class Stage:
+    """One stage of a run, with its inputs, its steps and its place in the data."""
+
     name: str | None  # None in a run without stages
     run_config: Config  # the whole run's, as the user wrote it; `inputs` has the stage's own
     inputs: Inputs
@@ -30,7 +32,7 @@ class Stage:
     order: SampleOrder
     steps: range
     optimizer_steps: range  # those of one optimizer and one learning-rate schedule
-    is_reordered: bool = False  # it goes on in data whose samples, or their order, are not as they were
+    is_reordered: bool = False  # it resumes in data whose samples, or their order, are not as they were
 
     @property
     def dataset(self) -> Dataset:
@@ -52,7 +54,7 @@ class Stage:
 
 
 def _row_ends(order: SampleOrder, dataset: Dataset) -> np.ndarray:
-    """[rows in an epoch] the share of an epoch that has been read after each row.
+    """Returns the share of an epoch that has been read after each row: [rows in an epoch].
 
     In file order that is a share of the tokens, so plain text is found again under windows of another length.
     """
@@ -77,7 +79,7 @@ def data_position(order: SampleOrder, dataset: Dataset, rows: int) -> DataPositi
 
 
 def _starting_at(stage: Stage, first_step: int, start: Start, steps_before: int) -> Stage:
-    """`stage`, with `first_step` as its first, and with its later steps reading on from `start`."""
+    """Returns `stage` with `first_step` as its first, and with its later steps reading from `start`."""
     config = stage.inputs.config
     order = replace(SampleOrder.for_run(config, stage.dataset), steps_before=steps_before, start=start)
     if config.train.steps:
@@ -87,8 +89,8 @@ def _starting_at(stage: Stage, first_step: int, start: Start, steps_before: int)
     return replace(stage, order=order, steps=steps, optimizer_steps=steps, is_reordered=False)
 
 
-def _reading_on(stage: Stage, first_step: int, step: int, position: DataPosition, steps_before: int) -> Stage:
-    """`stage`, with the step after `step` taking the next unread row."""
+def _resumed_at(stage: Stage, first_step: int, step: int, position: DataPosition, steps_before: int) -> Stage:
+    """Returns `stage`, with the step after `step` taking the next unread row."""
     epoch_rows = sum(stage.order.sizes)
     rows = position.rows
     if epoch_rows != position.epoch_rows:  # the row that holds the place is read again, so that nothing is skipped
@@ -99,18 +101,18 @@ def _reading_on(stage: Stage, first_step: int, step: int, position: DataPosition
 
 
 def _rows_of(stage: Stage) -> object:
-    """All that decides its rows, but for the lengths that they are cut to."""
+    """Returns all that decides a stage's rows, but for the lengths that they are cut to."""
     data = stage.inputs.config.data
     sources = [replace(source, window=None) for source in sources_of(data, "train")]
     return sources, data.val_fraction, stage.inputs.kind.has_rollouts, stage.order.samples_per_row
 
 
 def _after(previous: Stage, stage: Stage) -> Stage:
-    """Consecutive stages on the same data continue from the next unread sample."""
+    """Returns `stage` as it follows `previous`. On the same data, it continues from the next unread sample."""
     step = previous.steps[-1]
     if stage.fingerprint != previous.fingerprint and _rows_of(stage) != _rows_of(previous):
         return _starting_at(stage, step + 1, Start(step, rows=0), steps_before=step)
-    return _reading_on(stage, step + 1, step, previous.position_after(step), previous.order.steps_before)
+    return _resumed_at(stage, step + 1, step, previous.position_after(step), previous.order.steps_before)
 
 
 def _followed_by(placed: list[Stage], later: Sequence[Stage]) -> list[Stage]:
@@ -146,7 +148,7 @@ def read_stage(
 
 
 def plan_stages(config: Config, command: Command = "train") -> list[Stage]:
-    """The stages of a run that starts at its first step."""
+    """Returns the stages of a run that starts at its first step."""
     names: Sequence[str | None] = [stage.name for stage in config.stages] if config.stages else [None]
     run_has_images = image_check(config, command)
     first, *later = (
@@ -157,11 +159,11 @@ def plan_stages(config: Config, command: Command = "train") -> list[Stage]:
 
 
 def resume_from(stages: list[Stage], index: int, step: int, position: DataPosition | None) -> list[Stage]:
-    """`stages`, when the one at `index` has taken `step` and read to `position`. None starts its data anew."""
+    """Returns `stages` after the one at `index` has taken `step` and read to `position`. None restarts its data."""
     stages = _followed_by(stages[:1], stages[1:])
     stage = stages[index]
     if position is None:
         stage = _starting_at(stage, stage.steps.start, Start(step, rows=0), stage.order.steps_before)
     else:
-        stage = _reading_on(stage, stage.steps.start, step, position, stage.order.steps_before)
+        stage = _resumed_at(stage, stage.steps.start, step, position, stage.order.steps_before)
     return _followed_by([*stages[:index], stage], stages[index + 1 :])

@@ -29,7 +29,7 @@ from stillhouse.parallel.lora import EMBEDDING_DOWN, EMBEDDING_UP, LORA_DOWN
 
 
 def _vocabulary_modules(spec: ModelSpec) -> list[str]:
-    """The embedding and the head, by the names of transformers' modules."""
+    """Returns the embedding and the head, by the names of transformers' modules."""
     return [spec.names.module_name(module) for module in (spec.names.embedding, spec.names.head)]
 
 
@@ -38,12 +38,12 @@ def _adaptable_modules(spec: ModelSpec) -> list[str]:
 
 
 def _adapter_shapes(spec: ModelSpec) -> dict[str, Shape]:
-    """The shapes of the tensors that belong to the adapter, by name."""
+    """Returns the shapes of the tensors that belong to the adapter, by name."""
     return {name: shape for name, shape in weight_shapes(spec).items() if spec.in_adapter(name)}
 
 
 def _module_setting(module: str, overrides: dict[str, Any] | None, default: Any) -> Any:
-    """A module's rank or alpha. The keys of `overrides` are PEFT's regular expressions for the end of its name."""
+    """Returns a module's rank or alpha. The keys of `overrides` are regular expressions for its name's end."""
     for pattern, value in (overrides or {}).items():
         if re.match(rf"(.*\.)?({pattern})$", module):
             return value
@@ -67,12 +67,12 @@ def _spec_with_adapters(
 
 
 def _has_two_namings(spec: ModelSpec) -> bool:
-    """Whether transformers loads this checkpoint both as a multimodal model and as a causal LM."""
+    """Returns whether transformers loads this checkpoint both as a multimodal model and as a causal LM."""
     return spec.names.class_with_two_namings is not None
 
 
 def _for_both_namings(peft_config: dict[str, Any]) -> dict[str, Any]:
-    """`peft_config`, with the modules that it lists named by their ends."""
+    """Returns `peft_config`, with the modules that it lists named by their ends."""
     peft_config = dict(peft_config)
     for key in ("rank_pattern", "alpha_pattern"):
         if peft_config.get(key):
@@ -85,7 +85,7 @@ def _for_both_namings(peft_config: dict[str, Any]) -> dict[str, Any]:
 def _attach(
     base: Pretrained, spec: ModelSpec, peft_config: dict[str, Any], dropout: float, adapter_weights: Tensors
 ) -> Pretrained:
-    """`base` with the adapter on it. The adapter's config names the base so that it is found from any directory."""
+    """Returns `base` with the adapter on it, whose config names the base so that it is found from any directory."""
     folder = base.folder
     base_location = base.name
     if folder is not None and folder.is_local:
@@ -107,7 +107,7 @@ def _attach(
 
 
 def target_modules(base: Pretrained, targets: str | list[str]) -> list[str]:
-    """The modules that `model.lora.targets` names, in the model's order."""
+    """Returns the modules that `model.lora.targets` names, in the model's order."""
     patterns = [targets] if isinstance(targets, str) else targets
     modules = _adaptable_modules(base.spec)
     chosen: set[str] = set()
@@ -120,7 +120,7 @@ def target_modules(base: Pretrained, targets: str | list[str]) -> list[str]:
 
 
 def _initial_weight(name: str, shape: Shape, seed: int) -> StoredTensor:
-    """A new adapter's tensor, at PEFT's scale. One of A and B is zero, so the adapted model starts as its base."""
+    """Returns a new adapter's tensor, at PEFT's scale. One of A and B is zero, so the model starts as its base."""
     if name.endswith(LORA_DOWN):  # a projection's A: [rank, in]
         fan_in = shape[1]
         return uniform(name.removesuffix(LORA_DOWN), shape, seed, bound=fan_in**-0.5)
@@ -152,7 +152,7 @@ def with_new_adapter(base: Pretrained, lora: LoraConfig, seed: int) -> Pretraine
 
 
 def _whole_tensor_keys(stored: Tensors) -> dict[str, str]:
-    """The keys of the tensors that an adapter holds whole, by the name of the base's parameter that each replaces.
+    """Returns the key of each tensor that an adapter holds whole, by the name of the parameter that it replaces.
 
     These are trained biases, `modules_to_save`, and embeddings. PEFT adds `base_layer` to a key in an adapted module.
     """
@@ -160,7 +160,7 @@ def _whole_tensor_keys(stored: Tensors) -> dict[str, str]:
 
 
 def _is_trained(peft_config: dict[str, Any], key: str) -> bool:
-    """Whether PEFT trains a whole tensor. It also stores embeddings that it does not, in case they were resized."""
+    """Returns whether PEFT trains a whole tensor. It also stores frozen embeddings, in case they were resized."""
     if key.endswith("bias") and peft_config.get("bias", "none") != "none":
         return True
     modules_to_save = peft_config.get("modules_to_save") or ()
@@ -168,7 +168,7 @@ def _is_trained(peft_config: dict[str, Any], key: str) -> bool:
 
 
 def _with_adapters_vocabulary(base: Pretrained, peft_config: dict[str, Any], stored: Tensors) -> Pretrained:
-    """`base`, resized or untied to suit the embedding and head that the adapter holds, if it holds any."""
+    """Returns `base`, resized or untied to suit the embedding and head that the adapter holds, if it holds any."""
     whole_keys = _whole_tensor_keys(stored)
     names = [f"{module}.weight" for module in _vocabulary_modules(base.spec)]
     vocabulary_keys = [whole_keys[name] for name in names if name in whole_keys]
@@ -183,7 +183,7 @@ def _with_adapters_vocabulary(base: Pretrained, peft_config: dict[str, Any], sto
 
 
 def _spec_with_whole_tensors(spec: ModelSpec, peft_config: dict[str, Any], stored: Tensors) -> ModelSpec:
-    """`spec`, told which of the base's weights the adapter replaces, and which of those stay frozen."""
+    """Returns `spec`, told which of the base's weights the adapter replaces, and which of those stay frozen."""
     whole_keys = _whole_tensor_keys(stored)
     # The weight that each name stands for. A tied weight has two names.
     weight_by_name = {name: name for name in weight_shapes(spec) if ".experts." not in name} | spec.aliases
@@ -197,7 +197,7 @@ def _spec_with_whole_tensors(spec: ModelSpec, peft_config: dict[str, Any], store
 
 
 def _checked_adapter_weights(stored: Tensors, spec: ModelSpec, folder: Folder, base_name: str) -> Tensors:
-    """The adapter's tensors that `spec` calls for. An adapter that holds others, or lacks one, is refused."""
+    """Returns the adapter's tensors that `spec` calls for. An adapter that holds others, or lacks one, is refused."""
     shapes = _adapter_shapes(spec)
     unexpected = set(stored) - set(shapes)
     for module in _vocabulary_modules(spec):  # a tied tensor may be stored under both modules, and only one is read
@@ -215,7 +215,7 @@ def _checked_adapter_weights(stored: Tensors, spec: ModelSpec, folder: Folder, b
 
 
 def with_stored_adapter(base: Pretrained, folder: Folder, dropout: float = 0.0) -> Pretrained:
-    """`base` with the adapter in `folder`. Its tensors, not its `target_modules`, say which modules are adapted."""
+    """Returns `base` with the adapter in `folder`. Its tensors, not its `target_modules`, say what is adapted."""
     peft_config = read_adapter_config(folder)
     stored = stored_weights(folder)
     if _has_two_namings(base.spec):

@@ -33,7 +33,7 @@ URL = re.compile(r"(\w+://)(?:[^/\s]*@)?([^\s?#]*)\S*")  # the groups leave out 
 
 
 def public_name(text: str) -> str:
-    """`text` without the folders of an absolute path, and without a URL's login and query."""
+    """Returns `text` without the folders of an absolute path, and without a URL's login and query."""
     if text.startswith(("/", "~", "../")) and "\n" not in text:
         return PurePath(text).name or text
     return redacted(URL.sub(r"\1\2", text))
@@ -53,14 +53,14 @@ def _can_link(name: str) -> bool:
 
 
 def _model_name(name: str, revision: str | None = None) -> str:
-    """An export's folder is called `final` in every run, so its run's name goes with it."""
+    """Returns a model's name for the card. Every run's export is called `final`, so that gets its run's name too."""
     path = PurePath(name)
     shown = f"{path.parent.name}/final" if path.is_absolute() and path.name == "final" else public_name(name)
     return f"`{shown}`" + (f" at `{revision}`" if revision else "")
 
 
 def _source_line(source: SourceConfig, config: Config) -> str:
-    """The source's name, and those of its keys that it does not have from the `data` section."""
+    """Returns the source's name, and those of its keys that it does not have from the `data` section."""
     inherited = asdict(SourceConfig()) | asdict(config.data)
     own = {key: value for key, value in asdict(source).items() if value not in (inherited[key], None)}
     details = [f"{key}: {value}" for key, value in _public(own).items() if key not in ("path", "name")]
@@ -98,7 +98,7 @@ def _front_matter(metadata: dict[str, Any]) -> str:
 
 
 def model_card(config: Config, adapter_base: str | None, cached_teacher: str | None = None) -> str:
-    """`config` is the whole run's. `adapter_base` is None unless it trains an adapter.
+    """Returns the card of the run that has `config`. `adapter_base` is None unless it trains an adapter.
 
     `cached_teacher` is the name that a cache has for a teacher which the config does not name.
     """
@@ -129,7 +129,7 @@ def model_card(config: Config, adapter_base: str | None, cached_teacher: str | N
 
 
 def merged_card(adapter_card: str, adapter: str, base: str) -> str:
-    """For an adapter that was merged into its base. It quotes the adapter's own card, which may be empty."""
+    """Returns the card of an adapter that was merged into its base. It quotes the adapter's own, if any."""
     metadata: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation"}
     if _can_link(base):
         metadata["base_model"] = base

@@ -102,7 +102,7 @@ class Folder:
             snapshot_download(self.name, revision=commit, allow_patterns=[pattern])
 
     def tensors(self, files: Sequence[str] = WEIGHT_FILES) -> Tensors:
-        """Every stored weight, under its stored name. They come from the first of `files` that the folder has."""
+        """Returns every stored weight, under its stored name. They come from the first of `files` that is there."""
         if is_checkpoint(self.path):
             return _checkpoint_weights(self.path)
         path = self._fetch_first(files)
@@ -114,7 +114,7 @@ class Folder:
         return list_tensors(path)
 
     def _fetch(self, file_name: str) -> Path | None:
-        """A file's path, after downloading it if need be. None if the model has no such file."""
+        """Returns a file's path, after downloading it if need be. None if the model has no such file."""
         path = self.path / file_name
         if not path.is_file():
             self.download(file_name)
@@ -140,7 +140,7 @@ class Folder:
 
 
 def find_folder(name: str, revision: str | None, key: str) -> Folder:
-    """The folder that a path or hub id names. `key` is the config key that gave it, for messages.
+    """Returns the folder that a path or hub id names. `key` is the config key that gave it, for messages.
 
     Only a hub repository's small files are downloaded now. Its weights come later, once all else has been checked.
     """

@@ -17,7 +17,7 @@ from stillhouse.parallel.boxes import Shape
 
 
 def _expert_matrix(fused: StoredTensor, expert: int, first_row: int, height: int) -> StoredTensor:
-    """`fused[expert, first_row : first_row + height]`, as a lazy tensor."""
+    """Returns `fused[expert, first_row : first_row + height]`, as a lazy tensor."""
     width = fused.shape[2]
 
     def fill(target: Tensor, offset: Shape) -> None:
@@ -28,7 +28,7 @@ def _expert_matrix(fused: StoredTensor, expert: int, first_row: int, height: int
 
 
 def _split(fused: StoredTensor, prefix: str, projections: list[str]) -> Tensors:
-    """The matrices of `fused`, in which each expert has `projections` one above the other."""
+    """Returns the matrices of `fused`, in which each expert has `projections` one above the other."""
     height = fused.shape[1] // len(projections)
     matrices = {}
     for expert in range(fused.shape[0]):
@@ -56,7 +56,7 @@ class _Stack(NamedTuple):
 
 
 def _stacks_told_by_shape(spec: ModelSpec) -> Iterator[_Stack]:
-    """The stacks whose shape tells their form. transformers 5 takes square matrices to be `[out, in]`, and so do we."""
+    """Yields the stacks whose shape tells their form. Square ones are `[out, in]`, as in transformers 5."""
     for layer, experts in spec.expert_specs.items():
         for stack, outputs, inputs in (
             (GATE_UP_STACK, 2 * experts.width, spec.hidden),
@@ -68,7 +68,7 @@ def _stacks_told_by_shape(spec: ModelSpec) -> Iterator[_Stack]:
 
 
 def _with_outputs_first(stored: Tensors, spec: ModelSpec) -> Tensors:
-    """transformers 4 stored some families' stacks as `[experts, in, out]`."""
+    """Returns `stored` with each stack as `[experts, out, in]`. transformers 4 transposed some families'."""
     tensors = dict(stored)
     for stack in _stacks_told_by_shape(spec):
         if stack.name in stored and stored[stack.name].shape[1:] == (stack.inputs, stack.outputs):
@@ -77,7 +77,7 @@ def _with_outputs_first(stored: Tensors, spec: ModelSpec) -> Tensors:
 
 
 def with_published_stacks(weights: Tensors, spec: ModelSpec) -> Tensors:
-    """The model's `weights` for an export. transformers 5 reads both forms, but others know only the published one."""
+    """Returns `weights` with each stack in its published form, the only one that readers besides transformers know."""
     tensors = dict(weights)
     for stack in _stacks_told_by_shape(spec):
         if stack.published_input_major:
@@ -86,7 +86,7 @@ def with_published_stacks(weights: Tensors, spec: ModelSpec) -> Tensors:
 
 
 def split_experts(stored: Tensors, spec: ModelSpec) -> Tensors:
-    """`stored`, with the experts' own matrices in place of each fused tensor."""
+    """Returns `stored`, with the experts' own matrices in place of each fused tensor."""
     if any(experts.storage != "separate" for experts in spec.expert_specs.values()):
         return _with_outputs_first(stored, spec)  # the family publishes its experts fused, and the model holds them so
     gate, up, down = spec.names.expert

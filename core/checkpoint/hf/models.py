@@ -17,12 +17,12 @@ from stillhouse.core.utils.errors import UserError
 
 
 def _is_named_size(name: str) -> bool:
-    """Whether `name` means one of the built-in configs. A folder of that name comes first."""
+    """Returns whether `name` means one of the built-in configs. A folder of that name comes first."""
     return name in SIZES and not Path(name).is_dir()
 
 
 def has_weights(name: str, revision: str | None, key: str) -> bool:
-    """Whether a name stands for stored weights, and not only for a shape. A model on the hub is taken to have them."""
+    """Returns whether a name stands for stored weights and not only a shape. Any hub id is taken to."""
     if _is_named_size(name):
         return False
     folder = find_folder(name, revision, key=f"{key} (the named sizes are {', '.join(SIZES)})")
@@ -30,7 +30,7 @@ def has_weights(name: str, revision: str | None, key: str) -> bool:
 
 
 def _open_adapter(folder: Folder, dropout: float) -> Pretrained:
-    """The adapter in `folder`, on the base that its config names."""
+    """Returns the adapter in `folder`, on the base that its config names."""
     peft_config = read_adapter_config(folder)
     base_name = peft_config.get("base_model_name_or_path")
     if not base_name:
@@ -50,7 +50,7 @@ def _open_adapter(folder: Folder, dropout: float) -> Pretrained:
 
 
 def open_model(name: str, revision: str | None, key: str, dropout: float = 0.0) -> Pretrained:
-    """The model or adapter at a path or hub id. `key` is the config key that gave it, and `dropout` is LoRA's."""
+    """Returns the model or adapter at a path or hub id. `key` is its config key, and `dropout` is LoRA's."""
     if _is_named_size(name):
         section = key.partition(".")[0]
         raise UserError(f"{key}: {name} is a named size, which has no weights. Set {section}.init=random")
@@ -61,7 +61,7 @@ def open_model(name: str, revision: str | None, key: str, dropout: float = 0.0) 
 
 
 def _check_settings_match_adapter(model: Pretrained, lora: LoraConfig) -> None:
-    """A stored adapter brings its own rank, alpha and targets. The config may repeat them, but not contradict them."""
+    """Refuses a rank, alpha or targets in the config that contradict the stored adapter's."""
     peft_config = model.adapter_config or {}
     matches = {
         "rank": lora.rank == peft_config["r"],
@@ -76,7 +76,7 @@ def _check_settings_match_adapter(model: Pretrained, lora: LoraConfig) -> None:
 
 
 def with_lora(model: Pretrained, lora: LoraConfig, seed: int) -> Pretrained:
-    """`model` with the adapter that `model.lora` asks for: a stored one, a new one, or none."""
+    """Returns `model` with the adapter that `model.lora` asks for: a stored one, a new one, or none."""
     if lora.path is not None:
         if model.spec.adapters:
             raise UserError("model.path is an adapter already. Give its base there, or unset model.lora.path")
@@ -107,7 +107,7 @@ def _check_random_start(spec: ModelSpec, name: str, key: str) -> None:
 
 
 def random_model(name: str, revision: str | None, key: str, changes: dict[str, Any], seed: int) -> Pretrained:
-    """A model with random weights. Its config is a named size's or any model's, with `changes` made to it."""
+    """Returns a model with random weights. Its config is a named size's or any model's, with `changes` made to it."""
     if _is_named_size(name):
         folder = None
         config = SIZES[name]

@@ -55,7 +55,7 @@ def _first_unsupported_key(peft_config: dict[str, Any]) -> str | None:
 
 
 def read_adapter_config(folder: Folder) -> dict[str, Any]:
-    """An adapter's config, with PEFT's default rank and alpha. An unsupported method is refused by name."""
+    """Returns an adapter's config, with PEFT's default rank and alpha. An unsupported method is refused by name."""
     if not is_adapter(folder):
         raise UserError(f"{folder.key}: {folder.name} has no {ADAPTER_CONFIG}. Give a PEFT adapter's folder")
     peft_config = PEFT_DEFAULTS | read_json(folder.path / ADAPTER_CONFIG)
@@ -69,12 +69,12 @@ def read_adapter_config(folder: Folder) -> dict[str, Any]:
 
 
 def without_body(name: str) -> str:
-    """The end of a module's name, by which PEFT finds it under either prefix."""
+    """Returns the end of a module's name, by which PEFT finds it under either prefix."""
     return name.removeprefix(MULTIMODAL_BODY).removeprefix(TEXT_BODY)
 
 
 def with_multimodal_names(stored: Tensors) -> Tensors:
-    """An adapter's tensors, each once, as the whole model calls them."""
+    """Returns an adapter's tensors, each once, as the whole model calls them."""
     renamed = {}
     for name, tensor in stored.items():
         is_text_name = name.startswith((f"{TEXT_BODY}layers.", f"{TEXT_BODY}embed_tokens.", f"{TEXT_BODY}norm."))
@@ -83,7 +83,7 @@ def with_multimodal_names(stored: Tensors) -> Tensors:
 
 
 def with_both_names(weights: Tensors, peft_config: dict[str, Any]) -> Tensors:
-    """An adapter's tensors as its export holds them."""
+    """Returns an adapter's tensors as its export holds them."""
     base_class = (peft_config.get("auto_mapping") or {}).get("base_model_class", "")
     if not base_class.startswith("Qwen3_5"):
         return weights
@@ -92,7 +92,7 @@ def with_both_names(weights: Tensors, peft_config: dict[str, Any]) -> Tensors:
 
 
 def stored_weights(folder: Folder) -> Tensors:
-    """The tensors of a model's folder, or those of an adapter's under the names that they have in the model."""
+    """Returns the tensors of a model's folder, or those of an adapter's under the names that they have in the model."""
     if not is_adapter(folder):
         return folder.tensors()
     stored = folder.tensors([ADAPTER_WEIGHTS, PICKLED_ADAPTER_WEIGHTS])

@@ -26,6 +26,7 @@ from stillhouse.parallel.init import without_timeout
 
 # Masks and frequencies that older transformers releases stored beside the weights.
 BUFFER_NAMES = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
+PREDICTION_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")  # the makers' name, and transformers'
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Pretrained:
 
 
 def stated_stop_ids(generation_config: dict[str, Any], of_model: int | list[int] | None) -> list[int]:
-    """The end-of-sequence ids that the generation config states, or else those of the model's config."""
+    """Returns the end-of-sequence ids that the generation config states, or else those of the model's config."""
     ids = generation_config.get("eos_token_id", of_model)
     if ids is None:
         return []
@@ -69,7 +70,7 @@ def check_tensor(owner: str, name: str, tensor: StoredTensor, shape: Shape) -> N
 
 
 def _find_stored_name(name: str, stored: Tensors, spec: ModelSpec) -> str | None:
-    """The name under which a checkpoint has the model's weight `name`, if it has it."""
+    """Returns the name under which a checkpoint has the model's weight `name`, if it has it."""
     candidates = [
         name,
         name.removeprefix(f"{spec.names.body}."),  # GPT-2 was published without the body's prefix
@@ -88,8 +89,8 @@ def _have_equal_values(first: StoredTensor, second: StoredTensor) -> bool:
 def _checked_weights(
     folder: Folder, spec: ModelSpec, fp8_block_shape: list[int] | None, prediction_layers: list[str]
 ) -> Tensors:
-    """What `Pretrained.weights` gives for a folder."""
-    stored = without_prediction_layers(folder.tensors(), prediction_layers, folder.name)
+    """Returns a folder's weights under the model's own names, and refuses any that do not fit `spec`."""
+    stored = _without_prediction_layers(folder.tensors(), prediction_layers, folder.name)
     unclaimed = split_experts(unpack_mxfp4(dequantize(stored, fp8_block_shape)), spec)
     weights = {}
     for name, shape in weight_shapes(spec).items():
@@ -121,7 +122,7 @@ def read_generation_config(folder: Folder) -> dict[str, Any]:
 
 
 def read_pretrained(folder: Folder) -> Pretrained:
-    """The plain model in `folder`. For a folder that may be an adapter's, use `open_model`."""
+    """Returns the plain model in `folder`. For a folder that may be an adapter's, use `open_model`."""
     if not (folder.path / "config.json").is_file():
         final = folder.path / "final"  # a run's export
         hint = f"Use {final}" if final.is_dir() else "Give a Hugging Face model's folder"
@@ -131,7 +132,7 @@ def read_pretrained(folder: Folder) -> Pretrained:
     # This config goes into exports, and no export is quantized.
     quantization = config.pop("quantization_config", None) or {}
     fp8_block_shape = quantization.get("weight_block_size")
-    prediction_layers = pop_prediction_layers(config, spec)
+    prediction_layers = _pop_prediction_layers(config, spec)
     return Pretrained(
         name=folder.name,
         folder=folder,
@@ -173,20 +174,20 @@ def _load_local_weights(model: Transformer, tensors: Tensors) -> None:
         release_memory(model.mesh.device)
 
 
-COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")  # the makers' name, and transformers'
+def _pop_prediction_layers(config: dict[str, Any], spec: ModelSpec) -> list[str]:
+    """Sets the number of multi-token-prediction layers in `config` to 0, and returns the modules that they had.
 
-
-def pop_prediction_layers(config: dict[str, Any], spec: ModelSpec) -> list[str]:
-    """Sets their number in `config` to 0, and returns the modules that they had."""
+    They only draft tokens for speculative decoding, and no longer fit a model once it has been trained.
+    """
     count = 0
-    for key in COUNT_KEYS:
+    for key in PREDICTION_LAYER_KEYS:
         if isinstance(config.get(key), int) and not spec.carries_others:
             count = max(count, config[key])
             config[key] = 0
     return [spec.names.layer(spec.layers + index) for index in range(min(count, spec.layers))]
 
 
-def without_prediction_layers(stored: Tensors, modules: list[str], owner: str) -> Tensors:
+def _without_prediction_layers(stored: Tensors, modules: list[str], owner: str) -> Tensors:
     prefixes = tuple(f"{module}." for module in modules)
     kept = {name: tensor for name, tensor in stored.items() if not name.startswith(prefixes)}
     if len(kept) < len(stored):

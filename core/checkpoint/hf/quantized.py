@@ -1,4 +1,8 @@
-"""Reads weights that are stored in FP8, with a scale for each block (DeepSeek-AI, 2024, arXiv:2412.19437) or tensor."""
+"""Reads quantized checkpoints as lazy bf16 tensors, which are unpacked on the reader's device.
+
+FP8 has a scale for each block (DeepSeek-AI, 2024, arXiv:2412.19437) or tensor. MXFP4 (Rouhani et al., 2023,
+arXiv:2310.10537) holds experts.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,9 +17,17 @@ from stillhouse.parallel.boxes import Shape
 
 ROWS_PER_PIECE = 2048  # a matrix is dequantized this many rows at a time, and a stack one expert at a time
 
+# In MXFP4, `NAME_blocks` and `NAME_scales` stand for `NAME`, which is `[experts, in, out]`:
+#   NAME_blocks  [experts, out, in / 32, 16]  bytes of two values each, the low four bits first
+#   NAME_scales  [experts, out, in / 32]      each block's power of two, plus 127
+BLOCK_VALUES = 32
+BLOCK_BYTES = 16
+SCALE_BIAS = 127
+MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the three low bits. The fourth is the sign
+
 
 def _scaled(weight: StoredTensor, scales_of: Callable[[Tensor, Shape], Tensor]) -> StoredTensor:
-    """`weight` times its scales, in fp32 on the reader's device. `scales_of` gives them for values at an offset."""
+    """Returns `weight` times its scales, multiplied in fp32. `scales_of` gives them for values at an offset."""
 
     def fill(target: Tensor, offset: Shape) -> None:
         values = weight.read_block(offset, tuple(target.shape), target.device).float()
@@ -26,7 +38,7 @@ def _scaled(weight: StoredTensor, scales_of: Callable[[Tensor, Shape], Tensor]) 
 
 
 def _dequantized(name: str, weight: StoredTensor, scales: StoredTensor, block_shape: list[int]) -> StoredTensor:
-    """Each FP8 value times the scale of its block. The last block of each side may be cut short.
+    """Returns each FP8 value times the scale of its block. The last block of each side may be cut short.
 
     `weight` is `[height, width]`, or `[experts, height, width]` for a stack of experts.
     """
@@ -62,7 +74,7 @@ def _scaled_whole(name: str, weight: StoredTensor, scale: StoredTensor) -> Store
 
 
 def dequantize(stored: Tensors, block_shape: list[int] | None) -> Tensors:
-    """`stored`, with one lazy bf16 tensor in place of each FP8 weight and its scales."""
+    """Returns `stored`, with one lazy bf16 tensor in place of each FP8 weight and its scales."""
     tensors = dict(stored)
     for name, weight in stored.items():
         if weight.dtype != torch.float8_e4m3fn:
@@ -79,18 +91,9 @@ def dequantize(stored: Tensors, block_shape: list[int] | None) -> Tensors:
     return tensors
 
 
-# In MXFP4, `NAME_blocks` and `NAME_scales` stand for `NAME`, which is `[experts, in, out]`:
-#   NAME_blocks  [experts, out, in / 32, 16]  bytes of two values each, the low four bits first
-#   NAME_scales  [experts, out, in / 32]      each block's power of two, plus 127
-BLOCK_VALUES = 32
-BLOCK_BYTES = 16
-SCALE_BIAS = 127
-MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the three low bits. The fourth is the sign
-
-
 @cache
 def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
-    """By a byte's value: the two bf16 values that it packs, as one int32, and the bf16 scale that it stands for."""
+    """Returns two tables by a byte's value: the two bf16 values that it packs, as one int32, and its bf16 scale."""
     by_code = [*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES)]
     pairs = torch.tensor([(by_code[byte & 0xF], by_code[byte >> 4]) for byte in range(256)], dtype=torch.bfloat16)
     powers = torch.tensor([2.0 ** (byte - SCALE_BIAS) for byte in range(256)], dtype=torch.bfloat16)
@@ -128,7 +131,7 @@ def _unpacked(name: str, blocks: StoredTensor, scales: StoredTensor | None) -> S
 
 
 def unpack_mxfp4(stored: Tensors) -> Tensors:
-    """`stored`, with one lazy bf16 tensor in place of each pair of blocks and scales."""
+    """Returns `stored`, with one lazy bf16 tensor in place of each pair of blocks and scales."""
     tensors = dict(stored)
     for blocks_name, blocks in stored.items():
         if blocks_name.endswith("_blocks") and blocks.dtype == torch.uint8:

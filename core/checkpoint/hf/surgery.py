@@ -1,4 +1,4 @@
-"""Changes to a pretrained model's embedding and head: resizing them, and untying them."""
+"""Derives one `Pretrained` from another, lazily: resized, untied, with its vision encoder, or with LoRA merged."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -17,9 +17,11 @@ from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.builder import Adapter
 from stillhouse.parallel.lora import EMBEDDING_DOWN, EMBEDDING_UP, LORA_DOWN, LORA_MAGNITUDE, LORA_UP
 
+ROWS_PER_PIECE = 1024  # a matrix is merged this many rows at a time
+
 
 def _resized(stored: StoredTensor, rows: int) -> StoredTensor:
-    """A `[vocab, hidden]` matrix, cut or extended to `[rows, hidden]`.
+    """Returns a `[vocab, hidden]` matrix, cut or extended to `[rows, hidden]`.
 
     Each new row is the mean of the old ones, so that the model's predictions hardly move.
     """
@@ -38,7 +40,7 @@ def _resized(stored: StoredTensor, rows: int) -> StoredTensor:
 
 
 def with_vocabulary(model: Pretrained, rows: int) -> Pretrained:
-    """`model` with `rows` rows in its head, tied or not, and in each of its embeddings."""
+    """Returns `model` with `rows` rows in its head, tied or not, and in each of its embeddings."""
     spec = replace(model.spec, vocab=rows)
     names = [spec.embedding_name, spec.head_name]
     changes = {"vocab": rows}
@@ -55,7 +57,7 @@ def with_vocabulary(model: Pretrained, rows: int) -> Pretrained:
 
 
 def untied(model: Pretrained) -> Pretrained:
-    """`model` with a head of its own. A head that was tied starts as a copy of the embedding."""
+    """Returns `model` with a head of its own. A head that was tied starts as a copy of the embedding."""
     if not model.spec.tied:
         return model
     spec = replace(model.spec, tied=False)
@@ -71,7 +73,7 @@ def untied(model: Pretrained) -> Pretrained:
 
 
 def with_vision(model: Pretrained) -> Pretrained:
-    """`model` with its optional vision encoder. One that has none, or has it already, stays as it is."""
+    """Returns `model` with its optional vision encoder. One that has none, or has it already, stays as it is."""
     if not model.spec.leaves_out_vision:
         return model
     spec = model.spec.with_vision()
@@ -94,7 +96,7 @@ def with_vision(model: Pretrained) -> Pretrained:
 
 
 def with_vision_carried(weights: Tensors, spec: ModelSpec) -> Tensors:
-    """The tensors by the names that they have without the optional encoder. So its use changes no model's identity."""
+    """Returns the tensors as they are named without the optional encoder, so that its use changes no fingerprint."""
     if spec.optional_vision is None:
         return weights
 
@@ -102,9 +104,6 @@ def with_vision_carried(weights: Tensors, spec: ModelSpec) -> Tensors:
         return is_visual(spec, name) and not name.startswith(CARRIED) and not spec.in_adapter(name)
 
     return {CARRIED + name if is_built(name) else name: tensor for name, tensor in weights.items()}
-
-
-ROWS_PER_PIECE = 1024
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class _AdaptedMatrix:
     input_major: bool
 
     def merged_rows(self, rows: range) -> Tensor:
-        """Those rows of the merged matrix, in fp32. Under DoRA they must be all of its rows."""
+        """Returns those rows of the merged matrix, in fp32. Under DoRA they must be all of its rows."""
         # LoRA (Hu et al., 2021, arXiv:2106.09685): W + scale * B A, or its transpose.
         if self.input_major:
             left = self.lora_a.read_rows().T  # [in, rank]
@@ -159,7 +158,7 @@ def _merge_module(tensors: Tensors, name: str, module: str, adapter: Adapter, sp
 
 
 def _as_plain_model(model: Pretrained) -> Pretrained:
-    """`model` under a spec without adapters. Its weights still include the low-rank matrices.
+    """Returns `model` under a spec without adapters. Its weights still include the low-rank matrices.
 
     The tensors that the adapter holds whole take the place of the base's.
     """
@@ -179,7 +178,7 @@ def _as_plain_model(model: Pretrained) -> Pretrained:
 
 
 def merged(model: Pretrained) -> Pretrained:
-    """The plain model that computes what `model` does. Its weights are merged in fp32 as they are read, in blocks."""
+    """Returns the plain model that computes what `model` does. Its weights are merged in fp32 as they are read."""
     plain = _as_plain_model(model)
 
     def weights() -> Tensors:

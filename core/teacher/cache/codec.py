@@ -28,6 +28,8 @@ TAIL_NATS = 128.0  # a probability this small is zero in fp32
 
 
 class EncodedScores(NamedTuple):
+    """One sample's scores, as a shard stores them."""
+
     tokens: int  # the number of target tokens, and so of header words
     words: np.ndarray
 
@@ -41,7 +43,7 @@ class DecodedTopK(NamedTuple):
 
 
 def _max_code(bits: int) -> int:
-    """The largest number of `bits` bits, which is also their mask."""
+    """Returns the largest number of `bits` bits, which is also their mask."""
     return 2**bits - 1
 
 
@@ -52,12 +54,14 @@ def _quantize(logprobs: np.ndarray, nats: float, bits: int) -> np.ndarray:
 
 
 def _dequantize(codes: np.ndarray, nats: float, bits: int) -> np.ndarray:
-    """The log-probabilities -nats * (code / max_code)^2, in fp32."""
+    """Returns the log-probabilities -nats * (code / max_code)^2, in fp32."""
     return np.square(codes, dtype=np.float32) * np.float32(-nats / _max_code(bits) ** 2)
 
 
 @dataclass(frozen=True)
 class Codec:
+    """Encodes and decodes the scores of one cache."""
+
     vocab_rows: int
     min_prob: float  # a less likely entry is not stored, and joins the tail
 
@@ -68,7 +72,7 @@ class Codec:
         return WORD_BITS - id_bits
 
     def encode(self, ids: np.ndarray, logprobs: np.ndarray, tail: np.ndarray) -> np.ndarray:
-        """One sample's words. `ids` and `logprobs` are `[T, K]`, most likely first, and `tail` is `[T]`."""
+        """Returns a sample's words. `ids` and `logprobs` are `[T, K]`, most likely first, and `tail` is `[T]`."""
         logprobs = logprobs.astype(np.float64)
         min_logprob = math.log(max(self.min_prob, math.exp(-ENTRY_NATS)))
         is_kept = logprobs >= min_logprob  # [T, K]
@@ -85,7 +89,7 @@ class Codec:
         return np.concatenate([headers, entries])
 
     def decode(self, samples: Sequence[EncodedScores]) -> DecodedTopK:
-        """The scores of all the samples' tokens, end to end."""
+        """Returns the scores of all the samples' tokens, end to end."""
         header_parts = [np.empty(0, WORD)]  # so that there is something to concatenate without samples
         entry_parts = [np.empty(0, WORD)]
         for tokens, words in samples:

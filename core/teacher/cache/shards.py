@@ -24,7 +24,7 @@ MAX_MAPPED_SHARDS = 256  # each mapping holds a file descriptor
 
 
 class KeyedScores(NamedTuple):
-    """An encoded sample, with the key that it is found by."""
+    """A sample's encoded scores, with the key that they are found by."""
 
     key: bytes
     tokens: int
@@ -58,7 +58,7 @@ def verify_shard(path: Path) -> None:
 
 
 def _read_index(path: Path, identity: bytes) -> np.ndarray:
-    """A shard's `ENTRY` for each sample. A shard of another cache is refused."""
+    """Returns a shard's `ENTRY` for each sample. A shard of another cache is refused."""
     with path.open("rb") as file:
         magic, shard_identity, sample_count = HEADER.unpack(file.read(HEADER.size))
         if magic != MAGIC or shard_identity != identity:
@@ -67,14 +67,19 @@ def _read_index(path: Path, identity: bytes) -> np.ndarray:
 
 
 def _first_words(index: np.ndarray) -> np.ndarray:
-    """Where each sample of one shard starts, counted in words from the start of the file."""
+    """Returns where each sample of one shard starts, counted in words from the start of the file."""
     data_start = (HEADER.size + index.nbytes) // WORD.itemsize
     word_counts = index["words"].astype(np.int64)
     return data_start + word_counts.cumsum() - word_counts
 
 
 class ShardSet:
-    """Finds samples by key in shards that have been verified. Only the indices are read; the words are mapped."""
+    """Finds samples by key in shards that have been verified. Only the indices are read; the words are mapped.
+
+    Args:
+        paths: The shards.
+        identity: The `Manifest.identity` that each of them must have.
+    """
 
     def __init__(self, paths: Sequence[Path], identity: bytes) -> None:
         self._paths = paths
@@ -95,11 +100,11 @@ class ShardSet:
         self._shard_numbers = shard_numbers[order]
 
     def holds(self, keys: np.ndarray) -> np.ndarray:
-        """For each key, whether some shard has its sample."""
+        """Returns, for each key, whether some shard has its sample."""
         return np.searchsorted(self._keys, keys, side="right") > np.searchsorted(self._keys, keys, side="left")
 
     def records(self, keys: np.ndarray) -> list[EncodedScores]:
-        """The sample of each key. All of them must be there."""
+        """Returns the scores of each key. All of them must be there."""
         rows = np.searchsorted(self._keys, keys)
         assert (self._keys[rows] == keys).all()
         locations = zip(
@@ -116,7 +121,7 @@ class ShardSet:
         return samples
 
     def _map_shard(self, number: int) -> np.ndarray:
-        """A whole shard file as words."""
+        """Returns a whole shard file as words."""
         if number not in self._mapped:
             if len(self._mapped) >= MAX_MAPPED_SHARDS:
                 oldest = next(iter(self._mapped))

@@ -22,7 +22,12 @@ MAX_SECONDS_AT_RISK = 300.0  # a shard is written after 1 s, then 2 s, 4 s and s
 
 
 class ShardWriter:
-    """Holds one rank's encoded samples until there are enough for a shard. Each rank writes shards of its own."""
+    """Holds one rank's encoded samples until there are enough for a shard. Each rank writes shards of its own.
+
+    Args:
+        folder: The cache's folder.
+        manifest: Its manifest.
+    """
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._folder = folder
@@ -69,7 +74,7 @@ def score_into_cache(
     per_round: int,
     stop: threading.Event,
 ) -> int:
-    """Returns how many of `samples` were scored before a stop was asked for."""
+    """Scores `samples`, `per_round` at a time, and writes them. Returns how many were done before `stop` was set."""
     mesh = scorer.mesh
     targets_so_far = dataset.target_counts[samples].cumsum()
     display = ProgressDisplay("sample", 0, len(samples)) if mesh.is_main else None
