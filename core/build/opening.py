@@ -23,7 +23,7 @@ from stillhouse.core.config.teacher_rules import (
 from stillhouse.core.data.dataset import Dataset, load_datasets
 from stillhouse.core.data.rows.source_rows import TEACHER_COLUMN
 from stillhouse.core.data.tokens.images import ImageReader
-from stillhouse.core.data.tokens.tokenizer import TextFormat, choose_format, vocabulary_digest
+from stillhouse.core.data.tokens.tokenizer import TextFormat, choose_format
 
 
 class Models(NamedTuple):
@@ -64,7 +64,7 @@ def open_models(config: Config, kind: RunKind, for_images: bool = False) -> Mode
     for teacher in teachers:
         if teacher.manifest is not None:
             with about_teacher(teacher.name):
-                teacher.manifest.check(teacher.config, scored_rows, vocabulary_digest(tokenizer))
+                teacher.manifest.check(teacher.config, scored_rows, tokenizer)
     styles = (teacher.chat_format.style for teacher in teachers if teacher.chat_format.style)
     text_format = choose_format(tokenizer, next(styles, None), config.data)
     vision = student.spec.with_vision().vision

@@ -4,6 +4,7 @@ import threading
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +39,7 @@ SERVERS_PRECISION = "served"  # whatever it is, `run.precision` has no say in it
 
 
 def _cached_stages(config: Config) -> list[Config]:
+    """Returns the configs of the stages that use a cache. They must all use the same ones."""
     stages = stage_configs(config)
     stages = [stage for stage in stages if any(teacher.cache for teacher in teachers_of(stage).values())] or stages
     first = stages[0]
@@ -80,19 +82,22 @@ def _new_manifest(inputs: Inputs, teacher: TeacherInputs, weights: Tensors, mesh
     )
 
 
-def _merged_manifest(new: Manifest, folder: Path, config: Config, teacher_name: str) -> Manifest:
-    """The folder's own manifest, with the names that `new` adds. Refuses a cache that `new` cannot add to."""
+def _merged_manifest(new: Manifest, folder: Path, teacher: TeacherInputs, student_tokenizer: Any) -> Manifest:
+    """Returns the folder's own manifest, with the names that `new` adds. Refuses a cache that `new` cannot add to."""
     stored = read_manifest(folder)
     if stored is None and shard_paths(folder):
         raise UserError(f"{folder} has shards but no manifest.json. Restore it, or use another teacher.cache")
     stored = stored or new
-    stored.check(config, new.vocab_rows, None)
+    stored.check(teacher.config, new.vocab_rows, None)
     if stored.weights_fingerprint != new.weights_fingerprint:
         raise UserError(
             f"{folder} was scored by the teacher {stored.teacher_names[0]}, and the fingerprint of the weights "
-            f"and config in {teacher_name} is not the one recorded. Use another teacher.cache"
+            f"and config in {teacher.settings.path} is not the one recorded. Use another teacher.cache"
         )
-    if stored.vocabularies and new.vocabularies and not set(stored.vocabularies) & set(new.vocabularies):
+    # Either will do, since the two have been checked against each other. An aligned teacher's own says nothing.
+    tokenizers = [student_tokenizer, None if teacher.is_aligned else teacher.tokenizer]
+    fits = [stored.fits_tokenizer(tokenizer) for tokenizer in tokenizers if tokenizer is not None]
+    if fits and not any(fits):
         raise UserError(f"{folder} was scored for another tokenizer. Use another teacher.cache")
     if stored.reader != new.reader:
         raise UserError(f"{folder} was scored by a teacher with another chat template. Use another teacher.cache")
@@ -109,7 +114,7 @@ def _merged_manifest(new: Manifest, folder: Path, config: Config, teacher_name: 
 
 
 def _whole_shards(folder: Path, mesh: Mesh) -> list[Path]:
-    """Sets damaged shards aside. Ranks share the checking, and all go by the first one's listing."""
+    """Returns the undamaged shards, and sets the others aside. Ranks share the checking, by the first's listing."""
 
     def listing() -> list[Path]:
         return gather_objects(shard_paths(folder), mesh.host)[0]
@@ -135,7 +140,7 @@ def _whole_shards(folder: Path, mesh: Mesh) -> list[Path]:
 def _missing_samples(
     dataset: Dataset, samples: np.ndarray, shards: ShardSet, manifest: Manifest, top_k: int
 ) -> np.ndarray:
-    """Of samples that are the same, only the first."""
+    """Returns those of `samples` that are still to be scored. Of identical ones, it returns only the first."""
     keys = manifest.keys_of(dataset)
     is_cached = shards.holds(keys)
     distinct = samples[np.sort(np.unique(keys[samples], return_index=True)[1])]
@@ -154,12 +159,14 @@ def _missing_samples(
 def _fill_one(
     inputs: Inputs, teacher: TeacherInputs, weights: Tensors, dataset: Dataset, mesh: Mesh, stop: threading.Event
 ) -> bool:
-    """Returns whether the teacher's cache is complete."""
+    """Fills one teacher's cache. Returns whether it is complete, which it may not be once `stop` is set."""
     config = teacher.config
     folder = cache_folder(config)
     with claim_folder(folder, mesh, "teacher.cache"):
         new = _new_manifest(inputs, teacher, weights, mesh)
-        manifest = on_every_rank(mesh.host, lambda: _merged_manifest(new, folder, config, str(config.teacher.path)))
+        manifest = on_every_rank(
+            mesh.host, lambda: _merged_manifest(new, folder, teacher, inputs.text_format.tokenizer)
+        )
         on_every_rank(mesh.host, lambda: manifest.write(folder) if mesh.is_main else None)
         shards = ShardSet(_whole_shards(folder, mesh), manifest.identity)
         samples = inputs.teachers_data.samples(teacher, dataset)
@@ -198,7 +205,7 @@ def _fill_all(config: Config) -> None:
             with about_teacher(teacher.name):
                 is_complete = _fill_one(inputs, teacher, weights[teacher.name], dataset, mesh, stop)
             if not is_complete:
-                log.info("Stopped. The same command goes on from here")
+                log.info("Stopped. The same command resumes")
                 return
             release_memory(mesh.device)
 

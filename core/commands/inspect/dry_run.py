@@ -16,7 +16,7 @@ from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.monitoring.trackers import check_trackers
 from stillhouse.core.run.stages import Stage, read_stage, resume_from
 from stillhouse.core.teacher.cache.manifest import read_manifest
-from stillhouse.core.teacher.cache.reading import uncached
+from stillhouse.core.teacher.cache.reading import advice_on_missing, uncached
 from stillhouse.core.teacher.cache.shards import ShardSet, shard_paths
 from stillhouse.core.utils.logging import log
 
@@ -115,12 +115,12 @@ def _warn_about_uncached_samples(inputs: Inputs, teacher: TeacherInputs) -> None
         missing = len(uncached(shards, teacher.manifest, dataset, inputs.teachers_data.samples(teacher, dataset)))
         if missing:
             log.warning(
-                "%s is missing %s of the %s samples of data.%s that were read, so train would refuse it. "
-                "Run `stillhouse cache` with this config to add them",
+                "%s is missing %s of the %s samples of data.%s that were read, so train would refuse it. %s",
                 folder,
                 f"{missing:,}",
                 f"{len(dataset):,}",
                 split,
+                advice_on_missing(teacher.manifest),
             )
 
 

@@ -80,7 +80,7 @@ def _load_tekken(folder: Path, settings: dict[str, Any]) -> Any:
     return tokenizer
 
 
-def _load_by_class(folder: Path, trust_remote_code: bool) -> Any:
+def load_by_class(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     # Where mistral-common is installed, transformers would hand the folder to it, and it has no chat template.
@@ -93,14 +93,14 @@ def _load(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> An
     has_vocabulary = any((folder / name).is_file() for name in VOCABULARY_FILES)
     has_tokenizer_file = (folder / TOKENIZER_FILE).is_file()
     if has_code:
-        tokenizer = _load_by_class(folder, trust_remote_code)
+        tokenizer = load_by_class(folder, trust_remote_code)
         runs_its_code = not type(tokenizer).__module__.startswith("transformers.")
         if runs_its_code or not has_tokenizer_file:
             return tokenizer
     if has_tokenizer_file:
         return _load_as_written(folder, settings)
     if has_vocabulary:  # a bare vocabulary, for which only the class knows the rules
-        return _load_by_class(folder, trust_remote_code)
+        return load_by_class(folder, trust_remote_code)
     return _load_tekken(folder, settings) if (folder / TEKKEN_FILE).is_file() else None
 
 

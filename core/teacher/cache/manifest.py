@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import SELF, VIEW_KEYS
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.tokens.tokenizer import ChatStyle
+from stillhouse.core.data.tokens.tokenizer import ChatStyle, vocabulary_digest
+from stillhouse.core.data.tokens.tokenizer_loading import load_by_class
 from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.groups import Group
@@ -43,7 +45,7 @@ class Manifest:
     min_prob: float
     precision: str
     quantize: str | None = None
-    data_rules: int = 1  # the `TOKENIZATION_VERSION` of the last command that added to it. Format 1 has no such key
+    data_rules: int = 1  # the `TOKENIZATION_VERSION` of the last command that added to it; format 1 has no such key
     # The keys of `teacher` that change what it reads, if any is set. Samples are then found by their rows as well.
     view: dict[str, str] | None = None
     reader: str | None = None  # with a view: a digest of the teacher's tokenizer and chat template
@@ -62,7 +64,7 @@ class Manifest:
         return None if self.chat_style is None else ChatStyle(**self.chat_style)
 
     def keys_of(self, dataset: Dataset) -> np.ndarray:
-        """[samples] the hash by which this cache finds each sample."""
+        """Returns the hash by which this cache finds each sample: [samples]."""
         return dataset.keys if self.view is None else dataset.row_keys
 
     def write(self, folder: Path) -> None:
@@ -71,10 +73,22 @@ class Manifest:
             content = {key: value for key, value in content.items() if key not in ("view", "reader", "is_aligned")}
         write_sealed(folder / MANIFEST_NAME, content)
 
-    def check(self, config: Config, student_rows: int, vocabulary: str | None) -> None:
+    def fits_tokenizer(self, tokenizer: Any) -> bool:
+        """Returns whether the cache was scored for this vocabulary. True if either side has no tokenizer to compare."""
+        if tokenizer is None or not self.vocabularies or vocabulary_digest(tokenizer) in self.vocabularies:
+            return True
+        # Version 1 loaded a tokenizer through transformers' class for it, which may append special tokens of its own.
+        if self.data_rules == 1 and tokenizer.name_or_path:
+            with suppress(OSError, ValueError):  # no class loads it, so the cache is of another
+                by_class = load_by_class(Path(tokenizer.name_or_path), trust_remote_code=False)
+                has_same_ids = tokenizer.get_vocab().items() <= by_class.get_vocab().items()
+                return has_same_ids and vocabulary_digest(by_class) in self.vocabularies
+        return False
+
+    def check(self, config: Config, student_rows: int, tokenizer: Any) -> None:
         """Refuses settings under which the stored scores would be wrong.
 
-        `student_rows` are those that the student scores, and `vocabulary` the digest of its tokenizer, if it has one.
+        `student_rows` are those that the student scores, and `tokenizer` is the student's, or None.
         """
         cache = config.teacher.cache
 
@@ -91,7 +105,7 @@ class Manifest:
         for name in VIEW_KEYS:
             require_same(f"teacher.{name}", (self.view or {}).get(name), getattr(config.teacher, name))
 
-        if vocabulary is not None and self.vocabularies and vocabulary not in self.vocabularies:
+        if not self.fits_tokenizer(tokenizer):
             raise UserError(
                 f"{cache} was scored for another tokenizer: the vocabulary differs. Use another teacher.cache"
             )
@@ -115,7 +129,7 @@ class Manifest:
 
 
 def teacher_names(config: Config) -> list[str]:
-    """The names under which a cache may know the config's teacher. A new cache records the first."""
+    """Returns the names under which a cache may know the config's teacher. A new cache records the first."""
     source = config.model if config.teacher.path == SELF else config.teacher
     name = source.path or ""
     path = Path(name).expanduser()
@@ -127,7 +141,7 @@ def teacher_names(config: Config) -> list[str]:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """The manifest of the cache in `folder`, or None if it has none yet."""
+    """Returns the manifest of the cache in `folder`, or None if it has none yet."""
     path = folder / MANIFEST_NAME
     if not path.exists():
         return None
@@ -144,7 +158,7 @@ def _tensor_digest(tensor: StoredTensor) -> str:
 
 
 def fingerprint_weights(model_config: dict[str, Any], weights: Tensors, ranks: Group) -> str:
-    """A SHA-256 of the teacher's config and of every value as fp32, so it does not depend on the files' layout."""
+    """Returns a SHA-256 of the teacher's config and of every value as fp32, whatever the files' layout is."""
     # Each rank reads and hashes its share of the tensors, and all get the same result.
     names = sorted(name for name in weights if not name.startswith(CARRIED))
     local_digests = {name: _tensor_digest(weights[name]) for name in names[ranks.index :: ranks.size]}

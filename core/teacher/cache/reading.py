@@ -1,4 +1,4 @@
-"""A teacher that is only its stored scores."""
+"""Trains from a teacher cache: checks that it has every sample, and decodes each step's scores."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,6 +9,7 @@ import torch
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.prefetch import Prefetcher
+from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.teacher.cache.codec import Codec
 from stillhouse.core.teacher.cache.manifest import Manifest
@@ -22,8 +23,16 @@ from stillhouse.parallel.mesh import Mesh
 
 
 def uncached(shards: ShardSet, manifest: Manifest, dataset: Dataset, samples: np.ndarray) -> np.ndarray:
-    """Those of `samples` that have targets and are not in the cache."""
+    """Returns those of `samples` that have targets and are not in the cache."""
     return samples[~shards.holds(manifest.keys_of(dataset)[samples]) & (dataset.target_counts[samples] > 0)]
+
+
+def advice_on_missing(manifest: Manifest) -> str:
+    """Returns the end of a message about samples that the cache lacks."""
+    advice = "Run `stillhouse cache` with this config and its teacher.path: it keeps all entries, and scores only these"
+    if manifest.data_rules < TOKENIZATION_VERSION:
+        return f"An earlier release scored this cache, and this one has corrected some rows' ids or targets. {advice}"
+    return advice
 
 
 def open_shards(
@@ -43,13 +52,19 @@ def open_shards(
         if len(missing):
             raise UserError(
                 f"{folder} is missing {len(missing):,} of the {len(dataset):,} samples of data.{split}; the first is "
-                f"{dataset.describe(int(missing[0]))}. Run `stillhouse cache` with this config to add them"
+                f"{dataset.describe(int(missing[0]))}. {advice_on_missing(manifest)}"
             )
     return shards
 
 
 class CachedTeacher:
-    """Only the last pipeline stage reads the shards, and each of its ranks only its own samples."""
+    """A teacher that reads its scores from a cache. Only the last pipeline stage reads, each rank its own samples.
+
+    Args:
+        shards: The cache's verified shards.
+        manifest: Its manifest.
+        student_batcher: Decides which samples share each of this rank's micro-batches.
+    """
 
     gives_states = False
 
@@ -63,7 +78,7 @@ class CachedTeacher:
         self._prefetched_budget = student_batcher.budget
 
     def decode(self, dataset: Dataset, samples: Sequence[int]) -> list[TopK]:
-        """The top-k of each of this rank's micro-batches, on the host."""
+        """Returns the top-k of each of this rank's micro-batches, on the host."""
         decoded = []
         for step_indices in self._batcher.plan(dataset, samples):
             members = [samples[index] for index in step_indices]
@@ -78,7 +93,7 @@ class CachedTeacher:
             self._prefetcher.start(dataset, samples)
 
     def _discard_if_resized(self) -> None:
-        """Scores that were prefetched before the micro-batches were made smaller are cut at the wrong places."""
+        """Discards prefetched scores if the micro-batches have shrunk since, as they are cut at the wrong places."""
         if self._prefetched_budget != self._batcher.budget:
             self._prefetched_budget = self._batcher.budget
             self._prefetcher.discard()
