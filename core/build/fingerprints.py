@@ -1,4 +1,4 @@
-"""Knows a run's inputs by their content: to compare them with a checkpoint's, and from rank to rank."""
+"""Fingerprints the content of a run's inputs, to compare them with a checkpoint's, and from rank to rank."""
 
 import hashlib
 import uuid
@@ -21,6 +21,7 @@ from stillhouse.core.utils.files import writing
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.groups import Group
 
+UNKNOWN = "unknown"  # a digest that equals no input's
 # What messages call each digest.
 DESCRIPTIONS = {
     "data": "data.train, or the way it is tokenized",
@@ -56,7 +57,7 @@ def _config_digest(model_config: dict[str, Any]) -> str:
 
 
 def _weights_digest(model: Pretrained, weights: Tensors, init: str) -> str:
-    """Random weights are left out: they follow from the settings, and their last bits from the machine."""
+    """Returns a digest of the stored weights. Random ones are left out, as their last bits depend on the machine."""
     if init == "random" and not any(map(is_in_files, weights.values())):
         return "random"
     kept = {name: tensor for name, tensor in weights.items() if is_in_files(tensor) or not model.spec.in_adapter(name)}
@@ -94,7 +95,7 @@ def _digests_of_one(teacher: TeacherInputs) -> dict[str, str | None]:
 
 
 def teacher_digests(inputs: Inputs) -> dict[str, str | None]:
-    """Of several teachers, each digest covers all. It is absent if any of them leaves it unknown."""
+    """Returns the digests of the teachers' weights, configs and caches. Each covers all teachers, or is absent."""
     by_teacher = {teacher.name: _digests_of_one(teacher) for teacher in inputs.teachers}
     if "" in by_teacher:
         return by_teacher[""]
@@ -107,7 +108,7 @@ def teacher_digests(inputs: Inputs) -> dict[str, str | None]:
 
 
 def _rows_digest(dataset: Dataset) -> str | None:
-    """Of what teachers read besides the tokens: the rows, and who scores each. None if the dataset keeps no rows."""
+    """Returns a digest of the rows and of which teacher scores each, or None if the dataset keeps no rows."""
     if not dataset.keeps_rows:
         return None
     routes = [part.source.teacher for part in dataset.parts]
@@ -115,7 +116,7 @@ def _rows_digest(dataset: Dataset) -> str | None:
 
 
 def view_digest(inputs: Inputs) -> str | None:
-    """Of which teacher reads what in the training data. An actor has no saved settings to compare these keys with."""
+    """Returns a digest of which teacher reads what in the training data, for actors to compare with their learner."""
     if not needs_rows(inputs.config):
         return None
     keys = {each.name: [getattr(each.settings, key) for key in (*VIEW_KEYS, "top_k")] for each in inputs.teachers}
@@ -144,7 +145,7 @@ def fingerprint_stages(stages: Sequence[Inputs]) -> list[Fingerprints]:
 
 
 def training_data_at(inputs: Inputs, max_seq_len: int, window: int | None) -> Dataset:
-    """The present training data as earlier lengths would cut it. So a change of length is told from one of content."""
+    """Returns the training data as other lengths would cut it, to tell a change of length from one of content."""
     config = inputs.config
     if (max_seq_len, window) == (config.model.max_seq_len, config.data.window):
         return inputs.datasets["train"]
@@ -166,7 +167,7 @@ def training_data_at(inputs: Inputs, max_seq_len: int, window: int | None) -> Da
 
 
 def changed_digests(saved: Fingerprints, present: Fingerprints, inputs: Inputs) -> list[str]:
-    """The names of the digests that differ. One that either side does not know is passed over."""
+    """Returns the names of the digests that differ. One that either side does not know is passed over."""
     digests = dict(present.digests)
     if digests["data"] != saved.digests["data"]:
         digests["data"] = _dataset_digest(training_data_at(inputs, saved.max_seq_len, saved.window), inputs)
@@ -174,14 +175,14 @@ def changed_digests(saved: Fingerprints, present: Fingerprints, inputs: Inputs) 
 
 
 def combined_data_digest(digests: Sequence[str]) -> str:
-    """One digest of the training data of all stages. It is all that a format 1 checkpoint has."""
+    """Returns one digest of all stages' training data, which is a checkpoint's `data_fingerprint`."""
     if len(digests) == 1:
         return digests[0]
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
 
 def check_ranks_agree(stages: Sequence[dict[str, Any]], ranks: Group) -> None:
-    """`stages` has this rank's digests and settings, by name. Each rank read its own copy of the files."""
+    """Refuses ranks that read different files or settings. `stages` has this rank's digests and settings, by name."""
     first, *others = gather_objects(stages, ranks)
     for rank, other in enumerate(others, start=1):
         if len(other) != len(first):
@@ -196,7 +197,7 @@ def check_ranks_agree(stages: Sequence[dict[str, Any]], ranks: Group) -> None:
 
 
 def check_ranks_share(folder: Path, ranks: Group, key: str) -> None:
-    """The first rank makes a file with a new name in `folder`, and all must see it. `key` names the folder."""
+    """Refuses a `folder` in which some rank cannot see a file that the first makes. `key` is its config key."""
     if ranks.size == 1:
         return
 

@@ -1,6 +1,6 @@
 """Finds, opens and verifies checkpoints, and writes their JSON index, which says where each piece of each tensor is.
 
-A run keeps each checkpoint in `root/step-N`.
+A run keeps each checkpoint in `root/step-N`. docs/formats.md has the format.
 """
 
 import re

@@ -1,22 +1,21 @@
 """Writes checkpoints and exports in the background, while training goes on. Each appears whole or not at all."""
 
-import shutil
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stillhouse.core.checkpoint.hf.convert import export_snapshot
+from stillhouse.core.checkpoint.hf.convert import ExtraFiles, build_folder, export_snapshot
 from stillhouse.core.checkpoint.hf.gathering import Snapshot
 from stillhouse.core.checkpoint.index import STATE_FILE_PREFIX, SavedBox, ShardFile, is_weight, piece_key, write_index
 from stillhouse.core.checkpoint.tensor_files import PendingTensor, write_tensors
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.utils.errors import on_every_rank
-from stillhouse.core.utils.files import flush_to_disk, partial_path, publish, writing
+from stillhouse.core.utils.files import flush_to_disk
 from stillhouse.core.utils.host_memory import host_memory_share
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.boxes import Box
@@ -36,11 +35,16 @@ class Saver:
 
     At most one write is in flight, and its outcome is the same on every rank. The writing threads talk over
     `mesh.saver`, so their collectives never interleave with those of the training loop.
+
+    Args:
+        mesh: The ranks that save together.
+        describe_model: Writes the model's config, tokenizer and card into a folder.
+        carried: Tensors that the model does not use, and that pass unchanged into each checkpoint and export.
     """
 
     def __init__(self, mesh: Mesh, describe_model: Callable[[Path], None], carried: Tensors) -> None:
         self.mesh = mesh
-        self.describe_model = describe_model  # writes the model's config and tokenizer into a folder
+        self.describe_model = describe_model
         self.error: Exception | None = None  # that of a write that failed
         self._carried = carried
         self._thread: threading.Thread | None = None
@@ -80,9 +84,9 @@ class Saver:
         views: Iterable[tuple[Box, Tensor]],
         spec: ModelSpec,
         dtype: torch.dtype,
-        notes: Mapping[str, Any],
+        notes: ExtraFiles,
     ) -> None:
-        """Starts to write a Hugging Face folder, and returns as `save` does. `notes` are more JSON files, by name."""
+        """Starts to write a Hugging Face folder, and returns as `save` does."""
 
         def write(snapshot: Snapshot) -> None:
             export_snapshot(
@@ -125,31 +129,17 @@ class Saver:
         state: dict[str, Any],
         then: Callable[[], None],
     ) -> None:
-        """The main rank makes a hidden folder, every rank writes its shards there, and the main rank publishes it."""
-        ranks = self.mesh.saver
-        try:
-            # The ranks meet after each phase, and one rank's failure stops them all.
-            on_every_rank(ranks, lambda: self._prepare(folder))
-            local_shards = on_every_rank(ranks, lambda: self._write_shards(folder, snapshot))
-            shards = [shard for rank_shards in gather_objects(local_shards, ranks) for shard in rank_shards]
-            on_every_rank(ranks, lambda: self._publish(folder, step, state, shards))
-            on_every_rank(ranks, then)
-        except Exception:
-            if self.mesh.is_main:
-                shutil.rmtree(partial_path(folder), ignore_errors=True)
-            raise
+        """Has every rank write its shards, and the main rank add the model's small files and the index."""
 
-    def _prepare(self, folder: Path) -> None:
-        if not self.mesh.is_main:
-            return
-        with writing(folder):
-            for leftover in folder.parent.glob(".step-*.partial"):  # from a run that was killed while it saved
-                shutil.rmtree(leftover)
-            shutil.rmtree(partial_path(folder), ignore_errors=True)
-            partial_path(folder).mkdir(parents=True)
+        def finish(hidden: Path, shards_by_rank: list[list[ShardFile]]) -> None:
+            self.describe_model(hidden)
+            write_index(hidden, step, state, [shard for shards in shards_by_rank for shard in shards])
+
+        build_folder(folder, self.mesh.saver, lambda hidden: self._write_shards(hidden, snapshot), finish)
+        on_every_rank(self.mesh.saver, then)
 
     def _write_shards(self, folder: Path, snapshot: Snapshot) -> list[ShardFile]:
-        """The optimizer's states get a file of their own, so that an export need not verify them."""
+        """Writes this rank's two shards. The states have their own, so that an export need not verify them."""
         weights = [(box, values) for box, values in snapshot if is_weight(box.name)]
         states = [(box, values) for box, values in snapshot if not is_weight(box.name)]
         # No rank holds the carried tensors in memory. The ranks take turns to copy one whole from its source file.
@@ -170,16 +160,7 @@ class Saver:
             boxes.append(SavedBox(box, stored.dtype))
             tensors.append(PendingTensor.from_stored(piece_key(box), stored))
 
-        path = partial_path(folder) / f"{prefix}{self.mesh.rank:05}.safetensors"
-        with writing(folder):
-            digest = write_tensors(path, tensors)
-            flush_to_disk(path)  # the main rank cannot flush what another node wrote
+        path = folder / f"{prefix}{self.mesh.rank:05}.safetensors"
+        digest = write_tensors(path, tensors)
+        flush_to_disk(path)  # the main rank cannot flush what another node wrote
         return ShardFile(path.name, digest, boxes)
-
-    def _publish(self, folder: Path, step: int, state: dict[str, Any], shards: list[ShardFile]) -> None:
-        if not self.mesh.is_main:
-            return
-        with writing(folder):
-            self.describe_model(partial_path(folder))
-            write_index(partial_path(folder), step, state, shards)
-            publish(folder)

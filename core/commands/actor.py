@@ -13,7 +13,7 @@ from stillhouse.core.rollout.actors.heartbeat import Heartbeat
 from stillhouse.core.rollout.actors.versions import ModelVersion
 from stillhouse.core.run.actors import async_timeouts, build_actor, handshake_of
 from stillhouse.core.run.folder import RunFolder
-from stillhouse.core.run.record import RunRecord
+from stillhouse.core.run.migration import open_saved_run
 from stillhouse.core.run.stages import Stage, plan_stages, resume_from
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.errors import UserError, on_main_rank
@@ -26,11 +26,9 @@ def _has_reached_its_end(stages: list[Stage], folder: RunFolder) -> bool:
     """Whether the run's saved state is as long as this actor's config asks for."""
     try:
         checkpoint = open_checkpoint(newest_in(folder.checkpoints))
+        record = open_saved_run(checkpoint, folder, stages[0].run_config, stages).record
     except UserError:  # there is none, or the learner will go back to an earlier one
         return False
-    if "run" not in checkpoint.state:  # format 1
-        return checkpoint.step >= stages[-1].order.steps
-    record = RunRecord.from_json(checkpoint.state["run"])
     if record.stage >= len(stages):
         return False
     stages = resume_from(stages, record.stage, checkpoint.step, record.position)

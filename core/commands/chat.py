@@ -15,7 +15,7 @@ from stillhouse.core.build.sizing import Demand
 from stillhouse.core.checkpoint.index import newest_in
 from stillhouse.core.commands.generate import check_sampling, check_system_prompt, load_model
 from stillhouse.core.config.data_sources import sources_of
-from stillhouse.core.config.loading import load_saved_config, stage_configs
+from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.rows.kinds import Message, RowError
 from stillhouse.core.data.tokens.encoding import encode_history
@@ -23,6 +23,7 @@ from stillhouse.core.data.tokens.text_stream import TextStream
 from stillhouse.core.data.tokens.tokenizer import TextFormat
 from stillhouse.core.inference.rollout_engine import Request, RolloutEngine, SampleId, Sampling
 from stillhouse.core.run.folder import RunFolder
+from stillhouse.core.run.migration import load_saved_config
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import only_warnings
 from stillhouse.parallel.mesh import launched_world_size

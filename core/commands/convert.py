@@ -7,6 +7,7 @@ from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.checkpoint.hf.pretrained import read_pretrained
 from stillhouse.core.checkpoint.index import find_checkpoint, newest_in
+from stillhouse.core.run.migration import missing_export_files
 from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
@@ -23,15 +24,16 @@ def _empty_folder(target: Path) -> Path:
 def convert_to_hf(source: str, target: Path, shard_bytes: int, precision: str | None, merge: bool) -> None:
     """Exports a checkpoint, or a run's newest. Without `precision`, the weights keep their stored dtype."""
     folder = _empty_folder(target)
-    source_path = Path(source).expanduser()
+    source_path = newest_in(Path(source).expanduser())
+    files = missing_export_files(source_path)
     dtype = DTYPES[precision] if precision else None
     if merge:
-        model = open_model(str(newest_in(source_path)), None, "SRC")
+        model = open_model(str(source_path), None, "SRC")
         if not model.spec.adapters:
             raise UserError(f"{source} is not an adapter, so there is nothing to merge. Leave out --merge")
-        merge_adapter(model, folder, dtype, shard_bytes)
+        merge_adapter(model, folder, dtype, shard_bytes, files)
     else:
-        to_hugging_face(find_checkpoint(source_path), folder, dtype, shard_bytes)
+        to_hugging_face(find_checkpoint(source_path), folder, dtype, shard_bytes, files=files)
     log.info("Wrote %s", target)
 
 

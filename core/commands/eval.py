@@ -1,7 +1,7 @@
 """`stillhouse eval`: of the model that a config names, or of one that a run has trained, under that run's settings."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -22,15 +22,14 @@ from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.surgery import with_vision
 from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint, saved_steps, step_folder
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.config.loading import load_saved_config, make_config, stage_configs
+from stillhouse.core.config.loading import make_config, stage_configs
 from stillhouse.core.config.schema import Config, ParallelConfig, TeacherParallelConfig
 from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import SELF, map_teachers, teachers_of
-from stillhouse.core.monitoring.metrics import Metrics, read_rows
+from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.run.folder import RunFolder
-from stillhouse.core.run.migration import reference_folder
-from stillhouse.core.run.record import RunRecord, read_note
-from stillhouse.core.run.saved_settings import settings_of, stage_holding, with_paths_of_run
+from stillhouse.core.run.migration import TrainedModel, load_saved_config, open_trained_model
+from stillhouse.core.run.saved_settings import with_paths_of_run
 from stillhouse.core.utils.errors import UserError, explain_failures
 from stillhouse.core.utils.logging import log, log_to_console
 from stillhouse.parallel.mesh import launched_world_size
@@ -61,15 +60,6 @@ def evaluate(config: Config) -> Metrics:
         return _evaluate(inputs, inputs.student.weights(), inputs.teacher_weights(), reference=None, step=0)
 
 
-@dataclass(frozen=True)
-class _Trained:
-    """A checkpoint or an export of a run."""
-
-    folder: Path
-    step: int
-    record: RunRecord | None  # format 1 has none
-
-
 def _find_checkpoint(run: RunFolder, name: str) -> Path:
     steps = saved_steps(run.checkpoints)
     number = name.removeprefix("step-")
@@ -92,29 +82,11 @@ def _find_checkpoint(run: RunFolder, name: str) -> Path:
     raise UserError(f"--checkpoint: {run.path} has no {name}. The steps that it has saved are: {saved}")
 
 
-def _format_1_step(run: RunFolder, export: Path, config: Config) -> int:
-    """The step at which the run stood when it wrote an export."""
-    if export.name.startswith("final-step-") and export.name.removeprefix("final-step-").isdecimal():
-        return int(export.name.removeprefix("final-step-"))
-    last_step = max((row["step"] for row in read_rows(run.path)), default=0)
-    names = [stage.name for stage in config.stages]
-    if export.parent.name == "stages" and export.name in names:
-        return min(last_step, sum(stage.steps for stage in config.stages[: names.index(export.name) + 1]))
-    return last_step
-
-
-def _find_trained(run: RunFolder, name: str | None, config: Config) -> _Trained:
+def _find_trained(run: RunFolder, name: str | None, config: Config) -> TrainedModel:
     if name is None and not run.final.is_dir():
         raise UserError(f"{run.path} has no final model yet. Finish the run, or pass --checkpoint last")
     folder = run.final if name is None else _find_checkpoint(run, name)
-    if is_checkpoint(folder):
-        checkpoint = open_checkpoint(folder)
-        state = checkpoint.state
-        record = RunRecord.from_json(state["run"]) if "run" in state else None
-        return _Trained(folder, checkpoint.step, record)
-    if note := read_note(folder):
-        return _Trained(folder, note.step, note.run)
-    return _Trained(folder, _format_1_step(run, folder, config), None)
+    return open_trained_model(folder, run, config)
 
 
 def _for_this_machine(config: Config) -> Config:
@@ -157,9 +129,8 @@ def _trained_weights(folder: Path, inputs: Inputs) -> Tensors:
     return inputs.student.weights() | with_stored_adapter(base, find_folder(str(folder), None, "RUN_DIR")).weights()
 
 
-def _check_inputs(inputs: Inputs, record: RunRecord, uses_base: bool) -> None:
+def _check_inputs(inputs: Inputs, saved: dict[str, str | None], uses_base: bool) -> None:
     """Other data is what an override is for. Another base gives scores of a model that was never trained."""
-    saved = record.inputs[record.stage].digests
     (present,) = fingerprint_stages([inputs])
     accepted = inputs.config.run.accept_changed
     for name, digest in present.digests.items():
@@ -174,14 +145,12 @@ def _check_inputs(inputs: Inputs, record: RunRecord, uses_base: bool) -> None:
             log.warning("Since the run there is a change in %s, so its scores are not comparable", DESCRIPTIONS[name])
 
 
-def _reference_weights(run: RunFolder, trained: _Trained, config: Config, inputs: Inputs) -> Tensors:
-    """`config` is the whole run's."""
-    record = trained.record
-    name = record.reference_folder if record else reference_folder(settings_of(config), trained.step)
+def _reference_weights(run: RunFolder, trained: TrainedModel, inputs: Inputs) -> Tensors:
+    name = trained.reference_folder
     if name is None:
         return inputs.student.weights()
     weights = reference_export(run.path / name)
-    is_changed = record is not None and record.reference not in (None, weights_digest(weights))
+    is_changed = trained.reference not in (None, weights_digest(weights))
     if is_changed and "reference" not in inputs.config.run.accept_changed:
         raise UserError(
             f"The reference model in {run.path / name} has changed since the run. "
@@ -199,8 +168,7 @@ def evaluate_run(run_dir: str | Path, overrides: Sequence[str] = (), checkpoint:
         raise UserError(f"{run_dir} is not a run's folder: it has no config.yaml. Give a run.dir, or a config")
     run_config = load_saved_config(run.config)
     trained = _find_trained(run, None if checkpoint is None else str(checkpoint), run_config)
-    index = trained.record.stage if trained.record else stage_holding(settings_of(run_config), trained.step)
-    config = _for_this_machine(with_paths_of_run(stage_configs(run_config)[index], run.path))
+    config = _for_this_machine(with_paths_of_run(stage_configs(run_config)[trained.stage], run.path))
     base_path = config.model.path
     # What an earlier command accepted is in the record by now.
     config = replace(config, run=replace(config.run, dir=str(run.path), accept_changed=[]))
@@ -219,10 +187,9 @@ def evaluate_run(run_dir: str | Path, overrides: Sequence[str] = (), checkpoint:
     log.info("Evaluating %s, of step %d", trained.folder, trained.step)
     with meet_ranks(config):
         inputs = read_inputs(config, SPLITS, "eval", has_trained_weights=True)
-        if trained.record is not None:
-            _check_inputs(inputs, trained.record, uses_base)
+        _check_inputs(inputs, trained.digests, uses_base)
         weights = _trained_weights(trained.folder, inputs) if uses_base else inputs.student.weights()
         saved = trained.folder if is_checkpoint(trained.folder) else step_folder(run.checkpoints, trained.step)
         teacher_weights = evaluated_teacher_weights(inputs, weights, saved)
-        reference = partial(_reference_weights, run, trained, run_config, inputs)
+        reference = partial(_reference_weights, run, trained, inputs)
         return _evaluate(inputs, weights, teacher_weights, reference, trained.step)

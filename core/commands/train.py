@@ -30,6 +30,7 @@ from stillhouse.core.run.actors import learner_presence
 from stillhouse.core.run.export import export_final, export_stage, open_best
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.history import RunHistory
+from stillhouse.core.run.migration import replace_config
 from stillhouse.core.run.resume import RunRequest, StartingPoint, find_starting_point
 from stillhouse.core.run.saved_settings import decides_results, settings_of
 from stillhouse.core.run.stages import Stage, plan_stages
@@ -191,12 +192,11 @@ class _Run:
         goes_on = history.step < history.last_step and not history.has_ended
 
         def begin() -> None:
-            if history.checkpoint is not None and own_step and "run" not in history.checkpoint.state:
-                folder.keep_format_1_settings()
+            folder.remove_partial_checkpoints()
             if goes_on:
                 folder.set_final_aside(DTYPES[self.config.run.export_dtype])
                 folder.remove_stages_but([str(stage.name) for stage in history.stages if stage.steps[-1] <= own_step])
-            folder.save_config(self.config)
+            replace_config(folder, self.config)
             if history.start.source_reference is not None:
                 folder.keep_reference(history.start.source_reference)
             self.trackers = open_trackers(self.config, folder.path, own_step)

@@ -37,30 +37,11 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         raise UserError(f"overrides is a list of key=value strings: pass [{overrides!r}]")
     fragments = file_fragments(str(source))
     fragments += map(override_fragment, overrides)
-    return _checked(fragments, origin=str(source))
+    return checked_config(fragments, origin=str(source))
 
 
-def load_saved_config(path: Path) -> Config:
-    """The checked configuration from a run's `config.yaml`, which an earlier release may have written."""
-    fragments = file_fragments(str(path))
-    for fragment in fragments:
-        _migrate(fragment.tree)
-    return _checked(fragments, origin=str(path))
-
-
-def _migrate(tree: Any) -> None:
-    """Replaces `attention: flex`, a path that no longer exists, with `auto`: for models, teachers and stages alike."""
-    if isinstance(tree, list):
-        for item in tree:
-            _migrate(item)
-    elif isinstance(tree, dict):
-        for key, value in tree.items():
-            if value == "flex" and str(key).rpartition(".")[2] == "attention":
-                tree[key] = "auto"
-            _migrate(value)
-
-
-def _checked(fragments: Sequence[Fragment], origin: str) -> Config:
+def checked_config(fragments: Sequence[Fragment], origin: str) -> Config:
+    """Merges the fragments over the defaults, and checks every stage."""
     config = _merge(fragments, origin)
     # Resolved only to check it. The defaults that depend on other keys must stay open, for each stage to fill in.
     for stage_config in stage_configs(config):

@@ -1,4 +1,4 @@
-"""Writes a run's exports, unless they already hold the weights that they should. Every rank makes each call."""
+"""Writes a run's exports, unless they already hold the weights that they should. All ranks call together."""
 
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from stillhouse.core.checkpoint.index import Checkpoint, open_verified, step_fol
 from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
 from stillhouse.core.monitoring.metrics import stage_summary
 from stillhouse.core.run.history import RunHistory
+from stillhouse.core.run.migration import missing_export_files
 from stillhouse.core.run.record import ExportNote, is_export_of
 from stillhouse.core.run.stages import Stage
 from stillhouse.core.utils.device import DTYPES
@@ -31,11 +32,13 @@ def _export(history: RunHistory, checkpoint: Checkpoint, target: Path, notes: di
         run=history.record(history.step),
     )
     dtype = DTYPES[history.config.run.export_dtype]
-    to_hugging_face(checkpoint, target, dtype, ranks=history.mesh.host, notes=notes | note.as_files())
+    files = missing_export_files(checkpoint.folder) | notes | note.as_files()
+    to_hugging_face(checkpoint, target, dtype, ranks=history.mesh.host, files=files)
     log.info("Wrote %s", target)
 
 
 def export_stage(history: RunHistory, stage: Stage) -> None:
+    """Writes `stages/NAME` with its summary, if the newest checkpoint is of this named stage."""
     checkpoint = history.checkpoint
     if not stage.name or checkpoint is None or checkpoint.step not in stage.steps:
         return
@@ -55,6 +58,7 @@ def export_stage(history: RunHistory, stage: Stage) -> None:
 
 
 def export_final(history: RunHistory, checkpoint: Checkpoint) -> None:
+    """Writes `final`. An export of other weights stays there under another name."""
     folder = history.folder
     if not _is_exported(history, checkpoint, folder.final):
         on_main_rank(history.mesh.host, partial(folder.set_final_aside, DTYPES[history.config.run.export_dtype]))
@@ -62,7 +66,7 @@ def export_final(history: RunHistory, checkpoint: Checkpoint) -> None:
 
 
 def open_best(history: RunHistory) -> Checkpoint:
-    """The last checkpoint, if no evaluation gave a finite score."""
+    """Returns the best checkpoint, or the last if no evaluation gave a finite score."""
     step = history.best.step if history.best else history.step
     log.info("The best %s was at step %d", history.config.eval.best_metric, step)
     try:

@@ -1,4 +1,4 @@
-"""A run's folder: who may write to it, what is where, and what makes way when a run goes on."""
+"""A run's folder: who may write to it, what is where, and what makes way when a run resumes."""
 
 import itertools
 import shutil
@@ -15,7 +15,7 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.run.record import is_export_of, read_note
 from stillhouse.core.run.saved_settings import Settings, read_settings
 from stillhouse.core.utils.errors import UserError
-from stillhouse.core.utils.files import partial_path, publish, read_text, remove_folder, write_text, writing
+from stillhouse.core.utils.files import partial_path, publish, read_text, remove_folder, writing
 from stillhouse.core.utils.logging import log
 
 HEADER = "# The resolved configuration of this Stillhouse run.\n"
@@ -25,7 +25,13 @@ REFERENCE = "reference"  # a branch's copy of the export that was its source's r
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder that `run.dir` names."""
+
     path: Path
+
+    @staticmethod
+    def of_checkpoint(checkpoint: Path) -> "RunFolder":
+        return RunFolder(checkpoint.resolve().parent.parent)
 
     @property
     def config(self) -> Path:
@@ -45,15 +51,11 @@ class RunFolder:
     def stage(self, name: str) -> Path:
         return self.path / "stages" / name
 
-    @property
-    def _format_1_config(self) -> Path:
-        return self.checkpoints / "format-1-config.yaml"
-
-    def refusal(self, reason: str, cure: str = "choose another run.dir") -> UserError:
-        return UserError(f"run.dir {self.path} {reason}. Nothing was changed; {cure}")
+    def refusal(self, reason: str, fix: str = "choose another run.dir") -> UserError:
+        return UserError(f"run.dir {self.path} {reason}. Nothing was changed; {fix}")
 
     def saved_settings(self) -> list[Settings] | None:
-        """Those of the run that has results here, if there is one. Refuses a folder with someone else's files."""
+        """Returns the settings of the run that has results here, or None. Refuses a folder with others' files."""
         present = [name for name in OUTPUTS if (self.path / name).exists()]
         if present and not (self.config.exists() and read_text(self.config).startswith(HEADER)):
             raise self.refusal(f"holds a {present[0]} that no Stillhouse run wrote")
@@ -61,25 +63,19 @@ class RunFolder:
             return None
         return read_settings(self.config)
 
-    def format_1_settings(self) -> list[Settings]:
-        """Those that its format 1 checkpoints were saved under. Nothing else tells their position in the data."""
-        for path in (self._format_1_config, self.config):
-            if path.exists():
-                return read_settings(path)
-        raise UserError(f"A checkpoint of format 1 needs its run's {self.config}. Put it back in its run's folder")
-
     # The methods below are for the main rank, once nothing can refuse the run.
-
-    def keep_format_1_settings(self) -> None:
-        """Before `config.yaml` is written again."""
-        if not self._format_1_config.exists():
-            write_text(self._format_1_config, read_text(self.config))
 
     def save_config(self, config: Config) -> None:
         save_config(config, self.config, HEADER)
 
+    def remove_partial_checkpoints(self) -> None:
+        """Removes what a run left that was killed while it saved."""
+        with writing(self.checkpoints):
+            for leftover in self.checkpoints.glob(".step-*.partial"):
+                shutil.rmtree(leftover)
+
     def remove_stages_but(self, names: Collection[str]) -> None:
-        """The others' exports are of steps that will be taken again, or of a run whose checkpoints are gone."""
+        """Removes the other stages' exports. Their steps will be taken again, or their checkpoints are gone."""
         with writing(self.path / "stages"):
             for export in list(self.path.glob("stages/[!.]*/")):
                 if export.name not in names:
@@ -116,7 +112,7 @@ class RunFolder:
         return None
 
     def keep_reference(self, export: Path) -> None:
-        """Copies it, since the run that it belongs to may be deleted."""
+        """Copies a branch's reference model into this folder, since the source run may be deleted."""
         copy = self.path / REFERENCE
         with writing(copy):
             if copy.exists():

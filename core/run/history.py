@@ -3,9 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from stillhouse.core.build.fingerprints import (
-    combined_data_digest,
-)
+from stillhouse.core.build.fingerprints import combined_data_digest
 from stillhouse.core.build.model_files import carried_tensors, describe_model
 from stillhouse.core.build.models import reference_export
 from stillhouse.core.checkpoint.fingerprint import weights_digest
@@ -24,7 +22,13 @@ from stillhouse.core.utils.logging import log
 
 
 class RunHistory:
-    """Every rank has one, with the same values."""
+    """Tracks a run's newest checkpoint, best score and reference model. Every rank has one, with the same values.
+
+    Args:
+        request: The run that is asked for.
+        start: Where it starts.
+        starting_weights: The weights of `model.path`.
+    """
 
     def __init__(self, request: RunRequest, start: StartingPoint, starting_weights: Tensors) -> None:
         self.config = request.config
@@ -33,7 +37,7 @@ class RunHistory:
         self.start = start
         self.stages = start.stages
         self.last_step = start.stages[-1].steps[-1]
-        self.starting_weights = starting_weights  # those of `model.path`
+        self.starting_weights = starting_weights
         self.checkpoint = start.checkpoint  # the newest, as of the last stage's end
         self.has_ended = start.has_ended
         self.best = start.best
@@ -47,7 +51,7 @@ class RunHistory:
 
     @property
     def is_branching(self) -> bool:
-        """Whether the checkpoint is still the source's."""
+        """Whether the newest checkpoint is still that of `run.branch_from`."""
         return self.start.is_branching and self.checkpoint is self.start.checkpoint
 
     def stage_of(self, step: int) -> Stage:
@@ -57,14 +61,14 @@ class RunHistory:
         return [other.name for other in self.stages].index(stage.name)
 
     def rows_of_step(self) -> list[Metrics]:
-        """The rows that have been written at the checkpoint's step."""
+        """Returns the rows of metrics that have been written at the checkpoint's step."""
         if self.step == 0 or self.is_branching:
             return []
         path = self.folder.path
         return on_main_rank(self.mesh.host, lambda: [row for row in read_rows(path) if row["step"] == self.step])
 
     def best_for(self, stage: Stage) -> Best | None:
-        """The best so far. It is forgotten if `stage` has another validation set, whose scores do not compare."""
+        """Returns the best evaluation so far. It is forgotten if `stage` has another validation set."""
         val = self._fingerprints[self._index_of(stage)].digests["val"]
         if val is not None and val != self._best_on:
             if self.best is not None:
@@ -74,7 +78,7 @@ class RunHistory:
         return self.best
 
     def _reference_folder(self, stage: Stage) -> str | None:
-        """The export from which a stage's optimizer set out, in the run's folder. None: from `model.path`."""
+        """Returns the export in the run's folder from which a stage's optimizer started, or None for `model.path`."""
         origin = self.start.origin
         if origin is not None and origin.step in stage.optimizer_steps:
             return REFERENCE if origin.has_reference else None
@@ -84,6 +88,7 @@ class RunHistory:
         return None
 
     def reference_weights(self, stage: Stage) -> Tensors:
+        """Returns the weights of the stage's reference model, and notes their digest for the record."""
         name = self._reference_folder(stage)
         if name is None:
             return self.starting_weights
@@ -130,12 +135,12 @@ class RunHistory:
         return folder
 
     def note_end(self, state: TrainState) -> None:
-        """A callback has ended the run. A kill during the last evaluation must not undo that."""
+        """Records that a callback has ended the run, so that a kill during the last evaluation cannot undo that."""
         self.has_ended = True
         self.amend_checkpoint(state)
 
     def amend_checkpoint(self, state: TrainState) -> None:
-        """If the present step has been saved already, adds what has been learned since: the end, and the best."""
+        """Adds the end of the run and the best score to the present step's checkpoint, if it has been saved."""
         folder = step_folder(self.folder.checkpoints, state.step)
 
         def amend() -> None:

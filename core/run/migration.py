@@ -1,27 +1,177 @@
-"""Works out the record that a format 1 checkpoint lacks, from the settings that it was saved under."""
+"""Opens what a run has stored, whichever release wrote it, and gives it today's form.
+
+This is the only module that knows format 1 of a checkpoint, which has no `state.run`, no model card, and exports with
+no note. The rest of its record is worked out here, from the settings that it was saved under.
+"""
 
 import math
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from stillhouse.core.build.fingerprints import Fingerprints, combined_data_digest, training_data_at
-from stillhouse.core.checkpoint.index import Checkpoint
+from stillhouse.core.build.fingerprints import UNKNOWN, Fingerprints, combined_data_digest, training_data_at
+from stillhouse.core.checkpoint.hf.card import CARD_FILE, model_card
+from stillhouse.core.checkpoint.hf.models import has_weights
+from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
+from stillhouse.core.checkpoint.hf.tokenizer_files import portable_settings
+from stillhouse.core.checkpoint.index import Checkpoint, is_checkpoint, newest_in, open_checkpoint
+from stillhouse.core.config.fragments import file_fragments
+from stillhouse.core.config.loading import checked_config
+from stillhouse.core.config.schema import Config
 from stillhouse.core.data.order import SampleOrder
+from stillhouse.core.data.tokens.tokenizer_loading import SETTINGS_FILE
 from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.run.folder import RunFolder
-from stillhouse.core.run.record import RunRecord
-from stillhouse.core.run.saved_settings import LOCATION_KEYS, Settings, changed_settings, stage_ends, stage_holding
+from stillhouse.core.run.record import RunRecord, read_note
+from stillhouse.core.run.saved_settings import (
+    LOCATION_KEYS,
+    Settings,
+    changed_settings,
+    read_settings,
+    settings_of,
+    stage_ends,
+    stage_holding,
+)
 from stillhouse.core.run.stages import Stage, data_position
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.files import read_json, read_text, write_text
 
-UNKNOWN = "unknown"  # a digest that equals no input's
+FORMAT_1_CONFIG = "format-1-config.yaml"  # in `checkpoints/`: the config.yaml that a resume has replaced
 VAL_KEYS = ("data.val", "model.max_seq_len")  # as prefixes, so with data.val_fraction
 
 
-def reference_folder(saved: list[Settings], step: int) -> str | None:
+class SavedRun(NamedTuple):
+    """Where a run stood when it saved."""
+
+    step: int
+    record: RunRecord
+    tokenization: int  # the `TOKENIZATION_VERSION` of the data that it had trained on
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """A checkpoint or an export of a run, with what it takes to evaluate it. `RunRecord` describes the fields."""
+
+    folder: Path
+    step: int
+    stage: int
+    reference_folder: str | None
+    reference: str | None
+    digests: dict[str, str | None]  # of that stage's inputs, as far as they were recorded
+
+
+def load_saved_config(path: Path) -> Config:
+    """Returns the checked config in a run's `config.yaml`."""
+    fragments = file_fragments(str(path))
+    for fragment in fragments:
+        _replace_flex_attention(fragment.tree)
+    return checked_config(fragments, origin=str(path))
+
+
+def _replace_flex_attention(tree: Any) -> None:
+    """Replaces `attention: flex`, a path that no longer exists, with `auto`: for models, teachers and stages alike."""
+    if isinstance(tree, list):
+        for item in tree:
+            _replace_flex_attention(item)
+    elif isinstance(tree, dict):
+        for key, value in tree.items():
+            if value == "flex" and str(key).rpartition(".")[2] == "attention":
+                tree[key] = "auto"
+            _replace_flex_attention(value)
+
+
+def _is_format_1(checkpoint: Checkpoint) -> bool:
+    return "data_fingerprint" in checkpoint.state and "run" not in checkpoint.state
+
+
+def is_of_run(checkpoint: Checkpoint) -> bool:
+    """Returns whether `train` saved the checkpoint. An import, or a user's own loop, records no run."""
+    return "run" in checkpoint.state or _is_format_1(checkpoint)
+
+
+def open_saved_run(checkpoint: Checkpoint, folder: RunFolder, config: Config, stages: list[Stage]) -> SavedRun:
+    """Returns the state of the run in `folder` at its `checkpoint`. `config` and `stages` are of the run to resume."""
+    if not is_of_run(checkpoint):
+        raise UserError(f"{checkpoint.folder} was not saved by a training run. Give it as model.path of a new run")
+    if _is_format_1(checkpoint):
+        record = _format_1_record(checkpoint, folder, settings_of(config), stages)
+    else:
+        record = RunRecord.from_json(checkpoint.state["run"])
+    return SavedRun(checkpoint.step, record, checkpoint.state.get("data_rules", 1))
+
+
+def open_trained_model(path: Path, folder: RunFolder, config: Config) -> TrainedModel:
+    """Describes the checkpoint or export at `path`. `folder` and `config` are those of its run."""
+    record = None
+    if is_checkpoint(path):
+        checkpoint = open_checkpoint(path)
+        step = checkpoint.step
+        if "run" in checkpoint.state:
+            record = RunRecord.from_json(checkpoint.state["run"])
+    elif note := read_note(path):
+        step = note.step
+        record = note.run
+    else:
+        step = _step_of_export(path, folder, config)
+    if record is None:
+        saved = settings_of(config)
+        return TrainedModel(path, step, stage_holding(saved, step), _reference_folder(saved, step), None, digests={})
+    digests = record.inputs[record.stage].digests
+    return TrainedModel(path, step, record.stage, record.reference_folder, record.reference, digests)
+
+
+def replace_config(folder: RunFolder, config: Config) -> None:
+    """Writes the run's `config.yaml`. If a format 1 checkpoint depends on the old one, a copy of that is kept."""
+    newest = newest_in(folder.checkpoints)
+    copy = folder.checkpoints / FORMAT_1_CONFIG
+    if is_checkpoint(newest) and _is_format_1(open_checkpoint(newest)) and not copy.exists():
+        write_text(copy, read_text(folder.config))
+    folder.save_config(config)
+
+
+def missing_export_files(path: Path) -> dict[str, Any]:
+    """Returns the files, by name, that an export of the checkpoint at `path` needs and format 1 lacks.
+
+    These are the model card, and tokenizer settings that transformers 4 can read. Any other folder needs none.
+    """
+    if not is_checkpoint(path) or (path / CARD_FILE).is_file() or not is_of_run(open_checkpoint(path)):
+        return {}
+    files: dict[str, Any] = {}
+    if (path / SETTINGS_FILE).is_file():
+        files[SETTINGS_FILE] = portable_settings(read_json(path / SETTINGS_FILE))
+    adapter_base = None
+    if (path / ADAPTER_CONFIG).is_file():
+        adapter_base = read_json(path / ADAPTER_CONFIG)["base_model_name_or_path"]
+    with suppress(UserError):  # the checkpoint may have left its run's folder, and then nothing is known of the run
+        files[CARD_FILE] = model_card(load_saved_config(RunFolder.of_checkpoint(path).config), adapter_base)
+    return files
+
+
+def _step_of_export(export: Path, folder: RunFolder, config: Config) -> int:
+    """Returns the step at which the run stood when it wrote an export that has no note."""
+    number = export.name.removeprefix("final-step-")
+    if export.name.startswith("final-step-") and number.isdecimal():
+        return int(number)
+    last_step = max((row["step"] for row in read_rows(folder.path)), default=0)
+    names = [stage.name for stage in config.stages]
+    if export.parent.name == "stages" and export.name in names:
+        return min(last_step, sum(stage.steps for stage in config.stages[: names.index(export.name) + 1]))
+    return last_step
+
+
+def _reference_folder(saved: list[Settings], step: int) -> str | None:
     index = stage_holding(saved, step)
     if index == 0 or saved[index]["train.stage_mode"] == "continuous":
         return None
     return f"stages/{saved[index - 1]['stage']}"
+
+
+def _format_1_settings(folder: RunFolder) -> list[Settings]:
+    for path in (folder.checkpoints / FORMAT_1_CONFIG, folder.config):
+        if path.exists():
+            return read_settings(path)
+    raise UserError(f"A checkpoint of format 1 needs its run's {folder.config}. Put it back in its run's folder")
 
 
 def _batch_rows(settings: Settings) -> int:
@@ -35,28 +185,33 @@ def _is_same_place(old: object, new: object) -> bool:
     return Path(old).expanduser().resolve() == Path(new).expanduser().resolve()
 
 
-def _moved_inputs(old: Settings, new: Settings) -> list[str]:
-    """No content was recorded, so an input is the same only where its place is."""
-    moved = [name for key, name in LOCATION_KEYS.items() if not _is_same_place(old[key], new[key])]
-    if any(key.startswith(VAL_KEYS) for key in changed_settings(old, new)):
-        moved.append("val")
-    return moved
+def _doubtful_inputs(old: Settings, new: Settings, is_same_data: bool) -> list[str]:
+    """Returns the inputs that may have changed. No content was recorded, so only the settings can tell."""
+    names = [name for key, name in LOCATION_KEYS.items() if not _is_same_place(old[key], new[key])]
+    has_val = bool(old["data.val"] or old["data.val_fraction"])
+    # What corrected the training data's ids will have corrected those of the validation set.
+    if (has_val and not is_same_data) or any(key.startswith(VAL_KEYS) for key in changed_settings(old, new)):
+        names.append("val")
+    # Format 1 gave such a teacher random weights. Today it gets the stored ones.
+    is_random = old["teacher.init"] == "random" and new["teacher.path"] and not new["teacher.cache"]
+    if is_random and has_weights(new["teacher.path"], new["teacher.revision"], "teacher.path"):
+        names.append("teacher")
+    return names
 
 
 def _has_ended_early(folder: RunFolder, settings: Settings, step: int) -> bool:
-    """Format 1 left only the export to show it. A run that was lengthened may have one too, beside the earlier one."""
+    """Returns whether an export shows that the run ended. One that was lengthened also has the earlier export."""
     can_end_early = bool(settings["train.callbacks"]) or settings["rollout.mode"] == "async"
     return can_end_early and folder.final.exists() and not folder.earlier_final(step).exists()
 
 
-def upgraded_record(
-    checkpoint: Checkpoint, folder: RunFolder, stages: list[Stage], present: list[Settings]
+def _format_1_record(
+    checkpoint: Checkpoint, folder: RunFolder, present: list[Settings], stages: list[Stage]
 ) -> RunRecord:
-    """`folder` is that of the checkpoint's run. `stages` and `present` are of the run that goes on from it."""
-    saved = folder.format_1_settings()
+    saved = _format_1_settings(folder)
     step = checkpoint.step
     index = stage_holding(saved, step)
-    counterparts = [min(number, len(stages) - 1) for number in range(len(saved))]
+    counterparts = [min(number, len(stages) - 1) for number in range(len(saved))]  # of each saved stage, in `stages`
 
     datasets = []
     digests = []
@@ -67,11 +222,11 @@ def upgraded_record(
 
     inputs = []
     for old, number, digest in zip(saved, counterparts, digests, strict=True):
-        known: dict[str, str | None] = dict.fromkeys(_moved_inputs(old, present[number]), UNKNOWN)
+        known: dict[str, str | None] = dict.fromkeys(_doubtful_inputs(old, present[number], is_same_data), UNKNOWN)
         known["data"] = digest if is_same_data else UNKNOWN
         inputs.append(Fingerprints(known, old["model.max_seq_len"], old["data.window"]))
 
-    # The stream of rows went on through the stages that had the same tokens and batch size.
+    # The stream of rows continued through the stages that had the same tokens and batch size.
     settings = saved[index]
     batch_rows = _batch_rows(settings)
     first = index
@@ -96,7 +251,7 @@ def upgraded_record(
         position=data_position(order, datasets[index], rows),
         inputs=inputs,
         best_on=inputs[index].digests.get("val"),
-        reference_folder=reference_folder(saved, step),
+        reference_folder=_reference_folder(saved, step),
         reference=None,
         accepted=[],
         origin=None,

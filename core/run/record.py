@@ -1,6 +1,6 @@
-"""What a checkpoint says of the run that saved it. The fields' names are the stored keys, under `state.run`."""
+"""What a checkpoint (under `state.run`) and an export (in its note) say of their run. Field names are stored keys."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_json
 
-UNUSED_KEYS = {"restarts_data": False}  # version 2 of the format requires this
+NOTE_NAME = ".exported-from"  # not `*.json`, which a conversion would carry along to other weights
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class RunRecord:
+    """All that a resume needs to know besides the weights and the optimizer."""
+
     stage: int  # the index of the one that took the step
     last_step: int  # the length that had been asked for
     ended: bool  # before that, by a callback or because the actors ran dry
@@ -52,7 +54,7 @@ class RunRecord:
     origin: Origin | None
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | UNUSED_KEYS
+        return asdict(self)
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "RunRecord":
@@ -61,18 +63,16 @@ class RunRecord:
             "inputs": [Fingerprints(**stage) for stage in stored["inputs"]],
             "origin": Origin(**stored["origin"]) if stored["origin"] else None,
         }
-        return RunRecord(**{key: value for key, value in stored.items() if key not in UNUSED_KEYS} | parts)
-
-
-# Not `*.json`, which a conversion would carry along to other weights.
-NOTE_NAME = ".exported-from"
+        return RunRecord(**{field.name: stored[field.name] for field in fields(RunRecord)} | parts)
 
 
 @dataclass(frozen=True)
 class ExportNote:
+    """Says which checkpoint an export was made from."""
+
     step: int  # of the weights
     weights: str  # their checkpoint's `identity`
-    data_rules: int
+    data_rules: int  # the `TOKENIZATION_VERSION`
     run_step: int  # where the run stood. That is later than `step` if the best checkpoint was exported
     run: RunRecord  # as at `run_step`, so that a finished run is known again once its checkpoints are deleted
 
@@ -82,7 +82,7 @@ class ExportNote:
 
 
 def read_note(export: Path) -> ExportNote | None:
-    """None for the export of a format 1 checkpoint, which has none, and for a note that is damaged."""
+    """Returns an export's note, or None if it is missing or damaged."""
     try:
         stored = read_json(export / NOTE_NAME)
         stored["run"] = RunRecord.from_json(stored["run"])
@@ -92,7 +92,10 @@ def read_note(export: Path) -> ExportNote | None:
 
 
 def is_export_of(export: Path, checkpoint: Checkpoint, dtype: torch.dtype) -> bool:
-    """The note tells apart weights that differ too little for a sample. The sample notices files that were replaced."""
+    """Returns whether `export` holds the checkpoint's weights, as `dtype`.
+
+    The note tells apart weights that differ too little for sampled rows. The rows show files that were replaced.
+    """
     note = read_note(export)
     if note is not None and note.weights != checkpoint.identity:
         return False

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.build.fingerprints import DESCRIPTIONS, Fingerprints, changed_digests
+from stillhouse.core.build.fingerprints import DESCRIPTIONS, UNKNOWN, Fingerprints, changed_digests
 from stillhouse.core.build.models import reference_export, uses_own_reference, uses_reference
 from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
@@ -20,18 +20,17 @@ from stillhouse.core.checkpoint.index import (
     saved_steps,
 )
 from stillhouse.core.config.schema import Config
+from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
 from stillhouse.core.evaluation.evaluator import BestMetric
 from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.run.folder import RunFolder
-from stillhouse.core.run.migration import UNKNOWN, upgraded_record
+from stillhouse.core.run.migration import SavedRun, is_of_run, open_saved_run
 from stillhouse.core.run.record import DataPosition, Origin, RunRecord, is_export_of, read_note
 from stillhouse.core.run.saved_settings import (
-    LENGTH_KEYS,
-    LOCATION_KEYS,
     Settings,
-    changed_settings,
     conflicts,
+    has_same_work,
     settings_of,
     stage_holding,
 )
@@ -43,9 +42,13 @@ from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
 
-LR_JUMP = 0.01  # a smaller relative change is not named
+LR_JUMP = 0.01  # a smaller relative change gets no warning
 # The entries of an adapter's config that change what the same weights compute.
 ADAPTER_SCALES = ("lora_alpha", "alpha_pattern", "use_rslora")
+CORRECTED_IDS = (
+    "the ids or targets of data.train differ from those that an earlier release gave it. This release has corrected "
+    "how rows are tokenized, so that happens even if the files are the same"
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class RunRequest:
 
 @dataclass(frozen=True)
 class StartingPoint:
+    """Where a run starts, and what it takes over from its earlier steps. `RunRecord` describes the shared fields."""
+
     stages: list[Stage]  # with the data's position, and the length that follows from it
     checkpoint: Checkpoint | None = None  # None: the run starts from the beginning
     is_finished: bool = False
@@ -74,21 +79,21 @@ class StartingPoint:
     source_reference: Path | None = None  # the export that a run which is branching takes as its reference model
 
 
-def _record_of(checkpoint: Checkpoint, owner: RunFolder, request: RunRequest) -> RunRecord:
-    if "run" in checkpoint.state:
-        return RunRecord.from_json(checkpoint.state["run"])
-    return upgraded_record(checkpoint, owner, request.stages, settings_of(request.config))
+def _changed_inputs(request: RunRequest, index: int, saved: SavedRun, saved_index: int) -> dict[str, str]:
+    """Returns a phrase for each input of the stage at `index` that differs from the saved stage's.
 
-
-def _changed_inputs(request: RunRequest, saved: Fingerprints, index: int) -> dict[str, str]:
-    """What has changed in the stage at `index`, as a phrase under the name that `run.accept_changed` has for it."""
+    The keys are the names that `run.accept_changed` takes.
+    """
     stage = request.stages[index]
+    fingerprints = saved.record.inputs[saved_index]
     changes = {}
-    for digest in changed_digests(saved, request.inputs[index], stage.inputs):
+    for digest in changed_digests(fingerprints, request.inputs[index], stage.inputs):
         name = digest.removesuffix("_config")
         phrase = f"there is a change in {DESCRIPTIONS[digest]}"
-        if saved.digests[digest] == UNKNOWN and name != "data":
-            phrase = f"the path to {DESCRIPTIONS[digest]} has changed, and format 1 recorded no content to compare"
+        if name == "data" and saved.tokenization < TOKENIZATION_VERSION:
+            phrase = CORRECTED_IDS
+        elif fingerprints.digests[digest] == UNKNOWN:
+            phrase = f"there may be a change in {DESCRIPTIONS[digest]}, of which the checkpoint has no fingerprint"
         if name == "model" and uses_reference(stage.inputs):
             phrase += ", which is also the reference model"
             if "reference" in request.config.run.accept_changed:
@@ -98,9 +103,12 @@ def _changed_inputs(request: RunRequest, saved: Fingerprints, index: int) -> dic
     return changes
 
 
-def _changed_reference(request: RunRequest, record: RunRecord, owner: RunFolder, step: int) -> dict[str, str]:
-    goes_on_with_it = any(step in stage.optimizer_steps and step < stage.steps[-1] for stage in request.stages)
-    if record.reference is None or record.reference_folder is None or not goes_on_with_it:
+def _changed_reference(request: RunRequest, saved: SavedRun, owner: RunFolder) -> dict[str, str]:
+    """Returns a phrase under `reference`, if steps are left that use an export of `owner` which has changed."""
+    step = saved.step
+    record = saved.record
+    is_still_used = any(step in stage.optimizer_steps and step < stage.steps[-1] for stage in request.stages)
+    if record.reference is None or record.reference_folder is None or not is_still_used:
         return {}
     export = owner.path / record.reference_folder
     if weights_digest(reference_export(export)) == record.reference:
@@ -108,29 +116,36 @@ def _changed_reference(request: RunRequest, record: RunRecord, owner: RunFolder,
     return {"reference": f"there is a change in {DESCRIPTIONS['reference']} ({export})"}
 
 
-def _accept(changes: dict[str, str], request: RunRequest, step: int) -> list[dict[str, Any]]:
+def _accept(changes: dict[str, str], request: RunRequest, saved: SavedRun) -> list[dict[str, Any]]:
     """Refuses the changes unless the config accepts them all. Returns their entries for the record."""
     accepted = request.config.run.accept_changed
     refused = [name for name in changes if name not in accepted]
     if refused:
         reasons = "; ".join(changes[name] for name in refused)
-        cure = f"restore it, choose another run.dir, or go on with run.accept_changed=[{','.join(accepted + refused)}]"
-        if "data" in refused:
-            cure += f". `stillhouse train {request.folder.config}` goes on with the settings that the run had"
-        raise request.folder.refusal(f"cannot go on from step {step}: {reasons}", cure)
+        override = f"run.accept_changed=[{','.join(accepted + refused)}]"
+        fix = f"restore it, choose another run.dir, or resume with {override}"
+        if "data" in refused and saved.tokenization < TOKENIZATION_VERSION:
+            fix = f"resume with {override}, which keeps the weights, the optimizer and the place in the data"
+        elif "data" in refused:
+            fix += f". {_as_it_was(request.folder)}"
+        raise request.folder.refusal(f"cannot resume from step {saved.step}: {reasons}", fix)
     for phrase in changes.values():
-        log.warning("After step %d %s. run.accept_changed accepts that", step, phrase)
-    return [{"input": name, "step": step} for name in changes]
+        log.warning("After step %d %s. run.accept_changed accepts that", saved.step, phrase)
+    return [{"input": name, "step": saved.step} for name in changes]
+
+
+def _as_it_was(folder: RunFolder) -> str:
+    return f"`stillhouse train {folder.config}` resumes with the settings that the run had"
 
 
 def _in_changed_data(position: DataPosition, stage: Stage) -> DataPosition:
-    """As many rows into the same epoch, which is the next unread one if rows were mended or appended."""
+    """Returns the position as many rows into the same epoch: the next unread row, if rows were fixed or appended."""
     epoch, offset = divmod(position.rows, position.epoch_rows)
     epoch_rows = sum(stage.order.sizes)
     return replace(position, rows=epoch * epoch_rows + min(offset, epoch_rows), epoch_rows=epoch_rows)
 
 
-def _name_lr_jump(stages: list[Stage], record: RunRecord, step: int) -> None:
+def _warn_about_lr_jump(stages: list[Stage], record: RunRecord, step: int) -> None:
     holder = next(stage for stage in stages if step in stage.steps)
     following = next((stage for stage in stages if step + 1 in stage.steps), None)
     if record.lr is None or following is None:
@@ -142,14 +157,14 @@ def _name_lr_jump(stages: list[Stage], record: RunRecord, step: int) -> None:
     factor = f", {next_lr / record.lr:.3g} times as much" if record.lr else ""
     log.warning(
         "The learning rate jumps from %.3g at step %d to %.3g at step %d%s: the schedule is that of the present "
-        "settings, over %d steps. To go on without a jump, keep the length and optim.lr, or use optim.schedule=wsd "
+        "settings, over %d steps. To resume without a jump, keep the length and optim.lr, or use optim.schedule=wsd "
         "and branch from before its decay",
         *(record.lr, step, next_lr, step + 1, factor, len(following.optimizer_steps)),
     )
 
 
-def _best_so_far(request: RunRequest, checkpoint: Checkpoint, record: RunRecord, val_changed: bool) -> Best | None:
-    """A run that ends at a step that it had saved evaluates after the save, so that step's rows count too."""
+def _best_so_far(request: RunRequest, checkpoint: Checkpoint, val_changed: bool) -> Best | None:
+    """Returns the best evaluation. The last one may have come after the save, so that step's metrics count too."""
     best = Best(*checkpoint.state["best"]) if checkpoint.state.get("best") else None
     metric = BestMetric.of(request.config.eval)
     if metric is None or val_changed:
@@ -162,7 +177,7 @@ def _best_so_far(request: RunRequest, checkpoint: Checkpoint, record: RunRecord,
 
 
 def _check_branch_source(request: RunRequest, origin: Origin | None, saved: Settings) -> None:
-    """The same `run.branch_from` resumes whatever has become of its source. Another must be the same checkpoint."""
+    """Refuses a changed `run.branch_from` that names another checkpoint. An unchanged one may be gone by now."""
     name = request.config.run.branch_from
     if name is None or name == saved["run.branch_from"]:
         return
@@ -171,24 +186,26 @@ def _check_branch_source(request: RunRequest, origin: Origin | None, saved: Sett
         raise request.folder.refusal(f"holds a different run: it did not branch from {name}")
 
 
-def _going_on(request: RunRequest, saved: list[Settings], record: RunRecord, step: int) -> StartingPoint:
-    """Checks the request against the record of its own run at `step`."""
+def _check_resume(request: RunRequest, settings: list[Settings], saved: SavedRun) -> StartingPoint:
+    """Checks the request against what its own run had saved, and returns where that leaves it."""
     folder = request.folder
-    _check_branch_source(request, record.origin, saved[0])
+    step = saved.step
+    record = saved.record
+    _check_branch_source(request, record.origin, settings[0])
     planned_end = request.stages[-1].steps[-1]
     if step > planned_end and (request.config.stages or request.config.train.steps):
         raise folder.refusal(f"holds a run that is at step {step}, past this one's {planned_end} steps")
     index = stage_holding(settings_of(request.config), step)
 
-    changes = _changed_reference(request, record, folder, step)
+    changes = _changed_reference(request, saved, folder)
     position = record.position
-    for number, fingerprints in enumerate(record.inputs[: len(request.stages)]):
-        stage_changes = _changed_inputs(request, fingerprints, number)
+    for number in range(min(len(record.inputs), len(request.stages))):
+        stage_changes = _changed_inputs(request, number, saved, number)
         if "data" in stage_changes and number == index:
             position = _in_changed_data(position, request.stages[index])
         changes |= stage_changes
     val_change = changes.pop("val", None)  # it changes no weight, so it is not refused
-    accepted = _accept(changes, request, step)
+    accepted = _accept(changes, request, saved)
     if val_change is not None:
         accepted.append({"input": "val", "step": step})
         report = log.info if "val" in request.config.run.accept_changed else log.warning
@@ -216,6 +233,7 @@ def _going_on(request: RunRequest, saved: list[Settings], record: RunRecord, ste
 
 
 def _is_exported(request: RunRequest, start: StartingPoint, checkpoint: Checkpoint) -> bool:
+    """Returns whether the last stage's export and `final` hold the weights that they should."""
     folder = request.folder
     dtype = DTYPES[request.config.run.export_dtype]
     stage = next(stage for stage in start.stages if checkpoint.step in stage.steps)
@@ -231,7 +249,7 @@ def _is_exported(request: RunRequest, start: StartingPoint, checkpoint: Checkpoi
 
 
 def _check_keeps_vision(request: RunRequest, checkpoint: Checkpoint) -> None:
-    """Without its optional encoder, a model would carry that of `model.path` in place of the trained one."""
+    """Refuses to drop a trained vision encoder, since the export would carry that of `model.path` in its place."""
     student = request.stages[0].inputs.student
     if not student.spec.leaves_out_vision:
         return
@@ -239,41 +257,37 @@ def _check_keeps_vision(request: RunRequest, checkpoint: Checkpoint) -> None:
     if any(is_visual(whole, name) and not name.startswith(CARRIED) for name in checkpoint.weights):
         raise UserError(
             f"{checkpoint.folder} was trained with its vision encoder, and the data now has no images. "
-            "To go on with text alone, start a new run with it as model.path"
+            "To continue on text alone, start a new run with it as model.path"
         )
 
 
-def _resume(request: RunRequest, saved: list[Settings], checkpoint: Checkpoint) -> StartingPoint:
+def _resume(request: RunRequest, settings: list[Settings], checkpoint: Checkpoint) -> StartingPoint:
     host = request.mesh.host
     step = checkpoint.step
     _check_keeps_vision(request, checkpoint)
-    record = on_every_rank(host, lambda: _record_of(checkpoint, request.folder, request))
-    start = on_every_rank(host, lambda: _going_on(request, saved, record, step))
+    saved = on_every_rank(host, lambda: open_saved_run(checkpoint, request.folder, request.config, request.stages))
+    start = on_every_rank(host, lambda: _check_resume(request, settings, saved))
+    record = saved.record
     val = request.inputs[stage_holding(settings_of(request.config), step)].digests["val"]
-    best_on = record.best_on or val  # format 1 knew no digest
-    best = _best_so_far(request, checkpoint, record, val_changed=best_on != val)
+    best_on = record.best_on or val
+    best = _best_so_far(request, checkpoint, val_changed=best_on != val)
     start = replace(start, checkpoint=checkpoint, best=best, best_on=best_on)
     if step < start.stages[-1].steps[-1] and not start.has_ended:
-        _name_lr_jump(start.stages, record, step)
+        _warn_about_lr_jump(start.stages, record, step)
         return start
     return replace(start, is_finished=on_main_rank(host, lambda: _is_exported(request, start, checkpoint)))
 
 
-def _export_alone(request: RunRequest, saved: list[Settings]) -> StartingPoint:
-    """The checkpoints were deleted. The run is finished if its export is of all that is asked for."""
+def _finished_without_checkpoints(request: RunRequest, settings: list[Settings]) -> StartingPoint:
+    """Accepts a run that has only its export left, if that is of all that is asked for."""
     note = read_note(request.folder.final)
-    if note is not None:
-        start = _going_on(request, saved, note.run, note.run_step)
+    if note is None:
+        is_finished = has_same_work(settings, settings_of(request.config))
+    else:
+        start = _check_resume(request, settings, SavedRun(note.run_step, note.run, note.data_rules))
         is_finished = start.has_ended or note.run_step == start.stages[-1].steps[-1]
-    else:  # format 1, with only the settings to go by
-        present = settings_of(request.config)
-        keys = [key for old, new in zip(saved, present, strict=False) for key in changed_settings(old, new)]
-        is_unchanged = not any(
-            key.startswith(("data.", "run.branch_from", *LENGTH_KEYS, *LOCATION_KEYS)) for key in keys
-        )
-        is_finished = is_unchanged and len(saved) == len(present)
     if not is_finished:
-        raise request.folder.refusal("holds a finished run, and no checkpoint to go on from")
+        raise request.folder.refusal("holds a finished run, and no checkpoint to resume from")
     return StartingPoint(request.stages, is_finished=True)
 
 
@@ -293,11 +307,12 @@ def _check_same_shape(checkpoint: Checkpoint, stage: Stage) -> None:
 
 
 def _open_source(request: RunRequest) -> Checkpoint:
+    """Returns the verified checkpoint that `run.branch_from` names."""
     name = str(request.config.run.branch_from)
 
     def find() -> Path:
         source = newest_in(Path(name).expanduser())
-        if not is_checkpoint(source) or not open_checkpoint(source).state:
+        if not is_checkpoint(source) or not is_of_run(open_checkpoint(source)):
             raise UserError(
                 f"run.branch_from: {name} is not a training run's checkpoint. Give a run's folder or its "
                 "checkpoints/step-N. To start from weights alone, give them as model.path"
@@ -311,11 +326,12 @@ def _open_source(request: RunRequest) -> Checkpoint:
 
 def _branch(request: RunRequest, checkpoint: Checkpoint) -> StartingPoint:
     step = checkpoint.step
-    source = RunFolder(checkpoint.folder.resolve().parent.parent)
+    source = RunFolder.of_checkpoint(checkpoint.folder)
     index = stage_holding(settings_of(request.config), step)
     _check_same_shape(checkpoint, request.stages[index])
-    record = _record_of(checkpoint, source, request)
-    changes = _changed_inputs(request, record.inputs[record.stage], index)
+    saved = open_saved_run(checkpoint, source, request.config, request.stages)
+    record = saved.record
+    changes = _changed_inputs(request, index, saved, record.stage)
 
     position: DataPosition | None = record.position
     if "data" in changes and "data" in request.config.run.accept_changed:
@@ -323,25 +339,25 @@ def _branch(request: RunRequest, checkpoint: Checkpoint) -> StartingPoint:
     elif "data" in changes:
         position = None
         log.warning(
-            "data.train is not what %s was trained on, so it is read from its start. "
-            "With run.accept_changed=[data] it goes on from the same position",
-            checkpoint.folder,
+            "data.train is not what %s was trained on, so it is read from its start: %s. "
+            "With run.accept_changed=[data] it resumes from the same position",
+            *(checkpoint.folder, changes["data"]),
         )
     stages = resume_from(request.stages, index, step, position)
     if stages[-1].steps.stop <= step + 1:
         raise UserError(
             f"run.branch_from is at step {step}, which leaves this run no step to take. "
-            "Step numbers go on, so raise train.steps or train.epochs"
+            "Step numbers continue, so raise train.steps or train.epochs"
         )
 
     reference = None
     needs_it = any(step in stage.optimizer_steps and uses_own_reference(stage.inputs) for stage in stages)
     if needs_it and record.reference_folder is not None:
         reference = source.path / record.reference_folder
-        changes |= _changed_reference(replace(request, stages=stages), record, source, step)
+        changes |= _changed_reference(replace(request, stages=stages), saved, source)
     # Another teacher or validation set is a changed setting. Another base changes what the weights mean.
-    accepted = _accept({name: changes[name] for name in ("model", "reference") if name in changes}, request, step)
-    _name_lr_jump(stages, record, step)
+    accepted = _accept({name: changes[name] for name in ("model", "reference") if name in changes}, request, saved)
+    _warn_about_lr_jump(stages, record, step)
     return StartingPoint(
         stages,
         checkpoint,
@@ -353,21 +369,21 @@ def _branch(request: RunRequest, checkpoint: Checkpoint) -> StartingPoint:
 
 
 def find_starting_point(request: RunRequest) -> StartingPoint:
-    """Every rank calls this, and gets the same. Refuses a folder that holds a different run."""
+    """Returns where the run starts, and refuses a folder that holds a different run. All ranks call it together."""
     folder = request.folder
     host = request.mesh.host
-    saved = on_main_rank(host, folder.saved_settings)
-    if saved is None and request.config.run.branch_from is None:
+    settings = on_main_rank(host, folder.saved_settings)
+    if settings is None and request.config.run.branch_from is None:
         return StartingPoint(request.stages)
-    if saved is None:
+    if settings is None:
         source = _open_source(request)
         return on_every_rank(host, lambda: _branch(request, source))
 
     newest_step = on_main_rank(host, lambda: max(saved_steps(folder.checkpoints), default=0))
-    if differences := conflicts(saved, settings_of(request.config), newest_step):
-        cure = "choose another run.dir, where run.branch_from can go on from a checkpoint of this one"
-        raise folder.refusal(f"holds a different run: {'; '.join(differences)}", cure)
+    if differences := conflicts(settings, settings_of(request.config), newest_step):
+        fix = "choose another run.dir, where run.branch_from can start from a checkpoint of this one"
+        raise folder.refusal(f"holds a different run: {'; '.join(differences)}", f"{fix}. {_as_it_was(folder)}")
     checkpoint = newest_whole_checkpoint(folder.checkpoints, request.mesh)
     if checkpoint is None:
-        return on_every_rank(host, lambda: _export_alone(request, saved))
-    return _resume(request, saved, checkpoint)
+        return on_every_rank(host, lambda: _finished_without_checkpoints(request, settings))
+    return _resume(request, settings, checkpoint)

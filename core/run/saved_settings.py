@@ -1,4 +1,4 @@
-"""The settings that a run's folder was written under, and which of them may differ when the run goes on."""
+"""The settings in a run's `config.yaml`: which of them may differ at a resume, and where their paths lead."""
 
 import copy
 from dataclasses import asdict, fields
@@ -30,7 +30,7 @@ FREE_KEYS = (
     *(f"eval.{item.name}" for item in fields(EvalConfig) if not item.name.startswith("best_")),
     *(f"data.{item.name}" for item in fields(DataConfig) if item.name != "shuffle"),
 )  # fmt: skip
-# The data goes on from the next unread sample when these change.
+# The data continues from the next unread sample when these change.
 LENGTH_KEYS = ("train.steps", "train.epochs", "train.batch_size", "model.max_seq_len")
 # These say where an input is, which is then compared by content. The tokenizer's shows in the data.
 LOCATION_KEYS = {
@@ -42,6 +42,11 @@ LOCATION_KEYS = {
     "teacher.revision": "teacher",
     "teacher.cache": "cache",
 }
+# Each holds a path, a `file.py:function`, an entry with one of those, or a list of any of them.
+PATH_KEYS = (
+    "model.path", "model.tokenizer", "model.lora.path", "teacher.path", "teacher.cache", "data.train", "data.val",
+    "data.test", "data.chat_template", "loss.terms", "rollout.rewards", "eval.metrics",
+)  # fmt: skip
 
 
 def _is_among(key: str, sections: tuple[str, ...]) -> bool:
@@ -49,7 +54,8 @@ def _is_among(key: str, sections: tuple[str, ...]) -> bool:
 
 
 def _by_stage(tree: dict[str, Any]) -> list[Settings]:
-    # Keys that a later release added were at their defaults then.
+    # A saved config lists every key, so a default that has changed since shows as a conflict. A key that it lacks came
+    # with a later release, and that key's default is what earlier runs did.
     run: Settings = flatten(asdict(Config())) | flatten(tree) | {"stage": None}
     stages = run.pop("stages")
     own = [flatten(stage["overrides"]) | {"stage": stage["name"], "train.steps": stage["steps"]} for stage in stages]
@@ -61,7 +67,7 @@ def settings_of(config: Config) -> list[Settings]:
 
 
 def read_settings(path: Path) -> list[Settings]:
-    """Those of a `config.yaml`. They are not held to the schema, so an earlier release's open too."""
+    """Returns each stage's settings in a `config.yaml`. They are not checked, so an earlier release's open too."""
     try:
         return _by_stage(yaml.safe_load(read_text(path)))
     except (yaml.YAMLError, AttributeError, KeyError, TypeError):
@@ -73,22 +79,29 @@ def changed_settings(old: Settings, new: Settings) -> list[str]:
 
 
 def decides_results(key: str) -> bool:
-    """Whether all ranks must have the same value."""
+    """Returns whether `key` changes what a run computes, so that all ranks must have the same value."""
     return not _is_among(as_single_teachers_key(key), (*FREE_KEYS, *LOCATION_KEYS))
 
 
 def stage_ends(stages: list[Settings]) -> list[int]:
-    """The last step of each stage. A run in epochs has none that its settings alone tell."""
+    """Returns the last step of each stage. For a run in epochs the list is empty, since its data decides."""
     return list(accumulate(stage["train.steps"] for stage in stages if stage["train.steps"]))
 
 
 def stage_holding(stages: list[Settings], step: int) -> int:
-    """The index of the stage that takes this step."""
+    """Returns the index of the stage that takes this step."""
     return min(sum(end < step for end in stage_ends(stages)), len(stages) - 1)
 
 
+def has_same_work(saved: list[Settings], present: list[Settings]) -> bool:
+    """Returns whether both name the same inputs and length. It stands in where no fingerprints are left to compare."""
+    keys = [key for old, new in zip(saved, present, strict=False) for key in changed_settings(old, new)]
+    work_keys = ("data.", "run.branch_from", *LENGTH_KEYS, *LOCATION_KEYS)
+    return len(saved) == len(present) and not any(key.startswith(work_keys) for key in keys)
+
+
 def conflicts(saved: list[Settings], present: list[Settings], step: int) -> list[str]:
-    """The changes that make `present` a different run from the one that has reached `step`, each as a phrase."""
+    """Returns a phrase for each change that makes `present` a different run from the one that has reached `step`."""
     phrases = []
     for old, new in zip(saved, present, strict=False):  # stages that are still to come may be added or removed
         for key in changed_settings(old, new):
@@ -102,15 +115,8 @@ def conflicts(saved: list[Settings], present: list[Settings], step: int) -> list
     return list(dict.fromkeys(phrases))
 
 
-# Each holds a path, a `file.py:function`, an entry with one of those, or a list of any of them.
-PATH_KEYS = (
-    "model.path", "model.tokenizer", "model.lora.path", "teacher.path", "teacher.cache", "data.train", "data.val",
-    "data.test", "data.chat_template", "loss.terms", "rollout.rewards", "eval.metrics",
-)  # fmt: skip
-
-
 def _working_directory(given: Path, folder: Path) -> Path | None:
-    """The one in which the `run.dir` that was `given` is `folder`. An absolute one does not tell."""
+    """Returns the directory from which the `run.dir` that was `given` leads to `folder`, or None if none does."""
     depth = len(given.parts)
     if given.is_absolute() or folder.parts[len(folder.parts) - depth :] != given.parts:
         return None
@@ -118,6 +124,7 @@ def _working_directory(given: Path, folder: Path) -> Path | None:
 
 
 def _anchored(value: Any, root: Path) -> Any:
+    """Returns a setting's value with `root` before each relative path that exists there."""
     if isinstance(value, list):
         return [_anchored(item, root) for item in value]
     if isinstance(value, dict):
@@ -131,7 +138,7 @@ def _anchored(value: Any, root: Path) -> Any:
 
 
 def with_paths_of_run(config: Config, folder: Path) -> Config:
-    """`config` is of the run in `folder`. What is not found where the run was started is left as it is."""
+    """Returns the `config` of the run in `folder`, with its relative paths taken from where that run was started."""
     root = _working_directory(Path(config.run.dir).expanduser(), folder.resolve())
     if root is None or root == Path.cwd():
         return config

@@ -47,21 +47,21 @@ def _encoded(content: dict[str, Any]) -> bytes:
     return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
 
 
-def portable_settings(saved: bytes) -> bytes:
-    """A `tokenizer_config.json` that transformers 5 wrote, in the words that transformers 4 knows as well."""
-    settings = json.loads(saved)
+def portable_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """Returns a `tokenizer_config.json` that transformers 5 wrote, in the words that transformers 4 knows as well."""
+    settings = dict(saved)
     if settings.get("tokenizer_class") == "TokenizersBackend":
         settings["tokenizer_class"] = GENERIC_CLASS
     if isinstance(settings.get("extra_special_tokens"), list):  # transformers 4 wants a mapping under this key
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-    return _encoded(settings)
+    return settings
 
 
 def _saved_by_transformers(tokenizer: Any) -> Files:
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
         files = _read_folder(Path(scratch))
-    return files | {SETTINGS_FILE: portable_settings(files[SETTINGS_FILE])}
+    return files | {SETTINGS_FILE: _encoded(portable_settings(_read(files, SETTINGS_FILE)))}
 
 
 def _read_folder(folder: Path, patterns: tuple[str, ...] = FILE_PATTERNS) -> Files:
@@ -73,7 +73,7 @@ def _read_folder(folder: Path, patterns: tuple[str, ...] = FILE_PATTERNS) -> Fil
 
 
 def _added_tokens(tokenizer: Any) -> dict[int, dict[str, Any]]:
-    """By id, in the form that both `tokenizer.json` and `tokenizer_config.json` have."""
+    """Returns the added tokens by id, in the form that both `tokenizer.json` and `tokenizer_config.json` have."""
     tokens = sorted(tokenizer.added_tokens_decoder.items())
     return {index: {name: getattr(token, name) for name in TOKEN_FIELDS} for index, token in tokens}
 
@@ -89,7 +89,7 @@ def _write_added_tokens(files: Files, tokens: dict[int, dict[str, Any]]) -> None
 
 
 def _write_template(files: Files, template: str | dict[str, str]) -> None:
-    """llama.cpp's converter prefers the settings, and transformers the Jinja file. A processor has its own."""
+    """Writes a chat template to the settings (for llama.cpp), the Jinja file (transformers) and a processor's file."""
     for name in list(files):
         if name == TEMPLATE_FILE or name.startswith(f"{NAMED_TEMPLATES}/"):
             del files[name]
@@ -116,7 +116,7 @@ class TokenizerFiles:
 
     @staticmethod
     def of(tokenizer: Any, folder: Path | None) -> "TokenizerFiles":
-        """`folder` is the one that `tokenizer` was just loaded from, if any."""
+        """Reads the files of a `tokenizer` that was just loaded from `folder`, or saves one that has no folder."""
         files = _saved_by_transformers(tokenizer) if folder is None else _read_folder(folder)
         if folder is not None and "auto_map" in _read(files, SETTINGS_FILE):
             files |= _read_folder(folder, ("*.py",))
@@ -151,7 +151,7 @@ class TokenizerFiles:
         return files
 
     def export(self, tokenizer: Any, keeps_model_config: bool) -> Files:
-        """The files of `tokenizer` as it is now. `keeps_model_config` says that they stay beside the same config."""
+        """Returns the files of `tokenizer` as it is now. With `keeps_model_config`, they stay beside their config."""
         files = self._with_changes(tokenizer)
         if TEKKEN_FILE in files and files != self.files:
             # That file can hold none of the changes, and mistral-common's users would read it alone.

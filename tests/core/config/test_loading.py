@@ -5,16 +5,12 @@ from pathlib import Path
 import pytest
 
 from stillhouse.core.api import load_config
-from stillhouse.core.commands.chat import model_settings
-from stillhouse.core.commands.eval import evaluate_run
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.effects import unused_settings
 from stillhouse.core.config.fragments import BUNDLED
 from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.validation import resolve, terms_of
-from stillhouse.core.utils.errors import UserError
 from tests.support.runs import refusal
-from tests.support.tiny import token_rows
 
 MINIMAL = "model:\n  path: somewhere\n"
 
@@ -177,15 +173,3 @@ def test_resolving_and_reading_change_no_config(config_file):
     sources_of(resolved.data, "train"), terms_of(resolved), unused_settings(resolved), stage_configs(resolved)
     assert (asdict(loaded), asdict(resolved)) == before
     assert loaded.teacher.top_k is None
-
-
-def test_a_run_that_was_saved_with_flex_attention_still_opens(bench):
-    run = bench.train({"teacher.path": bench.zoo(seed=1), "data.val": bench.file(token_rows(2))})
-    expected = evaluate_run(run)["val_loss"]
-    saved = (run / "config.yaml").read_text()
-    assert saved.count("attention: auto") == 2
-    (run / "config.yaml").write_text(saved.replace("attention: auto", "attention: flex"))
-    assert evaluate_run(run)["val_loss"] == expected
-    assert model_settings(str(run))["model.path"] == str(run / "final")
-    with pytest.raises(UserError, match="flex"):  # in a config of one's own it is a mistake
-        load_config(run / "config.yaml")

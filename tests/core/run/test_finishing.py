@@ -175,7 +175,7 @@ def test_an_export_without_checkpoints_is_finished_only_for_what_it_was_made_fro
     shutil.rmtree(run / "checkpoints")
     before = contents(run)
     bench.train(settings | {"train.steps": 2})
-    assert "no checkpoint to go on from" in bench.refused(settings | {"train.steps": 3})
+    assert "no checkpoint to resume from" in bench.refused(settings | {"train.steps": 3})
     settings["data.train"].write_text(bench.file(token_rows(seed=3)).read_text())
     assert "data.train" in bench.refused(settings | {"train.steps": 2})
     assert contents(run) == before

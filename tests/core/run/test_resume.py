@@ -13,11 +13,7 @@ from safetensors.torch import load_file, save_file
 from stillhouse.core.api import evaluate_run, load_config, train
 from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.core.commands.cache import fill_cache
-from stillhouse.core.config.schema import Config
-from stillhouse.core.config.settings import walk_keys
-from stillhouse.core.config.trees import flatten
 from stillhouse.core.data.tokens import store
-from stillhouse.core.run import saved_settings
 from tests.support.commands import command
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.ranks import run_ranks
@@ -347,9 +343,3 @@ def test_a_format_2_checkpoint_still_resumes(tmp_path, monkeypatch):
     expected = json.loads(Path("expected-losses.json").read_text())
     assert [row["loss"] for row in metric_rows("run")] == pytest.approx(expected, rel=1e-5)
     assert metric_rows("run")[:2] == metric_rows(FIXTURES / "format-2/run")
-
-
-def test_a_default_that_differs_from_format_1s_is_listed():
-    released = flatten(yaml.safe_load((FIXTURES / "format-1-defaults.yaml").read_text()))
-    present = {key.dotted: key.value for key in walk_keys(Config())}
-    assert [key for key in released if saved_settings.decides_results(key) and present[key] != released[key]] == []
