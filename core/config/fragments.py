@@ -11,7 +11,7 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from stillhouse.core.config.settings import as_list
 from stillhouse.core.config.spelling import Takes, as_typed, spellings_in, what_key_takes
-from stillhouse.core.config.trees import escaped
+from stillhouse.core.config.trees import as_plain_data, escaped
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import read_text
 
@@ -158,7 +158,7 @@ def dotted_fragments(settings: dict[str, Any], origin: str) -> list[Fragment]:
     """A fragment for each dotted key. The values are taken as they are, with no parsing and no interpolation."""
     fragments = []
     for key, value in settings.items():
-        tree = escaped(value)
+        tree = escaped(as_plain_data(value, key))
         for name in reversed(key.split(".")):
             tree = {name: tree}
         fragments.append(Fragment(origin, tree))

@@ -20,6 +20,7 @@ from stillhouse.core.config.settings import as_list, as_single_teachers_key, par
 from stillhouse.core.config.teacher_rules import check_teachers, fill_in_top_k, teachers_of
 from stillhouse.core.config.trees import flatten
 from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.user_code import is_object_name
 
 NON_EMPTY_PATHS = ("run.dir", "model.path", "model.tokenizer", "teacher.path", "teacher.cache", "data.store_dir")
 TEACHER_LOSS_KEYS = ("loss.divergence", "loss.jsd_beta", "loss.temperature", "loss.tail")
@@ -188,6 +189,12 @@ def _check_rollouts(config: Config) -> None:
             raise UserError("rollout.rewards needs rollouts. Set rollout.mode=colocated, or remove rollout.rewards")
         return
 
+    for reward in rewards:
+        if rollout.mode == "async" and is_object_name(reward.name):
+            raise UserError(
+                f"rollout.rewards: the actors are other processes, and cannot import {reward.name}. Define it at the "
+                "top level of a module that the script imports, or name it as file.py:function"
+            )
     if loss.dpo_weight:
         raise UserError("DPO learns from the data's own pairs of answers. Set rollout.mode=none, or loss.dpo_weight=0")
     if config.train.batch_size % rollout.samples_per_prompt:

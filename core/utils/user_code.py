@@ -1,12 +1,16 @@
-"""Finds the functions that a config names: rewards, loss terms and callbacks.
+"""Finds the functions that a config names: loss terms, rewards, callbacks and optimizers.
+
+A config is plain data, so a callable that a script passes gets a name too, which `import_function` turns back into it.
 
 A config is not code, so it must not be able to point the data at a function such as `subprocess.getoutput`. Python's
-own functions are therefore never accepted, and only a function that was written as a reward is given columns.
+own functions are therefore never imported, and only a function that was written as a reward is given columns.
 """
 
 import functools
 import importlib
 import inspect
+import itertools
+import re
 import sys
 import sysconfig
 from collections import defaultdict
@@ -15,24 +19,87 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
+from torch import nn
+
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.user_files import load_file, origin_of, search_last, was_loaded
 
 CALLBACKS_KEY = "train.callbacks"
+# The place in the name of a callable that cannot be imported, such as `<train.py line 12>:focal`.
+OBJECT_PLACE = re.compile(r"^<[^<>]*>(?=:\w+$)")
 Author = Literal["python", "library", "user"]
+Function = Callable[..., Any]
 
-_requests: defaultdict[Path, set[tuple[str, str]]] = defaultdict(
-    set
-)  # the keys and functions that each file has served
+_objects: dict[str, Function] = {}  # the callables that cannot be imported, by the names that configs have for them
+_requests: defaultdict[Path, set[tuple[str, str]]] = defaultdict(set)  # the keys and functions asked of each file
 
 
 def short_name(name: str) -> str:
-    """`focal` for `my.py:focal`."""
+    """Returns `focal` for `my.py:focal`."""
     return name.rpartition(":")[2]
 
 
-def import_function(name: str, key: str) -> Callable[..., Any]:
-    """`name` is `FILE.py:function` or `package.module:function`. `key` is the config key that gave it."""
+def name_function(function: Function, neighbors: dict[str, Function]) -> str:
+    """Returns a name for a callable, which `import_function` takes. That is `module:function` if it can be imported.
+
+    `neighbors` holds the callables of the same list by their short names, and gains this one. Metrics are named after
+    those, so a second `lambda` becomes `lambda_2`.
+    """
+    inner = _without_partials(function)
+    own_name = getattr(function, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)
+    stem = re.sub(r"\W+", "_", own_name.strip("<>"))
+    numbered = (stem if number == 1 else f"{stem}_{number}" for number in itertools.count(1))
+    short = next(name for name in numbered if neighbors.setdefault(name, function) is function)
+
+    module = getattr(function, "__module__", None) or "__main__"
+    if module != "__main__" and getattr(sys.modules.get(module), short, None) is function:
+        return f"{module}:{short}"
+    # The place tells it from the callables of other scripts, and the number from those that the same line has made.
+    code = getattr(inspect.unwrap(inner), "__code__", None) or getattr(_called_method(inner), "__code__", None)
+    place = f"{Path(code.co_filename).name.strip('<>')} line {code.co_firstlineno}" if code else "object"
+    names = (f"<{place}{f' ({number})' if number > 1 else ''}>:{short}" for number in itertools.count(1))
+    return next(name for name in names if _objects.setdefault(name, function) is function)
+
+
+def is_object_name(name: str) -> bool:
+    """Returns whether `name` stands for a callable that only the process that passed it has."""
+    return OBJECT_PLACE.match(name) is not None
+
+
+def _without_partials(function: Function) -> Function:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def _called_method(function: Function) -> Function:
+    return function.forward if isinstance(function, nn.Module) else type(function).__call__
+
+
+def import_function(name: str, key: str) -> Function:
+    """Returns the function of a name: `FILE.py:function`, `package.module:function`, or what `name_function` gave.
+
+    `key` is the config key that holds the name, for messages.
+    """
+    if not is_object_name(name):
+        function = _import_by_name(name, key)
+    elif (known := _objects.get(name)) is not None:
+        function = known
+    else:
+        raise UserError(
+            f"{key}: {name} was passed as a Python object, and only the process that passed it has it. "
+            f"Pass it again from Python, or put it in a file and name it there, as file.py:{short_name(name)}"
+        )
+    try:
+        _parameters(function)
+    except (TypeError, ValueError):
+        raise UserError(
+            f"{key}: {name} does not say which arguments it takes. Call it from your own function"
+        ) from None
+    return function
+
+
+def _import_by_name(name: str, key: str) -> Function:
     place, _, attribute = name.rpartition(":")
     if not place:
         raise UserError(f"{key}: {name} names no function. Write file.py:function or package.module:function")
@@ -51,12 +118,6 @@ def import_function(name: str, key: str) -> Callable[..., Any]:
         raise UserError(f"{key}: {place} has no function {attribute}")
     if _author_of_function(function) == "python":
         raise refusal
-    try:
-        _parameters(function)
-    except (TypeError, ValueError):
-        raise UserError(
-            f"{key}: {name} does not say which arguments it takes. Call it from your own function"
-        ) from None
     return function
 
 
@@ -77,15 +138,14 @@ def _import(place: str, attribute: str, key: str) -> ModuleType:
     return load_file(path, again)
 
 
-def is_from_a_library(name: str, function: Callable[..., Any]) -> bool:
-    """Whether an installed package made the function that the config calls `name`, and not the user's own code."""
+def is_from_a_library(name: str, function: Function) -> bool:
+    """Returns whether an installed package made the function that the config calls `name`, and not the user's own code."""
     return "library" in (_author_of_place(name.rpartition(":")[0]), _author_of_function(function))
 
 
-def _author_of_function(function: Callable[..., Any]) -> Author:
-    """A file that only imports a function is not its author. One that has a factory or a class make it is."""
-    while isinstance(function, functools.partial):
-        function = function.func
+def _author_of_function(function: Function) -> Author:
+    """Returns who wrote a function. What a factory or a class made counts as the user's, but what they import not."""
+    function = _without_partials(function)
     is_made = "<locals>" in getattr(function, "__qualname__", "<locals>")
     is_users_method = inspect.ismethod(function) and _author_of_place(type(function.__self__).__module__) == "user"
     if is_made or is_users_method:
@@ -95,13 +155,13 @@ def _author_of_function(function: Callable[..., Any]) -> Author:
 
 
 def _author_of_place(place: str) -> Author:
-    """`place` is a file or a module. Nothing is imported."""
+    """Returns who wrote a file or a module, without importing it."""
     package = place.partition(".")[0]
     if place.endswith(".py"):
         path: Path | None = Path(place).expanduser().resolve()
     elif package == "stillhouse":
         return "library"
-    elif package in ("", "__main__"):
+    elif package in ("", "__main__") or place.startswith("<"):
         return "user"
     else:
         path = origin_of(place if place in sys.modules else package)
@@ -122,7 +182,9 @@ class _Parameters(NamedTuple):
     takes_any: bool  # it has `**kwargs`
 
 
-def _parameters(function: Callable[..., Any], follow_wrapped: bool = False) -> _Parameters:
+def _parameters(function: Function, follow_wrapped: bool = False) -> _Parameters:
+    if isinstance(function, nn.Module):  # its `__call__` takes anything
+        function = function.forward
     parameters = inspect.signature(function, follow_wrapped=follow_wrapped or _is_opaque(function)).parameters.values()
     named = [item for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)]
     return _Parameters(
@@ -132,8 +194,8 @@ def _parameters(function: Callable[..., Any], follow_wrapped: bool = False) -> _
     )
 
 
-def _is_opaque(function: Callable[..., Any]) -> bool:
-    """A wrapper that is written in C, such as `functools.cache`, has only the signature of what it wraps."""
+def _is_opaque(function: Function) -> bool:
+    """Returns whether it has only the signature of what it wraps, as a wrapper in C such as `functools.cache` does."""
     try:
         inspect.signature(function, follow_wrapped=False)
     except ValueError:
@@ -141,24 +203,24 @@ def _is_opaque(function: Callable[..., Any]) -> bool:
     return False
 
 
-def required_arguments(function: Callable[..., Any]) -> list[str]:
-    """Under `functools.wraps` the wrapper's, since that may itself supply what the function inside needs."""
+def required_arguments(function: Function) -> list[str]:
+    """Returns the arguments without a default. Under `functools.wraps` the wrapper decides, since it may supply some."""
     return _parameters(function).required
 
 
-def named_arguments(function: Callable[..., Any]) -> list[str]:
-    """With those of a wrapped function, if its wrapper can pass them on."""
+def named_arguments(function: Function) -> list[str]:
+    """Returns the arguments that a function names, and those of a wrapped one if its wrapper can pass them on."""
     outer = _parameters(function)
     inner = _parameters(function, follow_wrapped=True).named if outer.takes_any else []
     return list(dict.fromkeys(outer.named + inner))
 
 
-def takes_any_argument(function: Callable[..., Any]) -> bool:
+def takes_any_argument(function: Function) -> bool:
     return _parameters(function).takes_any
 
 
-def accepted_arguments(function: Callable[..., Any], offered: Collection[str]) -> list[str]:
-    """Those of `offered` that the function names, or all of them if it takes `**kwargs`."""
+def accepted_arguments(function: Function, offered: Collection[str]) -> list[str]:
+    """Returns those of `offered` that the function names, or all of them if it takes `**kwargs`."""
     outer = _parameters(function)
     inner = _parameters(function, follow_wrapped=True)
     # A wrapper either hands its `**kwargs` to the function inside, or adapts a function of quite another form.
