@@ -1,4 +1,4 @@
-"""Starts a backward pass from a given gradient."""
+"""Two ways into a backward pass: from a given gradient, and from a loss that is taken inside the model."""
 
 from typing import Any
 
@@ -24,3 +24,18 @@ def with_gradient(output: Tensor, grad: Tensor) -> Tensor:
     `output.backward(grad)` would import SymPy to compare the two shapes, which delays step 1 by half a second.
     """
     return _WithGradient.apply(output, grad)
+
+
+class _AlsoMinimize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, carrier: Tensor, loss: Tensor) -> Tensor:
+        return carrier.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_ones((), dtype=torch.float32)
+
+
+def also_minimize(carrier: Tensor, loss: Tensor) -> Tensor:
+    """Returns `carrier`, and starts the fp32 scalar `loss`'s gradient when backward reaches it, on any stage."""
+    return _AlsoMinimize.apply(carrier, loss)

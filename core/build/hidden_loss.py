@@ -14,7 +14,7 @@ from stillhouse.core.config.hidden_rules import hidden_layers_of
 from stillhouse.core.config.schema import Config
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.objectives.hidden_states import HiddenStateLoss, compared_layers, layer_index
+from stillhouse.core.objectives.auxiliary_terms import HiddenStateLoss, compared_layers, layer_index
 from stillhouse.core.pruning.record import PruningRecord, read_record
 from stillhouse.core.teacher.average import AveragedTeacher
 from stillhouse.core.teacher.interface import Teacher

@@ -10,14 +10,16 @@ from stillhouse.core.build.teacher import TeacherInputs
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import is_exact, largest_top_k
 from stillhouse.core.config.validation import terms_of
-from stillhouse.core.objectives.cross_entropy import (
+from stillhouse.core.objectives.builtin_terms import (
     chosen_cross_entropy_term,
     cross_entropy_term,
+    distillation_term,
     gold_cross_entropy_term,
+    grpo_terms,
+    logprob_gap_term,
+    with_teacher_metrics,
 )
-from stillhouse.core.objectives.distillation import distillation_term, with_teacher_metrics
 from stillhouse.core.objectives.dpo import dpo_term
-from stillhouse.core.objectives.grpo import grpo_terms, logprob_gap_term
 from stillhouse.core.objectives.interface import Term
 from stillhouse.core.objectives.user_terms import load_user_terms, offered_inputs
 from stillhouse.kernels.head.divergence import DistillationOptions

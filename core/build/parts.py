@@ -18,9 +18,8 @@ from stillhouse.core.inference.graphs import can_graph
 from stillhouse.core.inference.sampler import LocalEngine
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.console import show_memory
+from stillhouse.core.objectives.auxiliary_terms import RouterLosses, selection_bias_updates
 from stillhouse.core.objectives.objective import Objective, needs_reference
-from stillhouse.core.objectives.router_losses import RouterLosses
-from stillhouse.core.objectives.selection_bias import selection_bias_updates
 from stillhouse.core.objectives.step_loss import Loss
 from stillhouse.core.optim.loss_scaler import LossScaler
 from stillhouse.core.optim.optimizer import MappedOptimizer

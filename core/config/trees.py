@@ -38,7 +38,7 @@ def escaped(value: Any) -> Any:
 
 
 def as_plain_data(value: Any, key: str = "", neighbors: dict[str, Function] | None = None) -> Any:
-    """Returns a config, or the value of the dotted `key`, with the types that a file would give. Callables get names."""
+    """Returns a config, or the value of the dotted `key`, with the types that a file gives. Callables get names."""
     if callable(value):
         if not f".{key}".endswith(tuple(f".{each}{entry}" for each in FUNCTION_KEYS for entry in ("", ".name"))):
             raise UserError(f"{key} cannot be a function. Only these keys take one: {', '.join(FUNCTION_KEYS)}")
@@ -56,7 +56,7 @@ def as_plain_data(value: Any, key: str = "", neighbors: dict[str, Function] | No
 
 
 def without_object_places(value: Any) -> Any:
-    """Returns `value` with each callable known by its short name alone, since a script's lines may move between runs."""
+    """Returns `value` with each callable known by its short name alone, since a script's lines may move."""
     if isinstance(value, dict):
         return {name: without_object_places(item) for name, item in value.items()}
     if isinstance(value, list):

@@ -15,9 +15,9 @@ from stillhouse.core.data.sample import Selection
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.rollout_engine import RolloutEngine
 from stillhouse.core.monitoring.metrics import Metrics
-from stillhouse.core.objectives.interface import Term
+from stillhouse.core.objectives.interface import LossSums, Term
 from stillhouse.core.objectives.objective import metric_names
-from stillhouse.core.objectives.step_loss import Loss, LossSums, StepLoss
+from stillhouse.core.objectives.step_loss import Loss, StepLoss
 from stillhouse.core.rewards.completions import CompletionGenerator, score_groups
 from stillhouse.core.rewards.functions import Answer, logged_metrics, mean_of_known, total_rewards
 from stillhouse.core.utils.errors import on_main_rank

@@ -4,7 +4,7 @@ A term is a function from named tensors, each with a row per target token, to a 
 user's have the same form; docs/extending.md lists the names.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -92,3 +92,21 @@ class LossBatch:
 
     def with_tensors(self, **tensors: Tensor) -> "LossBatch":
         return replace(self, tensors={**self.tensors, **tensors})
+
+
+@dataclass(frozen=True)
+class LossSums:
+    """What the micro-batches of all ranks add up to. Every rank has the same."""
+
+    counts: Counts
+    terms: np.ndarray  # [samples, metric names]: the sums over each sample's tokens
+    others: dict[str, np.ndarray]  # those of the routers, the hidden states, the exact KL and the overlap
+
+    @staticmethod
+    def joined(calls: Sequence["LossSums"]) -> "LossSums":
+        """Returns the sums of several calls with one loss, as if they had been one call."""
+        counts = {
+            name: np.concatenate([call.counts.by_sample[name] for call in calls]) for name in calls[0].counts.by_sample
+        }
+        others = {name: np.sum([call.others[name] for call in calls], 0) for name in calls[0].others}
+        return LossSums(Counts(counts), np.concatenate([call.terms for call in calls]), others)

@@ -8,34 +8,15 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.model.batch import place
-from stillhouse.core.objectives.distillation import distillation_term, topk_overlap
-from stillhouse.core.objectives.hidden_states import HiddenStateLoss
-from stillhouse.core.objectives.interface import Counts, LossBatch
+from stillhouse.core.objectives.auxiliary_terms import HiddenStateLoss, RouterLosses
+from stillhouse.core.objectives.builtin_terms import distillation_term, topk_overlap
+from stillhouse.core.objectives.interface import Counts, LossBatch, LossSums
 from stillhouse.core.objectives.objective import Objective, metric_names
-from stillhouse.core.objectives.router_losses import RouterLosses
 from stillhouse.kernels.head.chunks import HeadGradients
 from stillhouse.kernels.head.divergence import DistillationOptions
 from stillhouse.parallel.collectives import all_reduce, gather_objects
 
 OVERLAP_STRIDE = 16  # while training, the overlap is taken on so few targets that its matmuls cost little
-
-
-@dataclass(frozen=True)
-class LossSums:
-    """What the micro-batches of all ranks add up to. Every rank has the same."""
-
-    counts: Counts
-    terms: np.ndarray  # [samples, metric names]: the sums over each sample's tokens
-    others: dict[str, np.ndarray]  # those of the routers, the hidden states, the exact KL and the overlap
-
-    @staticmethod
-    def joined(calls: Sequence["LossSums"]) -> "LossSums":
-        """Returns the sums of several calls with one loss, as if they had been one call."""
-        counts = {
-            name: np.concatenate([call.counts.by_sample[name] for call in calls]) for name in calls[0].counts.by_sample
-        }
-        others = {name: np.sum([call.others[name] for call in calls], 0) for name in calls[0].others}
-        return LossSums(Counts(counts), np.concatenate([call.terms for call in calls]), others)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.objectives.hidden_states import compared_layers
+from stillhouse.core.objectives.auxiliary_terms import compared_layers
 from stillhouse.core.planning.activations import Activations
 from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, Layout
 from stillhouse.core.utils.device import DTYPES

@@ -10,7 +10,7 @@ from torch import Tensor
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.objectives.distillation import distillation_term
+from stillhouse.core.objectives.builtin_terms import distillation_term
 from stillhouse.core.objectives.interface import Counts, LossBatch
 from stillhouse.core.objectives.objective import Objective
 from stillhouse.core.teacher.interface import TeacherScores, TeacherStates

@@ -12,7 +12,7 @@ from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.sample import SampleList, Selection
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.objectives.distillation import TEACHER_SHARE
+from stillhouse.core.objectives.builtin_terms import TEACHER_SHARE
 from stillhouse.core.objectives.dpo import pair_counts, with_pair_log_ratios, with_pair_tensors
 from stillhouse.core.objectives.interface import Counts, LossBatch
 from stillhouse.core.objectives.objective import label_logprobs

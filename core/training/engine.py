@@ -20,7 +20,8 @@ from stillhouse.core.data.sample import Rollout, Sample, SampleChecker, SampleLi
 from stillhouse.core.inference.rollout_engine import RolloutEngine
 from stillhouse.core.model import passes
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.objectives.step_loss import Loss, LossSums, StepLoss
+from stillhouse.core.objectives.interface import LossSums
+from stillhouse.core.objectives.step_loss import Loss, StepLoss
 from stillhouse.core.optim.optimizer import MappedOptimizer
 from stillhouse.core.training.batches import BatchBuilder
 from stillhouse.core.training.out_of_memory import MemoryRetry

@@ -139,7 +139,7 @@ def _import(place: str, attribute: str, key: str) -> ModuleType:
 
 
 def is_from_a_library(name: str, function: Function) -> bool:
-    """Returns whether an installed package made the function that the config calls `name`, and not the user's own code."""
+    """Returns whether an installed package made the function that the config calls `name`."""
     return "library" in (_author_of_place(name.rpartition(":")[0]), _author_of_function(function))
 
 
@@ -204,7 +204,7 @@ def _is_opaque(function: Function) -> bool:
 
 
 def required_arguments(function: Function) -> list[str]:
-    """Returns the arguments without a default. Under `functools.wraps` the wrapper decides, since it may supply some."""
+    """Returns the arguments without a default. Under `functools.wraps` they are the wrapper's, which may add some."""
     return _parameters(function).required
 
 

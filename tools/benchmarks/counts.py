@@ -17,7 +17,7 @@ from stillhouse.core.model.batch import MicroBatch, pack_documents, place
 from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.model.passes import forward_backward
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.objectives.cross_entropy import cross_entropy_term
+from stillhouse.core.objectives.builtin_terms import cross_entropy_term
 from stillhouse.core.objectives.interface import Counts, LossBatch
 from stillhouse.core.objectives.objective import Objective
 from stillhouse.core.objectives.step_loss import Loss, StepLoss

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.model.batch import ForwardContext, Pack
-from stillhouse.core.model.side_loss import also_minimize
 from stillhouse.core.model.spec import SELECTION_BIAS, ExpertsSpec
+from stillhouse.kernels.autograd import also_minimize
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.layer.ops import Kernels, rms_norm
 from stillhouse.kernels.matmul import add_matmul, linear

@@ -7,9 +7,7 @@ import torch
 
 from stillhouse.core.config.schema import GrpoConfig
 from stillhouse.core.model.batch import MicroBatch
-from stillhouse.core.objectives.cross_entropy import cross_entropy_term
-from stillhouse.core.objectives.distillation import distillation_term
-from stillhouse.core.objectives.grpo import grpo_terms, logprob_gap_term
+from stillhouse.core.objectives.builtin_terms import cross_entropy_term, distillation_term, grpo_terms, logprob_gap_term
 from stillhouse.core.objectives.interface import Counts, LossBatch
 from stillhouse.core.objectives.objective import Objective, metric_names
 from stillhouse.core.teacher.interface import TeacherScores, TeacherStates

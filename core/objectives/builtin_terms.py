@@ -1,4 +1,7 @@
-"""Distillation from a teacher's top-k or its whole distribution. The formulas are in `kernels/head/terms.py`."""
+"""The built-in terms: cross-entropy, distillation and GRPO.
+
+The first two have their formulas in `kernels/head/terms.py`, since `kernels.losses` shares them.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,11 +10,37 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from stillhouse.core.config.schema import GrpoConfig
 from stillhouse.core.objectives.interface import LossBatch, Term, TermResult
 from stillhouse.kernels.head.divergence import DistillationOptions
-from stillhouse.kernels.head.terms import exact_distillation, topk_distillation
+from stillhouse.kernels.head.terms import cross_entropy, exact_distillation, topk_distillation
 from stillhouse.kernels.head.topk import find_topk
 from stillhouse.kernels.head.vocabulary import VocabShard, select_passes
+
+
+def cross_entropy_term(weight: float) -> Term:
+    return Term("ce_loss", cross_entropy, weight, metrics=("token_accuracy",))
+
+
+def chosen_cross_entropy_term(weight: float) -> Term:
+    """For preference pairs, where the rejected answer is nothing to imitate."""
+
+    def on_chosen(logprobs: Tensor, label_is_argmax: Tensor, is_chosen: Tensor) -> TermResult:
+        loss, metrics = cross_entropy(logprobs, label_is_argmax)
+        return loss * is_chosen, {name: values * is_chosen for name, values in metrics.items()}
+
+    return Term("ce_loss", on_chosen, weight, metrics=("token_accuracy",), count="chosen_tokens")
+
+
+def gold_cross_entropy_term(weight: float) -> Term:
+    """On the rows' own answers, beside rollouts."""
+
+    def on_gold(logprobs: Tensor, label_is_argmax: Tensor) -> TermResult:
+        loss, _ = cross_entropy(logprobs, label_is_argmax)
+        return loss, {}
+
+    return Term("gold_ce_loss", on_gold, weight, count="gold_tokens")
+
 
 TEACHER_SHARE = "teacher_share"  # of the targets. A micro-batch has the tensor `teacher_share/NAME`, all ones
 TEACHER_METRICS = ("teacher_entropy", "teacher_mass", "top1_agreement")
@@ -96,3 +125,46 @@ def topk_overlap(hidden: Tensor, vocab: VocabShard, batch: LossBatch, k: int, ro
     ids = torch.cat([student_ids, teacher_ids], 1).sort(1).values
     is_in_both = (ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0)
     return is_in_both.sum().double() / k
+
+
+def clipped_surrogate(
+    policy_logprobs: Tensor,
+    sampler_logprobs: Tensor,
+    advantages: Tensor,
+    policy_mask: Tensor,
+    *,
+    clip: float,
+    importance_cap: float,
+) -> TermResult:
+    """PPO's objective (Schulman et al. 2017, arXiv 1707.06347), with the sampler as the old policy."""
+    ratio = (policy_logprobs - sampler_logprobs).detach().exp().clamp_max(importance_cap)
+    # The cap truncates the ratio's size but, unlike the clip, leaves the token a gradient.
+    ratio = ratio * (policy_logprobs - policy_logprobs.detach()).exp()
+    unclipped = ratio * advantages
+    clipped = ratio.clamp(1 - clip, 1 + clip) * advantages
+    is_clipped = clipped < unclipped
+    loss = -torch.where(is_clipped, clipped, unclipped)
+    return loss * policy_mask, {"clipped_share": is_clipped * policy_mask}
+
+
+def reference_kl(policy_logprobs: Tensor, reference_logprobs: Tensor, policy_mask: Tensor) -> TermResult:
+    """The estimate r - 1 - log r, with r = reference / policy. It is unbiased and never negative."""
+    log_ratio = (reference_logprobs - policy_logprobs) * policy_mask
+    return log_ratio.expm1() - log_ratio, {}
+
+
+def logprob_gap(policy_logprobs: Tensor, sampler_logprobs: Tensor) -> TermResult:
+    """How far the sampler is from the weights that are being trained."""
+    return (policy_logprobs - sampler_logprobs).abs(), {}
+
+
+def logprob_gap_term() -> Term:
+    return Term("logprob_gap", logprob_gap, weight=0.0)
+
+
+def grpo_terms(weight: float, settings: GrpoConfig) -> list[Term]:
+    surrogate = partial(clipped_surrogate, clip=settings.clip, importance_cap=settings.importance_cap)
+    terms = [Term("policy_loss", surrogate, weight, metrics=("clipped_share",), count="policy_tokens")]
+    if settings.kl_weight:
+        terms.append(Term("reference_kl", reference_kl, weight * settings.kl_weight, count="policy_tokens"))
+    return terms
