@@ -27,7 +27,7 @@ class Box:
 
     @staticmethod
     def whole(name: str, shape: Shape) -> "Box":
-        """The box of a tensor that is not sharded."""
+        """Returns the box of a tensor that is not sharded."""
         origin = (0,) * len(shape)
         return Box(name, global_shape=shape, offset=origin, size=shape, local_offset=origin)
 
@@ -36,7 +36,7 @@ class Box:
         return math.prod(self.size)
 
     def of(self, local: Tensor) -> Tensor:
-        """This box's view of the local tensor."""
+        """Returns this box's view of the local tensor."""
         return local[slices(self.local_offset, self.size)]
 
 
@@ -56,13 +56,13 @@ def _subtract(left: Shape, right: Shape) -> Shape:
 
 
 def slices(offset: Shape, size: Shape, origin: Shape | None = None) -> tuple[slice, ...]:
-    """The index of a block, into a tensor whose first element lies at `origin`."""
+    """Returns the index of a block, into a tensor whose first element lies at `origin`."""
     starts = offset if origin is None else _subtract(offset, origin)
     return tuple(slice(start, start + extent) for start, extent in zip(starts, size, strict=True))
 
 
 def overlap(offset: Shape, size: Shape, other_offset: Shape, other_size: Shape) -> Block | None:
-    """The block that two blocks share, if there is one."""
+    """Returns the block that two blocks share, if there is one."""
     starts = tuple(map(max, offset, other_offset))
     stops = tuple(map(min, _add(offset, size), _add(other_offset, other_size)))
     shared_size = _subtract(stops, starts)
@@ -72,7 +72,7 @@ def overlap(offset: Shape, size: Shape, other_offset: Shape, other_size: Shape) 
 
 
 def _flat_blocks(shape: Shape, start: int, stop: int) -> Iterator[Block]:
-    """A flat range of a row-major tensor as blocks, in order.
+    """Yields a flat range of a row-major tensor as blocks, in order.
 
     A matrix gives at most three: the end of a row, some whole rows, and the start of a row.
     """
@@ -96,13 +96,13 @@ def _flat_blocks(shape: Shape, start: int, stop: int) -> Iterator[Block]:
 
 
 def _cropped(box: Box, local_block: Block) -> Box:
-    """The part of `box` that lies at `local_block` of the local tensor."""
+    """Returns the part of `box` that lies at `local_block` of the local tensor."""
     offset_in_box = _subtract(local_block.offset, box.local_offset)
     return replace(box, offset=_add(box.offset, offset_in_box), size=local_block.size, local_offset=local_block.offset)
 
 
 def flat_views(boxes: tuple[Box, ...], shape: Shape, start: int, flat: Tensor) -> Iterator[tuple[Box, Tensor]]:
-    """The parts of `boxes` that lie within `flat`, each with its view of `flat`.
+    """Yields the parts of `boxes` that lie within `flat`, each with its view of `flat`.
 
     `flat` holds a local tensor of `shape` from its element `start` on. ZeRO-1 cuts weights like this, even in mid-row.
     """

@@ -31,7 +31,7 @@ def sharding_group(mesh: Mesh, is_expert: bool = False) -> Group:
 
 
 class Shard(Protocol):
-    """What ZeRO-3 keeps of a weight on this rank. `zero3.py` makes these."""
+    """What ZeRO-3 keeps of a weight on this rank. `stage3.py` makes these."""
 
     @property
     def is_empty(self) -> bool:

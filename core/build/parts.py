@@ -22,7 +22,7 @@ from stillhouse.core.objectives.auxiliary_terms import RouterLosses, selection_b
 from stillhouse.core.objectives.objective import Objective, needs_reference
 from stillhouse.core.objectives.step_loss import Loss
 from stillhouse.core.optim.loss_scaler import LossScaler
-from stillhouse.core.optim.optimizer import MappedOptimizer
+from stillhouse.core.optim.optimizer import DistributedOptimizer
 from stillhouse.core.optim.param_groups import ParamGroup
 from stillhouse.core.rollout.actors.recorded_teacher import RecordedTeacher
 from stillhouse.core.training.batches import BatchBuilder
@@ -116,7 +116,7 @@ def build_parts(inputs: Inputs, mesh: Mesh, weights: StartingWeights, groups: di
     student_weights = weights.student
     if hidden_loss is not None:
         student_weights = hidden_loss.initial_projections | student_weights
-    optimizer = MappedOptimizer(model, config.optim, groups, student_weights)
+    optimizer = DistributedOptimizer(model, config.optim, groups, student_weights)
     show_memory(mesh, "loading")
     for average in teachers.averages:
         average.begin(optimizer.buffers)

@@ -32,7 +32,7 @@ class LossScaler:
         return LossScaler(dynamic=False)
 
     def accepts(self, step: int, loss: float, grad_norm: float) -> bool:
-        """Whether this step may update the weights. Also counts the step and adjusts the scale, so call it once."""
+        """Returns whether this step may update the weights. It also adjusts the scale, so call it once for a step."""
         if math.isfinite(loss) and math.isfinite(grad_norm):
             self._count_good_step()
             return True
@@ -56,7 +56,7 @@ class LossScaler:
             log.warning("step %d is non-finite (loss %s, gradient norm %s) and was skipped", step, loss, grad_norm)
 
     def raise_if_diverged(self, step: int, never_updated: bool) -> None:
-        """Stops the run after too many failures. One is enough with `never_updated`: a finished run with no update."""
+        """Stops the run after too many failures. One is enough if the run has finished and `never_updated`."""
         if self.failures >= MAX_FAILURES_IN_A_ROW or (never_updated and self.failures):
             raise DivergedError(
                 f"Stopped at step {step} after {self.failures} non-finite steps in a row, none of which changed a "

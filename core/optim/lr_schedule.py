@@ -10,7 +10,7 @@ from stillhouse.core.config.schema import OptimConfig
 
 
 def lr_factor(optim: OptimConfig, step: int, total_steps: int) -> float:
-    """What every learning rate is multiplied by at `step`, which counts from 1."""
+    """Returns the factor of every learning rate at `step`, which counts from 1."""
     steps_done = step - 1  # as in transformers, step 1 is at time 0
     warmup_steps = optim.warmup_steps
     if optim.warmup_ratio is not None:
@@ -31,5 +31,5 @@ def lr_factor(optim: OptimConfig, step: int, total_steps: int) -> float:
 
 
 def _share_of_steps(ratio: float, total_steps: int) -> int:
-    """`ratio * total_steps`, rounded up. Float error goes first, or 0.07 * 100 = 7.000000000000001 would give 8."""
+    """Returns `ratio * total_steps`, rounded up. Without `round`, 0.07 * 100 = 7.000000000000001 would give 8."""
     return math.ceil(round(ratio * total_steps, 9))

@@ -3,7 +3,7 @@
 This is ZeRO (Rajbhandari et al., 2019, arXiv:1910.02054). A data-parallel rank has the reduced gradient, the fp32
 master weights and the moments of only its own shard of each bucket, and updates that shard. Under ZeRO-1 the ranks then
 all-gather the new weights, and under ZeRO-3 each pass does. A shard is cut with no regard for where a weight begins;
-`MappedOptimizer.views` maps it back to boxes of named tensors, which is how checkpoints see it.
+`DistributedOptimizer.views` maps it back to boxes of named tensors, which is how checkpoints see it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,8 +22,8 @@ from stillhouse.core.optim.param_groups import ParamGroup
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.optim.update_torch import AdamStep
 from stillhouse.parallel.boxes import Box
+from stillhouse.parallel.zero.buckets import FlatBucket
 from stillhouse.parallel.zero.buffers import GradientBuffers
-from stillhouse.parallel.zero.flat_bucket import FlatBucket
 
 NORM_ROW = 4096  # elements that the gradient norm sums in fp32
 
@@ -69,7 +69,7 @@ class _Shard:
         return self.bucket.replicas.index == 0
 
 
-class MappedOptimizer:
+class DistributedOptimizer:
     """The optimizer of one rank. It gives the trainable weights their storage, so it is also what loads the model."""
 
     def __init__(

@@ -22,7 +22,7 @@ from stillhouse.core.model import passes
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.interface import LossSums
 from stillhouse.core.objectives.step_loss import Loss, StepLoss
-from stillhouse.core.optim.optimizer import MappedOptimizer
+from stillhouse.core.optim.optimizer import DistributedOptimizer
 from stillhouse.core.training.batches import BatchBuilder
 from stillhouse.core.training.out_of_memory import MemoryRetry
 from stillhouse.core.training.state import TrainState
@@ -152,7 +152,7 @@ class BaseEngine:
         return self._parts
 
     @property
-    def optimizer(self) -> MappedOptimizer:
+    def optimizer(self) -> DistributedOptimizer:
         return self.parts.state.optimizer
 
     @property

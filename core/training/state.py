@@ -16,7 +16,7 @@ from stillhouse.core.checkpoint.tensors import load_boxes
 from stillhouse.core.model.spec import STREAM_PROJECTIONS
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.optim.loss_scaler import LossScaler
-from stillhouse.core.optim.optimizer import MappedOptimizer
+from stillhouse.core.optim.optimizer import DistributedOptimizer
 from stillhouse.core.teacher.average import MovingAverage
 from stillhouse.core.utils.device import random_state, set_random_state
 from stillhouse.core.utils.errors import UserError
@@ -58,7 +58,7 @@ class Best(NamedTuple):
 class TrainState:
     """The positions in the data and in the schedule follow from the step and from the stage's plan."""
 
-    optimizer: MappedOptimizer
+    optimizer: DistributedOptimizer
     loss_scaler: LossScaler
     step: int = 0
     best: Best | None = None

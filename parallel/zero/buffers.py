@@ -8,7 +8,7 @@ and gradients, but owns only one slice of it: it keeps optimizer state for that 
 3. Each rank updates its slice.
 4. An all-gather gives every rank all new weights. It overlaps with the next forward pass, which waits bucket by bucket.
 
-Weights that ZeRO-3 has sharded come with buckets of their own, which `zero3.py` reduces in each backward pass.
+Weights that ZeRO-3 has sharded come with buckets of their own, which `stage3.py` reduces in each backward pass.
 """
 
 from collections import defaultdict
@@ -16,57 +16,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
-from stillhouse.parallel.collectives import all_gather_into, all_reduce, reduce_scatter_into
+from stillhouse.parallel.collectives import all_reduce
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.weight import Weight, no_hook
-from stillhouse.parallel.zero.flat_bucket import BucketKind, FlatBucket
+from stillhouse.parallel.zero.buckets import BucketKind, FlatBucket, ReplicatedBucket
 from stillhouse.parallel.zero.stage3 import buckets_of
 
 BUCKET_ELEMENTS = 40_000_000  # large enough to fill a link, small enough that the first is ready early
-
-
-class Bucket(FlatBucket):
-    """A ZeRO-1 bucket: every data-parallel rank holds all of its weights and gradients."""
-
-    def __init__(self, weights: list[Weight], mesh: Mesh, dtype: torch.dtype) -> None:
-        super().__init__(weights, mesh)
-        self.data = torch.zeros(self.numel, dtype=dtype, device=mesh.device)
-        self.grad = torch.zeros_like(self.data, dtype=torch.float32)
-        self.unfinished = 0  # weights whose last gradient of the step is still to come
-        self._transfer: dist.Work | None = None
-        for weight in weights:
-            weight.data = self.part_of(self.data, weight)
-            weight.grad = self.part_of(self.grad, weight)
-            weight.before_read = self.wait
-
-    @property
-    def local_data(self) -> Tensor:
-        return self.data[self.local_slice]
-
-    @property
-    def local_grad(self) -> Tensor:
-        return self.grad[self.local_slice]
-
-    def start_reduce(self) -> None:
-        """After `wait`, the local slice of `grad` holds the sum over all ranks. The rest of it means nothing."""
-        self.wait()
-        if self.sums_replicas:
-            all_reduce(self.grad, self.replicas)
-        if self.dp.size > 1:
-            self._transfer = reduce_scatter_into(self.local_grad, self.grad, group=self.dp.handle, async_op=True)
-
-    def after_update(self) -> None:
-        """After `wait`, each slice of `data` holds what its owner has written there."""
-        if self.dp.size > 1:
-            self._transfer = all_gather_into(self.data, self.local_data, group=self.dp.handle, async_op=True)
-
-    def wait(self) -> None:
-        if self._transfer is not None:
-            self._transfer.wait()
-            self._transfer = None
 
 
 def _cut_by_size(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
@@ -81,7 +38,7 @@ def _cut_by_size(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
 
 
 def bucket_members(weights: Sequence[Weight]) -> list[list[Weight]]:
-    """The trainable weights that are held whole, grouped into buckets."""
+    """Returns the trainable weights that are held whole, grouped into buckets."""
     by_kind: dict[BucketKind, list[Weight]] = defaultdict(list)
     for weight in weights:
         if weight.trainable and weight.shard is None:
@@ -102,10 +59,10 @@ class GradientBuffers:
         sharded = buckets_of(weight for weight in weights if weight.trainable)
         self._sharded = sorted(sharded, key=lambda bucket: bucket.kind)  # as `bucket_members` does
         is_zero_3 = any(weight.shard is not None for weight in weights)
-        self._overlapped: list[Bucket] = []
-        self._deferred: list[Bucket] = []
+        self._overlapped: list[ReplicatedBucket] = []
+        self._deferred: list[ReplicatedBucket] = []
         for members in bucket_members(weights):
-            bucket = Bucket(members, mesh, dtype)
+            bucket = ReplicatedBucket(members, mesh, dtype)
             if bucket.replicas.size > 1 or members[0].reused or is_zero_3:
                 self._deferred.append(bucket)
             else:
@@ -114,12 +71,12 @@ class GradientBuffers:
         self._whole = self._deferred + self._overlapped  # in the order that a forward pass needs them
         self.buckets: list[FlatBucket] = [*self._whole, *self._sharded]
         self._bucket_of = {weight: bucket for bucket in self._overlapped for weight in bucket.weights}
-        self._unreduced: list[Bucket] = []  # of the overlapped ones, in this step
+        self._unreduced: list[ReplicatedBucket] = []  # of the overlapped ones, in this step
 
     def begin_pass(self, accumulate: bool = False) -> None:
         """Clears the gradient before some micro-batches or, with `accumulate`, keeps the last reduced one.
 
-        That is kept in one place alone: its owner's slice, on the first replica. The next reduction adds it in once.
+        Only the owner's slice on the first replica keeps it, so that the next reduction adds it in once.
         """
         for bucket in self.buckets:
             keeps_slice = accumulate and not (bucket.sums_replicas and bucket.replicas.index > 0)
@@ -135,7 +92,7 @@ class GradientBuffers:
         self._unreduced = list(self._overlapped)
 
     def expect_last_gradients(self, weights: Sequence[Weight]) -> None:
-        """Says that gradient accumulation ends for these weights with the next backward pass."""
+        """Notes that gradient accumulation ends for these weights with the next backward pass."""
         for weight in weights:
             if weight in self._bucket_of:
                 weight.after_grad = partial(self._after_last_grad, weight)

@@ -28,13 +28,12 @@ from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.pipeline import Pass
 from stillhouse.parallel.weight import Unit, Weight, no_hook
-from stillhouse.parallel.zero.flat_bucket import BucketKind
-from stillhouse.parallel.zero.sharded_bucket import ShardedBucket
+from stillhouse.parallel.zero.buckets import BucketKind, ShardedBucket
 
 
 @dataclass(frozen=True)
 class WeightShard:
-    """A `Shard`: one weight's part of a sharded bucket."""
+    """One weight's part of a sharded bucket. It implements `Shard`."""
 
     weight: Weight
     bucket: ShardedBucket
@@ -51,21 +50,21 @@ class WeightShard:
 
     @property
     def is_empty(self) -> bool:
-        return self.bucket.overlap(self.weight) is None
+        return not self.bucket.local_range(self.weight)
 
     def keep_part(self, stored: Tensor) -> None:
-        overlap = self.bucket.overlap(self.weight)
-        if overlap is not None:
-            self.bucket.local_data[overlap.in_slice] = stored.flatten()[overlap.in_weight]
+        if elements := self.bucket.local_range(self.weight):
+            local = self.bucket.local_part(self.bucket.local_data, self.weight)
+            local.copy_(stored.flatten()[elements.start : elements.stop])
 
 
 class _Visit(NamedTuple):
-    """One pass's stay in one unit."""
+    """A visit lasts from when a pass enters a unit until it leaves it."""
 
     number: int  # of the pass, among those that this rank runs
     unit: Unit
     reads: list[ShardedBucket]
-    reduces: list[ShardedBucket]  # when it ends
+    reduces: list[ShardedBucket]  # their gradients are reduced when the visit ends
 
 
 def _bucket_members(unit: Unit, mesh: Mesh) -> Iterable[list[Weight]]:
@@ -77,7 +76,7 @@ def _bucket_members(unit: Unit, mesh: Mesh) -> Iterable[list[Weight]]:
 
 
 def buckets_of(weights: Iterable[Weight]) -> list[ShardedBucket]:
-    """The buckets of those of `weights` that are sharded, each once."""
+    """Returns the buckets of the sharded ones among `weights`, each once."""
     return list(dict.fromkeys(weight.shard.bucket for weight in weights if isinstance(weight.shard, WeightShard)))
 
 
@@ -98,7 +97,7 @@ class ShardedWeights:
         self._pass_number = -1
         # Dicts serve as sets with an order, which is the same on every rank.
         self._gathered: dict[ShardedBucket, None] = {}
-        self._unreduced: dict[ShardedBucket, None] = {}  # those with a whole gradient that has not set out
+        self._unreduced: dict[ShardedBucket, None] = {}  # those with a whole gradient whose reduction has not started
         self._reducing: list[ShardedBucket] = []
         self._depth = {unit: depth for depth, unit in enumerate(chain.from_iterable(units.values()))}
         for unit in self._depth:
@@ -122,7 +121,7 @@ class ShardedWeights:
 
     @contextmanager
     def schedule(self, passes: Sequence[Pass], unused: Collection[Unit] = ()) -> Iterator[None]:
-        """Inside, the caller runs `passes` in this order, each under `one_pass`. No rank enters the `unused` units."""
+        """Plans the transfers of `passes`, which the block runs in order under `one_pass`. No rank enters `unused`."""
         for number, work in enumerate(passes):
             units = [unit for unit in self._units[work.chunk] if unit not in unused]
             if work.backward:
@@ -176,7 +175,7 @@ class ShardedWeights:
         for bucket in self._gathered:
             bucket.start_gather()
 
-        # A gather is needed sooner than a reduction, so it sets out first.
+        # A gather is needed sooner than a reduction, so it starts first.
         if left is not None:
             self._start_reductions(left.reduces)
         if self._current is None:
@@ -194,7 +193,7 @@ class ShardedWeights:
         self._reducing = []
 
     def gathered(self, bucket: ShardedBucket) -> Tensor:
-        """The bucket's whole weights. One that the visit did not ask for is gathered on the spot, by every rank."""
+        """Returns the bucket's whole weights. If the visit did not prefetch them, every rank gathers them now."""
         whole = bucket.whole()
         if self._current is None:  # between passes, the optimizer may change them
             bucket.free()
@@ -203,6 +202,6 @@ class ShardedWeights:
         return whole
 
     def gradient(self, bucket: ShardedBucket) -> Tensor:
-        """The bucket's whole gradient. It is reduced when its unit is left, or else at the end of the pass."""
+        """Returns the bucket's whole gradient. It is reduced when its unit is left, or else at the end of the pass."""
         self._unreduced[bucket] = None
         return bucket.whole_grad()

@@ -11,7 +11,7 @@ import pytest
 
 from stillhouse.core.api import load_config, train
 from stillhouse.core.optim import loss_scaler
-from stillhouse.parallel.zero import sharded_bucket
+from stillhouse.parallel.zero import buckets
 from tests.core.model.test_vision import pictured
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.ranks import run_ranks
@@ -108,7 +108,7 @@ def _most_whole_buckets(config):
     most = {}
 
     def watch(name):
-        collective = getattr(sharded_bucket, name)
+        collective = getattr(buckets, name)
         alive = weakref.WeakSet()
 
         def watched(output, given, **options):
@@ -121,7 +121,7 @@ def _most_whole_buckets(config):
             output.copy_(result)
             return Mock()
 
-        setattr(sharded_bucket, name, watched)
+        setattr(buckets, name, watched)
 
     watch("all_gather_into")
     watch("reduce_scatter_into")

@@ -1,6 +1,6 @@
 """Faults that only show after the first step. A rank that calls one has it from then on."""
 
-from stillhouse.core.optim.optimizer import MappedOptimizer
+from stillhouse.core.optim.optimizer import DistributedOptimizer
 from stillhouse.parallel.zero.buffers import GradientBuffers
 
 
@@ -32,11 +32,11 @@ def stale_expert_gradients():
 
 def forgotten_update_count():
     """After a resume, AdamW's bias correction starts again."""
-    step = MappedOptimizer.step
+    step = DistributedOptimizer.step
 
     def count_from_zero(self, **scales):
         self.updates = getattr(self, "updates_here", 0)
         step(self, **scales)
         self.updates_here = self.updates
 
-    MappedOptimizer.step = count_from_zero
+    DistributedOptimizer.step = count_from_zero
