@@ -10,7 +10,7 @@ import torch
 
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.tensors import StoredTensor
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import launched_rank

@@ -23,9 +23,9 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import SELF
-from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.sample import Rollout
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.inference.rollout_engine import Completion
 from stillhouse.core.inference.sampler import LocalEngine

@@ -30,7 +30,7 @@ from stillhouse.core.config.schema import Config, RolloutConfig, RunConfig
 from stillhouse.core.config.teacher_rules import about_teacher, is_exact, without_alignment
 from stillhouse.core.config.validation import check_losses_have_samples, resolve
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.rollout_engine import Sampling
 from stillhouse.core.model.layout import split_layers

@@ -14,7 +14,7 @@ from stillhouse.core.checkpoint.index import CARRIED
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.tokens.images import PROCESSOR_FILES
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.utils.files import write_json
 
 

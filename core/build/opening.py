@@ -21,9 +21,9 @@ from stillhouse.core.config.teacher_rules import (
     teachers_of,
 )
 from stillhouse.core.data.dataset import Dataset, load_datasets
-from stillhouse.core.data.rows.source_rows import TEACHER_COLUMN
 from stillhouse.core.data.tokens.images import ImageReader
-from stillhouse.core.data.tokens.tokenizer import TextFormat, choose_format
+from stillhouse.core.data.tokens.prompts import TEACHER_COLUMN
+from stillhouse.core.data.tokens.text_format import TextFormat, choose_format
 
 
 class Models(NamedTuple):

@@ -12,7 +12,7 @@ from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.teacher_rules import SELF
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.training.engine import BaseEngine
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.logging import silenced

@@ -17,13 +17,12 @@ from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import RowConfig, SourceConfig
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.data.dataset import Dataset, load_datasets
-from stillhouse.core.data.rows.columns import Columns
-from stillhouse.core.data.rows.kinds import RowError
-from stillhouse.core.data.rows.source_rows import TEACHER_COLUMN, SourceRow, sampled_answer
+from stillhouse.core.data.rows.parsing import RowParser
+from stillhouse.core.data.rows.types import RowError
 from stillhouse.core.data.sample import Sample, SampleChecker
-from stillhouse.core.data.tokens.prompts import Prompt, last_answer
-from stillhouse.core.data.tokens.samples import SampleBuilder
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.encoding import SampleBuilder
+from stillhouse.core.data.tokens.prompts import TEACHER_COLUMN, Prompt, SourceRow, last_answer, sampled_answer
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.logging import silenced
 
@@ -166,9 +165,9 @@ def read_prompt(given: Any, name: str, text_format: TextFormat, checker: SampleC
 
 def _prompt_of_row(row: Mapping[str, Any], name: str, text_format: TextFormat, checker: SampleChecker) -> GivenPrompt:
     source = SourceConfig(path=name)
-    columns = Columns(source, prompt_only=True, has_template=text_format.template is not None)
+    parser = RowParser(source, prompt_only=True, has_template=text_format.template is not None)
     builder = SampleBuilder(
-        source, columns, text_format, checker.max_length, checker.vocab_rows, keeps_prompts=True, keeps_rows=True
+        source, parser, text_format, checker.max_length, checker.vocab_rows, keeps_prompts=True, keeps_rows=True
     )
     try:
         samples, notices = builder.row_samples(dict(row), Path())

@@ -10,8 +10,7 @@ from stillhouse.core.checkpoint.hf.surgery import with_vision, with_vocabulary
 from stillhouse.core.checkpoint.hf.tokenizer_files import TokenizerFiles
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import changed_keys
-from stillhouse.core.data.tokens.tokenizer import byte_tokenizer
-from stillhouse.core.data.tokens.tokenizer_loading import load_tokenizer
+from stillhouse.core.data.tokens.tokenizer import byte_tokenizer, load_tokenizer
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.families.named_sizes import changed
 from stillhouse.core.model.spec import Dropout, ModelSpec, has_selection_bias

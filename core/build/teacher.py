@@ -27,8 +27,8 @@ from stillhouse.core.config.teacher_rules import (
     section_of,
     teachers_of,
 )
-from stillhouse.core.data.tokens.tokenizer import ChatStyle, TextFormat, check_same_vocabulary, vocabulary_digest
-from stillhouse.core.data.tokens.tokenizer_loading import load_tokenizer
+from stillhouse.core.data.tokens.text_format import ChatStyle, TextFormat, vocabulary_digest
+from stillhouse.core.data.tokens.tokenizer import check_same_vocabulary, load_tokenizer
 from stillhouse.core.inference.served.client import Address
 from stillhouse.core.model.families import FAMILIES
 from stillhouse.core.model.families.common import Unsupported

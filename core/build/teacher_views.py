@@ -10,9 +10,9 @@ import numpy as np
 from stillhouse.core.config.schema import TeacherConfig
 from stillhouse.core.data.chat.template import ChatTemplate
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.rows.kinds import NO_TARGET, RowError, text_of
-from stillhouse.core.data.rows.source_rows import SourceRow
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.rows.types import NO_TARGET, RowError, text_of
+from stillhouse.core.data.tokens.prompts import SourceRow
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.teacher.alignment.byte_view import ByteView
 from stillhouse.core.teacher.alignment.spelling import STOP, Spelling, shared_symbols
 from stillhouse.core.teacher.own_prompt import OwnPrompt, student_answers, student_chat

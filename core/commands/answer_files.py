@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stillhouse.core.data.rows.kinds import column_name
+from stillhouse.core.data.rows.types import column_name
 from stillhouse.core.rewards.functions import Answer, Reward
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_json, write_json, writing

@@ -21,7 +21,7 @@ from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import SPLITS, Config
 from stillhouse.core.config.teacher_rules import VIEW_KEYS, about_teacher, has_own_view, teachers_of
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
+from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.teacher.cache.codec import MAX_TOP_K, MAX_VOCAB_ROWS
 from stillhouse.core.teacher.cache.manifest import Manifest, fingerprint_weights, read_manifest, teacher_names
 from stillhouse.core.teacher.cache.shards import ENTRY, ShardSet, shard_paths, verify_shard

@@ -17,10 +17,9 @@ from stillhouse.core.commands.generate import check_sampling, check_system_promp
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import Config
-from stillhouse.core.data.rows.kinds import Message, RowError
+from stillhouse.core.data.rows.types import Message, RowError
 from stillhouse.core.data.tokens.encoding import encode_history
-from stillhouse.core.data.tokens.text_stream import TextStream
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.text_format import TextFormat, TextStream
 from stillhouse.core.inference.rollout_engine import Request, RolloutEngine, SampleId, Sampling
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.migration import load_saved_config

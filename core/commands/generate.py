@@ -22,10 +22,11 @@ from stillhouse.core.commands.answer_files import (
 from stillhouse.core.config.effects import unused_when_sampling
 from stillhouse.core.config.schema import Config, SourceConfig
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.rows.kinds import NO_TARGET, RowError, Tokens, prompt_response_row
-from stillhouse.core.data.tokens.encoding import encode_history
-from stillhouse.core.data.tokens.prompts import Prompt, find_prompt
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.rows.messages import prompt_response_row
+from stillhouse.core.data.rows.types import NO_TARGET, RowError, Tokens
+from stillhouse.core.data.tokens.encoding import encode_history, find_prompt
+from stillhouse.core.data.tokens.prompts import Prompt
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.inference.rollout_engine import Completion, RolloutEngine
 from stillhouse.core.inference.sampler import LocalEngine

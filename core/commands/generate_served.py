@@ -20,7 +20,8 @@ from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.schema import Config, SourceConfig
 from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.validation import changed_keys, resolve
-from stillhouse.core.data.rows.kinds import RowError, prompt_response_row, text_of
+from stillhouse.core.data.rows.messages import prompt_response_row
+from stillhouse.core.data.rows.types import RowError, text_of
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.served.chat import Question, check_source, question_of, read_questions
 from stillhouse.core.inference.served.client import (

@@ -12,16 +12,15 @@ import numpy as np
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.schema import Config, SourceConfig
 from stillhouse.core.config.validation import generates
-from stillhouse.core.data.rows.columns import Columns
+from stillhouse.core.data.rows.expressions import with_applicable_filter
+from stillhouse.core.data.rows.parsing import RowParser
 from stillhouse.core.data.rows.preferences import check_pair_settings
-from stillhouse.core.data.rows.shared_filter import with_fitting_filter
-from stillhouse.core.data.rows.shots import read_shots
-from stillhouse.core.data.rows.source_rows import SourceRow
+from stillhouse.core.data.rows.settings import read_shots
 from stillhouse.core.data.rows.unread import columns_of_scorers
-from stillhouse.core.data.tokens.prompts import Prompt
-from stillhouse.core.data.tokens.samples import SampleBuilder
-from stillhouse.core.data.tokens.store import Store, load_store
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.encoding import SampleBuilder
+from stillhouse.core.data.tokens.prompts import Prompt, SourceRow
+from stillhouse.core.data.tokens.store import TokenStore, load_store
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.model.batch import Image
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
@@ -32,7 +31,7 @@ class SourcePart:
     """The samples that one source gives to a split."""
 
     source: SourceConfig
-    store: Store
+    store: TokenStore
     store_indices: np.ndarray  # [samples] which of the store's samples they are
     text_format: TextFormat
 
@@ -185,7 +184,7 @@ def load_datasets(
     """
     if prompt_only and pairs:
         raise ValueError("Rows are read as prompts or as preference pairs, not as both")
-    loader = _Loader(
+    loader = _DatasetLoader(
         config,
         text_format=text_format,
         vocab_rows=vocab_rows,
@@ -206,7 +205,7 @@ def load_datasets(
 
 
 @dataclass(frozen=True)
-class _Loader:
+class _DatasetLoader:
     """Opens the stores of a run's sources, and picks the samples that each split uses."""
 
     config: Config
@@ -244,11 +243,11 @@ class _Loader:
         if self.pairs:
             check_pair_settings(source, split)
         text_format = self._format_of(source)
-        source = with_fitting_filter(source, split, self.config.data, self._columns_of(source, text_format))
+        source = with_applicable_filter(source, split, self.config.data, self._parser_of(source, text_format).is_header)
         builder = SampleBuilder(
             source=source,
             text_format=text_format,
-            columns=self._columns_of(source, text_format),
+            parser=self._parser_of(source, text_format),
             max_length=self.config.model.max_seq_len,
             vocab_rows=self.vocab_rows,
             keeps_prompts=self.prompt_only or self._evaluation_generates_from(split),
@@ -259,16 +258,16 @@ class _Loader:
         self._report_notices(source, store)
         return SourcePart(source, store, self._select_samples(source, store, split), text_format)
 
-    def _columns_of(self, source: SourceConfig, text_format: TextFormat) -> Columns:
+    def _parser_of(self, source: SourceConfig, text_format: TextFormat) -> RowParser:
         has_template = text_format.template is not None
-        return Columns(source, prompt_only=self.prompt_only, pairs=self.pairs, has_template=has_template)
+        return RowParser(source, prompt_only=self.prompt_only, pairs=self.pairs, has_template=has_template)
 
-    def _report_notices(self, source: SourceConfig, store: Store) -> None:
+    def _report_notices(self, source: SourceConfig, store: TokenStore) -> None:
         used_columns = self.scored_columns
         if source.path.startswith("task:"):  # a task's other columns are for its rewards
-            used_columns = {notice.column for notice in store.tally.notices.values()}
+            used_columns = {notice.column for notice in store.stats.notices.values()}
         out_of = f" of the {store.scan.rows_read:,} that were read" if store.scan else ""
-        for warning in store.tally.warnings(used_columns, out_of):
+        for warning in store.stats.warnings(used_columns, out_of):
             log.warning("%s: %s", source.path, warning)
 
     def _format_of(self, source: SourceConfig) -> TextFormat:
@@ -284,7 +283,7 @@ class _Loader:
             served_splits.add("val")
         return generates(self.config) and not served_splits.isdisjoint(self.config.eval.splits)
 
-    def _select_samples(self, source: SourceConfig, store: Store, split: str) -> np.ndarray:
+    def _select_samples(self, source: SourceConfig, store: TokenStore, split: str) -> np.ndarray:
         """The indices of the store's samples that the split uses. Reports all that was lost on the way."""
         samples = store.samples
         max_length = self.config.model.max_seq_len
@@ -302,9 +301,9 @@ class _Loader:
             fault = "samples have no targets"
             indices = np.arange(len(samples))  # they stay, and add nothing to the loss
 
-        counts = store.tally.counts
+        counts = store.stats.counts
         notes = {
-            f"rows were skipped as broken (the first: {store.tally.first_fault})": counts["skipped"],
+            f"rows were skipped as broken (the first: {store.stats.first_fault})": counts["skipped"],
             "rows were filtered out": counts["filtered"],
             f"samples were truncated at model.max_seq_len={max_length}": counts["truncated"],
             fault: int(is_unusable.sum()),
@@ -321,8 +320,8 @@ class _Loader:
             report("%s gives %s: %s", source.path, size, summary)
         return indices
 
-    def _nothing_usable(self, source: SourceConfig, store: Store, split: str, summary: str) -> UserError:
-        too_long = store.tally.counts["truncated"] > 0 or (self.prompt_only and len(store.samples) > 0)
+    def _nothing_usable(self, source: SourceConfig, store: TokenStore, split: str, summary: str) -> UserError:
+        too_long = store.stats.counts["truncated"] > 0 or (self.prompt_only and len(store.samples) > 0)
         if too_long:
             cure = "Raise model.max_seq_len"
         elif self.pairs:
@@ -330,7 +329,7 @@ class _Loader:
         else:
             cure = "Rows need an assistant turn, a response or labels"
         lacks = "usable prompt" if self.prompt_only else "target tokens"
-        summary = summary or ("all its rows were left out" if store.tally.notices else "it has no rows")
+        summary = summary or ("all its rows were left out" if store.stats.notices else "it has no rows")
         return UserError(f"data.{split}: {source.path} has no {lacks}: {summary}. {cure}")
 
     def _held_out(self, part: SourcePart) -> np.ndarray:

@@ -3,18 +3,23 @@
 import heapq
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from stillhouse.core.data.prefetch import Prefetcher
-from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.sample import Sequences
 from stillhouse.core.model.batch import Image, MicroBatch, TargetShare, joined, pack_documents, pack_ids, place
+from stillhouse.core.utils.device import use_device
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.mesh import Mesh
+
+T = TypeVar("T")
 
 
 def spread(items: Sequence[int], lengths: np.ndarray, ranks: int) -> list[list[int]]:
@@ -28,7 +33,7 @@ def spread(items: Sequence[int], lengths: np.ndarray, ranks: int) -> list[list[i
     return shares
 
 
-class _FreeRoom:
+class _SegmentTree:
     """The tokens that each pack still takes, in a tree that finds the first with enough of them in log time.
 
     Node 1 is the root, node n has the children 2n and 2n + 1, and each holds the most room of any pack below it.
@@ -61,7 +66,7 @@ class _FreeRoom:
 def pack(items: Sequence[int], lengths: np.ndarray, budget: int) -> list[list[int]]:
     """First-fit bin packing. An item is never split: one that exceeds the budget goes alone."""
     packs: list[list[int]] = []
-    room = _FreeRoom(len(items), budget)  # with the packs that are still to be opened, which are empty
+    room = _SegmentTree(len(items), budget)  # with the packs that are still to be opened, which are empty
     for item in items:
         length = int(lengths[item])
         index = room.first_with(length) if length <= budget else len(packs)
@@ -70,6 +75,41 @@ def pack(items: Sequence[int], lengths: np.ndarray, budget: int) -> list[list[in
         packs[index].append(item)
         room.take(index, length)
     return packs
+
+
+@dataclass(frozen=True, eq=False)
+class _PendingBatch(Generic[T]):
+    dataset: Sequences
+    samples: list[int]
+    future: Future[T]
+
+
+class Prefetcher(Generic[T]):
+    """`prepare` gets a dataset and a step's samples. It only ever runs on the one thread, so it needs no lock."""
+
+    def __init__(self, prepare: Callable[[Any, Sequence[int]], T], device: torch.device) -> None:
+        self._prepare = prepare
+        self._thread = ThreadPoolExecutor(1, initializer=use_device, initargs=(device,))
+        self._started: list[_PendingBatch[T]] = []  # a step with several teachers comes in as many parts
+
+    def start(self, dataset: Sequences, samples: Sequence[int]) -> _PendingBatch[T]:
+        """Starts nothing twice."""
+        for started in self._started:
+            if started.dataset is dataset and started.samples == list(samples):
+                return started
+        self._started.append(
+            _PendingBatch(dataset, list(samples), self._thread.submit(self._prepare, dataset, samples))
+        )
+        return self._started[-1]
+
+    def discard(self) -> None:
+        self._started.clear()
+
+    def take(self, dataset: Sequences, samples: Sequence[int]) -> T:
+        """What was started for these samples, or else it is prepared now."""
+        started = self.start(dataset, samples)
+        self._started.remove(started)
+        return started.future.result()
 
 
 @dataclass

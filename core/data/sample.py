@@ -9,12 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from stillhouse.core.data.rows.kinds import NO_TARGET
-from stillhouse.core.data.rows.source_rows import SourceRow
-from stillhouse.core.data.tokens.prompts import Prompt
-from stillhouse.core.data.tokens.samples import KEY_BYTES
+from stillhouse.core.data.rows.types import NO_TARGET
+from stillhouse.core.data.tokens.encoding import KEY_BYTES
+from stillhouse.core.data.tokens.prompts import Prompt, SourceRow
 from stillhouse.core.data.tokens.store import row_key, sample_key
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.model.batch import Image
 from stillhouse.core.utils.errors import UserError, first_line
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from stillhouse.core.config.schema import EvalConfig
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.rows.kinds import text_of
+from stillhouse.core.data.rows.types import text_of
 from stillhouse.core.data.sample import Selection
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.rollout_engine import RolloutEngine

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.rows.kinds import NO_TARGET
-from stillhouse.core.data.tokens.text_stream import TextStream
+from stillhouse.core.data.rows.types import NO_TARGET
+from stillhouse.core.data.tokens.text_format import TextStream
 from stillhouse.core.model.batch import Image
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.monitoring.metrics import Metrics, is_sample_table

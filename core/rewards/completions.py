@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from stillhouse.core.data.tokens.prompts import Prompt
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.inference.rollout_engine import Generations, Request, RolloutEngine, Sampling
 from stillhouse.core.rewards.builtin import TAGS
 from stillhouse.core.rewards.functions import Answer, Reward, score_answers, with_opened_tag

@@ -8,9 +8,9 @@ import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.order import SampleOrder
-from stillhouse.core.data.rows.kinds import NO_TARGET
-from stillhouse.core.data.rows.source_rows import SourceRow
+from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.sample import Rollout, Sample, Selection
+from stillhouse.core.data.tokens.prompts import SourceRow
 from stillhouse.core.inference.rollout_engine import Completion, RolloutEngine
 from stillhouse.core.model.batch import Image
 from stillhouse.core.monitoring.metrics import Metrics

@@ -6,7 +6,7 @@ from typing import Any
 
 from stillhouse.core.checkpoint.hf.convert import to_hugging_face
 from stillhouse.core.checkpoint.index import Checkpoint, open_verified, step_folder
-from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
+from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.monitoring.metrics import stage_summary
 from stillhouse.core.run.history import RunHistory
 from stillhouse.core.run.migration import missing_export_files

@@ -10,7 +10,7 @@ from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.index import remove_old, replace_state, step_folder
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
+from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.monitoring.metrics import Metrics, read_rows
 from stillhouse.core.run.folder import REFERENCE
 from stillhouse.core.run.record import RunRecord

@@ -20,7 +20,7 @@ from stillhouse.core.config.fragments import file_fragments
 from stillhouse.core.config.loading import checked_config
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.order import SampleOrder
-from stillhouse.core.data.tokens.tokenizer_loading import SETTINGS_FILE
+from stillhouse.core.data.tokens.tokenizer import SETTINGS_FILE
 from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.record import RunRecord, read_note

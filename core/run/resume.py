@@ -20,7 +20,7 @@ from stillhouse.core.checkpoint.index import (
     saved_steps,
 )
 from stillhouse.core.config.schema import Config
-from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
+from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.evaluation.evaluator import BestMetric
 from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.monitoring.metrics import read_rows

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.sample import Sequences
 from stillhouse.core.model.batch import MicroBatch, joined, place
 from stillhouse.core.model.observer import Observer

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stillhouse.core.data.rows.columns import RowTemplate, RowWithGaps
-from stillhouse.core.data.rows.kinds import (
+from stillhouse.core.data.rows.expressions import RowTemplate, RowWithGaps
+from stillhouse.core.data.rows.types import (
     IMAGE_PART,
     NO_TARGET,
     SYSTEM_ROLES,
@@ -15,11 +15,11 @@ from stillhouse.core.data.rows.kinds import (
     Message,
     RowError,
     text_of,
+    with_turns,
 )
-from stillhouse.core.data.rows.settings import with_turns
-from stillhouse.core.data.rows.source_rows import SourceRow
 from stillhouse.core.data.tokens.encoding import encode_history, encode_row
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.prompts import SourceRow
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.teacher.view import StudentSample
 
 PROMPT = "prompt"  # the template's variable for the student's prompt

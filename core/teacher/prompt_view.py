@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stillhouse.core.data.rows.kinds import NO_TARGET, RowError, Tokens
+from stillhouse.core.data.rows.types import NO_TARGET, RowError, Tokens
 from stillhouse.core.data.tokens.images import place_images
 from stillhouse.core.model.batch import Image
 from stillhouse.core.teacher.own_prompt import OwnPrompt, frame_chat, frame_text, student_answers

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stillhouse.core.data.rows.kinds import NO_TARGET, RowError
+from stillhouse.core.data.rows.types import NO_TARGET, RowError
 from stillhouse.core.data.sample import Samples
 from stillhouse.core.model.batch import Image
 from stillhouse.core.teacher.sequences import SequenceScores, TeacherSequence

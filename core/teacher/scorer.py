@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.data.prefetch import Prefetcher
+from stillhouse.core.data.packing import MicroBatcher, Prefetcher
 from stillhouse.core.data.sample import Sequences
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.passes import forward_only

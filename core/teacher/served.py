@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.inference.served.client import (
     Address,
     BadReply,

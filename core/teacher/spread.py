@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from stillhouse.core.data.packing import spread
-from stillhouse.core.data.prefetch import Prefetcher
+from stillhouse.core.data.packing import Prefetcher, spread
 from stillhouse.core.teacher.readings import Reader, Readings
 from stillhouse.core.teacher.sequences import SequenceScorer
 from stillhouse.core.teacher.step_scorer import SampleScores, ScoreColumns, StepScores

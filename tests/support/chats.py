@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from stillhouse.core.data.chat.template import ChatTemplate
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.text_format import TextFormat
 
 TEMPLATE_FOLDER = Path(pytest.importorskip("trl").__file__).parent / "chat_templates"
 TEMPLATES = {path.stem: path.read_text() for path in sorted(TEMPLATE_FOLDER.glob("*.jinja"))}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from stillhouse.core.config.schema import Config, DataConfig
 from stillhouse.core.data.dataset import load_datasets
-from stillhouse.core.data.tokens.tokenizer import format_for
+from stillhouse.core.data.tokens.text_format import format_for
 from tests.support.data import marked
 from tests.support.tiny import make_tokenizer
 

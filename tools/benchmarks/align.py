@@ -13,8 +13,8 @@ from stillhouse.core.build.teacher_views import Side, open_view
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.config.schema import TeacherConfig
 from stillhouse.core.data.dataset import Dataset, load_datasets
-from stillhouse.core.data.tokens.tokenizer import choose_format
-from stillhouse.core.data.tokens.tokenizer_loading import load_tokenizer
+from stillhouse.core.data.tokens.text_format import choose_format
+from stillhouse.core.data.tokens.tokenizer import load_tokenizer
 from stillhouse.core.teacher.sequences import SequenceScores, TeacherSequence
 from stillhouse.core.teacher.view import StudentSample, View
 from stillhouse.core.utils.errors import UserError

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.config.schema import Config
-from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.run.stages import Stage
 from stillhouse.core.utils.device import peak_memory, synchronize
 from stillhouse.core.utils.user_code import import_function

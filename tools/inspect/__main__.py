@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with plain_errors():
-        from stillhouse.core.commands.inspect.display import show_dry_run
+        from stillhouse.core.commands.inspect.report import show_dry_run
         from stillhouse.core.config.loading import load_config
 
         show_dry_run(

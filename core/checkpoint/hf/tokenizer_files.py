@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.data.tokens.tokenizer_loading import (
+from stillhouse.core.data.tokens.tokenizer import (
     PROCESSOR_TEMPLATE_FILE,
     SETTINGS_FILE,
     SPECIAL_TOKEN_NAMES,

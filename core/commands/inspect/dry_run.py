@@ -5,26 +5,36 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.optional_vision import image_check
 from stillhouse.core.build.teacher import TeacherInputs, cache_folder, usual_top_k
+from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import Config, TeacherConfig
-from stillhouse.core.config.teacher_rules import map_teachers
+from stillhouse.core.config.teacher_rules import SELF, map_teachers
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.monitoring.trackers import check_trackers
 from stillhouse.core.run.stages import Stage, read_stage, resume_from
 from stillhouse.core.teacher.cache.manifest import read_manifest
 from stillhouse.core.teacher.cache.reading import advice_on_missing, uncached
 from stillhouse.core.teacher.cache.shards import ShardSet, shard_paths
+from stillhouse.core.utils.errors import first_line
 from stillhouse.core.utils.logging import log
 
 ROWS_FOLLOWED = 200_000  # of the run's order, in search of steps without a target
 
+TRIAL_CHAT = [
+    {"role": "user", "content": "Hello."},
+    {"role": "assistant", "content": "Hi."},
+    {"role": "user", "content": "Who are you?"},
+    {"role": "assistant", "content": "A model."},
+]
+
 
 @dataclass(frozen=True)
-class DryStage:
+class DryRunStage:
     name: str | None  # None in a run without stages
     inputs: Inputs
     rows_per_step: int  # samples, pairs or prompts
@@ -49,7 +59,7 @@ def expected_rows(dataset: Dataset) -> int:
 
 
 @contextmanager
-def held_warnings() -> Iterator[list[str]]:
+def collect_warnings() -> Iterator[list[str]]:
     """Collects the block's warnings instead of showing them, each once."""
     warnings: list[str] = []
 
@@ -67,7 +77,7 @@ def held_warnings() -> Iterator[list[str]]:
         log.removeFilter(hold)
 
 
-def dry_stages(config: Config, scan_limit: int | None) -> Iterator[DryStage]:
+def dry_run_stages(config: Config, scan_limit: int | None) -> Iterator[DryRunStage]:
     """Of a source that has not been tokenized yet, about `scan_limit` rows are. None means all."""
     check_trackers(config)
     run_has_images = image_check(config, "inspect", scan_limit)
@@ -79,7 +89,7 @@ def dry_stages(config: Config, scan_limit: int | None) -> Iterator[DryStage]:
         _warn_about_offloading(stage_config, stages[-1].inputs)
         for teacher in stages[-1].inputs.teachers:
             _warn_about_uncached_samples(stages[-1].inputs, teacher)
-        yield DryStage(name, stages[-1].inputs, stages[-1].order.batch_size, _total_rows(stages[-1]))
+        yield DryRunStage(name, stages[-1].inputs, stages[-1].order.batch_size, _total_rows(stages[-1]))
     for stage in resume_from(stages, index=0, step=0, position=None):
         _warn_about_order(stage)
 
@@ -139,3 +149,79 @@ def _warn_about_order(stage: Stage) -> None:
     if empty:
         message = "%s of the steps from %d to %d would have no target tokens and be skipped, starting with step %d"
         log.warning(message, f"{len(empty):,}", steps[0], steps[-1], empty[0])
+
+
+def describe_agreement(inputs: Inputs, teacher: TeacherInputs) -> str:
+    if teacher.settings.path == SELF:
+        return "The teacher is the student's own model, so vocabularies and chat templates agree."
+    if teacher.is_aligned:
+        return "Each model reads in its own tokens and chat template, and teacher.align maps the scores by their bytes."
+    return f"{_describe_vocabularies(inputs, teacher)}\n{_describe_templates(inputs, teacher)}"
+
+
+def _describe_vocabularies(inputs: Inputs, teacher: TeacherInputs) -> str:
+    student_tokenizer = inputs.text_format.tokenizer
+    if student_tokenizer is None:
+        return "The vocabularies cannot be compared: the student has no tokenizer."
+    if teacher.manifest is not None:
+        if not teacher.manifest.vocabularies:
+            return "The vocabularies cannot be compared: the cache records none."
+        return "The vocabularies agree: the cache was scored for this tokenizer."
+    teacher_tokenizer = teacher.tokenizer
+    if teacher_tokenizer is None:
+        return "The vocabularies cannot be compared: the teacher has no tokenizer."
+
+    student_tokens = student_tokenizer.get_vocab().keys()
+    teacher_tokens = teacher_tokenizer.get_vocab().keys()
+    if student_tokens == teacher_tokens:
+        sentence = f"The vocabularies agree: both have the same {len(student_tokens):,} tokens."
+    else:
+        sentence = (
+            f"The vocabularies agree on the {len(student_tokens & teacher_tokens):,} tokens that they share. "
+            f"{len(student_tokens - teacher_tokens):,} are only the student's, "
+            f"and {len(teacher_tokens - student_tokens):,} only the teacher's."
+        )
+    if inputs.student.spec.vocab != teacher.vocab:
+        sentence += f" The heads differ in size, so the loss covers their first {inputs.scored_rows:,} rows."
+    return sentence
+
+
+def _rendering(tokenizer: Any, variables: dict[str, Any], template: str | dict[str, str]) -> str:
+    text = template.get("default") if isinstance(template, dict) else template
+    try:
+        return repr(tokenizer.apply_chat_template(TRIAL_CHAT, chat_template=text, tokenize=False, **variables))
+    except Exception as error:  # a template can raise anything
+        return f"fails: {first_line(error)}"
+
+
+def _describe_templates(inputs: Inputs, teacher: TeacherInputs) -> str:
+    sentences = _compare_templates(inputs, teacher)
+    data = inputs.config.data
+    for source in sources_of(data, "train"):
+        if source.chat_template != data.chat_template:
+            sentences += f"\n{source.path} has its own chat_template, {source.chat_template}, which was not compared."
+    return sentences
+
+
+def _compare_templates(inputs: Inputs, teacher: TeacherInputs) -> str:
+    style = teacher.chat_format.style
+    text_format = inputs.text_format
+    if style is None and text_format.template is None:
+        return "The chat templates agree: neither model uses one."
+    if style is None:
+        return "The chat templates differ: the samples have one, and the teacher has none."
+    if text_format.template is None:
+        return "The chat templates differ: the teacher has one, and the samples are made without any."
+
+    tokenizer = text_format.tokenizer
+    variables = inputs.config.data.chat_template_kwargs
+    ours = _rendering(tokenizer, variables, tokenizer.chat_template)
+    theirs = _rendering(tokenizer, style.special_tokens | variables, style.template)
+    if ours != theirs:
+        return (
+            "The chat templates differ. The teacher scores the student's rendering, which it was not trained on; "
+            f"data.chat_template takes a file with the teacher's.\n  student: {ours}\n  teacher: {theirs}"
+        )
+    if tokenizer.chat_template == style.template:
+        return "The chat templates agree: the samples are made with the teacher's."
+    return "The chat templates agree on a plain chat, though their texts are not the same."

@@ -11,11 +11,10 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from stillhouse.core.data.chat.template import REASONING_FIELDS, function_of, with_function
-from stillhouse.core.data.rows.kinds import Conversation, Message
+from stillhouse.core.data.rows.types import SYSTEM_ROLES, Conversation, Message
 
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
-SYSTEM_ROLES = ("system", "developer")
 
 # Digits, which no escaping and no change of case touches.
 MARK_PREFIX = "7091538264"
@@ -26,7 +25,7 @@ LAST_WORD_REACH = 64  # characters
 EXAMPLE_LENGTH = 60
 
 
-class Kind(Enum):
+class PartKind(Enum):
     SYSTEM = auto()
     QUESTION = auto()
     RESULT = auto()
@@ -36,13 +35,18 @@ class Kind(Enum):
     TOOL = auto()
 
 
-KIND_OF_ROLE = {"system": Kind.SYSTEM, "developer": Kind.SYSTEM, "user": Kind.QUESTION, "tool": Kind.RESULT}
+KIND_OF_ROLE = {
+    "system": PartKind.SYSTEM,
+    "developer": PartKind.SYSTEM,
+    "user": PartKind.QUESTION,
+    "tool": PartKind.RESULT,
+}
 
 
-class Part(NamedTuple):
+class ChatPart(NamedTuple):
     """A piece of a conversation that should reach the sample."""
 
-    kind: Kind
+    kind: PartKind
     turn: int  # the index of its message. -1 for a tool's description
     example: str
 
@@ -82,7 +86,7 @@ class MarkedChat:
 
     messages: list[Message]
     tools: list[Any] | None
-    parts: list[Part]
+    parts: list[ChatPart]
 
     def __init__(self, conversation: Conversation, *, marks_preamble: bool = True) -> None:
         """Without `marks_preamble`, system prompts and tools stay as they are, for a template that examines them."""
@@ -93,10 +97,10 @@ class MarkedChat:
             self.messages.append(self._mark_message(message, turn) if is_marked else message)
         self.tools = conversation.tools
         if self.tools and marks_preamble:
-            self.tools = [self._mark_name(tool, Kind.TOOL, turn=-1) for tool in self.tools]
+            self.tools = [self._mark_name(tool, PartKind.TOOL, turn=-1) for tool in self.tools]
 
-    def _new_mark(self, kind: Kind, turn: int, text: str) -> str:
-        self.parts.append(Part(kind, turn, text[:EXAMPLE_LENGTH].strip()))
+    def _new_mark(self, kind: PartKind, turn: int, text: str) -> str:
+        self.parts.append(ChatPart(kind, turn, text[:EXAMPLE_LENGTH].strip()))
         return f"{MARK_PREFIX}{len(self.parts) - 1:07d}"
 
     def _mark_message(self, message: Message, turn: int) -> Message:
@@ -111,10 +115,10 @@ class MarkedChat:
             ]
         fields = [name for name in REASONING_FIELDS if isinstance(message.get(name), str) and message[name].strip()]
         if fields:  # one part, whichever of its names the template reads
-            mark = self._new_mark(Kind.REASONING, turn, message[fields[0]])
+            mark = self._new_mark(PartKind.REASONING, turn, message[fields[0]])
             marked |= {name: _insert(mark, message[name], len(message[name].rstrip())) for name in fields}
         if isinstance(message.get("tool_calls"), list):
-            marked["tool_calls"] = [self._mark_name(call, Kind.CALL, turn) for call in message["tool_calls"]]
+            marked["tool_calls"] = [self._mark_name(call, PartKind.CALL, turn) for call in message["tool_calls"]]
         return marked
 
     def _mark_content(self, text: str, role: str, turn: int) -> str:
@@ -130,12 +134,12 @@ class MarkedChat:
         thought, answer = split_answer(text)
         reasoning = thought.partition(THINK_CLOSE)[0].rstrip()
         if reasoning.lstrip() not in ("", THINK_OPEN):
-            thought = _insert(self._new_mark(Kind.REASONING, turn, thought), thought, len(reasoning))
+            thought = _insert(self._new_mark(PartKind.REASONING, turn, thought), thought, len(reasoning))
         if answer.strip():
-            answer = _insert(self._new_mark(Kind.ANSWER, turn, answer), answer, len(answer.rstrip()))
+            answer = _insert(self._new_mark(PartKind.ANSWER, turn, answer), answer, len(answer.rstrip()))
         return thought + answer
 
-    def _mark_name(self, entry: Any, kind: Kind, turn: int) -> Any:
+    def _mark_name(self, entry: Any, kind: PartKind, turn: int) -> Any:
         """A tool or a tool call, with a mark after its name."""
         name = function_of(entry).get("name")
         if not isinstance(name, str):

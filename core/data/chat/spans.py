@@ -6,17 +6,19 @@ end, and ends with its end marker:
 
     <|im_start|>user⏎Hi<|im_end|>⏎<|im_start|>assistant⏎Hello<|im_end|>⏎
                        ^ a mark                              ^ a mark
-                       [------------- lead ------------][---- span ---]
+                       [------------- suffix ------------][---- span ---]
 """
 
 import re
 from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from stillhouse.core.data.chat.marks import SYSTEM_ROLES, Kind, MarkedChat, Rendering, split_answer, take_out_marks
+from stillhouse.core.data.chat.marks import MarkedChat, PartKind, Rendering, split_answer, take_out_marks
 from stillhouse.core.data.chat.template import PROBE_TEXT, PROBE_TURN, QUESTION_TURN, ChatTemplate
-from stillhouse.core.data.rows.kinds import Conversation, Message, RowError, text_of
+from stillhouse.core.data.rows.types import SYSTEM_ROLES, Conversation, Message, RowError, text_of
 
 # A longer history is shortened for trial renderings, so that the time grows in line with the number of turns.
 LONGEST_FULL_HISTORY = 16  # messages
@@ -31,14 +33,14 @@ class Span(NamedTuple):
     end: int
 
 
-class Lead(NamedTuple):
+class TrialSuffix(NamedTuple):
     """What a trial rendering has after its last mark, and the place of that mark in the whole rendering."""
 
     place: int
     text: str
 
 
-class TurnPlace(NamedTuple):
+class TurnSpans(NamedTuple):
     """Where an assistant's turn is in the whole rendering."""
 
     spans: list[Span]  # one, unless the template prints a tool's result inside the turn
@@ -73,7 +75,7 @@ class TurnLocator:
     def _turns_of(self, role: str) -> list[int]:
         return [turn for turn, message in enumerate(self._marked.messages) if message["role"] == role]
 
-    def locate(self, turn: int) -> TurnPlace | None:
+    def locate(self, turn: int) -> TurnSpans | None:
         """None if the template refuses every trial rendering that would tell where the turn starts."""
         start = self._start(turn)
         if start is None:
@@ -87,19 +89,19 @@ class TurnLocator:
             return None
 
         text_end = start if last is None else places[last]
-        if last is not None and self._marked.parts[last].kind is Kind.ANSWER:
+        if last is not None and self._marked.parts[last].kind is PartKind.ANSWER:
             text_end = self._skip(text_end, _trailing_space(text_of(message)))
         end = self._end(turn, last, text_end)
         spans = [Span(start, max(start, end))]
         for number in self._numbers[turn][len(inside) :]:
-            if self._marked.parts[number].kind is Kind.ANSWER:
+            if self._marked.parts[number].kind is PartKind.ANSWER:
                 length = len(split_answer(text_of(message)).answer.strip())
                 spans.append(Span(places[number] - length, self._skip(places[number], self._template.end_marker)))
-        return TurnPlace(spans, text_end)
+        return TurnSpans(spans, text_end)
 
     def _follows_result(self, number: int, turn: int) -> bool:
         if self._marked.messages[turn].get("tool_responses"):  # Gemma's own form holds the results in the turn
-            return self._marked.parts[number].kind is Kind.ANSWER
+            return self._marked.parts[number].kind is PartKind.ANSWER
         return self._whole.places[number] > self._limits[turn]
 
     def _skip(self, place: int, text: str) -> int:
@@ -126,36 +128,36 @@ class TurnLocator:
         earlier_answers = bisect_left(self._answers, turn)
         recent = max(question + 1, self._answers[earlier_answers - 1] if earlier_answers else 0)
         if not any(self._numbers[recent:turn] if recent < turn else self._numbers[question]):
-            return messages[:turn]  # the lead would start at a mark from which the whole goes on differently
+            return messages[:turn]  # the suffix would start at a mark from which the whole goes on differently
         system = messages[:1] if messages[0]["role"] in SYSTEM_ROLES else []
         return [*system, messages[question], *messages[recent:turn]]
 
-    def _lead(self, rendered: str) -> Lead:
+    def _suffix(self, rendered: str) -> TrialSuffix:
         trial = take_out_marks(rendered)
         for number in reversed(trial.places):
             # Mistral moves the system prompt and the tools to the last question, wherever that is.
-            if number in self._whole.places and self._marked.parts[number].kind not in (Kind.SYSTEM, Kind.TOOL):
-                return Lead(self._whole.places[number], trial.text[trial.places[number] :])
-        return Lead(0, trial.text)
+            if number in self._whole.places and self._marked.parts[number].kind not in (PartKind.SYSTEM, PartKind.TOOL):
+                return TrialSuffix(self._whole.places[number], trial.text[trial.places[number] :])
+        return TrialSuffix(0, trial.text)
 
-    def _shared_end(self, lead: Lead) -> int:
-        """The place up to which the whole rendering agrees with a lead. It is never inside a tag."""
+    def _shared_end(self, suffix: TrialSuffix) -> int:
+        """The place up to which the whole rendering agrees with a suffix. It is never inside a tag."""
         text = self._whole.text
-        if text.startswith(lead.text, lead.place):
-            return lead.place + len(lead.text)
-        shared = commonprefix([lead.text, text[lead.place : lead.place + len(lead.text)]])  # noqa: RUF071
+        if text.startswith(suffix.text, suffix.place):
+            return suffix.place + len(suffix.text)
+        shared = commonprefix([suffix.text, text[suffix.place : suffix.place + len(suffix.text)]])  # noqa: RUF071
         tag = UNFINISHED_TAG.search(shared, max(0, len(shared) - LONGEST_TAG))
-        return lead.place + (tag.start() if tag else len(shared))
+        return suffix.place + (tag.start() if tag else len(shared))
 
     # The start.
 
-    def generation_lead(self, turn: int) -> Lead | None:
+    def generation_suffix(self, turn: int) -> TrialSuffix | None:
         """What the model is given before it writes this turn."""
-        return self._generation_lead(self._marked.messages[:turn])
+        return self._generation_suffix(self._marked.messages[:turn])
 
-    def _generation_lead(self, history: list[Message]) -> Lead | None:
+    def _generation_suffix(self, history: list[Message]) -> TrialSuffix | None:
         prompt = self._try(history, add_generation_prompt=True) if history else None
-        return None if prompt is None else self._lead(prompt)
+        return None if prompt is None else self._suffix(prompt)
 
     def _start(self, turn: int) -> int | None:
         history = self._history(turn)
@@ -173,24 +175,24 @@ class TurnLocator:
         return not is_at_words and any(map(str.isdigit, text[place - 1 : place + 1]))
 
     def _start_after(self, history: list[Message], turn: int) -> int | None:
-        lead = self._generation_lead(history)
-        follows_lead = lead is not None and self._whole.text.startswith(lead.text, lead.place)
-        if lead is not None and follows_lead and self._has_generation_prompt(history, lead):
-            return lead.place + len(lead.text)
+        suffix = self._generation_suffix(history)
+        follows_suffix = suffix is not None and self._whole.text.startswith(suffix.text, suffix.place)
+        if suffix is not None and follows_suffix and self._has_generation_prompt(history, suffix):
+            return suffix.place + len(suffix.text)
 
         # The turn does not follow the generation prompt, or there is none. See where a plain answer would begin.
         is_before_question = bool(self._questions) and self._questions[-1] > turn
         following = [QUESTION_TURN, PROBE_TURN] if is_before_question else []
         rendered = self._try([*history, PROBE_TURN, *following])
         if rendered is not None and PROBE_TEXT in rendered:
-            lead = self._lead(rendered.partition(PROBE_TEXT)[0])
-        return None if lead is None else self._shared_end(lead)
+            suffix = self._suffix(rendered.partition(PROBE_TEXT)[0])
+        return None if suffix is None else self._shared_end(suffix)
 
-    def _has_generation_prompt(self, history: list[Message], lead: Lead) -> bool:
+    def _has_generation_prompt(self, history: list[Message], suffix: TrialSuffix) -> bool:
         if history[-1]["role"] == "user":
             return self._template.has_generation_prompt
         bare = self._try(history)  # some templates have none after a tool's result
-        return bare is None or self._lead(bare) != lead
+        return bare is None or self._suffix(bare) != suffix
 
     # The end.
 
@@ -200,10 +202,10 @@ class TurnLocator:
             return self._end_of_last_turn(self._whole.text)
 
         tail = None
-        if last_mark is not None and self._marked.parts[last_mark].kind is not Kind.ANSWER:
+        if last_mark is not None and self._marked.parts[last_mark].kind is not PartKind.ANSWER:
             tail = self._tail(turn, last_mark)
         if tail is not None and self._whole.text.startswith(tail.text, tail.place):
-            return self._skip_handover(tail.place + len(tail.text))
+            return self._skip_opener(tail.place + len(tail.text))
         marker_end = self._first_marker_end(text_end, self._limits[turn])
         if marker_end is not None:
             return marker_end
@@ -217,25 +219,30 @@ class TurnLocator:
     def _first_marker_end(self, start: int, limit: int) -> int | None:
         """The end of the first end marker from `start` on, and of the longest of those that begin there."""
         template = self._template
-        markers = (template.end_marker, template.earlier_end_marker, template.answer_handover, template.call_handover)
+        markers = (
+            template.end_marker,
+            template.earlier_end_marker,
+            template.user_turn_opener,
+            template.tool_turn_opener,
+        )
         places = {marker: self._whole.text.find(marker, start, limit) for marker in markers if marker}
         found = [marker for marker, place in places.items() if place >= 0]
         first = min(found, key=lambda marker: (places[marker], -len(marker)), default=None)
         return None if first is None else places[first] + len(first)
 
-    def _skip_handover(self, end: int) -> int:
-        handovers = (self._template.call_handover, self._template.answer_handover)
-        return max(self._skip(end, handover) for handover in handovers)
+    def _skip_opener(self, end: int) -> int:
+        openers = (self._template.tool_turn_opener, self._template.user_turn_opener)
+        return max(self._skip(end, opener) for opener in openers)
 
     def _end_of_last_turn(self, text: str) -> int:
         closing = self._template.closing
         if not text.endswith(closing):  # as after a tool call
             return len(text.rstrip())
-        if self._template.answer_handover:
+        if self._template.user_turn_opener:
             return len(text) - len(closing)
         return len(text) - len(closing) + len(self._template.end_marker)
 
-    def _tail(self, turn: int, last_mark: int) -> Lead | None:
+    def _tail(self, turn: int, last_mark: int) -> TrialSuffix | None:
         """How a turn goes on after its last mark, as a call does, in a rendering that stops with that turn."""
         message = self._marked.messages[turn] | {"tool_responses": None}
         if self._numbers[turn][-1] != last_mark:  # its text follows the result
@@ -245,8 +252,101 @@ class TurnLocator:
         if last_mark not in trial.places:
             return None
         tail = trial.text[trial.places[last_mark] : self._end_of_last_turn(trial.text)]
-        return Lead(self._whole.places[last_mark], tail)
+        return TrialSuffix(self._whole.places[last_mark], tail)
 
 
 def _trailing_space(text: str) -> str:
     return text[len(text.rstrip()) :]
+
+
+def _common_prefix_length(first: str, second: str) -> int:
+    return len(commonprefix([first, second]))  # noqa: RUF071  (characters are meant)
+
+
+def _common_suffix_length(first: str, second: str) -> int:
+    return _common_prefix_length(first[::-1], second[::-1])
+
+
+@dataclass
+class DiffLocator:
+    """Locates the assistant's turns in `whole`, the rendering of `conversation`."""
+
+    template: ChatTemplate
+    conversation: Conversation
+    whole: str
+
+    def _render(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
+        return self.template.render(
+            messages,
+            self.conversation.tools,
+            add_generation_prompt=add_generation_prompt,
+            variables=self.conversation.template_variables,
+        )
+
+    @cached_property
+    def _closing(self) -> str:
+        """The text that follows a conversation's last answer, under this row's template variables."""
+        rendered = self.template.render([QUESTION_TURN, PROBE_TURN], variables=self.conversation.template_variables)
+        _, found, closing = rendered.rpartition(PROBE_TEXT)
+        if not found:
+            raise RowError("the chat template leaves out the assistant's text")
+        return closing
+
+    @cached_property
+    def _end_marker(self) -> str:
+        """The closing up to its first special token, which the model must learn to write."""
+        token = self.template.special_token.search(self._closing)
+        if token is None:
+            return self._closing.rstrip() or self._closing
+        return self._closing[: token.end()]
+
+    def locate(self, turn: int) -> Span:
+        """Returns the span of the assistant's message at index `turn`, with its end marker."""
+        whole = self.whole
+        start = self._start_by_prefix(turn)
+        end = self._end_by_prefix(turn)
+        if start is not None and end is not None:
+            return Span(start, end)
+
+        # The template treats a conversation's beginning differently from the same turns within the
+        # whole. Swap this one turn for the probe, so that all around it renders as it does in the whole.
+        before, after = self._render_around(turn)
+        if start is None:
+            start = _common_prefix_length(whole, before)
+        if end is None:
+            unchanged = min(_common_suffix_length(whole, after), len(whole) - start)
+            # Only the end marker itself may differ, as it does after Llama 3's tool calls.
+            if len(after) - unchanged > len(self._end_marker):
+                raise RowError(f"cannot tell where message {turn + 1} ends: the chat template changes later turns")
+            after_marker = len(after) - _common_prefix_length(after, self._end_marker)
+            end = len(whole) - min(unchanged, after_marker)
+        return Span(start, end)
+
+    def _start_by_prefix(self, turn: int) -> int | None:
+        """Returns where generating this turn would begin, or None unless `whole` starts with that very prompt."""
+        history = self.conversation.messages[:turn]
+        if not history:
+            return None
+        prompt = self._render(history, add_generation_prompt=True)
+        if not self.whole.startswith(prompt):
+            return None
+        has_generation_prompt = prompt != self._render(history)
+        return len(prompt) if has_generation_prompt else None
+
+    def _end_by_prefix(self, turn: int) -> int | None:
+        """Returns where this turn's end marker ends, or None unless `whole` starts with the rendering up to there."""
+        messages = self.conversation.messages
+        prefix = self.whole if turn == len(messages) - 1 else self._render(messages[: turn + 1])
+        if self.whole.startswith(prefix) and prefix.endswith(self._closing):
+            return len(prefix) - len(self._closing) + len(self._end_marker)
+        return None
+
+    def _render_around(self, turn: int) -> tuple[str, str]:
+        """Returns the rendering before and after a probe that takes this turn's place."""
+        messages = list(self.conversation.messages)
+        messages[turn] = PROBE_TURN
+        rendered = self._render(messages)
+        if rendered.count(PROBE_TEXT) != 1:
+            raise RowError(f"the chat template does not render message {turn + 1} exactly once")
+        before, after = rendered.split(PROBE_TEXT)
+        return before, after

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from stillhouse.core.data.chat.engine import run_template
-from stillhouse.core.data.rows.kinds import Message, RowError
+from stillhouse.core.data.chat.sandbox import run_template
+from stillhouse.core.data.rows.types import Message, RowError
 from stillhouse.core.utils.errors import first_line
 
 DEFAULT_DATE = datetime.date(2024, 7, 26)  # the day that Llama 3's templates print when they have no clock
@@ -208,16 +208,16 @@ class ChatTemplate:
         return marker if after_question.startswith(marker) else ""
 
     @cached_property
-    def answer_handover(self) -> str:
+    def user_turn_opener(self) -> str:
         """Where a turn has no closing, as under GLM's templates, the model stops by opening the user's turn."""
         if self.closing.strip():
             return ""
         return self._opening_token(self._before_question)
 
     @cached_property
-    def call_handover(self) -> str:
+    def tool_turn_opener(self) -> str:
         """The same after a tool call, where the model opens the tool's turn."""
-        if not self.answer_handover:
+        if not self.user_turn_opener:
             return ""
         call = [QUESTION_TURN, _call_turn(CALL_ARGUMENTS)]
         try:
@@ -234,8 +234,8 @@ class ChatTemplate:
 
     @cached_property
     def end_token(self) -> str | None:
-        """The special token that ends an assistant's turn: the first in the closing, or else the handover."""
-        token = self.special_token.search(self.closing + self.answer_handover)
+        """The special token that ends an assistant's turn: the first in the closing, or else the opener."""
+        token = self.special_token.search(self.closing + self.user_turn_opener)
         return token[0] if token else None
 
     @cached_property

@@ -2,39 +2,38 @@
 
 from collections.abc import Collection, Iterator
 
-from stillhouse.core.data.chat.marks import EXAMPLE_LENGTH, Kind, MarkedChat, Part
+from stillhouse.core.data.chat.marks import EXAMPLE_LENGTH, ChatPart, MarkedChat, PartKind
 from stillhouse.core.data.chat.template import DATE_VARIABLE, REASONING_FIELDS, ChatTemplate
-from stillhouse.core.data.rows.kinds import Conversation, text_of
-from stillhouse.core.data.rows.notices import Notice
+from stillhouse.core.data.rows.types import Conversation, Notice, text_of
 
 OTHER_TEMPLATE = "set data.chat_template to a template that prints"
 LOST = {
-    Kind.SYSTEM: Notice(
+    PartKind.SYSTEM: Notice(
         "have a system prompt that the chat template leaves out",
         f"Move it into the first user turn, or {OTHER_TEMPLATE} it.",
     ),
-    Kind.QUESTION: Notice(
+    PartKind.QUESTION: Notice(
         "have a user's turn that the chat template leaves out",
         f"Give each exchange a row of its own, or {OTHER_TEMPLATE} every turn.",
     ),
-    Kind.ANSWER: Notice(
+    PartKind.ANSWER: Notice(
         "have an assistant's text that the chat template leaves out",
         f"Some drop the text beside a tool call: give it a turn of its own, or {OTHER_TEMPLATE} it.",
     ),
-    Kind.REASONING: Notice(
+    PartKind.REASONING: Notice(
         "have reasoning that the chat template leaves out",
         "Turn thinking on in data.chat_template_kwargs if the template has such a switch; or write the reasoning into "
         f"the turn's content; or {OTHER_TEMPLATE} it.",
     ),
-    Kind.CALL: Notice(
+    PartKind.CALL: Notice(
         "have tool calls that the chat template leaves out",
         f"Write them into the turn's content, one call a turn, or {OTHER_TEMPLATE} them.",
     ),
-    Kind.RESULT: Notice(
+    PartKind.RESULT: Notice(
         "have a tool's result that the chat template leaves out",
         f"Give it as a user's turn, or {OTHER_TEMPLATE} it.",
     ),
-    Kind.TOOL: Notice(
+    PartKind.TOOL: Notice(
         "have tools that the chat template leaves out",
         f"Describe them in the system prompt, or {OTHER_TEMPLATE} them.",
     ),
@@ -47,7 +46,7 @@ RESTORED_REASONING = Notice(
     "have reasoning in their last answer that the chat template leaves out, and that is put back and trained",
     "The model writes it after the generation prompt. To train without it, remove it from the rows.",
 )
-SECOND_THOUGHT = Notice(
+DUPLICATE_THINK = Notice(
     "have reasoning in an answer's text, which the chat template prints after an empty thought of its own",
     "Move it into the turn's reasoning_content, and turn thinking on if the template has such a switch.",
 )
@@ -101,8 +100,8 @@ def lost_parts(marked: MarkedChat, found: Collection[int]) -> Iterator[Notice]:
             yield _notice_of(part, marked)._replace(example=part.example)
 
 
-def _notice_of(part: Part, marked: MarkedChat) -> Notice:
-    if part.kind is Kind.REASONING and part.turn < len(marked.messages) - 1:
+def _notice_of(part: ChatPart, marked: MarkedChat) -> Notice:
+    if part.kind is PartKind.REASONING and part.turn < len(marked.messages) - 1:
         return LOST_EARLIER_REASONING
     return LOST[part.kind]
 

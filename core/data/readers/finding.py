@@ -101,7 +101,7 @@ class _Finder:
         self._linked_folders.add(folder.resolve())
         files = []
         for path in self._walk(folder):
-            reason = self._fault_of_file(path) or self._fault_of_name(path)
+            reason = self._reason_to_skip_file(path) or self._reason_to_skip_name(path)
             if reason:
                 self._left_out[reason].append(path)
             else:
@@ -117,7 +117,7 @@ class _Finder:
             if path.is_dir():
                 if "**" not in pattern.parts:
                     self._left_out[MATCHED_FOLDER].append(path)
-            elif reason := self._fault_of_file(path):
+            elif reason := self._reason_to_skip_file(path):
                 self._left_out[reason].append(path)
             else:
                 files.append(path)
@@ -150,12 +150,12 @@ class _Finder:
                 self._left_out[DESCRIPTIONS if TOOLS_OWN.fullmatch(path.name) else HIDDEN].append(path)
             elif not path.is_dir():
                 yield path
-            elif reason := path.is_symlink() and self._fault_of_link(path):
+            elif reason := path.is_symlink() and self._reason_to_skip_link(path):
                 self._left_out[reason].append(path)
             else:
                 yield from self._walk(path)
 
-    def _fault_of_link(self, link: Path) -> str | None:
+    def _reason_to_skip_link(self, link: Path) -> str | None:
         target = link.resolve()
         if any(target.is_relative_to(folder) for folder in self._linked_folders):
             return REPEATED
@@ -164,7 +164,7 @@ class _Finder:
         self._linked_folders.add(target)
         return None
 
-    def _fault_of_file(self, path: Path) -> str | None:
+    def _reason_to_skip_file(self, path: Path) -> str | None:
         """Why a file is no data, though a folder holds it or a pattern matches it."""
         if not path.is_file():
             return NOT_A_FILE if path.exists() else DANGLING
@@ -172,7 +172,7 @@ class _Finder:
             return DESCRIPTIONS
         return None
 
-    def _fault_of_name(self, path: Path) -> str | None:
+    def _reason_to_skip_name(self, path: Path) -> str | None:
         file_format = format_of(path)
         if README_OR_LICENSE.fullmatch(path.name) and file_format in (None, "text"):
             # Only the usual ones go without a warning: license_terms.txt may well be meant as data.

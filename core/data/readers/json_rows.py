@@ -6,10 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from stillhouse.core.data.readers import streams
-from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
-from stillhouse.core.data.readers.streams import Record, bounded_lines, has_undecoded_bytes, open_text, within_limits
-from stillhouse.core.data.rows.kinds import RowError
+from stillhouse.core.data.readers import records
+from stillhouse.core.data.readers.records import (
+    EVERY_ROW,
+    Record,
+    RowPicker,
+    bounded_lines,
+    has_undecoded_bytes,
+    open_text,
+    within_limits,
+)
+from stillhouse.core.data.rows.types import RowError
 from stillhouse.core.utils.errors import UserError
 
 READ_CHARACTERS = 2**20
@@ -17,7 +24,7 @@ LONGEST_LITERAL = 16  # a cut literal or escape, such as `-Infini`, is reported 
 NOT_SPACE = re.compile(r"[^ \t\r\n]")
 
 
-def read_json_rows(path: Path, encoding: str | None, picker: Picker = EVERY_ROW) -> Iterator[Record]:
+def read_json_rows(path: Path, encoding: str | None, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
     with open_text(path, encoding) as file:
         read = _read_lines if _is_json_lines(file, path) else _read_document
     with open_text(path, encoding, picker) as file:
@@ -42,11 +49,11 @@ def _is_json_lines(file: TextIO, path: Path) -> bool:
     return isinstance(value, dict) and not all(isinstance(member, dict) for member in value.values())
 
 
-def _read_lines(file: TextIO, path: Path, picker: Picker) -> Iterator[Record]:
+def _read_lines(file: TextIO, path: Path, picker: RowPicker) -> Iterator[Record]:
     for number, line in enumerate(bounded_lines(file), 1):
         text = line and line.lstrip("\ufeff").strip()  # joined files have a byte-order mark at each seam
         if text != "" and picker.takes_next():
-            yield Record(f"{path}:{number}", RowError(streams.TOO_LARGE) if text is None else _parse_line(text))
+            yield Record(f"{path}:{number}", RowError(records.TOO_LARGE) if text is None else _parse_line(text))
 
 
 def _parse_line(line: str) -> Any:
@@ -54,7 +61,7 @@ def _parse_line(line: str) -> Any:
     try:
         return _checked(json.loads(line), line)
     except RecursionError:
-        return RowError(streams.TOO_DEEP)
+        return RowError(records.TOO_DEEP)
     except json.JSONDecodeError as error:
         return RowError(f"not valid JSON ({error.msg}, column {error.colno}). Each line must be one object")
     except ValueError as error:  # an integer with too many digits
@@ -64,12 +71,12 @@ def _parse_line(line: str) -> Any:
 def _checked(value: Any, text: str) -> Any:
     """The value that `text` was parsed into, or the `RowError` that refuses it."""
     if has_undecoded_bytes(text):
-        return RowError(streams.NOT_UTF8)
-    could_be_too_deep = text.count("[") + text.count("{") > streams.MAX_NESTING
+        return RowError(records.NOT_UTF8)
+    could_be_too_deep = text.count("[") + text.count("{") > records.MAX_NESTING
     return within_limits(value) if could_be_too_deep else value
 
 
-def _read_document(file: TextIO, path: Path, picker: Picker) -> Iterator[Record]:
+def _read_document(file: TextIO, path: Path, picker: RowPicker) -> Iterator[Record]:
     cursor = _Cursor(file, path)
     is_keyed = cursor.take("[{") == "{"
     closing = "}" if is_keyed else "]"
@@ -144,8 +151,8 @@ class _Cursor:
         value, end = self._decode()
         text = self._buffer[self._position : end]
         self._move_to(end)
-        if len(text) > streams.MAX_ROW_CHARACTERS:
-            return Record(where, RowError(streams.TOO_LARGE))
+        if len(text) > records.MAX_ROW_CHARACTERS:
+            return Record(where, RowError(records.TOO_LARGE))
         return Record(where, _checked(value, text))
 
     def _decode(self) -> tuple[Any, int]:
@@ -154,11 +161,11 @@ class _Cursor:
             try:
                 return json.JSONDecoder().raw_decode(self._buffer, self._position)
             except RecursionError:
-                raise self.error(streams.TOO_DEEP) from None
+                raise self.error(records.TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 is_cut = error.pos > len(self._buffer) - LONGEST_LITERAL or error.msg.startswith("Unterminated")
-                if is_cut and len(self._buffer) - self._position > streams.MAX_ROW_CHARACTERS:
-                    raise self.error(streams.TOO_LARGE) from None
+                if is_cut and len(self._buffer) - self._position > records.MAX_ROW_CHARACTERS:
+                    raise self.error(records.TOO_LARGE) from None
                 if is_cut and self._read_more():
                     continue
                 lines_ahead = self._buffer.count("\n", self._position, error.pos)

@@ -1,11 +1,15 @@
 """Notices files that are not what their names say: pointers to data that was never fetched, and rows saved as .txt."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
-from stillhouse.core.data.readers.streams import open_text
+from stillhouse.core.config.schema import SourceConfig
+from stillhouse.core.data.readers.records import open_text
 from stillhouse.core.data.readers.tables import IsHeader
-from stillhouse.core.data.rows.kinds import column_name
+from stillhouse.core.data.rows.types import column_name
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import log
 
 POINTER_BYTES = 1024  # no pointer is longer
 # How each kind of pointer starts, with the command that fetches its data.
@@ -48,3 +52,31 @@ def rows_in_text(path: Path, encoding: str | None, is_header: IsHeader) -> tuple
         if len(names) > 1 and all(name.isidentifier() for name in names) and is_header(names):
             return "csv", False  # a line of prose could look so too
     return None, False
+
+
+def check_pointers(paths: Iterable[Path], key: str) -> None:
+    fault = next(filter(None, map(pointer_fault, paths)), None)
+    if fault:
+        raise UserError(f"{key}: {fault}")
+
+
+def sniff_formats(source: SourceConfig, formats: dict[Path, str | None], is_header: IsHeader) -> dict[Path, str | None]:
+    """The true formats of the text files that plainly hold rows. Those that only seem to are named."""
+    asks_for_text = source.window or source.eos or source.bos is not None
+    certain: dict[Path, str | None] = {}
+    doubtful = {}
+    for path in (path for path, file_format in formats.items() if file_format == "text"):
+        file_format, has_columns = rows_in_text(path, source.encoding, is_header)
+        if has_columns and not asks_for_text:
+            certain[path] = file_format
+        elif file_format:
+            doubtful[path] = file_format
+    for files, outcome in ((certain, "are read as rows"), (doubtful, "are trained on as prose")):
+        if files:
+            path, file_format = next(iter(files.items()))
+            log.warning(
+                "%s: %d files are named as plain text, look like %s, and %s (the first: %s). "
+                "Set the source's format to %s or text, whichever is meant",
+                *(source.path, len(files), str(file_format).upper(), outcome, path, file_format),
+            )
+    return certain

@@ -1,6 +1,7 @@
-"""Reads CSV and TSV."""
+"""Reads tables: CSV and TSV files, Parquet, Arrow and Feather files, and what the `datasets` library has loaded."""
 
 import csv
+import json
 import operator
 import re
 from collections import Counter
@@ -8,13 +9,24 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from stillhouse.core.data.readers import streams
-from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
-from stillhouse.core.data.readers.streams import Record, Windows1252Fallback, bounded_lines, open_text, within_limits
-from stillhouse.core.data.rows.kinds import CsvRow, RowError, column_name
-from stillhouse.core.data.rows.notices import Notice
-from stillhouse.core.utils.errors import UserError
+import pyarrow
+import pyarrow.ipc
+import pyarrow.parquet
+
+from stillhouse.core.data.readers import records
+from stillhouse.core.data.readers.records import (
+    EVERY_ROW,
+    Record,
+    RowPicker,
+    Windows1252Fallback,
+    bounded_lines,
+    open_text,
+    within_limits,
+)
+from stillhouse.core.data.rows.types import ArrowRow, CsvRow, Notice, RowError, VerbatimObject, column_name
+from stillhouse.core.utils.errors import UserError, first_line
 
 HEADER_SEARCH_LINES = 30
 QUOTING_SEARCH_LINES = 100_000
@@ -30,9 +42,14 @@ SWALLOWED_ROWS = Notice(
 
 IsHeader = Callable[[Collection[str]], bool]  # whether a line with these cells names the columns in use
 
+BATCH_ROWS = 256  # that are Python objects at one time
+ARROW_FILE_MAGIC = b"ARROW1"  # Feather starts so. `datasets` writes a stream of batches, which does not
+
+Decoder = Callable[[Any], Any]
+
 
 @dataclass(frozen=True)
-class _Header:
+class _CsvHeader:
     line: int
     names: list[str]  # empty for a column without one
     delimiter: str
@@ -40,8 +57,8 @@ class _Header:
     has_quotes: bool
 
 
-def read_csv(path: Path, encoding: str | None, is_header: IsHeader, picker: Picker = EVERY_ROW) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), streams.MAX_ROW_CHARACTERS))
+def read_csv(path: Path, encoding: str | None, is_header: IsHeader, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
     fallback = Windows1252Fallback()
     with open_text(path, encoding) as file:
         lines = bounded_lines(file)
@@ -60,13 +77,13 @@ def read_csv(path: Path, encoding: str | None, is_header: IsHeader, picker: Pick
             yield Record(f"{path}:{line}", row, notices=notices)
 
 
-def _repeats_header(cells: list[str], header: _Header) -> bool:
+def _repeats_header(cells: list[str], header: _CsvHeader) -> bool:
     """Files that were joined have the header again at each seam."""
     names = (column_name(cell.lstrip("\ufeff")) for cell in cells)
     return len(cells) == len(header.names) and all(map(operator.eq, names, header.names))
 
 
-def _is_unquoted_tsv(lines: Iterable[str | None], header: _Header) -> bool:
+def _is_unquoted_tsv(lines: Iterable[str | None], header: _CsvHeader) -> bool:
     """Whether quotes are text in this file, as they are when a script has joined its cells with tabs.
 
     Then each line has all its cells, and some cell has quotes that no CSV writer would have put so.
@@ -91,7 +108,7 @@ def _is_quoted_by_need(cell: str) -> bool:
     return is_enclosed and '"' not in text.replace('""', "") and QUOTED_BY_WRITERS.search(text) is not None
 
 
-def _quoting_notices(cells: list[str], header: _Header, is_unquoted: bool) -> tuple[Notice, ...]:
+def _quoting_notices(cells: list[str], header: _CsvHeader, is_unquoted: bool) -> tuple[Notice, ...]:
     if header.delimiter != "\t":
         return ()
     for cell in cells:
@@ -102,14 +119,14 @@ def _quoting_notices(cells: list[str], header: _Header, is_unquoted: bool) -> tu
     return ()
 
 
-def _tabs_if_lines_were_rows(cells: list[str], header: _Header) -> int:
+def _tabs_if_lines_were_rows(cells: list[str], header: _CsvHeader) -> int:
     lines = "\t".join(cells).split("\n")
     return (len(header.names) - 1) * sum(bool(line.strip()) for line in lines)
 
 
 def _find_header(
     lines: Iterator[str | None], path: Path, is_header: IsHeader, fallback: Windows1252Fallback
-) -> _Header:
+) -> _CsvHeader:
     """The first line that names the columns in use, under some delimiter. Titles above it are passed over.
 
     The columns are known, so nothing is guessed. `csv.Sniffer` guesses, and fails on a title or on a single column.
@@ -129,7 +146,7 @@ def _find_header(
                 _check_unique(names, where=f"{path}:{number}")
                 # Where the header has no such spaces, one that opens a cell is part of its text.
                 is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-                return _Header(number, names, delimiter, space_follows_delimiter=is_spaced, has_quotes='"' in text)
+                return _CsvHeader(number, names, delimiter, space_follows_delimiter=is_spaced, has_quotes='"' in text)
     raise UserError(
         f"{path}:1: no header with the columns to train on; the file begins {beginning!r}. "
         "Name the columns in a header, and set data.prompt_key and data.response_key to them"
@@ -143,7 +160,7 @@ def _check_unique(names: list[str], where: str) -> None:
 
 
 def _split_rows(
-    lines: Iterator[str | None], path: Path, header: _Header, is_unquoted: bool
+    lines: Iterator[str | None], path: Path, header: _CsvHeader, is_unquoted: bool
 ) -> Iterator[tuple[int, list[str]]]:
     """The line on which each row after the header starts, and its cells."""
     reader = csv.reader(
@@ -160,7 +177,7 @@ def _split_rows(
             line = header.line + reader.line_num + 1
     except csv.Error as error:  # the rows after a stray quote cannot be trusted, so this is never skipped
         is_too_large = "NoneType" in str(error) or "field limit" in str(error)
-        fault = streams.TOO_LARGE if is_too_large else f"not valid CSV ({error})"
+        fault = records.TOO_LARGE if is_too_large else f"not valid CSV ({error})"
         raise UserError(f"{path}:{line}: {fault}. Check its quotes") from None
 
 
@@ -171,3 +188,80 @@ def _name_cells(names: list[str], cells: list[str], fallback: Windows1252Fallbac
     if len(cells) < width or any(cell.strip() for cell in cells[width:]):
         raise RowError(f"the row has {len(cells)} cells and the header has {width}. Check its quotes")
     return CsvRow({name: fallback.repair(cell) or None for name, cell in zip(names, cells, strict=False) if name})
+
+
+def read_parquet(path: Path, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
+    try:
+        # Buffered, and without reading ahead, so that memory does not grow with the size of a row group.
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            batches = file.iter_batches(BATCH_ROWS, use_threads=False)
+            yield from read_batches(batches, file.metadata.num_rows, str(path), picker)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}") from error
+
+
+def read_arrow(path: Path, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
+    try:
+        with pyarrow.memory_map(str(path)) as file:
+            is_stream = file.read(len(ARROW_FILE_MAGIC)) != ARROW_FILE_MAGIC
+            file.seek(0)
+            if is_stream:  # its batches are views of the mapped file
+                table = pyarrow.ipc.open_stream(file).read_all()
+                yield from read_batches(table.to_batches(), table.num_rows, str(path), picker)
+            else:  # its batches may be compressed, so one is held at a time
+                reader = pyarrow.ipc.open_file(file)
+                count = reader.num_record_batches
+                rows = sum(reader.get_batch(index).num_rows for index in range(count))
+                yield from read_batches(map(reader.get_batch, range(count)), rows, str(path), picker)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(f"Cannot read {path} as Arrow: {first_line(error)}. Check that the file is whole") from error
+
+
+def read_batches(batches: Iterable[Any], total_rows: int, name: str, picker: RowPicker) -> Iterator[Record]:
+    """The rows of Arrow record batches. `name` is their file's or dataset's."""
+    number = 0
+    picker.watch(lambda: number / total_rows)
+    for batch in batches:
+        decode = _decoder(pyarrow.struct(batch.schema))
+        for start in range(0, batch.num_rows, BATCH_ROWS):
+            piece = batch.slice(start, BATCH_ROWS)
+            rows = piece.to_pylist() if picker is EVERY_ROW else None
+            for index in range(piece.num_rows):
+                number += 1
+                if picker.takes_next():
+                    row = rows[index] if rows else piece.slice(index, 1).to_pylist()[0]
+                    yield Record(f"{name}, row {number}", _decoded(row, decode))
+
+
+def _decoded(row: dict[str, Any], decode: Decoder | None) -> Any:
+    """The row, or the `RowError` that refuses it."""
+    try:
+        return within_limits(ArrowRow(decode(row) if decode else row))
+    except (ValueError, RecursionError) as error:
+        return RowError(f"a value of Arrow's JSON type is not valid JSON ({error})")
+
+
+def _decoder(kind: Any) -> Decoder | None:
+    """What turns the values of an Arrow type into those that JSON would give. None if they are so already."""
+    if getattr(kind, "extension_name", None) == "arrow.json":  # `datasets` uses it where objects have different keys
+        return _unless_null(lambda text: json.loads(text, object_hook=VerbatimObject))
+    if pyarrow.types.is_map(kind):
+        decode_item = _decoder(kind.item_type) or _unchanged
+        return _unless_null(lambda pairs: VerbatimObject({key: decode_item(item) for key, item in pairs}))
+    if pyarrow.types.is_struct(kind):
+        decoders = {field.name: decode for field in kind if (decode := _decoder(field.type))}
+        if decoders:
+            return _unless_null(lambda value: value | {key: decode(value[key]) for key, decode in decoders.items()})
+    elif pyarrow.types.is_nested(kind) and hasattr(kind, "value_type"):  # any kind of list
+        decode_element = _decoder(kind.value_type)
+        if decode_element:
+            return _unless_null(lambda elements: list(map(decode_element, elements)))
+    return None
+
+
+def _unless_null(decode: Decoder) -> Decoder:
+    return lambda value: None if value is None else decode(value)
+
+
+def _unchanged(value: Any) -> Any:
+    return value

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from stillhouse.core.config.schema import SourceConfig
-from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
-from stillhouse.core.data.readers.streams import Record
+from stillhouse.core.data.readers.records import EVERY_ROW, Record, RowPicker
 from stillhouse.core.utils.errors import UserError
 
 DEFAULT_ROWS = {"train": 10_000, "val": 200, "test": 200}
@@ -22,7 +21,7 @@ LENGTH_OPTIONS = ("min_length", "max_length")
 
 
 @dataclass(frozen=True)
-class Options:
+class TaskOptions:
     """What a source's `options` can set."""
 
     symbols: str = "digits"  # or letters, integers, or the characters themselves
@@ -31,27 +30,27 @@ class Options:
     max_value: int = 99  # of integers
 
 
-class Problem(NamedTuple):
+class TaskInstance(NamedTuple):
     identity: str  # the same for problems that must share a split, such as 1+2 and 2+1
     row: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Task:
-    draw: Callable[[random.Random, Options], Problem]
+    draw: Callable[[random.Random, TaskOptions], TaskInstance]
     option_names: tuple[str, ...]
-    defaults: Options
+    defaults: TaskOptions
 
 
 def _random_below(rng: random.Random, count: int) -> int:
     return int(rng.random() * count)  # random() is the one method whose stream Python keeps fixed
 
 
-def _random_length(rng: random.Random, options: Options) -> int:
+def _random_length(rng: random.Random, options: TaskOptions) -> int:
     return options.min_length + _random_below(rng, options.max_length - options.min_length + 1)
 
 
-def _random_number(rng: random.Random, options: Options) -> int:
+def _random_number(rng: random.Random, options: TaskOptions) -> int:
     digits = [str(_random_below(rng, 10)) for _ in range(_random_length(rng, options))]
     return int("".join(digits))
 
@@ -59,7 +58,7 @@ def _random_number(rng: random.Random, options: Options) -> int:
 def _sequence_task(name: str, solve: Callable[[list[Any]], list[Any]]) -> Task:
     """A task from one sequence of symbols to another, such as `sort 4172=` → `1247`."""
 
-    def draw(rng: random.Random, options: Options) -> Problem:
+    def draw(rng: random.Random, options: TaskOptions) -> TaskInstance:
         symbols: range | str
         if options.symbols == "integers":
             symbols = range(options.max_value + 1)
@@ -70,24 +69,24 @@ def _sequence_task(name: str, solve: Callable[[list[Any]], list[Any]]) -> Task:
         items = [symbols[_random_below(rng, len(symbols))] for _ in range(_random_length(rng, options))]
         question = separator.join(map(str, items))
         answer = separator.join(map(str, solve(items)))
-        return Problem(identity=question, row={"prompt": f"{name} {question}=", "completion": answer})
+        return TaskInstance(identity=question, row={"prompt": f"{name} {question}=", "completion": answer})
 
-    return Task(draw, option_names=(*LENGTH_OPTIONS, "symbols", "max_value"), defaults=Options())
+    return Task(draw, option_names=(*LENGTH_OPTIONS, "symbols", "max_value"), defaults=TaskOptions())
 
 
 def _arithmetic_task(name: str, sign: str, solve: Callable[[int, int], int], max_digits: int) -> Task:
     """A task with two operands whose order does not matter, such as `add 12+345=` → `357`."""
 
-    def draw(rng: random.Random, options: Options) -> Problem:
+    def draw(rng: random.Random, options: TaskOptions) -> TaskInstance:
         left = _random_number(rng, options)
         right = _random_number(rng, options)
         row = {"prompt": f"{name} {left}{sign}{right}=", "completion": str(solve(left, right))}
-        return Problem(identity=f"{min(left, right)} {max(left, right)}", row=row)
+        return TaskInstance(identity=f"{min(left, right)} {max(left, right)}", row=row)
 
-    return Task(draw, option_names=LENGTH_OPTIONS, defaults=Options(min_length=1, max_length=max_digits))
+    return Task(draw, option_names=LENGTH_OPTIONS, defaults=TaskOptions(min_length=1, max_length=max_digits))
 
 
-def _draw_countdown(rng: random.Random, options: Options) -> Problem:
+def _draw_countdown(rng: random.Random, options: TaskOptions) -> TaskInstance:
     """Combines random numbers from left to right, and asks for the value that this reaches."""
     numbers = [1 + _random_below(rng, options.max_value) for _ in range(_random_length(rng, options))]
     value = numbers[0]
@@ -110,7 +109,7 @@ def _draw_countdown(rng: random.Random, options: Options) -> Problem:
     )
     completion = f"<think>{' '.join(steps)}</think>\n<answer>{expression}</answer>"
     row = {"prompt": prompt, "completion": completion, "nums": numbers, "target": value}
-    return Problem(identity=f"{numbers} {value}", row=row)
+    return TaskInstance(identity=f"{numbers} {value}", row=row)
 
 
 TASKS = {
@@ -122,12 +121,12 @@ TASKS = {
     "add": _arithmetic_task("add", "+", operator.add, max_digits=3),
     "multiply": _arithmetic_task("multiply", "*", operator.mul, max_digits=2),
     "countdown": Task(
-        _draw_countdown, option_names=(*LENGTH_OPTIONS, "max_value"), defaults=Options(max_length=4, max_value=50)
+        _draw_countdown, option_names=(*LENGTH_OPTIONS, "max_value"), defaults=TaskOptions(max_length=4, max_value=50)
     ),
 }
 
 
-def read_task(source: SourceConfig, split: str, picker: Picker = EVERY_ROW) -> Iterator[Record]:
+def read_task(source: SourceConfig, split: str, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
     """Distinct rows of the task that `source.path` names, all of which belong to `split`."""
     name = source.path.removeprefix("task:")
     if name not in TASKS:
@@ -151,12 +150,12 @@ def read_task(source: SourceConfig, split: str, picker: Picker = EVERY_ROW) -> I
             yield Record(f"{source.path}, row {len(seen_prompts)}", problem.row)
 
 
-def _split_of(problem: Problem) -> str:
+def _split_of(problem: TaskInstance) -> str:
     digest = hashlib.sha256(problem.identity.encode()).digest()
     return SPLIT_OF_HASH[int.from_bytes(digest[:4]) % len(SPLIT_OF_HASH)]
 
 
-def _read_options(source: SourceConfig, task: Task) -> Options:
+def _read_options(source: SourceConfig, task: Task) -> TaskOptions:
     given = dict(source.options)
     if "length" in given:
         length = given.pop("length")

@@ -9,17 +9,18 @@ from os.path import commonprefix
 from typing import Any
 
 from stillhouse.core.config.schema import SourceConfig
-from stillhouse.core.data.rows.forms import CHAT_COLUMNS, PROMPT_COLUMNS, prompt_in_column
-from stillhouse.core.data.rows.kinds import (
+from stillhouse.core.data.rows.messages import as_messages, prompt_response_row
+from stillhouse.core.data.rows.types import (
+    CHAT_COLUMNS,
     NO_TARGET,
+    PROMPT_COLUMNS,
     Conversation,
     Message,
     NamedRow,
     RowError,
     Tokens,
     as_integers,
-    as_messages,
-    prompt_response_row,
+    prompt_in_column,
     text_of,
 )
 from stillhouse.core.utils.errors import UserError

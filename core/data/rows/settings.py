@@ -1,10 +1,27 @@
-"""Applies `data.system` and `data.train_on` to a row, and says so where they have no meaning for it."""
+"""Applies `data.system`, `data.train_on` and `data.shots` to a row, and warns where they have no meaning for it."""
 
 from dataclasses import replace
+from typing import Any
 
 from stillhouse.core.config.schema import SourceConfig
-from stillhouse.core.data.rows.kinds import NO_TARGET, SYSTEM_ROLES, Conversation, Message, Row, Tokens
-from stillhouse.core.data.rows.notices import Notice
+from stillhouse.core.data.readers.source import open_source
+from stillhouse.core.data.rows.parsing import RowParser
+from stillhouse.core.data.rows.preferences import PreferencePair
+from stillhouse.core.data.rows.types import (
+    NO_TARGET,
+    SYSTEM_ROLES,
+    Conversation,
+    Message,
+    Notice,
+    Row,
+    RowError,
+    Tokens,
+    by_name,
+    text_of,
+    with_system,
+    with_turns,
+)
+from stillhouse.core.utils.errors import UserError
 
 SYSTEM_WITHOUT_CHAT = Notice(
     "are plain text or ids, which have no place for data.system", "Set system to null for this source."
@@ -43,23 +60,6 @@ def with_settings(row: Row, source: SourceConfig, has_template: bool) -> tuple[R
     return row, notices
 
 
-def with_system(chat: Conversation, text: str | None) -> Conversation:
-    """The chat after a system prompt, unless it opens with one of its own."""
-    if not text or chat.messages[0]["role"] in SYSTEM_ROLES:
-        return chat
-    return with_turns(chat, 0, [{"role": "system", "content": text}])
-
-
-def with_turns(chat: Conversation, start: int, turns: list[Message]) -> Conversation:
-    """The chat with `turns` before its message `start`. They are part of the prompt."""
-    return replace(
-        chat,
-        messages=[*chat.messages[:start], *turns, *chat.messages[start:]],
-        first_target=max(chat.first_target, start) + len(turns),
-        untrained_turns=frozenset(turn + len(turns) for turn in chat.untrained_turns if turn >= start),
-    )
-
-
 def _with_last_answer_only(chat: Conversation) -> Conversation:
     answers = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
     return replace(chat, first_target=max([chat.first_target, *answers]))
@@ -74,3 +74,56 @@ def _with_last_targets_only(tokens: Tokens) -> Tokens:
     while start > 0 and labels[start - 1] != NO_TARGET:
         start -= 1
     return replace(tokens, labels=[NO_TARGET] * start + labels[start:])
+
+
+def read_shots(source: SourceConfig, pairs: bool) -> list[Message]:
+    """The shots, as alternating user and assistant turns.
+
+    They are the first rows of the source that `shots_from` turns this one into. In a run on
+    preference pairs, those rows may be pairs too, and then show their chosen answer.
+    """
+    if not source.shots:
+        return []
+    origin = replace(source, **source.shots_from)
+    parser = RowParser(origin, prompt_only=pairs)  # a source of pairs names its prompt, but no response
+    pair_parser = RowParser(origin, pairs=pairs)
+    turns: list[Message] = []
+    for record in open_source(origin, "train", parser.is_header).records():
+        try:
+            is_pair = isinstance(record.value, dict) and "chosen" in by_name(record.value)
+            turns += _last_exchange(record.value, pair_parser if is_pair else parser)
+        except RowError as error:
+            raise UserError(f"{record.where}: {error}") from None
+        if len(turns) == 2 * source.shots:
+            return turns
+    raise UserError(f"shots_from: {origin.path} has only {len(turns) // 2} rows, for shots={source.shots}")
+
+
+def _last_exchange(value: Any, parser: RowParser) -> list[Message]:
+    """A row's last user turn and its answer. Empty if the filter drops the row."""
+    if isinstance(value, RowError):
+        raise value
+    row = parser.parse(value).row
+    if row is None:
+        return []
+    if isinstance(row, PreferencePair):
+        row = row.chosen
+    exchange = row.messages[-2:] if isinstance(row, Conversation) else []
+    if [message["role"] for message in exchange] != ["user", "assistant"]:
+        raise RowError("a shot needs a prompt and a response")
+    return exchange
+
+
+def with_shots(row: Row, shots: list[Message], as_turns: bool) -> Row:
+    """The row after its shots: earlier turns that are not trained on or, without a chat template, text."""
+    if not shots:
+        return row
+    if not isinstance(row, Conversation):
+        raise RowError("shots need rows with a prompt")
+    first_message, *later_messages = row.messages
+    if as_turns:
+        return with_turns(row, 1 if first_message["role"] in SYSTEM_ROLES else 0, shots)
+    exchanges = zip(shots[::2], shots[1::2], strict=True)
+    examples = "".join(f"{text_of(prompt)}{text_of(response)}\n\n" for prompt, response in exchanges)
+    first_message = first_message | {"content": examples + text_of(first_message)}
+    return replace(row, messages=[first_message, *later_messages])

@@ -11,20 +11,21 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from stillhouse.core.data.rows.forms import CHAT_COLUMNS, PROMPT_COLUMNS
-from stillhouse.core.data.rows.kinds import (
+from stillhouse.core.data.rows.messages import parsed_if_json
+from stillhouse.core.data.rows.types import (
+    CHAT_COLUMNS,
+    PROMPT_COLUMNS,
     Conversation,
+    Notice,
     Row,
     Text,
     Tokens,
-    WatchedRow,
+    TrackedRow,
     as_flag,
     column_name,
     is_nan,
     text_of,
 )
-from stillhouse.core.data.rows.message_forms import parsed_if_json
-from stillhouse.core.data.rows.notices import Notice
 
 # By the last word of a column's name.
 BOOKKEEPING = re.compile(
@@ -39,8 +40,8 @@ SOURCES_OF_IDS = (*CHAT_COLUMNS, *PROMPT_COLUMNS, *ANSWER_COLUMNS[:-1], "input",
 MEDIA_COLUMNS = ("audio", "audios", "video", "videos")
 SHORTEST_QUOTE = 12  # characters. A shorter text could be within another by chance
 
-UNREAD_CURE = "If the model should see that, use it in data.prompt_template or data.response_template."
-UNREAD_CURE_OF_CHAT = "If the model should see that, put it into a message."
+UNREAD_FIX = "If the model should see that, use it in data.prompt_template or data.response_template."
+UNREAD_FIX_OF_CHAT = "If the model should see that, put it into a message."
 PAIR = Notice(
     "have `chosen` and `rejected` answers, which plain fine-tuning does not read",
     "To train on the pairs, set loss.dpo_weight; on the better answers, data.prompt_key and data.response_key=chosen.",
@@ -48,7 +49,7 @@ PAIR = Notice(
 SINGLE_IMAGE = Notice("have an `image`, which is not read", "Give the images' paths in a column `images`.")
 
 
-def unread_notices(row: WatchedRow, sides: list[Row], prompt_only: bool) -> list[Notice]:
+def unread_notices(row: TrackedRow, sides: list[Row], prompt_only: bool) -> list[Notice]:
     """`sides` is what the row became: one row, or the two of a preference pair."""
     # A chat's own system prompt wins over the column, which is read all the same.
     columns = [column for column in row if column not in row.columns_read or column == "system"]
@@ -77,7 +78,7 @@ def unread_notices(row: WatchedRow, sides: list[Row], prompt_only: bool) -> list
                 notices.append(PAIR._replace(example=_example(row.peek("chosen"))))
         elif not _is_in_sample(column, value, texts):
             is_chat = not row.columns_read.isdisjoint(CHAT_COLUMNS)
-            cure = UNREAD_CURE_OF_CHAT if is_chat else UNREAD_CURE
+            cure = UNREAD_FIX_OF_CHAT if is_chat else UNREAD_FIX
             notices.append(Notice(f"have a column `{column}` that is not read", cure, _example(value), column))
     return notices
 

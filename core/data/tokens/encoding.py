@@ -1,30 +1,287 @@
-"""Turns a row into token ids and labels."""
+"""Turns a row into its samples: token ids and labels, truncated, and with their images and prompts."""
 
+import hashlib
+import json
 from bisect import bisect_left, bisect_right
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from stillhouse.core.data.chat.sample import render_prompt, render_sample
+import numpy as np
+
+from stillhouse.core.config.schema import SourceConfig
+from stillhouse.core.data.chat.rendering import render_chat, render_prompt
 from stillhouse.core.data.chat.spans import Span
 from stillhouse.core.data.chat.template import ChatTemplate
 from stillhouse.core.data.chat.template_warnings import lost_without_template
-from stillhouse.core.data.rows.kinds import (
+from stillhouse.core.data.readers.records import TextBlock
+from stillhouse.core.data.rows.parsing import RowParser
+from stillhouse.core.data.rows.preferences import PreferencePair
+from stillhouse.core.data.rows.settings import with_settings, with_shots
+from stillhouse.core.data.rows.types import (
     NO_TARGET,
     Answer,
     Conversation,
     Message,
+    NamedRow,
+    Notice,
     Row,
     RowError,
     Text,
     Tokens,
+    by_name,
     count_image_parts,
+    is_nan,
     text_of,
 )
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.images import image_paths, outside_images, place_images, with_images_first
+from stillhouse.core.data.tokens.prompts import (
+    Prompt,
+    SourceRow,
+    _reference,
+    cut_point,
+    kept_columns,
+    last_answer,
+    place_answers,
+    sampled_answer,
+)
+from stillhouse.core.data.tokens.text_format import (
+    TextFormat,
+    check_unicode,
+    count_extra_bos,
+    encode_opening,
+    needed_text,
+    plain_ids,
+    with_eos,
+)
+from stillhouse.core.model.batch import Image
+from stillhouse.core.utils.errors import UserError
+
+KEY_BYTES = 16  # of a sample's key, and of a pair's
+NO_VISION = "the row has images, but this model is trained on text alone"
 
 NO_TOKENIZER = "this is text, but the model has no tokenizer. Set model.tokenizer"
-# A tokenizer takes some 170 bytes for each character. Of a longer text than this, it is given only the start.
-LONGEST_WHOLE_TEXT = 2**16
-CHARACTERS_PER_TOKEN = 8  # a generous first guess
+
+
+@dataclass(frozen=True)
+class EncodedSample:
+    """One sequence to train on, as it goes into the token store."""
+
+    ids: np.ndarray  # [length] int32
+    labels: np.ndarray  # [length] int32, unshifted. The first is never a target, since nothing predicts it
+    truncated: bool = False
+    images: Sequence[Image] = ()
+    prompt_length: int = 0
+    prompt: bytes = b""  # `Prompt.to_bytes()`, if the run generates from this source
+    pathless_prompt: bytes = b""  # for the fingerprint, in place of a prompt with images: the data may be moved
+    pair_key: bytes = b""  # in a preference pair, a hash of the prompt
+    notices: tuple[Notice, ...] = ()  # about its row
+    row: bytes = b""  # `SourceRow.to_bytes()`, if a teacher needs it
+    teacher: str = ""  # the one that its row names, likewise
+
+
+class RowSamples(NamedTuple):
+    samples: list[EncodedSample]  # one, two for a preference pair, none if the row is left out
+    notices: list[Notice]
+
+
+class WindowLayout(NamedTuple):
+    """A sample of plain text: `opening`, then `text_length` tokens of the text, then `closing`."""
+
+    opening: list[int]
+    text_length: int
+    closing: list[int]
+
+
+@dataclass(frozen=True)
+class SampleBuilder:
+    """Makes the samples of one source. Its fields are all that decides their tokens."""
+
+    source: SourceConfig
+    parser: RowParser
+    text_format: TextFormat
+    max_length: int
+    vocab_rows: int  # ids must be below this
+    keeps_prompts: bool = False
+    shots: list[Message] = field(default_factory=list)
+    keeps_rows: bool = False
+
+    def row_samples(self, raw: Any, folder: Path) -> RowSamples:
+        """The samples of a row from a file in `folder`."""
+        row, notices, is_cut = self.parser.parse(raw)
+        if row is None:
+            return RowSamples([], notices)
+        images = self._inspect_images(by_name(raw), folder)
+        if isinstance(row, PreferencePair):
+            samples = self._pair_samples(row, raw, images)
+        else:
+            samples = [self._row_sample(row, raw, images, is_cut)]
+        return RowSamples(samples, notices + [notice for sample in samples for notice in sample.notices])
+
+    def _inspect_images(self, row: NamedRow, folder: Path) -> list[Image]:
+        if is_nan(row.get("images")):
+            return []
+        paths = image_paths(row)
+        if not paths:
+            return []
+        if self.text_format.images is None:
+            raise RowError(NO_VISION)
+        return [self.text_format.images.inspect(path, folder) for path in paths]
+
+    def _pair_samples(self, pair: PreferencePair, raw: dict[str, Any], images: list[Image]) -> list[EncodedSample]:
+        if pair.is_raw_text and self.text_format.template is not None:
+            raise RowError(
+                f"the row has no prompt; it has {', '.join(raw)}. Set data.prompt_key to the prompt's column or, "
+                "if chosen and rejected are whole texts that start with their prompt, set data.chat_template=none"
+            )
+        prompt = json.dumps([pair.prompt, [image.digest for image in images]], sort_keys=True, default=str)
+        pair_key = hashlib.sha256(prompt.encode()).digest()[:KEY_BYTES]
+        samples = [self._row_sample(side, raw, images) for side in (pair.chosen, pair.rejected)]
+        return [replace(sample, pair_key=pair_key) for sample in samples]
+
+    def _row_sample(self, row: Row, raw: dict[str, Any], images: list[Image], is_cut: bool = False) -> EncodedSample:
+        reader = self.text_format.images
+        if reader is None and count_image_parts(row):
+            raise RowError(NO_VISION)
+        if reader is not None and reader.is_optional and count_image_parts(row) and not images:
+            raise RowError(f"the row has 0 images, but {count_image_parts(row)} image placeholders. They must match")
+        row = with_images_first(row, len(images))
+        has_template = self.text_format.template is not None
+        row = with_shots(row, self.shots, as_turns=has_template)
+        row, notices = with_settings(row, self.source, has_template)
+        sample = self._build(row, raw, images, is_cut)
+        return replace(sample, notices=(*notices, *sample.notices)) if notices else sample
+
+    def _encode(self, row: Row, max_length: int | None, is_cut: bool) -> Tokens:
+        if isinstance(row, Conversation):
+            return encode_row(replace(row, is_cut=True) if is_cut else row, self.text_format, max_length)
+        tokens = encode_row(row, self.text_format, max_length)
+        end_ids = (self.text_format.eos_id, self.text_format.end_of_turn_id)
+        if is_cut and len(tokens.ids) > 1 and tokens.ids[-1] in end_ids:
+            return replace(tokens, ids=tokens.ids[:-1], labels=tokens.labels[:-1])
+        return tokens
+
+    def _build(self, row: Row, raw: dict[str, Any], images: Sequence[Image], is_cut: bool = False) -> EncodedSample:
+        max_length = None if images else self.max_length  # each image must find its placeholder, also past the end
+        encoded = self._encode(row, max_length, is_cut)
+        tokens, placed_images = self._place_images(encoded, images)
+        # Neither truncation nor `data.cut` may fall inside an image.
+        limit = max(1, outside_images(self.max_length, placed_images))
+        kept = Tokens(tokens.ids[:limit], tokens.labels[:limit])
+        kept_images = [image for image in placed_images if image.stop <= limit]
+        cut = cut_point(kept, self.source)
+        if cut is not None:
+            cut = max(1, outside_images(cut, placed_images))
+
+        labels = self._labels(kept, kept_images, first_target=cut or 1)
+        sample = EncodedSample(
+            self._id_array(kept.ids),
+            labels,
+            truncated=len(tokens.ids) > limit,
+            images=kept_images,
+            notices=encoded.notices,
+        )
+        if self.keeps_prompts:
+            prompt = find_prompt(row, tokens, cut, raw, self.source, self.text_format, max_length=max_length)
+            prompt = self._with_prompt_images(prompt, images, placed_images)
+            self._check_vocabulary(prompt.ids)
+            sample = replace(sample, prompt_length=len(prompt.ids), prompt=prompt.to_bytes())
+            if prompt.images:
+                pathless = replace(prompt, images=[replace(image, path="") for image in prompt.images])
+                sample = replace(sample, pathless_prompt=pathless.to_bytes())
+        if not tokens.ids:
+            raise RowError("the row has no tokens")
+        if self.keeps_rows:
+            answers = place_answers(encoded.answers, placed_images, limit)
+            kept_row = self._source_row(row, raw, answers, sample.prompt_length, has_cut=cut is not None)
+            sample = replace(sample, row=kept_row.to_bytes(), teacher=kept_row.teacher)
+        return sample
+
+    def _source_row(
+        self, row: Row, raw: dict[str, Any], answers: list[Answer], prompt_length: int, has_cut: bool
+    ) -> SourceRow:
+        if not isinstance(row, Conversation):
+            return SourceRow(kept_columns(raw), chat=None)
+        # A teacher's own template is given the source's variables too.
+        chat = replace(row, template_variables=self.source.chat_template_kwargs | row.template_variables)
+        sampled = sampled_answer(chat, answers, prompt_length, has_cut) if self.parser.prompt_only else None
+        return SourceRow(kept_columns(raw), chat, answers, sampled)
+
+    def _labels(self, tokens: Tokens, images: list[Image], first_target: int) -> np.ndarray:
+        targets = tokens.ids if self.source.train_on == "all" else tokens.labels
+        labels = [NO_TARGET] * first_target + targets[first_target:]
+        for image in images:
+            labels[image.start : image.stop] = [NO_TARGET] * (image.stop - image.start)
+        self._check_vocabulary([label for label in labels if label != NO_TARGET])
+        return np.array(labels, np.int32)
+
+    def _place_images(self, tokens: Tokens, images: Sequence[Image]) -> tuple[Tokens, list[Image]]:
+        """The tokens with each image's placeholder widened to its size, and the images with their positions."""
+        reader = self.text_format.images
+        if reader is None or (reader.is_optional and not images):
+            return tokens, []
+        return place_images(tokens, images, reader.vision.image_token)
+
+    def _with_prompt_images(self, prompt: Prompt, images: Sequence[Image], placed_images: list[Image]) -> Prompt:
+        """The prompt with the images that lie in it. `placed_images` have their positions in the whole sample."""
+        if prompt.given is not None:  # it was rendered anew, with one placeholder for each image
+            tokens, placed_images = self._place_images(Tokens(prompt.ids, labels=prompt.ids), images)
+            prompt = replace(prompt, ids=tokens.ids)
+        prompt_images = [image for image in placed_images if image.start < len(prompt.ids)]
+        if prompt_images and prompt_images[-1].stop >= len(prompt.ids):
+            raise RowError("the prompt ends inside an image")
+        return replace(prompt, images=prompt_images)
+
+    def _check_vocabulary(self, ids: list[int]) -> None:
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self.vocab_rows:
+                raise RowError(f"token id {token} is outside the vocabulary of {self.vocab_rows} rows")
+
+    def _id_array(self, ids: list[int]) -> np.ndarray:
+        self._check_vocabulary(ids)
+        return np.array(ids, np.int32)
+
+    def block_ids(self, block: TextBlock) -> np.ndarray:
+        """The ids that a block of plain text has within its whole file."""
+        if self.parser.pairs:
+            raise UserError(
+                f"loss.dpo_weight needs preference pairs, and {self.source.path} is plain text. "
+                "Give rows of prompt, chosen and rejected"
+            )
+        tokenizer = self.text_format.tokenizer
+        if tokenizer is None:
+            raise RowError(NO_TOKENIZER)
+        context_ids = tokenizer.encode(block.context, add_special_tokens=False, verbose=False)
+        ids = tokenizer.encode(block.context + block.text, add_special_tokens=False, verbose=False)
+        return self._id_array(ids[len(context_ids) :])
+
+    def window_layout(self) -> WindowLayout:
+        """How `data.window`, `data.bos` and `data.eos` cut plain text into samples."""
+        source = self.source
+        tokenizer = self.text_format.tokenizer
+        wants_bos = source.bos
+        if wants_bos is None:  # do as the tokenizer does
+            wants_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        opening: list[Any] = [tokenizer.bos_token_id] if wants_bos else []
+        closing: list[Any] = [self.text_format.eos_id] if source.eos else []
+        if None in opening + closing:
+            raise UserError(f"data.bos or data.eos asks for a token that the tokenizer lacks, for {source.path}")
+
+        window = source.window or self.max_length
+        special_count = len(opening) + len(closing)
+        shortest = max(1, special_count) + 1
+        if not shortest <= window <= self.max_length:
+            raise UserError(f"data.window must be from {shortest} to model.max_seq_len={self.max_length}")
+        return WindowLayout(opening, text_length=window - special_count, closing=closing)
+
+    def window_notices(self) -> list[Notice]:
+        """About the settings that have no meaning for plain text."""
+        return with_settings(Text(""), self.source, has_template=False)[1]
+
+    def window_sample(self, text_ids: np.ndarray, layout: WindowLayout) -> EncodedSample:
+        ids = [*layout.opening, *text_ids.tolist(), *layout.closing]
+        return self._build(Tokens(ids, labels=ids), raw={}, images=())
 
 
 def encode_row(row: Row, text_format: TextFormat, max_length: int | None = None) -> Tokens:
@@ -33,20 +290,20 @@ def encode_row(row: Row, text_format: TextFormat, max_length: int | None = None)
         return row
     if text_format.tokenizer is None:
         raise RowError(NO_TOKENIZER)
-    _check_unicode(row)
+    _check_row_unicode(row)
     if count_image_parts(row):  # every placeholder must find its image
         max_length = None
     if isinstance(row, Text):
-        ids = _with_eos(_encode_opening(row.text, text_format, max_length), text_format)
+        ids = with_eos(encode_opening(row.text, text_format, max_length), text_format)
         return Tokens(ids, labels=ids)
     template = text_format.template
     if template is None:
         return _encode_without_template(row, text_format, max_length)
 
-    sample = render_sample(row, template)
+    sample = render_chat(row, template)
     spans = [(turn, span) for turn, place in sample.turns.items() for span in place.spans]
-    tokens = _encode_spans(_needed_text(sample.text, template.tokenizer, max_length), spans, template)
-    extra = _count_extra_bos(tokens.ids, template.tokenizer)
+    tokens = _encode_spans(needed_text(sample.text, template.tokenizer, max_length), spans, template)
+    extra = count_extra_bos(tokens.ids, template.tokenizer)
     answers = tuple(Answer(turn, max(0, start - extra), stop - extra) for turn, start, stop in tokens.answers)
     return Tokens(tokens.ids[extra:], tokens.labels[extra:], tuple(sample.notices), answers)
 
@@ -66,73 +323,13 @@ def encode_history(
         max_length = None
     if template is None:
         return _encode_without_template(history, text_format, max_length).ids
-    ids = _plain_ids(_needed_text(render_prompt(history, template), tokenizer, max_length), tokenizer)
-    return ids[_count_extra_bos(ids, tokenizer) :]
+    ids = plain_ids(needed_text(render_prompt(history, template), tokenizer, max_length), tokenizer)
+    return ids[count_extra_bos(ids, tokenizer) :]
 
 
-def _check_unicode(row: Text | Conversation) -> None:
+def _check_row_unicode(row: Text | Conversation) -> None:
     for text in [row.text] if isinstance(row, Text) else map(text_of, row.messages):
-        _check_text(text)
-
-
-def _check_text(text: str) -> None:
-    try:
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError:
-        raise RowError("the text holds half of a surrogate pair, such as a cut emoji") from None
-
-
-def _plain_ids(text: str, tokenizer: Any) -> list[int]:
-    _check_text(text)  # a rendering has more than the messages' text
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-
-def _needed_text(text: str, tokenizer: Any, max_length: int | None) -> str:
-    """Enough of the text's start that its first ids, more than `max_length` of them, are those of the whole text."""
-    if max_length is None or len(text) <= LONGEST_WHOLE_TEXT:
-        return text
-    # A cut changes the tokens near it. Those that stay the same when it moves twice as far are out of its reach.
-    needed = 2 * (max_length + 1)  # with room for any BOS that is dropped
-    length = max(LONGEST_WHOLE_TEXT // 4, CHARACTERS_PER_TOKEN * max_length)
-    earlier: list[int] = []
-    while 2 * length < len(text):
-        ids = _plain_ids(text[:length], tokenizer)[:needed]
-        if len(ids) == needed and ids == earlier:
-            return text[:length]
-        earlier = ids
-        length *= 2
-    return text
-
-
-def _count_extra_bos(ids: list[int], tokenizer: Any) -> int:
-    """How many of the first ids must go, so that one BOS is left."""
-    count = 0
-    while count + 1 < len(ids) and ids[count] == ids[count + 1] == tokenizer.bos_token_id:
-        count += 1
-    return count
-
-
-def _encode_opening(text: str, text_format: TextFormat, max_length: int | None) -> list[int]:
-    """The ids of a text that opens a sample: with the BOS that the tokenizer adds, but not with an EOS that it adds."""
-    tokenizer = text_format.tokenizer
-    text = _needed_text(text, tokenizer, max_length)
-    encoded = tokenizer(text, add_special_tokens=True, return_special_tokens_mask=True, verbose=False)
-    ids = encoded["input_ids"]
-    ends_on_special = bool(text and ids and encoded["special_tokens_mask"][-1])
-    if ends_on_special and not text.endswith(tokenizer.decode(ids[-1:])):
-        ids = ids[:-1]
-    elif ends_on_special and ids[-2:-1] == ids[-1:]:
-        ids = ids[:-1]  # the text has that EOS itself
-    return ids[_count_extra_bos(ids, tokenizer) :]
-
-
-def _with_eos(ids: list[int], text_format: TextFormat) -> list[int]:
-    if text_format.eos_id is None:
-        raise RowError("the tokenizer has no EOS token to end this row with. Set one in its tokenizer_config.json")
-    if ids and ids[-1] == text_format.eos_id:
-        return ids
-    return [*ids, text_format.eos_id]
+        check_unicode(text)
 
 
 def _encode_without_template(conversation: Conversation, text_format: TextFormat, max_length: int | None) -> Tokens:
@@ -144,16 +341,16 @@ def _encode_without_template(conversation: Conversation, text_format: TextFormat
         raise RowError("a conversation needs a chat template, and none is in use. Set data.chat_template to a file")
     notices = lost_without_template(conversation)
     # The two are tokenized apart, as they are when the model is later given the prompt alone.
-    prompt = _encode_opening(messages[0]["content"], text_format, max_length)
+    prompt = encode_opening(messages[0]["content"], text_format, max_length)
     if len(messages) == 1:
         return Tokens(prompt, [NO_TARGET] * len(prompt), notices)
 
-    response = _plain_ids(_needed_text(messages[1]["content"], tokenizer, max_length), tokenizer)
+    response = plain_ids(needed_text(messages[1]["content"], tokenizer, max_length), tokenizer)
     is_target = 1 not in conversation.untrained_turns and conversation.first_target <= 1
     if response[:1] == prompt[:1] == [tokenizer.bos_token_id]:
         response = response[1:]
     if not conversation.is_cut:
-        response = _with_eos(response, text_format)
+        response = with_eos(response, text_format)
     targets = response if is_target else [NO_TARGET] * len(response)
     answers = (Answer(turn=1, start=len(prompt), stop=len(prompt) + len(response)),) if is_target else ()
     return Tokens(prompt + response, [NO_TARGET] * len(prompt) + targets, notices, answers)
@@ -163,7 +360,7 @@ def _encode_spans(text: str, spans: list[tuple[int, Span]], template: ChatTempla
     """The ids of a rendering, of which those in `spans` are targets. Each span comes after its turn's index."""
     if not template.tokenizer.is_fast:
         raise RowError("finding a chat's targets needs a tokenizer with a tokenizer.json")
-    _check_text(text)
+    check_unicode(text)
     encoded = template.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     ids = encoded["input_ids"]
     offsets = encoded["offset_mapping"]  # each token's characters, as (start, end)
@@ -175,3 +372,44 @@ def _encode_spans(text: str, spans: list[tuple[int, Span]], template: ChatTempla
         labels[first:stop] = ids[first:stop]
         answers.append(Answer(turn, first, stop))
     return Tokens(ids, labels, answers=tuple(answers))
+
+
+def find_prompt(
+    row: Row,
+    tokens: Tokens,
+    cut: int | None,
+    columns: dict[str, Any],
+    source: SourceConfig,
+    text_format: TextFormat,
+    max_length: int | None = None,
+) -> Prompt:
+    """The prompt of a row whose encoding is `tokens`: its first `cut` tokens, or else all before its last answer."""
+    if isinstance(row, Conversation) and cut is None:
+        return _conversation_prompt(row, columns, text_format, max_length)
+    answer = last_answer(tokens.labels)
+    if cut is not None:
+        length = cut
+    elif answer.start > 0:
+        length = answer.start
+    else:  # all is target, so nothing marks a prompt
+        longest = answer.stop - 1 if isinstance(row, Text) else answer.stop  # text has had an EOS added
+        length = max(1, min(source.prompt_tokens or longest, longest))
+    reference = tokens.ids[length : answer.stop]
+    return Prompt(tokens.ids[:length], given=None, reference=reference or None, columns=columns)
+
+
+def _conversation_prompt(
+    row: Conversation, columns: dict[str, Any], text_format: TextFormat, max_length: int | None
+) -> Prompt:
+    history = row.messages
+    reference = None
+    if history[-1]["role"] == "assistant" and len(history) > row.first_target:
+        reference = _reference(row, text_format)
+        history = history[:-1]
+    if not history:
+        raise RowError("the conversation has no prompt: it is only an assistant's turn")
+    ids = encode_history(history, row.tools, text_format, max_length, row.template_variables)
+    if not ids:
+        raise RowError("the prompt is empty")
+    is_text = row.given_as_text and history[-1]["role"] == "user"
+    return Prompt(ids, given=text_of(history[-1]) if is_text else history, reference=reference, columns=columns)

@@ -14,7 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.data.rows.kinds import NO_TARGET, RowError, Tokens
+from stillhouse.core.data.rows.types import (
+    IMAGE_PART,
+    NO_TARGET,
+    Conversation,
+    NamedRow,
+    Row,
+    RowError,
+    Tokens,
+    json_if_text,
+)
 from stillhouse.core.model.batch import Image
 from stillhouse.core.model.spec import VisionSpec
 from stillhouse.core.utils.errors import UserError, first_line, import_extra
@@ -151,3 +160,23 @@ def outside_images(point: int, images: Sequence[Image]) -> int:
         if image.start < point <= image.stop:
             return image.start
     return point
+
+
+def image_paths(row: NamedRow) -> list[str]:
+    """The `images` column: one path, a list of paths, or such a list as JSON text."""
+    value = row.get("images") or []
+    paths: list[Any] = json_if_text(value, "images") if str(value).startswith("[") else [value]
+    if not all(isinstance(path, str) for path in paths):
+        raise RowError("images must be a list of paths")
+    return paths
+
+
+def with_images_first(row: Row, image_count: int) -> Row:
+    """Puts the images before a prompt that was given as text, which has no way to say where they go."""
+    if not (image_count and isinstance(row, Conversation) and row.given_as_text):
+        return row
+    messages = list(row.messages)
+    prompt_turn = [message["role"] for message in messages].index("user")
+    text_part = {"type": "text", "text": messages[prompt_turn]["content"]}
+    messages[prompt_turn] = messages[prompt_turn] | {"content": [IMAGE_PART] * image_count + [text_part]}
+    return replace(row, messages=messages)

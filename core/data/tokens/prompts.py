@@ -1,4 +1,4 @@
-"""Where a sample's prompt ends, and what is kept of its row for sampling and scoring."""
+"""What is kept of a sample's row: its prompt, for sampling and scoring, and the row itself, for a teacher."""
 
 import json
 import random
@@ -7,14 +7,24 @@ from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 from stillhouse.core.config.schema import SourceConfig
-from stillhouse.core.data.chat.marks import Kind, split_answer
-from stillhouse.core.data.chat.sample import render_sample
+from stillhouse.core.data.chat.marks import PartKind, split_answer
+from stillhouse.core.data.chat.rendering import render_chat
 from stillhouse.core.data.chat.template import function_of
 from stillhouse.core.data.chat.template_warnings import LOST
-from stillhouse.core.data.rows.kinds import NO_TARGET, Conversation, Message, Row, RowError, Text, Tokens, text_of
-from stillhouse.core.data.tokens.encoding import encode_history
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.rows.types import (
+    NO_TARGET,
+    Answer,
+    Conversation,
+    Message,
+    Tokens,
+    column_name,
+    is_nan,
+    text_of,
+)
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.model.batch import Image
+
+TEACHER_COLUMN = "teacher"
 
 
 @dataclass(frozen=True)
@@ -59,47 +69,6 @@ def cut_point(tokens: Tokens, source: SourceConfig) -> int | None:
     return candidates[int(draw * len(candidates))]
 
 
-def find_prompt(
-    row: Row,
-    tokens: Tokens,
-    cut: int | None,
-    columns: dict[str, Any],
-    source: SourceConfig,
-    text_format: TextFormat,
-    max_length: int | None = None,
-) -> Prompt:
-    """The prompt of a row whose encoding is `tokens`: its first `cut` tokens, or else all before its last answer."""
-    if isinstance(row, Conversation) and cut is None:
-        return _conversation_prompt(row, columns, text_format, max_length)
-    answer = last_answer(tokens.labels)
-    if cut is not None:
-        length = cut
-    elif answer.start > 0:
-        length = answer.start
-    else:  # all is target, so nothing marks a prompt
-        longest = answer.stop - 1 if isinstance(row, Text) else answer.stop  # text has had an EOS added
-        length = max(1, min(source.prompt_tokens or longest, longest))
-    reference = tokens.ids[length : answer.stop]
-    return Prompt(tokens.ids[:length], given=None, reference=reference or None, columns=columns)
-
-
-def _conversation_prompt(
-    row: Conversation, columns: dict[str, Any], text_format: TextFormat, max_length: int | None
-) -> Prompt:
-    history = row.messages
-    reference = None
-    if history[-1]["role"] == "assistant" and len(history) > row.first_target:
-        reference = _reference(row, text_format)
-        history = history[:-1]
-    if not history:
-        raise RowError("the conversation has no prompt: it is only an assistant's turn")
-    ids = encode_history(history, row.tools, text_format, max_length, row.template_variables)
-    if not ids:
-        raise RowError("the prompt is empty")
-    is_text = row.given_as_text and history[-1]["role"] == "user"
-    return Prompt(ids, given=text_of(history[-1]) if is_text else history, reference=reference, columns=columns)
-
-
 def _reference(row: Conversation, text_format: TextFormat) -> str | None:
     """The row's last turn, as the text that a sampled answer is compared with."""
     turn = len(row.messages) - 1
@@ -115,8 +84,8 @@ def _reference(row: Conversation, text_format: TextFormat) -> str | None:
     if text_format.template is not None:
         bare = {"role": "assistant", "content": words, "tool_calls": answer["tool_calls"]}
         chat = replace(row, messages=[*row.messages[:turn], bare], first_target=turn, is_cut=False)
-        sample = render_sample(chat, text_format.template)
-        if all(notice.what != LOST[Kind.CALL].what for notice in sample.notices):
+        sample = render_chat(chat, text_format.template)
+        if all(notice.what != LOST[PartKind.CALL].what for notice in sample.notices):
             written = "".join(sample.text[span.start : span.end] for span in sample.spans)
             ids = text_format.tokenizer.encode(split_answer(written).answer, add_special_tokens=False, verbose=False)
             return text_format.decode(ids).strip()
@@ -135,3 +104,69 @@ def last_answer(labels: list[int]) -> range:
     while start > 0 and labels[start - 1] != NO_TARGET:
         start -= 1
     return range(start, stop)
+
+
+@dataclass(frozen=True)
+class SourceRow:
+    """Its bytes go into a teacher cache's keys, so a change to them leaves such a cache unread."""
+
+    columns: dict[str, Any]  # by `column_name`; None in an empty cell
+    chat: Conversation | None  # with its shots and system prompt. None for plain text and for ids
+    answers: Sequence[Answer] = ()  # those of `chat` that are trained on, as far as the sample reaches
+    # The answer that a rollout writes: after `turn` messages, from token `start` on. `data.cut` gives it a beginning.
+    sampled: Answer | None = None
+    text_format: TextFormat | None = field(default=None, repr=False, compare=False)  # its source's. It is not stored
+
+    def to_bytes(self) -> bytes:
+        chat = None
+        if self.chat is not None:
+            chat = vars(self.chat) | {"untrained_turns": sorted(self.chat.untrained_turns)}
+        fields = {"columns": self.columns, "chat": chat, "answers": self.answers, "sampled": self.sampled}
+        return json.dumps(fields, default=str, separators=(",", ":")).encode()
+
+    @staticmethod
+    def from_bytes(content: bytes, text_format: TextFormat | None = None) -> "SourceRow":
+        fields = json.loads(content)
+        chat = None
+        if fields["chat"] is not None:
+            chat = Conversation(**fields["chat"])
+            chat = replace(chat, untrained_turns=frozenset(chat.untrained_turns))
+        answers = [Answer(*answer) for answer in fields["answers"]]
+        sampled = Answer(*fields["sampled"]) if fields["sampled"] else None
+        return SourceRow(fields["columns"], chat, answers, sampled, text_format)
+
+    @property
+    def teacher(self) -> str:
+        """The teacher that the row names. Empty if it names none."""
+        name = self.columns.get(TEACHER_COLUMN)
+        return "" if name is None else str(name).strip()
+
+
+def kept_columns(raw: dict[str, Any]) -> dict[str, Any]:
+    """All but the images' paths, which change when the data is moved."""
+    columns = {column_name(key): None if is_nan(value) else value for key, value in raw.items()}
+    columns.pop("images", None)
+    return columns
+
+
+def place_answers(answers: Sequence[Answer], images: Sequence[Image], length: int) -> list[Answer]:
+    """Where the answers are once each placeholder is widened to its placed image, within the first `length` tokens."""
+
+    def moved(position: int) -> int:
+        for image in images:
+            if image.start < position:
+                position += image.stop - image.start - 1
+        return min(position, length)
+
+    placed = [Answer(answer.turn, moved(answer.start), moved(answer.stop)) for answer in answers]
+    return [answer for answer in placed if answer.start < answer.stop]
+
+
+def sampled_answer(chat: Conversation, answers: Sequence[Answer], prompt_length: int, is_cut: bool) -> Answer | None:
+    """None if `data.cut` ends the prompt outside the answers."""
+    if is_cut:
+        begun = (answer for answer in answers if answer.start <= prompt_length < answer.stop)
+        return next((answer._replace(stop=prompt_length) for answer in begun), None)
+    turns = len(chat.messages)
+    has_own_answer = chat.messages[-1]["role"] == "assistant" and turns > chat.first_target
+    return Answer(turns - 1 if has_own_answer else turns, prompt_length, prompt_length)

@@ -11,7 +11,7 @@ A store is a folder, named by a hash of all that decides its content:
     rows        only for a teacher that needs them: each sample's `SourceRow`, end to end
     row_entries with those: a `ROW_ENTRY` for each sample
     watched     a line for each image file, with its `file_identity` when it was read
-    store.json  the fingerprints, the files' sizes and the tally
+    store.json  the fingerprints, the files' sizes and the stats
 
 A store is derived data. One that is incomplete, or was made by other rules, is simply built again.
 """
@@ -33,15 +33,14 @@ import numpy as np
 from filelock import FileLock
 
 from stillhouse.core.config.schema import DataConfig
-from stillhouse.core.data.readers.opening import OpenSource, file_identity, open_source
-from stillhouse.core.data.readers.streams import Record
-from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.data.readers.records import Record
+from stillhouse.core.data.readers.scanning import Scan, scan_source
+from stillhouse.core.data.readers.source import SourceReader, file_identity, open_source
+from stillhouse.core.data.rows.types import NO_TARGET
+from stillhouse.core.data.tokens.encoding import KEY_BYTES, EncodedSample, SampleBuilder
 from stillhouse.core.data.tokens.prompts import Prompt, images_from_json, images_to_json
-from stillhouse.core.data.tokens.samples import KEY_BYTES, EncodedSample, SampleBuilder
-from stillhouse.core.data.tokens.scanning import Scan, scan_source
-from stillhouse.core.data.tokens.tally import Tally
-from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
-from stillhouse.core.data.tokens.tokenizing import tokenize
+from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
+from stillhouse.core.data.tokens.tokenizing import RowStats, tokenize
 from stillhouse.core.model.batch import Image
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import partial_path, publish, read_json, remove_folder, write_json, writing
@@ -80,13 +79,13 @@ HEAD_START_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Store:
+class TokenStore:
     """An open token store."""
 
     arrays: dict[str, np.ndarray]  # the memory-mapped files, by name
     fingerprint: str  # of all ids, labels and images
     prompt_fingerprint: str
-    tally: Tally
+    stats: RowStats
     scan: Scan | None = None  # set if a dry run has tokenized only some of the rows
     teacher_names: Sequence[str] = ()  # the distinct values of `EncodedSample.teacher`
 
@@ -133,14 +132,14 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def load_store(builder: SampleBuilder, split: str, data: DataConfig, scan_limit: int | None = None) -> Store:
+def load_store(builder: SampleBuilder, split: str, data: DataConfig, scan_limit: int | None = None) -> TokenStore:
     """The store of the builder's source. If there is none yet, one process builds it and the others wait.
 
     With `scan_limit`, a source that has no store yet gives a passing one, of about that many of its rows.
     """
-    opened = open_source(builder.source, split, builder.columns.is_header)
+    opened = open_source(builder.source, split, builder.parser.is_header)
     folder = _root(data) / _store_name(builder, opened)
-    layout = PAIR_LAYOUT if builder.columns.pairs else LAYOUT
+    layout = PAIR_LAYOUT if builder.parser.pairs else LAYOUT
     if builder.keeps_rows:
         layout = layout | ROW_FILES
     store = _open(folder, layout)
@@ -167,8 +166,8 @@ def load_store(builder: SampleBuilder, split: str, data: DataConfig, scan_limit:
 
 
 def _scanned_store(
-    layout: Layout, opened: OpenSource, builder: SampleBuilder, workers: int, limit: int
-) -> Store | None:
+    layout: Layout, opened: SourceReader, builder: SampleBuilder, workers: int, limit: int
+) -> TokenStore | None:
     """None if the rows that were picked give no sample, so that only the whole source can tell."""
     source = builder.source
     keeps_every_row = source.filter is None and not source.skip_bad_rows and not opened.is_plain_text
@@ -187,7 +186,7 @@ def _root(data: DataConfig) -> Path:
     return Path(data.store_dir or cache_home / "stillhouse" / "tokens").expanduser()
 
 
-def _store_name(builder: SampleBuilder, opened: OpenSource) -> str:
+def _store_name(builder: SampleBuilder, opened: SourceReader) -> str:
     """A hash of all that decides a store's content. The order of the keys is part of it."""
     settings: dict[str, Any] = asdict(builder.source)
     settings["name"] = None  # these two have no say in the tokens
@@ -195,13 +194,13 @@ def _store_name(builder: SampleBuilder, opened: OpenSource) -> str:
     settings.pop("teacher", None)  # nor has this, which came after the first stores were named
     if settings["system"] is None:  # so that existing stores keep their names
         del settings["system"]
-    settings["prompts"] = [builder.keeps_prompts, builder.columns.prompt_only]
+    settings["prompts"] = [builder.keeps_prompts, builder.parser.prompt_only]
     settings["shots"] = builder.shots
     settings["images"] = None
     reader = builder.text_format.images
     if reader is not None:  # an image's path may start from the working directory
         settings["images"] = [reader.settings, reader.vision.image_token, Path.cwd()]
-    if builder.columns.pairs:
+    if builder.parser.pairs:
         settings["pairs"] = True
     if builder.keeps_rows:
         settings["rows"] = True
@@ -228,7 +227,7 @@ def _let_the_first_rank_build(begun: Path) -> None:
         time.sleep(0.02)
 
 
-def _open(folder: Path, layout: Layout) -> Store | None:
+def _open(folder: Path, layout: Layout) -> TokenStore | None:
     """The store in `folder`. None if it is absent, incomplete, or older than one of its images."""
     try:
         manifest = read_json(folder / "store.json")
@@ -244,7 +243,9 @@ def _open(folder: Path, layout: Layout) -> Store | None:
             arrays[name] = np.empty(0, dtype)
     fingerprint, prompt_fingerprint = manifest["digests"]
     teacher_names = manifest.get("teacher_names", ())
-    return Store(arrays, fingerprint, prompt_fingerprint, Tally.from_json(manifest), teacher_names=teacher_names)
+    return TokenStore(
+        arrays, fingerprint, prompt_fingerprint, RowStats.from_json(manifest), teacher_names=teacher_names
+    )
 
 
 def _an_image_has_changed(folder: Path) -> bool:
@@ -256,7 +257,7 @@ def _file_sizes(folder: Path, layout: Layout) -> dict[str, int]:
     return {name: (folder / name).stat().st_size for name in layout}
 
 
-def _build(folder: Path, layout: Layout, opened: OpenSource, builder: SampleBuilder, workers: int) -> None:
+def _build(folder: Path, layout: Layout, opened: SourceReader, builder: SampleBuilder, workers: int) -> None:
     log.info("Tokenizing %s", builder.source.path)
     if folder.exists():
         remove_folder(folder)
@@ -273,14 +274,14 @@ def _tokenize_into(
     folder: Path, layout: Layout, records: Iterable[Record], builder: SampleBuilder, workers: int
 ) -> None:
     limit = builder.source.max_samples
-    if limit is not None and builder.columns.pairs:
+    if limit is not None and builder.parser.pairs:
         limit *= 2
-    tally = Tally()
-    with closing(tokenize(records, builder, workers, tally)) as samples:
-        _write(folder, layout, islice(samples, limit), tally)
+    stats = RowStats()
+    with closing(tokenize(records, builder, workers, stats)) as samples:
+        _write(folder, layout, islice(samples, limit), stats)
 
 
-def _write(folder: Path, layout: Layout, samples: Iterable[EncodedSample], tally: Tally) -> None:
+def _write(folder: Path, layout: Layout, samples: Iterable[EncodedSample], stats: RowStats) -> None:
     with ExitStack() as stack:
         writer = _Writer({name: stack.enter_context((folder / name).open("wb")) for name in (*layout, "watched")})
         for sample in samples:
@@ -289,7 +290,7 @@ def _write(folder: Path, layout: Layout, samples: Iterable[EncodedSample], tally
         "digests": [writer.token_digest.hexdigest(), writer.prompt_digest.hexdigest()],
         "sizes": _file_sizes(folder, layout),
         "teacher_names": list(writer.teacher_numbers),
-        **tally.to_json(),
+        **stats.to_json(),
     }
     write_json(folder / "store.json", manifest)
 

@@ -1,92 +1,127 @@
-"""Compares a teacher's tokenizer with the student's, and settles the chat template."""
+"""Loads the tokenizer in a model's folder.
 
-import hashlib
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+transformers 5 takes only the vocabulary and the merges from `tokenizer.json`. The rest it rebuilds from the class that
+the folder declares, so a rule of the file's own, such as SmolLM2's for digits, is lost. Which rules are lost depends
+on the version. Here the file is used as it is.
+"""
+
+import inspect
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.config.schema import RowConfig
-from stillhouse.core.data.chat.template import ChatTemplate
-from stillhouse.core.data.rows.kinds import RowError
-from stillhouse.core.data.tokens.images import ImageReader
-from stillhouse.core.utils.errors import UserError
-from stillhouse.core.utils.files import read_text
+from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
 
-# Raise this with any change to the ids or targets that a row gets, so that token stores are built again. Checkpoints
-# and teacher caches record it as `data_rules`, so that a refusal can say why their samples differ.
-TOKENIZATION_VERSION = 2
-# Arguments of the rendering call that would change what is rendered, or how it is returned.
-RESERVED_VARIABLES = {"tokenize", "add_generation_prompt", "continue_final_message", "tools", "chat_template"}
+TOKENIZER_FILE = "tokenizer.json"
+SETTINGS_FILE = "tokenizer_config.json"
+TEKKEN_FILE = "tekken.json"  # Mistral's own format
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+VOCABULARY_FILES = (TOKENIZER_FILE, "tokenizer.model", "vocab.json", "vocab.txt")
+SPECIAL_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
+# In transformers 4, for which most published files were written, these classes added BOS and EOS as `add_bos_token`
+# and `add_eos_token` said, whatever `tokenizer.json` did. The other classes ignored both keys.
+CLASSES_WITH_BOS_SETTING = (
+    "LlamaTokenizer",
+    "CodeLlamaTokenizer",
+    "GemmaTokenizer",
+    "CohereTokenizer",
+    "GPTNeoXTokenizer",
+)
 
 
-@dataclass(frozen=True)
-class TextFormat:
-    """How text becomes tokens. Without a tokenizer, only rows of ids can be used."""
-
-    tokenizer: Any
-    template: ChatTemplate | None = None
-    eos_id: int | None = None  # ends text that has no template
-    end_of_turn_id: int | None = None  # ends an assistant's turn under the template
-    images: ImageReader | None = None  # None for a model that takes text alone
-
-    def decode(self, ids: Sequence[int]) -> str:
-        if self.tokenizer is None:
-            return " ".join(map(str, ids))
-        return self.tokenizer.decode(ids, skip_special_tokens=True)
-
-    def for_source(self, rows: RowConfig) -> "TextFormat":
-        """This format, with the chat template and the template variables that `rows` asks for."""
-        return replace(format_for(self.tokenizer, self.eos_id, rows), images=self.images)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of all that decides which ids a row gets."""
-        tokenizer = self.tokenizer
-        if tokenizer is None:
-            return _digest([TOKENIZATION_VERSION])
-        backend = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else vocabulary_digest(tokenizer)
-        settings = [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
-        chat = None
-        if self.template is not None:
-            chat = [self.template.text or tokenizer.chat_template, self.template.variables]
-        return _digest([backend, settings, chat, self.eos_id, TOKENIZATION_VERSION])
+def _read_if_present(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
 
 
-@dataclass(frozen=True)
-class ChatStyle:
-    """What a student without a chat template takes from its teacher."""
+def declared_class(folder: Path) -> str | None:
+    """The tokenizer class that the folder's files name, or else that of its model type, without `Fast`."""
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
-    template: str | dict[str, str]
-    special_tokens: dict[str, str]  # those that the template prints, such as eos_token
-    end_token: str | None  # ends an assistant's turn
-
-    @staticmethod
-    def of(tokenizer: Any) -> "ChatStyle | None":
-        """A tokenizer's chat style. None if it has no chat template."""
-        if tokenizer is None or not tokenizer.chat_template:
-            return None
-        special_tokens = {}
-        for name in ("bos_token", "eos_token"):
-            token = getattr(tokenizer, name)
-            if token is not None and name in str(tokenizer.chat_template):
-                special_tokens[name] = token
-        try:
-            end_token = ChatTemplate(tokenizer, text=None, variables={}).end_token
-        except RowError:  # reported if the student comes to use the template
-            end_token = None
-        return ChatStyle(tokenizer.chat_template, special_tokens, end_token)
+    name = _read_if_present(folder / SETTINGS_FILE).get("tokenizer_class")
+    if name is None:
+        model_config = _read_if_present(folder / "config.json")
+        name = model_config.get("tokenizer_class") or TOKENIZER_MAPPING_NAMES.get(model_config.get("model_type", ""))
+    return name.removesuffix("Fast") if name else None
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+def _name_usual_special_tokens(tokenizer: Any, class_name: str, settings: dict[str, Any]) -> None:
+    """Some files, such as GPT-2's, leave it to their class to say which token is EOS. No token is added."""
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    unnamed = [name for name in SPECIAL_TOKEN_NAMES if name not in settings and getattr(tokenizer, name) is None]
+    tokenizer_class = tokenizer_class_from_name(class_name) if unnamed else None
+    if tokenizer_class is None:
+        return
+    parameters = inspect.signature(tokenizer_class.__init__).parameters
+    for name in unnamed:
+        token = parameters[name].default if name in parameters else None
+        if isinstance(token, str) and tokenizer.backend_tokenizer.token_to_id(token) is not None:
+            tokenizer.add_special_tokens({name: token})
 
 
-def vocabulary_digest(tokenizer: Any) -> str | None:
-    return None if tokenizer is None else _digest(tokenizer.get_vocab())
+def _load_as_written(folder: Path, settings: dict[str, Any]) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    class_name = declared_class(folder)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    if class_name is not None:
+        _name_usual_special_tokens(tokenizer, class_name, settings)
+    if class_name in CLASSES_WITH_BOS_SETTING and settings.get("add_bos_token") is not None:
+        tokenizer.add_bos_token = settings["add_bos_token"]
+        tokenizer.add_eos_token = settings.get("add_eos_token", False)
+    return tokenizer
+
+
+def _load_tekken(folder: Path, settings: dict[str, Any]) -> Any:
+    """transformers converts the file. Its special tokens are Llama's, and mistral-common opens each sample with BOS."""
+    tokenizer = _load_as_written(folder, settings)
+    _name_usual_special_tokens(tokenizer, "LlamaTokenizer", settings)
+    tokenizer.add_bos_token = settings.get("add_bos_token", True)
+    return tokenizer
+
+
+def load_by_class(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    # Where mistral-common is installed, transformers would hand the folder to it, and it has no chat template.
+    options = {"mistral_format": False} if (folder / TEKKEN_FILE).is_file() else {}
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
+
+
+def _load(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> Any:
+    has_code = "auto_map" in settings
+    has_vocabulary = any((folder / name).is_file() for name in VOCABULARY_FILES)
+    has_tokenizer_file = (folder / TOKENIZER_FILE).is_file()
+    if has_code:
+        tokenizer = load_by_class(folder, trust_remote_code)
+        runs_its_code = not type(tokenizer).__module__.startswith("transformers.")
+        if runs_its_code or not has_tokenizer_file:
+            return tokenizer
+    if has_tokenizer_file:
+        return _load_as_written(folder, settings)
+    if has_vocabulary:  # a bare vocabulary, for which only the class knows the rules
+        return load_by_class(folder, trust_remote_code)
+    return _load_tekken(folder, settings) if (folder / TEKKEN_FILE).is_file() else None
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    """The tokenizer in a model's folder. None if there is none, where transformers would make up an empty one."""
+    settings = _read_if_present(folder / SETTINGS_FILE)
+    try:
+        tokenizer = _load(folder, settings, trust_remote_code)
+    except Exception as error:  # the tokenizers library raises plain exceptions
+        if "auto_map" in settings and not trust_remote_code:
+            raise UserError(
+                f"The tokenizer in {folder} comes with code of its own. Read it, then set model.trust_remote_code=true"
+            ) from error
+        raise UserError(f"Cannot load the tokenizer in {folder}: {first_line(error)}") from error
+
+    # A vision model's processor has a template of its own, which knows about images.
+    processor_template = _read_if_present(folder / PROCESSOR_TEMPLATE_FILE).get("chat_template")
+    if tokenizer is not None and processor_template:
+        tokenizer.chat_template = processor_template
+    return tokenizer
 
 
 def byte_tokenizer() -> Any:
@@ -132,71 +167,3 @@ def _first_conflict(student_vocab: dict[str, int], teacher_vocab: dict[str, int]
         if index in teacher_tokens and teacher_tokens[index] != token:
             return f"id {index} is {token!r} for the student and {teacher_tokens[index]!r} for the teacher"
     return None
-
-
-def choose_format(tokenizer: Any, teacher_style: ChatStyle | None, rows: RowConfig) -> TextFormat:
-    """The run's text format. `tokenizer` is given its template and stop token, so that saving it carries both."""
-    if tokenizer is None:
-        return format_for(tokenizer=None, eos_id=None, rows=rows)
-    original_eos_id = tokenizer.eos_token_id
-    original_template = tokenizer.chat_template
-    if rows.chat_template == "auto" and not original_template and teacher_style is not None:
-        _adopt_template(tokenizer, teacher_style)
-    text_format = format_for(tokenizer, original_eos_id, rows)
-    template = text_format.template
-    if template is None:
-        return text_format
-
-    tokenizer.chat_template = template.text or tokenizer.chat_template
-    is_new_template = tokenizer.chat_template != original_template
-    prints_eos = "eos_token" in str(tokenizer.chat_template)  # it would render differently if that token changed
-    if is_new_template and template.end_token and not prints_eos:
-        tokenizer.eos_token = template.end_token
-    return text_format
-
-
-def _adopt_template(student: Any, style: ChatStyle) -> None:
-    vocab = student.get_vocab()
-    for token in (*style.special_tokens.values(), style.end_token):
-        if token and token not in vocab:
-            raise UserError(
-                f"The teacher's chat template uses {token!r}, which the student's tokenizer lacks. "
-                "Set model.tokenizer to the teacher's, or set data.chat_template"
-            )
-    student.chat_template = style.template
-    for name, token in style.special_tokens.items():
-        setattr(student, name, token)
-    log.info("The student has no chat template, so it takes the teacher's")
-
-
-def format_for(tokenizer: Any, eos_id: int | None, rows: RowConfig) -> TextFormat:
-    """The text format that `rows` asks for. The tokenizer is left as it is."""
-    file_template = None
-    if rows.chat_template not in ("auto", "none"):
-        file_template = read_text(Path(rows.chat_template).expanduser())
-        if tokenizer is None:
-            raise UserError("data.chat_template needs a tokenizer, and the model has none. Set model.tokenizer")
-    template_text = None
-    if rows.chat_template != "none" and tokenizer is not None:
-        template_text = file_template or tokenizer.chat_template
-    if not template_text:
-        if rows.chat_template_kwargs:
-            raise UserError("data.chat_template_kwargs is set, but no chat template is in use. Remove it")
-        return TextFormat(tokenizer, template=None, eos_id=eos_id)
-
-    _check_template_variables(rows.chat_template_kwargs, str(template_text))
-    template = ChatTemplate(tokenizer, text=file_template, variables=rows.chat_template_kwargs)
-    try:
-        end_token = template.end_token
-    except RowError as error:
-        raise UserError(f"data.chat_template={rows.chat_template}: {error}") from error
-    end_of_turn_id = tokenizer.convert_tokens_to_ids(end_token) if end_token else None
-    return TextFormat(tokenizer, template=template, eos_id=eos_id, end_of_turn_id=end_of_turn_id)
-
-
-def _check_template_variables(variables: dict[str, Any], template_text: str) -> None:
-    for name in variables:
-        if name in RESERVED_VARIABLES:
-            raise UserError(f"data.chat_template_kwargs cannot set {name}. Remove it")
-        if name not in template_text:
-            log.warning("data.chat_template_kwargs.%s has no effect: the chat template never mentions it", name)

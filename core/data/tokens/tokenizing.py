@@ -4,27 +4,99 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Collection, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import chain
 from multiprocessing.process import BaseProcess
+from typing import Any
 
 import numpy as np
 
-from stillhouse.core.data.readers.plain_text import TextBlock
-from stillhouse.core.data.readers.streams import Record
-from stillhouse.core.data.rows.kinds import RowError
-from stillhouse.core.data.rows.notices import Notice
-from stillhouse.core.data.tokens.samples import EncodedSample, SampleBuilder
-from stillhouse.core.data.tokens.tally import Tally
+from stillhouse.core.data.readers.records import ROWS_PER_TEXT_BLOCK, Record, TextBlock
+from stillhouse.core.data.rows.types import Notice, RowError
+from stillhouse.core.data.tokens.encoding import EncodedSample, SampleBuilder
 from stillhouse.core.utils.errors import UserError, dead_worker
 
+MAX_KINDS = 32  # of notices, and of unread columns: every row may have columns of its own
+EXAMPLE_CHARACTERS = 100
+OTHER_KINDS = Notice("have faults of yet other kinds", "Mend those above, and these will be named.")
+
 ROWS_PER_TASK = 512
-ROWS_PER_TEXT_BLOCK = 128  # a block of plain text is about as much work as this many rows
 QUEUED_TASKS_PER_WORKER = 2
+
+
+_worker_builder: SampleBuilder  # set in worker processes only
+
+
+@dataclass
+class CountedNotice:
+    """One kind of notice, with the first row that had it."""
+
+    what: str
+    cure: str
+    where: str
+    example: str
+    column: str = ""
+    unit: str = "rows"
+    rows: int = 0
+
+    def describe(self, out_of: str, more: str = "") -> str:
+        example = f"{self.where}: {self.example!r}" if self.example else self.where
+        return f"{self.rows:,} {self.unit}{out_of} {self.what} (the first: {example}){more}. {self.cure}"
+
+
+@dataclass
+class RowStats:
+    counts: Counter[str] = field(default_factory=Counter)  # "truncated" samples; "filtered" and "skipped" rows
+    first_fault: str | None = None  # why the first skipped row was skipped
+    notices: dict[tuple[str, str], CountedNotice] = field(default_factory=dict)  # by `what` and `cure`
+
+    def add_notices(self, notices: Iterable[Notice], where: str, unit: str = "rows") -> None:
+        """Counts the notices of the row at `where`, each kind once."""
+        kinds = set()
+        for notice in notices:
+            if (notice.what, notice.cure) not in self.notices and self._is_full_for(notice):
+                notice = OTHER_KINDS._replace(example=notice.what)
+            kind = (notice.what, notice.cure)
+            if kind not in self.notices:
+                self.notices[kind] = CountedNotice(
+                    notice.what, notice.cure, where, _shortened(notice.example), notice.column, unit
+                )
+            kinds.add(kind)
+        for kind in kinds:
+            self.notices[kind].rows += 1
+
+    def _is_full_for(self, notice: Notice) -> bool:
+        return sum(bool(kept.column) == bool(notice.column) for kept in self.notices.values()) >= MAX_KINDS
+
+    def warnings(self, used_columns: Collection[str], out_of: str = "") -> list[str]:
+        """One for each kind of notice, and one for all unread columns but `used_columns`. `out_of` follows "N rows"."""
+        lines = [notice.describe(out_of) for notice in self.notices.values() if not notice.column]
+        unread = [notice for notice in self.notices.values() if notice.column and notice.column not in used_columns]
+        if unread:
+            first, *others = unread
+            names = ", ".join(f"`{notice.column}` ({notice.rows:,} rows)" for notice in others)
+            lines.append(
+                first.describe(out_of, more=f"; nor {'is' if len(others) == 1 else 'are'} {names}" if others else "")
+            )
+        return lines
+
+    def to_json(self) -> dict[str, Any]:
+        notices = [asdict(notice) for notice in self.notices.values()]
+        return {"counts": self.counts, "first_fault": self.first_fault, "notices": notices}
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "RowStats":
+        notices = [CountedNotice(**notice) for notice in fields.get("notices", [])]
+        by_kind = {(notice.what, notice.cure): notice for notice in notices}
+        return RowStats(Counter(fields["counts"]), fields["first_fault"], by_kind)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= EXAMPLE_CHARACTERS else f"{text[:EXAMPLE_CHARACTERS]}…"
 
 
 @dataclass(frozen=True)
@@ -52,17 +124,19 @@ class _BrokenRow:
 _Outcome = _RowSamples | _BlockIds | _BrokenRow  # of one record
 
 
-def tokenize(records: Iterable[Record], builder: SampleBuilder, workers: int, tally: Tally) -> Generator[EncodedSample]:
-    """The records' samples, in order. `tally` counts along as they are taken."""
+def tokenize(
+    records: Iterable[Record], builder: SampleBuilder, workers: int, stats: RowStats
+) -> Generator[EncodedSample]:
+    """The records' samples, in order. `stats` counts along as they are taken."""
     pending_ids = np.empty(0, np.int32)  # plain text that has not filled a window yet
     for outcome in _outcomes(records, builder, workers):
         if isinstance(outcome, _BrokenRow):
             if not builder.source.skip_bad_rows:
                 raise UserError(f"{outcome.message}. To pass over such rows, set data.skip_bad_rows=true")
-            tally.counts["skipped"] += 1
-            tally.first_fault = tally.first_fault or outcome.message
+            stats.counts["skipped"] += 1
+            stats.first_fault = stats.first_fault or outcome.message
         elif isinstance(outcome, _BlockIds):
-            tally.add_notices([*outcome.notices, *builder.window_notices()], outcome.where, unit="blocks of text")
+            stats.add_notices([*outcome.notices, *builder.window_notices()], outcome.where, unit="blocks of text")
             layout = builder.window_layout()
             pending_ids = np.concatenate([pending_ids, outcome.ids])
             shortest = 1 if outcome.ends_file else layout.text_length
@@ -70,10 +144,10 @@ def tokenize(records: Iterable[Record], builder: SampleBuilder, workers: int, ta
                 yield builder.window_sample(pending_ids[: layout.text_length], layout)
                 pending_ids = pending_ids[layout.text_length :]
         elif not outcome.samples and not outcome.notices:
-            tally.counts["filtered"] += 1
+            stats.counts["filtered"] += 1
         else:
-            tally.counts["truncated"] += sum(sample.truncated for sample in outcome.samples)
-            tally.add_notices(outcome.notices, outcome.where)
+            stats.counts["truncated"] += sum(sample.truncated for sample in outcome.samples)
+            stats.add_notices(outcome.notices, outcome.where)
             yield from outcome.samples
 
 
@@ -156,9 +230,6 @@ def _ending_of(processes: set[BaseProcess]) -> str:
     if code is None:
         return ""
     return f" (signal {-code}, {signal.strsignal(-code)})" if code < 0 else f" (exit status {code})"
-
-
-_worker_builder: SampleBuilder  # set in worker processes only
 
 
 def _start_worker(builder: SampleBuilder) -> None:

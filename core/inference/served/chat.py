@@ -6,12 +6,20 @@ from itertools import islice
 from typing import Any
 
 from stillhouse.core.config.schema import SourceConfig
-from stillhouse.core.data.readers.opening import open_source
-from stillhouse.core.data.readers.plain_text import TextBlock
-from stillhouse.core.data.rows.columns import Columns
-from stillhouse.core.data.rows.kinds import Conversation, Message, RowError, by_name, count_image_parts, is_nan, text_of
-from stillhouse.core.data.rows.settings import with_system
-from stillhouse.core.data.rows.shots import read_shots, with_shots
+from stillhouse.core.data.readers.records import TextBlock
+from stillhouse.core.data.readers.source import open_source
+from stillhouse.core.data.rows.parsing import RowParser
+from stillhouse.core.data.rows.settings import read_shots, with_shots
+from stillhouse.core.data.rows.types import (
+    Conversation,
+    Message,
+    RowError,
+    by_name,
+    count_image_parts,
+    is_nan,
+    text_of,
+    with_system,
+)
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 
@@ -67,15 +75,15 @@ def check_source(source: SourceConfig) -> None:
 
 def _all_questions(source: SourceConfig) -> Iterator[Question]:
     is_chat = source.chat_template != "none"
-    columns = Columns(source, prompt_only=True, has_template=is_chat)
+    parser = RowParser(source, prompt_only=True, has_template=is_chat)
     shots = read_shots(source, pairs=False)
-    for record in open_source(source, "train", columns.is_header).records():
+    for record in open_source(source, "train", parser.is_header).records():
         if isinstance(record.value, TextBlock):
             raise UserError(f"{record.where}: {NEEDS_PROMPT}")
         try:
             if isinstance(record.value, RowError):
                 raise record.value
-            row, notices, _ = columns.parse(record.value)
+            row, notices, _ = parser.parse(record.value)
             if row is None:
                 if notices:  # it was not the filter that dropped it
                     log.warning("%s is among the rows that %s", record.where, notices[0].what)

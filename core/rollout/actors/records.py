@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from stillhouse.core.checkpoint.tensor_files import HEADER_LENGTH
-from stillhouse.core.data.rows.kinds import NO_TARGET
+from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.inference.rollout_engine import Completion
 from stillhouse.core.model.batch import Image
 from stillhouse.core.rollout.on_policy import PromptGroup

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from stillhouse.core.data.rows.kinds import NO_TARGET, Answer, Conversation, RowError
+from stillhouse.core.data.rows.types import NO_TARGET, Answer, Conversation, RowError
 from stillhouse.core.data.tokens.encoding import encode_history, encode_row
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.teacher.alignment.mapping import (
     MIN_TAIL,
     SPACE_BEFORE,

@@ -16,8 +16,8 @@ from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import SELF, VIEW_KEYS
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.tokens.tokenizer import ChatStyle, vocabulary_digest
-from stillhouse.core.data.tokens.tokenizer_loading import load_by_class
+from stillhouse.core.data.tokens.text_format import ChatStyle, vocabulary_digest
+from stillhouse.core.data.tokens.tokenizer import load_by_class
 from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.groups import Group

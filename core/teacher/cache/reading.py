@@ -7,9 +7,8 @@ import numpy as np
 import torch
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.data.prefetch import Prefetcher
-from stillhouse.core.data.tokens.tokenizer import TOKENIZATION_VERSION
+from stillhouse.core.data.packing import MicroBatcher, Prefetcher
+from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.teacher.cache.codec import Codec
 from stillhouse.core.teacher.cache.manifest import Manifest

@@ -13,8 +13,8 @@ from functools import partial
 import pytest
 
 from stillhouse.core.data.chat import template_warnings as named
-from stillhouse.core.data.chat.marks import Kind
-from stillhouse.core.data.rows.kinds import Conversation
+from stillhouse.core.data.chat.marks import PartKind
+from stillhouse.core.data.rows.types import Conversation
 from stillhouse.core.data.tokens.encoding import encode_row
 from tests.support.chats import (
     CHATS,
@@ -34,13 +34,13 @@ from tests.support.chats import (
 
 WRITTEN_BY_MODEL = ("Answer", "Thought", "Call")
 NOTICES_OF_LOSS = {
-    "System": [named.LOST[Kind.SYSTEM]],
-    "Question": [named.LOST[Kind.QUESTION]],
-    "Answer": [named.LOST[Kind.ANSWER]],
-    "Thought": [named.LOST[Kind.REASONING], named.LOST_EARLIER_REASONING],
-    "Call": [named.LOST[Kind.CALL]],
-    "Result": [named.LOST[Kind.RESULT]],
-    "Tool": [named.LOST[Kind.TOOL]],
+    "System": [named.LOST[PartKind.SYSTEM]],
+    "Question": [named.LOST[PartKind.QUESTION]],
+    "Answer": [named.LOST[PartKind.ANSWER]],
+    "Thought": [named.LOST[PartKind.REASONING], named.LOST_EARLIER_REASONING],
+    "Call": [named.LOST[PartKind.CALL]],
+    "Result": [named.LOST[PartKind.RESULT]],
+    "Tool": [named.LOST[PartKind.TOOL]],
 }
 CORRECTIONS = {"reasoning put back": named.RESTORED_REASONING, "stop token added": named.ADDED_STOP}
 # Besides a turn's header, what some masks hold and the model never writes: an empty thought, and what follows the stop.
@@ -125,7 +125,7 @@ def judge(text_format, messages):
         assert not extra or "Thought" in extra, sample
     if len(messages) == 2 and tokens.ids[: len(prompt)] == prompt:
         assert set(tokens.labels[: len(prompt)]) == {-100}, sample
-    return correction or ("a loss is named" if lost or not stops or named.SECOND_THOUGHT.what in said else "right")
+    return correction or ("a loss is named" if lost or not stops or named.DUPLICATE_THINK.what in said else "right")
 
 
 def test_every_template_gives_the_right_sample_or_names_the_loss(monkeypatch):

@@ -11,12 +11,10 @@ from transformers import PreTrainedTokenizerFast
 from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.chat import template as chat
 from stillhouse.core.data.chat import template_warnings as named
-from stillhouse.core.data.chat.marks import Kind
-from stillhouse.core.data.rows.kinds import Conversation, RowError, Text
-from stillhouse.core.data.tokens import encoding
-from stillhouse.core.data.tokens.encoding import encode_history, encode_row
-from stillhouse.core.data.tokens.prompts import find_prompt
-from stillhouse.core.data.tokens.tokenizer import TextFormat
+from stillhouse.core.data.chat.marks import PartKind
+from stillhouse.core.data.rows.types import Conversation, RowError, Text
+from stillhouse.core.data.tokens.encoding import encode_history, encode_row, find_prompt
+from stillhouse.core.data.tokens.text_format import TextFormat
 from tests.support.chats import TEMPLATES, TOOLS, answer, ask, call, make_format, result, say, shown, thinking_answer
 from tests.support.data import texts
 
@@ -47,7 +45,7 @@ def test_reasoning_that_the_template_cuts_off_is_trained_after_the_generation_pr
 
 def test_reasoning_is_not_put_back_where_thinking_is_off():
     messages = [ask(1), thinking_answer(1)]
-    assert sample("deepseekv3_v5", messages)[1] == [named.LOST[Kind.REASONING]]
+    assert sample("deepseekv3_v5", messages)[1] == [named.LOST[PartKind.REASONING]]
     text, notices = sample("deepseekv3_v5", messages, template_variables={"thinking": True})
     assert "<think>«\nThought1x\n</think>\n\nAnswer1x" in text and notices == [named.RESTORED_REASONING]
 
@@ -62,7 +60,7 @@ def test_a_template_that_keeps_only_the_last_exchange_is_named():
     messages = [say("system", "Be brief."), ask(1), answer(1), ask(1), answer(1)]
     text, notices = sample(PLAIN.replace("in messages", "in messages[-2:]"), messages, first_target=4)
     assert text == "<s><|user|>Question1x<|end|><|assistant|>«Answer1x<|end|>»"
-    assert notices == [named.LOST[kind] for kind in (Kind.SYSTEM, Kind.QUESTION, Kind.ANSWER)]
+    assert notices == [named.LOST[kind] for kind in (PartKind.SYSTEM, PartKind.QUESTION, PartKind.ANSWER)]
     assert sample(PLAIN.replace("in messages", "in messages[-2:]"), messages) == (text, notices)
 
 
@@ -187,7 +185,7 @@ def test_calls_under_a_template_without_a_generation_prompt_that_moves_the_syste
     assert text == (
         "[INST] Question1x[/INST]«[CALLS] tide call00001</s>»[RESULTS] Result1x call00001[/RESULTS] «Answer1x</s>»"
     )
-    assert notices == [named.LOST[Kind.SYSTEM]]
+    assert notices == [named.LOST[PartKind.SYSTEM]]
 
 
 def test_a_template_that_examines_the_text_is_still_located():
@@ -232,7 +230,7 @@ def test_a_template_that_prints_the_date(monkeypatch, name):
     ],
 )
 def test_a_template_that_never_ends_is_refused(bench, monkeypatch, endless):
-    monkeypatch.setattr("stillhouse.core.data.chat.engine.BASE_STEPS", 10_000)
+    monkeypatch.setattr("stillhouse.core.data.chat.sandbox.BASE_STEPS", 10_000)
     path = bench.folder / "chat.jinja"
     path.write_text(endless + PLAIN)
     assert "the chat template does not finish" in bench.refused({"data.chat_template": path})
@@ -259,7 +257,7 @@ def test_the_work_grows_in_line_with_the_turns(monkeypatch, exchange):
 
 @pytest.mark.parametrize("template", [None, PLAIN])
 def test_only_the_start_of_a_huge_row_is_tokenized(monkeypatch, template):
-    monkeypatch.setattr(encoding, "LONGEST_WHOLE_TEXT", 256)
+    monkeypatch.setattr("stillhouse.core.data.tokens.text_format.LONGEST_WHOLE_TEXT", 256)
     words = " ".join(random.Random(0).choices(["tide", "tides", "ebb", "  ", "1234", "é"], k=20_000))
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel()

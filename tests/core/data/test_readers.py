@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from stillhouse.core.data.readers import json_rows, plain_text, streams
+from stillhouse.core.data.readers import json_rows, records, source
 from tests.support.data import samples, texts
 from tests.support.runs import refusal
 from tests.support.tiny import make_tokenizer
@@ -111,7 +111,7 @@ def test_a_broken_file_is_named_with_its_line(bench, name, content, message):
     [("a.jsonl", '{"text": "a"}\n{"text": "%s"}'), ("a.json", '[\n{"text": "%s"}]'), ("a.csv", "text\n%s")],
 )
 def test_a_row_past_the_size_limit_is_refused(bench, monkeypatch, name, content):
-    monkeypatch.setattr(streams, "MAX_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(records, "MAX_ROW_CHARACTERS", 1000)
     assert f"{name}:2: the row is longer" in refusal(samples, bench, saved(bench, name, content % ("a" * 5000)))
 
 
@@ -141,7 +141,7 @@ def test_plain_text_is_cut_into_windows(bench, options, expected):
 
 
 def test_long_text_is_tokenized_as_if_whole(bench, monkeypatch):
-    monkeypatch.setattr(plain_text, "BLOCK_CHARACTERS", 16)
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", 16)
     text = "one two\n\nthree  four é " * 40 + "x" * 50
     found = samples(bench, saved(bench, "a.txt", text), window=32, bos=False, workers=2)
     assert [token for ids, _ in found for token in ids] == make_tokenizer().encode(text, add_special_tokens=False)

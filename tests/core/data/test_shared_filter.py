@@ -2,8 +2,8 @@ import pytest
 
 from stillhouse.core.api import load_config
 from stillhouse.core.config.data_sources import sources_of
-from stillhouse.core.data.rows.columns import Columns
-from stillhouse.core.data.rows.shared_filter import with_fitting_filter
+from stillhouse.core.data.rows.expressions import with_applicable_filter
+from stillhouse.core.data.rows.parsing import RowParser
 
 ROW = {"prompt": "a", "completion": "b", "Lang": "en"}
 
@@ -23,4 +23,4 @@ def test_held_out_rows_are_filtered_by_the_columns_that_they_have(bench, given, 
     data = load_config(bench.config({"data.train": rows, "data.val": rows, "data.filter": given})).data
     for split, expected in (("train", given), ("val", fitting)):
         (source,) = sources_of(data, split)
-        assert with_fitting_filter(source, split, data, Columns(source)).filter == expected
+        assert with_applicable_filter(source, split, data, RowParser(source).is_header).filter == expected

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pandas
 import pytest
 
-from stillhouse.core.data.readers import json_rows, plain_text
-from stillhouse.core.data.tokens import scanning, tokenizing
+from stillhouse.core.data.readers import json_rows, scanning, source
 from stillhouse.core.data.tokens import store as store_module
+from stillhouse.core.data.tokens import tokenizing
 from tests.core.model.test_vision import draw_noise
 from tests.support.data import read_splits
 from tests.support.runs import refusal
@@ -84,7 +84,7 @@ def test_no_row_after_max_samples_is_tokenized(rows, monkeypatch):
 
 
 def test_a_scan_of_plain_text(rows, monkeypatch):
-    monkeypatch.setattr(plain_text, "BLOCK_CHARACTERS", 100)
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", 100)
     loaded = rows.load(rows.write("a.txt", "some words " * 1000), {"window": 11}, scan_limit=2000)
     assert len(loaded["train"]) < 200 and loaded["train"].parts[0].expected_samples == pytest.approx(1100, rel=0.05)
 

@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from stillhouse.core.data.tokens.text_stream import TextStream
+from stillhouse.core.data.tokens.text_format import TextStream
 from stillhouse.core.data.tokens.tokenizer import byte_tokenizer
 
 

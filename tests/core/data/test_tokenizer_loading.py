@@ -3,7 +3,7 @@ import base64
 import pytest
 
 from stillhouse.core.checkpoint.hf.folders import find_folder
-from stillhouse.core.data.tokens.tokenizer_loading import load_tokenizer
+from stillhouse.core.data.tokens.tokenizer import load_tokenizer
 from tests.support.byte_level import STEPS, file_ids, write_json, write_tokenizer
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stillhouse.core.data.tokens.tally import MAX_KINDS
+from stillhouse.core.data.tokens.tokenizing import MAX_KINDS
 from tests.support.rows import assistant, user
 
 QUESTION = {"question": "how old?", "answer": "7"}
@@ -92,5 +92,5 @@ def test_a_pair_counts_once_and_its_unused_prompt_is_named(rows):
 def test_columns_without_end_make_a_report_with_one(rows):
     given = [QUESTION | {f"c{number}": "x"} for number in range(10 * MAX_KINDS)] + [QUESTION | {"label": False}]
     store = rows.load(given)["train"].parts[0].store
-    assert len(store.tally.notices) == MAX_KINDS + 2
+    assert len(store.stats.notices) == MAX_KINDS + 2
     assert any("bad answers" in warning for warning in rows.warnings)

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import CONFIG_MAPPING
 
 from stillhouse.core.checkpoint.hf.models import open_model
-from stillhouse.core.data.rows.kinds import Tokens
+from stillhouse.core.data.rows.types import Tokens
 from stillhouse.core.data.tokens.images import ImageReader, place_images
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.rollout_engine import Request, Sampling

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from stillhouse.core.config.schema import DataConfig, RewardConfig
 from stillhouse.core.data.tokens.prompts import Prompt
-from stillhouse.core.data.tokens.tokenizer import choose_format
+from stillhouse.core.data.tokens.text_format import choose_format
 from stillhouse.core.inference.rollout_engine import Sampling
 from stillhouse.core.rewards import builtin as checks
 from stillhouse.core.rewards.completions import CompletionGenerator

@@ -31,8 +31,8 @@ from stillhouse.core.commands.chat import model_settings
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.settings import walk_keys
 from stillhouse.core.config.trees import flatten
-from stillhouse.core.data.tokens.tokenizer import vocabulary_digest
-from stillhouse.core.data.tokens.tokenizer_loading import load_tokenizer
+from stillhouse.core.data.tokens.text_format import vocabulary_digest
+from stillhouse.core.data.tokens.tokenizer import load_tokenizer
 from stillhouse.core.run.saved_settings import decides_results
 from stillhouse.core.run.stages import plan_stages
 from stillhouse.core.teacher.cache.manifest import Manifest, read_manifest

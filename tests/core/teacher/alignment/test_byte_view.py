@@ -10,9 +10,9 @@ from transformers import PreTrainedTokenizerFast
 
 from stillhouse.core.build.teacher_views import Side, aligns, check_view, open_view
 from stillhouse.core.config.schema import RowConfig, TeacherConfig
-from stillhouse.core.data.rows.kinds import Answer, Conversation
-from stillhouse.core.data.rows.source_rows import SourceRow
-from stillhouse.core.data.tokens.tokenizer import format_for
+from stillhouse.core.data.rows.types import Answer, Conversation
+from stillhouse.core.data.tokens.prompts import SourceRow
+from stillhouse.core.data.tokens.text_format import format_for
 from stillhouse.core.teacher.sequences import SequenceScores
 from stillhouse.core.teacher.view import StudentSample
 from stillhouse.kernels.head.topk import TopK

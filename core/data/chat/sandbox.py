@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import Template, nodes, pass_context
 from jinja2.runtime import Context
 
-from stillhouse.core.data.rows.kinds import RowError
+from stillhouse.core.data.rows.types import RowError
 
 # The limit on loop iterations: a base, and more for a large chat. Some templates scan all messages for each message.
 BASE_STEPS = 1_000_000

@@ -8,28 +8,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stillhouse.core.data.chat import template_warnings as chat_losses
-from stillhouse.core.data.chat.comparing import ComparingLocator
+from stillhouse.core.data.chat import template_warnings
 from stillhouse.core.data.chat.marks import (
     EXAMPLE_LENGTH,
     THINK_CLOSE,
     THINK_OPEN,
-    Kind,
     MarkedChat,
+    PartKind,
     Rendering,
     split_answer,
     take_out_marks,
 )
-from stillhouse.core.data.chat.spans import LONGEST_TAG, Lead, Span, TurnLocator, TurnPlace
+from stillhouse.core.data.chat.spans import LONGEST_TAG, DiffLocator, Span, TrialSuffix, TurnLocator, TurnSpans
 from stillhouse.core.data.chat.template import REASONING_FIELDS, ChatTemplate
-from stillhouse.core.data.rows.kinds import Conversation, Message, RowError, text_of
-from stillhouse.core.data.rows.notices import Notice
+from stillhouse.core.data.rows.types import Conversation, Message, Notice, RowError, text_of
 
 
 @dataclass
-class ChatSample:
+class RenderedChat:
     text: str
-    turns: dict[int, TurnPlace]  # the assistant's turns that are targets, by the index of their message
+    turns: dict[int, TurnSpans]  # the assistant's turns that are targets, by the index of their message
     notices: list[Notice]
 
     @property
@@ -37,10 +35,10 @@ class ChatSample:
         return [span for place in self.turns.values() for span in place.spans]
 
 
-def render_sample(conversation: Conversation, template: ChatTemplate) -> ChatSample:
+def render_chat(conversation: Conversation, template: ChatTemplate) -> RenderedChat:
     conversation = _prepared(conversation, template)
     text = template.render(conversation.messages, conversation.tools, variables=conversation.template_variables)
-    sample = ChatSample(text, turns={}, notices=list(chat_losses.unread_settings(conversation, template)))
+    sample = RenderedChat(text, turns={}, notices=list(template_warnings.unread_settings(conversation, template)))
     trained = [
         turn
         for turn in range(conversation.first_target, len(conversation.messages))
@@ -55,22 +53,22 @@ def render_sample(conversation: Conversation, template: ChatTemplate) -> ChatSam
     for turn in trained:
         place = None if locator is None else locator.locate(turn)
         if place is None:
-            _locate_by_comparing(sample, trained, conversation, template)
+            _locate_by_diff(sample, trained, conversation, template)
             break
         sample.turns[turn] = place
 
     last = len(conversation.messages) - 1
     if last in sample.turns and locator is not None:
         reasoning = {
-            number for number, part in enumerate(marked.parts) if part.turn == last and part.kind is Kind.REASONING
+            number for number, part in enumerate(marked.parts) if part.turn == last and part.kind is PartKind.REASONING
         }
         is_lost = bool(reasoning) and not reasoning & found
         if is_lost or _is_cut_while_thinking(conversation):
-            lead = locator.generation_lead(last)
-            if lead is not None and _restore_reasoning(sample, lead, conversation, template):
+            suffix = locator.generation_suffix(last)
+            if suffix is not None and _restore_reasoning(sample, suffix, conversation, template):
                 found |= reasoning
-    sample.notices += chat_losses.lost_parts(marked, found)
-    sample.notices += _second_thoughts(sample, conversation)
+    sample.notices += template_warnings.lost_parts(marked, found)
+    sample.notices += _duplicate_think_warnings(sample, conversation)
     _finish_turns(sample, conversation, template)
     sample.notices = _first_of_each_kind(sample.notices)
     return sample
@@ -78,7 +76,7 @@ def render_sample(conversation: Conversation, template: ChatTemplate) -> ChatSam
 
 def _without_dropped_turns(turns: list[int], marked: MarkedChat, found: set[int]) -> list[int]:
     """The turns but those that have text, and of which nothing reached the rendering."""
-    with_text = {part.turn for part in marked.parts if part.kind is Kind.ANSWER}
+    with_text = {part.turn for part in marked.parts if part.kind is PartKind.ANSWER}
     dropped = with_text - {marked.parts[number].turn for number in found}
     return [turn for turn in turns if turn not in dropped]
 
@@ -142,17 +140,17 @@ def _locator(
     return TurnLocator(template, conversation, marked, whole._replace(text=text))
 
 
-def _locate_by_comparing(
-    sample: ChatSample, trained: list[int], conversation: Conversation, template: ChatTemplate
+def _locate_by_diff(
+    sample: RenderedChat, trained: list[int], conversation: Conversation, template: ChatTemplate
 ) -> None:
     """Locates the turns without marks. That takes time with the square of their number."""
-    locator = ComparingLocator(template, conversation, sample.text)
+    locator = DiffLocator(template, conversation, sample.text)
     for turn in trained:
         span = locator.locate(turn)
         words = sample.text[span.start : span.end].removesuffix(template.end_marker)
-        sample.turns[turn] = TurnPlace([span], text_end=span.start + len(words))
+        sample.turns[turn] = TurnSpans([span], text_end=span.start + len(words))
     if any(message["role"] == "tool" for message in conversation.messages):
-        sample.notices.append(chat_losses.UNSURE_TARGETS)
+        sample.notices.append(template_warnings.UNSURE_TARGETS)
 
 
 def _is_cut_while_thinking(conversation: Conversation) -> bool:
@@ -160,13 +158,15 @@ def _is_cut_while_thinking(conversation: Conversation) -> bool:
     return conversation.is_cut and text.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in text
 
 
-def _restore_reasoning(sample: ChatSample, lead: Lead, conversation: Conversation, template: ChatTemplate) -> bool:
+def _restore_reasoning(
+    sample: RenderedChat, suffix: TrialSuffix, conversation: Conversation, template: ChatTemplate
+) -> bool:
     """Puts the last turn's reasoning after the generation prompt, if a model would write it there in think tags."""
     last = len(conversation.messages) - 1
     message = conversation.messages[last]
     place = sample.turns[last]
-    prompt_opens_thought = lead.text.rstrip().endswith(THINK_OPEN)
-    prompt_forbids_thought = lead.text.rstrip().endswith(THINK_CLOSE)
+    prompt_opens_thought = suffix.text.rstrip().endswith(THINK_OPEN)
+    prompt_forbids_thought = suffix.text.rstrip().endswith(THINK_CLOSE)
     knows_tags = prompt_opens_thought or THINK_CLOSE in template.source(conversation.tools)
     if prompt_forbids_thought or not knows_tags or len(place.spans) != 1:
         return False
@@ -187,18 +187,18 @@ def _restore_reasoning(sample: ChatSample, lead: Lead, conversation: Conversatio
             rest = ""
     if prompt_opens_thought:
         thought = thought.removeprefix(THINK_OPEN)
-        if lead.text[-1].isspace():
+        if suffix.text[-1].isspace():
             thought = thought.lstrip()
 
-    prompt = sample.text[: lead.place] + lead.text
+    prompt = sample.text[: suffix.place] + suffix.text
     text = prompt + thought + rest
     if rest or not sample.text.startswith(text):
-        sample.notices.append(chat_losses.RESTORED_REASONING._replace(example=thought[:EXAMPLE_LENGTH].strip()))
+        sample.notices.append(template_warnings.RESTORED_REASONING._replace(example=thought[:EXAMPLE_LENGTH].strip()))
     shift = len(text) - len(sample.text)
     thought_end = len(prompt) + len(thought)
     text_end = max(thought_end, place.text_end + shift) if rest else thought_end
     sample.text = text
-    sample.turns[last] = TurnPlace([Span(len(prompt), max(thought_end, span.end + shift))], text_end)
+    sample.turns[last] = TurnSpans([Span(len(prompt), max(thought_end, span.end + shift))], text_end)
     return True
 
 
@@ -214,17 +214,17 @@ def _thought_of(message: Message) -> str:
     return thought.lstrip() + space
 
 
-def _second_thoughts(sample: ChatSample, conversation: Conversation) -> Iterator[Notice]:
+def _duplicate_think_warnings(sample: RenderedChat, conversation: Conversation) -> Iterator[Notice]:
     """Notices for turns whose think tags the template takes for part of the answer, and adds its own to."""
     for turn, place in sample.turns.items():
         text = text_of(conversation.messages[turn])
         if THINK_CLOSE in text:
             start = max(0, place.spans[0].start - len(f"{THINK_CLOSE}\n\n"))
             if sample.text.count(THINK_CLOSE, start, place.spans[0].end) > text.count(THINK_CLOSE):
-                yield chat_losses.SECOND_THOUGHT._replace(example=text[:EXAMPLE_LENGTH])
+                yield template_warnings.DUPLICATE_THINK._replace(example=text[:EXAMPLE_LENGTH])
 
 
-def _finish_turns(sample: ChatSample, conversation: Conversation, template: ChatTemplate) -> None:
+def _finish_turns(sample: RenderedChat, conversation: Conversation, template: ChatTemplate) -> None:
     """Sees to it that each turn ends on a stop token, and a cut one on none."""
     messages = conversation.messages
     last = len(messages) - 1
@@ -233,7 +233,7 @@ def _finish_turns(sample: ChatSample, conversation: Conversation, template: Chat
     for turn, place in sample.turns.items():
         span = place.spans[0]
         has_calls = bool(messages[turn].get("tool_calls"))
-        handover = template.call_handover if has_calls else template.answer_handover
+        opener = template.tool_turn_opener if has_calls else template.user_turn_opener
         if conversation.is_cut and turn == last_answer:
             end = place.text_end
             if has_calls:  # their arguments follow the last mark
@@ -241,13 +241,13 @@ def _finish_turns(sample: ChatSample, conversation: Conversation, template: Chat
             sample.turns[turn] = place._replace(spans=[Span(span.start, end)])
             if turn == last:  # so that `data.train_on=all` cannot train the end marker either
                 sample.text = sample.text[:end]
-        elif turn == last and handover:
-            sample.text = sample.text[: span.end] + handover
+        elif turn == last and opener:
+            sample.text = sample.text[: span.end] + opener
             sample.turns[turn] = place._replace(spans=[Span(span.start, len(sample.text))])
-            sample.notices.append(chat_losses.ADDED_STOP._replace(example=handover.strip()))
+            sample.notices.append(template_warnings.ADDED_STOP._replace(example=opener.strip()))
         # A span needs no stop token if the next goes on from it: Gemma 4 joins an assistant's turns.
         elif not all(span.end in starts or _closing_token(sample.text, span, template) for span in place.spans):
-            sample.notices.append(chat_losses.NO_STOP._replace(example=text_of(messages[turn])[:EXAMPLE_LENGTH]))
+            sample.notices.append(template_warnings.NO_STOP._replace(example=text_of(messages[turn])[:EXAMPLE_LENGTH]))
 
 
 def _closing_token(text: str, span: Span, template: ChatTemplate) -> str:

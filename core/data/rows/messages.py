@@ -1,11 +1,23 @@
 """Brings messages and tools into one form, whichever library wrote them."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
-from stillhouse.core.data.rows.forms import CHAT_COLUMNS
-from stillhouse.core.data.rows.kinds import NamedRow, RowError, VerbatimObject, by_name, is_nan, json_if_text
-from stillhouse.core.data.rows.notices import Notice
+from stillhouse.core.data.rows.types import (
+    CHAT_COLUMNS,
+    IMAGE_PART,
+    Conversation,
+    Message,
+    NamedRow,
+    Notice,
+    RowError,
+    VerbatimObject,
+    as_text,
+    by_name,
+    is_nan,
+    json_if_text,
+)
 
 TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_PARTS = ("thinking", "reasoning")
@@ -22,8 +34,26 @@ KEYS_MERGED = Notice(
     "If that matters, save tools and arguments as JSON text.",
 )
 
+# The names that datasets give a speaker, each with the role that chat templates know.
+ROLES = {
+    "system": "system",
+    "developer": "developer",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "tool": "tool",
+    "function": "tool",
+    "ipython": "tool",
+    "observation": "tool",
+}
 
-class MessageStandardizer:
+
+class MessageNormalizer:
     """Rewrites one row's messages and tools. The row itself is left as it is, for templates and rewards."""
 
     def __init__(self, row: NamedRow, has_struct_types: bool) -> None:
@@ -33,7 +63,7 @@ class MessageStandardizer:
             if column in row:
                 self._row[column] = parsed_if_json(self._row[column])
         # A table gives each object the keys of all the others in its column, filled with nulls.
-        self._is_filled = has_struct_types or any(map(_shows_filling, self._row.values()))
+        self._is_padded = has_struct_types or any(map(_has_null_padding, self._row.values()))
 
     def row(self) -> NamedRow:
         row = {column: self._value(value) for column, value in self._row.items()}
@@ -46,15 +76,15 @@ class MessageStandardizer:
 
     def _tools(self, tools: list[Any], wrap: bool) -> list[Any]:
         tools = [parsed_if_json(tool) for tool in tools]
-        if self._is_filled:
-            tools = list(map(self._unfilled_tool, tools))
+        if self._is_padded:
+            tools = list(map(self._unpadded_tool, tools))
         return list(map(_as_function, tools)) if wrap else tools
 
-    def _unfilled_tool(self, tool: Any) -> Any:
-        unfilled = without_filling(tool)
-        if 1 < len(_properties_of(unfilled)) < len(_properties_of(tool)):
-            self.notices.append(KEYS_MERGED._replace(example=", ".join(_properties_of(unfilled))))
-        return _in_usual_order(unfilled)
+    def _unpadded_tool(self, tool: Any) -> Any:
+        unpadded = without_null_padding(tool)
+        if 1 < len(_properties_of(unpadded)) < len(_properties_of(tool)):
+            self.notices.append(KEYS_MERGED._replace(example=", ".join(_properties_of(unpadded))))
+        return _in_usual_order(unpadded)
 
     def _value(self, value: Any) -> Any:
         if _is_message(value):
@@ -103,21 +133,21 @@ class MessageStandardizer:
                 arguments = parsed
             else:
                 self.notices.append(ARGUMENTS_NOT_JSON._replace(example=arguments))
-        elif isinstance(arguments, dict) and self._is_filled and not is_verbatim:
-            arguments = self._unfilled_arguments(arguments)
+        elif isinstance(arguments, dict) and self._is_padded and not is_verbatim:
+            arguments = self._unpadded_arguments(arguments)
         function = _without_nulls(function)
         if arguments is not None or "parameters" not in function:
             function["arguments"] = {} if arguments is None else arguments
         return call | {"function": function} if "function" in call else function
 
-    def _unfilled_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        unfilled = without_filling(arguments)
-        text = json.dumps(unfilled, ensure_ascii=False, default=str)
+    def _unpadded_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        unpadded = without_null_padding(arguments)
+        text = json.dumps(unpadded, ensure_ascii=False, default=str)
         was_merged = text != json.dumps(arguments, ensure_ascii=False, default=str)
         has_floats = any(isinstance(value, float) for value in arguments.values())
-        if was_merged and (len(unfilled) > 1 or has_floats):
+        if was_merged and (len(unpadded) > 1 or has_floats):
             self.notices.append(KEYS_MERGED._replace(example=text))
-        return unfilled
+        return unpadded
 
 
 def parsed_if_json(value: Any) -> Any:
@@ -130,14 +160,14 @@ def parsed_if_json(value: Any) -> Any:
         return value
 
 
-def without_filling(value: Any) -> Any:
+def without_null_padding(value: Any) -> Any:
     """Undoes what a column's one type does to its values: it adds null keys, and makes 1 into 1.0 beside a 2.5."""
     if isinstance(value, VerbatimObject):
         return value
     if isinstance(value, dict):
-        return {key: without_filling(item) for key, item in value.items() if item is not None}
+        return {key: without_null_padding(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [without_filling(item) for item in value]
+        return [without_null_padding(item) for item in value]
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
     return value
@@ -147,7 +177,7 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and any(str(key).strip().lower() in ("role", "from") for key in value)
 
 
-def _shows_filling(value: Any) -> bool:
+def _has_null_padding(value: Any) -> bool:
     """Whether a list of messages or tools was once in a table: it has nulls where no one would write them."""
     if not isinstance(value, list) or not value or not isinstance(value[0], dict):
         return False
@@ -211,3 +241,81 @@ def _from_parts(parts: list[Any]) -> dict[str, Any]:
         else:
             content.append(part)
     return {"content": content, "reasoning_content": reasoning} if reasoning else {"content": content}
+
+
+def as_messages(value: Any, what: str) -> list[Message]:
+    """A list of messages in OpenAI's or ShareGPT's form, in the form that chat templates read."""
+    value = json_if_text(value, what)
+    if not isinstance(value, list) or not value:
+        raise RowError(f"{what} must be a list of at least one message")
+    return [_as_message(raw, f"message {number} of {what}") for number, raw in enumerate(value, 1)]
+
+
+def _as_message(raw: Any, what: str) -> Message:
+    if not isinstance(raw, dict):
+        raise RowError(f"{what} must be an object with a role and content")
+    fields = by_name(raw)
+    speaker = fields.pop("role", None) or fields.pop("from", None)
+    speaker = str(speaker).strip().lower()
+    if speaker not in ROLES:
+        raise RowError(f"{what} has the role {speaker!r}. Use system, user, assistant or tool")
+
+    sharegpt_content = fields.pop("value", None)
+    content = fields.pop("content", sharegpt_content)
+    if speaker == "function_call":  # ShareGPT keeps the call in the turn's text
+        fields["tool_calls"] = _as_tool_calls(content, what)
+        content = ""
+    if not fields.get("tool_calls"):
+        fields.pop("tool_calls", None)  # templates test for the key
+        if content is None:
+            raise RowError(f"{what} has no content")
+    content = "" if content is None else _as_content(content, what)
+    return {"role": ROLES[speaker], "content": content, **fields}
+
+
+def _as_tool_calls(value: Any, what: str) -> list[dict[str, Any]]:
+    calls = json_if_text(value, what)
+    if not isinstance(calls, list):
+        calls = [calls]
+    return [{"type": "function", "function": call} for call in calls]
+
+
+def _as_content(value: Any, what: str) -> str | list[dict[str, Any]]:
+    """A message's content as one string. It stays a list of parts only if one of them is an image."""
+    if not isinstance(value, list):
+        return as_text(value, what)
+    parts = []
+    for part in value:
+        if not isinstance(part, dict) or part.get("type") not in ("text", "image"):
+            raise RowError(f"{what} has a part whose type is neither text nor image")
+        if part["type"] == "image":
+            parts.append(IMAGE_PART)
+        else:
+            parts.append({"type": "text", "text": as_text(part.get("text"), what)})
+    if IMAGE_PART in parts:
+        return parts
+    return "".join(part["text"] for part in parts)
+
+
+def conversation_row(row: NamedRow, prompt: list[Message], rest: list[Message]) -> Conversation:
+    """The messages with the row's `system` and `tools` columns. No turn of `prompt` is a target."""
+    if row.get("system") and (prompt + rest)[0]["role"] != "system":
+        prompt = [{"role": "system", "content": as_text(row["system"], "system")}, *prompt]
+    tools = json_if_text(row.get("tools") or None, "tools")
+    if tools is not None and not isinstance(tools, list):
+        raise RowError("tools must be a list of function descriptions")
+    return Conversation(prompt + rest, tools=tools or None, first_target=len(prompt))
+
+
+def prompt_response_row(row: NamedRow, prompt: Any, response: Any) -> Conversation:
+    """The conversation of a prompt and its response, each given as text or as messages. The response may be None."""
+    response_turns = [] if response is None else _as_turns(response, "the response", role="assistant")
+    prompt_turns = _as_turns(prompt, "the prompt", role="user")
+    conversation = conversation_row(row, prompt_turns, response_turns)
+    return replace(conversation, given_as_text=not isinstance(prompt, list))
+
+
+def _as_turns(value: Any, what: str, role: str) -> list[Message]:
+    if isinstance(value, list):
+        return as_messages(value, what)
+    return [{"role": role, "content": as_text(value, what)}]

@@ -1,51 +1,55 @@
-"""Finds a source's files, hub dataset or built-in task, and picks the reader for each."""
+"""Opens a source (files, a hub dataset or a built-in task), and reads its rows with the reader for its format."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stillhouse.core.config.schema import SourceConfig
-from stillhouse.core.data.readers.arrow_rows import BATCH_ROWS, read_arrow, read_batches, read_parquet
 from stillhouse.core.data.readers.finding import SPLIT_NAMES, find_files, format_of, has_saved_splits
 from stillhouse.core.data.readers.json_rows import read_json_rows
-from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
-from stillhouse.core.data.readers.plain_text import read_plain_text
-from stillhouse.core.data.readers.sniffing import pointer_fault, rows_in_text
-from stillhouse.core.data.readers.streams import Record
-from stillhouse.core.data.readers.tables import IsHeader, read_csv
+from stillhouse.core.data.readers.records import EVERY_ROW, Record, RowPicker, TextBlock, Windows1252Fallback, open_text
+from stillhouse.core.data.readers.sniffing import check_pointers, sniff_formats
+from stillhouse.core.data.readers.tables import BATCH_ROWS, IsHeader, read_arrow, read_batches, read_csv, read_parquet
 from stillhouse.core.data.readers.tasks import read_task
+from stillhouse.core.data.rows.types import RowError
 from stillhouse.core.utils.errors import UserError, first_line, import_extra
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.names import is_hub_id
 
+BLOCK_CHARACTERS = 2**16
+CONTEXT_CHARACTERS = 64
+UP_TO_LAST_WORD_GAP = re.compile(r"(?s).*\w(?= \w)")
+UP_TO_LAST_LINE_START = re.compile(r"(?s).*\n(?=\S)")
+
 
 @dataclass(frozen=True)
-class Piece:
+class SourceFile:
     """One file of a source, or the whole of a source that has none."""
 
-    read: Callable[[Picker], Iterator[Record]]
-    size: int = 1  # in proportion to the other pieces
+    read: Callable[[RowPicker], Iterator[Record]]
+    size: int = 1  # in proportion to the other files
 
 
 @dataclass(frozen=True)
-class OpenSource:
+class SourceReader:
     """A source that has been found, but not read yet."""
 
     identity: Any  # changes whenever the rows may have
-    pieces: list[Piece]
+    files: list[SourceFile]
     is_plain_text: bool = False
 
     def records(self) -> Iterator[Record]:
-        for piece in self.pieces:
-            yield from piece.read(EVERY_ROW)
+        for file in self.files:
+            yield from file.read(EVERY_ROW)
 
 
-def open_source(source: SourceConfig, split: str, is_header: IsHeader) -> OpenSource:
+def open_source(source: SourceConfig, split: str, is_header: IsHeader) -> SourceReader:
     if source.path.startswith("task:"):
-        return OpenSource(identity=split, pieces=[Piece(partial(read_task, source, split))])
+        return SourceReader(identity=split, files=[SourceFile(partial(read_task, source, split))])
     if source.format == "hub" or _is_hub_dataset(source):
         return _open_hub(source, split)
     return _open_files(source, split, is_header)
@@ -63,7 +67,7 @@ def _is_hub_dataset(source: SourceConfig) -> bool:
     return source.format is None and not looks_local and is_hub_id(source.path)
 
 
-def _open_hub(source: SourceConfig, split: str) -> OpenSource:
+def _open_hub(source: SourceConfig, split: str) -> SourceReader:
     purpose = f"data.{split}: {source.path} is not a local path, and a hub dataset"
     datasets = import_extra("datasets", "datasets", purpose)
     hub_split = source.split or SPLIT_NAMES[split][0]
@@ -75,23 +79,23 @@ def _open_hub(source: SourceConfig, split: str) -> OpenSource:
             "Check its name, subset and split"
         ) from error
 
-    def read(picker: Picker) -> Iterator[Record]:
+    def read(picker: RowPicker) -> Iterator[Record]:
         tables = rows.with_format("arrow").iter(BATCH_ROWS)
         batches = (batch for table in tables for batch in table.to_batches())
         return read_batches(batches, len(rows), source.path, picker)
 
-    return OpenSource(identity=rows._fingerprint, pieces=[Piece(read)])
+    return SourceReader(identity=rows._fingerprint, files=[SourceFile(read)])
 
 
-def _open_files(source: SourceConfig, split: str, is_header: IsHeader) -> OpenSource:
+def _open_files(source: SourceConfig, split: str, is_header: IsHeader) -> SourceReader:
     key = f"data.{split}"
     formats = {path: source.format or format_of(path) for path in find_files(source, split)}
-    _check_pointers(formats, key)
+    check_pointers(formats, key)
     if source.format is None:
-        formats |= _formats_of_disguised_rows(source, formats, is_header)
+        formats |= sniff_formats(source, formats, is_header)
     _check_settings(source, key, formats)
 
-    def read(path: Path, picker: Picker) -> Iterator[Record]:
+    def read(path: Path, picker: RowPicker) -> Iterator[Record]:
         if formats[path] == "json":
             records = read_json_rows(path, source.encoding, picker)
         elif formats[path] == "csv":
@@ -106,41 +110,11 @@ def _open_files(source: SourceConfig, split: str, is_header: IsHeader) -> OpenSo
         for record in records:
             yield Record(record.where, record.value, folder, record.notices)
 
-    return OpenSource(
+    return SourceReader(
         identity=[file_identity(str(path.resolve())) for path in formats],
-        pieces=[Piece(partial(read, path), path.stat().st_size) for path in formats],
+        files=[SourceFile(partial(read, path), path.stat().st_size) for path in formats],
         is_plain_text="text" in formats.values(),
     )
-
-
-def _check_pointers(paths: Iterable[Path], key: str) -> None:
-    fault = next(filter(None, map(pointer_fault, paths)), None)
-    if fault:
-        raise UserError(f"{key}: {fault}")
-
-
-def _formats_of_disguised_rows(
-    source: SourceConfig, formats: dict[Path, str | None], is_header: IsHeader
-) -> dict[Path, str | None]:
-    """The true formats of the text files that plainly hold rows. Those that only seem to are named."""
-    asks_for_text = source.window or source.eos or source.bos is not None
-    certain: dict[Path, str | None] = {}
-    doubtful = {}
-    for path in (path for path, file_format in formats.items() if file_format == "text"):
-        file_format, has_columns = rows_in_text(path, source.encoding, is_header)
-        if has_columns and not asks_for_text:
-            certain[path] = file_format
-        elif file_format:
-            doubtful[path] = file_format
-    for files, outcome in ((certain, "are read as rows"), (doubtful, "are trained on as prose")):
-        if files:
-            path, file_format = next(iter(files.items()))
-            log.warning(
-                "%s: %d files are named as plain text, look like %s, and %s (the first: %s). "
-                "Set the source's format to %s or text, whichever is meant",
-                *(source.path, len(files), str(file_format).upper(), outcome, path, file_format),
-            )
-    return certain
 
 
 def _check_settings(source: SourceConfig, key: str, formats: dict[Path, str | None]) -> None:
@@ -162,3 +136,39 @@ def _check_settings(source: SourceConfig, key: str, formats: dict[Path, str | No
         raise UserError(
             f"{key}: {source.path} is plain text, which has no columns to filter by. Set its filter to null"
         )
+
+
+def read_plain_text(path: Path, encoding: str | None, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
+    fallback = Windows1252Fallback()
+    first_line = 1  # of the next block
+    context = ""
+    with open_text(path, encoding, picker) as file:
+        pending = file.read(BLOCK_CHARACTERS)
+        while pending:
+            following = file.read(BLOCK_CHARACTERS)
+            end = _block_end(pending) if following else len(pending)
+            lines = pending[:end].split("\n")
+            pending = pending[end:] + following
+
+            readable_lines = []
+            for number, line in enumerate(lines, first_line):
+                try:
+                    readable_lines.append(fallback.repair(line))
+                except RowError as error:
+                    if picker.takes_next():
+                        yield Record(f"{path}:{number}", error)
+            text = "\n".join(readable_lines)
+            if picker.takes_next():
+                block = TextBlock(text, context, ends_file=not following)
+                yield Record(f"{path}:{first_line}", block, notices=fallback.take_notices())
+            first_line += len(lines) - 1
+            context = text[-CONTEXT_CHARACTERS:].rpartition(" ")[2]
+
+
+def _block_end(text: str) -> int:
+    """The last place where the text can be cut without changing its tokens.
+
+    No tokenizer joins tokens across a space between two words. Text without spaces is cut after a line.
+    """
+    found = UP_TO_LAST_WORD_GAP.match(text) or UP_TO_LAST_LINE_START.match(text)
+    return found.end() if found else len(text)

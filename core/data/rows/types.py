@@ -7,33 +7,25 @@ from collections.abc import ItemsView, ValuesView
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from stillhouse.core.data.rows.notices import Notice
-
 NO_TARGET = -100  # the label of a token that is not trained on, as in PyTorch's `ignore_index`
-
-# The names that datasets give a speaker, each with the role that chat templates know.
-ROLES = {
-    "system": "system",
-    "developer": "developer",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "function_call": "assistant",
-    "tool": "tool",
-    "function": "tool",
-    "ipython": "tool",
-    "observation": "tool",
-}
 SYSTEM_ROLES = ("system", "developer")
 FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 IMAGE_PART = {"type": "image"}  # marks the place of an image in a message's content
 
 Message = dict[str, Any]  # `role`, `content`, and whatever else a chat template may read
 NamedRow = dict[str, Any]  # a file's row after `by_name`
+
+CHAT_COLUMNS = ("messages", "conversations")
+PROMPT_COLUMNS = ("prompt", "instruction", "question")
+
+
+class Notice(NamedTuple):
+    """Notices with equal `what` and `cure` are counted together."""
+
+    what: str  # completes "N rows ...", as in "have tool calls that the chat template leaves out"
+    cure: str  # a sentence
+    example: str = ""  # a short piece of this row
+    column: str = ""  # set if it is about an unread column. A run whose rewards read that one does not report it
 
 
 class CsvRow(dict[str, Any]):
@@ -48,7 +40,7 @@ class VerbatimObject(dict[str, Any]):
     """An object that a table held as JSON text, so that its keys and its nulls are its own."""
 
 
-class WatchedRow(dict[str, Any]):
+class TrackedRow(dict[str, Any]):
     """A `NamedRow` that notes which of its columns have been read."""
 
     def __init__(self, row: NamedRow, columns_read: set[str]) -> None:
@@ -169,60 +161,6 @@ def as_integers(value: Any, what: str) -> list[int]:
     return value
 
 
-def as_messages(value: Any, what: str) -> list[Message]:
-    """A list of messages in OpenAI's or ShareGPT's form, in the form that chat templates read."""
-    value = json_if_text(value, what)
-    if not isinstance(value, list) or not value:
-        raise RowError(f"{what} must be a list of at least one message")
-    return [_as_message(raw, f"message {number} of {what}") for number, raw in enumerate(value, 1)]
-
-
-def _as_message(raw: Any, what: str) -> Message:
-    if not isinstance(raw, dict):
-        raise RowError(f"{what} must be an object with a role and content")
-    fields = by_name(raw)
-    speaker = fields.pop("role", None) or fields.pop("from", None)
-    speaker = str(speaker).strip().lower()
-    if speaker not in ROLES:
-        raise RowError(f"{what} has the role {speaker!r}. Use system, user, assistant or tool")
-
-    sharegpt_content = fields.pop("value", None)
-    content = fields.pop("content", sharegpt_content)
-    if speaker == "function_call":  # ShareGPT keeps the call in the turn's text
-        fields["tool_calls"] = _as_tool_calls(content, what)
-        content = ""
-    if not fields.get("tool_calls"):
-        fields.pop("tool_calls", None)  # templates test for the key
-        if content is None:
-            raise RowError(f"{what} has no content")
-    content = "" if content is None else _as_content(content, what)
-    return {"role": ROLES[speaker], "content": content, **fields}
-
-
-def _as_tool_calls(value: Any, what: str) -> list[dict[str, Any]]:
-    calls = json_if_text(value, what)
-    if not isinstance(calls, list):
-        calls = [calls]
-    return [{"type": "function", "function": call} for call in calls]
-
-
-def _as_content(value: Any, what: str) -> str | list[dict[str, Any]]:
-    """A message's content as one string. It stays a list of parts only if one of them is an image."""
-    if not isinstance(value, list):
-        return as_text(value, what)
-    parts = []
-    for part in value:
-        if not isinstance(part, dict) or part.get("type") not in ("text", "image"):
-            raise RowError(f"{what} has a part whose type is neither text nor image")
-        if part["type"] == "image":
-            parts.append(IMAGE_PART)
-        else:
-            parts.append({"type": "text", "text": as_text(part.get("text"), what)})
-    if IMAGE_PART in parts:
-        return parts
-    return "".join(part["text"] for part in parts)
-
-
 def text_of(message: Message) -> str:
     """A message's text, without its images."""
     content = message["content"]
@@ -238,25 +176,26 @@ def count_image_parts(row: Row) -> int:
     return sum(content.count(IMAGE_PART) for content in contents if isinstance(content, list))
 
 
-def conversation_row(row: NamedRow, prompt: list[Message], rest: list[Message]) -> Conversation:
-    """The messages with the row's `system` and `tools` columns. No turn of `prompt` is a target."""
-    if row.get("system") and (prompt + rest)[0]["role"] != "system":
-        prompt = [{"role": "system", "content": as_text(row["system"], "system")}, *prompt]
-    tools = json_if_text(row.get("tools") or None, "tools")
-    if tools is not None and not isinstance(tools, list):
-        raise RowError("tools must be a list of function descriptions")
-    return Conversation(prompt + rest, tools=tools or None, first_target=len(prompt))
+def with_system(chat: Conversation, text: str | None) -> Conversation:
+    """The chat after a system prompt, unless it opens with one of its own."""
+    if not text or chat.messages[0]["role"] in SYSTEM_ROLES:
+        return chat
+    return with_turns(chat, 0, [{"role": "system", "content": text}])
 
 
-def prompt_response_row(row: NamedRow, prompt: Any, response: Any) -> Conversation:
-    """The conversation of a prompt and its response, each given as text or as messages. The response may be None."""
-    response_turns = [] if response is None else _as_turns(response, "the response", role="assistant")
-    prompt_turns = _as_turns(prompt, "the prompt", role="user")
-    conversation = conversation_row(row, prompt_turns, response_turns)
-    return replace(conversation, given_as_text=not isinstance(prompt, list))
+def with_turns(chat: Conversation, start: int, turns: list[Message]) -> Conversation:
+    """The chat with `turns` before its message `start`. They are part of the prompt."""
+    return replace(
+        chat,
+        messages=[*chat.messages[:start], *turns, *chat.messages[start:]],
+        first_target=max(chat.first_target, start) + len(turns),
+        untrained_turns=frozenset(turn + len(turns) for turn in chat.untrained_turns if turn >= start),
+    )
 
 
-def _as_turns(value: Any, what: str, role: str) -> list[Message]:
-    if isinstance(value, list):
-        return as_messages(value, what)
-    return [{"role": role, "content": as_text(value, what)}]
+def prompt_in_column(row: NamedRow, column: str) -> Any:
+    """A column's value as a prompt. Alpaca's `input` and Dolly's `context` follow their `instruction`."""
+    extra = column == "instruction" and (row.get("input") or row.get("context"))
+    if extra:
+        return f"{as_text(row[column], column)}\n\n{as_text(extra, 'input')}"
+    return row[column]

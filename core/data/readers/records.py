@@ -1,8 +1,8 @@
-"""What the file readers share: opening a text file, the record that they yield, and the limits on a row."""
+"""What the file readers share: the record that they yield, opening a text file, and the limits on a row."""
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +10,7 @@ from typing import Any, TextIO
 
 import pyarrow
 
-from stillhouse.core.data.readers.picking import EVERY_ROW, Picker
-from stillhouse.core.data.rows.kinds import RowError
-from stillhouse.core.data.rows.notices import Notice
+from stillhouse.core.data.rows.types import Notice, RowError
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import unicode_encoding
 
@@ -27,6 +25,7 @@ READ_AS_1252 = Notice("are not UTF-8 and are read as Windows-1252", "If that is 
 COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5": "zstd"}
 UNDECODED = re.compile("[\udc80-\udcff]")  # what `open_text` gives for a byte that does not decode
 UNDECODED_RUN = re.compile("[\udc80-\udcff]{4}")
+ROWS_PER_TEXT_BLOCK = 128  # a block of plain text is about as much work as this many rows
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,30 @@ class Record:
     notices: tuple[Notice, ...] = ()  # about how it was read
 
 
+@dataclass(frozen=True)
+class TextBlock:
+    """A stretch of a plain text file."""
+
+    text: str
+    context: str  # the word before it, since some tokenizers treat the start of their input differently
+    ends_file: bool
+
+
+class RowPicker:
+    """What a reader asks before it parses a row. This one takes them all."""
+
+    def takes_next(self) -> bool:
+        return True
+
+    def watch(self, progress: Callable[[], float]) -> None:
+        """Is told how to find the share of the current file that has been read."""
+
+
+EVERY_ROW = RowPicker()
+
+
 @contextmanager
-def open_text(path: Path, encoding: str | None, picker: Picker = EVERY_ROW) -> Iterator[TextIO]:
+def open_text(path: Path, encoding: str | None, picker: RowPicker = EVERY_ROW) -> Iterator[TextIO]:
     """A text file, compressed or not. Any line ending reads as a newline.
 
     A byte that does not decode is read as `UNDECODED`, so that the fault can be pinned on its row.

@@ -1,0 +1,162 @@
+"""A user's Jinja templates and filters over the columns of a row."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import jinja2
+import jinja2.meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from stillhouse.core.config.schema import DataConfig, SourceConfig
+from stillhouse.core.data.readers.source import open_source
+from stillhouse.core.data.readers.tables import IsHeader
+from stillhouse.core.data.rows.types import NamedRow, RowError, TrackedRow, column_name
+from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.core.utils.logging import log
+
+ROWS_LOOKED_AT = 1000
+
+
+def _one_item_per_line(value: Any) -> Any:
+    return "\n".join(map(str, value)) if isinstance(value, list) else value
+
+
+JINJA = ImmutableSandboxedEnvironment(
+    undefined=jinja2.StrictUndefined,
+    finalize=_one_item_per_line,
+    keep_trailing_newline=True,
+)
+
+
+class RowWithGaps(TrackedRow):
+    """A row that knows its columns without a value, so that a template can test them."""
+
+    empty_columns: Collection[str] = ()
+
+
+class _EmptyCell(jinja2.StrictUndefined):
+    """False in a condition, and an error anywhere else."""
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return False
+
+
+class RowTemplate:
+    """A Jinja template over a row's columns or, with `is_condition`, a Jinja expression that is true or false."""
+
+    def __init__(self, text: str, setting: str, is_condition: bool = False, section: str = "data") -> None:
+        self._setting = setting
+        self._is_condition = is_condition
+        self._evaluate: Callable[..., Any]
+        try:
+            if is_condition:
+                tree = JINJA.parse("{{ " + text + " }}")
+                self._evaluate = JINJA.compile_expression(text, undefined_to_none=False)
+            else:
+                tree = JINJA.parse(text)
+                self._evaluate = JINJA.from_string(text).render
+            variables = jinja2.meta.find_undeclared_variables(tree)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"{section}.{setting} is not valid Jinja: {error.message}") from None
+        if not variables:
+            raise UserError(f"{section}.{setting} uses no column. A template names one as {{{{ question }}}}")
+        self.columns = {variable: column_name(variable) for variable in variables}
+
+    def __call__(self, row: NamedRow, **extra: Any) -> Any:
+        """`extra` are further variables, which hide columns of their names."""
+        values = {variable: row[column] for variable, column in self.columns.items() if column in row}
+        if isinstance(row, RowWithGaps):
+            empty = (variable for variable, column in self.columns.items() if column in row.empty_columns)
+            values = {variable: _EmptyCell(name=variable) for variable in empty} | values
+        try:
+            result = self._evaluate({"row": row, **values, **extra})
+            # An undefined column raises only when its value is used, so that too must happen in here.
+            return bool(result) if self._is_condition else result
+        except MemoryError:  # no fault of the row's
+            raise
+        except Exception as error:  # a template can raise anything
+            raise RowError(f"{self._setting} failed: {first_line(error)}; the row has {', '.join(row)}") from error
+
+
+def compile_filter(rule: str | dict[str, Any] | None) -> Callable[[NamedRow], bool]:
+    """`data.filter` as a function. It is a Jinja expression, or columns with the value or the values to keep."""
+    if isinstance(rule, str):
+        return RowTemplate(rule, "filter", is_condition=True)
+    wanted: dict[str, set[str]] = {}
+    wanted_numbers: dict[str, set[float]] = {}  # a config keeps 0.50 and 007 as text
+    for column, values in (rule or {}).items():
+        choices = values if isinstance(values, list) else [values]
+        wanted[str(column)] = {spelling for choice in choices for spelling in _spellings(choice)}
+        wanted_numbers[str(column)] = set()
+        for choice in choices:
+            with suppress(ValueError):
+                if isinstance(choice, str):
+                    wanted_numbers[str(column)].add(int(choice) if choice.isdecimal() else float(choice))
+
+    def matches(value: Any, column: str) -> bool:
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        return bool(_spellings(value) & wanted[column]) or (is_number and value in wanted_numbers[column])
+
+    def passes(row: NamedRow) -> bool:
+        return all(matches(column_value(row, column), column) for column in wanted)
+
+    return passes
+
+
+def _spellings(value: Any) -> set[str]:
+    """The texts that stand for a value in a filter. YAML reads yes and no as booleans, and CSV has only text."""
+    if isinstance(value, bool):
+        return {"true", "yes", "1"} if value else {"false", "no", "0"}
+    return {str(value).strip().lower().removesuffix(".0")}
+
+
+def column_value(row: NamedRow, key: str) -> Any:
+    column = column_name(key)
+    if column not in row:
+        raise RowError(f"no value for {key!r}; the row has {', '.join(row) or 'nothing'}")
+    return row[column]
+
+
+def with_applicable_filter(source: SourceConfig, split: str, data: DataConfig, is_header: IsHeader) -> SourceConfig:
+    """A held-out source, without those parts of the `data` section's filter whose columns it lacks.
+
+    Training sources keep all of it, so a misspelt column is still refused.
+    """
+    if split == "train" or not source.filter or source.filter != data.filter:
+        return source
+    unfiltered = replace(source, filter=None)
+    present: set[str] = set()
+    for record in islice(open_source(unfiltered, split, is_header).records(), ROWS_LOOKED_AT):
+        if isinstance(record.value, dict):
+            present.update(map(column_name, record.value))
+
+    if isinstance(source.filter, dict):
+        absent = [name for name in source.filter if column_name(name) not in present]
+        fitting = {name: values for name, values in source.filter.items() if name not in absent} or None
+    else:
+        absent = _columns_that_fail(source.filter, present)
+        fitting = None
+    if not absent:
+        return source
+    log.warning(
+        "data.%s: %s has no column %s, so it is not filtered by that. data.train.filter is for training rows alone",
+        split,
+        source.path,
+        ", ".join(absent),
+    )
+    return replace(source, filter=fitting)
+
+
+def _columns_that_fail(expression: str, present: set[str]) -> list[str]:
+    """The absent columns of an expression, unless it allows for their absence, as `score is not defined or …` does."""
+    tree = JINJA.parse("{{ " + expression + " }}")
+    allowed_for = set()
+    for node in tree.find_all((jinja2.nodes.Test, jinja2.nodes.Filter)):
+        assert isinstance(node, jinja2.nodes.Test | jinja2.nodes.Filter)
+        if node.name in ("defined", "undefined", "default", "d") and isinstance(node.node, jinja2.nodes.Name):
+            allowed_for.add(node.node.name)
+    names = jinja2.meta.find_undeclared_variables(tree) - allowed_for - {"row"}
+    return sorted(name for name in names if column_name(name) not in present)

@@ -1,0 +1,355 @@
+"""Parses a file's row into ids, a text, a conversation or a preference pair, by the source's settings or columns."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from itertools import compress
+from typing import Any, NamedTuple
+
+from stillhouse.core.config.data_sources import GO_TOGETHER
+from stillhouse.core.config.schema import SourceConfig
+from stillhouse.core.data.rows.expressions import RowTemplate, RowWithGaps, column_value, compile_filter
+from stillhouse.core.data.rows.messages import (
+    MessageNormalizer,
+    as_messages,
+    conversation_row,
+    parsed_if_json,
+    prompt_response_row,
+    without_null_padding,
+)
+from stillhouse.core.data.rows.preferences import PreferencePair, preference_row
+from stillhouse.core.data.rows.types import (
+    CHAT_COLUMNS,
+    NO_TARGET,
+    PROMPT_COLUMNS,
+    ArrowRow,
+    Conversation,
+    CsvRow,
+    Message,
+    NamedRow,
+    Notice,
+    Row,
+    RowError,
+    Text,
+    Tokens,
+    TrackedRow,
+    as_flag,
+    as_integers,
+    as_text,
+    by_name,
+    column_name,
+    is_nan,
+    prompt_in_column,
+    with_system,
+    with_turns,
+)
+from stillhouse.core.data.rows.unread import unread_notices
+from stillhouse.core.utils.errors import UserError
+
+Getter = Callable[[NamedRow], Any]
+LEFT_OUT = Notice("were left out for an empty or faulty value", "Mend those rows, or remove them.")
+PROMPT_RESPONSE_COLUMNS = [
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("question", "answer"),
+    ("input", "output"),
+]
+PREFERENCE_COLUMNS = [("chosen", "rejected"), ("chosen_ids", "rejected_ids")]
+
+# The fields by which trainers' formats leave a turn out of the loss, each with the value that does so.
+TURN_SWITCHES = {"weight": False, "train": False, "training": False, "loss": False, "loss_mask": False, "masked": True}
+TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+
+CUT = Notice(
+    "are marked as truncated, so their answers are trained without an end token",
+    "To leave them out, set data.filter.truncated=false; to finish them, generate with more new tokens.",
+)
+ODD_WEIGHT = Notice(
+    "give a turn a weight other than 0 or 1, and it is trained as if that were 1", "Use 0 or 1, or repeat the row."
+)
+TRAINED_QUESTION = Notice(
+    "ask for training on a turn that is not the assistant's, which is no target all the same",
+    "To train on whole chats, set data.train_on=all.",
+)
+
+
+class ParsedRow(NamedTuple):
+    row: Row | PreferencePair | None  # None if the filter drops it, or if a notice says why it is left out
+    notices: list[Notice]
+    is_cut: bool = False  # its answer stops short of its end
+
+
+class RowParser:
+    """Finds the prompt, the response or the text in each row of one source."""
+
+    def __init__(
+        self,
+        source: SourceConfig,
+        *,
+        prompt_only: bool = False,
+        pairs: bool = False,
+        has_template: bool = True,
+    ) -> None:
+        self.prompt_only = prompt_only  # a row may lack a response
+        self.pairs = pairs  # rows are preference pairs
+        self._has_template = has_template  # a chat template is in use
+        self._header_names: set[str] = set()  # the columns that the settings use. Without any, forms are detected
+        self._prompt = self._getter(source.prompt_key, source.prompt_template, "prompt_template")
+        self._response = self._getter(source.response_key, source.response_template, "response_template")
+        self._text = self._getter(source.text_key)
+        if self._prompt and pairs:
+            self._header_names |= {"chosen", "rejected"}
+        elif self._prompt and not self._response and not prompt_only:
+            raise UserError(f"{source.path}: {GO_TOGETHER}")
+        self._passes_filter = compile_filter(source.filter)
+
+    def _getter(self, key: str | None, template: str | None = None, setting: str = "") -> Getter | None:
+        """What reads a value from the column `key`, or else renders it from `template`. None if neither is set."""
+        if key is not None:
+            self._header_names.add(column_name(key))
+            return lambda row: _join_strings(column_value(row, key))
+        if template is not None:
+            render = RowTemplate(template, setting)
+            self._header_names.update(render.columns.values())
+            return render
+        return None
+
+    def is_header(self, names: Collection[str]) -> bool:
+        """Whether a table's line with these cells names the columns in use."""
+        if not self._header_names:
+            return has_known_form(names, self.prompt_only)
+        # A template's columns may be optional, so any two will do. One alone could be a title.
+        required = min(2, len(self._header_names - {"row"}))
+        return len(self._header_names.intersection(names)) >= required and any(names)
+
+    def parse(self, raw: Any) -> ParsedRow:
+        """What a file's row gives to train on."""
+        if not isinstance(raw, dict):
+            raise RowError(f"a row must be an object, not {type(raw).__name__}")
+        try:
+            return self._parse(raw)
+        except RowError as error:
+            if not self._has_columns(raw):
+                raise
+            return ParsedRow(None, [LEFT_OUT._replace(example=str(error))])
+
+    def _has_columns(self, raw: dict[str, Any]) -> bool:
+        """Returns whether a faulty row has a known form, so that only a value is at fault, such as a NaN."""
+        row = TrackedRow(by_name(raw), columns_read=set())
+        try:
+            if self._passes_filter(row):
+                self._find(row, row)
+        except RowError:
+            return False
+        return True
+
+    def _parse(self, raw: dict[str, Any]) -> ParsedRow:
+        values = {column: value for column, value in by_name(raw).items() if not is_nan(value)}
+        given = RowWithGaps(values, columns_read=set())
+        given.empty_columns = [column_name(key) for key, value in raw.items() if value is None or is_nan(value)]
+        if not self._passes_filter(given):
+            return ParsedRow(None, [])
+        if isinstance(raw, CsvRow) and not (self._prompt or self._text or self.pairs):
+            check_header_form(given, raw, self.prompt_only)
+        normalizer = MessageNormalizer(values, has_struct_types=isinstance(raw, ArrowRow))
+        row = TrackedRow(normalizer.row(), given.columns_read)
+        found = self._find(row, given)
+
+        notices = normalizer.notices
+        if isinstance(found, PreferencePair):
+            chosen = self._with_fields(found.chosen, row, notices)
+            found = replace(found, chosen=chosen, rejected=self._with_fields(found.rejected, row, notices))
+        else:
+            found = self._with_fields(found, row, notices)
+        is_cut = not self.pairs and not self.prompt_only and is_marked_cut(row)
+        if is_cut:
+            notices.append(CUT)
+        return ParsedRow(found, notices + self._unread(row, found), is_cut)
+
+    def _find(self, row: NamedRow, given: NamedRow) -> Row | PreferencePair:
+        """`given` is the row as its file has it, which is what the user's templates are written for."""
+
+        def read(getter: Getter | None) -> Any:
+            return getter and getter(given if isinstance(getter, RowTemplate) else row)
+
+        if self.pairs:
+            return preference_row(row, read(self._prompt))
+        if self._prompt:
+            return prompt_response_row(row, read(self._prompt), read(self._response))
+        if self._text:
+            return Text(as_text(read(self._text), "text"))
+        return detect_row(row, self.prompt_only)
+
+    def _with_fields(self, found: Any, row: TrackedRow, notices: list[Notice]) -> Any:
+        """One `Row` with what its other fields say. Adds to `notices`."""
+        if isinstance(found, Tokens) and not self.pairs:
+            return with_token_masks(found, row)
+        if not isinstance(found, Conversation):
+            return found
+        if self._has_template:
+            found = with_chat_fields(found, row, self.pairs)
+        found, weight_notices = with_turn_weights(found)
+        notices += weight_notices
+        return found
+
+    def _unread(self, row: TrackedRow, found: Row | PreferencePair) -> list[Notice]:
+        if not isinstance(found, PreferencePair):
+            return unread_notices(row, [found], self.prompt_only)
+        if not self._prompt:  # whole chats bring their own prompt, which may be another
+            row.columns_read.discard("prompt")
+        return unread_notices(row, [found.chosen, found.rejected], self.prompt_only)
+
+
+def _join_strings(value: Any) -> Any:
+    """A list of strings as text, one to a line. Any other value, such as a list of messages, stays as it is."""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n".join(value)
+    return value
+
+
+def has_known_form(columns: Collection[str], prompt_only: bool) -> bool:
+    """Whether rows with these columns can be read without any column setting."""
+    enough_alone = ["input_ids", "text", *CHAT_COLUMNS]
+    if prompt_only:
+        enough_alone += PROMPT_COLUMNS
+    if any(name in columns for name in enough_alone):
+        return True
+    return _has_both(columns, PROMPT_RESPONSE_COLUMNS + PREFERENCE_COLUMNS)
+
+
+def _has_both(columns: Collection[str], candidates: list[tuple[str, str]]) -> bool:
+    return any(first in columns and second in columns for first, second in candidates)
+
+
+def check_header_form(row: NamedRow, header: Collection[str], prompt_only: bool) -> None:
+    """Refuses a table's row that lacks a cell of the first form that the header fits. A table has one form."""
+    forms = [("input_ids",), *((column,) for column in CHAT_COLUMNS), *PROMPT_RESPONSE_COLUMNS]
+    form = next((form for form in forms if all(column in header for column in form)), ())
+    for column in form[:1] if prompt_only else form:
+        if column not in row:
+            raise RowError(f"its `{column}` cell is empty, and the file's rows are read from {' and '.join(form)}")
+
+
+def detect_row(row: NamedRow, prompt_only: bool) -> Row:
+    """The row in the first form that its columns fit. With `prompt_only`, it need not have a response."""
+    if "input_ids" in row:
+        return _token_row(row)
+    for column in CHAT_COLUMNS:
+        if column in row:
+            return conversation_row(row, prompt=[], rest=as_messages(row[column], column))
+    for prompt_column, response_column in PROMPT_RESPONSE_COLUMNS:
+        if prompt_column in row and response_column in row:
+            return prompt_response_row(row, prompt_in_column(row, prompt_column), row[response_column])
+    if prompt_only:
+        for column in PROMPT_COLUMNS:
+            if column in row:
+                return prompt_response_row(row, prompt_in_column(row, column), response=None)
+    if "text" in row:
+        return Text(as_text(row["text"], "text"))
+    if _has_both(row, PREFERENCE_COLUMNS):
+        raise RowError(
+            "the row is a preference pair. To train on pairs with DPO, set loss.dpo_weight; to train on the chosen "
+            "answers alone, set data.prompt_key and data.response_key"
+        )
+    raise RowError(
+        f"cannot tell what to train on: the row has {', '.join(row) or 'nothing'}. Give it messages, conversations, "
+        "prompt and completion, instruction and output, text or input_ids; or set data.prompt_key and "
+        "data.response_key"
+    )
+
+
+def _token_row(row: NamedRow) -> Tokens:
+    ids = as_integers(row["input_ids"], "input_ids")
+    labels = as_integers(row["labels"], "labels") if "labels" in row else ids
+    mask = as_integers(row["attention_mask"], "attention_mask") if "attention_mask" in row else [1] * len(ids)
+    for column, values in (("labels", labels), ("attention_mask", mask)):
+        if len(values) != len(ids):
+            raise RowError(f"{column} has {len(values)} entries and input_ids has {len(ids)}; they must match")
+    if not any(mask):
+        raise RowError("attention_mask hides every token")
+    if all(mask):
+        return Tokens(ids, labels)
+    # The masked tokens are padding, which packing has no use for.
+    return Tokens(list(compress(ids, mask)), list(compress(labels, mask)))
+
+
+def with_chat_fields(chat: Conversation, row: TrackedRow, is_pair: bool) -> Conversation:
+    """The chat with those of its row's columns that only a chat template can render, unless settings used them."""
+    if chat.given_as_text and "history" not in row.columns_read:
+        history = _history_turns(row.peek("history"))
+        if history:
+            start = 1 if chat.messages[0]["role"] == "system" else 0
+            longer = with_turns(chat, start, history)
+            # Alpaca's earlier answers are trained on, as a chat's are. In a pair they are part of the prompt.
+            chat = longer if is_pair else replace(longer, first_target=start)
+    if isinstance(row.peek("system_prompt"), str) and "system_prompt" not in row.columns_read:
+        chat = with_system(chat, row.peek("system_prompt"))
+    variables = parsed_if_json(row.get("chat_template_kwargs"))
+    if isinstance(variables, dict):
+        chat = replace(chat, template_variables=dict(without_null_padding(variables)))
+    elif variables:
+        raise RowError("chat_template_kwargs must be an object")
+    return chat
+
+
+def _history_turns(value: Any) -> list[Message]:
+    """Alpaca's `history`, which is pairs of a prompt and its response. Empty if the column is something else."""
+    value = parsed_if_json(value)
+    if not isinstance(value, list) or not value:
+        return []
+    if all(isinstance(exchange, list) and len(exchange) == 2 for exchange in value):
+        value = [
+            {"role": role, "content": text}
+            for exchange in value
+            for role, text in zip(("user", "assistant"), exchange, strict=True)
+        ]
+    try:
+        return as_messages(value, "history")
+    except RowError:  # it is reported as unread
+        return []
+
+
+def with_turn_weights(chat: Conversation) -> tuple[Conversation, list[Notice]]:
+    """The chat with its turns' `weight` fields, and the like, turned into `untrained_turns`."""
+    if all(TURN_SWITCHES.keys().isdisjoint(message) for message in chat.messages):
+        return chat, []
+    notices = []
+    untrained = set()
+    for turn, message in enumerate(chat.messages):
+        is_answer = message["role"] == "assistant"
+        for name, off in TURN_SWITCHES.items():
+            if name not in message:
+                continue
+            flag = as_flag(message[name])
+            if is_answer and flag is off:
+                untrained.add(turn)
+            elif is_answer and flag is None:
+                notices.append(ODD_WEIGHT._replace(example=f"{name}: {message[name]}"))
+            elif not is_answer and flag is not off:
+                notices.append(TRAINED_QUESTION._replace(example=f"{message['role']}, {name}: {message[name]}"))
+    messages = [{key: value for key, value in turn.items() if key not in TURN_SWITCHES} for turn in chat.messages]
+    return replace(chat, messages=messages, untrained_turns=frozenset(untrained)), notices
+
+
+def with_token_masks(tokens: Tokens, row: TrackedRow) -> Tokens:
+    """The row of ids without the targets that its masks switch off, as TRL's prepared datasets have them."""
+    for name in TOKEN_MASKS:
+        if name not in row:
+            continue
+        mask = as_integers(row[name], name)
+        if len(mask) != len(as_integers(row["input_ids"], "input_ids")):
+            raise RowError(f"{name} must have an entry for each of input_ids")
+        if "attention_mask" in row:  # the padding is gone from `tokens`
+            is_token = as_integers(row["attention_mask"], "attention_mask")
+            mask = [entry for entry, kept in zip(mask, is_token, strict=True) if kept]
+        labels = [label if entry else NO_TARGET for label, entry in zip(tokens.labels, mask, strict=True)]
+        tokens = replace(tokens, labels=labels)
+    return tokens
+
+
+def is_marked_cut(row: TrackedRow) -> bool:
+    """Whether the answer that is trained on ran out of tokens, as `stillhouse generate` and OpenAI's API mark it."""
+    if "completion" in row and "completion" not in row.columns_read:  # the mark is about that other answer
+        return False
+    return as_flag(row.get("truncated")) is True or row.get("finish_reason") == "length"
