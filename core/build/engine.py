@@ -17,7 +17,7 @@ from stillhouse.core.build.pretrained import Model, PathName, Teachers, checked_
 from stillhouse.core.build.samples import GivenPrompt, read_prompt
 from stillhouse.core.build.sizing import Demand, choose_sizes, show_decoder_limits
 from stillhouse.core.checkpoint.index import is_checkpoint, open_verified
-from stillhouse.core.checkpoint.replacing import replacing
+from stillhouse.core.checkpoint.publishing import replacing
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import make_config

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-from stillhouse.core.checkpoint.tensor_files import FilePiece
-from stillhouse.core.checkpoint.tensors import StoredTensor, TensorPiece, Tensors
+from stillhouse.core.checkpoint.tensors import FilePiece, StoredTensor, TensorPiece, Tensors
 
 TENSOR_ELEMENTS = 2**16  # a tensor of this size is read whole
 MODEL_ELEMENTS = 2**26  # a model with very many tensors gives fewer rows of each

@@ -13,8 +13,7 @@ import torch
 
 from stillhouse.core.checkpoint.checksums import DamagedError, file_digest, file_digests, read_sealed, write_sealed
 from stillhouse.core.checkpoint.fingerprint import digest_of
-from stillhouse.core.checkpoint.tensor_files import DTYPE_CODES, DTYPES_BY_CODE, FilePiece
-from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
+from stillhouse.core.checkpoint.tensors import DTYPE_CODES, DTYPES_BY_CODE, FilePiece, StoredTensor, Tensors
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import remove_folder, writing
 from stillhouse.core.utils.logging import log

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.checkpoint.hf.convert import ExtraFiles, build_folder, export_snapshot
-from stillhouse.core.checkpoint.hf.gathering import Snapshot
 from stillhouse.core.checkpoint.index import STATE_FILE_PREFIX, SavedBox, ShardFile, is_weight, piece_key, write_index
-from stillhouse.core.checkpoint.tensor_files import PendingTensor, write_tensors
-from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.checkpoint.tensors import PendingTensor, Snapshot, Tensors, write_tensors
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.utils.errors import on_every_rank
 from stillhouse.core.utils.files import flush_to_disk

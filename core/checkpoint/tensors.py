@@ -1,22 +1,47 @@
-"""Lazy tensors: a shape, a dtype and pieces whose values are fetched only when a reader asks for them.
+"""Lazy tensors, and the files that hold them: safetensors, and `pytorch_model.bin`, which is only read.
 
-A reader asks for any block, whatever the pieces are. That is how one checkpoint loads on every layout, and how no rank
-ever has to hold a whole model.
+A lazy tensor is a shape, a dtype and pieces whose values are fetched only when a reader asks for them. A reader asks
+for any block, whatever the pieces are. That is how one checkpoint loads on every layout, and how no rank ever has to
+hold a whole model.
+
+A safetensors file is the length of its header, a JSON header that gives each tensor's bytes, and then those bytes.
 """
 
+import hashlib
+import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+import pickle
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import zip_longest
-from typing import Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.parallel.boxes import Box, Shape, overlap, slices
 
 BLOCK_BYTES = 2**25  # a tensor is streamed in blocks of about this size
+DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+DTYPES_BY_CODE = {code: dtype for dtype, code in DTYPE_CODES.items()}
+HEADER_LENGTH = struct.Struct("<Q")
+DATA_ALIGNMENT = 8  # bytes
 
 
 class TensorPiece(Protocol):
@@ -141,9 +166,146 @@ class StoredTensor:
 
 
 Tensors = dict[str, StoredTensor]  # by name
+Snapshot = list[tuple[Box, Tensor]]  # one rank's boxes, each with a contiguous copy of its values on the host
 
 
 def load_boxes(tensors: Tensors, views: Iterable[tuple[Box, Tensor]]) -> None:
     """Fills each view of a rank's local memory with the box of the whole tensor that it stands for."""
     for box, view in views:
         tensors[box.name].read_into(view, box.offset)
+
+
+class _Header(NamedTuple):
+    entries: dict[str, Any]  # by key: `dtype`, `shape`, and `data_offsets`, which count from `data_start`
+    data_start: int
+
+
+@lru_cache(maxsize=64)
+def _read_header(path: Path, inode: int, modified_ns: int) -> _Header:
+    """Returns a safetensors file's header. `inode` and `modified_ns` keep the cache from serving a replaced file.
+
+    The library would parse the header again for each read, and a file of experts lists tens of thousands of tensors.
+    """
+    with path.open("rb") as file:
+        (length,) = HEADER_LENGTH.unpack(file.read(HEADER_LENGTH.size))
+        return _Header(entries=json.loads(file.read(length)), data_start=HEADER_LENGTH.size + length)
+
+
+def _load_pickled(path: Path) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"  # PyTorch's older layout is not a zip archive, and cannot be mapped
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+
+
+@dataclass(frozen=True)
+class FilePiece:
+    """A piece of a lazy tensor that is stored under `key` in a file."""
+
+    file: Path
+    key: str
+    offset: Shape
+    size: Shape
+
+    def copy_to(self, target: Tensor, region: tuple[slice, ...]) -> None:
+        # The file is mapped anew for each read: one that stayed mapped would count towards resident memory.
+        target.copy_(self._map()[region])
+
+    def _map(self) -> Tensor:
+        if self.file.suffix == ".bin":
+            return _load_pickled(self.file)[self.key]
+        status = self.file.stat()
+        header = _read_header(self.file, status.st_ino, status.st_mtime_ns)
+        entry = header.entries[self.key]
+        start, stop = entry["data_offsets"]
+        # Copy-on-write, because PyTorch has no read-only tensors. numpy would resolve a `Path`, which is slow.
+        raw = np.memmap(str(self.file), np.uint8, mode="c", offset=header.data_start + start, shape=stop - start)
+        return torch.from_numpy(raw).view(DTYPES_BY_CODE[entry["dtype"]]).view(self.size)
+
+
+def _whole_tensor(path: Path, key: str, shape: Shape, dtype: torch.dtype) -> StoredTensor:
+    piece = FilePiece(path, key, offset=(0,) * len(shape), size=shape)
+    return StoredTensor(shape, dtype, (piece,))
+
+
+def _list_pickled(path: Path) -> Tensors:
+    loaded = _load_pickled(path)
+    return {key: _whole_tensor(path, key, tuple(tensor.shape), tensor.dtype) for key, tensor in loaded.items()}
+
+
+def _list_safetensors(path: Path) -> Tensors:
+    tensors = {}
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118
+            entry = file.get_slice(key)
+            tensors[key] = _whole_tensor(path, key, tuple(entry.get_shape()), DTYPES_BY_CODE[entry.get_dtype()])
+    return tensors
+
+
+def list_tensors(path: Path) -> Tensors:
+    """Returns the tensors of a safetensors or `pytorch_model.bin` file, without their values."""
+    try:
+        return _list_pickled(path) if path.suffix == ".bin" else _list_safetensors(path)
+    except KeyError as dtype_code:
+        raise UserError(f"{path} holds {dtype_code} tensors. That kind of quantization is not supported") from None
+    except pickle.UnpicklingError:
+        raise UserError(f"{path} is damaged, or holds objects besides tensors, which are never loaded") from None
+    except (OSError, SafetensorError, RuntimeError, EOFError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}. Download or copy it again") from None
+
+
+@dataclass(frozen=True)
+class PendingTensor:
+    """A tensor to be written under `key`. The writer asks for its values only when its turn comes."""
+
+    key: str
+    shape: Shape
+    dtype: torch.dtype
+    blocks: Callable[[], Iterable[Tensor]]  # consecutive blocks of rows
+
+    @staticmethod
+    def from_memory(key: str, tensor: Tensor) -> "PendingTensor":
+        """Wraps a tensor in memory, which may be on a GPU."""
+        return PendingTensor(key, tuple(tensor.shape), tensor.dtype, blocks=lambda: [tensor.cpu()])
+
+    @staticmethod
+    def from_stored(key: str, stored: StoredTensor, dtype: torch.dtype | None = None) -> "PendingTensor":
+        """Wraps a lazy tensor, cast to `dtype` if one is given. Only a floating-point tensor is ever cast."""
+        if dtype is None or not stored.dtype.is_floating_point:
+            dtype = stored.dtype
+        return PendingTensor(key, stored.shape, dtype, blocks=partial(stored.blocks, dtype))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def _encode_header(tensors: Sequence[PendingTensor]) -> bytes:
+    """Returns all that comes before the data, for tensors that will be written in this order."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for tensor in tensors:
+        stop = start + tensor.nbytes
+        entries[tensor.key] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, stop]}
+        start = stop
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % DATA_ALIGNMENT)
+    return HEADER_LENGTH.pack(len(text)) + text
+
+
+def write_tensors(path: Path, tensors: Sequence[PendingTensor]) -> str:
+    """Writes a safetensors file and returns its SHA-256.
+
+    The library's writer wants every tensor in memory at once; this one holds a block at a time.
+    """
+    # With the widest dtypes first, every tensor starts on a multiple of its element size.
+    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
+    header = _encode_header(tensors)
+    digest = hashlib.sha256(header)
+    with path.open("wb") as file:
+        file.write(header)
+        for tensor in tensors:
+            for block in tensor.blocks():
+                raw = block.contiguous().view(-1).view(torch.uint8).numpy().data
+                digest.update(raw)
+                file.write(raw)
+    return digest.hexdigest()

@@ -22,9 +22,8 @@ from stillhouse.core.config.schema import SPLITS, Config
 from stillhouse.core.config.teacher_rules import VIEW_KEYS, about_teacher, has_own_view, teachers_of
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
-from stillhouse.core.teacher.cache.codec import MAX_TOP_K, MAX_VOCAB_ROWS
 from stillhouse.core.teacher.cache.manifest import Manifest, fingerprint_weights, read_manifest, teacher_names
-from stillhouse.core.teacher.cache.shards import ENTRY, ShardSet, shard_paths, verify_shard
+from stillhouse.core.teacher.cache.shards import ENTRY, MAX_TOP_K, MAX_VOCAB_ROWS, ShardSet, shard_paths, verify_shard
 from stillhouse.core.teacher.cache.writing import ShardWriter, score_into_cache
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.errors import UserError, on_every_rank

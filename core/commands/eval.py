@@ -15,10 +15,9 @@ from stillhouse.core.build.models import join_mesh, reference_export
 from stillhouse.core.build.parts import StartingWeights
 from stillhouse.core.build.teacher_models import evaluated_teacher_weights
 from stillhouse.core.checkpoint.fingerprint import weights_digest
-from stillhouse.core.checkpoint.hf.adapters import with_stored_adapter
+from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG, with_stored_adapter
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.models import open_model
-from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.surgery import with_vision
 from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint, saved_steps, step_folder
 from stillhouse.core.checkpoint.tensors import Tensors

@@ -27,9 +27,8 @@ from stillhouse.core.monitoring.speed import tracing, warn_about_late_traces
 from stillhouse.core.monitoring.trackers import Tracker, check_trackers, open_trackers
 from stillhouse.core.rollout.actors.folder import Exchange
 from stillhouse.core.run.actors import learner_presence
-from stillhouse.core.run.export import export_final, export_stage, open_best
 from stillhouse.core.run.folder import RunFolder
-from stillhouse.core.run.history import RunHistory
+from stillhouse.core.run.history import RunHistory, export_final, export_stage, open_best
 from stillhouse.core.run.migration import replace_config
 from stillhouse.core.run.resume import RunRequest, StartingPoint, find_starting_point
 from stillhouse.core.run.saved_settings import decides_results, settings_of

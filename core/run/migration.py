@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stillhouse.core.build.fingerprints import UNKNOWN, Fingerprints, combined_data_digest, training_data_at
+from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.card import CARD_FILE, model_card
 from stillhouse.core.checkpoint.hf.models import has_weights
-from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.tokenizer_files import portable_settings
 from stillhouse.core.checkpoint.index import Checkpoint, is_checkpoint, newest_in, open_checkpoint
 from stillhouse.core.config.fragments import file_fragments

@@ -9,8 +9,7 @@ import torch
 from stillhouse.core.build.fingerprints import Fingerprints
 from stillhouse.core.checkpoint.fingerprint import elements_to_sample, sampled_digests
 from stillhouse.core.checkpoint.index import Checkpoint
-from stillhouse.core.checkpoint.tensor_files import list_tensors
-from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.checkpoint.tensors import Tensors, list_tensors
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_json
 

@@ -8,7 +8,7 @@ from typing import Any
 from stillhouse.core.build.fingerprints import DESCRIPTIONS, UNKNOWN, Fingerprints, changed_digests
 from stillhouse.core.build.models import reference_export, uses_own_reference, uses_reference
 from stillhouse.core.checkpoint.fingerprint import weights_digest
-from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
+from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.index import (
     CARRIED,
     Checkpoint,

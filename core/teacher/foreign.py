@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stillhouse.core.checkpoint.hf.adapters import is_adapter
 from stillhouse.core.checkpoint.hf.folders import Folder, find_folder
-from stillhouse.core.checkpoint.hf.peft_format import is_adapter
 from stillhouse.core.checkpoint.hf.pretrained import read_generation_config, stated_stop_ids
 from stillhouse.core.checkpoint.index import is_checkpoint
 from stillhouse.core.checkpoint.tensors import Tensors

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stillhouse.core.checkpoint.index import CARRIED, is_checkpoint, open_checkpoint
-from stillhouse.core.checkpoint.tensor_files import list_tensors
-from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.checkpoint.tensors import Tensors, list_tensors
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.names import is_hub_id

@@ -4,9 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.checkpoint.hf.adapters import target_modules, with_new_adapter, with_stored_adapter
+from stillhouse.core.checkpoint.hf.adapters import (
+    is_adapter,
+    read_adapter_config,
+    target_modules,
+    with_new_adapter,
+    with_stored_adapter,
+)
 from stillhouse.core.checkpoint.hf.folders import Folder, find_folder
-from stillhouse.core.checkpoint.hf.peft_format import is_adapter, read_adapter_config
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained, read_generation_config, read_pretrained
 from stillhouse.core.checkpoint.initial import random_weights
 from stillhouse.core.config.schema import LoraConfig

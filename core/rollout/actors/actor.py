@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
+from stillhouse.core.checkpoint.hf.adapters import stored_weights
 from stillhouse.core.checkpoint.hf.folders import find_folder
-from stillhouse.core.checkpoint.hf.peft_format import stored_weights
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.rollout_engine import RolloutEngine

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from stillhouse.core.checkpoint.tensor_files import HEADER_LENGTH
+from stillhouse.core.checkpoint.tensors import HEADER_LENGTH
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.inference.rollout_engine import Completion
 from stillhouse.core.model.batch import Image

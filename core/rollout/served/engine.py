@@ -13,9 +13,8 @@ import numpy as np
 import torch
 
 from stillhouse.core.checkpoint.hf.convert import export_snapshot
-from stillhouse.core.checkpoint.hf.gathering import Snapshot
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
-from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.checkpoint.tensors import Snapshot, Tensors
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.sample import Selection
 from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, Sampling

@@ -10,9 +10,8 @@ from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.packing import MicroBatcher, Prefetcher
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.model.batch import MicroBatch
-from stillhouse.core.teacher.cache.codec import Codec
 from stillhouse.core.teacher.cache.manifest import Manifest
-from stillhouse.core.teacher.cache.shards import ShardSet, shard_paths, verify_shard
+from stillhouse.core.teacher.cache.shards import Codec, ShardSet, shard_paths, verify_shard
 from stillhouse.core.teacher.interface import TeacherScores
 from stillhouse.core.utils.device import to_device
 from stillhouse.core.utils.errors import UserError, on_every_rank

@@ -9,9 +9,8 @@ import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.monitoring.console import ProgressDisplay
-from stillhouse.core.teacher.cache.codec import Codec
 from stillhouse.core.teacher.cache.manifest import Manifest
-from stillhouse.core.teacher.cache.shards import ENTRY, KeyedScores, write_shard
+from stillhouse.core.teacher.cache.shards import ENTRY, Codec, KeyedScores, write_shard
 from stillhouse.core.teacher.step_scorer import SampleScores, StepScorer
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.logging import format_bytes, log

@@ -4,8 +4,7 @@ import torch
 from safetensors.torch import save_file
 
 from stillhouse.core.checkpoint import fingerprint as sampling
-from stillhouse.core.checkpoint.tensor_files import FilePiece, list_tensors
-from stillhouse.core.checkpoint.tensors import StoredTensor
+from stillhouse.core.checkpoint.tensors import FilePiece, StoredTensor, list_tensors
 
 
 def digest(path, matrix):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stillhouse.core.teacher.cache.codec import MAX_VOCAB_ROWS, Codec
+from stillhouse.core.teacher.cache.shards import MAX_VOCAB_ROWS, Codec
 
 
 def random_top(seed, tokens, k, rows, sharpness):
