@@ -1,6 +1,6 @@
 """`stillhouse eval`: of the model that a config names, or of one that a run has trained, under that run's settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -21,10 +21,11 @@ from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.checkpoint.hf.surgery import with_vision
 from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint, saved_steps, step_folder
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.config.loading import make_config, stage_configs
+from stillhouse.core.config.loading import Overrides, make_config, stage_configs
 from stillhouse.core.config.schema import Config, ParallelConfig, TeacherParallelConfig
 from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import SELF, map_teachers, teachers_of
+from stillhouse.core.config.trees import as_plain_data
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.migration import TrainedModel, load_saved_config, open_trained_model
@@ -54,6 +55,7 @@ def _evaluate(
 def evaluate(config: Config) -> Metrics:
     """Evaluates `model.path` on `data.val` and `data.test`. Writes nothing."""
     log_to_console()
+    config = as_plain_data(config)  # the caller may have put callables in it
     with meet_ranks(config):
         inputs = read_inputs(config, SPLITS, "eval")
         return _evaluate(inputs, inputs.student.weights(), inputs.teacher_weights(), reference=None, step=0)
@@ -159,7 +161,7 @@ def _reference_weights(run: RunFolder, trained: TrainedModel, inputs: Inputs) ->
 
 
 @explain_failures()
-def evaluate_run(run_dir: str | Path, overrides: Sequence[str] = (), checkpoint: str | Path | None = None) -> Metrics:
+def evaluate_run(run_dir: str | Path, overrides: Overrides = (), checkpoint: str | Path | None = None) -> Metrics:
     """Evaluates a run's final model, or `checkpoint`, with the run's settings and `overrides`. Writes nothing."""
     log_to_console()
     run = RunFolder(Path(run_dir).expanduser())

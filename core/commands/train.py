@@ -20,6 +20,7 @@ from stillhouse.core.build.teacher_models import evaluated_teacher_weights
 from stillhouse.core.checkpoint.index import Checkpoint, open_checkpoint, step_folder
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config
+from stillhouse.core.config.trees import as_plain_data
 from stillhouse.core.monitoring.callbacks import Callbacks
 from stillhouse.core.monitoring.console import ProgressDisplay, show_sample
 from stillhouse.core.monitoring.metrics import Metrics, evaluated_splits, last_metrics
@@ -253,6 +254,7 @@ def _check_ranks(request: RunRequest) -> None:
 
 def train(config: Config) -> Metrics:
     """Trains, resuming if `run.dir` holds a checkpoint. Returns the metrics of the last step that it reached."""
+    config = as_plain_data(config)  # the caller may have put callables in it
     with recording(), learner_presence(config), meet_ranks(config):
         return _train(config)
 

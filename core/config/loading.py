@@ -3,7 +3,7 @@
 import copy
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
@@ -30,14 +30,26 @@ from stillhouse.core.config.validation import check_losses_have_samples, resolve
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import write_text
 
+Overrides = Sequence[str] | Mapping[str, Any]
 
-def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """The checked configuration from a YAML file or a recipe's name, with `key=value` overrides on top."""
+
+def load_config(source: str | Path, overrides: Overrides = ()) -> Config:
+    """Returns a checked configuration.
+
+    Args:
+        source: A YAML file, or the name of a bundled recipe.
+        overrides: A list of `key=value` strings, or a dict by dotted key. In a dict, terms, rewards, callbacks and
+            optimizers may be callables, as in `{"loss.terms": [focal]}`.
+    """
+    return checked_config(file_fragments(str(source)) + _override_fragments(overrides), origin=str(source))
+
+
+def _override_fragments(overrides: Overrides) -> list[Fragment]:
+    if isinstance(overrides, Mapping):
+        return dotted_fragments(dict(overrides), "overrides")
     if isinstance(overrides, str):
         raise UserError(f"overrides is a list of key=value strings: pass [{overrides!r}]")
-    fragments = file_fragments(str(source))
-    fragments += map(override_fragment, overrides)
-    return checked_config(fragments, origin=str(source))
+    return [override_fragment(override) for override in overrides]
 
 
 def checked_config(fragments: Sequence[Fragment], origin: str) -> Config:
@@ -50,12 +62,12 @@ def checked_config(fragments: Sequence[Fragment], origin: str) -> Config:
     return config
 
 
-def make_config(settings: dict[str, Any], overrides: Sequence[str] = (), base: str | None = None) -> Config:
+def make_config(settings: dict[str, Any], overrides: Overrides = (), base: str | None = None) -> Config:
     """The checked configuration from dotted keys, whose values are taken as they are, over the file `base`."""
     origin = "the arguments"
     fragments = file_fragments(base) if base else []
     fragments += dotted_fragments(settings, origin)
-    fragments += map(override_fragment, overrides)
+    fragments += _override_fragments(overrides)
     config = _merge(fragments, origin)
     resolve(config)  # only to check it
     return config

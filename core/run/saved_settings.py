@@ -11,7 +11,7 @@ import yaml
 from stillhouse.core.config.effects import ASYNC_KEYS
 from stillhouse.core.config.schema import Config, DataConfig, EvalConfig
 from stillhouse.core.config.settings import as_single_teachers_key, walk_keys
-from stillhouse.core.config.trees import escaped, flatten
+from stillhouse.core.config.trees import escaped, flatten, without_object_places
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_text
 
@@ -54,6 +54,7 @@ def _is_among(key: str, sections: tuple[str, ...]) -> bool:
 
 
 def _by_stage(tree: dict[str, Any]) -> list[Settings]:
+    tree = without_object_places(tree)
     # A saved config lists every key, so a default that has changed since shows as a conflict. A key that it lacks came
     # with a later release, and that key's default is what earlier runs did.
     run: Settings = flatten(asdict(Config())) | flatten(tree) | {"stage": None}
