@@ -5,10 +5,11 @@ import torch
 
 from stillhouse.core.api import load_config, train
 from stillhouse.parallel.zero import buffers
+from tests.support.gradients import recorded_gradients
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.precision import assert_as_precise_as_pytorch, load_in_dtype
 from tests.support.ranks import run_ranks
-from tests.support.runs import PROBE, PROBE_LR, assert_same_weights, metric_rows
+from tests.support.runs import PROBE, assert_same_weights, metric_rows
 from tests.support.tiny import token_rows
 
 LAYOUTS = {"tp2": (2, 2, 1), "pp2": (2, 1, 2), "dp2": (2, 1, 1), "tp2-pp2-dp2": (8, 2, 2)}
@@ -107,10 +108,9 @@ def test_bf16_gradients_are_as_precise_as_transformers(bench, world, parallel):
     plain, exact = load_in_dtype(bench.zoo(), torch.bfloat16), load_reference(bench.zoo())
     for model in (plain, exact):
         reference_loss(model, token_rows()).backward()
-    after = load_reference(run / "final")
-    for name, start in exact.named_parameters():
-        found = (start - after.get_parameter(name)) / PROBE_LR
-        assert_as_precise_as_pytorch(found, plain.get_parameter(name).grad, start.grad, name=name)
+    found = recorded_gradients(run)
+    for name, parameter in exact.named_parameters():
+        assert_as_precise_as_pytorch(found[name], plain.get_parameter(name).grad, parameter.grad, name=name)
 
 
 def test_evaluation_counts_each_sample_once(bench):

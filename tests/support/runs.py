@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -12,13 +11,15 @@ from safetensors.torch import load_file
 
 from stillhouse.core.api import UserError, evaluate, load_config, train
 from stillhouse.core.checkpoint.index import open_checkpoint
+from tests.support.gradients import by_checkpoint_name, recorded_gradients, their_gradients
 from tests.support.oracle import load_reference, reference_loss
 from tests.support.ranks import KeptRanks
 from tests.support.tiny import token_rows, write_rows
 
 ON_GPU = {"run.device": "cuda", "run.precision": "fp32"}  # held to 1e-3, as its sums run in another order
-PROBE_LR = 1024.0  # one SGD step this large shows the gradient in the weights with no loss of digits
+PROBE_LR = 1024.0  # one SGD step this large shows the gradient in an export, with no loss of digits
 PROBE = {"optim.name": "sgd", "optim.lr": PROBE_LR, "optim.max_grad_norm": 0, "run.export_dtype": "fp32"}
+PROBE |= {"train.callbacks": ["tests.support.gradients:record"]}
 
 KEPT_RANKS = KeptRanks()
 
@@ -110,19 +111,35 @@ def load_start(settings):
     return load_reference(settings.get("model.lora.path", settings["model.path"]))
 
 
+def assert_close_tensors(found, expected, tolerance=2e-5):
+    """The floor is for gradients that are zero but for rounding, such as a key bias's."""
+    assert found.keys() == expected.keys()
+    largest = max(float(tensor.detach().norm()) for tensor in expected.values())
+    for name, tensor in expected.items():
+        error = float((found[name] - tensor.detach()).norm())
+        assert error <= tolerance * max(float(tensor.detach().norm()), 0.01 * largest), name
+
+
 def assert_step_matches(run, model, loss, frozen=None, tolerance=2e-5):
     """`run` took one step under `PROBE`, from the weights that `model` has."""
     loss.backward()
-    after, squares = dict(load_reference(run / "final").named_parameters()), 0.0
-    largest = max(float(parameter.grad.norm()) for parameter in model.parameters() if parameter.grad is not None)
-    for name, parameter in model.named_parameters():
-        if parameter.grad is None or (frozen and re.search(frozen, name)):
-            assert torch.equal(after[name], parameter), f"{name} is frozen, yet changed"
-            continue
-        squares += float(parameter.grad.double().square().sum())
-        error = float(((parameter - after[name]).detach() / PROBE_LR - parameter.grad).norm())
-        # The floor is for gradients that are zero but for rounding, such as a key bias's.
-        assert error <= tolerance * max(float(parameter.grad.norm()), 0.01 * largest), name
+    expected = their_gradients(model, frozen)
+    found = recorded_gradients(run)
+    for name in found.keys() - expected.keys():  # such as a vision encoder's, in a step of text
+        assert not found.pop(name).any(), f"{name} is frozen or unused, yet it has a gradient"
+    assert_close_tensors(found, expected, tolerance)
     (row,) = metric_rows(run)
     assert row["loss"] == pytest.approx(loss.item(), rel=tolerance, abs=1e-6)
+    squares = sum(float(grad.double().square().sum()) for grad in expected.values())
     assert row["grad_norm"] == pytest.approx(squares**0.5, rel=tolerance)
+
+
+def assert_export_has_the_step(run, start):
+    """transformers opens the export, and finds the model in `start` after an update by the recorded gradients."""
+    models = load_reference(start), load_reference(run / "final")
+    before, after = (by_checkpoint_name(model, dict(model.named_parameters())) for model in models)
+    gradients = recorded_gradients(run)
+    assert gradients.keys() <= before.keys() == after.keys()
+    for name, weight in before.items():
+        expected = weight - PROBE_LR * gradients[name] if name in gradients else weight
+        torch.testing.assert_close(after[name], expected, atol=0, rtol=0, msg=name)

@@ -24,7 +24,15 @@ from tests.core.model.test_vision import pictured
 from tests.support.families import IMAGE_TOKEN, cases, steadying
 from tests.support.models import assert_same_logits, build_model, edited, gradients, make_pack
 from tests.support.oracle import load_reference, model_inputs, reference_loss
-from tests.support.runs import KEPT_RANKS, PROBE, assert_step_matches, refusal, stored, train_file
+from tests.support.runs import (
+    KEPT_RANKS,
+    PROBE,
+    assert_export_has_the_step,
+    assert_step_matches,
+    refusal,
+    stored,
+    train_file,
+)
 from tests.support.tiny import WITH_IMAGES, token_rows
 
 CPU = torch.device("cpu")
@@ -88,12 +96,13 @@ def test_every_registered_family_has_a_case():
 
 @pytest.mark.parametrize(("family", "changes"), [param(name, {}) for name in SHIPPED] + with_each("variants"))
 def test_in_one_process(bench, family, changes):
-    """Packed logits, samples, and a step of distillation from the teacher's top 8, which is read from the export."""
+    """Packed logits, samples, and a step of distillation from the teacher's top 8, with its export."""
     student = bench.zoo(family, **changes)
     assert_same_logits(student)
     assert_samples_are_the_models(sampled(build_model(student), 9), student, 9)
     teacher = {"teacher.path": bench.zoo(family, 1), "teacher.top_k": 8, "loss.ce_weight": 0.5}
-    bench.check_parity({"model.path": student} | teacher, tolerance=5e-5)
+    run = bench.check_parity({"model.path": student} | teacher, tolerance=5e-5)
+    assert_export_has_the_step(run, student)
 
 
 def whole_layout(spec):
@@ -136,6 +145,8 @@ def test_on_several_ranks(bench, family):
     assert_step_matches(bench.folder / "whole", model, loss, tolerance=5e-5)
     model = load_reference(adapter)
     assert_step_matches(bench.folder / "lora", model, reference_loss(model, rows), tolerance=lora_tolerance(spec))
+    assert_export_has_the_step(bench.folder / "whole", student)
+    assert_export_has_the_step(bench.folder / "lora", adapter)
     assert_samples_are_the_models(samples[0], adapter, 4)
 
 
@@ -178,6 +189,8 @@ def test_with_images_on_several_ranks(bench, family):
     assert_step_matches(bench.folder / "whole", model, loss, tolerance=5e-5)
     model = load_reference(adapter)
     assert_step_matches(bench.folder / "lora", model, reference_loss(model, rows), tolerance=lora_tolerance(spec))
+    assert_export_has_the_step(bench.folder / "whole", student)
+    assert_export_has_the_step(bench.folder / "lora", adapter)
     # transformers would take a sampled image token for a part of an image.
     drawn = completion.ids[: [*completion.ids, IMAGE_TOKEN].index(IMAGE_TOKEN)]
     logits = model(**model_inputs(rows[0] | {"input_ids": prompt + drawn[:-1]})).logits[0, -len(drawn) :]

@@ -13,17 +13,10 @@ from stillhouse.core.api import Engine, Model, Sample, Teacher, UserError, load_
 from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.model import passes
 from tests.support.data import samples as samples_of_train
-from tests.support.engines import (
-    as_samples,
-    assert_close_tensors,
-    assert_same_everywhere,
-    gradients_of,
-    on_ranks,
-    their_gradients,
-    weights_of,
-)
+from tests.support.engines import as_samples, assert_same_everywhere, gradients_of, on_ranks, weights_of
+from tests.support.gradients import their_gradients
 from tests.support.oracle import grpo_terms, load_reference, reference_loss, target_logits
-from tests.support.runs import assert_same_weights, metric_rows, refusal, stored
+from tests.support.runs import assert_close_tensors, assert_same_weights, metric_rows, refusal, stored
 from tests.support.tiny import token_rows
 
 SMALL = {"micro_batch_tokens": 30}
