@@ -12,6 +12,7 @@ from stillhouse.core.data.readers.records import (
     Record,
     RowPicker,
     bounded_lines,
+    check_decoded,
     has_undecoded_bytes,
     open_text,
     within_limits,
@@ -58,6 +59,8 @@ def _read_lines(file: TextIO, path: Path, picker: RowPicker) -> Iterator[Record]
 
 def _parse_line(line: str) -> Any:
     """The line's value, or the `RowError` that refuses it."""
+    if has_undecoded_bytes(line):
+        return RowError(records.WRONG_ENCODING)
     try:
         return _checked(json.loads(line), line)
     except RecursionError:
@@ -70,8 +73,6 @@ def _parse_line(line: str) -> Any:
 
 def _checked(value: Any, text: str) -> Any:
     """The value that `text` was parsed into, or the `RowError` that refuses it."""
-    if has_undecoded_bytes(text):
-        return RowError(records.NOT_UTF8)
     could_be_too_deep = text.count("[") + text.count("{") > records.MAX_NESTING
     return within_limits(value) if could_be_too_deep else value
 
@@ -139,6 +140,7 @@ class _Cursor:
         """Moves past the next character, which must be one of `expected`."""
         found = self.peek()
         if not found or found not in expected:
+            check_decoded(found, self._path, self._line)
             found = found or "the end of the file"
             raise self.error(f"not valid JSON (expected {' or '.join(expected)}, found {found})")
         self._position += 1
@@ -153,7 +155,7 @@ class _Cursor:
         self._move_to(end)
         if len(text) > records.MAX_ROW_CHARACTERS:
             return Record(where, RowError(records.TOO_LARGE))
-        return Record(where, _checked(value, text))
+        return Record(where, RowError(records.WRONG_ENCODING) if has_undecoded_bytes(text) else _checked(value, text))
 
     def _decode(self) -> tuple[Any, int]:
         """The value at the position, and its end in the buffer. Reads on for as long as the buffer cuts it short."""

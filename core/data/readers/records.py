@@ -18,13 +18,14 @@ MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
-NOT_UTF8 = "the text is not UTF-8. Save the file as UTF-8, or set data.encoding"
-READ_AS_1252 = Notice("are not UTF-8 and are read as Windows-1252", "If that is wrong, set data.encoding.")
+WRONG_ENCODING = (
+    "the text is not UTF-8, or not what data.encoding says. Save the file as UTF-8, or set data.encoding: "
+    "most likely to cp1252, or to utf-16 for what Windows calls Unicode"
+)
 
 # By a file's first two bytes. pyarrow would go by its name, which downloads often get wrong.
 COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5": "zstd"}
 UNDECODED = re.compile("[\udc80-\udcff]")  # what `open_text` gives for a byte that does not decode
-UNDECODED_RUN = re.compile("[\udc80-\udcff]{4}")
 ROWS_PER_TEXT_BLOCK = 128  # a block of plain text is about as much work as this many rows
 
 
@@ -78,37 +79,20 @@ def open_text(path: Path, encoding: str | None, picker: RowPicker = EVERY_ROW) -
                 encoding = unicode_encoding(stream.peek())
             yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     except (OSError, UnicodeError) as error:
-        raise UserError(f"Cannot read {path}: {first_line(error)}. Check that the file is whole") from error
+        raise UserError(
+            f"Cannot read {path}: {first_line(error)}. Check that it is whole, and data.encoding"
+        ) from error
 
 
 def has_undecoded_bytes(text: str) -> bool:
     return not text.isascii() and UNDECODED.search(text) is not None
 
 
-class Windows1252Fallback:
-    """Reads the accents that Excel and Notepad save as Windows-1252, and keeps a notice of that."""
-
-    def __init__(self) -> None:
-        self._notices: tuple[Notice, ...] = ()
-
-    def take_notices(self) -> tuple[Notice, ...]:
-        """About the text that was repaired since the last call."""
-        notices = self._notices
-        self._notices = ()
-        return notices
-
-    def repair(self, text: str) -> str:
-        if not has_undecoded_bytes(text):
-            return text
-        # Valid UTF-8 beside the stray bytes means damage, and long runs of them mean another script.
-        if not UNDECODED.sub("", text).isascii() or UNDECODED_RUN.search(text):
-            raise RowError(NOT_UTF8)
-        try:
-            text = text.encode(errors="surrogateescape").decode("cp1252")
-        except UnicodeDecodeError:
-            raise RowError(NOT_UTF8) from None
-        self._notices = self._notices or (READ_AS_1252._replace(example=text),)
-        return text
+def check_decoded(text: str, path: Path, first_line_number: int) -> None:
+    """Refuses the whole file if some of its text did not decode. Skipping those lines would drop every accent's row."""
+    if has_undecoded_bytes(text):
+        lines_before = UNDECODED.split(text, maxsplit=1)[0].count("\n")
+        raise UserError(f"{path}:{first_line_number + lines_before}: {WRONG_ENCODING}")
 
 
 def bounded_lines(file: TextIO) -> Iterator[str | None]:

@@ -11,11 +11,10 @@ from typing import Any
 from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.readers.finding import SPLIT_NAMES, find_files, format_of, has_saved_splits
 from stillhouse.core.data.readers.json_rows import read_json_rows
-from stillhouse.core.data.readers.records import EVERY_ROW, Record, RowPicker, TextBlock, Windows1252Fallback, open_text
+from stillhouse.core.data.readers.records import EVERY_ROW, Record, RowPicker, TextBlock, check_decoded, open_text
 from stillhouse.core.data.readers.sniffing import check_pointers, sniff_formats
 from stillhouse.core.data.readers.tables import BATCH_ROWS, IsHeader, read_arrow, read_batches, read_csv, read_parquet
 from stillhouse.core.data.readers.tasks import read_task
-from stillhouse.core.data.rows.types import RowError
 from stillhouse.core.utils.errors import UserError, first_line, import_extra
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.names import is_hub_id
@@ -139,29 +138,20 @@ def _check_settings(source: SourceConfig, key: str, formats: dict[Path, str | No
 
 
 def read_plain_text(path: Path, encoding: str | None, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
-    fallback = Windows1252Fallback()
-    first_line = 1  # of the next block
+    """Yields a text file in blocks that can be tokenized apart, on several processes."""
+    line = 1  # on which the next block starts
     context = ""
     with open_text(path, encoding, picker) as file:
         pending = file.read(BLOCK_CHARACTERS)
         while pending:
             following = file.read(BLOCK_CHARACTERS)
             end = _block_end(pending) if following else len(pending)
-            lines = pending[:end].split("\n")
+            text = pending[:end]
             pending = pending[end:] + following
-
-            readable_lines = []
-            for number, line in enumerate(lines, first_line):
-                try:
-                    readable_lines.append(fallback.repair(line))
-                except RowError as error:
-                    if picker.takes_next():
-                        yield Record(f"{path}:{number}", error)
-            text = "\n".join(readable_lines)
+            check_decoded(text, path, line)
             if picker.takes_next():
-                block = TextBlock(text, context, ends_file=not following)
-                yield Record(f"{path}:{first_line}", block, notices=fallback.take_notices())
-            first_line += len(lines) - 1
+                yield Record(f"{path}:{line}", TextBlock(text, context, ends_file=not following))
+            line += text.count("\n")
             context = text[-CONTEXT_CHARACTERS:].rpartition(" ")[2]
 
 

@@ -20,8 +20,8 @@ from stillhouse.core.data.readers.records import (
     EVERY_ROW,
     Record,
     RowPicker,
-    Windows1252Fallback,
     bounded_lines,
+    check_decoded,
     open_text,
     within_limits,
 )
@@ -59,22 +59,17 @@ class _CsvHeader:
 
 def read_csv(path: Path, encoding: str | None, is_header: IsHeader, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
-    fallback = Windows1252Fallback()
     with open_text(path, encoding) as file:
         lines = bounded_lines(file)
-        header = _find_header(lines, path, is_header, Windows1252Fallback())
+        header = _find_header(lines, path, is_header)
         is_unquoted = _is_unquoted_tsv(islice(lines, QUOTING_SEARCH_LINES), header)
     with open_text(path, encoding, picker) as file:
         lines = islice(bounded_lines(file), header.line, None)
         for line, cells in _split_rows(lines, path, header, is_unquoted):
-            if not any(map(str.strip, cells)) or _repeats_header(cells, header) or not picker.takes_next():
-                continue
-            try:
-                row = within_limits(_name_cells(header.names, cells, fallback))
-            except RowError as error:
-                row = error
-            notices = fallback.take_notices() + _quoting_notices(cells, header, is_unquoted)
-            yield Record(f"{path}:{line}", row, notices=notices)
+            check_decoded("".join(cells), path, line)
+            if any(map(str.strip, cells)) and not _repeats_header(cells, header) and picker.takes_next():
+                notices = _quoting_notices(cells, header, is_unquoted)
+                yield Record(f"{path}:{line}", _name_cells(header.names, cells), notices=notices)
 
 
 def _repeats_header(cells: list[str], header: _CsvHeader) -> bool:
@@ -124,9 +119,7 @@ def _tabs_if_lines_were_rows(cells: list[str], header: _CsvHeader) -> int:
     return (len(header.names) - 1) * sum(bool(line.strip()) for line in lines)
 
 
-def _find_header(
-    lines: Iterator[str | None], path: Path, is_header: IsHeader, fallback: Windows1252Fallback
-) -> _CsvHeader:
+def _find_header(lines: Iterator[str | None], path: Path, is_header: IsHeader) -> _CsvHeader:
     """The first line that names the columns in use, under some delimiter. Titles above it are passed over.
 
     The columns are known, so nothing is guessed. `csv.Sniffer` guesses, and fails on a title or on a single column.
@@ -134,10 +127,8 @@ def _find_header(
     delimiters = "\t,;|" if ".tsv" in path.suffixes else ",;\t|"
     beginning = ""
     for number, line in enumerate(islice(lines, HEADER_SEARCH_LINES), 1):
-        try:
-            text = fallback.repair(line or "")
-        except RowError as error:
-            raise UserError(f"{path}:{number}: {error}") from None
+        text = line or ""
+        check_decoded(text, path, number)
         beginning = beginning or text.strip()[:200]
         for delimiter in delimiters:
             cells = next(csv.reader([text], delimiter=delimiter), [])
@@ -181,13 +172,13 @@ def _split_rows(
         raise UserError(f"{path}:{line}: {fault}. Check its quotes") from None
 
 
-def _name_cells(names: list[str], cells: list[str], fallback: Windows1252Fallback) -> CsvRow:
-    """The row by column, with None for an empty cell."""
+def _name_cells(names: list[str], cells: list[str]) -> CsvRow | RowError:
+    """Returns the row by column, with None for an empty cell, or the `RowError` that refuses it."""
     # A cell too many or too few means that a delimiter or a quote is misplaced, and the text with it.
     width = max(number for number, name in enumerate(names, 1) if name)
     if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-        raise RowError(f"the row has {len(cells)} cells and the header has {width}. Check its quotes")
-    return CsvRow({name: fallback.repair(cell) or None for name, cell in zip(names, cells, strict=False) if name})
+        return RowError(f"the row has {len(cells)} cells and the header has {width}. Check its quotes")
+    return within_limits(CsvRow({name: cell or None for name, cell in zip(names, cells, strict=False) if name}))
 
 
 def read_parquet(path: Path, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:

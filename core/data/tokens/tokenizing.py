@@ -113,7 +113,6 @@ class _BlockIds:
     ids: np.ndarray
     ends_file: bool
     where: str
-    notices: tuple[Notice, ...]
 
 
 @dataclass(frozen=True)
@@ -136,7 +135,7 @@ def tokenize(
             stats.counts["skipped"] += 1
             stats.first_fault = stats.first_fault or outcome.message
         elif isinstance(outcome, _BlockIds):
-            stats.add_notices([*outcome.notices, *builder.window_notices()], outcome.where, unit="blocks of text")
+            stats.add_notices(builder.window_notices(), outcome.where, unit="blocks of text")
             layout = builder.window_layout()
             pending_ids = np.concatenate([pending_ids, outcome.ids])
             shortest = 1 if outcome.ends_file else layout.text_length
@@ -189,7 +188,7 @@ def _outcome_of(record: Record, builder: SampleBuilder) -> _Outcome:
         if isinstance(record.value, RowError):
             raise record.value
         if isinstance(record.value, TextBlock):
-            return _BlockIds(builder.block_ids(record.value), record.value.ends_file, record.where, record.notices)
+            return _BlockIds(builder.block_ids(record.value), record.value.ends_file, record.where)
         samples, notices = builder.row_samples(record.value, record.folder)
         return _RowSamples(samples, record.where, (*record.notices, *notices) if samples else tuple(notices))
     except RowError as error:

@@ -113,10 +113,3 @@ def test_quotes_in_a_tsv_file(rows, lines, answers):
 def test_rows_that_a_quote_may_have_swallowed_are_named(rows):
     rows.load(rows.write("a.tsv", 'question\tanswer\na\t"b\nc\td\ne\tf"\ng\t"h\ni"\n'), PLAIN)
     assert "look like rows of their own" in rows.warning
-
-
-def test_windows_1252_is_named_also_from_the_store(rows):
-    path = rows.write("a.csv", "text\na\ncafé\n".encode("cp1252"))
-    for _ in range(2):
-        rows.load(path)
-        assert "1 rows are not UTF-8" in rows.warning and "a.csv:3: 'café'" in rows.warning

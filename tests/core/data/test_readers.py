@@ -9,6 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.readers import json_rows, records, source
 from tests.support.data import samples, texts
 from tests.support.runs import refusal
@@ -52,7 +53,6 @@ FILES = {
     "excel.csv": ("\ufeff" + table(";", (" Question", "ANSWER ")).replace("\n", "\r\n") + ";\r\n").encode(),
     "titled.csv": ("My questions, March\n\n" + table()).encode(),
     "spaced.csv": b'question, answer\n"caf\xc3\xa9, or tea?", "say ""tea""\nthen 2"\n1+1, 2\n[a] {b}, c\n',
-    "western.csv": table().encode("cp1252"),
     "ROWS.CSV.GZ": gzip.compress(table().encode(), mtime=0),
 }
 
@@ -69,6 +69,31 @@ def test_the_same_samples_from_any_file(bench, monkeypatch, name):
     monkeypatch.setattr(json_rows, "READ_CHARACTERS", 7)  # so that rows straddle reads
     expected = [f"<s>{row['question']}«{row['answer']}</s>»" for row in ROWS]
     assert texts(bench, saved(bench, name, FILES[name]), chat_template="none") == expected
+
+
+POLISH = {
+    "a.csv": "text\r\nplain\r\nw Łodzi\r\n",
+    "a.txt": "one\r\ntwo\r\nw Łodzi",
+    "a.jsonl": '{"text": "one"}\r\n\r\n{"text": "w Łodzi"}\r\n',
+    "a.json": '[\r\n{"text": "one"},\r\n{"text": "w Łodzi"}]',
+}
+
+
+@pytest.mark.parametrize("name", POLISH)
+@pytest.mark.parametrize(("encoding", "line"), [("cp1250", 3)])
+def test_a_file_that_is_not_utf8_needs_its_encoding(rows, name, encoding, line):
+    path = rows.write(name, POLISH[name].encode(encoding))
+    message = refusal(rows.load, path)
+    assert f"{name}:{line}: the text is not UTF-8" in message and "data.encoding" in message and "cp1252" in message
+    reader = source.open_source(SourceConfig(path=str(path), encoding=encoding), "train", lambda names: "text" in names)
+    *_, last = (record.value for record in reader.records())
+    assert (last.text if name == "a.txt" else last["text"]).endswith("w Łodzi")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_accented_lines_are_not_skipped_as_broken_rows(rows, name):
+    path = rows.write(name, POLISH[name].encode("cp1250"))
+    assert "data.encoding" in refusal(rows.load, path, {"skip_bad_rows": True})
 
 
 def test_folders_and_globs_are_read_in_name_order(bench):
