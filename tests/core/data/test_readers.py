@@ -39,7 +39,6 @@ FILES = {
     "bom-crlf.jsonl": ("\ufeff" + LINES.replace("\n", "\r\n\r\n")).encode(),
     "no-final-newline.jsonl": LINES.strip().encode(),
     "upper-case.jsonl": LINES.replace('"question"', '"Question"').replace('"answer"', '"ANSWER"').encode(),
-    "wide.jsonl": LINES.encode("utf-16"),
     "rows.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
     "rows.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
     "really-lines.json": LINES.encode(),
@@ -80,7 +79,7 @@ POLISH = {
 
 
 @pytest.mark.parametrize("name", POLISH)
-@pytest.mark.parametrize(("encoding", "line"), [("cp1250", 3)])
+@pytest.mark.parametrize(("encoding", "line"), [("cp1250", 3), ("utf-16", 1)])
 def test_a_file_that_is_not_utf8_needs_its_encoding(rows, name, encoding, line):
     path = rows.write(name, POLISH[name].encode(encoding))
     message = refusal(rows.load, path)
