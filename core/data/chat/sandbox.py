@@ -1,15 +1,22 @@
-"""Runs a chat template in transformers' Jinja sandbox, on a given day and within a limit on its work.
+"""Runs a chat template in the Jinja sandbox that transformers gives it, on a given day and with a limit on its work.
 
-`apply_chat_template` allows neither, and what it does to the messages first differs between versions of transformers.
+`apply_chat_template` can do neither, since it takes no function as a variable. It also copies and changes the messages
+in ways that differ between versions of transformers. So the environment is set up here, and tests hold it to that
+function's output.
 """
 
 import datetime
+import json
 from collections.abc import Iterable, Sized
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
-from jinja2 import Template, nodes, pass_context
+from jinja2 import Template, TemplateError, nodes, pass_context
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
 
 from stillhouse.core.data.rows.types import RowError
 
@@ -55,13 +62,55 @@ def _counted(items: nodes.Expr) -> nodes.Filter:
     return nodes.Filter(items, BUDGET, [], [], None, None, lineno=items.lineno)
 
 
+class _GenerationTag(Extension):
+    """Prints the content of `{% generation %}`, by which some templates mark their targets for transformers."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _SafeNamespace(Namespace):
+    """Refuses names that start with an underscore, by which a template could pass it off as another object."""
+
+    def __init__(self, /, *pairs: Any, **values: Any) -> None:
+        super().__init__()
+        for name, value in dict(*pairs, **values).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a name in a namespace cannot start with an underscore, as {name!r} does")
+        super().__setitem__(name, value)
+
+
+class _SafeDict:
+    """Makes dicts, but lacks the class's own methods, by which a template could change any dict."""
+
+    __call__ = staticmethod(dict)
+    fromkeys = staticmethod(dict.fromkeys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts the keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
 @lru_cache(maxsize=16)
 def _compile(text: str) -> Template:
-    """The template, changed so that each loop and each macro counts its steps."""
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    environment = _compile_jinja_template("").environment.overlay()
-    environment.filters = environment.filters | {BUDGET: _count_steps}
+    """Returns the template, changed so that each loop and each macro counts its steps."""
+    extensions = [_GenerationTag, loopcontrols]
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters |= {"tojson": _to_json, BUDGET: _count_steps}
+    environment.globals.update(raise_exception=_raise_exception, namespace=_SafeNamespace, dict=_SafeDict())
     tree = environment.parse(text)
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = _counted(loop.iter)
@@ -74,5 +123,5 @@ def _compile(text: str) -> Template:
 
 
 def run_template(text: str, variables: dict[str, Any], today: datetime.date) -> str:
-    """What the template prints. `variables` has `messages`, and all else that it may read."""
+    """Returns what the template prints. `variables` has `messages`, and all else that it may read."""
     return _compile(text).render(variables | {"strftime_now": today.strftime, BUDGET: _WorkBudget(variables)})

@@ -236,6 +236,37 @@ def test_a_template_that_never_ends_is_refused(bench, monkeypatch, endless):
     assert "the chat template does not finish" in bench.refused({"data.chat_template": path})
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        " {% for m in messages %}\n {% if loop.first %}{% continue %}{% endif %}\n{{ m.role }}{% break %}{% endfor %}",
+        "{% set a = 1 %}{% generation %}\n{% set a = 2 %}{{ a }} {%- endgeneration %}\n{{ a }}",
+        "{% set v = {'z': '<é>', 'a': [1]} %}{{ v | tojson }}{{ v | tojson(true, 1, (',', '='), sort_keys=true) }}",
+        "{% set n = namespace({'a': 1}, self=2) %}{% set n.a = n.a + n.self %}{{ n.a }}",
+        "{{ dict([('a', 1)], b=2) }}{{ dict.fromkeys('aab') | list }}{{ documents }}{{ eos_token }}{{ absent }}",
+    ],
+)
+def test_a_template_renders_as_in_transformers(template):
+    text_format = make_format(template)
+    messages = [ask(1), answer(1), ask(2)]
+    assert text_format.template.render(messages) == text_format.tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ raise_exception('No system role') }}", "No system role"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ dict.clear(messages[0]) }}", "no attribute 'clear'"),
+        ("{{ namespace(_a=1) }}", "underscore"),
+        ("{% set n = namespace() %}{% set n._a = 1 %}", "underscore"),
+    ],
+)
+def test_a_template_stays_in_its_sandbox(template, message):
+    with pytest.raises(RowError, match=message):
+        make_format(template).template.render([ask(1)])
+
+
 @pytest.mark.parametrize("exchange", [[ask(1), thinking_answer(1)], [call(1), result(1)]])
 def test_the_work_grows_in_line_with_the_turns(monkeypatch, exchange):
     text_format = make_format(TEMPLATES["qwen3"])
