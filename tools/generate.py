@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.api_key_env is not None and arguments.url is None:
         parser.error("--api-key-env needs --url")
     with plain_errors():
-        from stillhouse.core.build.meeting import meet_ranks
+        from stillhouse.core.build.mesh import meet_ranks
         from stillhouse.core.config.loading import make_config
         from stillhouse.core.utils.logging import only_warnings, printable
         from stillhouse.parallel.mesh import launched_rank

@@ -27,7 +27,7 @@ from stillhouse.parallel.mesh import launched_world_size
 
 
 def generates_on(config: Config, split: str) -> bool:
-    """Whether evaluation samples answers for this split."""
+    """Returns whether evaluation samples answers for this split."""
     return generates(config) and split in config.eval.splits
 
 
@@ -64,7 +64,7 @@ def _smallest_world(config: Config, teachers: Sequence[TeacherInputs]) -> int:
 def check_layouts(
     config: Config, student: ModelSpec, teachers: Sequence[TeacherInputs], is_dry_run: bool = False
 ) -> None:
-    """`teachers` run here, in layers of their own. A dry run takes it that enough processes will be started."""
+    """Checks that the models fit the mesh. A dry run assumes that enough processes will be started."""
     parallel = config.parallel
     world = _smallest_world(config, teachers) if is_dry_run else launched_world_size()
     specs = {"model": student}
@@ -103,7 +103,7 @@ def check_length(model: Pretrained, longest: int) -> None:
 def check_split(
     config: Config, kind: RunKind, split: str, dataset: Dataset, generator: CompletionGenerator, scoring: Scoring
 ) -> int:
-    """Returns the length of its longest sample, with the answer that may be generated for it."""
+    """Checks a split, and returns the length of its longest sample, with the answer that may be generated."""
     longest = int(dataset.lengths.max())
     is_train = split == "train"
     if generates_on(config, split) or (is_train and kind.rows_are_prompts):
@@ -133,7 +133,7 @@ def check_teacher_sees_images(student: Pretrained, teacher: Pretrained) -> None:
 def check_best_metric(
     config: Config, val: Dataset | None, terms: list[Term], scoring: Scoring, compares_with_teacher: bool
 ) -> None:
-    """`terms` are evaluation's."""
+    """Refuses an `eval.best_metric` that evaluation, with its loss `terms`, will not report."""
     wanted = config.eval.best_metric
     if wanted is None:
         return

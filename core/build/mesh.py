@@ -1,6 +1,7 @@
-"""`open_mesh`: the ranks and devices that a Python script trains on."""
+"""Connects the ranks: `open_mesh` for a Python script, and `meet_ranks` and `connect` for a command."""
 
-from contextlib import AbstractContextManager, ExitStack
+import os
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from types import TracebackType
@@ -8,17 +9,27 @@ from typing import Any, Self
 from weakref import WeakSet
 
 import torch
+import torch.distributed as dist
 
 from stillhouse.core.build.keywords import Settings, section_settings
 from stillhouse.core.config.loading import make_config
-from stillhouse.core.config.schema import ParallelConfig
+from stillhouse.core.config.schema import Config, ParallelConfig
 from stillhouse.core.model.layout import check_layout
 from stillhouse.core.training.engine import BaseEngine, check_same_call
 from stillhouse.core.utils.device import select_device, select_precision
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log_to_console
 from stillhouse.parallel import mesh as meshes
+from stillhouse.parallel.init import rendezvous
 from stillhouse.parallel.mesh import Mesh, launched_world_size
+
+
+def meet_ranks(config: Config) -> AbstractContextManager[object]:
+    """Returns a context in which a rank may download or tokenize at length, and is still told from a lost one."""
+    can_meet = dist.is_initialized() or "MASTER_ADDR" in os.environ
+    if launched_world_size() == 1 or not can_meet:
+        return nullcontext()
+    return rendezvous(select_device(config.run.device), timedelta(seconds=config.parallel.timeout_seconds))
 
 
 def connect(parallel: ParallelConfig, device: torch.device) -> AbstractContextManager[Mesh]:

@@ -3,7 +3,7 @@
 import time
 from contextlib import nullcontext
 
-from stillhouse.core.build.meeting import meet_ranks
+from stillhouse.core.build.mesh import meet_ranks
 from stillhouse.core.build.models import join_mesh
 from stillhouse.core.checkpoint.index import newest_in, open_checkpoint
 from stillhouse.core.config.schema import Config

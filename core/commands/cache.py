@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stillhouse.core.build.inputs import Inputs, read_inputs
-from stillhouse.core.build.meeting import meet_ranks
+from stillhouse.core.build.mesh import meet_ranks
 from stillhouse.core.build.models import join_mesh
 from stillhouse.core.build.optional_vision import image_check
 from stillhouse.core.build.sizing import choose_sizes, show_sizes

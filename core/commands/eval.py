@@ -10,7 +10,7 @@ import torch
 from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.fingerprints import DESCRIPTIONS, check_ranks_agree, fingerprint_stages
 from stillhouse.core.build.inputs import Inputs, read_inputs
-from stillhouse.core.build.meeting import meet_ranks
+from stillhouse.core.build.mesh import meet_ranks
 from stillhouse.core.build.models import join_mesh, reference_export
 from stillhouse.core.build.parts import StartingWeights
 from stillhouse.core.build.teacher_models import evaluated_teacher_weights

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from stillhouse.core.build.fingerprints import check_ranks_share
 from stillhouse.core.build.inputs import Inputs, read_inputs
-from stillhouse.core.build.meeting import meet_ranks
+from stillhouse.core.build.mesh import meet_ranks
 from stillhouse.core.build.models import build_batcher, build_model, join_mesh
 from stillhouse.core.build.sizing import choose_sizes
 from stillhouse.core.checkpoint.hf.card import public_name

@@ -13,7 +13,7 @@ from stillhouse.core.build.fingerprints import (
     check_ranks_share,
     fingerprint_stages,
 )
-from stillhouse.core.build.meeting import meet_ranks
+from stillhouse.core.build.mesh import meet_ranks
 from stillhouse.core.build.models import join_mesh
 from stillhouse.core.build.parts import StartingWeights
 from stillhouse.core.build.teacher_models import evaluated_teacher_weights

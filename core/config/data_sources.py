@@ -24,7 +24,7 @@ TEXT_KEYS = {source_field.name for source_field in fields(SourceConfig) if sourc
 
 
 def sources_of(data: DataConfig, split: str) -> list[SourceConfig]:
-    """A split's checked sources, each with the `data` section's settings filled in, and with a name of its own."""
+    """Returns a split's checked sources, each with the `data` section's settings and a name of its own."""
     given = getattr(data, split)
     if given is None:
         return []
@@ -44,7 +44,7 @@ def sources_of(data: DataConfig, split: str) -> list[SourceConfig]:
 
 
 def _read_source(data: DataConfig, split: str, entry: Any) -> SourceConfig:
-    """`entry` is a path, or the keys of a source."""
+    """Reads one entry of a split, which is a path or the keys of a source."""
     split_key = f"data.{split}"
     given = entry if isinstance(entry, dict) else {"path": str(entry)}
     if not given.get("path"):
@@ -71,7 +71,7 @@ def _read_source(data: DataConfig, split: str, entry: Any) -> SourceConfig:
 
 
 def _inherited_values(data: DataConfig, split: str, given: dict[str, Any]) -> dict[str, Any]:
-    """The `data` section's row settings, as they apply to a source that sets the keys `given` itself."""
+    """Returns the `data` section's row settings, as they apply to a source that sets the keys `given` itself."""
     values = {row_field.name: getattr(data, row_field.name) for row_field in fields(RowConfig)}
     if split != "train":
         values["max_samples"] = None
@@ -86,7 +86,7 @@ def _inherited_values(data: DataConfig, split: str, given: dict[str, Any]) -> di
 
 
 def _to_field_type(split_key: str, name: str, value: Any) -> Any:
-    """Converts a source's value as OmegaConf does any other key's. To it a split is `Any`, so it has not yet."""
+    """Converts a source's value to its field's type. OmegaConf has not done so, since a split is `Any` to it."""
     if name in FREE_FORM_KEYS:
         return value
     if isinstance(value, str) and name in TEXT_KEYS:
@@ -99,7 +99,7 @@ def _to_field_type(split_key: str, name: str, value: Any) -> Any:
 
 
 def _default_name(path: str) -> str:
-    """`my_chats` for `data/my chats.jsonl.gz`, and `sort` for `task:sort`."""
+    """Returns `my_chats` for `data/my chats.jsonl.gz`, and `sort` for `task:sort`."""
     file_name = PurePath(path.removeprefix("task:")).name
     stem = file_name.split(".")[0]
     return re.sub(r"[^\w-]+", "_", stem).strip("_") or "data"

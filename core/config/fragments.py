@@ -1,16 +1,23 @@
-"""Reads the fragments that a configuration is merged from: YAML files, `key=value` overrides and dotted settings."""
+"""Reads the fragments that a configuration is merged from, and holds each to the schema's structure.
 
+A fragment is a YAML file, a `key=value` override or a dotted setting. OmegaConf would refuse most mistakes of structure
+too, but without the file's line or the nearest valid key, and it does not look inside sources, rewards and loss terms.
+"""
+
+import difflib
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import yaml
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
-from stillhouse.core.config.settings import as_list
-from stillhouse.core.config.spelling import Takes, as_typed, spellings_in, what_key_takes
+from stillhouse.core.config.schema import Config
+from stillhouse.core.config.settings import as_list, setting_of
+from stillhouse.core.config.spelling import TEXT_TYPES, Takes, as_typed, spellings_in, what_key_takes
 from stillhouse.core.config.trees import as_plain_data, escaped
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import read_text
@@ -20,6 +27,7 @@ BUNDLED = Path(__file__).parents[2] / "configs"  # beside core/, in a checkout a
 PARSE_ERRORS = (yaml.YAMLError, OmegaConfBaseException, AssertionError, ValueError, RecursionError)
 QUOTE_IT = "Put quotes around text that has brackets, braces, a colon or a #"
 ESCAPE_IT = "Write \\${ for a literal ${"
+LIKELY_TYPO = 0.75  # the similarity, by difflib, from which a key counts as a misspelling of another
 
 # The forms of an override's value that are YAML's.
 NULLS = ("", "~", "null", "Null", "NULL")
@@ -39,7 +47,7 @@ class Fragment:
     file_text: str = ""
 
     def locate(self, key: str) -> str:
-        """`file:line` of a dotted key, as far down as it can be followed. Outside a file, the origin alone."""
+        """Returns `file:line` for a dotted key, as far down as it can be followed, or else the origin alone."""
         if not self.file_text:
             return self.origin
         node = yaml.compose(self.file_text, yaml.SafeLoader)
@@ -54,13 +62,13 @@ class Fragment:
 
 
 def _key_value_nodes(node: yaml.Node | None) -> list[tuple[yaml.Node, yaml.Node]]:
-    """The pairs of a YAML mapping, or of every mapping in a YAML list."""
+    """Returns the pairs of a YAML mapping, or of every mapping in a YAML list."""
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     return [pair for item in items if isinstance(item, yaml.MappingNode) for pair in item.value]
 
 
 def file_fragments(name: str, folder: Path = Path(), included_by: tuple[Path, ...] = ()) -> list[Fragment]:
-    """The fragments of a file or a bundled recipe: first those of its `base:` files, then its own."""
+    """Returns the fragments of a file or a bundled recipe: first those of its `base:` files, then its own."""
     path = _find_file(name, folder)
     if path.resolve() in included_by:
         raise UserError(f"{path} builds on itself through base:. Remove the loop")
@@ -99,7 +107,7 @@ def _parse_file(path: Path, text: str) -> dict[Any, Any]:
 
 
 def override_fragment(override: str) -> Fragment:
-    """The fragment of one `key=value` argument."""
+    """Returns the fragment of one `key=value` argument."""
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"{override!r} is not an override. Write key=value, such as optim.lr=1e-4")
@@ -117,7 +125,7 @@ def override_fragment(override: str) -> Fragment:
 
 
 def _names_in(key: str) -> list[str]:
-    """The parts of a dotted key, by OmegaConf's rules, under which `data.filter[a.b]` has three."""
+    """Returns the parts of a dotted key, by OmegaConf's rules, under which `data.filter[a.b]` has three."""
     tree: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"{key}=null"]))
     names = []
     while isinstance(tree, dict):
@@ -127,7 +135,7 @@ def _names_in(key: str) -> list[str]:
 
 
 def _override_value(key: str, text: str) -> Any:
-    """The shell has already said where the value ends, so text needs no quotes, and a `#` starts no comment."""
+    """Parses a value. The shell has said where it ends, so text needs no quotes, and a `#` starts no comment."""
     takes = what_key_takes(key)
     if takes is not Takes.NO_TEXT and not _is_meant_as_yaml(text, takes):
         return text
@@ -150,12 +158,12 @@ def _is_meant_as_yaml(text: str, takes: Takes) -> bool:
 def _parse_error(origin: str, error: Exception) -> UserError:
     if isinstance(error, yaml.MarkedYAMLError):
         return UserError(f"{origin}: not valid YAML ({error.problem}). {QUOTE_IT}")
-    cure = f". {ESCAPE_IT}" if isinstance(error, GrammarParseError) else ""
-    return UserError(f"{origin}: not a valid configuration ({first_line(error)}){cure}")
+    fix = f". {ESCAPE_IT}" if isinstance(error, GrammarParseError) else ""
+    return UserError(f"{origin}: not a valid configuration ({first_line(error)}){fix}")
 
 
 def dotted_fragments(settings: dict[str, Any], origin: str) -> list[Fragment]:
-    """A fragment for each dotted key. The values are taken as they are, with no parsing and no interpolation."""
+    """Returns a fragment for each dotted key. The values are neither parsed nor interpolated."""
     fragments = []
     for key, value in settings.items():
         tree = escaped(as_plain_data(value, key))
@@ -163,3 +171,77 @@ def dotted_fragments(settings: dict[str, Any], origin: str) -> list[Fragment]:
             tree = {name: tree}
         fragments.append(Fragment(origin, tree))
     return fragments
+
+
+def check_structure(fragment: Fragment) -> None:
+    """Refuses unknown keys and wrong nesting. Drops from `fragment.tree` the sections that were left empty."""
+    _check_value(fragment, "", fragment.tree, Config)
+
+
+def _check_value(fragment: Fragment, key: str, value: Any, expected: Any) -> None:
+    """Checks a value against `expected`, the type that the schema gives to the dotted `key`."""
+    if expected is Any:
+        return
+    container = dict if is_dataclass(expected) else get_origin(expected)
+    if container not in (dict, list):
+        if isinstance(value, dict | list):
+            fix = f". {QUOTE_IT}" if expected in TEXT_TYPES else ""
+            raise UserError(f"{fragment.locate(key)}: {key} must be a single value, not {value!r}{fix}")
+        return
+    if isinstance(value, str) and value.startswith("${"):  # an interpolation, known only after the merge
+        return
+    if not isinstance(value, container):
+        wanted = "a list, such as [a, b]" if container is list else "a section of keys"
+        raise UserError(f"{fragment.locate(key)}: {key} must be {wanted}, not {value!r}")
+
+    if container is list:
+        (item_type,) = get_args(expected)
+        for item in value:
+            _check_value(fragment, key, item, item_type)
+    elif is_dataclass(expected):
+        _check_section(fragment, f"{key}." if key else "", value, expected)
+    elif is_dataclass(get_args(expected)[1]):  # sections under names of the user's choice
+        for name, section in value.items():
+            _check_value(fragment, f"{key}.{name}", section, get_args(expected)[1])
+
+
+def _check_section(fragment: Fragment, prefix: str, tree: dict[Any, Any], section: Any) -> None:
+    known = {key_field.name: key_field for key_field in fields(section)}
+    for name, value in list(tree.items()):
+        key = f"{prefix}{name}"
+        if name not in known:
+            raise UserError(f"{fragment.locate(key)}: unknown key {key}. {_fix_for(str(name), list(known), prefix)}")
+        expected = known[name].type
+        is_section = is_dataclass(expected)
+        if is_section and value is None:  # a heading with nothing under it
+            del tree[name]
+            continue
+        _check_value(fragment, key, value, expected)
+
+        entry_type = None if is_section else setting_of(known[name]).entry
+        if entry_type is not None:
+            for entry in as_list(value):
+                _check_value(fragment, key, entry, entry_type if isinstance(entry, dict) else str)
+
+
+def _fix_for(unknown: str, section_names: list[str], prefix: str) -> str:
+    if "." in unknown:
+        return "In a file, nest it under its section"
+    return f"Did you mean {_nearest_key(unknown.lower(), section_names, prefix)}?"
+
+
+def _nearest_key(unknown: str, section_names: list[str], prefix: str) -> str:
+    """Returns the section's closest key or, if none is close, another section's key of that very name."""
+    if not difflib.get_close_matches(unknown, section_names, n=1, cutoff=LIKELY_TYPO):
+        for key in _keys_and_sections(Config):
+            if key.rpartition(".")[2] == unknown:
+                return key
+    (closest,) = difflib.get_close_matches(unknown, section_names, n=1, cutoff=0)
+    return prefix + closest
+
+
+def _keys_and_sections(section: Any, prefix: str = "") -> Iterator[str]:
+    for key_field in fields(section):
+        yield prefix + key_field.name
+        if is_dataclass(key_field.type):
+            yield from _keys_and_sections(key_field.type, f"{prefix}{key_field.name}.")

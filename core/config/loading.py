@@ -17,6 +17,7 @@ from stillhouse.core.config.fragments import (
     BUNDLED,
     ESCAPE_IT,
     Fragment,
+    check_structure,
     dotted_fragments,
     file_fragments,
     override_fragment,
@@ -24,7 +25,6 @@ from stillhouse.core.config.fragments import (
 from stillhouse.core.config.schema import SPLITS, Config, TrainConfig
 from stillhouse.core.config.settings import parse_sizes
 from stillhouse.core.config.stage_rules import check_stages
-from stillhouse.core.config.structure import check_structure
 from stillhouse.core.config.trees import escaped
 from stillhouse.core.config.validation import check_losses_have_samples, resolve
 from stillhouse.core.utils.errors import UserError, first_line
@@ -63,7 +63,7 @@ def checked_config(fragments: Sequence[Fragment], origin: str) -> Config:
 
 
 def make_config(settings: dict[str, Any], overrides: Overrides = (), base: str | None = None) -> Config:
-    """The checked configuration from dotted keys, whose values are taken as they are, over the file `base`."""
+    """Returns a checked configuration from dotted keys, whose values are taken as they are, over the file `base`."""
     origin = "the arguments"
     fragments = file_fragments(base) if base else []
     fragments += dotted_fragments(settings, origin)
@@ -74,7 +74,7 @@ def make_config(settings: dict[str, Any], overrides: Overrides = (), base: str |
 
 
 def stage_configs(config: Config) -> list[Config]:
-    """A configuration for each stage: the run's, with the stage's overrides. A run without stages is one stage."""
+    """Returns the run's configuration with each stage's overrides. A run without stages is one stage."""
     check_stages(config)
     if not config.stages:
         return [config]
@@ -90,7 +90,7 @@ def stage_configs(config: Config) -> list[Config]:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Also quotes the text `1e3`, which is a number to OmegaConf, though not to PyYAML."""
+    """A YAML dumper that also quotes the text `1e3`, which is a number to OmegaConf, though not to PyYAML."""
 
 
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), list("-+0123456789"))
@@ -104,12 +104,12 @@ def save_config(config: Config, path: Path, header: str = "") -> None:
 
 @cache
 def _defaults() -> DictConfig:
-    """Copying these is four times as quick as reading the schema again, which each stage would do."""
+    """Returns the schema's defaults. Copying them is four times as quick as reading the schema for each stage."""
     return OmegaConf.structured(Config)
 
 
 def _merge(fragments: Sequence[Fragment], origin: str) -> Config:
-    """`origin` is where the user should add a required key that is missing."""
+    """Merges the fragments over the defaults. `origin` is where the user should add a required key."""
     merged: Any = copy.deepcopy(_defaults())
     for fragment in fragments:
         check_structure(fragment)

@@ -31,7 +31,7 @@ def at_least(minimum: int) -> Range:
 
 
 def up_to(limit: int, lower: Range = POSITIVE) -> Range:
-    """For a size that costs time or memory before anything could notice that it is absurd."""
+    """Bounds a size that would cost time or memory before anything could notice that it is absurd."""
     return Range(f"{lower.wording} and at most {limit:,}", lambda value: lower.holds(value) and value <= limit)
 
 
@@ -62,7 +62,7 @@ class Setting:
 def setting(
     default: Any, meaning: str, *, range: Range | None = None, choices: tuple[str, ...] = (), entry: type | None = None
 ) -> Any:
-    """The dataclass field of one key. Each config gets its own copy of a list or dict default."""
+    """Returns the dataclass field of one key. Each config gets its own copy of a list or dict default."""
     metadata = {"setting": Setting(meaning, range=range, choices=choices, entry=entry)}
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.copy(default), metadata=metadata)
@@ -70,7 +70,7 @@ def setting(
 
 
 def auto_size(size_type: type[int] | type[float], meaning: str) -> Any:
-    """The dataclass field of a key that is `auto`, its default, or a positive number."""
+    """Returns the dataclass field of a key that is `auto`, its default, or a positive number."""
     return field(default=AUTO, metadata={"setting": Setting(meaning, size_type=size_type)})
 
 
@@ -96,7 +96,7 @@ class Key(NamedTuple):
 
 
 def walk_keys(section: Any, prefix: str = "") -> Iterator[Key]:
-    """Every key of a config or of one of its sections, in the schema's order. Lists are not entered."""
+    """Yields every key of a config or of a section, in the schema's order. It does not enter lists."""
     for key_field in fields(section):
         dotted = prefix + key_field.name
         value = getattr(section, key_field.name)
@@ -107,7 +107,7 @@ def walk_keys(section: Any, prefix: str = "") -> Iterator[Key]:
 
 
 def as_single_teachers_key(key: str) -> str:
-    """`teacher.path` for `teachers.NAME.path`. Any other key stays as it is."""
+    """Returns `teacher.path` for `teachers.NAME.path`. Any other key stays as it is."""
     return re.sub(r"^teachers\.[^.]+\.", "teacher.", key)
 
 

@@ -36,7 +36,7 @@ SWITCH_WORDS = ("true", "false", "yes", "no")  # a filter matches these as text 
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Guesses nothing. It knows only `<<`, which merges mappings."""
+    """A YAML loader that guesses no types. It knows only `<<`, which merges mappings."""
 
 
 _TextLoader.yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}
@@ -44,12 +44,12 @@ _TextLoader.add_multi_constructor("", lambda loader, tag, node: None)  # a value
 
 
 def spellings_in(text: str) -> Any:
-    """The tree of a YAML document, with its scalars as text."""
+    """Returns the tree of a YAML document, with its scalars as text."""
     return yaml.load(text, _TextLoader)
 
 
 def what_key_takes(key: str, section: Any = Config) -> Takes:
-    """`key` is dotted, and goes through lists without an index. Unknown keys are refused elsewhere."""
+    """Returns the kind of value of a dotted key, which has no list indices. Unknown keys are refused elsewhere."""
     name, _, rest = as_single_teachers_key(key).partition(".")
     key_field = next((candidate for candidate in fields(section) if candidate.name == name), None)
     if key_field is None:
@@ -78,7 +78,7 @@ def _what_free_key_takes(parent: str, name: str) -> Takes:
 
 
 def as_typed(value: Any, spelling: Any, key: str = "") -> Any:
-    """`value`, with YAML's wrong guesses undone. `spelling` is the same tree as text, and `key` is where it belongs."""
+    """Returns the value of `key` with YAML's wrong guesses undone. `spelling` is the same tree as text."""
     if isinstance(value, list) and isinstance(spelling, list):
         return [as_typed(item, spelled, key) for item, spelled in zip(value, spelling, strict=True)]
     if isinstance(value, dict) and isinstance(spelling, dict) and len(value) == len(spelling):

@@ -1,4 +1,4 @@
-"""What is done when a run does not fit in memory: smaller micro-batches where that is allowed, or else advice."""
+"""Handles a run that does not fit in memory: it lowers the micro-batches where it may, and else gives advice."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class MemoryRetry:
             log.warning("Out of memory. Trying again with %s; the result does not depend on it", " and ".join(changes))
 
     def _shrink(self) -> list[str]:
-        """Says what it did."""
+        """Lowers the sizes, and returns a description of each change."""
         changes = []
         for key, batcher in self.batchers.items():
             if batcher.budget > self.shortest_sample:
@@ -78,7 +78,7 @@ def _teacher_remedies(config: Config, mesh: Mesh) -> dict[str, bool]:
 
 
 def out_of_memory_advice(config: Config, mesh: Mesh, error: Exception) -> str:
-    """Only settings that are not in use yet, the cheapest first."""
+    """Returns a message with the settings that would save memory and are not in use yet, the cheapest first."""
     model = config.model
     tokens = config.train.micro_batch_tokens
     smaller = (
