@@ -17,7 +17,7 @@ from stillhouse.tools.command import plain_errors
 # `REPEATS`, and `IS_REPEATED = False` if every round would give the same result.
 BENCHMARKS = (
     "all", "head", "recompute", "cache", "served", "align", "data", "sample", "layer", "train", "counts",
-    "zero", "context", "fit", "attention",
+    "zero", "context", "fit", "attention", "engine",
 )  # fmt: skip
 MODULES = {"all": "suite.table"}  # where that is not the benchmark's name
 

@@ -51,6 +51,16 @@ def test_cache(bench, results):
     assert 0 < figures["hidden-state gradient error, %"] < 0.1
 
 
+def test_engine(bench, results):
+    """The benchmark itself refuses two loops whose losses differ."""
+    models = "--model", bench.zoo(), "--teacher", bench.zoo(seed=1)
+    rows = results("engine", *models, "--data", bench.file(token_rows()), "--batch-size", 5)
+    assert [row["name"] for row in rows] == ["fine-tuning", "live teacher", "cached teacher"]
+    for row in rows:
+        assert row["tokens"] == sum(len(sample["input_ids"]) for sample in token_rows()[:5])
+        assert row["own loop / command"] == pytest.approx(row["own loop, seconds"] / row["command, seconds"])
+
+
 def test_data(zoo, results):
     (row,) = results("data", "--model", zoo(), "--rows", 600, "--sentences", 1)
     assert row["rows"] == 600 and 600 * 80 < row["tokens"] < 600 * 110
