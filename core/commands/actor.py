@@ -7,8 +7,8 @@ from stillhouse.core.build.mesh import meet_ranks
 from stillhouse.core.build.models import join_mesh
 from stillhouse.core.checkpoint.index import newest_in, open_checkpoint
 from stillhouse.core.config.schema import Config
-from stillhouse.core.rollout.actors.actor import ActorScheduler, NoWork, finished_at
-from stillhouse.core.rollout.actors.folder import POLL_SECONDS, Exchange, new_actor_name
+from stillhouse.core.rollout.actors.actor import ActorScheduler, NoWork
+from stillhouse.core.rollout.actors.folder import POLL_SECONDS, RolloutDir, new_actor_name
 from stillhouse.core.rollout.actors.heartbeat import Heartbeat
 from stillhouse.core.rollout.actors.versions import ModelVersion
 from stillhouse.core.run.actors import async_timeouts, build_actor, handshake_of
@@ -36,9 +36,9 @@ def _has_reached_its_end(stages: list[Stage], folder: RunFolder) -> bool:
     return reached >= stages[-1].order.steps
 
 
-def _serve(config: Config, rollout_dir: Exchange, heartbeat: Heartbeat) -> None:
-    earlier_finish = finished_at(rollout_dir)
-    heartbeat.doing("reading its data and models", cpu_use_is_progress=True)
+def _serve(config: Config, rollout_dir: RolloutDir, heartbeat: Heartbeat) -> None:
+    earlier_finish = rollout_dir.finished_at()
+    heartbeat.report("reading its data and models", cpu_use_is_progress=True)
     folder = RunFolder(rollout_dir.root.parent)
     all_stages = plan_stages(config, "actor")
     if earlier_finish is not None and _has_reached_its_end(all_stages, folder):
@@ -48,25 +48,24 @@ def _serve(config: Config, rollout_dir: Exchange, heartbeat: Heartbeat) -> None:
     # Downloads come before the mesh, so that they cannot run into a collective's timeout.
     teacher_weights = {name: stage.inputs.teacher_weights() for name, stage in stages.items()}
     handshakes = {name: handshake_of(stage) for name, stage in stages.items()}
-    with writing(rollout_dir.root):
-        rollout_dir.create()
+    rollout_dir.create()
 
     worker = None
     worker_stage = None
     with join_mesh(first_inputs) as mesh:
-        lookout = ActorScheduler(rollout_dir, handshakes, heartbeat, max(async_timeouts(config)), earlier_finish)
-        while (version := on_main_rank(mesh.host, lookout.look)) is not NoWork.FINISHED:
+        scheduler = ActorScheduler(rollout_dir, handshakes, heartbeat, max(async_timeouts(config)), earlier_finish)
+        while (version := on_main_rank(mesh.host, scheduler.poll)) is not NoWork.FINISHED:
             if not isinstance(version, ModelVersion):
                 time.sleep(POLL_SECONDS)
                 continue
-            heartbeat.doing("loading weights", cpu_use_is_progress=True)
+            heartbeat.report("loading weights", cpu_use_is_progress=True)
             if worker is None or worker_stage != version.settings["stage"]:
                 worker = None  # so that the last stage's models are freed first
                 release_memory(mesh.device)
                 worker_stage = version.settings["stage"]
                 worker = build_actor(stages[worker_stage], mesh, rollout_dir, teacher_weights[worker_stage], heartbeat)
             is_loaded = worker.load(version.model_version)
-            heartbeat.say(version=None)
+            heartbeat.beat(version=None)
             if is_loaded:
                 worker.work(version)
         if worker is not None:
@@ -79,7 +78,7 @@ def run_actor(config: Config, name: str | None = None) -> None:
     timeouts = async_timeouts(config)
     if not timeouts:
         raise UserError("Actors serve a learner. Set rollout.mode=async")
-    rollout_dir = Exchange.in_run(config.run.dir)
+    rollout_dir = RolloutDir.in_run(config.run.dir)
     heartbeat = Heartbeat(rollout_dir.actors / f"{name or new_actor_name()}.alive", min(timeouts))
     is_first_rank = launched_rank() == 0  # it speaks for all
     with heartbeat if is_first_rank else nullcontext():

@@ -26,8 +26,9 @@ from stillhouse.core.monitoring.console import ProgressDisplay, show_sample
 from stillhouse.core.monitoring.metrics import Metrics, evaluated_splits, last_metrics
 from stillhouse.core.monitoring.speed import tracing, warn_about_late_traces
 from stillhouse.core.monitoring.trackers import Tracker, check_trackers, open_trackers
-from stillhouse.core.rollout.actors.folder import Exchange
-from stillhouse.core.run.actors import learner_presence
+from stillhouse.core.rollout.actors.folder import RolloutDir
+from stillhouse.core.rollout.actors.heartbeat import Heartbeat
+from stillhouse.core.run.actors import learner_heartbeat
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.history import RunHistory, export_final, export_stage, open_best
 from stillhouse.core.run.migration import replace_config
@@ -63,7 +64,8 @@ def _show_data(stage: Stage, mesh: Mesh) -> None:
 
 
 class _Run:
-    def __init__(self, request: RunRequest, start: StartingPoint, weights: Tensors) -> None:
+    def __init__(self, request: RunRequest, start: StartingPoint, weights: Tensors, heartbeat: Heartbeat) -> None:
+        self.heartbeat = heartbeat
         self.config = request.config
         self.folder = request.folder
         self.mesh = request.mesh
@@ -148,7 +150,7 @@ class _Run:
             self._begin()
             if history.is_branching:  # from here on the run needs nothing of its source
                 history.save(stage, state, saver, wait=True)
-            source = build_source(engine, stage, saver) if has_steps else NoSteps()
+            source = build_source(engine, stage, saver, self.heartbeat) if has_steps else NoSteps()
             with closing(source):
 
                 def save() -> Path:
@@ -220,7 +222,7 @@ class _Run:
         best_step = history.best.step if history.best else None
         on_main_rank(self.mesh.host, partial(history.remove_old_checkpoints, stage, best_step))
         if self.mesh.is_main:
-            Exchange.in_run(self.folder.path).finish(checkpoint.step)
+            RolloutDir.in_run(self.folder.path).finish(checkpoint.step)
         if self.config.eval.export_best:
             checkpoint = open_best(history)
             self._test_best(stage, checkpoint)
@@ -255,11 +257,11 @@ def _check_ranks(request: RunRequest) -> None:
 def train(config: Config) -> Metrics:
     """Trains, resuming if `run.dir` holds a checkpoint. Returns the metrics of the last step that it reached."""
     config = as_plain_data(config)  # the caller may have put callables in it
-    with recording(), learner_presence(config), meet_ranks(config):
-        return _train(config)
+    with recording(), learner_heartbeat(config) as heartbeat, meet_ranks(config):
+        return _train(config, heartbeat)
 
 
-def _train(config: Config) -> Metrics:
+def _train(config: Config, heartbeat: Heartbeat) -> Metrics:
     check_trackers(config)
     folder = RunFolder(Path(config.run.dir).expanduser())
     stages = plan_stages(config)
@@ -277,6 +279,6 @@ def _train(config: Config) -> Metrics:
         if start.is_finished:
             log.info("This run has already finished: its model is in %s", folder.final)
         else:
-            on_main_rank(mesh.host, Exchange.in_run(folder.path).reopen)
-            _Run(request, start, weights).train()
+            on_main_rank(mesh.host, RolloutDir.in_run(folder.path).reopen)
+            _Run(request, start, weights, heartbeat).train()
         return on_main_rank(mesh.host, lambda: last_metrics(folder.path))

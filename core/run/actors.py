@@ -1,7 +1,7 @@
 """Builds what samples and rewards a stage's rollouts, in the trainer's process or in an actor's."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from stillhouse.core.config.teacher_rules import actors_score
 from stillhouse.core.inference.rollout_engine import RolloutEngine
 from stillhouse.core.inference.sampler import LocalEngine
 from stillhouse.core.rollout.actors.actor import Actor, ReportingDecoder
-from stillhouse.core.rollout.actors.folder import RUN_HEARTBEAT, Exchange
+from stillhouse.core.rollout.actors.folder import LEARNER_HEARTBEAT, RolloutDir
 from stillhouse.core.rollout.actors.heartbeat import Heartbeat
 from stillhouse.core.rollout.actors.learner import Learner
 from stillhouse.core.rollout.actors.local_actors import LocalActors, actor_devices
@@ -119,7 +119,7 @@ def handshake_of(stage: Stage) -> Handshake:
 
 
 def build_actor(
-    stage: Stage, mesh: Mesh, rollout_dir: Exchange, teacher_weights: Mapping[str, Tensors], heartbeat: Heartbeat
+    stage: Stage, mesh: Mesh, rollout_dir: RolloutDir, teacher_weights: Mapping[str, Tensors], heartbeat: Heartbeat
 ) -> Actor:
     inputs = stage.inputs
     rollout = inputs.config.rollout
@@ -129,7 +129,7 @@ def build_actor(
     show_sizes(sizes, inputs)
     engine: RolloutEngine
     if sizes.decoder is None:
-        engine = build_served_engine(inputs, model, is_trained=False, on_progress=lambda: heartbeat.doing("sampling"))
+        engine = build_served_engine(inputs, model, is_trained=False, on_progress=lambda: heartbeat.report("sampling"))
     else:
         engine = LocalEngine(ReportingDecoder(model, sizes.decoder, heartbeat))
     scorers = {
@@ -155,20 +155,21 @@ def async_timeouts(config: Config) -> list[float]:
     return [stage.rollout.timeout_seconds for stage in stage_configs(config) if stage.rollout.mode == "async"]
 
 
-def learner_presence(config: Config) -> AbstractContextManager[object]:
-    """Tells actors that the run is alive, through its start, its other stages and its exports. It makes no folder."""
+@contextmanager
+def learner_heartbeat(config: Config) -> Iterator[Heartbeat]:
+    """Shows actors that the run is alive, from its start to its last export. Without actors it writes nothing."""
     timeouts = async_timeouts(config)
-    if not timeouts or launched_rank() != 0:
-        return nullcontext()
-    heartbeat = Heartbeat(Exchange.in_run(config.run.dir).root / f"{RUN_HEARTBEAT}.alive", min(timeouts))
-    heartbeat.doing("training", cpu_use_is_progress=True)
-    return heartbeat
+    path = RolloutDir.in_run(config.run.dir).root / f"{LEARNER_HEARTBEAT}.alive"
+    heartbeat = Heartbeat(path, min(timeouts, default=config.rollout.timeout_seconds))
+    heartbeat.report("training", cpu_use_is_progress=True)
+    with heartbeat if timeouts and launched_rank() == 0 else nullcontext():
+        yield heartbeat
 
 
-def start_learner(engine: Engine, stage: Stage, steps: RolloutSteps, saver: Saver) -> Learner:
+def start_learner(engine: Engine, stage: Stage, steps: RolloutSteps, saver: Saver, heartbeat: Heartbeat) -> Learner:
     """Starts the learner, which keeps the state's `source_state` up to date for the next checkpoint."""
     config = stage.inputs.config
-    rollout_dir = Exchange.in_run(config.run.dir)
+    rollout_dir = RolloutDir.in_run(config.run.dir)
     learner = Learner(
         rollout_dir=rollout_dir,
         handshake=handshake_of(stage),
@@ -180,6 +181,7 @@ def start_learner(engine: Engine, stage: Stage, steps: RolloutSteps, saver: Save
         source_state=engine.parts.state.source_state,
         steps=steps,
         stopwatch=engine.parts.stopwatch,
+        heartbeat=heartbeat,
     )
 
     def start_actors() -> LocalActors:

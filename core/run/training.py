@@ -13,6 +13,7 @@ from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.evaluation.evaluator import BestMetric
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.monitoring.speed import peak_flops
+from stillhouse.core.rollout.actors.heartbeat import Heartbeat
 from stillhouse.core.rollout.on_policy import ColocatedSource, RolloutSteps
 from stillhouse.core.rollout.served.engine import ServedSource
 from stillhouse.core.run.actors import build_collector, start_learner
@@ -77,16 +78,18 @@ def _rollout_steps(inputs: Inputs) -> RolloutSteps:
     )
 
 
-def build_source(engine: Engine, stage: Stage, saver: Saver | None = None) -> BatchSource:
-    """Returns the source of a stage's samples. Only a learner needs `saver`, with which it publishes its weights."""
+def build_source(
+    engine: Engine, stage: Stage, saver: Saver | None = None, heartbeat: Heartbeat | None = None
+) -> BatchSource:
+    """Returns the source of a stage's samples. Only a learner needs `saver`, to publish with, and `heartbeat`."""
     inputs = stage.inputs
     parts = engine.parts
     if not inputs.kind.has_rollouts:
         return DatasetSource(stage.dataset, stage.order, parts.batches.prefetch)
     steps = _rollout_steps(inputs)
     if inputs.kind.has_actors:
-        assert saver is not None
-        return start_learner(engine, stage, steps, saver)
+        assert saver is not None and heartbeat is not None
+        return start_learner(engine, stage, steps, saver, heartbeat)
     if inputs.config.rollout.url is not None:
         collector = build_collector(stage, build_served_engine(inputs, engine.model, is_trained=True), engine.mesh)
         return ServedSource(collector, stage.order, steps, parts.stopwatch)

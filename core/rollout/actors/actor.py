@@ -1,4 +1,4 @@
-"""An actor's side of asynchronous rollouts."""
+"""An actor's side of asynchronous rollouts: it loads each version, samples with it, and stores the scored records."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.rollout_engine import RolloutEngine
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rewards.functions import logged_metrics
-from stillhouse.core.rollout.actors.folder import LEARNER_HEARTBEAT, Exchange, version_of
+from stillhouse.core.rollout.actors.folder import LEARNER_HEARTBEAT, RolloutDir, version_of
 from stillhouse.core.rollout.actors.heartbeat import WAITING, Heartbeat, HeartbeatWatcher, stuck_seconds
 from stillhouse.core.rollout.actors.recorded_teacher import with_teacher_scores
 from stillhouse.core.rollout.actors.records import RecordSpec, encode_record
@@ -31,41 +31,36 @@ class NoWork(Enum):
     FINISHED = auto()
 
 
-def finished_at(rollout_dir: Exchange) -> int | None:
-    """When the `finished` mark was made, by the file system's clock. It serves only to tell one mark from the next."""
-    try:
-        return rollout_dir.finished.stat().st_mtime_ns
-    except OSError:
-        return None
-
-
 class ActorScheduler:
-    """What is in the folder when an actor starts may be of an earlier, shorter run. So none of it ends the actor."""
+    """Decides whether an actor works, waits or ends. It runs on the actor's first rank, for all of them.
+
+    What the folder holds when an actor starts may be from an earlier, shorter run, so none of that ends the actor.
+    """
 
     def __init__(
         self,
-        rollout_dir: Exchange,
+        rollout_dir: RolloutDir,
         handshakes: dict[str | None, Handshake],
         heartbeat: Heartbeat,
         timeout_seconds: float,
         earlier_finish: int | None,
     ) -> None:
-        """`handshakes` are by stage name. `earlier_finish` is the `finished_at` of a mark that no longer holds."""
         self._rollout_dir = rollout_dir
-        self._handshakes = handshakes
+        self._handshakes = handshakes  # by stage name
         self._heartbeat = heartbeat
         self._timeout_seconds = timeout_seconds
-        self._earlier_finish = earlier_finish
-        self._watch = HeartbeatWatcher(rollout_dir.root)
+        self._earlier_finish = earlier_finish  # the `finished_at` of a mark that no longer holds
+        self._watcher = HeartbeatWatcher(rollout_dir.root)
 
-    def look(self) -> ModelVersion | NoWork:
-        """The version to sample with, if the learner wants more records."""
-        finish = finished_at(self._rollout_dir)
+    def poll(self) -> ModelVersion | NoWork:
+        """Returns the version to sample with, if the learner wants more records."""
+        finish = self._rollout_dir.finished_at()
         if finish is not None and finish != self._earlier_finish:
             return NoWork.FINISHED
-        learner = self._watch.look().get(LEARNER_HEARTBEAT)
-        is_current = learner is not None and learner.has_changed  # whether the newest version is a living learner's
-        is_silent = self._watch.is_silent_for(self._timeout_seconds)
+        learner = self._watcher.poll().get(LEARNER_HEARTBEAT)
+        # A living learner says when the newest version is its own, and not one that an earlier start has left.
+        is_current = learner is not None and learner.has_changed and learner.facts.get("takes_records")
+        is_silent = self._watcher.is_silent_for(self._timeout_seconds)
         version = self._rollout_dir.registry.latest() if finish is None else None
         if version is None:
             return self._wait()
@@ -75,7 +70,7 @@ class ActorScheduler:
             if is_current or is_silent:
                 raise UserError(f"{difference}. Give both the same release and config, and copies of the same files")
             return self._wait()  # a learner may be about to publish under this actor's settings
-        if not self._rollout_dir.board(version).has_free():
+        if not self._rollout_dir.queue(version).has_free():
             is_in_epochs = version.settings["prompts"] is not None
             if is_in_epochs and is_silent:
                 log.info("Every prompt that the learner has asked for has been taken")
@@ -83,22 +78,22 @@ class ActorScheduler:
             return self._wait()
         if self._store_is_full(version):
             return self._wait()
-        self._heartbeat.say(version=version.model_version)  # so that the learner keeps it while it is read
+        self._heartbeat.beat(version=version.model_version)  # so that the learner keeps it while it is read
         return version
 
     def _wait(self) -> NoWork:
-        self._heartbeat.doing(WAITING)
+        self._heartbeat.report(WAITING)
         timeout = f"rollout.timeout_seconds={self._timeout_seconds:g}"
-        if self._watch.is_silent_for(self._timeout_seconds):
+        if self._watcher.is_silent_for(self._timeout_seconds):
             raise StalledError(
                 f"No learner has given a sign of life in {self._rollout_dir.root} for {timeout}. "
                 "Start `stillhouse train` with this config, and this command again"
             )
         limit = stuck_seconds(self._timeout_seconds)
-        if self._watch.stalled_seconds > limit:
+        if self._watcher.stalled_seconds > limit:
             raise StalledError(
                 f"The learner in {self._rollout_dir.root} is alive, but has done no work for {limit:g} seconds. "
-                f"Mend what hangs, or raise {timeout} if it is only slow, and start both sides again"
+                f"Fix what hangs, or raise {timeout} if it is only slow, and start both sides again"
             )
         return NoWork.WAIT
 
@@ -123,13 +118,13 @@ class ReportingDecoder(Decoder):
         self._heartbeat = heartbeat
 
     def decode(self, *arguments: Any, **options: Any) -> Any:
-        self._heartbeat.doing("sampling")
+        self._heartbeat.report("sampling")
         return super().decode(*arguments, **options)
 
 
 @dataclass
 class Actor:
-    rollout_dir: Exchange
+    rollout_dir: RolloutDir
     record_spec: RecordSpec
     engine: RolloutEngine
     collector: RolloutCollector  # which samples through `engine`
@@ -163,21 +158,21 @@ class Actor:
         """Makes a round of records, unless other actors have taken the last prompts meanwhile."""
         positions = on_main_rank(self.mesh.host, lambda: self._take_prompts(version))
         if positions:
-            groups = self.collector.collect(positions, steps_done=version.step, report=self.heartbeat.doing)
+            groups = self.collector.collect(positions, steps_done=version.step, report=self.heartbeat.report)
             if self.scorers:
-                self.heartbeat.doing("running the teacher")
-                terms = self.record_spec
-                groups = with_teacher_scores(groups, self.scorers, terms.teacher_top_k, terms.temperature)
-            self.heartbeat.doing("writing records")
+                self.heartbeat.report("running the teacher")
+                spec = self.record_spec
+                groups = with_teacher_scores(groups, self.scorers, spec.teacher_top_k, spec.temperature)
+            self.heartbeat.report("writing records")
             on_main_rank(self.mesh.host, lambda: self._put_records(version.model_version, positions, groups))
             log.info("version %d: prompts %d to %d", version.model_version, min(positions), max(positions))
             if logged := logged_metrics(self.collector.rewards):
                 log.info("%s", ", ".join(f"{name} {mean:.4g}" for name, mean in logged.items()))
-        self.heartbeat.say(prompts=[])
+        self.heartbeat.beat(prompts=[])
 
     def _take_prompts(self, version: ModelVersion) -> Sequence[int]:
         count = max(self.mesh.dp_cp.size, math.ceil(version.policy["step_size"] / self.actors))
-        return self.rollout_dir.board(version).take(count, lambda positions: self.heartbeat.say(prompts=positions))
+        return self.rollout_dir.queue(version).take(count, lambda positions: self.heartbeat.beat(prompts=positions))
 
     def _put_records(self, model_version: int, positions: Sequence[int], groups: list[PromptGroup]) -> None:
         for position, group in zip(positions, groups, strict=True):

@@ -1,4 +1,15 @@
-"""The folder that a learner and its actors share."""
+"""The folder that a learner and its actors share, and the store of rollout records in it.
+
+A record is a file, and every change of its state is one rename or removal:
+
+    put ──> ready/NAME ── claim ──> claimed/STEP-NAME ── acknowledge ──> removed
+             │      ^                       │
+             │      └─────── recover ───────┘
+             └── set_aside ──> damaged/NAME
+
+A claim is filed under the step that trains on it. So a checkpoint's step says exactly which records its
+weights have consumed: those claims are acknowledged, and after a restart all later ones are requeued.
+"""
 
 import hashlib
 import re
@@ -16,10 +27,8 @@ from stillhouse.core.utils.files import flush_to_disk, writing
 RECORD_NAME = re.compile(r"v(?P<version>\d+)-(?P<checksum>[0-9a-f]{32})\.safetensors")
 
 POLL_SECONDS = 0.02
-OWN_ACTORS = "stillhouse-"  # how the names of `stillhouse actor`s begin
-# The learner's two heartbeats. The second beats only while the newest version is that of a stage that takes records.
-RUN_HEARTBEAT = "run"
-LEARNER_HEARTBEAT = "learner"
+OWN_ACTOR_PREFIX = "stillhouse-"  # how the names of `stillhouse actor`s begin
+LEARNER_HEARTBEAT = "run"
 
 
 def _checksum(content: bytes) -> str:
@@ -27,13 +36,13 @@ def _checksum(content: bytes) -> str:
 
 
 def version_of(name: str) -> int | None:
-    """The model version in a record's file name, or None if the name is not a record's."""
+    """Returns the model version in a record's file name, or None if the name is not a record's."""
     match = RECORD_NAME.search(name)
     return int(match["version"]) if match else None
 
 
 def read_verified(path: Path) -> bytes:
-    """A record's bytes, which must match the checksum in its name."""
+    """Returns a record's bytes, which must match the checksum in its name."""
     match = RECORD_NAME.search(path.name)
     if not match:
         raise BadRecord("its name is not vVERSION-CHECKSUM.safetensors")
@@ -54,7 +63,7 @@ class _ClaimedRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class TrajectoryStore:
-    """The folders of records. Any number of processes may put records. Only the learner moves or removes them."""
+    """Holds the records. Any number of processes may put records, and only the learner moves or removes them."""
 
     root: Path
 
@@ -73,7 +82,7 @@ class TrajectoryStore:
             partial.rename(folder / f"v{version}-{_checksum(content)}.safetensors")
 
     def ready(self) -> list[Path]:
-        """The unclaimed records, oldest first."""
+        """Returns the unclaimed records, oldest first."""
         written_at = {}
         for path in (self.root / "ready").glob("[!.]*"):
             with suppress(FileNotFoundError):  # claimed meanwhile
@@ -116,16 +125,18 @@ class TrajectoryStore:
 
 
 def new_actor_name() -> str:
-    return OWN_ACTORS + uuid.uuid4().hex[:12]
+    return OWN_ACTOR_PREFIX + uuid.uuid4().hex[:12]
 
 
 @dataclass(frozen=True)
-class Exchange:
+class RolloutDir:
+    """Names the parts of `run.dir/rollouts`, and keeps the marks by which each side says that it is done."""
+
     root: Path
 
     @staticmethod
-    def in_run(run_dir: str | Path) -> "Exchange":
-        return Exchange(Path(run_dir).expanduser() / "rollouts")
+    def in_run(run_dir: str | Path) -> "RolloutDir":
+        return RolloutDir(Path(run_dir).expanduser() / "rollouts")
 
     @property
     def store(self) -> TrajectoryStore:
@@ -135,12 +146,12 @@ class Exchange:
     def registry(self) -> VersionRegistry:
         return VersionRegistry(self.root)
 
-    def board(self, version: ModelVersion) -> PromptQueue:
+    def queue(self, version: ModelVersion) -> PromptQueue:
         return PromptQueue(self.root / "prompts" / f"since-v{version.since}")
 
     @property
     def actors(self) -> Path:
-        """The folder of their heartbeats, and of the marks that they leave when they are done."""
+        """The folder of the actors' heartbeats, and of the marks that they leave when they are done."""
         return self.root / "actors"
 
     @property
@@ -148,16 +159,24 @@ class Exchange:
         """The mark that the learner leaves when it is done."""
         return self.root / "finished"
 
+    def finished_at(self) -> int | None:
+        """Returns the modification time of the `finished` mark, which serves only to tell one mark from the next."""
+        try:
+            return self.finished.stat().st_mtime_ns
+        except OSError:
+            return None
+
     def create(self) -> None:
         self.store.create()
-        self.actors.mkdir(exist_ok=True)
+        with writing(self.root):
+            self.actors.mkdir(exist_ok=True)
 
     def count_done(self) -> int:
-        """How many of another engine's actors are done. Stillhouse's own stay for as long as a prompt may be lost.
+        """Returns how many of another engine's actors are done. Stillhouse's own stay while a prompt may be lost.
 
-        A mark speaks only to the learner that first counts it: the next may resume from before the actor's records.
+        A mark holds only for the learner that first counts it, since the next may resume from before those records.
         """
-        marks = [mark for mark in self.actors.glob("*.done") if not mark.name.startswith(OWN_ACTORS)]
+        marks = [mark for mark in self.actors.glob("*.done") if not mark.name.startswith(OWN_ACTOR_PREFIX)]
         for mark in marks:
             with suppress(FileExistsError):
                 mark.with_suffix(".counted").touch(exist_ok=False)
@@ -171,12 +190,12 @@ class Exchange:
             receipt.unlink()
 
     def forget_heartbeats(self) -> None:
-        """Those of killed actors would hold their prompts for a while. A living actor's is back with its next beat."""
+        """Removes the actors' heartbeats, so that killed actors hold no prompts. Living ones beat again at once."""
         for heartbeat in self.actors.glob("*.alive"):
             heartbeat.unlink(missing_ok=True)
 
     def reopen(self) -> None:
-        """Takes back the end of a run that goes on after all, and what its actors answered to it."""
+        """Removes the `finished` mark of a run that resumes, and the `done` marks that answered it."""
         if self.finished.exists():
             with writing(self.root):
                 self.forget_done()

@@ -18,17 +18,17 @@ from stillhouse.core.utils.files import partial_path
 BEAT_SECONDS = 1.0
 BEATS_PER_TIMEOUT = 4  # at least
 SILENT_SECONDS = 10.0  # a process whose file has not changed for this long is no longer waited for
-BUSY_SHARE = 0.01  # of one core. A process that downloads or reads files uses more, and one that is blocked less
+BUSY_SHARE = 0.01  # of one core. A process that downloads or reads files uses more, and a blocked one uses less
 # One call of a user's function may be slow, and from outside that looks like one that hangs. So it gets far more time.
 STUCK_TIMEOUTS = 10
 MIN_STUCK_SECONDS = 30.0
-LONGEST_GAP_SECONDS = 2.0  # between two looks, as the watcher's clock counts it
+LONGEST_GAP_SECONDS = 2.0  # the most that a watcher counts between two polls
 
 WAITING = "waiting"  # what a process is doing when it has no work
 
 
 def stuck_seconds(timeout_seconds: float) -> float:
-    """How long a process that is alive may go without progress."""
+    """Returns how long a process that is alive may go without progress."""
     return max(STUCK_TIMEOUTS * timeout_seconds, MIN_STUCK_SECONDS)
 
 
@@ -37,10 +37,10 @@ def _cpu_seconds_of_other_threads() -> float:
 
 
 class Heartbeat:
-    """This process's sign of life: a small JSON file that exists inside the `with` block, once its folder does.
+    """Shows that this process is alive, in a small JSON file that exists inside the `with` block.
 
-    A thread rewrites the file, so that long work does not look like death. Outside the block nothing is written, so
-    ranks that never enter it can make the same calls.
+    A thread rewrites the file, so that long work does not look like death. Nothing is written outside the block, so
+    ranks that never enter it can make the same calls. The file appears once its folder exists.
     """
 
     def __init__(self, path: Path, timeout_seconds: float) -> None:
@@ -58,7 +58,7 @@ class Heartbeat:
 
     def __enter__(self) -> "Heartbeat":
         self._is_open = True
-        self.say()
+        self.beat()
         self._thread.start()
         return self
 
@@ -69,15 +69,15 @@ class Heartbeat:
         with suppress(OSError):
             self.path.unlink()
 
-    def doing(self, activity: str, cpu_use_is_progress: bool = False) -> None:
-        """Reports progress, with the next beat. `cpu_use_is_progress` is for work that cannot report its own."""
+    def report(self, activity: str, cpu_use_is_progress: bool = False) -> None:
+        """Records progress, which the next beat carries. `cpu_use_is_progress` is for work that cannot report any."""
         if activity != WAITING:
             self._progress += 1
         self._activity = activity
         self._cpu_use_is_progress = cpu_use_is_progress
 
-    def say(self, **facts: Any) -> None:
-        """Beats now. `facts` join the status that this beat and all later ones carry."""
+    def beat(self, **facts: Any) -> None:
+        """Writes the file now. This beat and all later ones carry `facts`."""
         if not self._is_open:
             return
         with self._lock, suppress(OSError):  # a full disk is reported by the writes that matter
@@ -94,56 +94,59 @@ class Heartbeat:
             if self._cpu_use_is_progress and cpu_now - cpu_before > BUSY_SHARE * self._beat_seconds:
                 self._progress += 1
             cpu_before = cpu_now
-            self.say()
+            self.beat()
 
 
 @dataclass
 class HeartbeatStatus:
     """What a watcher knows of one process."""
 
-    status: dict[str, Any]
+    facts: dict[str, Any]  # the content of its file
     has_changed: bool = False  # until it has, the file may be what a killed process left
     silent_seconds: float = 0.0
     stalled_seconds: float = 0.0  # since its last progress
 
     @property
     def activity(self) -> str:
-        return str(self.status.get("doing", "working"))
+        return str(self.facts.get("doing", "working"))
 
 
 class HeartbeatWatcher:
     """Follows the heartbeats, `NAME.alive`, in a folder.
 
-    Only time spent watching counts. A watcher that was busy, or was suspended with the rest of its job, has missed
-    nothing that it could hold against the others.
+    It counts only the time that it spends polling. So a watcher that was busy, or was suspended with the rest of its
+    job, does not take the others for dead.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._silent_seconds = 0.0  # since any process gave a sign of life
         self.stalled_seconds = 0.0  # since any made progress
-        self._sightings: dict[str, HeartbeatStatus] = {}
-        self._looked_at = time.monotonic()
+        self._processes: dict[str, HeartbeatStatus] = {}
+        self._polled_at = time.monotonic()
 
-    def look(self) -> dict[str, HeartbeatStatus]:
+    def poll(self) -> dict[str, HeartbeatStatus]:
         """Reads the heartbeats, and returns the processes that have not fallen silent, by name."""
         self._advance_clock()
         present = {path.stem: path for path in self.folder.glob("*.alive")}
-        self._sightings = {name: sighting for name, sighting in self._sightings.items() if name in present}
+        self._processes = {name: process for name, process in self._processes.items() if name in present}
         for name, path in present.items():
             try:
                 status = dict(json.loads(path.read_text()))
             except (OSError, ValueError, TypeError):  # replaced or removed meanwhile, or not a heartbeat
                 continue
-            self._take_in(name, status)
+            self._update(name, status)
         return self._alive()
 
     def is_silent_for(self, timeout_seconds: float) -> bool:
-        """A heartbeat that is there gets `SILENT_SECONDS` at least: no thread beats while a call holds the GIL."""
+        """Returns whether no process has shown life for so long.
+
+        An existing heartbeat gets at least `SILENT_SECONDS`, since no thread beats while a call holds the GIL.
+        """
         return self._silent_seconds > timeout_seconds and not self._alive()
 
     def note_life(self) -> None:
-        """For a sign of life that is no heartbeat."""
+        """Records a sign of life other than a heartbeat."""
         self._silent_seconds = 0.0
 
     def note_progress(self) -> None:
@@ -151,31 +154,31 @@ class HeartbeatWatcher:
         self.stalled_seconds = 0.0
 
     def _alive(self) -> dict[str, HeartbeatStatus]:
-        return {name: seen for name, seen in self._sightings.items() if seen.silent_seconds < SILENT_SECONDS}
+        return {name: seen for name, seen in self._processes.items() if seen.silent_seconds < SILENT_SECONDS}
 
     def _advance_clock(self) -> None:
         now = time.monotonic()
-        elapsed = min(now - self._looked_at, LONGEST_GAP_SECONDS)
-        self._looked_at = now
+        elapsed = min(now - self._polled_at, LONGEST_GAP_SECONDS)
+        self._polled_at = now
         self._silent_seconds += elapsed
         self.stalled_seconds += elapsed
-        for sighting in self._sightings.values():
-            sighting.silent_seconds += elapsed
-            sighting.stalled_seconds += elapsed
+        for process in self._processes.values():
+            process.silent_seconds += elapsed
+            process.stalled_seconds += elapsed
 
-    def _take_in(self, name: str, status: dict[str, Any]) -> None:
-        sighting = self._sightings.get(name)
-        if sighting is None:
-            self._sightings[name] = HeartbeatStatus(status)
+    def _update(self, name: str, status: dict[str, Any]) -> None:
+        process = self._processes.get(name)
+        if process is None:
+            self._processes[name] = HeartbeatStatus(status)
             self.note_progress()
             return
-        if status == sighting.status:
+        if status == process.facts:
             return
         # A process that reports no progress is taken at its word: each of its beats counts.
-        if "progress" not in status or status["progress"] != sighting.status.get("progress"):
-            sighting.stalled_seconds = 0.0
+        if "progress" not in status or status["progress"] != process.facts.get("progress"):
+            process.stalled_seconds = 0.0
             self.note_progress()
-        sighting.status = status
-        sighting.has_changed = True
-        sighting.silent_seconds = 0.0
+        process.facts = status
+        process.has_changed = True
+        process.silent_seconds = 0.0
         self.note_life()

@@ -1,8 +1,7 @@
-"""The learner's side of asynchronous rollouts."""
+"""The learner's side of asynchronous rollouts: it publishes versions, and takes its steps from the store."""
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.config.schema import RolloutConfig
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.metrics import Metrics
-from stillhouse.core.rollout.actors.folder import LEARNER_HEARTBEAT, POLL_SECONDS, Exchange, read_verified, version_of
+from stillhouse.core.rollout.actors.folder import POLL_SECONDS, RolloutDir, read_verified, version_of
 from stillhouse.core.rollout.actors.heartbeat import (
     WAITING,
     Heartbeat,
@@ -37,45 +36,48 @@ MAX_DAMAGED_IN_A_ROW = 100
 
 
 class ActorMonitor:
-    """Every answer is as of the last `look`."""
+    """Tracks which actors are alive, which prompts they hold, and when to stop waiting, as of the last `poll`."""
 
-    def __init__(self, rollout_dir: Exchange, settings: RolloutConfig, local_actors: LocalActors) -> None:
+    def __init__(self, rollout_dir: RolloutDir, settings: RolloutConfig, local_actors: LocalActors) -> None:
         self._rollout_dir = rollout_dir
         self._expected_actors = max(settings.expected_actors, settings.actors)
         self._timeout_seconds = settings.timeout_seconds
         self._local_actors = local_actors
-        self._watch = HeartbeatWatcher(rollout_dir.actors)
+        self._watcher = HeartbeatWatcher(rollout_dir.actors)
         self._alive: dict[str, HeartbeatStatus] = {}
-        self._passed_over: set[str] = set()  # the actors that a warning has named
+        self._warned_about: set[str] = set()  # by the actor's name
         self.is_done = False  # no more records will come
 
-    def look(self) -> None:
+    def poll(self) -> None:
         local_actors = self._local_actors
         local_actors.restart_killed()
-        self._alive = self._watch.look()
+        self._alive = self._watcher.poll()
         if local_actors.any_running():
-            self._watch.note_life()
+            self._watcher.note_life()
         if local_actors.any_starting():
-            self._watch.note_progress()
+            self._watcher.note_progress()
         done_actors = self._rollout_dir.count_done()
         self.is_done = done_actors >= self._expected_actors and not self._alive and not local_actors.any_present()
 
     def note_record(self, is_usable: bool) -> None:
-        """Another engine's actor may have no heartbeat. One whose records are all dropped is as good as stuck."""
+        """Counts a record as a sign of life, since another engine's actor may have no heartbeat.
+
+        Only a usable record is progress: an actor whose records are all dropped is as good as stuck.
+        """
         if is_usable:
-            self._watch.note_progress()
+            self._watcher.note_progress()
         else:
-            self._watch.note_life()
+            self._watcher.note_life()
 
     def versions_in_use(self) -> list[int]:
-        return [actor.status.get("version", -1) for actor in self._alive.values()]
+        return [actor.facts.get("version", -1) for actor in self._alive.values()]
 
     def prompts_in_work(self) -> list[int]:
-        """An actor that has made no progress within the timeout loses its prompts, if another has nothing to do."""
+        """Returns the positions that actors hold. A stalled actor loses its own if another has nothing to do."""
         has_idle_actor = any(actor.activity == WAITING for actor in self._alive.values())
         positions = []
         for name, actor in self._alive.items():
-            held = actor.status.get("prompts", [])
+            held = actor.facts.get("prompts", [])
             if held and has_idle_actor and actor.stalled_seconds > self._timeout_seconds:
                 self._warn_once(name, actor)
             else:
@@ -85,22 +87,22 @@ class ActorMonitor:
     def raise_if_stalled(self, saved_step: int) -> None:
         timeout = f"rollout.timeout_seconds={self._timeout_seconds:g}"
         saved = f"The run is saved at step {saved_step}"
-        if self._watch.is_silent_for(self._timeout_seconds):
-            cure = "Start `stillhouse actor`, and this command again"
+        if self._watcher.is_silent_for(self._timeout_seconds):
+            fix = "Start `stillhouse actor`, and this command again"
             if self._local_actors.any_present():
-                cure = "Its own actors had been suspended, as by SIGSTOP. The same command starts new ones"
-            raise StalledError(f"No actor has given a sign of life for {timeout}. {saved}. {cure}")
+                fix = "Its own actors had been suspended, as by SIGSTOP. The same command starts new ones"
+            raise StalledError(f"No actor has given a sign of life for {timeout}. {saved}. {fix}")
         limit = stuck_seconds(self._timeout_seconds)
-        if self._watch.stalled_seconds > limit:
+        if self._watcher.stalled_seconds > limit:
             activities = "".join(f"; {name} is {actor.activity}" for name, actor in self._alive.items())
             raise StalledError(
                 f"The actors are alive, but none has made progress for {limit:g} seconds{activities}. {saved}. "
-                f"Mend what hangs, or raise {timeout} if it is only slow, and start both sides again"
+                f"Fix what hangs, or raise {timeout} if it is only slow, and start both sides again"
             )
 
     def _warn_once(self, name: str, actor: HeartbeatStatus) -> None:
-        if name not in self._passed_over:
-            self._passed_over.add(name)
+        if name not in self._warned_about:
+            self._warned_about.add(name)
             log.warning(
                 "The actor %s has been %s for more than rollout.timeout_seconds=%g. Others get its prompts too",
                 name,
@@ -111,34 +113,39 @@ class ActorMonitor:
 
 @dataclass(frozen=True)
 class Claim:
-    """The records of one step."""
+    """Holds the records of one step."""
 
-    records: dict[Path, int | None]  # each with its position. Empty: every actor is done, and the store is drained
+    records: dict[Path, int | None]  # with their positions. It is empty if all actors are done and no record is left
     trained: Spans  # the positions that will have been trained on after it
     metrics: Metrics = field(default_factory=dict)
 
 
 class _Record(NamedTuple):
     version: int
-    position: int | None  # None: another engine's, which stands in for any prompt
+    position: int | None  # None for another engine's record, which stands in for any prompt
 
 
 class RolloutBuffer:
+    """Checks the records that arrive, drops the stale ones, and claims each step's.
+
+    It runs only on the learner's first rank, so one process moves all records.
+    """
+
     def __init__(
         self,
-        rollout_dir: Exchange,
+        rollout_dir: RolloutDir,
         handshake: Handshake,
         stream: PromptStream,
-        ledger: PromptTracker,
-        crew: ActorMonitor,
+        tracker: PromptTracker,
+        monitor: ActorMonitor,
         checkpoints: Path,
     ) -> None:
         self._rollout_dir = rollout_dir
         self._record_spec = handshake.record_spec
         self._policy = handshake.policy
         self._stream = stream
-        self._ledger = ledger
-        self._crew = crew
+        self._tracker = tracker
+        self._monitor = monitor
         self._checkpoints = checkpoints
         self._valid: dict[Path, _Record] = {}  # unclaimed records that have been checked, oldest first
         self._oldest_allowed = 0  # under a strict policy, no step goes back behind the version of the one before
@@ -147,40 +154,40 @@ class RolloutBuffer:
         self._damaged_in_a_row = 0
 
     def poll(self, step: int, latest: ModelVersion) -> Claim | None:
-        """None while the records do not fill a step yet."""
-        crew = self._crew
-        ledger = self._ledger
+        """Claims the records of `step`, or returns None while they do not fill it yet."""
+        monitor = self._monitor
+        tracker = self._tracker
         oldest = max(self._policy.oldest_usable(latest.model_version, latest.since), self._oldest_allowed)
         with writing(self._rollout_dir.root):
             # These three are read in the order in which a prompt passes through them, so none slips between two.
-            taken = ledger.board.taken()
-            crew.look()
-            self._sort_arrivals(latest.model_version, oldest)
+            taken = tracker.queue.taken()
+            monitor.poll()
+            self._scan_store(latest.model_version, oldest)
 
-            self._rollout_dir.registry.prune(crew.versions_in_use())
+            self._rollout_dir.registry.prune(monitor.versions_in_use())
             chosen = self._choose(step)
-            if not chosen and ledger.board.is_in_use() and ledger.is_all_in(self._stored_positions()):
+            if not chosen and tracker.queue.is_in_use() and tracker.has_all_records(self._stored_positions()):
                 # The last records are of several versions, and a strict step needs one: the older are sampled again.
-                self._sort_arrivals(latest.model_version, oldest=latest.model_version)
-            ledger.reconcile(taken, crew.prompts_in_work(), self._stored_positions())
+                self._scan_store(latest.model_version, oldest=latest.model_version)
+            tracker.reconcile(taken, monitor.prompts_in_work(), self._stored_positions())
             if chosen:
                 return self._claim(chosen, step, latest.model_version, oldest)
-            if crew.is_done:
+            if monitor.is_done:
                 self._warn_of_short_end(step)
-                return Claim({}, ledger.wanted.trained)
-        crew.raise_if_stalled(saved_step=step - 1)
+                return Claim({}, tracker.pending.trained)
+        monitor.raise_if_stalled(saved_step=step - 1)
         return None
 
     def _choose(self, step: int) -> list[Path]:
         policy = replace(self._policy, step_size=self._stream.step_size(step))  # the last of an epoch may be short
         paths = list(self._valid)
         versions = [record.version for record in self._valid.values()]
-        return [paths[index] for index in policy.choose(versions, draining=self._crew.is_done)]
+        return [paths[index] for index in policy.choose(versions, draining=self._monitor.is_done)]
 
     def _stored_positions(self) -> set[int]:
         return {record.position for record in self._valid.values() if record.position is not None}
 
-    def _sort_arrivals(self, latest: int, oldest: int) -> None:
+    def _scan_store(self, latest: int, oldest: int) -> None:
         ready = dict.fromkeys(self._rollout_dir.store.ready())
         self._valid = {path: record for path, record in self._valid.items() if path in ready}
         for path in ready:
@@ -195,12 +202,12 @@ class RolloutBuffer:
     def _drop(self, path: Path) -> None:
         path.unlink(missing_ok=True)
         if self._valid.pop(path, None) is None:  # it has just arrived, so some actor is alive
-            self._crew.note_record(is_usable=False)
+            self._monitor.note_record(is_usable=False)
         self._dropped += 1
         self._dropped_in_all += 1
 
     def _admit(self, path: Path, latest: int, stored: set[int]) -> None:
-        """Adds its position to `stored`."""
+        """Checks a new record, and adds its position to `stored`."""
         try:
             record = self._read(path, latest)
         except BadRecord as error:
@@ -208,15 +215,15 @@ class RolloutBuffer:
             return
         self._damaged_in_a_row = 0
         if record.position is not None:
-            if record.position in self._ledger.wanted and record.position not in stored:
+            if record.position in self._tracker.pending and record.position not in stored:
                 stored.add(record.position)
-            elif self._ledger.board.is_in_use():  # the prompt was given up for lost, and has now come twice
+            elif self._tracker.queue.is_in_use():  # the prompt was given up for lost, and has now come twice
                 self._drop(path)
                 return
             else:  # another engine's, whose ids only look like positions
                 record = record._replace(position=None)
         self._valid[path] = record
-        self._crew.note_record(is_usable=True)
+        self._monitor.note_record(is_usable=True)
 
     def _read(self, path: Path, latest: int) -> _Record:
         content = read_verified(path)
@@ -238,7 +245,7 @@ class RolloutBuffer:
         records = [self._valid.pop(path) for path in paths]
         if self._policy.strict:
             self._oldest_allowed = records[0].version
-        self._ledger.note_trained(record.position for record in records if record.position is not None)
+        self._tracker.note_trained(record.position for record in records if record.position is not None)
         metrics = {
             "staleness": latest - sum(record.version for record in records) / len(records),
             "model_version": latest,
@@ -248,13 +255,13 @@ class RolloutBuffer:
         }
         self._dropped = 0
         claimed = {store.claim(path, step): record.position for path, record in zip(paths, records, strict=True)}
-        return Claim(claimed, self._ledger.wanted.trained, metrics)
+        return Claim(claimed, self._tracker.pending.trained, metrics)
 
     def _warn_of_short_end(self, step: int) -> None:
         log.warning(
             "Every actor is done and the store is drained, so the run ends at step %d, short of its %d. "
             "%d records were dropped as stale since this start, and %d are damaged. "
-            "To go on, lengthen the run, and have the actors write records until %s appears",
+            "To continue, lengthen the run, and have the actors write records until %s appears",
             step - 1,
             self._stream.steps[-1],
             self._dropped_in_all,
@@ -265,7 +272,9 @@ class RolloutBuffer:
 
 @dataclass
 class Learner(BatchSource):
-    rollout_dir: Exchange
+    """Gives each step the records that actors have stored, and publishes the new weights after it."""
+
+    rollout_dir: RolloutDir
     handshake: Handshake
     settings: RolloutConfig
     model: Transformer
@@ -275,22 +284,22 @@ class Learner(BatchSource):
     source_state: dict[str, Any]  # checkpoints save it
     steps: RolloutSteps
     stopwatch: Stopwatch
+    heartbeat: Heartbeat  # the run's
+    _local_actors: LocalActors | None = None  # only the first rank has them
 
     def start(self, steps_done: int, start_actors: Callable[[], LocalActors]) -> None:
-        """Publishes the present weights."""
+        """Publishes the present weights, and starts the local actors."""
         host = self.model.mesh.host
-        self._cleanup = ExitStack()
-        self._claims: dict[int, Claim] = {}  # the latest step's
-        self._version = on_main_rank(host, lambda: self._open_exchange(steps_done))
+        self._version = on_main_rank(host, lambda: self._recover(steps_done))
         self._publish(steps_done)
         self.saver.wait()
-        on_main_rank(host, lambda: self._start_keeper(start_actors))
+        on_main_rank(host, lambda: self._start_buffer(start_actors))
 
-    def _open_exchange(self, steps_done: int) -> ModelVersion:
-        """Puts the folder back to where the checkpoint is. Returns a stand-in for the last version."""
+    def _recover(self, steps_done: int) -> ModelVersion:
+        """Puts the folder back to where the checkpoint is. Returns the version that the next one is derived from."""
         rollout_dir = self.rollout_dir
-        wanted = self.stream.wanted_after(steps_done, self.source_state)
-        first_prompt = next(iter(wanted))
+        pending = self.stream.pending_after(steps_done, self.source_state)
+        first_prompt = next(iter(pending))
         with writing(rollout_dir.root):
             rollout_dir.create()
             rollout_dir.reopen()
@@ -312,39 +321,37 @@ class Learner(BatchSource):
             # Actors that were done under other settings have work again. The first release left no receipts.
             is_same_request = last is None or (last.settings, last.inputs) == (version.settings, version.inputs)
             rollout_dir.forget_done(counted_only=is_same_request)
-            self._ledger = PromptTracker(rollout_dir.board(version), wanted)
-            self._ledger.open()
+            self._tracker = PromptTracker(rollout_dir.queue(version), pending)
         return version
 
     def _can_use_records_of(self, last: ModelVersion, steps_done: int) -> bool:
-        """A run that starts over may be another run. Its predecessor's records go, where actors can replace them."""
+        """Returns whether the records of an earlier start are still usable.
+
+        A run that starts over may be another run, so it drops them, unless no actor could replace them.
+        """
         starts_over = steps_done == 0 and last.step > 0
-        if starts_over and self.rollout_dir.board(last).is_in_use():
+        if starts_over and self.rollout_dir.queue(last).is_in_use():
             return False
         return self.handshake.difference(last) is None
 
-    def _start_keeper(self, start_actors: Callable[[], LocalActors]) -> None:
+    def _start_buffer(self, start_actors: Callable[[], LocalActors]) -> None:
         rollout_dir = self.rollout_dir
-        with ExitStack() as cleanup:
-            heartbeat = Heartbeat(rollout_dir.root / f"{LEARNER_HEARTBEAT}.alive", self.settings.timeout_seconds)
-            cleanup.enter_context(heartbeat)
-            local_actors = start_actors()
-            cleanup.callback(local_actors.close)
-            self._cleanup = cleanup.pop_all()
-        crew = ActorMonitor(rollout_dir, self.settings, local_actors)
-        self._keeper = RolloutBuffer(rollout_dir, self.handshake, self.stream, self._ledger, crew, self.checkpoints)
+        self._local_actors = start_actors()
+        self.heartbeat.beat(takes_records=True)
+        monitor = ActorMonitor(rollout_dir, self.settings, self._local_actors)
+        self._buffer = RolloutBuffer(rollout_dir, self.handshake, self.stream, self._tracker, monitor, self.checkpoints)
         if not self.settings.actors:
             log.info("Waiting for records in %s. `stillhouse actor` with this config makes them", rollout_dir.root)
 
     def _publish(self, step: int) -> None:
-        """In the background, straight into a Hugging Face folder."""
+        """Writes the weights as the next version, in the background, straight into a Hugging Face folder."""
         self._version = replace(self._version, model_version=self._version.model_version + 1, step=step)
         folder = self.rollout_dir.registry.folder(self._version.model_version)
         views = weight_views(self.model, lambda weight: True)
         self.saver.export(folder, views, self.model.spec, self.model.dtype, self._version.notes())
 
     def after_step(self, step: int) -> None:
-        self.source_state.update(self.stream.state_after(step, self._claims[step].trained))
+        self.source_state.update(self.stream.state_after(step, self._trained))
         stage_steps = self.stream.steps
         steps_into_stage = step - stage_steps.start + 1
         if step < stage_steps[-1] and steps_into_stage % self.settings.publish_every == 0:
@@ -355,7 +362,7 @@ class Learner(BatchSource):
         # Ranks meet on every poll, so that a long wait runs into no collective's timeout.
         while True:
             try:
-                claim = on_main_rank(host, lambda: self._keeper.poll(step, self._version))
+                claim = on_main_rank(host, lambda: self._buffer.poll(step, self._version))
             except UserError as error:
                 self.fault = error
                 return None
@@ -369,7 +376,7 @@ class Learner(BatchSource):
         claim = self._wait_for_claim(step, wants_stop)
         if claim is None:
             return None
-        self._claims = {step: claim}
+        self._trained = claim.trained
         if not claim.records:
             self.exhausted = True
             return None
@@ -378,8 +385,10 @@ class Learner(BatchSource):
         groups = []
         for path, position in claim.records.items():
             group = decode_record(path.read_bytes(), self.handshake.record_spec)
-            groups.append(self.stream.with_row(self.stream.with_local_images(group, position), position))
+            groups.append(self.stream.localize(group, position))
         return self.steps.build(groups, claim.metrics)
 
     def close(self) -> None:
-        self._cleanup.close()
+        self.heartbeat.beat(takes_records=False)
+        if self._local_actors is not None:
+            self._local_actors.close()

@@ -18,12 +18,12 @@ from stillhouse.core.config.loading import save_config
 from stillhouse.core.config.schema import Config, ParallelConfig, TeacherConfig
 from stillhouse.core.config.settings import as_single_teachers_key
 from stillhouse.core.data.tokens.store import usable_cores
-from stillhouse.core.rollout.actors.folder import Exchange, new_actor_name
+from stillhouse.core.rollout.actors.folder import RolloutDir, new_actor_name
 from stillhouse.core.utils.errors import UserError, dead_worker
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.run_log import copy_to_log
 
-# What torchrun sets for the learner. An actor that inherited these would take itself for one of the learner's ranks.
+# torchrun sets these for the learner. An actor that inherited them would take itself for one of the learner's ranks.
 LAUNCHER_VARIABLES = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
 SHARERS_VARIABLE = "STILLHOUSE_DEVICE_SHARERS"  # how a learner tells its actor how many processes use that GPU
 MAX_RESTARTS = 5  # of all actors together
@@ -34,7 +34,7 @@ TEACHER_LAYOUT_KEYS = ("teacher.parallel.tp", "teacher.parallel.ep")
 
 
 def _local_learner_ranks() -> int:
-    """The number of the learner's ranks on this node. They take the first GPUs."""
+    """Returns the number of the learner's ranks on this node. They take the first GPUs."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
@@ -43,7 +43,7 @@ def _gpu_index(device: str) -> int:
 
 
 def actor_devices(config: Config, learner: torch.device) -> list[str]:
-    """The device of each local actor. By default the GPUs after the learner's, and round again if there are too few."""
+    """Returns each local actor's device. By default they take the GPUs after the learner's, and then wrap around."""
     rollout = config.rollout
     gpu_count = torch.cuda.device_count()
     for device in rollout.actor_devices:
@@ -58,7 +58,7 @@ def actor_devices(config: Config, learner: torch.device) -> list[str]:
 
 
 def device_sharers(config: Config, device: torch.device) -> int:
-    """How many of the run's processes will use this process's GPU, itself included."""
+    """Returns how many of the run's processes will use this process's GPU, itself included."""
     if SHARERS_VARIABLE in os.environ:  # this process is a local actor
         return int(os.environ[SHARERS_VARIABLE])
     if config.rollout.mode != "async" or device.type != "cuda":
@@ -67,7 +67,7 @@ def device_sharers(config: Config, device: torch.device) -> int:
 
 
 def _without_layout(overrides: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A stage's overrides, nested or dotted, less the teacher's layout. The student's cannot be among them."""
+    """Returns a stage's overrides, nested or dotted, without the teacher's layout. They cannot hold the student's."""
     return {
         name: _without_layout(value, f"{prefix}{name}.") if isinstance(value, dict) else value
         for name, value in overrides.items()
@@ -76,7 +76,7 @@ def _without_layout(overrides: dict[str, Any], prefix: str = "") -> dict[str, An
 
 
 def single_process_config(config: Config) -> Config:
-    """`config` without the learner's layout, for the student and for the teacher, in any stage."""
+    """Returns `config` without the learner's layout, for the student and for the teacher, in any stage."""
 
     def unsplit(teacher: TeacherConfig) -> TeacherConfig:
         return replace(teacher, parallel=replace(teacher.parallel, tp=None, ep=None))
@@ -87,14 +87,14 @@ def single_process_config(config: Config) -> Config:
 
 
 @dataclass(frozen=True)
-class _Actor:
+class _ActorProcess:
     process: subprocess.Popen[bytes]
     copier: threading.Thread  # of its output, to its log file
     heartbeat: Path
     started_at: float
 
     def is_running(self) -> bool:
-        """False if it has ended, or is suspended."""
+        """Returns whether the process has neither ended nor been suspended."""
         if self.process.poll() is not None:
             return False
         if not hasattr(os, "waitid"):  # macOS, before Python 3.13
@@ -109,7 +109,7 @@ class _Actor:
         return is_new and not self.heartbeat.exists() and self.is_running()
 
     def end(self) -> None:
-        """By SIGKILL, the one signal that reaches a suspended process. An actor has nothing to save."""
+        """Sends SIGKILL, the one signal that reaches a suspended process. An actor has nothing to save."""
         self.process.kill()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(KILL_SECONDS)
@@ -117,13 +117,13 @@ class _Actor:
         self.process.stdin.close()
         self.copier.join(COPY_SECONDS)
         with suppress(OSError):
-            self.heartbeat.unlink()  # so that its prompts are offered again at once
+            self.heartbeat.unlink()  # so that its prompts are requeued at once
 
 
 class LocalActors:
-    """One actor process for each device. It ends when its standard input closes, so none outlives a killed learner."""
+    """Runs an actor process on each device. Each ends when its input closes, so none outlives a killed learner."""
 
-    def __init__(self, config: Config, devices: list[str], rollout_dir: Exchange) -> None:
+    def __init__(self, config: Config, devices: list[str], rollout_dir: RolloutDir) -> None:
         self._devices = devices
         self._rollout_dir = rollout_dir
         self._config_path = rollout_dir.root / "actor.yaml"
@@ -134,7 +134,7 @@ class LocalActors:
         self._actors = [self._start(index) for index in range(len(devices))]
 
     def restart_killed(self) -> None:
-        """An actor that failed by itself would only fail again, so that is an error."""
+        """Restarts the actors that a signal killed. One that failed by itself would fail again, so that is an error."""
         for index, actor in enumerate(self._actors):
             status = actor.process.poll()
             if status is None or status == 0:
@@ -149,14 +149,14 @@ class LocalActors:
             self._restarts += 1
 
     def any_present(self) -> bool:
-        """Whether any has yet to end."""
+        """Returns whether any actor has yet to end."""
         return any(actor.process.poll() is None for actor in self._actors)
 
     def any_running(self) -> bool:
         return any(actor.is_running() for actor in self._actors)
 
     def any_starting(self) -> bool:
-        """Whether any is still too young to have a heartbeat."""
+        """Returns whether any actor is still too young to have a heartbeat."""
         return any(actor.is_starting() for actor in self._actors)
 
     def close(self) -> None:
@@ -167,7 +167,7 @@ class LocalActors:
         return self._rollout_dir.root / f"actor-{index}.log"
 
     def _failure(self, index: int, status: int) -> UserError:
-        """An error that passes on the last line of the actor's log."""
+        """Returns an error that passes on the last line of the actor's log."""
         log_path = self._log_path(index)
         last_line = log_path.read_text(errors="replace").strip().split("\n")[-1]
         reason = last_line.removeprefix("error: ")
@@ -191,7 +191,7 @@ class LocalActors:
         environment[SHARERS_VARIABLE] = str(sharers)
         return environment
 
-    def _start(self, index: int) -> _Actor:
+    def _start(self, index: int) -> _ActorProcess:
         name = new_actor_name()
         device = self._devices[index]
         device_type = device.partition(":")[0]
@@ -201,4 +201,4 @@ class LocalActors:
         process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, env=environment)
         assert process.stdout is not None
         copier = copy_to_log(process.stdout, self._log_path(index))
-        return _Actor(process, copier, self._rollout_dir.actors / f"{name}.alive", time.monotonic())
+        return _ActorProcess(process, copier, self._rollout_dir.actors / f"{name}.alive", time.monotonic())

@@ -1,4 +1,9 @@
-"""How actors share out the prompts."""
+"""How actors share out the prompts, so that each is trained on once, however often its record is lost on the way.
+
+A prompt is named by its position in the stream that `SampleOrder` defines. The learner posts the pending positions. An
+actor takes one by creating the file `taken/POSITION`, and the learner requeues it by removing that file. Nobody holds a
+lock, so a suspended process holds up no other.
+"""
 
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -22,7 +27,7 @@ MAX_POSITION_DIGITS = 9
 
 @dataclass(frozen=True)
 class PendingPrompts:
-    """The positions before `stop` that have not been trained on."""
+    """Holds the positions before `stop` that have not been trained on."""
 
     trained: Spans
     stop: int
@@ -38,7 +43,7 @@ class PendingPrompts:
         yield from range(gap_start, self.stop)
 
     def without(self, positions: Iterable[int]) -> "PendingPrompts":
-        """What is wanted once these have been trained on."""
+        """Returns what is pending once `positions` have been trained on."""
         merged: Spans = []
         for start, stop in sorted(self.trained + [[position, position + 1] for position in positions]):
             if merged and start <= merged[-1][1]:
@@ -50,31 +55,28 @@ class PendingPrompts:
 
 @dataclass(frozen=True)
 class PromptQueue:
-    """The board of the versions that have one `since`, and so one stream."""
+    """Hands out the positions of one stream. All versions with the same `since` share a queue."""
 
     folder: Path
 
     @property
-    def _posting(self) -> Path:
+    def _pending_file(self) -> Path:
         return self.folder / "wanted.json"
 
     @property
     def _taken(self) -> Path:
         return self.folder / "taken"
 
-    def is_posted(self) -> bool:
-        return self._posting.exists()
-
     def is_in_use(self) -> bool:
-        """Whether an actor has ever taken from it. Another engine's actors choose their own prompts."""
+        """Returns whether an actor has ever taken a prompt. Another engine's actors choose their own."""
         return self._taken.exists()
 
-    def post(self, wanted: PendingPrompts) -> None:
+    def post(self, pending: PendingPrompts) -> None:
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-        write_json(self._posting, {"trained": wanted.trained, "stop": wanted.stop}, indent=None)
+        write_json(self._pending_file, {"trained": pending.trained, "stop": pending.stop}, indent=None)
 
-    def remove_other_boards(self) -> None:
+    def remove_other_queues(self) -> None:
         for folder in self.folder.parent.iterdir():
             if folder != self.folder:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -86,14 +88,14 @@ class PromptQueue:
             return set()
 
     def mark_taken(self, position: int) -> bool:
-        """False if it was taken already."""
+        """Takes a position, and returns False if it was taken already."""
         try:
             (self._taken / str(position)).touch(exist_ok=False)
-        except (FileExistsError, FileNotFoundError):  # the second: the learner has moved on to another board
+        except (FileExistsError, FileNotFoundError):  # the second: the learner has moved on to another queue
             return False
         return True
 
-    def offer_again(self, positions: Iterable[int]) -> None:
+    def requeue(self, positions: Iterable[int]) -> None:
         for position in positions:
             (self._taken / str(position)).unlink(missing_ok=True)
 
@@ -101,9 +103,9 @@ class PromptQueue:
         return bool(self._first_free(1, self.taken()))
 
     def take(self, count: int, announce: Callable[[list[int]], None]) -> list[int]:
-        """Up to `count` positions that no other actor has.
+        """Takes up to `count` positions that no other actor has.
 
-        `announce` is told of each before it is taken, so that the learner never finds one that nobody answers for.
+        `announce` gets each before it is taken, so that the learner never finds a taken one without an owner.
         """
         positions: list[int] = []
         with writing(self.folder):
@@ -114,24 +116,24 @@ class PromptQueue:
                 announce(positions + candidates)
                 positions += [position for position in candidates if self.mark_taken(position)]
                 tried.update(candidates)
-        wanted = self._wanted()  # the learner may have trained on one, and removed its file, since it was chosen
-        return [position for position in positions if position in wanted]
+        pending = self._pending()  # the learner may have trained on one, and removed its file, since it was chosen
+        return [position for position in positions if position in pending]
 
     def _first_free(self, count: int, taken: Collection[int]) -> list[int]:
-        return list(islice((position for position in self._wanted() if position not in taken), count))
+        return list(islice((position for position in self._pending() if position not in taken), count))
 
-    def _wanted(self) -> PendingPrompts:
+    def _pending(self) -> PendingPrompts:
         try:
-            return PendingPrompts(**read_json(self._posting))
+            return PendingPrompts(**read_json(self._pending_file))
         except UserError:
-            if self.is_posted():
+            if self._pending_file.exists():
                 raise
-            return PendingPrompts([], stop=0)  # the learner has moved on to another board
+            return PendingPrompts([], stop=0)  # the learner has moved on to another queue
 
 
 @dataclass(frozen=True)
 class PromptStream:
-    """A stage's prompts, and how many of them each step takes."""
+    """Maps positions to a stage's prompts, and says how many each step takes."""
 
     dataset: Dataset
     order: SampleOrder
@@ -142,17 +144,20 @@ class PromptStream:
         return len(self.order.positions(step))
 
     def position_of(self, identity: Any, prompt: list[int]) -> int | None:
-        """The position that a record's `id` names, if that is where its prompt is. Other engines use other ids."""
+        """Returns the position that a record's `id` names, if its prompt is there. Other engines use other ids."""
         if not (isinstance(identity, str) and identity.isdecimal() and len(identity) <= MAX_POSITION_DIGITS):
             return None
         position = int(identity)
         return position if list(self.dataset.prompt(self._sample_at(position)).ids) == prompt else None
 
-    def with_local_images(self, group: PromptGroup, position: int | None) -> PromptGroup:
-        """`group`, with this machine's paths for its images. The actor may have had the data under another."""
-        if position is None or not (group.images or group.gold_images):
+    def localize(self, group: PromptGroup, position: int | None) -> PromptGroup:
+        """Returns `group` with its dataset row, and with this machine's paths for its images."""
+        if position is None:
             return group
         sample = self._sample_at(position)
+        group = group.with_row(self.dataset, sample)
+        if not (group.images or group.gold_images):
+            return group
         own_images = [*self.dataset.prompt(sample).images, *self.dataset.images(sample)]
         paths = {image.digest: image.path for image in own_images}
 
@@ -161,19 +166,19 @@ class PromptStream:
 
         return replace(group, images=relocated(group.images), gold_images=relocated(group.gold_images))
 
-    def with_row(self, group: PromptGroup, position: int | None) -> PromptGroup:
-        return group if position is None else group.with_row(self.dataset, self._sample_at(position))
-
     def _sample_at(self, position: int) -> int:
         (sample,) = self.order.at(range(position, position + 1))
         return sample
 
     def state_after(self, step: int, trained: Spans) -> dict[str, Any]:
-        """For a checkpoint. Records arrive out of order, so the step alone does not say which have been trained on."""
+        """Returns what a checkpoint stores. Records arrive out of order, so the step does not say which were used."""
         return {"data": self.fingerprint, "position": self.order.rows_read(step), "trained": trained}
 
-    def wanted_after(self, steps_done: int, state: dict[str, Any]) -> PendingPrompts:
-        """`state` is the checkpoint's. Unless actors fed its step from this stream, prompts were taken in order."""
+    def pending_after(self, steps_done: int, state: dict[str, Any]) -> PendingPrompts:
+        """Returns the prompts that are left at a checkpoint, whose stored `state` is from `state_after`.
+
+        If actors did not feed its step from this stream, the prompts were taken in order.
+        """
         position = self.order.rows_read(steps_done)
         stop = self.order.rows_read(self.steps[-1])
         if state.get("data") == self.fingerprint and state.get("position") == position:
@@ -182,26 +187,24 @@ class PromptStream:
 
 
 class PromptTracker:
-    """Keeps the board true to what has been trained on, what is in the store, and what living actors are sampling."""
+    """Keeps the queue in step with what has been trained on, what is stored, and what living actors are sampling."""
 
-    def __init__(self, board: PromptQueue, wanted: PendingPrompts) -> None:
-        self.board = board
-        self.wanted = wanted
-
-    def open(self) -> None:
-        self.board.post(self.wanted)
-        self.board.remove_other_boards()
+    def __init__(self, queue: PromptQueue, pending: PendingPrompts) -> None:
+        self.queue = queue
+        self.pending = pending
+        queue.post(pending)
+        queue.remove_other_queues()
 
     def note_trained(self, positions: Iterable[int]) -> None:
-        self.wanted = self.wanted.without(positions)
-        self.board.post(self.wanted)
+        self.pending = self.pending.without(positions)
+        self.queue.post(self.pending)
 
     def reconcile(self, taken: set[int], sampling: Collection[int], stored: set[int]) -> None:
-        """Offers again each of the `taken` that is neither being sampled nor stored, whatever became of it."""
-        self.board.offer_again(taken - stored - set(sampling))
+        """Requeues each position in `taken` that is neither being sampled nor stored."""
+        self.queue.requeue(taken - stored - set(sampling))
         for position in stored - taken:
-            self.board.mark_taken(position)
+            self.queue.mark_taken(position)
 
-    def is_all_in(self, stored: set[int]) -> bool:
-        """Whether every wanted prompt has a record, so that no more will come."""
-        return all(position in stored for position in self.wanted)
+    def has_all_records(self, stored: set[int]) -> bool:
+        """Returns whether every pending prompt has a record, so that no more will come."""
+        return all(position in stored for position in self.pending)

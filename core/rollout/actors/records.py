@@ -39,7 +39,7 @@ class BadRecord(Exception):
 
 @dataclass(frozen=True)
 class RecordSpec:
-    """What the learner expects of every record. The fields are published, by these names, with each model version."""
+    """Says what the learner expects of every record. Each model version publishes these fields, by these names."""
 
     samples_per_prompt: int
     temperature: float
@@ -51,7 +51,7 @@ class RecordSpec:
 
     @property
     def stated(self) -> dict[str, Any]:
-        """The terms that a record must state in its metadata, because its tensors cannot show them."""
+        """The fields that a record must state in its metadata, because its tensors cannot show them."""
         stated: dict[str, Any] = {"temperature": self.temperature}
         if self.rewards:
             stated["rewards"] = self.rewards
@@ -60,7 +60,7 @@ class RecordSpec:
         return stated
 
 
-def _record_tensors(group: PromptGroup, terms: RecordSpec) -> dict[str, np.ndarray]:
+def _record_tensors(group: PromptGroup, spec: RecordSpec) -> dict[str, np.ndarray]:
     completions = group.completions
     tensors = {
         "prompt_ids": np.array(group.prompt, np.int32),
@@ -70,7 +70,7 @@ def _record_tensors(group: PromptGroup, terms: RecordSpec) -> dict[str, np.ndarr
         "logprobs": np.concatenate([completion.logprobs for completion in completions]).astype(np.float32),  # [T]
         "decode_steps": np.array([group.decode_steps]),
     }
-    if terms.rewards:
+    if spec.rewards:
         tensors["rewards"] = group.rewards  # [n, reward functions]
     for name, scores in group.teacher.items():  # [T, k] or [T]
         tensors[f"teacher_{name}"] = scores.astype(np.int32) if name == "ids" else scores
@@ -81,14 +81,14 @@ def _record_tensors(group: PromptGroup, terms: RecordSpec) -> dict[str, np.ndarr
     return {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
 
 
-def encode_record(group: PromptGroup, terms: RecordSpec, identity: str) -> bytes:
-    """A record's bytes. `identity` tells equal groups apart, which would otherwise get the same file name."""
-    metadata = {"format": FORMAT, "version": VERSION, "id": identity, "model_version": group.version, **terms.stated}
+def encode_record(group: PromptGroup, spec: RecordSpec, identity: str) -> bytes:
+    """Returns a record's bytes. `identity` tells equal groups apart, which would otherwise get the same file name."""
+    metadata = {"format": FORMAT, "version": VERSION, "id": identity, "model_version": group.version, **spec.stated}
     if group.images:
         metadata["images"] = [asdict(image) for image in group.images]
     if group.gold_images:
         metadata["gold_images"] = [asdict(image) for image in group.gold_images]
-    return safetensors.numpy.save(_record_tensors(group, terms), {"record": json.dumps(metadata)})
+    return safetensors.numpy.save(_record_tensors(group, spec), {"record": json.dumps(metadata)})
 
 
 def _read_metadata(content: bytes) -> dict[str, Any]:
@@ -99,12 +99,12 @@ def _read_metadata(content: bytes) -> dict[str, Any]:
 
 
 def record_identity(content: bytes) -> Any:
-    """The `id` of a record that `decode_record` has accepted."""
+    """Returns the `id` of a record that `decode_record` has accepted."""
     return _read_metadata(content).get("id")
 
 
 class _RecordReader:
-    """A record's metadata and tensors. Each method gives one part, or raises `BadRecord`."""
+    """Reads a record's metadata and tensors. Each method returns one part, or raises `BadRecord`."""
 
     def __init__(self, content: bytes, vocab_rows: int) -> None:
         self._vocab_rows = vocab_rows
@@ -118,7 +118,7 @@ class _RecordReader:
         return name in self._tensors
 
     def tensor(self, name: str, dtype_kinds: str, shape: Sequence[int | None]) -> np.ndarray:
-        """A tensor that is not empty, and has `shape` and one of the `dtype_kinds`."""
+        """Returns a tensor that is not empty, and has `shape` and one of the `dtype_kinds`."""
         if not self.has(name):
             raise BadRecord(f"it has no {name}")
         tensor = self._tensors[name]
@@ -130,7 +130,7 @@ class _RecordReader:
         return tensor
 
     def token_ids(self, name: str, shape: Sequence[int | None], padding: int | None = None) -> np.ndarray:
-        """A tensor of ids, as int64. Each is in the vocabulary, or is `padding`."""
+        """Returns a tensor of ids, as int64. Each is in the vocabulary, or is `padding`."""
         ids = self.tensor(name, INTEGERS, shape).astype(np.int64)
         is_valid = (ids >= 0) & (ids < self._vocab_rows)
         if padding is not None:
@@ -140,7 +140,7 @@ class _RecordReader:
         return ids
 
     def logprobs(self, name: str, shape: Sequence[int], allow_minus_inf: bool = False) -> np.ndarray:
-        """A tensor of log-probabilities, as fp32."""
+        """Returns a tensor of log-probabilities, as fp32."""
         logprobs = self.tensor(name, FLOATS, shape).astype(np.float32)
         is_valid = logprobs < LOGPROB_LIMIT  # false for NaN too
         if not allow_minus_inf:
@@ -150,7 +150,7 @@ class _RecordReader:
         return logprobs
 
     def images(self, key: str, token_count: int) -> list[Image]:
-        """The images that the metadata lists under `key`. They lie in order, and apart, within `token_count` tokens."""
+        """Returns the images listed under `key`, which must lie in order and apart within `token_count` tokens."""
         try:
             images = [_image_from_json(entry) for entry in self.metadata.get(key, ())]
         except (TypeError, KeyError, ValueError):
@@ -174,8 +174,8 @@ def _image_from_json(entry: Any) -> Image:
     )
 
 
-def _check_metadata(metadata: dict[str, Any], terms: RecordSpec) -> None:
-    expected = {"format": FORMAT, "version": VERSION} | terms.stated
+def _check_metadata(metadata: dict[str, Any], spec: RecordSpec) -> None:
+    expected = {"format": FORMAT, "version": VERSION} | spec.stated
     for key, value in expected.items():
         if metadata.get(key) != value:
             raise BadRecord(f"its {key} is {metadata.get(key)!r}, not {value!r}")
@@ -183,14 +183,14 @@ def _check_metadata(metadata: dict[str, Any], terms: RecordSpec) -> None:
         raise BadRecord("it has no model_version")
 
 
-def _read_completions(record: _RecordReader, terms: RecordSpec, prompt_length: int) -> list[Completion]:
-    lengths = record.tensor("lengths", INTEGERS, [terms.samples_per_prompt]).astype(np.int64)
-    if lengths.min() <= 0 or lengths.max() > terms.max_seq_len - prompt_length:
+def _read_completions(record: _RecordReader, spec: RecordSpec, prompt_length: int) -> list[Completion]:
+    lengths = record.tensor("lengths", INTEGERS, [spec.samples_per_prompt]).astype(np.int64)
+    if lengths.min() <= 0 or lengths.max() > spec.max_seq_len - prompt_length:
         raise BadRecord("a completion is empty or too long")
     token_count = int(lengths.sum())
     ids = record.token_ids("ids", [token_count])
     logprobs = record.logprobs("logprobs", [token_count])
-    truncated = record.tensor("truncated", FLAGS, [terms.samples_per_prompt])
+    truncated = record.tensor("truncated", FLAGS, [spec.samples_per_prompt])
 
     completions = []
     start = 0
@@ -203,23 +203,23 @@ def _read_completions(record: _RecordReader, terms: RecordSpec, prompt_length: i
     return completions
 
 
-def _read_rewards(record: _RecordReader, terms: RecordSpec) -> np.ndarray:
-    """The rewards, `[n, reward functions]`. NaN stands for a function that had no opinion."""
-    if not terms.rewards:
-        return np.empty((terms.samples_per_prompt, 0))
-    rewards = record.tensor("rewards", NUMBERS, [terms.samples_per_prompt, len(terms.rewards)])
+def _read_rewards(record: _RecordReader, spec: RecordSpec) -> np.ndarray:
+    """Returns the rewards, `[n, reward functions]`. NaN stands for a function that had no opinion."""
+    if not spec.rewards:
+        return np.empty((spec.samples_per_prompt, 0))
+    rewards = record.tensor("rewards", NUMBERS, [spec.samples_per_prompt, len(spec.rewards)])
     if np.isinf(rewards).any():
         raise BadRecord("a reward is infinite")
     return rewards.astype(np.float64)
 
 
-def _read_gold_sample(record: _RecordReader, terms: RecordSpec, group: PromptGroup) -> None:
+def _read_gold_sample(record: _RecordReader, spec: RecordSpec, group: PromptGroup) -> None:
     """Gives `group` the record's gold sample: the prompt with its reference answer."""
     ids = record.token_ids("gold_ids", [ANY_SIZE])
     group.gold_images = record.images("gold_images", len(ids))
     labels = record.token_ids("gold_labels", [len(ids)], padding=NO_TARGET)
     # The first token cannot be a target: nothing comes before it to predict it from.
-    if len(ids) > terms.max_seq_len or labels[0] != NO_TARGET:
+    if len(ids) > spec.max_seq_len or labels[0] != NO_TARGET:
         raise BadRecord("its gold sample is too long, or all target")
     group.gold = (ids, labels)
 
@@ -243,23 +243,23 @@ def _read_teacher_scores(record: _RecordReader, token_count: int, top_k: int) ->
     return {"ids": ids, "logprobs": logprobs, "tail_logprob": tail_logprob, "label_logprobs": label_logprobs}
 
 
-def decode_record(content: bytes, terms: RecordSpec) -> PromptGroup:
-    """The prompt group in a record's bytes. Raises `BadRecord` unless the record meets `terms`."""
-    record = _RecordReader(content, terms.vocab_rows)
-    _check_metadata(record.metadata, terms)
+def decode_record(content: bytes, spec: RecordSpec) -> PromptGroup:
+    """Returns the prompt group in a record's bytes. Raises `BadRecord` unless the record meets `spec`."""
+    record = _RecordReader(content, spec.vocab_rows)
+    _check_metadata(record.metadata, spec)
     prompt = record.token_ids("prompt_ids", [ANY_SIZE]).tolist()
     group = PromptGroup(
         prompt=prompt,
-        completions=_read_completions(record, terms, len(prompt)),
-        rewards=_read_rewards(record, terms),
+        completions=_read_completions(record, spec, len(prompt)),
+        rewards=_read_rewards(record, spec),
         images=record.images("images", len(prompt)),
         version=record.metadata["model_version"],
     )
     if record.has("decode_steps"):
         group.decode_steps = float(record.tensor("decode_steps", NUMBERS, [1])[0])
     if record.has("gold_ids"):
-        _read_gold_sample(record, terms, group)
-    if terms.teacher_top_k:
+        _read_gold_sample(record, spec, group)
+    if spec.teacher_top_k:
         token_count = sum(len(completion.ids) for completion in group.completions)
-        group.teacher = _read_teacher_scores(record, token_count, terms.teacher_top_k)
+        group.teacher = _read_teacher_scores(record, token_count, spec.teacher_top_k)
     return group

@@ -17,7 +17,7 @@ INPUTS_NAME = "inputs.json"
 FORMAT = "stillhouse-model-version"
 VERSION = 1  # of the format, not of a model
 
-# What messages call each digest. The other inputs are config keys, with their values.
+# These are the digests, with their names in messages. The other inputs are config keys, with their values.
 DIGESTS = {
     "model": "the weights of the model (model.path)",
     "model_config": "the config.json of the model (model.path)",
@@ -30,7 +30,7 @@ DIGESTS = {
 
 @dataclass(frozen=True)
 class ModelVersion:
-    """The notes beside a published set of weights. The fields before `inputs` are the keys of `version.json`."""
+    """Describes a published set of weights. The fields before `inputs` are the keys of `version.json`."""
 
     model_version: int
     step: int  # the last step that these weights were trained on
@@ -42,7 +42,7 @@ class ModelVersion:
     inputs: dict[str, Any] | None = None
 
     def notes(self) -> dict[str, Any]:
-        """The content of the two files, by name."""
+        """Returns the content of the two JSON files, by name."""
         note = {"format": FORMAT, "version": VERSION, **asdict(self)}
         inputs = note.pop("inputs")
         return {NOTE_NAME: note, INPUTS_NAME: inputs}
@@ -50,7 +50,7 @@ class ModelVersion:
 
 @dataclass(frozen=True)
 class VersionRegistry:
-    """The published versions, each in `root/versions/vN`. The newest is never removed, so no N is given out twice."""
+    """Holds the published versions, each in `root/versions/vN`. The newest always stays, so no N is used twice."""
 
     root: Path
 
@@ -58,12 +58,12 @@ class VersionRegistry:
         return self.root / "versions" / f"v{number}"
 
     def numbers(self) -> list[int]:
-        """The versions that are there, oldest first."""
+        """Returns the numbers of the versions that exist, oldest first."""
         matches = (re.fullmatch(r"v(\d+)", path.name) for path in (self.root / "versions").glob("v*"))
         return sorted(int(match[1]) for match in matches if match)
 
     def latest(self) -> ModelVersion | None:
-        """The newest version, or None if none has been published."""
+        """Returns the newest version, or None if none has been published."""
         while numbers := self.numbers():
             newest = numbers[-1]
             inputs_path = self.folder(newest) / INPUTS_NAME
@@ -94,7 +94,11 @@ class VersionRegistry:
 
 @dataclass(frozen=True)
 class VersionPolicy:
-    """The learner's rules, which it publishes with each version. The names of these fields are stored keys."""
+    """Decides which records make the next step, and when actors must wait.
+
+    The learner publishes it with each version, so that both sides decide alike. Its field names are stored keys.
+    A record's version is that of the weights that sampled it.
+    """
 
     step_size: int  # records in one step
     max_staleness: int  # how many versions a usable record may be behind the latest
@@ -103,11 +107,11 @@ class VersionPolicy:
     max_backlog: int  # actors wait while this many usable records are unclaimed
 
     def oldest_usable(self, latest: int, since: int) -> int:
-        """The oldest version that may still be trained on. `since` is the first with the current settings."""
+        """Returns the oldest version that may be trained on. `since` is the first with the current settings."""
         return max(latest - self.max_staleness, since)
 
     def choose(self, versions: Sequence[int], draining: bool = False) -> list[int]:
-        """The next step's records, as indices into `versions`, which has the version of each usable record.
+        """Returns the next step's records, as indices into `versions`, which has the version of each usable record.
 
         The oldest come first. The list is empty until they fill a step, unless `draining` says that no more will come.
         """
@@ -120,7 +124,7 @@ class VersionPolicy:
         return candidates[: self.step_size]
 
     def _step_version(self, versions: Sequence[int]) -> int:
-        """The one version that a strict step is made of.
+        """Returns the one version that a strict step is made of.
 
         An old version is left behind once it is down to the threshold, or can no longer fill a step.
         """
@@ -135,19 +139,21 @@ class VersionPolicy:
         return newest
 
     def is_full(self, versions: Sequence[int]) -> bool:
-        """Whether actors must wait. They never do while the learner lacks a step, so the two cannot deadlock."""
+        """Returns whether actors must wait. They never do while the learner lacks a step, or both would hang."""
         return len(versions) >= self.max_backlog and bool(self.choose(versions))
 
 
 @dataclass(frozen=True)
 class Handshake:
+    """Holds what an actor must have in common with its learner. Each side derives it from its own config and files."""
+
     record_spec: RecordSpec
     policy: VersionPolicy
     settings: dict[str, Any]  # published in each version's `version.json`
     inputs: dict[str, Any]  # published beside it. A digest is absent if this side does not have those files
 
     def difference(self, version: ModelVersion) -> str | None:
-        """Why records made under this handshake are of no use to the learner that published `version`, if so."""
+        """Returns why the learner that published `version` cannot use this side's records, or None if it can."""
         their_inputs = version.inputs or {}
         shared_inputs = [name for name in self.inputs if name in their_inputs]
         # The learner alone decides the length. Paths differ between machines, and count only where content cannot.

@@ -8,7 +8,7 @@ import pytest
 from stillhouse.core.api import load_config
 from stillhouse.core.commands.actor import run_actor
 from stillhouse.core.config.loading import save_config
-from stillhouse.core.rollout.actors.folder import Exchange
+from stillhouse.core.rollout.actors.folder import RolloutDir
 from stillhouse.core.rollout.actors.local_actors import single_process_config
 from stillhouse.core.run.stages import plan_stages
 from tests.support.actors import ASYNC, numbered_rows
@@ -38,7 +38,7 @@ def test_other_content_is_refused_by_name(bench, published):
     }
     for name, change in changes.items():
         assert name in refusal(act, bench, published | change)
-    assert not Exchange.in_run(published["run.dir"]).store.ready()
+    assert not RolloutDir.in_run(published["run.dir"]).store.ready()
 
 
 def test_other_paths_to_the_same_content_are_accepted(bench, published):

@@ -6,13 +6,13 @@ from stillhouse.core.rollout.actors.folder import TrajectoryStore, read_verified
 from stillhouse.core.rollout.actors.records import BadRecord, RecordSpec, decode_record
 from tests.support.records import FIXTURE, record_bytes
 
-TERMS = RecordSpec(2, 1.0, 16, 61, ["low_ids"], 2, 1.0)
+SPEC = RecordSpec(2, 1.0, 16, 61, ["low_ids"], 2, 1.0)
 
 
 def test_a_format_1_record_still_reads():
     """Never regenerate the fixture."""
     (path,) = FIXTURE.iterdir()
-    group = decode_record(read_verified(path), TERMS)
+    group = decode_record(read_verified(path), SPEC)
     assert (group.prompt, [done.ids for done in group.completions]) == ([5, 6], [[7, 2], [8, 9, 10]])
     assert group.rewards.tolist() == [[1], [0]] and group.teacher["ids"].tolist() == [[3, 4]] * 5
     assert [done.truncated for done in group.completions] == [False, True] and group.completions[0].logprobs == [-4, -4]
@@ -40,7 +40,7 @@ def test_a_format_1_record_still_reads():
 )
 def test_the_learner_validates_records(change, message):
     with pytest.raises(BadRecord, match=message):
-        decode_record(record_bytes(**change), TERMS)
+        decode_record(record_bytes(**change), SPEC)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_the_learner_validates_records(change, message):
 )
 def test_other_files_are_not_records(content):
     with pytest.raises(BadRecord, match="not a safetensors file"):
-        decode_record(content, TERMS)
+        decode_record(content, SPEC)
 
 
 def test_claims_past_the_checkpoint_come_back_and_the_others_never_do(tmp_path):

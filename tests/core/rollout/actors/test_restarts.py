@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 
-from stillhouse.core.rollout.actors.folder import Exchange
+from stillhouse.core.rollout.actors.folder import RolloutDir
 from tests.support.actors import ASYNC, act, first_rows, learn, numbered_rows, trained_rows
 from tests.support.clocks import HUNG_SECONDS, wait_for
 from tests.support.kills import assert_finished
@@ -61,7 +61,7 @@ def test_a_finished_run_is_lengthened_with_an_actor_that_starts_first(bench, spa
 
 
 def test_a_done_mark_holds_only_for_the_learner_that_counted_it(bench):
-    rollout_dir = Exchange.in_run(bench.folder / "run")
+    rollout_dir = RolloutDir.in_run(bench.folder / "run")
     rollout_dir.create()
     (rollout_dir.actors / "engine.done").touch()
     settings = settings_for(bench, 7) | {"train.steps": 3, "rollout.timeout_seconds": 0.05}

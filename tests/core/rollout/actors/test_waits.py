@@ -12,7 +12,7 @@ from stillhouse.core.api import load_config
 from stillhouse.core.commands import actor
 from stillhouse.core.commands import train as run_module
 from stillhouse.core.rollout.actors import heartbeat, local_actors
-from stillhouse.core.rollout.actors.folder import Exchange
+from stillhouse.core.rollout.actors.folder import RolloutDir
 from stillhouse.core.rollout.actors.heartbeat import Heartbeat, HeartbeatWatcher
 from stillhouse.core.run import training
 from tests.support import rewards
@@ -80,7 +80,7 @@ def slowly(work, clock, seconds, heartbeats):
 
 
 def _act_slowly(path, clock, starting_seconds, reward_seconds):
-    heartbeats = Exchange.in_run(load_config(path).run.dir).actors
+    heartbeats = RolloutDir.in_run(load_config(path).run.dir).actors
     actor.plan_stages = slowly(actor.plan_stages, clock, starting_seconds, heartbeats)  # as a download would
     rewards.low_ids = slowly(rewards.low_ids, clock, reward_seconds, heartbeats)
     act(path)
@@ -100,7 +100,7 @@ def test_an_actor_that_beats_while_its_reward_hangs_is_named(bench, spawn, clock
 
 def test_a_learner_waits_for_an_actor_that_is_slow_to_start_and_slow_to_reward(bench, spawn, clock, monkeypatch):
     settings = settings_for(bench, **{"train.steps": 1})
-    Exchange.in_run(bench.folder / "run").create()
+    RolloutDir.in_run(bench.folder / "run").create()
     spawn(1, _act_slowly, bench.config(settings), clock, SLOW_SECONDS, SLOW_SECONDS)
     monkeypatch.setattr(heartbeat, "time", clock)
     assert len(metric_rows(bench.train(settings | IMPATIENT))) == 1 and clock.monotonic() == 2 * SLOW_SECONDS
@@ -109,7 +109,7 @@ def test_a_learner_waits_for_an_actor_that_is_slow_to_start_and_slow_to_reward(b
 def test_an_actor_waits_through_a_slow_start_and_a_stage_without_rollouts(bench, spawn, clock, monkeypatch):
     plain = {"name": "warm", "steps": 1, "overrides": {"rollout": {"mode": "none", "rewards": []}}}
     settings = settings_for(bench, **{"train.steps": None, "stages": [plain, {"name": "rl", "steps": 1}]})
-    heartbeats = Exchange.in_run(bench.folder / "run").root
+    heartbeats = RolloutDir.in_run(bench.folder / "run").root
     processes = spawn(1, _watching, clock, act, bench.config(settings | IMPATIENT))
     monkeypatch.setattr(heartbeat, "BEAT_SECONDS", BEAT_SECONDS)
     monkeypatch.setattr(run_module, "plan_stages", slowly(run_module.plan_stages, clock, SLOW_SECONDS, heartbeats))
@@ -119,7 +119,7 @@ def test_an_actor_waits_through_a_slow_start_and_a_stage_without_rollouts(bench,
 
 
 def test_an_actor_gives_up_on_a_learner_that_beats_but_does_no_work(bench, monkeypatch):
-    rollout_dir = Exchange.in_run(bench.folder / "run")
+    rollout_dir = RolloutDir.in_run(bench.folder / "run")
     monkeypatch.setattr("stillhouse.core.rollout.actors.actor.stuck_seconds", lambda timeout: 0.05)
     with Heartbeat(rollout_dir.root / "run.alive", timeout_seconds=0.1):
         assert "has done no work" in refusal(actor.run_actor, load_config(bench.config(settings_for(bench))))
@@ -127,20 +127,20 @@ def test_an_actor_gives_up_on_a_learner_that_beats_but_does_no_work(bench, monke
 
 def _learn_and_keep_heartbeats(path):
     """An actor whose heartbeat is removed looks dead until its next beat."""
-    Exchange.forget_heartbeats = lambda self: None
+    RolloutDir.forget_heartbeats = lambda self: None
     learn(path, silent_seconds=heartbeat.SILENT_SECONDS)
 
 
 def test_the_prompts_of_a_stuck_actor_go_to_an_idle_one(bench, spawn, clock):
     run = bench.folder / "run"
     path = bench.config(settings_for(bench, **IMPATIENT))
-    board = run / "rollouts/prompts/since-v0/taken"
-    board.mkdir(parents=True)
-    (board / "1").touch()
-    Exchange.in_run(run).create()
+    queue = run / "rollouts/prompts/since-v0/taken"
+    queue.mkdir(parents=True)
+    (queue / "1").touch()
+    RolloutDir.in_run(run).create()
     with Heartbeat(run / "rollouts/actors/stuck.alive", timeout_seconds=0.01) as stuck:
-        stuck.doing("sampling")
-        stuck.say(prompts=[1])
+        stuck.report("sampling")
+        stuck.beat(prompts=[1])
         spawn(1, act, bench.config(settings_for(bench)))
         learner = spawn(1, _watching, clock, _learn_and_keep_heartbeats, path)
         clock.await_a_look()
@@ -157,18 +157,18 @@ def test_computing_is_progress_only_where_it_is_said_to_be(tmp_path):
         goal = time.process_time() + 0.1
         while time.process_time() < goal:
             pass
-        beating.say()
-        return watcher.look()["a"].status["progress"]
+        beating.beat()
+        return watcher.poll()["a"].facts["progress"]
 
     with Heartbeat(tmp_path / "a.alive", timeout_seconds=0.04) as beating:
-        beating.doing("computing rewards")
+        beating.report("computing rewards")
         assert progress_after_computing() == 1
-        beating.doing("loading weights", cpu_use_is_progress=True)
+        beating.report("loading weights", cpu_use_is_progress=True)
         wait_for(lambda: progress_after_computing() > 2)
 
 
 def test_time_in_which_the_watcher_did_not_look_is_not_silence(tmp_path, monkeypatch):
     monkeypatch.setattr(heartbeat, "time", stepping_time(3600))
     watcher = HeartbeatWatcher(tmp_path)
-    watcher.look()
+    watcher.poll()
     assert watcher.is_silent_for(1) and not watcher.is_silent_for(60)
