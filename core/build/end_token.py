@@ -19,7 +19,7 @@ ALIKE_DISTANCE = 0.02  # as a share of a row's mean length; unused rows drift ap
 
 
 def _count_alike_rows(head: StoredTensor, token: int) -> int:
-    """How many other rows of `head`, `[vocab, hidden]`, are nearly the same as the token's."""
+    """Returns how many other rows of `head`, `[vocab, hidden]`, are nearly the same as the token's."""
     row = head.read_rows(range(token, token + 1))  # [1, hidden]
     distances = []
     lengths = []
@@ -46,13 +46,13 @@ def _warn(student: Pretrained, text_format: TextFormat, token: int) -> None:
 
 
 def warn_about_frozen_end_token(student: Pretrained, text_format: TextFormat, is_dry_run: bool) -> None:
-    """Reads the head, a block at a time. A dry run does so only if that needs no download."""
+    """Warns if the end token's row is untrained and frozen. A dry run checks only if that needs no download."""
     spec = student.spec
     token = text_format.eos_id if text_format.end_of_turn_id is None else text_format.end_of_turn_id
     if student.base is None or token is None or token >= spec.vocab:
         return
     trains_whole_head = spec.head_name in spec.replaced and spec.replaced[spec.head_name] not in spec.replaced_frozen
-    if spec.adapter_on(spec.names.head) or trains_whole_head or launched_rank() != 0:  # only the first rank speaks
+    if spec.adapter_on(spec.names.head) or trains_whole_head or launched_rank() != 0:  # only the first rank warns
         return
     if not is_dry_run:
         _warn(student, text_format, token)

@@ -1,4 +1,4 @@
-"""`read_samples`: rows to samples, as `stillhouse train` reads them. And prompts, as `Engine.generate` takes them."""
+"""Reads rows into samples as `stillhouse train` does (`read_samples`), and prompts for `Engine.generate`."""
 
 import json
 import os
@@ -18,10 +18,10 @@ from stillhouse.core.config.schema import RowConfig, SourceConfig
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.data.dataset import Dataset, load_datasets
 from stillhouse.core.data.rows.parsing import RowParser
-from stillhouse.core.data.rows.types import RowError
+from stillhouse.core.data.rows.types import RowError, last_answer
 from stillhouse.core.data.sample import Sample, SampleChecker
 from stillhouse.core.data.tokens.encoding import SampleBuilder
-from stillhouse.core.data.tokens.prompts import TEACHER_COLUMN, Prompt, SourceRow, last_answer, sampled_answer
+from stillhouse.core.data.tokens.prompts import TEACHER_COLUMN, Prompt, SourceRow, sampled_answer
 from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.logging import silenced
@@ -86,7 +86,7 @@ def _as_sources(source: Any) -> list[Mapping[str, Any]] | None:
 
 
 def _write_rows(rows: Any, path: Path) -> Path:
-    """Rows in memory go through a file, so that they are read by the very code that reads files."""
+    """Writes rows from memory to a file, so that they are read by the very code that reads files."""
 
     def plain(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
@@ -180,7 +180,7 @@ def _prompt_of_row(row: Mapping[str, Any], name: str, text_format: TextFormat, c
 
 
 def _prompt_of_sample(sample: Sample, name: str, checker: SampleChecker) -> GivenPrompt:
-    """Its prompt is all before its last answer, unless `read_samples` has found one."""
+    """Returns the prompt that `read_samples` found, or else all that comes before the sample's last answer."""
     if sample.prompt is not None:
         return GivenPrompt(sample.prompt, sample.row, sample.teacher)
     ids, labels = checker.ids_and_labels(sample, name)

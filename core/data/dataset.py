@@ -37,7 +37,7 @@ class SourcePart:
 
     @property
     def expected_samples(self) -> int:
-        """How many samples a run gets from here. An estimate if a dry run has tokenized only some of the rows."""
+        """How many samples a run gets from here. It is an estimate if a dry run has tokenized only some rows."""
         scan = self.store.scan
         if scan is None:
             return len(self.store_indices)
@@ -66,17 +66,17 @@ class Dataset:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """[samples] tokens in each sample."""
+        """[samples] The tokens in each sample."""
         return self._entries("length")
 
     @cached_property
     def target_counts(self) -> np.ndarray:
-        """[samples] targets in each sample."""
+        """[samples] The targets in each sample."""
         return self._entries("targets")
 
     @cached_property
     def keys(self) -> np.ndarray:
-        """[samples] the hash by which a teacher cache finds each sample."""
+        """[samples] The hash by which a teacher cache finds each sample."""
         return self._entries("key")
 
     @property
@@ -86,12 +86,12 @@ class Dataset:
 
     @cached_property
     def row_keys(self) -> np.ndarray:
-        """[samples] like `keys`, for a teacher whose scores also depend on the row."""
+        """[samples] Hashes like `keys`, for a teacher whose scores also depend on the row."""
         return np.concatenate([part.store.arrays["row_entries"]["key"][part.store_indices] for part in self.parts])
 
     @cached_property
     def teacher_names(self) -> np.ndarray:
-        """[samples] the teacher that each row names, or else its source. Empty where neither does."""
+        """[samples] The teacher that each row names, or else its source, or an empty string."""
         names = []
         for part in self.parts:
             distinct = np.array([name or part.source.teacher or "" for name in part.store.teacher_names], dtype=object)
@@ -100,7 +100,7 @@ class Dataset:
 
     @cached_property
     def prompt_lengths(self) -> np.ndarray:
-        """[samples] tokens in each prompt. Zero unless the run generates from this split."""
+        """[samples] The tokens in each prompt, which are 0 unless the run generates from this split."""
         return self._entries("prompt_length")
 
     @cached_property
@@ -108,7 +108,7 @@ class Dataset:
         return any(len(part.store.arrays["images"]) for part in self.parts)
 
     def fingerprint(self, with_prompts: bool) -> str:
-        """A hash of the samples and the mixture, by which a resumed run knows that its data is the same."""
+        """Returns a hash of the samples and the mixture, by which a resumed run knows that its data is the same."""
         lines = [f"{part.store.fingerprint} {len(part.store_indices)} {part.source.weight}" for part in self.parts]
         if with_prompts:
             lines += [part.store.prompt_fingerprint for part in self.parts]
@@ -140,7 +140,7 @@ class Dataset:
         return False
 
     def describe(self, index: int) -> str:
-        """A sample's name in messages."""
+        """Returns a sample's name in messages."""
         part, store_index = self._locate(index)
         if self.samples_per_row == 2:
             side = "rejected" if store_index % 2 else "chosen"
@@ -151,7 +151,7 @@ class Dataset:
         return np.concatenate([part.store.samples[field][part.store_indices] for part in self.parts])
 
     def _locate(self, index: int) -> tuple[SourcePart, int]:
-        """The part that holds a sample, and the sample's index in that part's store."""
+        """Returns the part that holds a sample, and the sample's index in that part's store."""
         for part, span in zip(self.parts, self.spans, strict=True):
             if index < span.stop:
                 return part, int(part.store_indices[index - span.start])
@@ -175,15 +175,21 @@ def load_datasets(
     keeps_rows: bool = False,
     read_columns: Collection[str] = (),
 ) -> dict[str, Dataset]:
-    """The dataset of each of `splits` that the config provides.
+    """Returns the dataset of each of `splits` that the config provides, and tokenizes the sources that need it.
 
-    With `prompt_only`, rows are prompts and need no answer. With `pairs`, they are preference pairs.
-    `scan_limit` is for a dry run: of a source that has no store yet, only about that many rows are tokenized.
-    `scorers` are the run's reward functions. A column that one of them reads is not reported as unread.
-    `keeps_rows` is for teachers that need a sample's row. `read_columns` are the columns that they read.
+    Args:
+        config: The run's config, whose `data` names the sources.
+        splits: Those wanted, of `train`, `val` and `test`.
+        text_format: The tokenizer and the chat template.
+        vocab_rows: Ids must be below this.
+        prompt_only: Reads rows as prompts, which need no answer.
+        pairs: Reads rows as preference pairs.
+        scan_limit: For a dry run, about how many rows to tokenize of a source that has no store yet.
+        scorers: The run's reward functions. A column that one of them reads is not reported as unread.
+        keeps_rows: Stores each sample's row, for teachers that need it.
+        read_columns: The columns that those teachers read.
     """
-    if prompt_only and pairs:
-        raise ValueError("Rows are read as prompts or as preference pairs, not as both")
+    assert not (prompt_only and pairs), "rows are read as prompts or as preference pairs, not as both"
     loader = _DatasetLoader(
         config,
         text_format=text_format,
@@ -271,7 +277,7 @@ class _DatasetLoader:
             log.warning("%s: %s", source.path, warning)
 
     def _format_of(self, source: SourceConfig) -> TextFormat:
-        """The run's text format, unless the source has a chat template or template variables of its own."""
+        """Returns the run's text format, unless the source has a chat template or template variables of its own."""
         data = self.config.data
         if source.chat_template == data.chat_template and source.chat_template_kwargs == data.chat_template_kwargs:
             return self.text_format
@@ -284,7 +290,7 @@ class _DatasetLoader:
         return generates(self.config) and not served_splits.isdisjoint(self.config.eval.splits)
 
     def _select_samples(self, source: SourceConfig, store: TokenStore, split: str) -> np.ndarray:
-        """The indices of the store's samples that the split uses. Reports all that was lost on the way."""
+        """Returns the indices of the store's samples that the split uses, and logs what was left out or truncated."""
         samples = store.samples
         max_length = self.config.model.max_seq_len
         if self.prompt_only:
@@ -323,20 +329,20 @@ class _DatasetLoader:
     def _nothing_usable(self, source: SourceConfig, store: TokenStore, split: str, summary: str) -> UserError:
         too_long = store.stats.counts["truncated"] > 0 or (self.prompt_only and len(store.samples) > 0)
         if too_long:
-            cure = "Raise model.max_seq_len"
+            fix = "Raise model.max_seq_len"
         elif self.pairs:
-            cure = "Rows need a prompt, and an assistant's answer in both chosen and rejected"
+            fix = "Rows need a prompt, and an assistant's answer in both chosen and rejected"
         else:
-            cure = "Rows need an assistant turn, a response or labels"
+            fix = "Rows need an assistant turn, a response or labels"
         lacks = "usable prompt" if self.prompt_only else "target tokens"
         summary = summary or ("all its rows were left out" if store.stats.notices else "it has no rows")
-        return UserError(f"data.{split}: {source.path} has no {lacks}: {summary}. {cure}")
+        return UserError(f"data.{split}: {source.path} has no {lacks}: {summary}. {fix}")
 
     def _held_out(self, part: SourcePart) -> np.ndarray:
-        """[samples] whether each of the part's samples goes to `val`. Those with the lowest hashes do.
+        """Returns which of the part's samples go to `val`, `[samples]`: those with the lowest hashes.
 
-        So the seed has no say, and copies of a sample never end up on both sides. Preference pairs
-        go by the hash of their prompt, which keeps all answers to one prompt together.
+        So the split does not depend on the seed, and copies of a sample never end up on both sides. Preference pairs go
+        by the hash of their prompt, which keeps all answers to one prompt together.
         """
         keys = self._keys(part)
         is_usable = self._is_usable(part)
@@ -355,5 +361,5 @@ class _DatasetLoader:
     def _check_remainder(self, part: SourcePart, is_held_out: np.ndarray) -> None:
         if not (self._is_usable(part) & ~is_held_out).any():
             fraction = self.config.data.val_fraction
-            cure = "Pairs with the same prompt stay together. Lower it, or set data.val" if self.pairs else "Lower it"
-            raise UserError(f"data.val_fraction={fraction} leaves nothing of {part.source.path} to train on. {cure}")
+            fix = "Pairs with the same prompt stay together. Lower it, or set data.val" if self.pairs else "Lower it"
+            raise UserError(f"data.val_fraction={fraction} leaves nothing of {part.source.path} to train on. {fix}")

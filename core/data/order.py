@@ -1,4 +1,4 @@
-"""Which samples make up each step. That depends on the seed and on how many rows have been read, and on no more."""
+"""Chooses the samples of each step. They depend only on the seed and on how many rows have been read."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from stillhouse.core.data.dataset import Dataset
 
 
 class Start(NamedTuple):
-    """Where an order sets out: the step after `step` begins with the row after the first `rows`."""
+    """The point from which an order continues: the step after `step` begins with the row after the first `rows`."""
 
     step: int
     rows: int
@@ -66,16 +66,16 @@ class SampleOrder:
         return self.start.step + math.ceil(max(0, self.total_rows - self.start.rows) / self.batch_size)
 
     def positions(self, step: int) -> range:
-        """The positions of a step's rows. Steps count from 1, and this one must come after `start`."""
+        """Returns the positions of a step's rows. Steps count from 1, and this one must come after `start`."""
         return range(self.rows_read(step - 1), self.rows_read(step))
 
     def rows_read(self, step: int) -> int:
-        """The position that `step` has reached when it is done."""
+        """Returns the position that `step` has reached when it is done."""
         rows = self.start.rows + (step - self.start.step) * self.batch_size
         return min(rows, max(self.total_rows, self.start.rows))
 
     def at(self, positions: range) -> list[int]:
-        """The dataset's indices of the samples at these positions. A pair gives its chosen, then its rejected."""
+        """Returns the dataset's indices at these positions. A pair gives its chosen sample, then its rejected one."""
         epoch_size = sum(self.sizes)
         samples: list[int] = []
         for position in positions:
@@ -85,12 +85,13 @@ class SampleOrder:
         return samples
 
     def samples(self, step: int) -> list[int]:
+        """Returns the dataset's indices of a step's samples."""
         return self.at(self.positions(step))
 
 
 @lru_cache(maxsize=2)  # a step may straddle two epochs
 def _epoch_rows(order: SampleOrder, epoch: int) -> np.ndarray:
-    """[epoch size] the dataset's rows, in the order in which an epoch visits them."""
+    """Returns the dataset's rows in the order in which an epoch visits them, `[epoch size]`."""
     epoch_size = sum(order.sizes)
     if order.weights is None:
         return _permutation(epoch_size, order.seed, stream=[epoch])
@@ -108,7 +109,7 @@ def _epoch_rows(order: SampleOrder, epoch: int) -> np.ndarray:
 
 
 def _draws_per_source(weights: tuple[float, ...], total: int) -> list[int]:
-    """How many of the stream's first `total` rows each source supplies. No count ever falls as `total` grows."""
+    """Returns how many of the stream's first `total` rows each source supplies. No count falls as `total` grows."""
     counts = []
     remaining = total
     for source, weight in enumerate(weights):
@@ -119,7 +120,7 @@ def _draws_per_source(weights: tuple[float, ...], total: int) -> list[int]:
 
 
 def _source_rows(order: SampleOrder, source: int, draws: range) -> np.ndarray:
-    """The dataset's rows for these draws from one source. Each lap through the source is shuffled anew."""
+    """Returns the dataset's rows for these draws from one source. Each lap through the source is shuffled anew."""
     size = order.sizes[source]
     laps = range(draws.start // size, draws.stop // size + 1)
     shuffled = np.concatenate([_permutation(size, order.seed, stream=[lap, source + 1]) for lap in laps])

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def spread(items: Sequence[int], lengths: np.ndarray, ranks: int) -> list[list[int]]:
-    """Each rank's items: longest first, each to the rank that has the fewest tokens so far."""
+    """Returns each rank's items. They are dealt longest first, each to the rank with the fewest tokens so far."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]  # a heap
     for item in sorted(items, key=lambda item: -lengths[item]):
@@ -34,7 +34,7 @@ def spread(items: Sequence[int], lengths: np.ndarray, ranks: int) -> list[list[i
 
 
 class _SegmentTree:
-    """The tokens that each pack still takes, in a tree that finds the first with enough of them in log time.
+    """Holds the free tokens of each pack, and finds the first pack with enough of them in log time.
 
     Node 1 is the root, node n has the children 2n and 2n + 1, and each holds the most room of any pack below it.
     """
@@ -44,7 +44,7 @@ class _SegmentTree:
         self._most = [budget] * (2 * self._first_leaf)
 
     def first_with(self, length: int) -> int:
-        """The first pack that takes `length` tokens. There must be one."""
+        """Returns the first pack that takes `length` tokens. There must be one."""
         node = 1
         while node < self._first_leaf:
             node *= 2
@@ -64,7 +64,7 @@ class _SegmentTree:
 
 
 def pack(items: Sequence[int], lengths: np.ndarray, budget: int) -> list[list[int]]:
-    """First-fit bin packing. An item is never split: one that exceeds the budget goes alone."""
+    """Packs the items first-fit. An item is never split, so one that exceeds the budget goes alone."""
     packs: list[list[int]] = []
     room = _SegmentTree(len(items), budget)  # with the packs that are still to be opened, which are empty
     for item in items:
@@ -78,35 +78,33 @@ def pack(items: Sequence[int], lengths: np.ndarray, budget: int) -> list[list[in
 
 
 @dataclass(frozen=True, eq=False)
-class _PendingBatch(Generic[T]):
+class _PendingWork(Generic[T]):
     dataset: Sequences
     samples: list[int]
     future: Future[T]
 
 
 class Prefetcher(Generic[T]):
-    """`prepare` gets a dataset and a step's samples. It only ever runs on the one thread, so it needs no lock."""
+    """Runs `prepare(dataset, samples)` ahead of time, on one thread of its own, so that it needs no lock."""
 
     def __init__(self, prepare: Callable[[Any, Sequence[int]], T], device: torch.device) -> None:
         self._prepare = prepare
         self._thread = ThreadPoolExecutor(1, initializer=use_device, initargs=(device,))
-        self._started: list[_PendingBatch[T]] = []  # a step with several teachers comes in as many parts
+        self._started: list[_PendingWork[T]] = []  # a step with several teachers comes in as many parts
 
-    def start(self, dataset: Sequences, samples: Sequence[int]) -> _PendingBatch[T]:
-        """Starts nothing twice."""
+    def start(self, dataset: Sequences, samples: Sequence[int]) -> _PendingWork[T]:
+        """Starts preparing these samples, unless that has been started already."""
         for started in self._started:
             if started.dataset is dataset and started.samples == list(samples):
                 return started
-        self._started.append(
-            _PendingBatch(dataset, list(samples), self._thread.submit(self._prepare, dataset, samples))
-        )
+        self._started.append(_PendingWork(dataset, list(samples), self._thread.submit(self._prepare, dataset, samples)))
         return self._started[-1]
 
     def discard(self) -> None:
         self._started.clear()
 
     def take(self, dataset: Sequences, samples: Sequence[int]) -> T:
-        """What was started for these samples, or else it is prepared now."""
+        """Waits for the result for these samples, and starts it first if no one has."""
         started = self.start(dataset, samples)
         self._started.remove(started)
         return started.future.result()
@@ -125,7 +123,7 @@ class MicroBatcher:
     read_pixels: Callable[[Image], Tensor] | None = None
     # 2 for preference pairs. A row's samples go to one rank and, if they fit in one, side by side in one micro-batch.
     samples_per_row: int = 1
-    # Neighbouring ranks of dp × cp that meet in every layer. All get as many micro-batches, if need be empty.
+    # The ranks of dp × cp that share a collective in every layer. Empty micro-batches make their counts equal.
     lockstep: Group = field(default_factory=Group)
 
     def _row_lengths(self, dataset: Sequences, samples: Sequence[int]) -> np.ndarray:
@@ -138,16 +136,16 @@ class MicroBatcher:
         return spread(range(len(row_lengths)), row_lengths, self.mesh.dp.size)
 
     def shares(self, dataset: Sequences, samples: Sequence[int]) -> list[list[int]]:
-        """The step indices of each data-parallel rank. They do not depend on the budget."""
+        """Returns the step indices of each data-parallel rank. They do not depend on the budget."""
         row_shares = self._row_shares(self._row_lengths(dataset, samples))
         return [[index for row in rows for index in self._step_indices(row)] for rows in row_shares]
 
     def splits_a_row(self, dataset: Sequences, samples: Sequence[int]) -> bool:
-        """Whether any rank has a row whose samples may be in different micro-batches."""
+        """Returns whether any rank has a row whose samples may be in different micro-batches."""
         return self.samples_per_row > 1 and bool((self._row_lengths(dataset, samples) > self.budget).any())
 
     def _pack_rows(self, rows: list[int], lengths: np.ndarray) -> list[list[int]]:
-        """`lengths` is by step index."""
+        """Returns the step indices in each micro-batch of one rank's rows. `lengths` is by step index."""
         units: list[list[int]] = []  # step indices that stay together
         for row in rows:
             indices = self._step_indices(row)
@@ -160,7 +158,7 @@ class MicroBatcher:
         return [[index for unit in members for index in units[unit]] for members in packs]
 
     def plan(self, dataset: Sequences, samples: Sequence[int]) -> list[list[int]]:
-        """The step indices of each of this rank's micro-batches."""
+        """Returns the step indices of each of this rank's micro-batches."""
         cp = self.mesh.cp.size
         peers = math.lcm(self.lockstep.size, cp) // cp  # the data-parallel ranks that must keep in step
         lengths = dataset.lengths[list(samples)]
@@ -183,7 +181,7 @@ class MicroBatcher:
         self._prefetcher.start(dataset, samples)
 
     def micro_batches(self, dataset: Sequences, samples: Sequence[int]) -> list[MicroBatch]:
-        """This rank's."""
+        """Returns this rank's micro-batches of a step."""
         return self._prefetcher.take(dataset, samples)
 
     def _build_all(self, dataset: Sequences, samples: Sequence[int]) -> list[MicroBatch]:

@@ -207,7 +207,7 @@ class Selection(NamedTuple):
 
     @property
     def is_gold(self) -> np.ndarray:
-        """[samples]"""
+        """[samples] Whether each is a prompt's own answer beside rollouts."""
         return np.array([sample.is_gold for sample in self.in_memory] or [False] * len(self.indices), bool)
 
 

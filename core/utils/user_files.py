@@ -17,7 +17,7 @@ _loaded: dict[Path, _Loaded] = {}
 
 
 def load_file(path: Path, again: bool = False) -> ModuleType:
-    """The file is run once, unless it has been edited since or `again` is set."""
+    """Returns the file as a module. It is run only once, unless it has been edited since or `again` is set."""
     path = path.expanduser().resolve()
     source = path.read_bytes()
     known = _loaded.get(path)
@@ -42,7 +42,7 @@ def search_last(folder: Path) -> None:
 
 
 def _module_name(path: Path) -> str:
-    """The name under which `import` finds the file, so that another process can unpickle its functions and classes.
+    """Returns the name under which `import` finds the file, so that other processes can unpickle what it defines.
 
     If that name leads to another module, as for `math.py`, the file gets one of its own.
     """
@@ -60,7 +60,7 @@ def _module_name(path: Path) -> str:
 
 
 def origin_of(module: str) -> Path | None:
-    """The file of a top-level module, or of one that has been imported. Finding it runs nothing."""
+    """Returns the file of a top-level module, or of one that has been imported. Finding it runs nothing."""
     if module in sys.modules:
         origin = getattr(sys.modules[module], "__file__", None)
     else:

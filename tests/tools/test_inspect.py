@@ -110,7 +110,7 @@ def test_it_foresees_empty_steps_and_a_stage_that_reorders(inspect, bench, caplo
     stages = [{"name": "a", "steps": 3}, {"name": "b", "steps": 1, "overrides": {"data.shuffle": True}}]
     inspect({"data.train": rows, "model.max_seq_len": 40, "train.batch_size": 1, "stages": stages})
     assert "1 of the steps from 1 to 3 would have no target tokens and be skipped, starting with step 2" in caplog.text
-    assert "Stage b goes on" in caplog.text and "Stage a" not in caplog.text
+    assert "Stage b resumes" in caplog.text and "Stage a" not in caplog.text
 
 
 def test_an_image_is_named_in_its_place(inspect, bench):

@@ -1,4 +1,4 @@
-"""Reads and checks all that `train` would, short of the weights, and keeps its warnings for the end."""
+"""Reads and checks all that `train` would, short of the weights, and compares tokenizers with each teacher."""
 
 import logging
 import math
@@ -35,6 +35,8 @@ TRIAL_CHAT = [
 
 @dataclass(frozen=True)
 class DryRunStage:
+    """A stage with its inputs, and the size that it would have in a real run."""
+
     name: str | None  # None in a run without stages
     inputs: Inputs
     rows_per_step: int  # samples, pairs or prompts
@@ -50,7 +52,7 @@ class DryRunStage:
 
 
 def is_scanned(dataset: Dataset) -> bool:
-    """Whether the dataset holds only some of the samples that a run would get."""
+    """Returns whether the dataset holds only some of the samples that a run would get."""
     return any(part.store.scan for part in dataset.parts)
 
 
@@ -78,7 +80,7 @@ def collect_warnings() -> Iterator[list[str]]:
 
 
 def dry_run_stages(config: Config, scan_limit: int | None) -> Iterator[DryRunStage]:
-    """Of a source that has not been tokenized yet, about `scan_limit` rows are. None means all."""
+    """Yields each stage. A source without a token store gives about `scan_limit` rows, or all if that is None."""
     check_trackers(config)
     run_has_images = image_check(config, "inspect", scan_limit)
     names: list[str | None] = [stage.name for stage in config.stages] or [None]
@@ -102,7 +104,7 @@ def _total_rows(stage: Stage) -> int:
 
 
 def _reachable_teacher(config: Config) -> TeacherConfig:
-    """The data is best looked at before it is scored, so the teacher stands in for a cache that is still to be made."""
+    """Returns the teacher's settings, with the live model in place of a cache that has not been made yet."""
     teacher = config.teacher
     if teacher.cache is None or teacher.path is None or read_manifest(cache_folder(config)) is not None:
         return teacher
@@ -138,7 +140,7 @@ def _warn_about_order(stage: Stage) -> None:
     dataset = stage.dataset
     if stage.is_reordered:
         log.warning(
-            "Stage %s goes on in the data of the stage before, but its samples or their order are not the same. Until "
+            "Stage %s resumes the data of the stage before, but its samples or their order are not the same. Until "
             "that epoch ends, some may come again and others not at all. To avoid that, change where an epoch ends",
             stage.name,
         )
@@ -152,6 +154,7 @@ def _warn_about_order(stage: Stage) -> None:
 
 
 def describe_agreement(inputs: Inputs, teacher: TeacherInputs) -> str:
+    """Says whether the teacher reads the student's ids as the student does. A conflict was refused earlier."""
     if teacher.settings.path == SELF:
         return "The teacher is the student's own model, so vocabularies and chat templates agree."
     if teacher.is_aligned:

@@ -1,4 +1,4 @@
-"""What `stillhouse inspect` prints: each stage's samples and numbers, and then every warning."""
+"""Prints the report of `stillhouse inspect`: each stage's samples and numbers, and then every warning."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -95,14 +95,14 @@ def show_dry_run(config: Config, samples: int, characters: int | None, scanned_r
 
 
 def holds_prompts(inputs: Inputs, split: str) -> bool:
-    """Whether the split's rows are there to be answered, not to be trained or scored as they are."""
+    """Returns whether the split's rows are there to be answered, not to be trained or scored as they are."""
     if split == "train":
         return inputs.kind.has_rollouts
     return not inputs.datasets[split].target_counts.any()
 
 
 def examples(inputs: Inputs, split: str, style: ExampleStyle) -> Iterator[str]:
-    """A heading and a text for each. The sources take turns, and a sample that teaches nothing is shown too."""
+    """Yields a few samples as the model will see them. The sources take turns, and one without targets is added."""
     dataset = inputs.datasets[split]
     count = style.count if split == "train" else min(style.count, 1)
     size = dataset.samples_per_row
@@ -157,7 +157,7 @@ def _count(value: float, is_estimate: bool) -> str:
 
 
 def _scale(part: SourcePart) -> float:
-    """From the samples that were read to those that a run gets."""
+    """Returns the ratio of the samples that a run gets to those that were read."""
     return part.expected_samples / max(len(part.store_indices), 1)
 
 
@@ -172,7 +172,7 @@ def _label(split: str, part: SourcePart) -> TableRow:
 
 
 def size_table(inputs: Inputs) -> list[TableRow]:
-    """A row for each source of each split. Of rows that are only answered, the tokens are the prompt's."""
+    """Returns a table row for each source of each split. For prompts, it counts only their own tokens."""
     rows = []
     for split, dataset in inputs.datasets.items():
         is_prompts = holds_prompts(inputs, split)
@@ -192,7 +192,7 @@ def size_table(inputs: Inputs) -> list[TableRow]:
 
 
 def loss_table(inputs: Inputs) -> list[TableRow]:
-    """What is lost of each source. `data.val_fraction` divides a source only after that."""
+    """Returns how many rows of each source are left out or truncated, before `data.val_fraction` divides it."""
     max_length = inputs.config.model.max_seq_len
     rows = []
     for split, dataset in inputs.datasets.items():
@@ -215,7 +215,7 @@ def loss_table(inputs: Inputs) -> list[TableRow]:
 
 
 def mixture_table(stage: DryRunStage) -> list[TableRow]:
-    """What each training source contributes, and how often the run goes through it."""
+    """Returns what each training source contributes, and how often the run goes through it."""
     dataset = stage.inputs.datasets["train"]
     mark = "~" if is_scanned(dataset) else ""
     sizes = np.array([part.expected_samples / dataset.samples_per_row for part in dataset.parts])
@@ -245,7 +245,7 @@ def describe_steps(stage: DryRunStage) -> str:
 
 
 def describe_scans(datasets: dict[str, Dataset]) -> list[str]:
-    """A line for each source of which only a part was read."""
+    """Returns a line for each source of which only a part was read."""
     lines = []
     for dataset in datasets.values():
         for part in dataset.parts:

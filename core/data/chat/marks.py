@@ -89,7 +89,7 @@ class MarkedChat:
     parts: list[ChatPart]
 
     def __init__(self, conversation: Conversation, *, marks_preamble: bool = True) -> None:
-        """Without `marks_preamble`, system prompts and tools stay as they are, for a template that examines them."""
+        """Marks system prompts and tools only with `marks_preamble`, since some templates examine their text."""
         self.parts = []
         self.messages = []
         for turn, message in enumerate(conversation.messages):
@@ -140,7 +140,7 @@ class MarkedChat:
         return thought + answer
 
     def _mark_name(self, entry: Any, kind: PartKind, turn: int) -> Any:
-        """A tool or a tool call, with a mark after its name."""
+        """Returns a tool or a tool call with a mark after its name."""
         name = function_of(entry).get("name")
         if not isinstance(name, str):
             return entry

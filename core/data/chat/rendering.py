@@ -26,6 +26,8 @@ from stillhouse.core.data.rows.types import Conversation, Message, Notice, RowEr
 
 @dataclass
 class RenderedChat:
+    """A conversation as the text of a sample."""
+
     text: str
     turns: dict[int, TurnSpans]  # the assistant's turns that are targets, by the index of their message
     notices: list[Notice]
@@ -36,6 +38,7 @@ class RenderedChat:
 
 
 def render_chat(conversation: Conversation, template: ChatTemplate) -> RenderedChat:
+    """Renders a conversation, finds the spans of its trained turns, and notes what the template left out."""
     conversation = _prepared(conversation, template)
     text = template.render(conversation.messages, conversation.tools, variables=conversation.template_variables)
     sample = RenderedChat(text, turns={}, notices=list(template_warnings.unread_settings(conversation, template)))
@@ -75,7 +78,7 @@ def render_chat(conversation: Conversation, template: ChatTemplate) -> RenderedC
 
 
 def _without_dropped_turns(turns: list[int], marked: MarkedChat, found: set[int]) -> list[int]:
-    """The turns but those that have text, and of which nothing reached the rendering."""
+    """Leaves out the turns that have text, but of which nothing reached the rendering."""
     with_text = {part.turn for part in marked.parts if part.kind is PartKind.ANSWER}
     dropped = with_text - {marked.parts[number].turn for number in found}
     return [turn for turn in turns if turn not in dropped]
@@ -89,7 +92,7 @@ def _first_of_each_kind(notices: list[Notice]) -> list[Notice]:
 
 
 def render_prompt(conversation: Conversation, template: ChatTemplate) -> str:
-    """The text after which the assistant's next turn would begin."""
+    """Returns the text after which the assistant's next turn would begin."""
     conversation = _prepared(conversation, template)
     variables = conversation.template_variables
     return template.render(conversation.messages, conversation.tools, add_generation_prompt=True, variables=variables)
@@ -101,7 +104,7 @@ def _prepared(conversation: Conversation, template: ChatTemplate) -> Conversatio
 
 
 def _prepared_message(message: Message, template: ChatTemplate) -> Message:
-    """The message without a BOS before its text or an end token after an answer, where the template adds its own."""
+    """Removes a BOS before the message's text and an end token after an answer, if the template adds its own."""
     content = message["content"]
     if isinstance(content, str):
         if template.opens_with_bos:
@@ -114,7 +117,7 @@ def _prepared_message(message: Message, template: ChatTemplate) -> Message:
 
 
 def _as_json(value: Any) -> Any:
-    """A table's dates and decimals as text, which `tojson` could not print."""
+    """Turns a table's dates and decimals into text, since `tojson` cannot print them."""
     return value and json.loads(json.dumps(value, default=str))
 
 
@@ -131,7 +134,7 @@ def _render_marked(marked: MarkedChat, conversation: Conversation, template: Cha
 def _locator(
     text: str, marked: MarkedChat, whole: Rendering, conversation: Conversation, template: ChatTemplate
 ) -> TurnLocator | None:
-    """None if marks change what the template does, so that their places say nothing about `text`."""
+    """Returns a locator for `text`, or None if the marks change what the template does."""
     if whole.text != text:
         marked = MarkedChat(conversation, marks_preamble=False)
         whole = _render_marked(marked, conversation, template)
@@ -203,7 +206,7 @@ def _restore_reasoning(
 
 
 def _thought_of(message: Message) -> str:
-    """A turn's reasoning as the model writes it, with the space that parts it from the answer."""
+    """Returns a turn's reasoning as the model writes it, with the space that parts it from the answer."""
     for name in REASONING_FIELDS:
         if isinstance(message.get(name), str) and message[name].strip():
             return f"{THINK_OPEN}\n{message[name].strip()}\n{THINK_CLOSE}\n\n"
@@ -215,7 +218,7 @@ def _thought_of(message: Message) -> str:
 
 
 def _duplicate_think_warnings(sample: RenderedChat, conversation: Conversation) -> Iterator[Notice]:
-    """Notices for turns whose think tags the template takes for part of the answer, and adds its own to."""
+    """Yields a notice for each turn whose think tags the template takes for text, and adds its own to."""
     for turn, place in sample.turns.items():
         text = text_of(conversation.messages[turn])
         if THINK_CLOSE in text:
@@ -225,7 +228,7 @@ def _duplicate_think_warnings(sample: RenderedChat, conversation: Conversation) 
 
 
 def _finish_turns(sample: RenderedChat, conversation: Conversation, template: ChatTemplate) -> None:
-    """Sees to it that each turn ends on a stop token, and a cut one on none."""
+    """Makes each turn end on a stop token, and a truncated one on none."""
     messages = conversation.messages
     last = len(messages) - 1
     last_answer = max((turn for turn, message in enumerate(messages) if message["role"] == "assistant"), default=None)
@@ -245,12 +248,12 @@ def _finish_turns(sample: RenderedChat, conversation: Conversation, template: Ch
             sample.text = sample.text[: span.end] + opener
             sample.turns[turn] = place._replace(spans=[Span(span.start, len(sample.text))])
             sample.notices.append(template_warnings.ADDED_STOP._replace(example=opener.strip()))
-        # A span needs no stop token if the next goes on from it: Gemma 4 joins an assistant's turns.
+        # A span needs no stop token if the next one continues it: Gemma 4 joins an assistant's turns.
         elif not all(span.end in starts or _closing_token(sample.text, span, template) for span in place.spans):
             sample.notices.append(template_warnings.NO_STOP._replace(example=text_of(messages[turn])[:EXAMPLE_LENGTH]))
 
 
 def _closing_token(text: str, span: Span, template: ChatTemplate) -> str:
-    """The special token that a span ends with. Empty if it ends otherwise."""
+    """Returns the special token that a span ends with. It is empty if it ends otherwise."""
     tokens = template.special_token.finditer(text, max(span.start, span.end - LONGEST_TAG), span.end)
     return next((token[0] for token in tokens if token.end() == span.end), "")

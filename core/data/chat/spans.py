@@ -1,12 +1,14 @@
 """Finds what the model would have to write in a rendered conversation.
 
 Templates need no generation tags, and may rewrite earlier turns, as Qwen3's does when it drops old thinking. The marks
-of `chat_marks.py` say where each message is. From there, an assistant's turn starts where the generation prompt would
+of `marks.py` say where each message is. From there, an assistant's turn starts where the generation prompt would
 end, and ends with its end marker:
 
     <|im_start|>user⏎Hi<|im_end|>⏎<|im_start|>assistant⏎Hello<|im_end|>⏎
                        ^ a mark                              ^ a mark
-                       [------------- suffix ------------][---- span ---]
+                       [------------ suffix -----------][---- span ---]
+
+If marks would disturb the template, `DiffLocator` compares renderings instead.
 """
 
 import re
@@ -76,7 +78,7 @@ class TurnLocator:
         return [turn for turn, message in enumerate(self._marked.messages) if message["role"] == role]
 
     def locate(self, turn: int) -> TurnSpans | None:
-        """None if the template refuses every trial rendering that would tell where the turn starts."""
+        """Returns the turn's spans, or None if the template refuses every trial rendering that would find them."""
         start = self._start(turn)
         if start is None:
             return None
@@ -105,13 +107,13 @@ class TurnLocator:
         return self._whole.places[number] > self._limits[turn]
 
     def _skip(self, place: int, text: str) -> int:
-        """The place after `text`, if the whole rendering has it at `place`."""
+        """Returns the place after `text` if the whole rendering has it at `place`, and otherwise `place`."""
         return place + len(text) if self._whole.text.startswith(text, place) else place
 
     # Trial renderings.
 
     def _try(self, messages: list[Message], **options: Any) -> str | None:
-        """None if the template refuses. It has rendered the conversation itself, so the row is not at fault."""
+        """Returns a trial rendering, or None if the template refuses it. That is no fault of the row's."""
         variables = self._conversation.template_variables
         try:
             return self._template.render(messages, self._marked.tools, variables=variables, **options)
@@ -119,7 +121,7 @@ class TurnLocator:
             return None
 
     def _history(self, turn: int) -> list[Message]:
-        """The messages before a turn. Of many: the system prompt, the last question, and the last exchange."""
+        """Returns the messages before a turn. A long history keeps its system prompt, last question and exchange."""
         messages = self._marked.messages
         earlier_questions = bisect_left(self._questions, turn)
         if turn <= LONGEST_FULL_HISTORY or not earlier_questions:
@@ -128,7 +130,7 @@ class TurnLocator:
         earlier_answers = bisect_left(self._answers, turn)
         recent = max(question + 1, self._answers[earlier_answers - 1] if earlier_answers else 0)
         if not any(self._numbers[recent:turn] if recent < turn else self._numbers[question]):
-            return messages[:turn]  # the suffix would start at a mark from which the whole goes on differently
+            return messages[:turn]  # the suffix would start at a mark after which the whole rendering differs
         system = messages[:1] if messages[0]["role"] in SYSTEM_ROLES else []
         return [*system, messages[question], *messages[recent:turn]]
 
@@ -141,7 +143,7 @@ class TurnLocator:
         return TrialSuffix(0, trial.text)
 
     def _shared_end(self, suffix: TrialSuffix) -> int:
-        """The place up to which the whole rendering agrees with a suffix. It is never inside a tag."""
+        """Returns the place up to which the whole rendering agrees with a suffix. It is never inside a tag."""
         text = self._whole.text
         if text.startswith(suffix.text, suffix.place):
             return suffix.place + len(suffix.text)
@@ -152,7 +154,7 @@ class TurnLocator:
     # The start.
 
     def generation_suffix(self, turn: int) -> TrialSuffix | None:
-        """What the model is given before it writes this turn."""
+        """Returns the end of the generation prompt that the model is given before it writes this turn."""
         return self._generation_suffix(self._marked.messages[:turn])
 
     def _generation_suffix(self, history: list[Message]) -> TrialSuffix | None:
@@ -168,7 +170,7 @@ class TurnLocator:
         return start
 
     def _is_in_header_number(self, place: int, turn: int) -> bool:
-        """Whether a shortened history may have gone wrong because the template numbers the turns."""
+        """Returns whether a shortened history may have gone wrong because the template numbers the turns."""
         text = self._whole.text
         words = text_of(self._conversation.messages[turn]).strip()
         is_at_words = bool(words) and text.startswith(words, place)
@@ -217,7 +219,7 @@ class TurnLocator:
         return token.end() if token else shared_end
 
     def _first_marker_end(self, start: int, limit: int) -> int | None:
-        """The end of the first end marker from `start` on, and of the longest of those that begin there."""
+        """Returns the end of the first end marker from `start` on, and of the longest of those that begin there."""
         template = self._template
         markers = (
             template.end_marker,
@@ -243,7 +245,7 @@ class TurnLocator:
         return len(text) - len(closing) + len(self._template.end_marker)
 
     def _tail(self, turn: int, last_mark: int) -> TrialSuffix | None:
-        """How a turn goes on after its last mark, as a call does, in a rendering that stops with that turn."""
+        """Returns what follows a turn's last mark, such as a call's arguments, if the chat ends with that turn."""
         message = self._marked.messages[turn] | {"tool_responses": None}
         if self._numbers[turn][-1] != last_mark:  # its text follows the result
             message["content"] = ""
@@ -269,7 +271,10 @@ def _common_suffix_length(first: str, second: str) -> int:
 
 @dataclass
 class DiffLocator:
-    """Locates the assistant's turns in `whole`, the rendering of `conversation`."""
+    """Locates the assistant's turns in `whole`, the rendering of `conversation`, by comparing renderings.
+
+    That takes time with the square of the number of turns, so `TurnLocator` is tried first.
+    """
 
     template: ChatTemplate
     conversation: Conversation

@@ -49,15 +49,15 @@ class ChatTemplate:
         add_generation_prompt: bool = False,
         variables: dict[str, Any] | None = None,
     ) -> str:
-        """The text of a conversation. `variables` are a row's own, and win over the template's."""
-        messages = [self.adapt(message) for message in messages]
+        """Returns the text of a conversation. `variables` are a row's own, and win over the template's."""
+        messages = [self._adapt(message) for message in messages]
         return self._run(messages, tools, add_generation_prompt, variables)
 
     def source(self, tools: list[Any] | None = None) -> str:
-        """The template's text. A tokenizer may have a second one, for conversations with tools."""
+        """Returns the template's text. A tokenizer may have a second one, for conversations with tools."""
         return self.tokenizer.get_chat_template(self.text, tools)
 
-    def today(self, variables: dict[str, Any]) -> datetime.date:
+    def _today(self, variables: dict[str, Any]) -> datetime.date:
         if DATE_VARIABLE not in variables:
             return DEFAULT_DATE
         try:
@@ -73,7 +73,7 @@ class ChatTemplate:
         row_variables: dict[str, Any] | None = None,
     ) -> str:
         variables = self.variables | (row_variables or {})
-        today = self.today(variables)
+        today = self._today(variables)
         request: dict[str, Any] = {"tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
             if self._renders_by_itself:
@@ -94,7 +94,7 @@ class ChatTemplate:
         return type(self.tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template
 
     def _try(self, messages: list[Message]) -> str:
-        """A trial rendering. Empty if the template refuses it, which says nothing about the user's rows."""
+        """Returns a trial rendering, or an empty text if the template refuses it. That is no fault of a row's."""
         try:
             return self._run(messages)
         except RowError:
@@ -102,8 +102,8 @@ class ChatTemplate:
 
     # The form in which the template wants its messages.
 
-    def adapt(self, message: Message) -> Message:
-        """The message in the form that this template reads."""
+    def _adapt(self, message: Message) -> Message:
+        """Returns the message in the form that this template reads."""
         message = {key: value for key, value in message.items() if value is not None}
         reasoning = next((message[name] for name in REASONING_FIELDS if name in message), None)
         if reasoning is not None:
@@ -156,7 +156,7 @@ class ChatTemplate:
                 raise error from None
 
     def _text_between(self, messages: list[Message], first: str, second: str) -> str:
-        """In a trial rendering, what lies between `first` and the next `second`. Empty if there is no such place."""
+        """Returns what lies between `first` and the next `second` in a trial rendering, or an empty text."""
         try:
             _, _, rest = self._probe(messages).partition(first)
         except RowError:
@@ -209,14 +209,14 @@ class ChatTemplate:
 
     @cached_property
     def user_turn_opener(self) -> str:
-        """Where a turn has no closing, as under GLM's templates, the model stops by opening the user's turn."""
+        """The token that opens the user's turn, if the model stops by writing it, as under GLM's templates."""
         if self.closing.strip():
             return ""
         return self._opening_token(self._before_question)
 
     @cached_property
     def tool_turn_opener(self) -> str:
-        """The same after a tool call, where the model opens the tool's turn."""
+        """The token that opens the tool's turn, if the model stops a tool call by writing it."""
         if not self.user_turn_opener:
             return ""
         call = [QUESTION_TURN, _call_turn(CALL_ARGUMENTS)]
@@ -228,13 +228,13 @@ class ChatTemplate:
         return self._opening_token(after[len(before) :]) if after.startswith(before) else ""
 
     def _opening_token(self, text: str) -> str:
-        """The special token that a text starts with, and any spaces before it. Empty if it starts otherwise."""
+        """Returns the special token that a text starts with, if any, and the spaces before it."""
         token = self.special_token.match(text, len(text) - len(text.lstrip()))
         return text[: token.end()] if token else ""
 
     @cached_property
     def end_token(self) -> str | None:
-        """The special token that ends an assistant's turn: the first in the closing, or else the opener."""
+        """The special token that ends an assistant's turn: the first in the closing, or else the next turn's opener."""
         token = self.special_token.search(self.closing + self.user_turn_opener)
         return token[0] if token else None
 
@@ -268,14 +268,14 @@ def _call_turn(arguments: dict[str, str] | str) -> Message:
 
 
 def function_of(entry: Any) -> dict[str, Any]:
-    """The name and the rest of a tool or a tool call, which OpenAI's form nests under `function`."""
+    """Returns the name and the rest of a tool or a tool call, which OpenAI's form nests under `function`."""
     if not isinstance(entry, dict):
         return {}
     return entry["function"] if isinstance(entry.get("function"), dict) else entry
 
 
 def with_function(entry: dict[str, Any], **changes: Any) -> dict[str, Any]:
-    """A tool or a tool call, with changes to the fields that `function_of` gives."""
+    """Returns a tool or a tool call, with changes to the fields that `function_of` gives."""
     function = function_of(entry)
     return entry | changes if function is entry else entry | {"function": function | changes}
 

@@ -1,4 +1,4 @@
-"""Names what a conversation loses on its way through a chat template, and what is put right."""
+"""Warns of what a chat template leaves out of a conversation, and of the corrections that are made to its text."""
 
 from collections.abc import Collection, Iterator
 
@@ -94,7 +94,7 @@ FIXED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 
 def lost_parts(marked: MarkedChat, found: Collection[int]) -> Iterator[Notice]:
-    """A notice for each part whose number is not among those `found` in the rendering."""
+    """Yields a notice for each part whose number is not among those `found` in the rendering."""
     for number, part in enumerate(marked.parts):
         if number not in found:
             yield _notice_of(part, marked)._replace(example=part.example)
@@ -107,7 +107,7 @@ def _notice_of(part: ChatPart, marked: MarkedChat) -> Notice:
 
 
 def unread_settings(conversation: Conversation, template: ChatTemplate) -> Iterator[Notice]:
-    """Notices that need no rendering: about roles, fields and variables that the template does not know."""
+    """Yields notices about the roles, fields and variables that the template does not know."""
     source = template.source(conversation.tools)
     for name in conversation.template_variables:
         if name in FIXED_VARIABLES or (name not in source and name != DATE_VARIABLE):

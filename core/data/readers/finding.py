@@ -1,4 +1,4 @@
-"""Finds the files of a source that is a file, a folder or a glob, and names each one that it leaves out."""
+"""Finds the files of a source that is a file, a folder or a glob, and logs each one that it leaves out."""
 
 import glob
 import os
@@ -36,7 +36,7 @@ NAMES_SHOWN = 5
 DESCRIPTIONS = "that describe the data or belong to a tool"  # the one reason that is no cause for a warning
 UNKNOWN_FORMAT = "that are in no data format. To read them, set the source's format"
 HIDDEN = "that are hidden. To read one, rename it or make it a source of its own"
-DANGLING = "that are links to nothing. Mend the links, or remove them"
+DANGLING = "that are links to nothing. Fix the links, or remove them"
 NOT_A_FILE = "that are pipes or devices. Save their content as files"
 UNREADABLE = "that are folders which cannot be listed. Check their permissions"
 REPEATED = "that are links to folders which are read anyway"
@@ -51,12 +51,12 @@ def format_of(path: Path) -> str | None:
 
 
 def has_saved_splits(source: SourceConfig) -> bool:
-    """Whether the source is a folder in which `datasets` saved several splits."""
+    """Returns whether the source is a folder in which `datasets` saved several splits."""
     return (Path(source.path).expanduser() / "dataset_dict.json").is_file()
 
 
 def find_files(source: SourceConfig, split: str) -> list[Path]:
-    """The one file, the folder's data files or the glob's matches, in name order."""
+    """Returns the one file, the folder's data files or the glob's matches, in name order."""
     path = Path(source.path).expanduser()
     if path.is_file():
         return [path]
@@ -91,6 +91,8 @@ def _saved_split(folder: Path, source: SourceConfig, split: str) -> Path:
 
 
 class _Finder:
+    """Lists a source's files, and keeps the reason for each that it leaves out."""
+
     def __init__(self, source: SourceConfig) -> None:
         self._has_format = source.format is not None
         self._left_out: dict[str, list[Path]] = defaultdict(list)  # by reason
@@ -134,12 +136,12 @@ class _Finder:
             report("%s: left out %d files (%s) %s", source_path, len(paths), ", ".join(names), reason)
 
     def _escaped(self, pattern: Path) -> str:
-        """The pattern, in which the folders that exist under their very names stand for themselves."""
+        """Escapes the part of the pattern that is an existing folder, whose name may have brackets."""
         folder = next((parent for parent in pattern.parents if os.path.isdir(parent)), Path())
         return str(glob.escape(str(folder)) / pattern.relative_to(folder))
 
     def _walk(self, folder: Path) -> Iterator[Path]:
-        """All that is in the folder and its subfolders, but for what is hidden."""
+        """Yields all files in the folder and its subfolders, except hidden ones."""
         try:
             paths = sorted(folder.iterdir())
         except OSError:
@@ -165,7 +167,7 @@ class _Finder:
         return None
 
     def _reason_to_skip_file(self, path: Path) -> str | None:
-        """Why a file is no data, though a folder holds it or a pattern matches it."""
+        """Returns why a file is no data, though a folder holds it or a pattern matches it."""
         if not path.is_file():
             return NOT_A_FILE if path.exists() else DANGLING
         if self._is_sidecar(path):
@@ -183,7 +185,7 @@ class _Finder:
         return None
 
     def _is_sidecar(self, path: Path) -> bool:
-        """Whether `stillhouse generate` or `datasets` wrote the file beside the data."""
+        """Returns whether `stillhouse generate` or `datasets` wrote the file beside the data."""
         if path.name.endswith(GENERATE_SETTINGS):
             return path.with_name(path.name.removesuffix(GENERATE_SETTINGS) or path.name).exists()
         if path.name in ("dataset_info.json", "dataset_infos.json", "dataset_dict.json"):
@@ -196,7 +198,7 @@ class _Finder:
 
 
 def _files_of_saved_dataset(folder: Path) -> set[str] | None:
-    """The names of the data files that `Dataset.save_to_disk` wrote there. None if it wrote none."""
+    """Returns the names of the data files that `Dataset.save_to_disk` wrote there, or None if it wrote none."""
     if not (folder / "state.json").is_file() or not (folder / "dataset_info.json").is_file():
         return None
     names = {entry["filename"] for entry in read_json(folder / "state.json").get("_data_files", [])}

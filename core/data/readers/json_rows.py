@@ -33,7 +33,7 @@ def read_json_rows(path: Path, encoding: str | None, picker: RowPicker = EVERY_R
 
 
 def _is_json_lines(file: TextIO, path: Path) -> bool:
-    """Whether the file has a row on each line. Its first lines tell, since many .json files hold JSON Lines."""
+    """Returns whether the file has a row on each line. Its first lines tell, since many .json files hold JSON Lines."""
     is_named_so = any(suffix.lower() in (".jsonl", ".ndjson") for suffix in path.suffixes)
     lines = (line for line in bounded_lines(file) if line is None or line.strip())
     first = next(lines, "")
@@ -58,7 +58,7 @@ def _read_lines(file: TextIO, path: Path, picker: RowPicker) -> Iterator[Record]
 
 
 def _parse_line(line: str) -> Any:
-    """The line's value, or the `RowError` that refuses it."""
+    """Returns the line's value, or the `RowError` that refuses it."""
     if has_undecoded_bytes(line):
         return RowError(records.WRONG_ENCODING)
     try:
@@ -72,7 +72,7 @@ def _parse_line(line: str) -> Any:
 
 
 def _checked(value: Any, text: str) -> Any:
-    """The value that `text` was parsed into, or the `RowError` that refuses it."""
+    """Returns the value that `text` was parsed into, or a `RowError` if it is nested too deeply."""
     could_be_too_deep = text.count("[") + text.count("{") > records.MAX_NESTING
     return within_limits(value) if could_be_too_deep else value
 
@@ -95,7 +95,7 @@ def _read_document(file: TextIO, path: Path, picker: RowPicker) -> Iterator[Reco
 
 
 def _read_keyed_row(cursor: "_Cursor") -> Record:
-    """An object's next member as a row, with its key in the column `_id`."""
+    """Returns an object's next member as a row, with its key in the column `_id`."""
     key = cursor.take_record().value
     cursor.take(":")
     record = cursor.take_record()
@@ -126,7 +126,7 @@ class _Cursor:
         return UserError(f"{self._path}:{self._line + lines_ahead}: {message}")
 
     def peek(self) -> str:
-        """Moves up to the next character that is not white space, and returns it. Empty at the end of the file."""
+        """Moves up to the next character that is not white space, and returns it, or "" at the end of the file."""
         while True:
             found = NOT_SPACE.search(self._buffer, self._position)
             if found:
@@ -158,7 +158,7 @@ class _Cursor:
         return Record(where, RowError(records.WRONG_ENCODING) if has_undecoded_bytes(text) else _checked(value, text))
 
     def _decode(self) -> tuple[Any, int]:
-        """The value at the position, and its end in the buffer. Reads on for as long as the buffer cuts it short."""
+        """Returns the value at the position and its end in the buffer, which is extended until it holds it whole."""
         while True:
             try:
                 return json.JSONDecoder().raw_decode(self._buffer, self._position)
@@ -176,7 +176,7 @@ class _Cursor:
                 raise self.error(f"not valid JSON ({error})") from None
 
     def _read_more(self) -> bool:
-        """Extends the buffer, and drops what lies before the position. False at the end of the file."""
+        """Extends the buffer, and drops what lies before the position. Returns False at the end of the file."""
         more = self._file.read(READ_CHARACTERS)
         if not more:
             return False

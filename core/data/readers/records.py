@@ -34,7 +34,7 @@ class Record:
     """One row of a source as its reader found it, or one block of plain text."""
 
     where: str  # file and line, for messages
-    value: Any  # a RowError if the row could not be read, so that the reader can go on past it
+    value: Any  # a RowError if the row could not be read, so that the reader can continue
     folder: Path = Path()  # where its file is
     notices: tuple[Notice, ...] = ()  # about how it was read
 
@@ -49,13 +49,13 @@ class TextBlock:
 
 
 class RowPicker:
-    """What a reader asks before it parses a row. This one takes them all."""
+    """Tells a reader which rows to parse. This one takes them all, and a dry run's takes a random sample."""
 
     def takes_next(self) -> bool:
         return True
 
     def watch(self, progress: Callable[[], float]) -> None:
-        """Is told how to find the share of the current file that has been read."""
+        """Receives a function that returns the share of the current file that has been read."""
 
 
 EVERY_ROW = RowPicker()
@@ -63,9 +63,9 @@ EVERY_ROW = RowPicker()
 
 @contextmanager
 def open_text(path: Path, encoding: str | None, picker: RowPicker = EVERY_ROW) -> Iterator[TextIO]:
-    """A text file, compressed or not. Any line ending reads as a newline.
+    """Opens a text file, compressed or not. Any line ending reads as a newline.
 
-    A byte that does not decode is read as `UNDECODED`, so that the fault can be pinned on its row.
+    A byte that does not decode is read as `UNDECODED`, so that the error can name its line.
     """
     try:
         with path.open("rb") as file:
@@ -89,14 +89,14 @@ def has_undecoded_bytes(text: str) -> bool:
 
 
 def check_decoded(text: str, path: Path, first_line_number: int) -> None:
-    """Refuses the whole file if some of its text did not decode. Skipping those lines would drop every accent's row."""
+    """Refuses the file if some of its text did not decode. Skipping such lines would drop all that have accents."""
     if has_undecoded_bytes(text):
         lines_before = UNDECODED.split(text, maxsplit=1)[0].count("\n")
         raise UserError(f"{path}:{first_line_number + lines_before}: {WRONG_ENCODING}")
 
 
 def bounded_lines(file: TextIO) -> Iterator[str | None]:
-    """The file's lines, with None in place of each that is longer than a row may be. That one is never held whole."""
+    """Yields the file's lines, and None for each that is longer than a row may be, which is never held whole."""
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         if len(line) <= MAX_ROW_CHARACTERS:
             yield line
@@ -107,7 +107,7 @@ def bounded_lines(file: TextIO) -> Iterator[str | None]:
 
 
 def within_limits(row: Any) -> Any:
-    """The row, or the `RowError` that refuses it for its size or its depth."""
+    """Returns the row, or the `RowError` that refuses it for its size or its depth."""
     level = [row]  # the values at one depth
     size = 0
     for _ in range(MAX_NESTING + 1):

@@ -1,4 +1,4 @@
-"""Reads a source quickly, for a dry run: some of its rows, and how many it has in all."""
+"""Reads a source quickly, for a dry run: a random sample of its rows, and their count. The others are not parsed."""
 
 import random
 import time
@@ -61,7 +61,7 @@ class Reservoir(RowPicker):
 
 
 def scan_source(opened: SourceReader, limit: int, last_row: int | None) -> tuple[list[Record], Scan]:
-    """About `limit` records in the source's order, drawn evenly from those up to `last_row`."""
+    """Returns about `limit` records in the source's order, drawn evenly from those up to `last_row`."""
     reservoir = Reservoir(limit // ROWS_PER_TEXT_BLOCK if opened.is_plain_text else limit)
     reservoir.last_row = last_row
     order = list(range(len(opened.files)))

@@ -1,7 +1,6 @@
-"""Notices files that are not what their names say: pointers to data that was never fetched, and rows saved as .txt."""
+"""Detects files that are not what their names say: pointers to data that was never fetched, and rows saved as .txt."""
 
 import json
-from collections.abc import Iterable
 from pathlib import Path
 
 from stillhouse.core.config.schema import SourceConfig
@@ -21,20 +20,8 @@ HEADER_CHARACTERS = 2**12
 FIRST_ROW_CHARACTERS = 2**20
 
 
-def pointer_fault(path: Path) -> str | None:
-    """What is wrong and how to mend it, if the file only points to its data."""
-    try:
-        start = path.read_bytes() if path.stat().st_size <= POINTER_BYTES else b""
-    except OSError:  # its reader will say so
-        return None
-    for opening, (tool, command) in POINTERS.items():
-        if start.startswith(opening):
-            return f"{path} is a {tool} pointer, not the data. Fetch that with `{command}`"
-    return None
-
-
 def rows_in_text(path: Path, encoding: str | None, is_header: IsHeader) -> tuple[str | None, bool]:
-    """The format of rows that a text file's first line looks like, and whether they have the columns in use."""
+    """Returns the format of rows that a text file's first line looks like, and whether they have the columns in use."""
     with open_text(path, encoding) as file:
         start = file.read(HEADER_CHARACTERS).lstrip()
         if start.startswith(("{", "[")):
@@ -54,14 +41,19 @@ def rows_in_text(path: Path, encoding: str | None, is_header: IsHeader) -> tuple
     return None, False
 
 
-def check_pointers(paths: Iterable[Path], key: str) -> None:
-    fault = next(filter(None, map(pointer_fault, paths)), None)
-    if fault:
-        raise UserError(f"{key}: {fault}")
+def check_pointer(path: Path, key: str) -> None:
+    """Refuses a file that only points to its data. `key` is the config key that names it."""
+    try:
+        start = path.read_bytes() if path.stat().st_size <= POINTER_BYTES else b""
+    except OSError:  # its reader will say so
+        return
+    for opening, (tool, command) in POINTERS.items():
+        if start.startswith(opening):
+            raise UserError(f"{key}: {path} is a {tool} pointer, not the data. Fetch that with `{command}`")
 
 
 def sniff_formats(source: SourceConfig, formats: dict[Path, str | None], is_header: IsHeader) -> dict[Path, str | None]:
-    """The true formats of the text files that plainly hold rows. Those that only seem to are named."""
+    """Returns the true formats of the text files that plainly hold rows, and warns of those that only seem to."""
     asks_for_text = source.window or source.eos or source.bos is not None
     certain: dict[Path, str | None] = {}
     doubtful = {}

@@ -12,7 +12,7 @@ from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.readers.finding import SPLIT_NAMES, find_files, format_of, has_saved_splits
 from stillhouse.core.data.readers.json_rows import read_json_rows
 from stillhouse.core.data.readers.records import EVERY_ROW, Record, RowPicker, TextBlock, check_decoded, open_text
-from stillhouse.core.data.readers.sniffing import check_pointers, sniff_formats
+from stillhouse.core.data.readers.sniffing import check_pointer, sniff_formats
 from stillhouse.core.data.readers.tables import BATCH_ROWS, IsHeader, read_arrow, read_batches, read_csv, read_parquet
 from stillhouse.core.data.readers.tasks import read_task
 from stillhouse.core.utils.errors import UserError, first_line, import_extra
@@ -47,6 +47,7 @@ class SourceReader:
 
 
 def open_source(source: SourceConfig, split: str, is_header: IsHeader) -> SourceReader:
+    """Finds a source's files, hub dataset or task, and picks the reader for each. `is_header` finds a CSV's header."""
     if source.path.startswith("task:"):
         return SourceReader(identity=split, files=[SourceFile(partial(read_task, source, split))])
     if source.format == "hub" or _is_hub_dataset(source):
@@ -55,7 +56,7 @@ def open_source(source: SourceConfig, split: str, is_header: IsHeader) -> Source
 
 
 def file_identity(path: str) -> list[Any]:
-    """A file's path, size and times. Unlike the modification time, the change time cannot be set back by a copy."""
+    """Returns a file's path, size and times. A copy can keep the modification time, but not the change time."""
     status = os.stat(path)
     return [path, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
@@ -89,7 +90,8 @@ def _open_hub(source: SourceConfig, split: str) -> SourceReader:
 def _open_files(source: SourceConfig, split: str, is_header: IsHeader) -> SourceReader:
     key = f"data.{split}"
     formats = {path: source.format or format_of(path) for path in find_files(source, split)}
-    check_pointers(formats, key)
+    for path in formats:
+        check_pointer(path, key)
     if source.format is None:
         formats |= sniff_formats(source, formats, is_header)
     _check_settings(source, key, formats)
@@ -156,7 +158,7 @@ def read_plain_text(path: Path, encoding: str | None, picker: RowPicker = EVERY_
 
 
 def _block_end(text: str) -> int:
-    """The last place where the text can be cut without changing its tokens.
+    """Returns the last place where the text can be cut without changing its tokens.
 
     No tokenizer joins tokens across a space between two words. Text without spaces is cut after a line.
     """

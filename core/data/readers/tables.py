@@ -73,13 +73,13 @@ def read_csv(path: Path, encoding: str | None, is_header: IsHeader, picker: RowP
 
 
 def _repeats_header(cells: list[str], header: _CsvHeader) -> bool:
-    """Files that were joined have the header again at each seam."""
+    """Returns whether a row is the header again, as at each seam of files that were joined."""
     names = (column_name(cell.lstrip("\ufeff")) for cell in cells)
     return len(cells) == len(header.names) and all(map(operator.eq, names, header.names))
 
 
 def _is_unquoted_tsv(lines: Iterable[str | None], header: _CsvHeader) -> bool:
-    """Whether quotes are text in this file, as they are when a script has joined its cells with tabs.
+    """Returns whether quotes are text in this file, as they are when a script has joined its cells with tabs.
 
     Then each line has all its cells, and some cell has quotes that no CSV writer would have put so.
     """
@@ -120,7 +120,7 @@ def _tabs_if_lines_were_rows(cells: list[str], header: _CsvHeader) -> int:
 
 
 def _find_header(lines: Iterator[str | None], path: Path, is_header: IsHeader) -> _CsvHeader:
-    """The first line that names the columns in use, under some delimiter. Titles above it are passed over.
+    """Returns the first line that names the columns in use, under some delimiter. Titles above it are passed over.
 
     The columns are known, so nothing is guessed. `csv.Sniffer` guesses, and fails on a title or on a single column.
     """
@@ -153,7 +153,7 @@ def _check_unique(names: list[str], where: str) -> None:
 def _split_rows(
     lines: Iterator[str | None], path: Path, header: _CsvHeader, is_unquoted: bool
 ) -> Iterator[tuple[int, list[str]]]:
-    """The line on which each row after the header starts, and its cells."""
+    """Yields the line on which each row after the header starts, and its cells."""
     reader = csv.reader(
         lines,  # type: ignore[arg-type]  # it refuses the None that stands for a line past the limit
         delimiter=header.delimiter,
@@ -209,7 +209,7 @@ def read_arrow(path: Path, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
 
 
 def read_batches(batches: Iterable[Any], total_rows: int, name: str, picker: RowPicker) -> Iterator[Record]:
-    """The rows of Arrow record batches. `name` is their file's or dataset's."""
+    """Yields the rows of Arrow record batches. `name` is their file's or dataset's."""
     number = 0
     picker.watch(lambda: number / total_rows)
     for batch in batches:
@@ -225,7 +225,7 @@ def read_batches(batches: Iterable[Any], total_rows: int, name: str, picker: Row
 
 
 def _decoded(row: dict[str, Any], decode: Decoder | None) -> Any:
-    """The row, or the `RowError` that refuses it."""
+    """Returns the row, or the `RowError` that refuses it."""
     try:
         return within_limits(ArrowRow(decode(row) if decode else row))
     except (ValueError, RecursionError) as error:
@@ -233,7 +233,7 @@ def _decoded(row: dict[str, Any], decode: Decoder | None) -> Any:
 
 
 def _decoder(kind: Any) -> Decoder | None:
-    """What turns the values of an Arrow type into those that JSON would give. None if they are so already."""
+    """Returns a function that turns values of an Arrow type into those of JSON, or None if they need none."""
     if getattr(kind, "extension_name", None) == "arrow.json":  # `datasets` uses it where objects have different keys
         return _unless_null(lambda text: json.loads(text, object_hook=VerbatimObject))
     if pyarrow.types.is_map(kind):

@@ -56,7 +56,7 @@ def _random_number(rng: random.Random, options: TaskOptions) -> int:
 
 
 def _sequence_task(name: str, solve: Callable[[list[Any]], list[Any]]) -> Task:
-    """A task from one sequence of symbols to another, such as `sort 4172=` → `1247`."""
+    """Returns a task from one sequence of symbols to another, such as `sort 4172=` → `1247`."""
 
     def draw(rng: random.Random, options: TaskOptions) -> TaskInstance:
         symbols: range | str
@@ -75,7 +75,7 @@ def _sequence_task(name: str, solve: Callable[[list[Any]], list[Any]]) -> Task:
 
 
 def _arithmetic_task(name: str, sign: str, solve: Callable[[int, int], int], max_digits: int) -> Task:
-    """A task with two operands whose order does not matter, such as `add 12+345=` → `357`."""
+    """Returns a task with two operands whose order does not matter, such as `add 12+345=` → `357`."""
 
     def draw(rng: random.Random, options: TaskOptions) -> TaskInstance:
         left = _random_number(rng, options)
@@ -127,7 +127,7 @@ TASKS = {
 
 
 def read_task(source: SourceConfig, split: str, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
-    """Distinct rows of the task that `source.path` names, all of which belong to `split`."""
+    """Yields distinct rows of the task that `source.path` names, all of which belong to `split`."""
     name = source.path.removeprefix("task:")
     if name not in TASKS:
         raise UserError(f"data.{split}: there is no {source.path}. The tasks are: {', '.join(TASKS)}")

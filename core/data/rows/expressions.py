@@ -1,4 +1,4 @@
-"""A user's Jinja templates and filters over the columns of a row."""
+"""Runs a user's Jinja templates and filters over the columns of a row."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -38,7 +38,7 @@ class RowWithGaps(TrackedRow):
 
 
 class _EmptyCell(jinja2.StrictUndefined):
-    """False in a condition, and an error anywhere else."""
+    """The value of an empty column, which is false in a condition and an error anywhere else."""
 
     def __bool__(self) -> bool:  # type: ignore[override]
         return False
@@ -66,7 +66,7 @@ class RowTemplate:
         self.columns = {variable: column_name(variable) for variable in variables}
 
     def __call__(self, row: NamedRow, **extra: Any) -> Any:
-        """`extra` are further variables, which hide columns of their names."""
+        """Evaluates the template on a row. `extra` are further variables, which hide columns of their names."""
         values = {variable: row[column] for variable, column in self.columns.items() if column in row}
         if isinstance(row, RowWithGaps):
             empty = (variable for variable, column in self.columns.items() if column in row.empty_columns)
@@ -82,7 +82,7 @@ class RowTemplate:
 
 
 def compile_filter(rule: str | dict[str, Any] | None) -> Callable[[NamedRow], bool]:
-    """`data.filter` as a function. It is a Jinja expression, or columns with the value or the values to keep."""
+    """Returns `data.filter` as a function. The rule is a Jinja expression, or columns with the values to keep."""
     if isinstance(rule, str):
         return RowTemplate(rule, "filter", is_condition=True)
     wanted: dict[str, set[str]] = {}
@@ -107,7 +107,7 @@ def compile_filter(rule: str | dict[str, Any] | None) -> Callable[[NamedRow], bo
 
 
 def _spellings(value: Any) -> set[str]:
-    """The texts that stand for a value in a filter. YAML reads yes and no as booleans, and CSV has only text."""
+    """Returns the texts that match a value in a filter. YAML reads yes and no as booleans, and CSV has only text."""
     if isinstance(value, bool):
         return {"true", "yes", "1"} if value else {"false", "no", "0"}
     return {str(value).strip().lower().removesuffix(".0")}
@@ -121,8 +121,9 @@ def column_value(row: NamedRow, key: str) -> Any:
 
 
 def with_applicable_filter(source: SourceConfig, split: str, data: DataConfig, is_header: IsHeader) -> SourceConfig:
-    """A held-out source, without those parts of the `data` section's filter whose columns it lacks.
+    """Returns a held-out source without those parts of `data.filter` whose columns it lacks.
 
+    That filter reaches every split, but often names a column that only training rows have, such as a judge's score.
     Training sources keep all of it, so a misspelt column is still refused.
     """
     if split == "train" or not source.filter or source.filter != data.filter:
@@ -151,7 +152,7 @@ def with_applicable_filter(source: SourceConfig, split: str, data: DataConfig, i
 
 
 def _columns_that_fail(expression: str, present: set[str]) -> list[str]:
-    """The absent columns of an expression, unless it allows for their absence, as `score is not defined or …` does."""
+    """Returns the absent columns of an expression, except those that it tests, as in `score is not defined or …`."""
     tree = JINJA.parse("{{ " + expression + " }}")
     allowed_for = set()
     for node in tree.find_all((jinja2.nodes.Test, jinja2.nodes.Filter)):

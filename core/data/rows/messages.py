@@ -26,7 +26,7 @@ TOOL_KEYS = ("type", "function", "name", "description", "parameters")  # in Open
 
 ARGUMENTS_NOT_JSON = Notice(
     "have a tool call whose arguments are not a JSON object, and are trained as the text that they are",
-    "Mend the arguments, or remove those rows.",
+    "Fix the arguments, or remove those rows.",
 )
 KEYS_MERGED = Notice(
     "have tools or tool calls whose arguments share one column type with others', which keeps neither the order of "
@@ -118,7 +118,7 @@ class MessageNormalizer:
         return message
 
     def _call(self, given: Any) -> Any:
-        """A tool call with its arguments as an object. It may be bare, or in OpenAI's envelope."""
+        """Returns a tool call with its arguments as an object. It may be bare, or in OpenAI's envelope."""
         if not isinstance(given, dict):
             return given
         call = _without_nulls(given)
@@ -151,7 +151,7 @@ class MessageNormalizer:
 
 
 def parsed_if_json(value: Any) -> Any:
-    """The list or the object that a text spells. Any other value stays as it is."""
+    """Returns the list or the object that a text spells. Any other value stays as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -178,7 +178,7 @@ def _is_message(value: Any) -> bool:
 
 
 def _has_null_padding(value: Any) -> bool:
-    """Whether a list of messages or tools was once in a table: it has nulls where no one would write them."""
+    """Returns whether a list of messages or tools was once in a table: it has nulls where no one would write them."""
     if not isinstance(value, list) or not value or not isinstance(value[0], dict):
         return False
     for item in value:
@@ -192,7 +192,7 @@ def _has_null_padding(value: Any) -> bool:
 
 
 def _properties_of(tool: Any) -> dict[str, Any]:
-    """A tool's parameters by name."""
+    """Returns a tool's parameters by name."""
     value = tool.get("function", tool) if isinstance(tool, dict) else None
     for key in ("parameters", "properties"):
         value = value.get(key) if isinstance(value, dict) else None
@@ -200,7 +200,7 @@ def _properties_of(tool: Any) -> dict[str, Any]:
 
 
 def _in_usual_order(tool: Any) -> Any:
-    """A table has its keys in the order in which it first met them, and templates print them in that order."""
+    """Puts a tool's keys into OpenAI's order. Templates print them in order, and a table has an order of its own."""
     if not isinstance(tool, dict) or isinstance(tool, VerbatimObject):
         return tool
     ordered = {key: tool[key] for key in TOOL_KEYS if key in tool} | tool
@@ -210,7 +210,7 @@ def _in_usual_order(tool: Any) -> Any:
 
 
 def _as_function(value: Any) -> Any:
-    """A tool or a call in OpenAI's envelope. ShareGPT has them bare."""
+    """Returns a tool or a call in OpenAI's envelope. ShareGPT has them bare."""
     if not isinstance(value, dict) or "function" in value or "name" not in value:
         return value
     return {"type": "function", "function": value}
@@ -225,7 +225,7 @@ def _without_nulls(value: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_parts(parts: list[Any]) -> dict[str, Any]:
-    """The message fields that a list of content parts stands for."""
+    """Returns the message fields that a list of content parts stands for."""
     content = []
     reasoning = ""
     for part in parts:
@@ -244,7 +244,7 @@ def _from_parts(parts: list[Any]) -> dict[str, Any]:
 
 
 def as_messages(value: Any, what: str) -> list[Message]:
-    """A list of messages in OpenAI's or ShareGPT's form, in the form that chat templates read."""
+    """Returns a list of messages in OpenAI's or ShareGPT's form, in the form that chat templates read."""
     value = json_if_text(value, what)
     if not isinstance(value, list) or not value:
         raise RowError(f"{what} must be a list of at least one message")
@@ -281,7 +281,7 @@ def _as_tool_calls(value: Any, what: str) -> list[dict[str, Any]]:
 
 
 def _as_content(value: Any, what: str) -> str | list[dict[str, Any]]:
-    """A message's content as one string. It stays a list of parts only if one of them is an image."""
+    """Returns a message's content as one string. It stays a list of parts only if one of them is an image."""
     if not isinstance(value, list):
         return as_text(value, what)
     parts = []
@@ -298,7 +298,7 @@ def _as_content(value: Any, what: str) -> str | list[dict[str, Any]]:
 
 
 def conversation_row(row: NamedRow, prompt: list[Message], rest: list[Message]) -> Conversation:
-    """The messages with the row's `system` and `tools` columns. No turn of `prompt` is a target."""
+    """Returns the messages with the row's `system` and `tools` columns. No turn of `prompt` is a target."""
     if row.get("system") and (prompt + rest)[0]["role"] != "system":
         prompt = [{"role": "system", "content": as_text(row["system"], "system")}, *prompt]
     tools = json_if_text(row.get("tools") or None, "tools")
@@ -308,7 +308,7 @@ def conversation_row(row: NamedRow, prompt: list[Message], rest: list[Message]) 
 
 
 def prompt_response_row(row: NamedRow, prompt: Any, response: Any) -> Conversation:
-    """The conversation of a prompt and its response, each given as text or as messages. The response may be None."""
+    """Returns the conversation of a prompt and its response, if any. Each is given as text or as messages."""
     response_turns = [] if response is None else _as_turns(response, "the response", role="assistant")
     prompt_turns = _as_turns(prompt, "the prompt", role="user")
     conversation = conversation_row(row, prompt_turns, response_turns)

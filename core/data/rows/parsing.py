@@ -46,7 +46,7 @@ from stillhouse.core.data.rows.unread import unread_notices
 from stillhouse.core.utils.errors import UserError
 
 Getter = Callable[[NamedRow], Any]
-LEFT_OUT = Notice("were left out for an empty or faulty value", "Mend those rows, or remove them.")
+LEFT_OUT = Notice("were left out for an empty or faulty value", "Fix those rows, or remove them.")
 PROMPT_RESPONSE_COLUMNS = [
     ("prompt", "completion"),
     ("prompt", "response"),
@@ -105,7 +105,7 @@ class RowParser:
         self._passes_filter = compile_filter(source.filter)
 
     def _getter(self, key: str | None, template: str | None = None, setting: str = "") -> Getter | None:
-        """What reads a value from the column `key`, or else renders it from `template`. None if neither is set."""
+        """Returns a function that reads the column `key` or renders `template`, or None if neither is set."""
         if key is not None:
             self._header_names.add(column_name(key))
             return lambda row: _join_strings(column_value(row, key))
@@ -116,7 +116,7 @@ class RowParser:
         return None
 
     def is_header(self, names: Collection[str]) -> bool:
-        """Whether a table's line with these cells names the columns in use."""
+        """Returns whether a table's line with these cells names the columns in use."""
         if not self._header_names:
             return has_known_form(names, self.prompt_only)
         # A template's columns may be optional, so any two will do. One alone could be a title.
@@ -124,7 +124,7 @@ class RowParser:
         return len(self._header_names.intersection(names)) >= required and any(names)
 
     def parse(self, raw: Any) -> ParsedRow:
-        """What a file's row gives to train on."""
+        """Returns what a file's row gives to train on, or raises a `RowError`."""
         if not isinstance(raw, dict):
             raise RowError(f"a row must be an object, not {type(raw).__name__}")
         try:
@@ -168,7 +168,7 @@ class RowParser:
         return ParsedRow(found, notices + self._unread(row, found), is_cut)
 
     def _find(self, row: NamedRow, given: NamedRow) -> Row | PreferencePair:
-        """`given` is the row as its file has it, which is what the user's templates are written for."""
+        """Returns the row's content. `given` is the row as its file has it, which the user's templates read."""
 
         def read(getter: Getter | None) -> Any:
             return getter and getter(given if isinstance(getter, RowTemplate) else row)
@@ -182,7 +182,7 @@ class RowParser:
         return detect_row(row, self.prompt_only)
 
     def _with_fields(self, found: Any, row: TrackedRow, notices: list[Notice]) -> Any:
-        """One `Row` with what its other fields say. Adds to `notices`."""
+        """Applies the row's other fields (masks, history, turn weights) to its content, and adds to `notices`."""
         if isinstance(found, Tokens) and not self.pairs:
             return with_token_masks(found, row)
         if not isinstance(found, Conversation):
@@ -202,14 +202,14 @@ class RowParser:
 
 
 def _join_strings(value: Any) -> Any:
-    """A list of strings as text, one to a line. Any other value, such as a list of messages, stays as it is."""
+    """Returns a list of strings as text, one to a line. Any other value, such as a list of messages, stays as it is."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n".join(value)
     return value
 
 
 def has_known_form(columns: Collection[str], prompt_only: bool) -> bool:
-    """Whether rows with these columns can be read without any column setting."""
+    """Returns whether rows with these columns can be read without any column setting."""
     enough_alone = ["input_ids", "text", *CHAT_COLUMNS]
     if prompt_only:
         enough_alone += PROMPT_COLUMNS
@@ -232,7 +232,7 @@ def check_header_form(row: NamedRow, header: Collection[str], prompt_only: bool)
 
 
 def detect_row(row: NamedRow, prompt_only: bool) -> Row:
-    """The row in the first form that its columns fit. With `prompt_only`, it need not have a response."""
+    """Returns the row in the first form that its columns fit. With `prompt_only`, it need not have a response."""
     if "input_ids" in row:
         return _token_row(row)
     for column in CHAT_COLUMNS:
@@ -275,7 +275,7 @@ def _token_row(row: NamedRow) -> Tokens:
 
 
 def with_chat_fields(chat: Conversation, row: TrackedRow, is_pair: bool) -> Conversation:
-    """The chat with those of its row's columns that only a chat template can render, unless settings used them."""
+    """Adds the row's `history`, `system_prompt` and `chat_template_kwargs` to the chat, unless a setting used them."""
     if chat.given_as_text and "history" not in row.columns_read:
         history = _history_turns(row.peek("history"))
         if history:
@@ -294,7 +294,7 @@ def with_chat_fields(chat: Conversation, row: TrackedRow, is_pair: bool) -> Conv
 
 
 def _history_turns(value: Any) -> list[Message]:
-    """Alpaca's `history`, which is pairs of a prompt and its response. Empty if the column is something else."""
+    """Returns Alpaca's `history`, pairs of a prompt and its response, as messages. Any other value gives none."""
     value = parsed_if_json(value)
     if not isinstance(value, list) or not value:
         return []
@@ -311,7 +311,7 @@ def _history_turns(value: Any) -> list[Message]:
 
 
 def with_turn_weights(chat: Conversation) -> tuple[Conversation, list[Notice]]:
-    """The chat with its turns' `weight` fields, and the like, turned into `untrained_turns`."""
+    """Returns the chat with its turns' `weight` fields, and the like, turned into `untrained_turns`."""
     if all(TURN_SWITCHES.keys().isdisjoint(message) for message in chat.messages):
         return chat, []
     notices = []
@@ -333,7 +333,7 @@ def with_turn_weights(chat: Conversation) -> tuple[Conversation, list[Notice]]:
 
 
 def with_token_masks(tokens: Tokens, row: TrackedRow) -> Tokens:
-    """The row of ids without the targets that its masks switch off, as TRL's prepared datasets have them."""
+    """Returns the row of ids without the targets that its masks switch off, as TRL's prepared datasets have them."""
     for name in TOKEN_MASKS:
         if name not in row:
             continue
@@ -349,7 +349,7 @@ def with_token_masks(tokens: Tokens, row: TrackedRow) -> Tokens:
 
 
 def is_marked_cut(row: TrackedRow) -> bool:
-    """Whether the answer that is trained on ran out of tokens, as `stillhouse generate` and OpenAI's API mark it."""
+    """Returns whether the trained answer was truncated, as `stillhouse generate` and OpenAI's API mark it."""
     if "completion" in row and "completion" not in row.columns_read:  # the mark is about that other answer
         return False
     return as_flag(row.get("truncated")) is True or row.get("finish_reason") == "length"

@@ -1,4 +1,4 @@
-"""Preference rows: a prompt with a chosen and a rejected answer, as DPO trains on (Rafailov et al., 2023, 2305.18290).
+"""Parses preference rows: a prompt with a chosen and a rejected answer, for DPO (Rafailov et al., 2023, 2305.18290).
 
 Each side becomes the row that the same prompt and answer would be in SFT data.
 """
@@ -62,7 +62,7 @@ def check_pair_settings(source: SourceConfig, split: str) -> None:
 
 
 def preference_row(row: NamedRow, named_prompt: Any = None) -> PreferencePair:
-    """The pair in a row. `named_prompt` is what the source's `prompt_key` or `prompt_template` gives, if it has one."""
+    """Returns the pair in a row. `named_prompt` is from the source's `prompt_key` or `prompt_template`, if any."""
     if named_prompt is None and ("chosen_ids" in row or "rejected_ids" in row):
         return _pair_of_ids(row)
     _require(row, "chosen", "rejected")
@@ -104,7 +104,7 @@ def _pair_of_ids(row: NamedRow) -> PreferencePair:
 
 
 def _pair_of_texts(row: NamedRow) -> PreferencePair:
-    """Two whole texts, as in Anthropic's HH-RLHF. The prompt is the words that both start with."""
+    """Splits two whole texts, as Anthropic's HH-RLHF has them. The prompt is the words that both start with."""
     shared = commonprefix([row["chosen"], row["rejected"]])  # noqa: RUF071  (characters are meant)
     # Prompt and answer are tokenized apart, so the cut goes before a space, where no token straddles it.
     whole_words = re.match(r"(?s).*\S(?=\s)", shared)
@@ -119,7 +119,7 @@ def _pair_of_texts(row: NamedRow) -> PreferencePair:
 
 
 def _find_prompt(row: NamedRow) -> Any:
-    """The prompt in one of its usual columns, as text or as messages. None if it is implicit in the two sides."""
+    """Returns the prompt from one of its usual columns, or None if it is implicit in the two sides."""
     for column in (*PROMPT_COLUMNS, "input"):
         if column in row:
             return prompt_in_column(row, column)
@@ -132,7 +132,7 @@ def _find_prompt(row: NamedRow) -> Any:
 
 
 def _side(row: NamedRow, column: str) -> list[Message]:
-    """One side as messages. It may be given as text, as one message, or as a list of messages."""
+    """Returns one side as messages. It may be given as text, as one message, or as a list of messages."""
     value = row[column]
     if isinstance(value, dict):
         value = [value]
@@ -142,14 +142,14 @@ def _side(row: NamedRow, column: str) -> list[Message]:
 
 
 def _is_whole_chat(side: list[Message], prompt: Any) -> bool:
-    """Whether a side starts with a prompt of its own, instead of continuing `prompt`."""
+    """Returns whether a side starts with a prompt of its own, instead of continuing `prompt`."""
     if isinstance(prompt, list) and prompt[-1]["role"] != "user":  # a user's turn could well come next
         return side[: len(prompt)] == prompt
     return side[0]["role"] in PROMPT_ROLES
 
 
 def _shared_turns(chosen: list[Message], rejected: list[Message]) -> list[Message]:
-    """The first turns that two whole chats have in common. Each chat's last turn is always left as its answer."""
+    """Returns the first turns that two whole chats have in common. Each chat keeps its last turn as its answer."""
     count = 0
     while count < min(len(chosen), len(rejected)) - 1 and chosen[count] == rejected[count]:
         count += 1
@@ -164,7 +164,7 @@ def _shared_turns(chosen: list[Message], rejected: list[Message]) -> list[Messag
 
 
 def _with_named_prompt(shared: list[Message], prompt: Any) -> list[Message]:
-    """The turns that two whole chats share, changed to hold the prompt that a setting names, if they do not yet.
+    """Puts the prompt that a setting names into the turns that two whole chats share, unless it is there.
 
     A list of messages replaces them all. Text replaces their last user turn.
     """

@@ -17,6 +17,7 @@ from stillhouse.core.data.rows.types import (
     RowError,
     Tokens,
     by_name,
+    last_answer,
     text_of,
     with_system,
     with_turns,
@@ -50,9 +51,11 @@ def with_settings(row: Row, source: SourceConfig, has_template: bool) -> tuple[R
             row = with_system(row, source.system)
     if source.train_on == "last":
         if isinstance(row, Conversation):
-            row = _with_last_answer_only(row)
+            answers = [turn for turn, message in enumerate(row.messages) if message["role"] == "assistant"]
+            row = replace(row, first_target=max([row.first_target, *answers]))
         elif isinstance(row, Tokens) and NO_TARGET in row.labels[1:]:
-            row = _with_last_targets_only(row)
+            start = last_answer(row.labels).start
+            row = replace(row, labels=[NO_TARGET] * start + row.labels[start:])
         elif not isinstance(row, Tokens) or row.labels[0] != NO_TARGET:
             notices.append(NO_LAST_ANSWER)
     if source.train_on == "all" and isinstance(row, Conversation) and row.untrained_turns:
@@ -60,24 +63,8 @@ def with_settings(row: Row, source: SourceConfig, has_template: bool) -> tuple[R
     return row, notices
 
 
-def _with_last_answer_only(chat: Conversation) -> Conversation:
-    answers = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
-    return replace(chat, first_target=max([chat.first_target, *answers]))
-
-
-def _with_last_targets_only(tokens: Tokens) -> Tokens:
-    """Keeps the last unbroken run of targets."""
-    labels = tokens.labels
-    start = len(labels)
-    while start > 0 and labels[start - 1] == NO_TARGET:
-        start -= 1
-    while start > 0 and labels[start - 1] != NO_TARGET:
-        start -= 1
-    return replace(tokens, labels=[NO_TARGET] * start + labels[start:])
-
-
 def read_shots(source: SourceConfig, pairs: bool) -> list[Message]:
-    """The shots, as alternating user and assistant turns.
+    """Returns the shots, as alternating user and assistant turns.
 
     They are the first rows of the source that `shots_from` turns this one into. In a run on
     preference pairs, those rows may be pairs too, and then show their chosen answer.
@@ -100,7 +87,7 @@ def read_shots(source: SourceConfig, pairs: bool) -> list[Message]:
 
 
 def _last_exchange(value: Any, parser: RowParser) -> list[Message]:
-    """A row's last user turn and its answer. Empty if the filter drops the row."""
+    """Returns a row's last user turn and its answer. It is empty if the filter drops the row."""
     if isinstance(value, RowError):
         raise value
     row = parser.parse(value).row
@@ -115,7 +102,7 @@ def _last_exchange(value: Any, parser: RowParser) -> list[Message]:
 
 
 def with_shots(row: Row, shots: list[Message], as_turns: bool) -> Row:
-    """The row after its shots: earlier turns that are not trained on or, without a chat template, text."""
+    """Returns the row after its shots: earlier turns that are not trained on or, without a chat template, text."""
     if not shots:
         return row
     if not isinstance(row, Conversation):

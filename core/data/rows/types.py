@@ -20,10 +20,10 @@ PROMPT_COLUMNS = ("prompt", "instruction", "question")
 
 
 class Notice(NamedTuple):
-    """Notices with equal `what` and `cure` are counted together."""
+    """A warning about a row. A source reports each kind (equal `what` and `fix`) once, with a count."""
 
     what: str  # completes "N rows ...", as in "have tool calls that the chat template leaves out"
-    cure: str  # a sentence
+    fix: str  # a sentence
     example: str = ""  # a short piece of this row
     column: str = ""  # set if it is about an unread column. A run whose rewards read that one does not report it
 
@@ -41,7 +41,7 @@ class VerbatimObject(dict[str, Any]):
 
 
 class TrackedRow(dict[str, Any]):
-    """A `NamedRow` that notes which of its columns have been read."""
+    """A `NamedRow` that records which of its columns have been read."""
 
     def __init__(self, row: NamedRow, columns_read: set[str]) -> None:
         super().__init__(row)
@@ -64,16 +64,16 @@ class TrackedRow(dict[str, Any]):
         return super().values()
 
     def peek(self, column: str) -> Any:
-        """The column's value, or None. This does not count as reading it."""
+        """Returns the column's value, or None. This does not count as reading it."""
         return super().get(column)
 
 
 class RowError(Exception):
-    """What is wrong with a row. The caller that knows the row's file and line adds them."""
+    """A fault of one row. The caller that knows the row's file and line adds them."""
 
 
 class Answer(NamedTuple):
-    """The tokens of an assistant's turn, with its stop token. A tool's result inside a turn makes two of it."""
+    """The tokens of an assistant's turn, with its stop token. A tool's result inside a turn splits it in two."""
 
     turn: int  # the index of its message
     start: int
@@ -114,12 +114,12 @@ Row = Tokens | Text | Conversation
 
 
 def column_name(key: Any) -> str:
-    """The form in which column names are compared: in lower case, without padding, and with accents composed."""
+    """Returns a column's name as it is compared: in lower case, without padding, and with accents composed."""
     return unicodedata.normalize("NFC", str(key)).strip().lower()
 
 
 def by_name(mapping: dict[str, Any]) -> NamedRow:
-    """The values by `column_name`. Nulls are left out, since tables fill absent columns with those."""
+    """Returns the values by `column_name`. Nulls are left out, since tables fill absent columns with those."""
     present = [(column_name(key), value) for key, value in mapping.items() if value is not None]
     named = dict(present)
     if len(named) < len(present):
@@ -128,24 +128,24 @@ def by_name(mapping: dict[str, Any]) -> NamedRow:
 
 
 def is_nan(value: Any) -> bool:
-    """Whether the value is what pandas has in place of a missing one."""
+    """Returns whether the value is what pandas has in place of a missing one."""
     return isinstance(value, float) and math.isnan(value)
 
 
 def as_flag(value: Any) -> bool | None:
-    """A boolean, also as 0 or 1, or as the text of a table's cell. None for any other value."""
+    """Reads a boolean, which may be 0 or 1, or a cell's text. Returns None for any other value."""
     return FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
 def as_text(value: Any, what: str) -> str:
-    """A string or a number, as text. Here and below, `what` names the value in errors."""
+    """Returns a string or a number, as text. Here and below, `what` names the value in errors."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise RowError(f"{what} must be text, not {type(value).__name__}")
     return str(value)
 
 
 def json_if_text(value: Any, what: str) -> Any:
-    """A list or an object, which a table's cell holds as JSON text."""
+    """Returns a list or an object, which a table's cell holds as JSON text."""
     if not isinstance(value, str):
         return value
     try:
@@ -162,11 +162,24 @@ def as_integers(value: Any, what: str) -> list[int]:
 
 
 def text_of(message: Message) -> str:
-    """A message's text, without its images."""
+    """Returns a message's text, without its images."""
     content = message["content"]
     if isinstance(content, str):
         return content
     return "".join(part.get("text", "") for part in content)
+
+
+def last_answer(labels: list[int]) -> range:
+    """Returns the last unbroken run of targets, or the empty range at the end if there is no target."""
+    stop = len(labels)
+    while stop > 0 and labels[stop - 1] == NO_TARGET:
+        stop -= 1
+    if stop == 0:
+        return range(len(labels), len(labels))
+    start = stop
+    while start > 0 and labels[start - 1] != NO_TARGET:
+        start -= 1
+    return range(start, stop)
 
 
 def count_image_parts(row: Row) -> int:
@@ -177,14 +190,14 @@ def count_image_parts(row: Row) -> int:
 
 
 def with_system(chat: Conversation, text: str | None) -> Conversation:
-    """The chat after a system prompt, unless it opens with one of its own."""
+    """Returns the chat with a system prompt in front, unless it opens with one of its own."""
     if not text or chat.messages[0]["role"] in SYSTEM_ROLES:
         return chat
     return with_turns(chat, 0, [{"role": "system", "content": text}])
 
 
 def with_turns(chat: Conversation, start: int, turns: list[Message]) -> Conversation:
-    """The chat with `turns` before its message `start`. They are part of the prompt."""
+    """Returns the chat with `turns` before its message `start`. They are part of the prompt."""
     return replace(
         chat,
         messages=[*chat.messages[:start], *turns, *chat.messages[start:]],
@@ -194,7 +207,7 @@ def with_turns(chat: Conversation, start: int, turns: list[Message]) -> Conversa
 
 
 def prompt_in_column(row: NamedRow, column: str) -> Any:
-    """A column's value as a prompt. Alpaca's `input` and Dolly's `context` follow their `instruction`."""
+    """Returns a column's value as a prompt. Alpaca's `input` and Dolly's `context` follow their `instruction`."""
     extra = column == "instruction" and (row.get("input") or row.get("context"))
     if extra:
         return f"{as_text(row[column], column)}\n\n{as_text(extra, 'input')}"

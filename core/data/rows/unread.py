@@ -50,7 +50,7 @@ SINGLE_IMAGE = Notice("have an `image`, which is not read", "Give the images' pa
 
 
 def unread_notices(row: TrackedRow, sides: list[Row], prompt_only: bool) -> list[Notice]:
-    """`sides` is what the row became: one row, or the two of a preference pair."""
+    """Returns a notice for each unread column. `sides` is what the row became: one row, or the two of a pair."""
     # A chat's own system prompt wins over the column, which is read all the same.
     columns = [column for column in row if column not in row.columns_read or column == "system"]
     if not columns:
@@ -65,7 +65,7 @@ def unread_notices(row: TrackedRow, sides: list[Row], prompt_only: bool) -> list
                 what = f"are marked as bad answers by `{column}`, and are trained on like the others"
                 notices.append(Notice(what, f"To leave them out, set data.filter.{column}=true.", texts[-1]))
         elif is_generated or not _has_content(column, value):
-            continue  # `generate` carries its input's columns along, and has named those that its prompts left out
+            continue  # `generate` carries its input's columns along, and has warned of those that its prompts left out
         elif column in MEDIA_COLUMNS:
             what = f"have `{column}`, which cannot be trained on, so only their text is"
             notices.append(Notice(what, "Remove those rows.", _example(value)))
@@ -78,8 +78,8 @@ def unread_notices(row: TrackedRow, sides: list[Row], prompt_only: bool) -> list
                 notices.append(PAIR._replace(example=_example(row.peek("chosen"))))
         elif not _is_in_sample(column, value, texts):
             is_chat = not row.columns_read.isdisjoint(CHAT_COLUMNS)
-            cure = UNREAD_FIX_OF_CHAT if is_chat else UNREAD_FIX
-            notices.append(Notice(f"have a column `{column}` that is not read", cure, _example(value), column))
+            fix = UNREAD_FIX_OF_CHAT if is_chat else UNREAD_FIX
+            notices.append(Notice(f"have a column `{column}` that is not read", fix, _example(value), column))
     return notices
 
 
@@ -105,13 +105,13 @@ def _has_content(column: str, value: Any) -> bool:
 
 
 def _is_prose(text: str) -> bool:
-    """Five words or a sentence are content, whatever their column is called."""
+    """Returns whether a text has five words or is a sentence, which makes it content under any column's name."""
     words = text.split(maxsplit=4)
     return len(words) > 4 or (len(words) > 1 and text.rstrip().endswith((".", "?", "!")))
 
 
 def _leaves(value: Any) -> Iterator[str]:
-    """The texts and numbers within a value, without the speakers of messages."""
+    """Yields the texts and numbers within a value, without the speakers of messages."""
     pending = [value]
     while pending:
         value = pending.pop()
@@ -145,7 +145,7 @@ def _example(value: Any) -> str:
 
 
 def columns_of_scorers(scorers: Iterable[Callable[..., Any]]) -> set[str]:
-    """The columns that reward functions may read: their parameters, and the keys that they take from `**kwargs`."""
+    """Returns the columns that reward functions may read: their parameters, and the keys of their `**kwargs`."""
     names = set()
     for scorer in scorers:
         names |= {"reference", *inspect.signature(scorer).parameters}

@@ -24,7 +24,6 @@ from stillhouse.core.data.rows.types import (
     Answer,
     Conversation,
     Message,
-    NamedRow,
     Notice,
     Row,
     RowError,
@@ -32,18 +31,23 @@ from stillhouse.core.data.rows.types import (
     Tokens,
     by_name,
     count_image_parts,
-    is_nan,
+    last_answer,
     text_of,
 )
-from stillhouse.core.data.tokens.images import image_paths, outside_images, place_images, with_images_first
+from stillhouse.core.data.tokens.images import (
+    check_placeholders,
+    inspect_images,
+    outside_images,
+    place_images,
+    with_images_first,
+)
 from stillhouse.core.data.tokens.prompts import (
     Prompt,
     SourceRow,
-    _reference,
     cut_point,
     kept_columns,
-    last_answer,
     place_answers,
+    reference_answer,
     sampled_answer,
 )
 from stillhouse.core.data.tokens.text_format import (
@@ -59,8 +63,6 @@ from stillhouse.core.model.batch import Image
 from stillhouse.core.utils.errors import UserError
 
 KEY_BYTES = 16  # of a sample's key, and of a pair's
-NO_VISION = "the row has images, but this model is trained on text alone"
-
 NO_TOKENIZER = "this is text, but the model has no tokenizer. Set model.tokenizer"
 
 
@@ -79,11 +81,6 @@ class EncodedSample:
     notices: tuple[Notice, ...] = ()  # about its row
     row: bytes = b""  # `SourceRow.to_bytes()`, if a teacher needs it
     teacher: str = ""  # the one that its row names, likewise
-
-
-class RowSamples(NamedTuple):
-    samples: list[EncodedSample]  # one, two for a preference pair, none if the row is left out
-    notices: list[Notice]
 
 
 class WindowLayout(NamedTuple):
@@ -107,27 +104,20 @@ class SampleBuilder:
     shots: list[Message] = field(default_factory=list)
     keeps_rows: bool = False
 
-    def row_samples(self, raw: Any, folder: Path) -> RowSamples:
-        """The samples of a row from a file in `folder`."""
+    def row_samples(self, raw: Any, folder: Path) -> tuple[list[EncodedSample], list[Notice]]:
+        """Returns a row's samples (one, two for a pair, none if it is left out) and the notices about it.
+
+        `folder` holds the row's file, and relative paths of images start from it.
+        """
         row, notices, is_cut = self.parser.parse(raw)
         if row is None:
-            return RowSamples([], notices)
-        images = self._inspect_images(by_name(raw), folder)
+            return [], notices
+        images = inspect_images(by_name(raw), folder, self.text_format.images)
         if isinstance(row, PreferencePair):
             samples = self._pair_samples(row, raw, images)
         else:
             samples = [self._row_sample(row, raw, images, is_cut)]
-        return RowSamples(samples, notices + [notice for sample in samples for notice in sample.notices])
-
-    def _inspect_images(self, row: NamedRow, folder: Path) -> list[Image]:
-        if is_nan(row.get("images")):
-            return []
-        paths = image_paths(row)
-        if not paths:
-            return []
-        if self.text_format.images is None:
-            raise RowError(NO_VISION)
-        return [self.text_format.images.inspect(path, folder) for path in paths]
+        return samples, notices + [notice for sample in samples for notice in sample.notices]
 
     def _pair_samples(self, pair: PreferencePair, raw: dict[str, Any], images: list[Image]) -> list[EncodedSample]:
         if pair.is_raw_text and self.text_format.template is not None:
@@ -141,11 +131,7 @@ class SampleBuilder:
         return [replace(sample, pair_key=pair_key) for sample in samples]
 
     def _row_sample(self, row: Row, raw: dict[str, Any], images: list[Image], is_cut: bool = False) -> EncodedSample:
-        reader = self.text_format.images
-        if reader is None and count_image_parts(row):
-            raise RowError(NO_VISION)
-        if reader is not None and reader.is_optional and count_image_parts(row) and not images:
-            raise RowError(f"the row has 0 images, but {count_image_parts(row)} image placeholders. They must match")
+        check_placeholders(row, images, self.text_format.images)
         row = with_images_first(row, len(images))
         has_template = self.text_format.template is not None
         row = with_shots(row, self.shots, as_turns=has_template)
@@ -163,6 +149,7 @@ class SampleBuilder:
         return tokens
 
     def _build(self, row: Row, raw: dict[str, Any], images: Sequence[Image], is_cut: bool = False) -> EncodedSample:
+        """Tokenizes and truncates a row, and keeps its prompt and its columns if the run needs them."""
         max_length = None if images else self.max_length  # each image must find its placeholder, also past the end
         encoded = self._encode(row, max_length, is_cut)
         tokens, placed_images = self._place_images(encoded, images)
@@ -217,14 +204,14 @@ class SampleBuilder:
         return np.array(labels, np.int32)
 
     def _place_images(self, tokens: Tokens, images: Sequence[Image]) -> tuple[Tokens, list[Image]]:
-        """The tokens with each image's placeholder widened to its size, and the images with their positions."""
+        """Returns the tokens with each image's placeholder widened to its size, and the images with their positions."""
         reader = self.text_format.images
         if reader is None or (reader.is_optional and not images):
             return tokens, []
         return place_images(tokens, images, reader.vision.image_token)
 
     def _with_prompt_images(self, prompt: Prompt, images: Sequence[Image], placed_images: list[Image]) -> Prompt:
-        """The prompt with the images that lie in it. `placed_images` have their positions in the whole sample."""
+        """Adds the images that lie in the prompt. `placed_images` have their positions in the whole sample."""
         if prompt.given is not None:  # it was rendered anew, with one placeholder for each image
             tokens, placed_images = self._place_images(Tokens(prompt.ids, labels=prompt.ids), images)
             prompt = replace(prompt, ids=tokens.ids)
@@ -243,7 +230,7 @@ class SampleBuilder:
         return np.array(ids, np.int32)
 
     def block_ids(self, block: TextBlock) -> np.ndarray:
-        """The ids that a block of plain text has within its whole file."""
+        """Returns the ids that a block of plain text has within its whole file."""
         if self.parser.pairs:
             raise UserError(
                 f"loss.dpo_weight needs preference pairs, and {self.source.path} is plain text. "
@@ -257,7 +244,7 @@ class SampleBuilder:
         return self._id_array(ids[len(context_ids) :])
 
     def window_layout(self) -> WindowLayout:
-        """How `data.window`, `data.bos` and `data.eos` cut plain text into samples."""
+        """Returns how `data.window`, `data.bos` and `data.eos` cut plain text into samples."""
         source = self.source
         tokenizer = self.text_format.tokenizer
         wants_bos = source.bos
@@ -276,7 +263,7 @@ class SampleBuilder:
         return WindowLayout(opening, text_length=window - special_count, closing=closing)
 
     def window_notices(self) -> list[Notice]:
-        """About the settings that have no meaning for plain text."""
+        """Returns notices about the settings that have no meaning for plain text."""
         return with_settings(Text(""), self.source, has_template=False)[1]
 
     def window_sample(self, text_ids: np.ndarray, layout: WindowLayout) -> EncodedSample:
@@ -285,12 +272,13 @@ class SampleBuilder:
 
 
 def encode_row(row: Row, text_format: TextFormat, max_length: int | None = None) -> Tokens:
-    """A row's ids and labels, before truncation. A huge text may end anywhere after `max_length + 1` ids."""
+    """Returns a row's ids and labels, before truncation. A huge text may end anywhere after `max_length + 1` ids."""
     if isinstance(row, Tokens):
         return row
     if text_format.tokenizer is None:
         raise RowError(NO_TOKENIZER)
-    _check_row_unicode(row)
+    for text in [row.text] if isinstance(row, Text) else map(text_of, row.messages):
+        check_unicode(text)
     if count_image_parts(row):  # every placeholder must find its image
         max_length = None
     if isinstance(row, Text):
@@ -315,7 +303,7 @@ def encode_history(
     max_length: int | None = None,
     variables: dict[str, Any] | None = None,
 ) -> list[int]:
-    """The ids after which the assistant's next turn would begin. `variables` are the row's, for the template."""
+    """Returns the ids after which the assistant's next turn begins. `variables` are the row's, for the template."""
     history = Conversation(messages, tools, template_variables=variables or {})
     tokenizer = text_format.tokenizer
     template = text_format.template
@@ -327,13 +315,8 @@ def encode_history(
     return ids[count_extra_bos(ids, tokenizer) :]
 
 
-def _check_row_unicode(row: Text | Conversation) -> None:
-    for text in [row.text] if isinstance(row, Text) else map(text_of, row.messages):
-        check_unicode(text)
-
-
 def _encode_without_template(conversation: Conversation, text_format: TextFormat, max_length: int | None) -> Tokens:
-    """The prompt, then the response and EOS if there is a response."""
+    """Returns the prompt's tokens, followed by the response's and EOS if there is a response."""
     messages = conversation.messages
     tokenizer = text_format.tokenizer
     roles = [message["role"] for message in messages]
@@ -357,7 +340,7 @@ def _encode_without_template(conversation: Conversation, text_format: TextFormat
 
 
 def _encode_spans(text: str, spans: list[tuple[int, Span]], template: ChatTemplate) -> Tokens:
-    """The ids of a rendering, of which those in `spans` are targets. Each span comes after its turn's index."""
+    """Tokenizes a rendering, with the tokens in `spans` as targets. Each span is paired with its turn's index."""
     if not template.tokenizer.is_fast:
         raise RowError("finding a chat's targets needs a tokenizer with a tokenizer.json")
     check_unicode(text)
@@ -383,7 +366,7 @@ def find_prompt(
     text_format: TextFormat,
     max_length: int | None = None,
 ) -> Prompt:
-    """The prompt of a row whose encoding is `tokens`: its first `cut` tokens, or else all before its last answer."""
+    """Returns the prompt of an encoded row: its first `cut` tokens, or else all before its last answer."""
     if isinstance(row, Conversation) and cut is None:
         return _conversation_prompt(row, columns, text_format, max_length)
     answer = last_answer(tokens.labels)
@@ -404,7 +387,7 @@ def _conversation_prompt(
     history = row.messages
     reference = None
     if history[-1]["role"] == "assistant" and len(history) > row.first_target:
-        reference = _reference(row, text_format)
+        reference = reference_answer(row, text_format)
         history = history[:-1]
     if not history:
         raise RowError("the conversation has no prompt: it is only an assistant's turn")

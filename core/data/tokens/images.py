@@ -1,4 +1,4 @@
-"""Images in samples: read with the model's own processor, and given their tokens."""
+"""Reads the images of samples with the model's own processor, and gives each its tokens."""
 
 import hashlib
 import io
@@ -22,6 +22,8 @@ from stillhouse.core.data.rows.types import (
     Row,
     RowError,
     Tokens,
+    count_image_parts,
+    is_nan,
     json_if_text,
 )
 from stillhouse.core.model.batch import Image
@@ -29,6 +31,7 @@ from stillhouse.core.model.spec import VisionSpec
 from stillhouse.core.utils.errors import UserError, first_line, import_extra
 
 MAX_PIXELS = 2**26
+NO_VISION = "the row has images, but this model is trained on text alone"
 IMAGE_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 PROCESSOR_FILES = (*IMAGE_PROCESSOR_FILES, "video_preprocessor_config.json")
 
@@ -39,7 +42,7 @@ class ImageReader:
 
     vision: VisionSpec
     folder: Path  # the model's
-    is_optional: bool = False  # the encoder is, so in a row without images the image token is one like any other
+    is_optional: bool = False  # the model also runs without its encoder, so text may hold the image token
 
     @cached_property
     def settings(self) -> bytes:
@@ -64,7 +67,7 @@ class ImageReader:
         return processor
 
     def _process(self, path: Path) -> tuple[bytes, Any]:
-        """The file's content, and what the processor makes of it."""
+        """Returns the file's content, and what the processor makes of it."""
         processor = self._processor
         from PIL import Image as Pillow
         from PIL import ImageOps
@@ -84,7 +87,7 @@ class ImageReader:
             raise RowError(f"cannot read the image {path}: {reason}") from None
 
     def _read(self, path: Path) -> tuple[Image, np.ndarray]:
-        """The image's description, and its pixels as `[patches, values of a patch]`."""
+        """Returns the image's description, and its pixels as `[patches, values of a patch]`."""
         content, processed = self._process(path)
         _, patch_rows, patch_columns = processed["image_grid_thw"][0]
         height = int(patch_rows) // self.vision.merge
@@ -107,7 +110,7 @@ class ImageReader:
         return image
 
     def pixels(self, image: Image) -> Tensor:
-        """`[patches, values of a patch]` of an image that `inspect` has seen."""
+        """Returns the pixels of an image that `inspect` has seen, as `[patches, values of a patch]`."""
         try:
             current, pixels = self._read(Path(image.path))
         except RowError as error:
@@ -118,7 +121,7 @@ class ImageReader:
 
 
 def _placeholder_spans(ids: Sequence[int], images: Sequence[Image], image_token: int) -> list[range]:
-    """Where each image's placeholders are: one for each image or, in a row of ids, one for each token."""
+    """Returns where each image's placeholders are: one for each image or, in a row of ids, one for each token."""
     places = [index for index, token in enumerate(ids) if token == image_token]
     if len(places) == len(images):
         return [range(place, place + 1) for place in places]
@@ -155,20 +158,35 @@ def place_images(tokens: Tokens, images: Sequence[Image], image_token: int) -> t
 
 
 def outside_images(point: int, images: Sequence[Image]) -> int:
-    """The nearest place at or before `point` where tokens can be cut."""
+    """Returns the nearest place at or before `point` where tokens can be cut."""
     for image in images:
         if image.start < point <= image.stop:
             return image.start
     return point
 
 
-def image_paths(row: NamedRow) -> list[str]:
-    """The `images` column: one path, a list of paths, or such a list as JSON text."""
-    value = row.get("images") or []
+def inspect_images(row: NamedRow, folder: Path, reader: ImageReader | None) -> list[Image]:
+    """Checks and sizes the images of a row's `images` column: one path, a list of paths, or that list as JSON text."""
+    value = row.get("images")
+    if not value or is_nan(value):
+        return []
     paths: list[Any] = json_if_text(value, "images") if str(value).startswith("[") else [value]
     if not all(isinstance(path, str) for path in paths):
         raise RowError("images must be a list of paths")
-    return paths
+    if reader is not None:
+        return [reader.inspect(path, folder) for path in paths]
+    if paths:
+        raise RowError(NO_VISION)
+    return []
+
+
+def check_placeholders(row: Row, images: Sequence[Image], reader: ImageReader | None) -> None:
+    """Refuses the image placeholders that `place_images` will not see, since the row is tokenized as text alone."""
+    count = count_image_parts(row)
+    if count and reader is None:
+        raise RowError(NO_VISION)
+    if count and reader is not None and reader.is_optional and not images:
+        raise RowError(f"the row has 0 images, but {count} image placeholders. They must match")
 
 
 def with_images_first(row: Row, image_count: int) -> Row:

@@ -12,13 +12,13 @@ from stillhouse.core.data.chat.rendering import render_chat
 from stillhouse.core.data.chat.template import function_of
 from stillhouse.core.data.chat.template_warnings import LOST
 from stillhouse.core.data.rows.types import (
-    NO_TARGET,
     Answer,
     Conversation,
     Message,
     Tokens,
     column_name,
     is_nan,
+    last_answer,
     text_of,
 )
 from stillhouse.core.data.tokens.text_format import TextFormat
@@ -57,7 +57,7 @@ def images_from_json(entries: list[list[Any]]) -> list[Image]:
 
 
 def cut_point(tokens: Tokens, source: SourceConfig) -> int | None:
-    """How many tokens `data.cut` turns into the prompt. Seeded by the sample, so its place in the file has no say."""
+    """Returns how many tokens `data.cut` turns into the prompt. The draw is seeded by the sample, not its place."""
     if source.cut == "none":
         return None
     answer = last_answer(tokens.labels)
@@ -69,8 +69,8 @@ def cut_point(tokens: Tokens, source: SourceConfig) -> int | None:
     return candidates[int(draw * len(candidates))]
 
 
-def _reference(row: Conversation, text_format: TextFormat) -> str | None:
-    """The row's last turn, as the text that a sampled answer is compared with."""
+def reference_answer(row: Conversation, text_format: TextFormat) -> str | None:
+    """Returns the row's last turn, as the text that a sampled answer is compared with."""
     turn = len(row.messages) - 1
     answer = row.messages[turn]
     if turn in row.untrained_turns:  # the row itself says that this is no answer to imitate
@@ -93,22 +93,12 @@ def _reference(row: Conversation, text_format: TextFormat) -> str | None:
     return "\n".join([words, *calls]).strip()
 
 
-def last_answer(labels: list[int]) -> range:
-    """The last unbroken run of targets. Without any target, the empty range at the end."""
-    stop = len(labels)
-    while stop > 0 and labels[stop - 1] == NO_TARGET:
-        stop -= 1
-    if stop == 0:
-        return range(len(labels), len(labels))
-    start = stop
-    while start > 0 and labels[start - 1] != NO_TARGET:
-        start -= 1
-    return range(start, stop)
-
-
 @dataclass(frozen=True)
 class SourceRow:
-    """Its bytes go into a teacher cache's keys, so a change to them leaves such a cache unread."""
+    """A sample's row, as it is kept for a teacher that has its own prompt or tokenizer.
+
+    Its bytes go into a teacher cache's keys, so a change to them leaves such a cache unread.
+    """
 
     columns: dict[str, Any]  # by `column_name`; None in an empty cell
     chat: Conversation | None  # with its shots and system prompt. None for plain text and for ids
@@ -137,20 +127,20 @@ class SourceRow:
 
     @property
     def teacher(self) -> str:
-        """The teacher that the row names. Empty if it names none."""
+        """The teacher that the row names, or an empty string."""
         name = self.columns.get(TEACHER_COLUMN)
         return "" if name is None else str(name).strip()
 
 
 def kept_columns(raw: dict[str, Any]) -> dict[str, Any]:
-    """All but the images' paths, which change when the data is moved."""
+    """Returns all columns but the images' paths, which change when the data is moved."""
     columns = {column_name(key): None if is_nan(value) else value for key, value in raw.items()}
     columns.pop("images", None)
     return columns
 
 
 def place_answers(answers: Sequence[Answer], images: Sequence[Image], length: int) -> list[Answer]:
-    """Where the answers are once each placeholder is widened to its placed image, within the first `length` tokens."""
+    """Moves the answers past the tokens that the placed images add, and truncates them at `length`."""
 
     def moved(position: int) -> int:
         for image in images:
@@ -163,7 +153,7 @@ def place_answers(answers: Sequence[Answer], images: Sequence[Image], length: in
 
 
 def sampled_answer(chat: Conversation, answers: Sequence[Answer], prompt_length: int, is_cut: bool) -> Answer | None:
-    """None if `data.cut` ends the prompt outside the answers."""
+    """Returns the answer that a rollout writes, or None if `data.cut` ends the prompt outside the answers."""
     if is_cut:
         begun = (answer for answer in answers if answer.start <= prompt_length < answer.stop)
         return next((answer._replace(stop=prompt_length) for answer in begun), None)

@@ -94,25 +94,22 @@ class TokenStore:
         return self.arrays["samples"]
 
     def prompt(self, index: int) -> Prompt:
-        return Prompt.from_bytes(self._json_of("prompts", index))
+        return Prompt.from_bytes(self._entry("prompts", self.samples["prompts_end"], index))
 
     def images(self, index: int) -> list[Image]:
-        content = self._json_of("images", index)
+        content = self._entry("images", self.samples["images_end"], index)
         return images_from_json(json.loads(content)) if content else []
 
     def row_bytes(self, index: int) -> bytes:
-        ends = self.arrays["row_entries"]["end"]
-        start = ends[index - 1] if index > 0 else 0
-        return self.arrays["rows"][start : ends[index]].tobytes()
+        return self._entry("rows", self.arrays["row_entries"]["end"], index)
 
-    def _json_of(self, name: str, index: int) -> bytes:
-        ends = self.samples[f"{name}_end"]
+    def _entry(self, name: str, ends: np.ndarray, index: int) -> bytes:
         start = ends[index - 1] if index > 0 else 0
         return self.arrays[name][start : ends[index]].tobytes()
 
 
 def sample_key(ids: np.ndarray, is_target: np.ndarray, images: Sequence[Image]) -> bytes:
-    """A hash of all that a teacher's scores for a sample depend on. It is part of the teacher cache's format."""
+    """Returns a hash of all that a teacher's scores for a sample depend on. It is part of the cache's format."""
     content = ids.astype("<i4").tobytes() + is_target.astype("u1").tobytes() + _image_digests(images)
     return hashlib.sha256(content).digest()[:KEY_BYTES]
 
@@ -133,9 +130,9 @@ def usable_cores() -> int:
 
 
 def load_store(builder: SampleBuilder, split: str, data: DataConfig, scan_limit: int | None = None) -> TokenStore:
-    """The store of the builder's source. If there is none yet, one process builds it and the others wait.
+    """Returns the store of the builder's source. If there is none yet, one process builds it and the others wait.
 
-    With `scan_limit`, a source that has no store yet gives a passing one, of about that many of its rows.
+    With `scan_limit`, a source that has no store yet gives a temporary one, of about that many of its rows.
     """
     opened = open_source(builder.source, split, builder.parser.is_header)
     folder = _root(data) / _store_name(builder, opened)
@@ -168,7 +165,7 @@ def load_store(builder: SampleBuilder, split: str, data: DataConfig, scan_limit:
 def _scanned_store(
     layout: Layout, opened: SourceReader, builder: SampleBuilder, workers: int, limit: int
 ) -> TokenStore | None:
-    """None if the rows that were picked give no sample, so that only the whole source can tell."""
+    """Returns a temporary store of some rows, or None if they give no sample and only the whole source can tell."""
     source = builder.source
     keeps_every_row = source.filter is None and not source.skip_bad_rows and not opened.is_plain_text
     records, scan = scan_source(opened, limit, last_row=source.max_samples if keeps_every_row else None)
@@ -187,12 +184,12 @@ def _root(data: DataConfig) -> Path:
 
 
 def _store_name(builder: SampleBuilder, opened: SourceReader) -> str:
-    """A hash of all that decides a store's content. The order of the keys is part of it."""
+    """Returns a hash of all that decides a store's content. A change to the keys or their order renames every store."""
     settings: dict[str, Any] = asdict(builder.source)
-    settings["name"] = None  # these two have no say in the tokens
+    settings["name"] = None  # these two do not affect the tokens
     settings["weight"] = None
-    settings.pop("teacher", None)  # nor has this, which came after the first stores were named
-    if settings["system"] is None:  # so that existing stores keep their names
+    del settings["teacher"]  # nor does this one
+    if settings["system"] is None:
         del settings["system"]
     settings["prompts"] = [builder.keeps_prompts, builder.parser.prompt_only]
     settings["shots"] = builder.shots
@@ -228,7 +225,7 @@ def _let_the_first_rank_build(begun: Path) -> None:
 
 
 def _open(folder: Path, layout: Layout) -> TokenStore | None:
-    """The store in `folder`. None if it is absent, incomplete, or older than one of its images."""
+    """Returns the store in `folder`, or None if it is absent, incomplete, or older than one of its images."""
     try:
         manifest = read_json(folder / "store.json")
         if _an_image_has_changed(folder) or manifest["sizes"] != _file_sizes(folder, layout):

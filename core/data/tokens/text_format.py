@@ -45,7 +45,7 @@ class TextFormat:
         return self.tokenizer.decode(ids, skip_special_tokens=True)
 
     def for_source(self, rows: RowConfig) -> "TextFormat":
-        """This format, with the chat template and the template variables that `rows` asks for."""
+        """Returns this format with the chat template and the template variables that `rows` asks for."""
         return replace(format_for(self.tokenizer, self.eos_id, rows), images=self.images)
 
     @cached_property
@@ -72,7 +72,7 @@ class ChatStyle:
 
     @staticmethod
     def of(tokenizer: Any) -> "ChatStyle | None":
-        """A tokenizer's chat style. None if it has no chat template."""
+        """Returns a tokenizer's chat style, or None if it has no chat template."""
         if tokenizer is None or not tokenizer.chat_template:
             return None
         special_tokens = {}
@@ -96,7 +96,7 @@ def vocabulary_digest(tokenizer: Any) -> str | None:
 
 
 def choose_format(tokenizer: Any, teacher_style: ChatStyle | None, rows: RowConfig) -> TextFormat:
-    """The run's text format. `tokenizer` is given its template and stop token, so that saving it carries both."""
+    """Returns the run's text format, and sets the tokenizer's template and stop token, so that an export has both."""
     if tokenizer is None:
         return format_for(tokenizer=None, eos_id=None, rows=rows)
     original_eos_id = tokenizer.eos_token_id
@@ -131,7 +131,7 @@ def _adopt_template(student: Any, style: ChatStyle) -> None:
 
 
 def format_for(tokenizer: Any, eos_id: int | None, rows: RowConfig) -> TextFormat:
-    """The text format that `rows` asks for. The tokenizer is left as it is."""
+    """Returns the text format that `rows` asks for. The tokenizer is left as it is."""
     file_template = None
     if rows.chat_template not in ("auto", "none"):
         file_template = read_text(Path(rows.chat_template).expanduser())
@@ -177,7 +177,7 @@ def plain_ids(text: str, tokenizer: Any) -> list[int]:
 
 
 def needed_text(text: str, tokenizer: Any, max_length: int | None) -> str:
-    """Enough of the text's start that its first ids, more than `max_length` of them, are those of the whole text."""
+    """Returns a start of the text that has more than `max_length` ids, which are also the whole text's first."""
     if max_length is None or len(text) <= LONGEST_WHOLE_TEXT:
         return text
     # A cut changes the tokens near it. Those that stay the same when it moves twice as far are out of its reach.
@@ -194,7 +194,7 @@ def needed_text(text: str, tokenizer: Any, max_length: int | None) -> str:
 
 
 def count_extra_bos(ids: list[int], tokenizer: Any) -> int:
-    """How many of the first ids must go, so that one BOS is left."""
+    """Returns how many of the first ids must go, so that one BOS is left."""
     count = 0
     while count + 1 < len(ids) and ids[count] == ids[count + 1] == tokenizer.bos_token_id:
         count += 1
@@ -202,7 +202,7 @@ def count_extra_bos(ids: list[int], tokenizer: Any) -> int:
 
 
 def encode_opening(text: str, text_format: TextFormat, max_length: int | None) -> list[int]:
-    """The ids of a text that opens a sample: with the BOS that the tokenizer adds, but not with an EOS that it adds."""
+    """Returns the ids of a text that opens a sample: with the BOS that the tokenizer adds, but without its EOS."""
     tokenizer = text_format.tokenizer
     text = needed_text(text, tokenizer, max_length)
     encoded = tokenizer(text, add_special_tokens=True, return_special_tokens_mask=True, verbose=False)
@@ -224,7 +224,7 @@ def with_eos(ids: list[int], text_format: TextFormat) -> list[int]:
 
 
 class TextStream:
-    """The pieces that it gives add up to the text of all the ids.
+    """Turns ids into text as they come, in whole characters. The pieces add up to the text of all the ids.
 
     A token's text depends on the token before it: SentencePiece drops the space that opens a text. So new ids are
     decoded together with those of the previous piece, and that piece is then taken off again.
@@ -236,7 +236,7 @@ class TextStream:
         self._pending: list[int] = []  # those that have given no text yet
 
     def add(self, token: int) -> str:
-        """The text that this token completes, which may be none."""
+        """Returns the text that this token completes, which may be none."""
         self._pending.append(token)
         piece = self._pending_text()
         if not piece or piece.endswith(REPLACEMENT):
@@ -246,7 +246,7 @@ class TextStream:
         return piece
 
     def finish(self) -> str:
-        """What was held back, but for a character that was never completed."""
+        """Returns the text that was held back, without a last character that was never completed."""
         piece = self._pending_text().rstrip(REPLACEMENT)
         self._pending = []
         return piece

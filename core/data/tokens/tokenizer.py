@@ -1,4 +1,4 @@
-"""Loads the tokenizer in a model's folder.
+"""Loads the tokenizer in a model's folder, and compares a teacher's with the student's.
 
 transformers 5 takes only the vocabulary and the merges from `tokenizer.json`. The rest it rebuilds from the class that
 the folder declares, so a rule of the file's own, such as SmolLM2's for digits, is lost. Which rules are lost depends
@@ -35,7 +35,7 @@ def _read_if_present(path: Path) -> dict[str, Any]:
 
 
 def declared_class(folder: Path) -> str | None:
-    """The tokenizer class that the folder's files name, or else that of its model type, without `Fast`."""
+    """Returns the tokenizer class that the folder's files name, or else that of its model type, without `Fast`."""
     from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
     name = _read_if_present(folder / SETTINGS_FILE).get("tokenizer_class")
@@ -46,7 +46,7 @@ def declared_class(folder: Path) -> str | None:
 
 
 def _name_usual_special_tokens(tokenizer: Any, class_name: str, settings: dict[str, Any]) -> None:
-    """Some files, such as GPT-2's, leave it to their class to say which token is EOS. No token is added."""
+    """Takes the names of special tokens from the class, for files such as GPT-2's that omit them. It adds no token."""
     from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
     unnamed = [name for name in SPECIAL_TOKEN_NAMES if name not in settings and getattr(tokenizer, name) is None]
@@ -74,7 +74,7 @@ def _load_as_written(folder: Path, settings: dict[str, Any]) -> Any:
 
 
 def _load_tekken(folder: Path, settings: dict[str, Any]) -> Any:
-    """transformers converts the file. Its special tokens are Llama's, and mistral-common opens each sample with BOS."""
+    """Loads Mistral's own format, with Llama's special tokens and, as in mistral-common, a BOS before each sample."""
     tokenizer = _load_as_written(folder, settings)
     _name_usual_special_tokens(tokenizer, "LlamaTokenizer", settings)
     tokenizer.add_bos_token = settings.get("add_bos_token", True)
@@ -106,7 +106,7 @@ def _load(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> An
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    """The tokenizer in a model's folder. None if there is none, where transformers would make up an empty one."""
+    """Returns the tokenizer in a model's folder, or None if it has none. transformers would make up an empty one."""
     settings = _read_if_present(folder / SETTINGS_FILE)
     try:
         tokenizer = _load(folder, settings, trust_remote_code)
@@ -125,7 +125,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def byte_tokenizer() -> Any:
-    """A tokenizer with a token for each byte, so that a model can start from nothing."""
+    """Returns a tokenizer with a token for each byte, so that a model can start from nothing."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
