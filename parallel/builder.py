@@ -23,7 +23,7 @@ class Adapter:
 
 @dataclass(frozen=True)
 class WeightSlice:
-    """This tensor-parallel rank's features of a stored projection, along the axis that is sharded."""
+    """Names this tensor-parallel rank's features of a stored projection, along the axis that is sharded."""
 
     module: str  # the stored name, without .weight or .bias
     features: int  # how many the stored tensor has
@@ -44,7 +44,7 @@ def _insert(shape: Shape, axis: int, extent: int) -> Shape:
 
 
 def _side_by_side(parts: Sequence[WeightSlice], suffix: str, axis: int, other: Shape) -> list[Box]:
-    """The boxes of a local tensor that holds `parts` one after another along `axis`."""
+    """Returns the boxes of a local tensor that holds `parts` one after another along `axis`."""
     origin = (0,) * len(other)
     boxes = []
     local_start = 0
@@ -83,12 +83,12 @@ class WeightBuilder:
         return replace(box, name=self.replaced[box.name]) if box.name in self.replaced else box
 
     def start_unit(self, *, is_read_in_backward: bool = True) -> Unit:
-        """The unit of the weights that are made from now on. A forward pass must enter the units in this order."""
+        """Starts the unit of the weights that are made from now on. A pass must enter the units in this order."""
         self.units.append(Unit(is_read_in_backward=is_read_in_backward))
         return self.units[-1]
 
     def add(self, shape: Shape, boxes: Sequence[Box], **weight_fields: Any) -> Weight:
-        """A weight whose local tensor has `shape` and consists of `boxes`."""
+        """Adds a weight whose local tensor has `shape` and consists of `boxes`."""
         weight = Weight(
             shape=shape,
             boxes=tuple(self._renamed(box) for box in boxes),
@@ -101,12 +101,12 @@ class WeightBuilder:
         return weight
 
     def unsplit(self) -> "WeightBuilder":
-        """A builder for a module that each tensor-parallel rank holds whole, and runs on inputs of its own."""
+        """Returns a builder for a module that each tensor-parallel rank holds whole, and runs on its own inputs."""
         overrides = {"replicas": self.mesh.tp, "partial_grad": True, "quantizable": False}
         return replace(self, mesh=Mesh(self.mesh.device), overrides=overrides)
 
     def replicated(self, name: str, shape: Shape, *, inside_shards: bool = False) -> Weight:
-        """A weight that each tensor-parallel rank holds whole, such as a norm's.
+        """Adds a weight that each tensor-parallel rank holds whole, such as a norm's.
 
         A rank sees only a part of its gradient if it applies the weight to its own heads or features (`inside_shards`),
         or to its own tokens (under sequence parallelism). Otherwise all ranks compute the same, whole gradient.
@@ -115,7 +115,7 @@ class WeightBuilder:
         return self.add(shape, [Box.whole(name, shape)], replicas=self.mesh.tp, partial_grad=partial_grad)
 
     def buffer(self, name: str, shape: Shape) -> Weight:
-        """A small fp32 tensor that no gradient trains, such as a router's selection bias. All ranks hold it whole."""
+        """Adds a small fp32 tensor that no gradient trains, such as a selection bias. All ranks hold it whole."""
         weight = self.add(shape, [Box.whole(name, shape)], replicas=self.mesh.tp, is_buffer=True)
         weight.trainable = False
         return weight
@@ -123,9 +123,10 @@ class WeightBuilder:
     def fused(
         self, parts: Sequence[WeightSlice], suffix: str, axis: int, other: Shape, **weight_fields: bool
     ) -> list[Weight]:
-        """`parts` side by side along `axis`, so that one matmul serves them all. `other` is the shape without `axis`.
+        """Adds `parts` side by side along `axis`, so that one matmul serves them all.
 
-        That is one weight, unless only some of the parts are frozen, replicated or an adapter's.
+        They become one weight, unless only some of them are frozen, replicated or an adapter's. `other` is the shape
+        without `axis`.
         """
 
         def fusion_key(part: WeightSlice) -> _FusionKey:

@@ -11,7 +11,7 @@ an equal share of the tokens. Inside a region, a rank holds all tokens, and only
     leave_tensor_parallel_region  no        all-reduce      identity        reduce_from_tensor_model_parallel_region
                                   yes       reduce-scatter  all-gather      reduce_scatter_to_sequence_parallel_region
 
-Only those two and `DifferentiableCollective` are differentiable. Every member of a group must make the same calls.
+Only those two and the `…Collective` classes are differentiable. Every member of a group must make the same calls.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ reduce_scatter_into = getattr(dist, "reduce_scatter_single", None) or dist.reduc
 
 
 def all_reduce(tensor: Tensor, group: Group) -> Tensor:
-    """Every rank gets the sum over the group, in place if `tensor` is contiguous."""
+    """Returns the sum over the group. It works in place if `tensor` is contiguous."""
     if group.size > 1:
         tensor = tensor.contiguous()  # gloo reduces a strided tensor wrongly, and silently
         dist.all_reduce(tensor, group=group.handle)
@@ -40,14 +40,14 @@ def all_reduce(tensor: Tensor, group: Group) -> Tensor:
 
 
 def broadcast(tensor: Tensor, group: Group, source: int = 0) -> Tensor:
-    """Every rank gets the values of the group's member `source`, in place."""
+    """Gives every rank the values of the group's member `source`, in place."""
     if group.size > 1:
         dist.broadcast(tensor, src=group.ranks[source], group=group.handle)
     return tensor
 
 
 def all_gather(tensor: Tensor, group: Group) -> Tensor:
-    """All-gather. Each rank gives `[rows, ...]`, and all get `[ranks * rows, ...]`, in the order of the ranks."""
+    """Gathers each rank's `[rows, ...]` into `[ranks * rows, ...]`, in the order of the ranks."""
     if group.size == 1:
         return tensor
     gathered = tensor.new_empty(group.size * len(tensor), *tensor.shape[1:])
@@ -56,14 +56,14 @@ def all_gather(tensor: Tensor, group: Group) -> Tensor:
 
 
 def reduce_scatter(tensor: Tensor, group: Group) -> Tensor:
-    """Reduce-scatter. Each rank gives `[ranks * rows, ...]`, and gets its own `[rows, ...]` of the sum."""
+    """Sums the ranks' `[ranks * rows, ...]`, and returns this rank's `[rows, ...]` of the sum."""
     local_sum = tensor.new_empty(len(tensor) // group.size, *tensor.shape[1:])
     reduce_scatter_into(local_sum, tensor.contiguous(), group=group.handle)
     return local_sum
 
 
 def all_to_all(rows: Tensor, send_counts: list[int], receive_counts: list[int], group: Group) -> Tensor:
-    """All-to-all. Rows are in the order of the ranks that they go to, or came from. The counts are by rank."""
+    """Exchanges rows, which are in the order of the ranks that they go to or came from. The counts are by rank."""
     received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
     dist.all_to_all_single(
         received,
@@ -76,7 +76,7 @@ def all_to_all(rows: Tensor, send_counts: list[int], receive_counts: list[int], 
 
 
 def gather_objects(value: T, group: Group) -> list[T]:
-    """All-gather of Python objects. Every rank gets every rank's `value`, in the order of the ranks."""
+    """Returns every rank's Python `value`, in the order of the ranks."""
     gathered = [value] * group.size
     if group.size > 1:
         dist.all_gather_object(gathered, value, group=group.handle)
@@ -84,17 +84,14 @@ def gather_objects(value: T, group: Group) -> list[T]:
 
 
 def gather_sequence(tokens: Tensor, mesh: Mesh) -> Tensor:
-    """From this rank's part of the residual stream, `[local tokens, hidden]`, to all of it, `[tokens, hidden]`."""
+    """Gathers this rank's part of the residual stream, `[local tokens, hidden]`, into `[tokens, hidden]`."""
     if mesh.sequence_parallel:
         return all_gather(tokens, mesh.tp)
     return tokens
 
 
 def reduce_partials(partial: Tensor, mesh: Mesh) -> Tensor:
-    """From each rank's term of a sum, `[tokens, hidden]`, to this rank's part of the sum, `[local tokens, hidden]`.
-
-    May overwrite `partial`.
-    """
+    """Sums the ranks' `[tokens, hidden]`, and returns this rank's `[local tokens, hidden]`. May overwrite `partial`."""
     if mesh.sequence_parallel:
         return reduce_scatter(partial, mesh.tp)
     return all_reduce(partial, mesh.tp)
@@ -115,7 +112,7 @@ class DifferentiableCollective(torch.autograd.Function):
 
 
 def enter_tensor_parallel_region(tokens: Tensor, mesh: Mesh) -> Tensor:
-    """From the residual stream into a tensor-parallel region: `[local tokens, hidden]` to `[tokens, hidden]`.
+    """Takes the residual stream into a tensor-parallel region: `[local tokens, hidden]` to `[tokens, hidden]`.
 
     Each rank's gradient comes only from its own heads or features, so backward sums them.
     """
@@ -125,7 +122,7 @@ def enter_tensor_parallel_region(tokens: Tensor, mesh: Mesh) -> Tensor:
 
 
 def leave_tensor_parallel_region(partial: Tensor, mesh: Mesh) -> Tensor:
-    """From a tensor-parallel region back to the residual stream: `[tokens, hidden]` to `[local tokens, hidden]`.
+    """Sums the ranks' terms back into the residual stream: `[tokens, hidden]` to `[local tokens, hidden]`.
 
     Each rank gives its term of the sum, and so needs every token's gradient in backward.
     """
@@ -134,49 +131,66 @@ def leave_tensor_parallel_region(partial: Tensor, mesh: Mesh) -> Tensor:
     return DifferentiableCollective.apply(partial, mesh, reduce_partials, gather_sequence)
 
 
+# The asynchronous forms start now and are waited for later, so that matmuls run beside them.
+
+
 class ReplayComplete(Exception):
     """Ends the replay of a recomputed part once it has made all that is needed. Its transfers must still finish."""
 
 
-class InFlight(NamedTuple):
-    result: Tensor  # holds nothing until `work` has been waited for
-    work: dist.Work
+class AsyncTensor(NamedTuple):
+    """Holds the result of a transfer, which must not be touched before `wait`. Without `work`, it is here already."""
+
+    tensor: Tensor
+    work: dist.Work | None = None
+
+    def wait(self) -> Tensor:
+        if self.work is not None:
+            self.work.wait()
+        return self.tensor
 
 
-Launch = Callable[[Tensor], InFlight]
+Launch = Callable[[Tensor], AsyncTensor]
 
 
-def launch_all_to_all(rows: Tensor, send_counts: list[int], receive_counts: list[int], group: Group) -> InFlight:
+def launch_all_to_all(rows: Tensor, send_counts: list[int], receive_counts: list[int], group: Group) -> AsyncTensor:
     received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
     work = dist.all_to_all_single(received, rows.contiguous(), receive_counts, send_counts, group.handle, async_op=True)
-    return InFlight(received, work)
+    return AsyncTensor(received, work)
 
 
-def launch_all_gather(rows: Tensor, group: Group) -> InFlight:
+def launch_all_gather(rows: Tensor, group: Group) -> AsyncTensor:
     gathered = rows.new_empty(group.size * len(rows), *rows.shape[1:])
-    return InFlight(gathered, all_gather_into(gathered, rows.contiguous(), group=group.handle, async_op=True))
+    return AsyncTensor(gathered, all_gather_into(gathered, rows.contiguous(), group=group.handle, async_op=True))
 
 
-def launch_reduce_scatter(rows: Tensor, group: Group) -> InFlight:
+def launch_reduce_scatter(rows: Tensor, group: Group) -> AsyncTensor:
     local_sum = rows.new_empty(len(rows) // group.size, *rows.shape[1:])
-    return InFlight(local_sum, reduce_scatter_into(local_sum, rows.contiguous(), group=group.handle, async_op=True))
+    return AsyncTensor(local_sum, reduce_scatter_into(local_sum, rows.contiguous(), group=group.handle, async_op=True))
 
 
 class AsyncCollective:
-    """Launches `collective` on `tensor` at once. `adjoint` is its backward pass."""
+    """A differentiable collective that runs beside other work, in the forward pass and in the backward pass.
+
+    Its start and its finish are separate autograd nodes. Autograd runs nodes in the reverse of the order that made
+    them. So in backward the finish launches the adjoint, the start waits for it, and the same work lies in between.
+
+    Args:
+        tensor: The input.
+        collective: Is launched on `tensor` at once.
+        adjoint: Is launched on the result's gradient.
+    """
 
     def __init__(self, tensor: Tensor, collective: Launch, adjoint: Launch) -> None:
         self.adjoint = adjoint
-        self.in_flight: InFlight | None = collective(tensor.detach())
+        self.in_flight: AsyncTensor | None = collective(tensor.detach())
         self._ticket = _Start.apply(tensor, self)
 
     def wait(self) -> Tensor:
-        """The result of whichever direction is in flight, outside autograd."""
+        """Returns the result of whichever direction is in flight, outside autograd."""
         assert self.in_flight is not None
-        result, work = self.in_flight
-        self.in_flight = None
-        work.wait()
-        return result
+        in_flight, self.in_flight = self.in_flight, None
+        return in_flight.wait()
 
     def finish(self) -> Tensor:
         ticket = self._ticket
@@ -185,7 +199,7 @@ class AsyncCollective:
 
 
 class _Start(torch.autograd.Function):
-    """Its result is empty, and only links the two nodes."""
+    """Returns an empty tensor, which only links this node to `_Finish`."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, transfer: AsyncCollective) -> Tensor:
@@ -209,23 +223,11 @@ class _Finish(torch.autograd.Function):
         return grad.new_empty(0), None
 
 
-class AsyncTensor(NamedTuple):
-    """A tensor that must not be touched before `wait`, which must be called. Without a transfer it is here already."""
-
-    tensor: Tensor
-    transfer: dist.Work | None = None
-
-    def wait(self) -> Tensor:
-        if self.transfer is not None:
-            self.transfer.wait()
-        return self.tensor
-
-
 def start_gather_sequence(tokens: Tensor, mesh: Mesh) -> AsyncTensor:
     """Starts `gather_sequence`: `[local tokens, hidden]` to `[tokens, hidden]`."""
     if not mesh.sequence_parallel:
         return AsyncTensor(tokens)
-    return AsyncTensor(*launch_all_gather(tokens, mesh.tp))
+    return launch_all_gather(tokens, mesh.tp)
 
 
 def start_reduce_partials(partial: Tensor, mesh: Mesh) -> AsyncTensor:
@@ -233,6 +235,6 @@ def start_reduce_partials(partial: Tensor, mesh: Mesh) -> AsyncTensor:
     if mesh.tp.size == 1:
         return AsyncTensor(partial)
     if mesh.sequence_parallel:
-        return AsyncTensor(*launch_reduce_scatter(partial, mesh.tp))
+        return launch_reduce_scatter(partial, mesh.tp)
     partial = partial.contiguous()
     return AsyncTensor(partial, dist.all_reduce(partial, group=mesh.tp.handle, async_op=True))

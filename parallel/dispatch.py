@@ -9,7 +9,7 @@ Rows travel in waves, so that the experts work on one wave while the other is on
     link      out 0 | out 1     | back 0    | back 1
     experts         | wave 0    | wave 1    |
 
-Backward runs the same picture from right to left (see `transfer.py`).
+Backward runs the same picture from right to left (see `AsyncCollective`).
 """
 
 from abc import ABC, abstractmethod
@@ -38,33 +38,33 @@ from stillhouse.parallel.groups import Group, split_evenly
 
 
 class TokenDispatcher(ABC):
-    """The routing of one layer's tokens. Within `sending`, call `receive` and `send_back` by wave, then `combine`."""
+    """Moves one layer's tokens. Within `sending`, call `receive` and `send_back` for each wave, then `combine`."""
 
     ends: list[Tensor]  # by wave, [local experts] in int32: where each expert's rows end
 
     @contextmanager
     def sending(self, x: Tensor) -> Iterator[None]:
-        """Sets this rank's `[tokens, hidden]` on their way."""
+        """Starts to send this rank's `[tokens, hidden]`."""
         yield
 
     @abstractmethod
     def receive(self, wave: int, x: Tensor) -> Tensor:
-        """All ranks' `[rows, hidden]` for this rank's experts, sorted by expert.
+        """Returns all ranks' `[rows, hidden]` for this rank's experts, sorted by expert.
 
         If the wave is not on its way, as when it is recomputed, it is sent from `x` now.
         """
 
     @abstractmethod
     def send_back(self, wave: int, rows: Tensor) -> None:
-        """Takes the experts' results for the wave's rows."""
+        """Starts to send the experts' results for the wave's rows back to their tokens' ranks."""
 
     @abstractmethod
     def combine(self) -> Tensor:
-        """This rank's `[tokens, hidden]`: each token's results, summed by its weights."""
+        """Returns this rank's `[tokens, hidden]`: the weighted sum of each token's results."""
 
 
 class LocalDispatcher(TokenDispatcher):
-    """All experts are on this rank, so dispatching only sorts."""
+    """Only sorts the tokens, since all experts are on this rank."""
 
     def __init__(self, chosen: Tensor, weights: Tensor, experts: int) -> None:
         self._weights = weights
@@ -114,7 +114,7 @@ class _ExpertParallelDispatcher(TokenDispatcher):
 
 
 def _wave_of_rows(chosen: Tensor, local_experts: int, waves: int) -> Tensor:
-    """`[tokens, k]`. Where it can, a wave takes whole experts, so that none has its matmuls cut in two."""
+    """Returns each row's wave, `[tokens, k]`. Where it can, a wave takes whole experts, so that no matmul is cut."""
     if local_experts >= waves:
         return chosen % local_experts * waves // local_experts
     tokens = torch.arange(len(chosen), device=chosen.device)
@@ -202,7 +202,7 @@ class AllGatherDispatcher(_ExpertParallelDispatcher):
         return F.pad(x, (0, 0, 0, self._padded_tokens - self._tokens), value=value)
 
     def _tokens_in(self, span: range, gathered: Tensor) -> Tensor:
-        """From `[ranks * padded tokens, k]` to `[ranks * len(span), k]`."""
+        """Cuts `[ranks * padded tokens, k]` down to `[ranks * len(span), k]`."""
         return gathered.unflatten(0, (self._ranks, -1))[:, span.start : span.stop].flatten(0, 1)
 
     def _start_wave(self, wave: int, x: Tensor) -> AsyncCollective:
@@ -223,7 +223,7 @@ class AllGatherDispatcher(_ExpertParallelDispatcher):
 
 
 def plan_dispatch(method: str, chosen: Tensor, weights: Tensor, experts: int, ep: Group, waves: int) -> TokenDispatcher:
-    """For each token's `chosen` experts and their `weights`, both `[tokens, k]`. Every rank of `ep` must call this.
+    """Returns a dispatcher for the `chosen` experts and their `weights`, both `[tokens, k]`. All of `ep` must call.
 
     `method` is allgather or alltoall, and `experts` counts those of all ranks.
     """

@@ -23,7 +23,7 @@ def _default_generator(device: torch.device) -> torch.Generator:
 
 @dataclass(frozen=True)
 class TokenShare:
-    """Which of a pack's equal parts a context-parallel rank has. It takes its rows of the whole pack's masks."""
+    """Says which of a pack's equal parts a context-parallel rank has. It takes those rows of the whole pack's masks."""
 
     index: int = 0
     parts: int = 1
@@ -35,7 +35,7 @@ WHOLE_PACK = TokenShare()
 
 @dataclass(frozen=True)
 class ForwardMode:
-    """How one forward pass runs."""
+    """Says whether one forward pass has dropout and adapters."""
 
     seed: tuple[int, ...] | None = None  # of all its dropout masks. None: no dropout
     adapters: bool = True  # False: LoRA is switched off, which leaves the base model
@@ -57,7 +57,7 @@ class ForwardMode:
             generator.set_state(state_before)
 
     def drop(self, x: Tensor, rate: float, site: str) -> Tensor:
-        """Dropout of `x`, `[tokens, features]`. Calls that give the same `site` draw the same mask, on any rank."""
+        """Applies dropout to `[tokens, features]`. Calls that give the same `site` draw the same mask, on any rank."""
         if self.seed is None or not rate:
             return x
         generator = torch.Generator(x.device).manual_seed(self.seed_at(site))
@@ -72,5 +72,5 @@ class ForwardMode:
 
 
 def stream_site(name: str, mesh: Mesh) -> str:
-    """The site that seeds a dropout mask on the residual stream. Ranks that hold the same tokens get the same site."""
+    """Returns the site of a dropout on the residual stream. Ranks that hold the same tokens get the same site."""
     return f"{name} {mesh.tp.index if mesh.sequence_parallel else 0}"

@@ -35,7 +35,7 @@ from stillhouse.parallel.weight import Weight
 
 
 class _LinearFunction(torch.autograd.Function):
-    """`x @ W.T + bias` and any adapters, for this rank's shard of W.
+    """Computes `x @ W.T + bias` and any adapters, for this rank's shard of W.
 
     It takes `x` into the layer's region itself, unless `entered` is the result of that. Only `x` is saved: gathering it
     again is what lets sequence parallelism save memory.
@@ -90,7 +90,7 @@ class _LinearFunction(torch.autograd.Function):
 
 
 class _Linear:
-    """This rank's matmuls of a linear layer. The outputs of its `weights` lie side by side.
+    """Runs this rank's matmuls of a linear layer. The outputs of its `weights` lie side by side.
 
     `input_mesh` is the mesh whose tensor-parallel region the input still has to enter: one of a single rank, if none.
     """
@@ -110,13 +110,13 @@ class _Linear:
         self._dora_projections = [(adapter, up) for adapter in adapters for up in adapter.ups if up.magnitude]
 
     def _matrix(self, weight: Weight) -> Tensor:
-        """`[out, in]`, however it is stored."""
+        """Returns the weight as `[out, in]`, however it is stored."""
         return weight.read().T if self.input_major else weight.read()
 
     def forward(
         self, x: Tensor, entered: Tensor | None, bias: Tensor | None, mode: ForwardMode
     ) -> tuple[Tensor, list[Tensor]]:
-        """Outside autograd: the result `[tokens, out]`, and each adapter stack's low-rank activations."""
+        """Returns the result, `[tokens, out]`, and each adapter stack's low-rank activations, outside autograd."""
         if entered is None:
             entered = gather_sequence(x, self.input_mesh)
         matrices = [self._matrix(weight) if weight.prepacked is None else weight.prepacked for weight in self.weights]
@@ -131,7 +131,7 @@ class _Linear:
         return out, [adapter.forward(entered, out, mode) for adapter in self.adapters]
 
     def input_grad(self, grad: Tensor) -> Tensor:
-        """The gradient of the matmuls' input, `[tokens, in]`, through this rank's `weights`."""
+        """Returns the gradient of the matmuls' input, `[tokens, in]`, through this rank's `weights`."""
         first_grad, *other_grads = grad.split(self._output_widths, dim=1)
         grad_input = linear(first_grad, self._matrix(self.weights[0]).T)
         for weight, grad_out in zip(self.weights[1:], other_grads, strict=True):
@@ -159,7 +159,7 @@ class _Linear:
     def _project(
         self, x: Tensor, entered: Tensor | None, bias: Tensor | None, mode: ForwardMode, input_shards: Group
     ) -> Tensor:
-        """The differentiable result. `input_shards` are the ranks among which the input features are sharded."""
+        """Returns the differentiable result. `input_shards` are the ranks that the input features are split over."""
         if not (self._dora_projections and mode.adapters):
             return self._matmul(x, entered, bias, mode)
         # DoRA rescales each output feature, but not its bias.
@@ -172,7 +172,7 @@ class _Linear:
 
 
 class ColumnParallelLinear(_Linear):
-    """From the residual stream, `[local tokens, in]`, to this rank's output features, `[tokens, local out]`.
+    """Maps the residual stream, `[local tokens, in]`, to this rank's output features, `[tokens, local out]`.
 
     `parts` are this rank's slices of one or several stored projections, such as q, k and v, which run as one matmul.
     Each rank holds its own rows of the `[out, in]` matrix, and the same entries of the bias.
@@ -197,7 +197,7 @@ class ColumnParallelLinear(_Linear):
 
 
 class RowParallelLinear(_Linear):
-    """From this rank's input features, `[tokens, local in]`, to the residual stream, `[local tokens, out]`.
+    """Maps this rank's input features, `[tokens, local in]`, to the residual stream, `[local tokens, out]`.
 
     Each rank holds its own columns of the `[out, in]` matrix, and so computes one term of the result. All hold the
     whole bias, which is added once, after the sum.
@@ -210,7 +210,7 @@ class RowParallelLinear(_Linear):
         self.bias = build.replicated(f"{part.module}.bias", (outputs,)) if bias else None
 
     def partial(self, x: Tensor, mode: ForwardMode) -> Tensor:
-        """This rank's term of the sum, `[tokens, out]`, without the bias."""
+        """Returns this rank's term of the sum, `[tokens, out]`, without the bias."""
         return self._project(x, entered=None, bias=None, mode=mode, input_shards=self.mesh.tp)
 
     def __call__(self, x: Tensor, mode: ForwardMode) -> Tensor:
@@ -246,7 +246,7 @@ class _EmbeddingFunction(torch.autograd.Function):
 
 
 def vocab_parallel_embedding(weight: Weight, ids: Tensor, padding_id: int | None = None) -> Tensor:
-    """This rank's term of an embedding, `[tokens, hidden]`: Megatron's `VocabParallelEmbedding` before its sum.
+    """Returns this rank's term, `[tokens, hidden]`, of Megatron's `VocabParallelEmbedding`, before the sum.
 
     The rank holds a range of the vocabulary, and gives zeros for other ids. As in `nn.Embedding`, padding gets no
     gradient.
@@ -256,7 +256,10 @@ def vocab_parallel_embedding(weight: Weight, ids: Tensor, padding_id: int | None
 
 @dataclass(frozen=True)
 class GroupedLinear:
-    """`weight` holds a matrix for each local expert: one above the other, or along a first dimension of their own."""
+    """Applies each of this rank's experts to its own rows, in one grouped matmul.
+
+    `weight` holds a matrix for each local expert: one above the other, or along a first dimension of their own.
+    """
 
     weight: Weight
     input_major: bool = False  # the matrices are [in, out], not [out, in]
@@ -264,7 +267,7 @@ class GroupedLinear:
     bias_start: int = 0  # the first of the outputs that this rank adds a bias to
 
     def __call__(self, rows: Tensor, ends: Tensor, *, is_first_use: bool = True) -> Tensor:
-        """`[rows, in]` to `[rows, out]`. Rows are sorted by expert, and `ends` bounds each one's.
+        """Maps `[rows, in]` to `[rows, out]`. Rows are sorted by expert, and `ends` bounds each one's.
 
         A pass may use the layer several times. Backward reaches the first use last, and then its gradients are whole.
         """
@@ -272,7 +275,7 @@ class GroupedLinear:
         return _GroupedLinearFunction.apply(rows, ends, self, is_first_use, self.weight.anchor, bias_anchor)
 
     def matrices(self, stacked: Tensor, experts: int) -> Tensor:
-        """The weight's values or its gradient as `[experts, in, out]`."""
+        """Returns the weight's values or its gradient as `[experts, in, out]`."""
         by_expert = stacked.reshape(experts, -1, stacked.shape[-1])
         return by_expert if self.input_major else by_expert.mT
 

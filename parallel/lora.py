@@ -65,7 +65,7 @@ class AdapterStack:
         return low_rank
 
     def low_rank_grad(self, grad: Tensor) -> Tensor:
-        """From the gradient of the layer's output to that of the low-rank activations, `[tokens, sum of ranks]`."""
+        """Returns the gradient of the low-rank activations, `[tokens, sum of ranks]`, from that of the output."""
         grad_low_rank = grad.new_empty(len(grad), self.down.shape[0])
         for up in self.ups:
             grad_low_rank[:, up.down_rows].addmm_(grad[:, up.features], up.weight.read(), beta=0, alpha=up.scale)
@@ -89,7 +89,7 @@ class AdapterStack:
             self.down.after_grad()
 
     def dora_scales(self, up: UpProjection, base: Tensor, input_shards: Group) -> Tensor:
-        """`magnitude / |W + scale * B @ A|` for each of `up`'s features (DoRA; Liu et al., 2024, arXiv:2402.09353).
+        """Returns DoRA's `magnitude / |W + scale * B @ A|` for `up`'s features (Liu et al., 2024, arXiv:2402.09353).
 
         `base` is the layer's local `[out, in]` matrix. Each rank of `input_shards` holds a part of every row, so here
         DoRA does need a collective. As in PEFT, the norms count as constants.
@@ -143,7 +143,7 @@ def _column_parallel_stack(build: WeightBuilder, modules: Sequence[_FusedModule]
 
 
 def column_parallel_adapters(build: WeightBuilder, parts: Sequence[WeightSlice], inputs: int) -> list[AdapterStack]:
-    """The adapters of a column-parallel layer. Also lists its modules in `build.projections`."""
+    """Returns the adapters of a column-parallel layer, and lists its modules in `build.projections`."""
     modules = _fused_modules(build, parts)
     for module in modules:
         build.projections[module.name] = (module.parts[0].features, inputs)
@@ -158,7 +158,7 @@ def column_parallel_adapters(build: WeightBuilder, parts: Sequence[WeightSlice],
 
 
 def row_parallel_adapters(build: WeightBuilder, part: WeightSlice, outputs: int) -> list[AdapterStack]:
-    """The adapter of a row-parallel layer, if it has one. Also lists its module in `build.projections`."""
+    """Returns the adapter of a row-parallel layer, if it has one, and lists its module in `build.projections`."""
     module = build.peft_name(part.module)
     build.projections[module] = (outputs, part.features)
     adapter = build.adapters.get(module)

@@ -31,11 +31,8 @@ from stillhouse.parallel.groups import (
     connect_all_to_all,
     connect_collectives,
     connect_neighbours,
-    split_evenly,
 )
 from stillhouse.parallel.init import rendezvous
-
-__all__ = ["BACKENDS", "Group", "Mesh", "launched_rank", "launched_world_size", "open_mesh", "split_evenly"]
 
 ALONE = Group()
 

@@ -1,4 +1,4 @@
-"""Pipeline schedules, as plain lists of actions.
+"""Pipeline schedules, as plain lists of actions, and the loop that runs one stage's list.
 
 The model is cut into `pp * virtual_stages` chunks, and stage s holds chunks s, s + pp, and so on. With one chunk for
 each stage, the schedule is 1F1B (PipeDream-Flush; Narayanan et al., 2020, arXiv:2006.09503). With more, it is
@@ -15,11 +15,12 @@ There a stage holds the activations of at most `pp - stage` micro-batches, howev
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
+from stillhouse.parallel.collectives import AsyncTensor
 from stillhouse.parallel.groups import Group, split_evenly
 
 # Durations on the simulated clock. They decide only where transfers fall between computations.
@@ -35,7 +36,7 @@ class Pass(NamedTuple):
     chunk: int
 
     def feeds(self) -> "Pass":
-        """The pass that takes this one's result. Its chunk may not exist."""
+        """Returns the pass that takes this one's result. Its chunk may not exist."""
         return self._replace(chunk=self.chunk - 1 if self.backward else self.chunk + 1)
 
 
@@ -56,7 +57,7 @@ class _Event(NamedTuple):
 
 
 def _pass_order(stage: int, pp: int, virtual_stages: int, micro_batches: int, lowest_trained: int) -> deque[Pass]:
-    """One stage's passes in 1F1B order: the warm-up's forward passes, then one forward and one backward in turn."""
+    """Returns one stage's passes in 1F1B order: the warm-up's forward passes, then forward and backward in turn."""
     local_chunks = range(stage, pp * virtual_stages, pp)
     # Interleaving takes a round of micro-batches through each chunk in turn. Leftovers are spread
     # over the rounds, because a last round shorter than the pipeline would block.
@@ -122,7 +123,7 @@ class _Simulation:
 
 @lru_cache(maxsize=256)
 def build_schedule(pp: int, virtual_stages: int, micro_batches: int, lowest_trained: int) -> list[list[Action]]:
-    """Each stage's actions. Chunks below `lowest_trained` get no backward pass, so a large value means forward only.
+    """Returns each stage's actions. Chunks below `lowest_trained` get no backward pass.
 
     Each transfer is placed on both of its stages at the simulated moment when its data is ready. All lists then follow
     one global order, which cannot deadlock even if every send blocks until it is received.
@@ -141,9 +142,8 @@ def build_schedule(pp: int, virtual_stages: int, micro_batches: int, lowest_trai
 SENDS_IN_FLIGHT = 2  # each holds on to its tensor
 
 
-class _Send(NamedTuple):
-    transfer: Any
-    tensor: Tensor  # must live until the transfer has been waited for
+def _receive(buffer: Tensor, group: Group, peer: int) -> AsyncTensor:
+    return AsyncTensor(buffer, dist.irecv(buffer, src=group.ranks[peer], group=group.handle))
 
 
 def run_pipeline(
@@ -156,26 +156,22 @@ def run_pipeline(
 
     `run` computes a pass. It gets what the pass before it returned, on whichever stage, and returns what the next one
     needs, if there is one. `make_buffer` gives an empty tensor to receive a pass's input in. Every stage knows the
-    micro-batches' lengths, so no shapes are sent.
+    micro-batches' lengths, so no shapes are sent. A stage waits for a tensor only when it starts the pass that needs
+    it.
     """
-    inputs: dict[Pass, Tensor] = {}  # by the pass that takes them, which may be another stage's
-    receives: dict[Pass, Any] = {}
-    sends: deque[_Send] = deque()
+    inputs: dict[Pass, AsyncTensor] = {}  # by the pass that takes them, which may be another stage's
+    sends: deque[AsyncTensor] = deque()  # a tensor must live until its send has been waited for
     for kind, work, peer in actions:
         if kind == "receive":
-            inputs[work] = make_buffer(work)
-            receives[work] = dist.irecv(inputs[work], src=group.ranks[peer], group=group.handle)
+            inputs[work] = _receive(make_buffer(work), group, peer)
         elif kind == "send":
-            tensor = inputs.pop(work).contiguous()
-            transfer = dist.isend(tensor, dst=group.ranks[peer], group=group.handle)
-            sends.append(_Send(transfer, tensor))
+            tensor = inputs.pop(work).wait().contiguous()
+            sends.append(AsyncTensor(tensor, dist.isend(tensor, dst=group.ranks[peer], group=group.handle)))
             if len(sends) > SENDS_IN_FLIGHT:
-                sends.popleft().transfer.wait()
+                sends.popleft().wait()
         else:
-            if work in receives:
-                receives.pop(work).wait()
-            result = run(work, inputs.pop(work, None))
+            result = run(work, inputs.pop(work).wait() if work in inputs else None)
             if result is not None:
-                inputs[work.feeds()] = result
+                inputs[work.feeds()] = AsyncTensor(result)
     for send in sends:
-        send.transfer.wait()
+        send.wait()

@@ -45,7 +45,7 @@ def _to_tokens(x: Tensor, cp: Group, shares: Sequence[range]) -> Tensor:
 
 
 def tokens_to_heads(x: Tensor, shares: Sequence[range], cp: Group) -> Tensor:
-    """From `[local tokens, heads, ...]` to `[tokens, local heads, ...]`.
+    """Exchanges `[local tokens, heads, ...]` for `[tokens, local heads, ...]`.
 
     `shares` are each rank's heads. They may differ in size and may overlap, and together they cover all heads.
     """
@@ -53,12 +53,12 @@ def tokens_to_heads(x: Tensor, shares: Sequence[range], cp: Group) -> Tensor:
 
 
 def heads_to_tokens(x: Tensor, shares: Sequence[range], cp: Group) -> Tensor:
-    """From `[tokens, local heads, ...]` to `[local tokens, heads, ...]`. A rank's share may be empty."""
+    """Exchanges `[tokens, local heads, ...]` for `[local tokens, heads, ...]`. A rank's share may be empty."""
     return DifferentiableCollective.apply(x, cp, partial(_to_tokens, shares=shares), partial(_to_heads, shares=shares))
 
 
 def gather_tokens(x: Tensor, cp: Group) -> Tensor:
-    """From `[local tokens, ...]` to `[tokens, ...]`."""
+    """Gathers `[local tokens, ...]` into `[tokens, ...]`."""
     if cp.size == 1:
         return x
     return DifferentiableCollective.apply(x, cp, all_gather, reduce_scatter)

@@ -26,28 +26,28 @@ def no_hook() -> None:
 
 
 def sharding_group(mesh: Mesh, is_expert: bool = False) -> Group:
-    """The ranks that ZeRO shards a weight over: all that compute with the same values, each on tokens of its own."""
+    """Returns the ranks that ZeRO shards a weight over: all that use the same values, each on tokens of its own."""
     return mesh.expert_dp if is_expert else mesh.dp_cp
 
 
 class Shard(Protocol):
-    """What ZeRO-3 keeps of a weight on this rank. `stage3.py` makes these."""
+    """The part of a weight that ZeRO-3 keeps on this rank."""
 
     @property
     def is_empty(self) -> bool:
         """Whether all of the weight lies with other ranks."""
 
     def gathered(self) -> Tensor:
-        """The whole weight, as it is stored."""
+        """Returns the whole weight, as it is stored."""
 
     def grad(self) -> Tensor:
-        """Where this backward pass adds up the whole weight's gradient."""
+        """Returns the buffer in which this backward pass adds up the whole weight's gradient."""
 
     def views(self) -> Iterator[tuple[Box, Tensor]]:
-        """The boxes that this rank keeps, if any, with their views. Not for a packed weight."""
+        """Yields the boxes that this rank keeps, if any, with their views. The weight must not be packed."""
 
     def keep_part(self, stored: Tensor) -> None:
-        """Takes this rank's part of the whole weight."""
+        """Keeps this rank's part of the whole weight."""
 
 
 @dataclass(eq=False)
@@ -83,7 +83,7 @@ class Weight:
 
     @property
     def grad(self) -> Tensor:
-        """In fp32. Only a weight that is being trained has one, and under ZeRO-3 only in a backward pass."""
+        """The fp32 gradient. Only a weight that trains has one, and under ZeRO-3 only in a backward pass."""
         return self._grad if self.shard is None else self.shard.grad()
 
     @grad.setter
@@ -96,11 +96,11 @@ class Weight:
         return _ANCHOR if self.trainable else None
 
     def dp_group(self, mesh: Mesh) -> Group:
-        """The data- and context-parallel ranks that hold this weight, each for tokens of its own."""
+        """Returns the data- and context-parallel ranks that hold this weight, each for tokens of its own."""
         return sharding_group(mesh, self.is_expert)
 
     def read(self) -> Tensor:
-        """The values, outside autograd, once any update that is still in flight has arrived.
+        """Returns the values, outside autograd, once any update that is still in flight has arrived.
 
         Under ZeRO-3 this may be a collective, so whether it is called must not depend on a rank's data.
         """
@@ -109,11 +109,11 @@ class Weight:
         return stored if self.unpack is None else self.unpack(stored)
 
     def _read_for_autograd(self) -> Tensor:
-        """Autograd may keep the values until backward, and a view would keep all of ZeRO-3's gathered bucket."""
+        """Returns a copy under ZeRO-3, since a view would keep the whole gathered bucket until backward."""
         return self.read() if self.shard is None else self.read().clone()
 
     def tracked(self) -> Tensor:
-        """The values, for ordinary differentiable PyTorch operations. Their gradient goes to the fp32 buffer."""
+        """Returns the values for ordinary differentiable PyTorch operations. Their gradient goes to the fp32 buffer."""
         if not torch.is_grad_enabled():
             return self.read()
         if self.trainable:
@@ -121,7 +121,7 @@ class Weight:
         return self._read_for_autograd()
 
     def views(self, local: Tensor) -> Iterator[tuple[Box, Tensor]]:
-        """Each box with its view of `local`, a tensor of this weight's shape."""
+        """Yields each box with its view of `local`, a tensor of this weight's shape."""
         return ((box, box.of(local)) for box in self.boxes)
 
 

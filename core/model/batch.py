@@ -1,4 +1,9 @@
-"""A micro-batch, as the model and the head take it."""
+"""The inputs of a forward pass.
+
+A `MicroBatch` holds samples laid end to end, with their ids and targets. Its `Pack` gives the bounds of those
+documents, and a `ForwardContext` adds what all layers of one pass share. Activations are `[tokens, features]`, with no
+batch axis.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -39,7 +44,7 @@ class Image:
 
 @dataclass(frozen=True)
 class PackImages:
-    """The images among this rank's tokens. Each tensor-parallel rank encodes some of them.
+    """Holds the images among this rank's tokens. Each tensor-parallel rank encodes some of them.
 
     Rows count from the first of those tokens. An image that two context-parallel ranks share reaches beyond them.
     """
@@ -51,7 +56,7 @@ class PackImages:
 
 @dataclass
 class Routing:
-    """Asks the routers for their losses. Each layer leaves its metrics here, and a recompute only rewrites them."""
+    """Carries the router losses' weights into a pass, and each layer's metrics out. A recompute rewrites those."""
 
     shares: Tensor  # [documents]: each one's share of the step's targets
     real_tokens: int  # the rest of the pack is filler
@@ -63,9 +68,9 @@ class Routing:
 
 @dataclass
 class Pack:
-    """Documents laid end to end. None attends to another.
+    """Describes documents that lie end to end, and do not attend to each other.
 
-    It describes all the tokens, also under context parallelism, where a rank's activations have only `local_rows`.
+    It covers all the tokens, also under context parallelism, where a rank's activations have only `local_rows`.
     """
 
     lengths: list[int]  # of the documents
@@ -83,7 +88,7 @@ class Pack:
 
     @cached_property
     def document_bounds(self) -> Tensor:
-        """`[tokens, 2]` in int32: where each token's document starts, and where it stops."""
+        """Returns `[tokens, 2]` in int32: where each token's document starts, and where it stops."""
         by_document = self.cu_seqlens.unfold(0, 2, 1)
         return by_document.repeat_interleave(self.cu_seqlens.diff(), 0, output_size=len(self.positions))
 
@@ -92,7 +97,7 @@ class Pack:
         return self.cp.share(sum(self.lengths))
 
     def local(self, by_token: Tensor) -> Tensor:
-        """This rank's rows of `[tokens, ...]`, as a view."""
+        """Returns this context-parallel rank's rows of `[tokens, ...]`, as a view."""
         return by_token if self.cp.size == 1 else by_token.chunk(self.cp.size)[self.cp.index]
 
 
@@ -101,7 +106,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Pack, ScoreSettings], Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardContext:
-    """Activations are `[tokens, features]`: the pack's documents lie end to end, and there is no batch axis."""
+    """Holds what all layers of one forward pass share."""
 
     pack: Pack
     rope_tables: Mapping[Rope, Tensor]  # [tokens, 2, pairs] for each distinct rope of the layers
@@ -110,13 +115,17 @@ class ForwardContext:
     kernels: Kernels
 
 
-def _common(first: range, second: range) -> int:
+def _overlap(first: range, second: range) -> int:
     return max(0, min(first.stop, second.stop) - max(first.start, second.start))
 
 
 @dataclass(frozen=True)
 class TargetShare:
-    """Targets are numbered in the order of the pack. The default is for a pack that is not split."""
+    """Spreads a micro-batch's targets evenly over the context-parallel ranks, which each run the head on a share.
+
+    Without it the last rank could have all targets, since they follow a long prompt. Targets are numbered in the order
+    of the pack. The default is for a pack that is not split.
+    """
 
     cp: Group = field(default_factory=Group)
     held: tuple[range, ...] = ()  # by rank: the targets whose hidden states its tokens give
@@ -124,7 +133,7 @@ class TargetShare:
 
     @staticmethod
     def of(target_rows: np.ndarray, tokens: int, cp: Group) -> "TargetShare":
-        """`target_rows` are rows of a pack of `tokens` tokens, in rising order."""
+        """Returns the shares of `target_rows`, which are rising rows of a pack of `tokens` tokens."""
         bounds = np.searchsorted(target_rows, np.arange(cp.size + 1) * (tokens // cp.size)).tolist()
         held = tuple(range(start, stop) for start, stop in pairwise(bounds))
         return TargetShare(cp, held, scored=tuple(split_evenly(len(target_rows), cp.size)))
@@ -135,7 +144,7 @@ class TargetShare:
 
     @property
     def rows(self) -> slice:
-        """This rank's share of any `[targets, ...]`."""
+        """The slice that takes this rank's share from any `[targets, ...]`."""
         if not self.is_split:
             return slice(None)
         local = self.scored[self.cp.index]
@@ -144,19 +153,19 @@ class TargetShare:
     def _move(self, values: Tensor, before: tuple[range, ...], after: tuple[range, ...]) -> Tensor:
         if not self.is_split or not self.scored[0]:  # the first share is empty only if all are
             return values
-        send_counts = [_common(before[self.cp.index], share) for share in after]
-        receive_counts = [_common(share, after[self.cp.index]) for share in before]
+        send_counts = [_overlap(before[self.cp.index], share) for share in after]
+        receive_counts = [_overlap(share, after[self.cp.index]) for share in before]
         return all_to_all(values, send_counts, receive_counts, self.cp)
 
     def to_head(self, values: Tensor) -> Tensor:
-        """From the rows of the targets among this rank's tokens to those of its share."""
+        """Sends each target's row from the rank that has its token to the rank that scores it."""
         return self._move(values, self.held, self.scored)
 
     def from_head(self, values: Tensor) -> Tensor:
         return self._move(values, self.scored, self.held)
 
     def gather(self, values: Tensor) -> Tensor:
-        """From the rows of this rank's share to `[targets, ...]`, on every rank."""
+        """Gathers the rows of all ranks' shares into `[targets, ...]`, on every rank."""
         if not self.is_split or not self.scored[0]:
             return values
         copies = values.repeat(self.cp.size, *[1] * (values.ndim - 1))
@@ -165,7 +174,7 @@ class TargetShare:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Samples laid end to end. Only the first pipeline stage has the ids, and only the last has the targets.
+    """Holds samples laid end to end. Only the first pipeline stage has the ids, and only the last the targets.
 
     Context-parallel ranks have the same micro-batch, but for `ids` and `target_rows`, which are of their own tokens.
     """
@@ -181,24 +190,24 @@ class MicroBatch:
 
     @property
     def tokens(self) -> int:
-        """On this context-parallel rank."""
+        """The number of tokens on this context-parallel rank."""
         return len(self.pack.local_rows)
 
 
 def place(array: np.ndarray, mesh: Mesh, dtype: torch.dtype = torch.long) -> Tensor:
-    """The array on this rank's device."""
+    """Returns the array as a tensor on this rank's device."""
     return to_device(torch.from_numpy(array).to(dtype), mesh.device)
 
 
 def joined(arrays: Iterable[np.ndarray]) -> np.ndarray:
-    """Their concatenation. There may be none: an expert-parallel rank may have a micro-batch without samples."""
+    """Concatenates any number of arrays. An expert-parallel rank may have a micro-batch without samples."""
     return np.concatenate([np.empty(0, np.int64), *arrays])
 
 
 def image_coordinates(length: int, images: Sequence[Image]) -> np.ndarray:
-    """`[3, length]`: each token's time, row and column, for M-RoPE (Wang et al. 2024, arXiv 2409.12191).
+    """Returns `[3, length]`: each token's time, row and column, for M-RoPE (Wang et al., 2024, arXiv:2409.12191).
 
-    After an image, text goes on from the largest of its coordinates.
+    After an image, text resumes from the largest of the image's coordinates.
     """
     coordinates = np.tile(np.arange(length), (3, 1))
     for image in images:
@@ -211,7 +220,7 @@ def image_coordinates(length: int, images: Sequence[Image]) -> np.ndarray:
 
 
 def _pack_images(in_pack: list[Image], rows: range, mesh: Mesh, read_pixels: Callable[[Image], Tensor]) -> PackImages:
-    """Those that reach into `rows`. Tensor-parallel ranks take turns, largest first, and each reads only its own."""
+    """Reads the images that reach into `rows`. Tensor-parallel ranks take turns at them, largest first."""
     images = [
         replace(image, start=image.start - rows.start)
         for image in in_pack
@@ -233,7 +242,7 @@ def pack_documents(
     read_pixels: Callable[[Image], Tensor] | None = None,
     is_split: bool = False,
 ) -> Pack:
-    """`images` are by document. Only the first pipeline stage opens them.
+    """Returns the pack of documents with these `lengths` and `images`. Only the first stage opens the images.
 
     With `is_split`, the context-parallel ranks share out the tokens. Without it, each may have a pack of its own.
     """
@@ -265,7 +274,7 @@ def pack_documents(
 
 
 def pack_ids(documents: list[np.ndarray], pack: Pack, mesh: Mesh) -> Tensor:
-    """`[local tokens]`, with 0 for the pack's filler."""
+    """Returns this rank's ids, `[local tokens]`, with 0 for the pack's filler."""
     ids = joined(documents)
     ids = np.pad(ids, (0, sum(pack.lengths) - len(ids)))
     rows = pack.local_rows

@@ -1,4 +1,4 @@
-"""A model's arithmetic, by the formula in docs/scaling.md#mfu."""
+"""Counts a model's FLOPs, for MFU and for the planner."""
 
 import math
 from collections import defaultdict
@@ -26,7 +26,7 @@ def _is_below_layers(spec: ModelSpec, name: str) -> bool:
 
 
 def _layer_embedding_flops(spec: ModelSpec, trainable: set[str]) -> float:
-    """Of projecting a token's embedding to all layers' inputs."""
+    """Returns the FLOPs of projecting one token's embedding to all layers' inputs."""
     if spec.layer_embedding is None or spec.names.layer_inputs is None:
         return 0.0
     matmuls = 1 + len({spec.embedding_name, f"{spec.names.layer_inputs.projection}.weight"} & trainable)
@@ -34,7 +34,7 @@ def _layer_embedding_flops(spec: ModelSpec, trainable: set[str]) -> float:
 
 
 def _matmul_flops(spec: ModelSpec, trainable: set[str], lowest_backward: int) -> float:
-    """Of the layers' matrices, per token. Backward reaches the layers from `lowest_backward` up."""
+    """Returns the FLOPs of the layers' matrices for one token. Backward reaches down to layer `lowest_backward`."""
     expert_specs = spec.expert_specs
     flops = 0.0
     for name, shape in weight_shapes(spec).items():
@@ -61,7 +61,7 @@ class Flops:
 
     @staticmethod
     def of(spec: ModelSpec, trainable: Collection[str] = ()) -> "Flops":
-        """For training the named tensors. With none, for a forward pass only."""
+        """Returns the rates of training the named tensors, or of a forward pass if there are none."""
         trainable = set(trainable)
         trains_below_layers = any(_is_below_layers(spec, name) for name in trainable)
         trained_layers = [layer for layer in map(spec.names.layer_of, trainable) if layer is not None]
@@ -86,7 +86,7 @@ class Flops:
         return Flops(per_token=per_token, per_target=per_target, per_pair=dict(per_pair))
 
     def count(self, lengths: np.ndarray, targets: float) -> float:
-        """For documents of these lengths, with that many target tokens in all."""
+        """Returns the FLOPs of documents of these lengths, which have `targets` target tokens in all."""
         total = self.per_token * float(lengths.sum()) + self.per_target * targets
         lengths = lengths.astype(np.float64)
         for window, flops in self.per_pair.items():

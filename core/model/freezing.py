@@ -1,4 +1,4 @@
-"""Which weights train."""
+"""Decides which weights train, from LoRA and `model.freeze`."""
 
 from collections.abc import Iterable
 
@@ -14,7 +14,7 @@ from stillhouse.parallel.mesh import Mesh
 
 
 def _is_within(module: str, name: str) -> bool:
-    """An adapter's name for a tensor may have further modules in front, so `module` can be anywhere in it."""
+    """Whether a tensor is in `module`. An adapter's name for the tensor may have further modules in front."""
     return f".{module}." in f".{name}"
 
 
@@ -29,7 +29,7 @@ def _in_modules(spec: ModelSpec, names: list[str], modules: Iterable[str]) -> se
 
 
 def _frozen_by_adapter(spec: ModelSpec, names: list[str]) -> set[str]:
-    """With LoRA, the base model is frozen, and so are the tensors that the adapter only carries."""
+    """Returns the tensors that LoRA freezes: the base model's, and those that the adapter only stores."""
     if not spec.adapters:
         return set()
     return {name for name in names if not spec.in_adapter(name)} | spec.replaced_frozen
@@ -60,7 +60,7 @@ def _frozen_visual(spec: ModelSpec, names: list[str], freeze: FreezeConfig) -> s
 
 
 def _check_experts_agree(names: list[str], frozen: set[str]) -> None:
-    """A layer's experts are stacked in one tensor, so they train together or not at all."""
+    """Refuses to freeze only some of a layer's experts, since they are stacked in one tensor."""
     stack_is_frozen: dict[str, bool] = {}
     for name in names:
         is_frozen = name in frozen
@@ -71,7 +71,7 @@ def _check_experts_agree(names: list[str], frozen: set[str]) -> None:
 
 
 def frozen_names(spec: ModelSpec, freeze: FreezeConfig) -> set[str]:
-    """The tensors that LoRA or `model.freeze` freezes."""
+    """Returns the tensors that LoRA or `model.freeze` freezes."""
     names = list(weight_shapes(spec))
     frozen = _frozen_by_adapter(spec, names)
     if freeze.vocab:
@@ -85,7 +85,7 @@ def frozen_names(spec: ModelSpec, freeze: FreezeConfig) -> set[str]:
 
 
 def trainable_names(spec: ModelSpec, freeze: FreezeConfig) -> list[str]:
-    """The tensors that get gradients, in order of use."""
+    """Returns the tensors that get gradients, in order of use."""
     frozen = frozen_names(spec, freeze)
     weights = [weight for weight in Transformer(spec, Mesh(), torch.float32).weights if not weight.is_buffer]
     names = dict.fromkeys(box.name for weight in weights for box in weight.boxes if box.name not in frozen)

@@ -2,7 +2,7 @@
 
 The residual stream travels as a pair, `x` and `pending_residual`, and its value is their sum. `pending_residual` is the
 output of the block before. It is not added at once, because the next norm's kernel can add it as it reads.
-Anything else that one layer hands to another is in `carried`: see `carried.py`.
+Anything else that one layer hands to another is in `skips`: see `skip_connections.py`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -37,19 +37,19 @@ from stillhouse.parallel.layers import RowParallelLinear
 
 
 class Mixer(Protocol):
-    """A mixer runs as `out(mix(*project(x)))`, in three parts that can each be recomputed."""
+    """The block through which tokens see each other. Each part of `out(mix(*project(x)))` can be recomputed."""
 
     layer: int  # the index of its layer, under which the sampler keeps its state
     out: RowParallelLinear
 
     def project(self, context: ForwardContext, x: Tensor) -> tuple[Tensor, ...]:
-        """From the residual stream to the inputs of `mix`, for this rank's heads."""
+        """Projects the residual stream to the inputs of `mix`, for this rank's heads."""
 
     def mix(self, context: ForwardContext, *projected: Tensor) -> Tensor:
-        """`[tokens, local features]`. While sampling, this also writes and reads `context.pack.cache`."""
+        """Returns `[tokens, local features]`. While sampling, it also writes and reads `context.pack.cache`."""
 
     def empty_state(self, like: Tensor, slots: int, pages: int) -> tuple[Tensor, ...]:
-        """What the sampler keeps of this layer: by page, one for each token, or by slot, one for each sequence."""
+        """Returns this layer's cache for the sampler, which has a page for each token or a slot for each sequence."""
 
 
 def _build_mixer(build: WeightBuilder, model: ModelSpec, index: int, kv_replicas: Mapping[int, Group]) -> Mixer:
@@ -108,7 +108,7 @@ def _add_pending(x: Tensor, pending_residual: Tensor | None) -> Tensor:
 def _enter_block(
     pre_norm: Norm | None, x: Tensor, pending_residual: Tensor | None, context: ForwardContext
 ) -> tuple[Tensor, Tensor]:
-    """The whole residual stream, and the block's input."""
+    """Returns the residual stream with the pending term added, and the block's input."""
     if pre_norm is not None:
         return pre_norm.add_and_normalize(x, pending_residual, context)
     x = _add_pending(x, pending_residual)
@@ -116,9 +116,14 @@ def _enter_block(
 
 
 class Layer:
-    """Layer number `index` of `model`.
+    """One transformer layer.
 
-    `kv_replicas` is what `layout.kv_replica_groups` gives, and `dispatch` is how tokens reach their experts.
+    Args:
+        build: Makes this rank's shares of the layer's weights.
+        model: The spec of the whole model.
+        index: The layer's number in `model`.
+        kv_replicas: The result of `layout.kv_replica_groups`.
+        dispatch: How tokens reach their experts: `alltoall` or `allgather`.
     """
 
     def __init__(
@@ -130,9 +135,9 @@ class Layer:
         self.block_scale = spec.block_scale
         self.deep_stack_level = spec.deep_stack_level
         self.kv_source = spec.mixer.kv_source if isinstance(spec.mixer, AttentionSpec) else None
-        carried = skip_tensors(model, build.mesh.tp)
-        self.reads = [value.name for value in carried if index in value.read_in]
-        self.makes = [value.name for value in carried if value.made_in == index]
+        skips = skip_tensors(model, build.mesh.tp)
+        self.reads = [value.name for value in skips if index in value.read_in]
+        self.makes = [value.name for value in skips if value.made_in == index]
         self.dropout = model.dropout.residual
         self.dropout_site = stream_site(names.layer(index), build.mesh)
 
@@ -156,43 +161,43 @@ class Layer:
             self.stream_projection = build.replicated(model.stream_projection_name(index), shape)
 
     def __call__(
-        self, x: Tensor, pending_residual: Tensor | None, carried: dict[str, Tensor], context: ForwardContext
+        self, x: Tensor, pending_residual: Tensor | None, skips: dict[str, Tensor], context: ForwardContext
     ) -> tuple[Tensor, Tensor | None]:
         """Takes the residual stream as `x + pending_residual`, and returns it in the same form.
 
-        It finds in `carried` what it `reads`, and leaves there what it `makes`.
+        It finds in `skips` what it `reads`, and leaves there what it `makes`.
         """
-        x, pending_residual = self._mixer_block(x, pending_residual, carried, context)
+        x, pending_residual = self._mixer_block(x, pending_residual, skips, context)
         x, pending_residual = self._feed_forward_block(x, pending_residual, context)
         if self.input_block is not None:
             x = x + pending_residual
             block = partial(self.input_block, context=context)
-            pending_residual = context.saved_tensors.run("mlp", block, x, carried[input_of(self.index)])
+            pending_residual = context.saved_tensors.run("mlp", block, x, skips[input_of(self.index)])
         if self.deep_stack_level is not None:
-            pending_residual = pending_residual + carried[deep_stack_features(self.deep_stack_level)]
+            pending_residual = pending_residual + skips[deep_stack_features(self.deep_stack_level)]
         if self.output_scale is not None:
             return (x + pending_residual) * self.output_scale.read()[0], None
         return x, pending_residual
 
-    def _share_keys_and_values(self, projected: tuple[Tensor, ...], carried: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        """The mixer's inputs, with an earlier layer's k and v if it reads those. Keeps its own for later readers."""
+    def _share_keys_and_values(self, projected: tuple[Tensor, ...], skips: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        """Returns the mixer's inputs, with an earlier layer's k and v if it reads those. Keeps its own for others."""
         if self.kv_source is not None:
             (q,) = projected
-            kv = carried[keys_and_values_of(self.kv_source)].unflatten(1, (2, -1, q.shape[2]))
+            kv = skips[keys_and_values_of(self.kv_source)].unflatten(1, (2, -1, q.shape[2]))
             return q, *kv.unbind(1)
         if keys_and_values_of(self.index) in self.makes:
             _, k, v, *_ = projected
-            carried[keys_and_values_of(self.index)] = torch.cat([k, v], 1).flatten(1)
+            skips[keys_and_values_of(self.index)] = torch.cat([k, v], 1).flatten(1)
         return projected
 
     def _mixer_block(
-        self, x: Tensor, pending_residual: Tensor | None, carried: dict[str, Tensor], context: ForwardContext
+        self, x: Tensor, pending_residual: Tensor | None, skips: dict[str, Tensor], context: ForwardContext
     ) -> tuple[Tensor, Tensor | None]:
         saved_tensors = context.saved_tensors
         x, block_input = _enter_block(self.mixer_pre_norm, x, pending_residual, context)
         context.pack.observer.block_input(block_input)
         projected = saved_tensors.run("attn_up_proj", partial(self.mixer.project, context), block_input)
-        projected = self._share_keys_and_values(projected, carried)
+        projected = self._share_keys_and_values(projected, skips)
         mixed = saved_tensors.run("attn", partial(self.mixer.mix, context), *projected)
         context.pack.observer.mixer_features(self.index, mixed)
         if not saved_tensors.recomputes("attn_down_proj"):
@@ -222,7 +227,7 @@ class Layer:
         return x, self._leave_block(self.feed_forward_post_norm, out, "mlp", context)
 
     def _leave_block(self, post_norm: Norm | None, out: Tensor, block: str, context: ForwardContext) -> Tensor:
-        """What the block adds to the residual stream."""
+        """Returns what the block adds to the residual stream."""
         if post_norm is not None:
             out = post_norm.recomputable(out, context)
         if self.block_scale != 1:
@@ -231,42 +236,42 @@ class Layer:
 
 
 def _whole_layer(layer: Layer, context: ForwardContext, x: Tensor, *read: Tensor) -> tuple[Tensor, ...]:
-    """The layer as a function of tensors alone: from the stream and what it reads, to the stream and what it makes."""
-    carried = dict(zip(layer.reads, read, strict=True))
-    x, pending_residual = layer(x, None, carried, context)
-    return _add_pending(x, pending_residual), *(carried[name] for name in layer.makes)
+    """Runs the layer as a function of tensors alone, with its skip tensors among the arguments and the results."""
+    skips = dict(zip(layer.reads, read, strict=True))
+    x, pending_residual = layer(x, None, skips, context)
+    return _add_pending(x, pending_residual), *(skips[name] for name in layer.makes)
 
 
 def _run_layer(
-    layer: Layer, x: Tensor, pending_residual: Tensor | None, carried: dict[str, Tensor], context: ForwardContext
+    layer: Layer, x: Tensor, pending_residual: Tensor | None, skips: dict[str, Tensor], context: ForwardContext
 ) -> tuple[Tensor, Tensor | None]:
     saved_tensors = context.saved_tensors
     layer.unit.enter(x, pending_residual)
     with saved_tensors.layer():
         if not saved_tensors.recomputes("layer"):
-            return layer(x, pending_residual, carried, context)
+            return layer(x, pending_residual, skips, context)
         # Nothing stays pending, so that a layer keeps one input and not two.
-        read = [carried[name] for name in layer.reads]
+        read = [skips[name] for name in layer.reads]
         x, *made = saved_tensors.run("layer", partial(_whole_layer, layer, context), x, *read)
-        carried.update(zip(layer.makes, made, strict=True))
+        skips.update(zip(layer.makes, made, strict=True))
         return x, None
 
 
 def run_layers(
-    layers: Sequence[Layer], contexts: Sequence[ForwardContext], x: Tensor, carried: dict[str, Tensor] | None = None
+    layers: Sequence[Layer], contexts: Sequence[ForwardContext], x: Tensor, skips: dict[str, Tensor] | None = None
 ) -> Tensor:
     """Takes the residual stream, `[tokens, hidden]`, through each layer under that layer's context.
 
-    `carried` holds what was made before these layers, and gains what they make.
+    `skips` holds what was made before these layers, and gains what they make.
     """
-    carried = {} if carried is None else carried
+    skips = {} if skips is None else skips
     pending_residual = None
     for layer, context in zip(layers, contexts, strict=True):
         observer = context.pack.observer
         if layer.index not in observer.layers:
-            x, pending_residual = _run_layer(layer, x, pending_residual, carried, context)
+            x, pending_residual = _run_layer(layer, x, pending_residual, skips, context)
             continue
         x = _add_pending(x, pending_residual)
-        x = observer.layer_output(layer.index, x, _add_pending(*_run_layer(layer, x, None, carried, context)))
+        x = observer.layer_output(layer.index, x, _add_pending(*_run_layer(layer, x, None, skips, context)))
         pending_residual = None
     return _add_pending(x, pending_residual)

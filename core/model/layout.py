@@ -15,24 +15,24 @@ from stillhouse.parallel.mesh import Mesh
 
 @dataclass(frozen=True)
 class HeadShare:
-    """The attention heads of one tensor- or context-parallel rank."""
+    """Lists the attention heads of one tensor- or context-parallel rank."""
 
     queries: range
     kv: range
 
 
 def features_of(heads: range, head_dim: int, offset: int = 0) -> range:
-    """The features of consecutive heads, in a tensor where head 0 starts at `offset`."""
+    """Returns the features of consecutive heads, in a tensor where head 0 starts at `offset`."""
     return range(offset + heads.start * head_dim, offset + heads.stop * head_dim)
 
 
 def _kv_replica_ranks(kv_heads: int, tp_size: int) -> list[range]:
-    """The ranks that share each KV head, when there are more ranks than KV heads."""
+    """Returns the ranks that share each KV head, when there are more ranks than KV heads."""
     return split_evenly(tp_size, kv_heads) if tp_size > kv_heads else []
 
 
 def kv_replica_groups(spec: ModelSpec, mesh: Mesh) -> dict[int, Group]:
-    """By a layer's number of KV heads, where that is below tp: the ranks that hold the same KV head as this one.
+    """Returns the ranks that hold the same KV head as this one, for each count of KV heads that is below tp.
 
     Every rank must call this, and so makes the groups for the layers of other pipeline stages too.
     """
@@ -44,7 +44,7 @@ def kv_replica_groups(spec: ModelSpec, mesh: Mesh) -> dict[int, Group]:
 
 
 def share_grouped_heads(heads: int, kv_heads: int, group: Group) -> HeadShare:
-    """A rank holds whole KV heads with all their query heads, or else a copy of one KV head with some of its own."""
+    """Returns this rank's heads: whole KV heads with all their query heads, or one KV head with some of its own."""
     queries_per_kv = heads // kv_heads
     for kv_head, ranks in enumerate(_kv_replica_ranks(kv_heads, group.size)):
         if group.index in ranks:
@@ -61,7 +61,7 @@ def share_heads(spec: AttentionSpec, tp: Group) -> HeadShare:
 
 
 def share_vocab(rows: int, scored_rows: int, tp: Group) -> range:
-    """This rank's rows of an embedding or a head.
+    """Returns this rank's rows of an embedding or a head.
 
     The scored rows are split, and the last rank takes any others, so that a student's and a teacher's boundaries agree.
     """
@@ -72,7 +72,7 @@ def share_vocab(rows: int, scored_rows: int, tp: Group) -> range:
 
 
 def _projected_features(layer: LayerSpec, hidden: int) -> float:
-    """The features that a token is projected to or from in a layer. Each costs as much as a row of the head."""
+    """Counts the features that a layer projects a token to or from. Each costs as much as a row of the head."""
     mixer = layer.mixer
     features: float
     if isinstance(mixer, DeltaNetSpec):
@@ -92,12 +92,12 @@ def _projected_features(layer: LayerSpec, hidden: int) -> float:
 
 
 def _head_cost(spec: ModelSpec) -> float:
-    """The output head's arithmetic, counted in average layers."""
+    """Returns the output head's arithmetic, in units of an average layer's."""
     return spec.vocab / fmean(_projected_features(layer, spec.hidden) for layer in spec.layer_specs)
 
 
 def split_layers(spec: ModelSpec, chunks: int, first: int | None = None, last: int | None = None) -> list[range]:
-    """The layers of each pipeline chunk.
+    """Returns the layers of each pipeline chunk.
 
     `first` and `last` fix how many the chunks at the ends have. The others are balanced, with the head's cost counted.
     """
@@ -124,7 +124,7 @@ def split_layers(spec: ModelSpec, chunks: int, first: int | None = None, last: i
 
 
 def _split_over_tp(spec: ModelSpec) -> Iterator[tuple[str, int]]:
-    """All that tensor parallelism splits, and how many there are of it. Each rank needs at least one."""
+    """Yields the name and size of each axis that tensor parallelism splits. Each rank needs a part of each."""
     mixers = [layer.mixer for layer in spec.layer_specs]
     experts = spec.expert_specs.values()
     yield from (("attention heads", mixer.heads) for mixer in mixers if isinstance(mixer, AttentionSpec))
@@ -141,7 +141,7 @@ def _split_over_tp(spec: ModelSpec) -> Iterator[tuple[str, int]]:
 def misfit(
     world: int, tp: int, pp: int, ep: int, virtual_stages: int, specs: dict[str, ModelSpec], cp: int = 1
 ) -> str | None:
-    """Why a layout does not fit, or None if it does. `specs` are by role: `model` or `teacher`."""
+    """Returns why a layout does not fit, or None if it does. `specs` are by role: `model` or `teacher`."""
     if cp > 1 and world % (tp * pp * cp):
         return f"tp × pp × cp = {tp * pp * cp} does not divide the world size of {world}"
     if world % (tp * pp * ep):
@@ -168,7 +168,7 @@ class _Degrees(NamedTuple):
 
 
 def _nearest_fits(world: int, wanted: _Degrees, virtual_stages: int, specs: dict[str, ModelSpec]) -> list[_Degrees]:
-    """The layouts that fit, the nearest to `wanted` first. Of equally near ones, that with the least dp is first."""
+    """Returns the layouts that fit, the nearest to `wanted` first. Among equals, the one with the least dp leads."""
 
     def distance(fit: _Degrees) -> tuple[int, int]:
         steps = sum(abs(degree - wanted_degree) for degree, wanted_degree in zip(fit, wanted, strict=True))

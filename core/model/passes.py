@@ -23,7 +23,7 @@ LossBackward = Callable[[int, Tensor, Tensor | None], None]
 
 
 class _Graph(NamedTuple):
-    """What a chunk's forward pass leaves for its backward pass."""
+    """Holds what a chunk's forward pass leaves for its backward pass."""
 
     received: Tensor | None  # from the chunk before; None for the first
     output: Tensor
@@ -36,9 +36,10 @@ def run_actions(
     make_buffer: Callable[[Pass], Tensor],
     unused: Collection[Unit] = (),
 ) -> None:
-    """`run_pipeline` for `model`. Chunks beyond the last start over, as in a burst of decode steps.
+    """Runs this stage's pipeline `actions`, and under ZeRO-3 gathers the weights for each pass.
 
-    `unused` are units that no rank will enter, and that ZeRO-3 therefore need not gather.
+    Chunk numbers beyond the last wrap around, as in a burst of decode steps. `unused` are units that no rank will
+    enter, and that ZeRO-3 therefore need not gather.
     """
     sharded = model.sharded
     if sharded is None:
@@ -78,13 +79,13 @@ def _forward(model: Transformer, batch: MicroBatch, chunk: int, received: Tensor
 
 
 def _target_states(model: Transformer, batch: MicroBatch, hidden: Tensor) -> Tensor:
-    """`[targets of this rank's share, hidden]`, the same on every tensor-parallel rank."""
+    """Returns the hidden states of this rank's targets, `[targets, hidden]`, alike on all tensor-parallel ranks."""
     return batch.target_share.to_head(gather_sequence(hidden.detach(), model.mesh)[batch.target_rows])
 
 
 @torch.no_grad()
 def forward_only(model: Transformer, batches: Sequence[MicroBatch], use: Callable[[int, Tensor], T]) -> list[T]:
-    """What `use` makes of each micro-batch's index and its targets' hidden states. Only the last stage gets any."""
+    """Returns `use(index, hidden states of the targets)` for each micro-batch. Only the last stage gets results."""
     results: dict[int, T] = {}
 
     def run_pass(work: Pass, received: Tensor | None) -> Tensor | None:

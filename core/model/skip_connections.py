@@ -1,8 +1,8 @@
-"""What travels beside the residual stream: tensors that the embedding or a layer makes, and later layers read.
+"""Long skip connections: tensors that the embedding or a layer makes, and that later layers read.
 
-A forward pass keeps them in a dict, by name. They are explicit inputs and results of each layer, so recompute and
-offload treat them as they treat the stream. Between pipeline stages they ride in the stream's message, as further
-columns, and their gradients come back the same way. To carry something new, list it in `skip_tensors`.
+A forward pass keeps them in the dict `skips`, by name. They are explicit inputs and results of each layer, so recompute
+and offload treat them as they treat the residual stream. Between pipeline stages they travel as further columns of the
+stream's message, and their gradients come back the same way. To add one, list it in `skip_tensors`.
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ EMBEDDING = -1  # stands for a layer's index, for what is made before the first 
 
 @dataclass(frozen=True, kw_only=True)
 class SkipTensor:
-    """One such tensor. It is `[local tokens, features]` like the stream, or `[tokens, features]` with `all_tokens`."""
+    """Describes one such tensor: `[local tokens, features]`, or `[tokens, features]` with `all_tokens`."""
 
     name: str
     made_in: int
@@ -43,7 +43,7 @@ def deep_stack_features(level: int) -> str:
 
 
 def skip_tensors(spec: ModelSpec, tp: Group) -> list[SkipTensor]:
-    """All that the model carries, on this tensor-parallel rank."""
+    """Returns all of the model's skip tensors, with their widths on this tensor-parallel rank."""
     values = []
     readers: dict[int, list[int]] = {}  # by the layer whose keys and values they read
     for index, layer in enumerate(spec.layer_specs):
@@ -65,23 +65,23 @@ def skip_tensors(spec: ModelSpec, tp: Group) -> list[SkipTensor]:
 
 
 class StageBoundary:
-    """The message into the chunk that begins with `first_layer`: `[local tokens, width]`.
+    """Joins and splits the message, `[local tokens, width]`, into the chunk that begins with `first_layer`.
 
-    It holds the residual stream, and whatever was made before that layer and is read from there on.
+    The message holds the residual stream, and each skip tensor that is made before that layer and read from there on.
     """
 
     def __init__(self, spec: ModelSpec, mesh: Mesh, first_layer: int) -> None:
-        carried = skip_tensors(spec, mesh.tp)
-        self._crossing = [value for value in carried if value.made_in < first_layer <= max(value.read_in)]
+        skips = skip_tensors(spec, mesh.tp)
+        self._crossing = [value for value in skips if value.made_in < first_layer <= max(value.read_in)]
         # A tensor of all tokens is folded into as many rows as the stream has on this rank.
         fold = mesh.tp.size if mesh.sequence_parallel else 1
         self._widths = [spec.hidden, *(value.features * (fold if value.all_tokens else 1) for value in self._crossing)]
         self.width = sum(self._widths)
 
-    def join(self, x: Tensor, carried: Mapping[str, Tensor]) -> Tensor:
+    def join(self, x: Tensor, skips: Mapping[str, Tensor]) -> Tensor:
         if not self._crossing:
             return x
-        return torch.cat([x, *(carried[value.name].reshape(len(x), -1) for value in self._crossing)], 1)
+        return torch.cat([x, *(skips[value.name].reshape(len(x), -1) for value in self._crossing)], 1)
 
     def split(self, message: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         if not self._crossing:

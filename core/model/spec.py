@@ -1,7 +1,7 @@
 """An architecture as data: all that the one model needs to know to build itself.
 
 A `ModelSpec` has a `LayerSpec` for each layer, which says what that layer computes, and `WeightNames`, which say what
-checkpoints call its weights. Each file in `families/` makes one from a Hugging Face config.
+checkpoints call its weights. A family in `families/` makes one from a Hugging Face config.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ from stillhouse.parallel.builder import Adapter
 
 @dataclass(frozen=True, kw_only=True)
 class LatentSpec:
-    """All heads' keys and values are projected up from one narrow vector per token, the latent.
+    """Multi-head latent attention: all heads' keys and values are projected up from one narrow vector per token.
 
     Rope turns only the last features of a query or a key. For keys those come straight from the token, and all heads
     share them.
@@ -38,7 +38,7 @@ SELECTION_BIAS = "e_score_correction_bias"  # the tensor's name, relative to its
 
 @dataclass(frozen=True, kw_only=True)
 class RouterSpec:
-    """How a token's logits over the experts become its choice of them, and their weights."""
+    """A router, which turns a token's logits over the experts into a choice of experts and their weights."""
 
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     logit_bias: bool = False
@@ -52,7 +52,7 @@ class RouterSpec:
 
 @dataclass(frozen=True)
 class ClampedGate:
-    """`g * sigmoid(gain * g) * (u + 1)`, where g is the gate capped at `limit`, and u is up clamped to ±`limit`."""
+    """A SwiGLU that is `g * sigmoid(gain * g) * (u + 1)`, with the gate g at most `limit` and u within ±`limit`."""
 
     gain: float
     limit: float
@@ -83,7 +83,7 @@ class ExpertsSpec:
 
     @property
     def active_width(self) -> int:
-        """The features that one token goes through."""
+        """The number of features that one token goes through."""
         return self.per_token * self.width + self.shared_width
 
 
@@ -92,7 +92,7 @@ def has_selection_bias(mixtures: Iterable[ExpertsSpec]) -> bool:
 
 
 def is_selection_bias(name: str) -> bool:
-    """Such a tensor stays in fp32 everywhere: rounded to 16 bits, it would send tokens to other experts."""
+    """Whether a tensor is a router's selection bias. It stays in fp32, since rounding would change the routing."""
     return name.endswith(f".{SELECTION_BIAS}")
 
 
@@ -166,7 +166,7 @@ class AttentionSpec:
 
     @property
     def kv_projections(self) -> int:
-        """How many of k and v the layer projects itself."""
+        """The number of k and v projections that the layer has: 0, 1 or 2."""
         if self.kv_source is not None:
             return 0
         return 1 if self.values_are_keys else 2
@@ -252,7 +252,7 @@ class LayerSpec:
 
     @property
     def mlps(self) -> list[MLPSpec]:
-        """The dense MLP, wherever the layer has one."""
+        """The layer's dense MLP, as its feed-forward or beside its experts. The list is empty if it has none."""
         if self.side_mlp is not None:
             return [self.side_mlp.mlp]
         return [self.feed_forward] if isinstance(self.feed_forward, MLPSpec) else []
@@ -306,7 +306,7 @@ class Dropout:
 
 @dataclass(frozen=True)
 class ExpertLayers:
-    """Where a model has experts."""
+    """Lists the layers that have experts."""
 
     layers: tuple[int, ...]
     count: int  # in each of them
@@ -358,14 +358,11 @@ class ModelSpec:
         return self.vision is None and self.optional_vision is not None
 
     def with_vision(self) -> "ModelSpec":
-        """This model with its optional vision encoder, if it has one."""
+        """Returns this model with its optional vision encoder, if it has one."""
         return replace(self, vision=self.vision or self.optional_vision)
-
-    # The layers, by what they hold.
 
     @property
     def layers(self) -> int:
-        """How many layers there are."""
         return len(self.layer_specs)
 
     @property
@@ -388,7 +385,6 @@ class ModelSpec:
         return min((rope.short_length for rope in ropes if rope.short_length is not None), default=None)
 
     def attention_of(self, layer: int) -> AttentionSpec:
-        """Of a layer that is not recurrent."""
         mixer = self.layer_specs[layer].mixer
         assert isinstance(mixer, AttentionSpec)
         return mixer
@@ -396,11 +392,9 @@ class ModelSpec:
     def is_recurrent(self, layer: int) -> bool:
         return isinstance(self.layer_specs[layer].mixer, DeltaNetSpec)
 
-    # Summaries of the whole model.
-
     @property
     def experts(self) -> ExpertLayers | None:
-        """Which layers have experts, and how many. None for a dense model."""
+        """The layers that have experts, with their count. It is None for a dense model."""
         by_layer = self.expert_specs
         if not by_layer:
             return None
@@ -408,10 +402,7 @@ class ModelSpec:
 
     @property
     def has_recurrent_layers(self) -> bool:
-        """Whether any layer is recurrent."""
         return any(self.is_recurrent(layer) for layer in range(self.layers))
-
-    # Weights, by name.
 
     @property
     def embedding_name(self) -> str:
@@ -430,16 +421,16 @@ class ModelSpec:
         return [names.embedding, names.layer_inputs.table, names.head]
 
     def stream_projection_name(self, layer: int) -> str:
-        """It has the width in it, so that a stage with another teacher starts a projection of its own."""
+        """Returns a name that holds the width, so that a stage with another teacher starts its own projection."""
         return f"{STREAM_PROJECTIONS}{layer}.to_{self.stream_projections[layer]}.weight"
 
     @property
     def aliases(self) -> dict[str, str]:
-        """The second name of each tied weight -> the name that it is stored under."""
+        """Maps the second name of each tied weight to the name that it is stored under."""
         return {f"{self.names.head}.weight": self.embedding_name} if self.tied else {}
 
     def norms(self) -> dict[str, NormSpec]:
-        """Every norm, by module name."""
+        """Returns every norm, by module name."""
         names = self.names
         norms = {names.final_norm: self.final_norm}
         for index, layer in enumerate(self.layer_specs):
@@ -471,8 +462,6 @@ class ModelSpec:
             norms |= self.vision.tower.norms()
             norms |= {aligner.norm: self.vision.tower.final_norm for aligner in self.vision.aligners}
         return norms
-
-    # LoRA.
 
     def in_adapter(self, name: str) -> bool:
         """Whether a tensor belongs to the adapter, and not to the base model."""

@@ -39,7 +39,7 @@ from stillhouse.parallel.zero.stage3 import ShardedWeights
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive layers, which a pipeline runs in one go. The first chunk also embeds, and the last has the head."""
+    """Holds consecutive layers that a pipeline runs in one go. The first also embeds, and the last has the head."""
 
     layers: list[Layer]
     weights: list[Weight]
@@ -49,7 +49,7 @@ class Chunk:
 def _faster_paths(
     spec: ModelSpec, device: torch.device, dtype: torch.dtype, wanted: str, common: str
 ) -> dict[int, str]:
-    """Layers with smaller heads need not take the `common` path, which the largest heads of the model force."""
+    """Returns, by layer, a faster attention path than `common` for the layers with smaller heads than the largest."""
     by_head_dim: dict[int, list[int]] = {}
     for index, layer in enumerate(spec.layer_specs):
         if isinstance(layer.mixer, AttentionSpec):
@@ -69,16 +69,25 @@ def _with_dropout_share(pack: Pack, mesh: Mesh) -> Pack:
 
 
 class Transformer:
-    """It is made without storage: loading, or the optimizer's buffers, give the weights theirs.
+    """This rank's part of a model. Its weights have no storage until they are loaded or the optimizer takes them.
 
     Pipeline stage s holds chunks s, s + pp, s + 2 pp and so on. So the embedding exists only on the first stage, and
     the final norm and the head only on the last. Tensor-parallel ranks hold different vocabulary rows of the embedding
     and the head.
 
-    - `chunk_layers` lists the layers of every chunk, on all ranks.
-    - `scored_rows` is how many vocabulary rows the head scores. A student and its teacher use the rows that both have.
-    - `recompute` names the parts whose activations are made again in backward. `offload` moves the rest to the host.
-    - `dispatch` is how tokens reach their experts, `backend` picks the kernels, and `attention` the attention path.
+    Args:
+        spec: The architecture.
+        mesh: The ranks that the model is split over.
+        dtype: The dtype of the weights and the activations.
+        is_trainable: Says by a tensor's name whether it gets a gradient.
+        chunk_layers: The layers of every chunk, on all ranks. By default each stage has one balanced chunk.
+        scored_rows: How many vocabulary rows the head scores. A student and its teacher use the rows that both have.
+        recompute: The parts whose activations are made again in backward.
+        offload: Whether the other activations wait on the host. `offload_vision` does that for the vision encoder.
+        dispatch: How tokens reach their experts: `alltoall` or `allgather`.
+        backend: Picks the kernels of norms, rope and gates.
+        quantized: Whether the frozen projections are stored in NF4.
+        attention: A key of `PATHS`, or `auto`.
     """
 
     def __init__(
@@ -125,7 +134,7 @@ class Transformer:
         )
         self.weights = build.weights  # this rank's, in order of use
         self.units = build.units
-        self.sharded: ShardedWeights | None = None  # see `sharding.py`
+        self.sharded: ShardedWeights | None = None  # set by `shard_weights`
         self.projections = build.projections
         kv_replicas = kv_replica_groups(spec, mesh)
         self.chunks: dict[int, Chunk] = {}  # this rank's, by their index among all
@@ -178,7 +187,7 @@ class Transformer:
         return build.add(box.size, [box], replicas=replicas, partial_grad=True, reused=spec.tied)
 
     def _lowest_trained_chunk(self, is_trainable: Callable[[str], bool]) -> int:
-        """The chunk where backward stops. It is worked out from names alone, so that every stage agrees on it."""
+        """Returns the chunk where backward stops. It follows from names alone, so that every stage agrees on it."""
         whole = self
         if self.mesh.pp.size > 1:
             whole = Transformer(
@@ -190,11 +199,11 @@ class Transformer:
         return len(self.chunk_layers)
 
     def forward(self, index: int, x: Tensor, pack: Pack) -> Tensor:
-        """Runs chunk `index`: on token ids, `[tokens]`, if it is the first, or else on the last one's result.
+        """Runs chunk `index`. The first chunk takes token ids, `[tokens]`, and any other the result of the one before.
 
-        The result is the residual stream, `[tokens, hidden]`, with further columns for what is carried beside it, or
-        after the last chunk the head's input. Under sequence parallelism, each tensor-parallel rank has only its share
-        of those tokens. Under context parallelism, `tokens` are the pack's `local_rows`, here and in every layer.
+        The result is the residual stream, `[tokens, hidden]`, with further columns for any skip tensors. The last chunk
+        returns the head's input. Under sequence parallelism, each tensor-parallel rank has only its share of the
+        tokens. Under context parallelism, `tokens` are the pack's `local_rows`, here and in every layer.
         """
         chunk = self.chunks[index]
         rope_tables = chunk.rope_tables(pack)
@@ -210,27 +219,27 @@ class Transformer:
         )
         faster = {layer: replace(context, attend=PATHS[path]) for layer, path in self.faster_paths.items()}
         contexts = [faster.get(layer.index, context) for layer in chunk.layers]
-        carried: dict[str, Tensor] = {}
+        skips: dict[str, Tensor] = {}
         # Passed on without a name, so that the embeddings can be freed after the first layer.
-        x = run_layers(chunk.layers, contexts, self._enter(index, x, carried, context), carried)
+        x = run_layers(chunk.layers, contexts, self._enter(index, x, skips, context), skips)
         context.saved_tensors.finish()
         if index < self.last_chunk:
-            return self.boundaries[index + 1].join(x, carried)
+            return self.boundaries[index + 1].join(x, skips)
         self.head_unit.enter(x)
         x = self.final_norm(x, self.kernels)
         if self.spec.logit_scale != 1:  # the head is linear, so every kernel that reads it gets scaled logits
             x = x * self.spec.logit_scale
         return self.head_adapter.widen(x, pack.mode) if self.head_adapter else x
 
-    def _enter(self, index: int, chunk_input: Tensor, carried: dict[str, Tensor], context: ForwardContext) -> Tensor:
-        """The residual stream into chunk `index`. What comes with it is put in `carried`."""
+    def _enter(self, index: int, chunk_input: Tensor, skips: dict[str, Tensor], context: ForwardContext) -> Tensor:
+        """Returns the residual stream at the start of chunk `index`, and puts its skip tensors in `skips`."""
         if index > 0:
             x, received = self.boundaries[index].split(chunk_input)
-            carried.update(received)
+            skips.update(received)
             return x
-        x = self._embed(chunk_input, context.pack, carried)
+        x = self._embed(chunk_input, context.pack, skips)
         if self.layer_embedding is not None:
-            carried.update(self.layer_embedding(chunk_input, x, context))
+            skips.update(self.layer_embedding(chunk_input, x, context))
         return x
 
     def _saved_tensors(
@@ -241,7 +250,7 @@ class Transformer:
         resident = [*tables, *(weight.data for weight in self.weights if weight.shard is None)]
         return SavedTensors(recompute, Offloader(link, resident))
 
-    def _embed(self, ids: Tensor, pack: Pack, carried: dict[str, Tensor]) -> Tensor:
+    def _embed(self, ids: Tensor, pack: Pack, skips: dict[str, Tensor]) -> Tensor:
         spec = self.spec
         mesh = self.mesh
         images = self._encode_images(pack)
@@ -252,7 +261,7 @@ class Transformer:
             x = x + self.embedding_adapter(ids)
         x = self._insert_images(x, pack, images)
         x = leave_tensor_parallel_region(x, mesh)
-        x = split_deep_stack(spec, x, carried)
+        x = split_deep_stack(spec, x, skips)
         if spec.embedding_scale != 1:
             x = x * self.embedding_scale
         if spec.names.positions:
@@ -263,7 +272,7 @@ class Transformer:
         return pack.mode.drop(x, spec.dropout.embedding, stream_site("embedding", mesh))
 
     def _encode_images(self, pack: Pack) -> tuple[Tensor, Tensor] | None:
-        """The features of this rank's images, if it has any, and the rows that they go to."""
+        """Returns the features of this rank's images, if it has any, and the rows that they go to."""
         if self.vision is None or pack.images is None or not pack.images.local_images:
             return None
         recompute = ["layer"] if "visual" in self.recompute else []
@@ -292,7 +301,7 @@ class Transformer:
         return x
 
     def vocab(self) -> VocabShard:
-        """This rank's scored rows of the output head."""
+        """Returns this rank's scored rows of the output head."""
         rows = self.mesh.tp.share(self.scored_rows)
         weight = self.head.read()[: len(rows)]
         if self.head_adapter:
@@ -300,7 +309,7 @@ class Transformer:
         return VocabShard(weight, rows.start, self.scored_rows, self.mesh.tp.handle, self.spec.logit_softcap)
 
     def local_logits(self, hidden: Tensor) -> Tensor:
-        """This rank's logits before any soft cap, `[rows, local scored rows]`, for the few rows of a decode step.
+        """Returns this rank's logits before any soft cap, `[rows, local scored rows]`, for a decode step.
 
         An adapter on the head gets a matmul of its own: for so few rows, joining it to the head would cost more.
         """
@@ -312,7 +321,7 @@ class Transformer:
         return logits
 
     def _dense_matrices(self) -> dict[Weight, Tensor]:
-        """The head, and the layers' projections that are neither experts nor quantized. Each is `[out, in]`."""
+        """Returns the head, and the projections that are neither experts nor quantized. Each is `[out, in]`."""
         matrices = {}
         for weight in self.weights:
             if weight.quantizable and not weight.is_expert and weight.unpack is None:
@@ -338,12 +347,12 @@ class Transformer:
                 weight.prepacked = None
 
     def stream_buffer(self, tokens: int, chunk: int = 1) -> Tensor:
-        """Room for this rank's part of what `chunk` gets from the chunk before, or of its gradient."""
+        """Returns an empty tensor for what `chunk` receives from the chunk before, or for the gradient of that."""
         rows = tokens // self.mesh.tp.size if self.mesh.sequence_parallel else tokens
         return torch.empty(rows, self.boundaries[chunk].width, dtype=self.dtype, device=self.mesh.device)
 
     def empty_states(self, slots: int, pages: int, device: torch.device) -> States:
-        """The sampler's KV cache and recurrent states, for this rank's layers."""
+        """Returns the sampler's KV cache and recurrent states, for this rank's layers."""
         like = torch.empty(0, dtype=self.dtype, device=device)
         # Layers that share keys and values have one cache on each stage that holds any of them.
         mixers = {layer.mixer.layer: layer.mixer for chunk in self.chunks.values() for layer in chunk.layers}
@@ -351,13 +360,13 @@ class Transformer:
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, Shape]:
-    """The shape of every stored tensor of the whole model, by name and in order of use."""
+    """Returns the shape of every stored tensor of the whole model, by name and in order of use."""
     weights = Transformer(spec, Mesh(), torch.float32).weights
     return {box.name: box.global_shape for weight in weights for box in weight.boxes}
 
 
 def projection_shapes(spec: ModelSpec) -> dict[str, Shape]:
-    """`(outputs, inputs)` of each module in the layers that can take an adapter."""
+    """Returns `(outputs, inputs)` of each module in the layers that can take an adapter."""
     return Transformer(spec, Mesh(), torch.float32).projections
 
 
@@ -365,7 +374,7 @@ TRIMMED_ELEMENTS = 2**18  # a model with no weight this large leaves holes too s
 
 
 def shard_weights(model: Transformer, zero: int) -> None:
-    """Call this before the weights have storage. Stage 1 leaves them whole."""
+    """Puts a model under ZeRO-3, if `zero` is 3. The weights must have no storage yet."""
     mesh = model.mesh
     if zero < 3:
         return
@@ -387,7 +396,7 @@ def shard_weights(model: Transformer, zero: int) -> None:
 
 
 def lockstep_group(model: Transformer) -> Group:
-    """The ranks of dp × cp that meet in every layer, to gather weights or to exchange tokens with experts.
+    """Returns the ranks of dp × cp that communicate in every layer, to gather weights or to dispatch tokens.
 
     They must all make the same passes, so one that runs out of samples makes empty ones.
     """

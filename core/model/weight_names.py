@@ -107,18 +107,18 @@ class WeightNames:
         return f"{self.layer(index)}.{module}"
 
     def module_name(self, stored: str) -> str:
-        """What transformers, and so PEFT, calls a stored module."""
+        """Returns the name that transformers, and so PEFT, gives a stored module."""
         name = stored
         for pattern, replacement in self.renames:
             name = re.sub(pattern, replacement, name)
         return name
 
     def prefixes(self, module: str) -> tuple[str, str]:
-        """How the names of a module's tensors begin: in the base model, and in an adapter."""
+        """Returns how the names of a module's tensors begin, in the base model and in an adapter."""
         return f"{module}.", self.module_name(f"{module}.")
 
     def layer_of(self, name: str) -> int | None:
-        """The index of the layer that a tensor is in, or None outside the layers."""
+        """Returns the index of the layer that a tensor is in, or None outside the layers."""
         for prefix in self.prefixes(self.layers):
             if name.startswith(prefix):
                 return int(name.removeprefix(prefix).partition(".")[0])
@@ -131,5 +131,5 @@ def is_expert(name: str) -> bool:
 
 
 def without_expert_index(name: str) -> str:
-    """The name that the same tensor of all of a layer's experts has in common."""
+    """Returns the name that the same tensor of all of a layer's experts has in common."""
     return re.sub(r"\.experts\.\d+\.", ".experts.", name)

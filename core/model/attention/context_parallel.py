@@ -21,7 +21,7 @@ SPARE_HEAD = HeadShare(queries=range(1), kv=range(1))
 
 
 class _HeadPlan(NamedTuple):
-    """Each field has a range of heads for each context-parallel rank."""
+    """Lists three ranges of heads for each context-parallel rank."""
 
     queries: Sequence[range]  # those that it computes
     kv: Sequence[range]  # those that its queries read
@@ -66,7 +66,7 @@ def _exchange_qkv(plan: _HeadPlan, cp: Group, q: Tensor, k: Tensor, v: Tensor) -
 def attend_over_pack(
     context: ForwardContext, q: Tensor, k: Tensor, v: Tensor, scores: ScoreSettings, site: str
 ) -> Tensor:
-    """Attention of this rank's tokens to those of all ranks. All four tensors are `[local tokens, heads, features]`."""
+    """Attends from this rank's tokens to all ranks'. q, k, v and the result are `[local tokens, heads, features]`."""
     pack = context.pack
     cp = pack.cp
     if cp.size == 1:

@@ -1,4 +1,4 @@
-"""What one forward pass sees of the sampler's KV cache."""
+"""The views that a forward pass has of the sampler's KV cache."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class Prefill:
     slots: Tensor  # [documents]: where each prompt's recurrent state goes
 
     def store(self, layer: int, *by_token: Tensor) -> None:
-        """Takes k and v, each `[tokens, KV heads, head_dim]`, or what else the layer keeps of each token."""
+        """Stores k and v, each `[tokens, KV heads, head_dim]`, or whatever else the layer keeps of each token."""
         real_tokens = len(self.pages)
         for cached, new in zip(self.states[layer], by_token, strict=True):
             cached.index_copy_(0, self.pages, new[:real_tokens])
@@ -51,7 +51,7 @@ class Decode:
         return kernel.attend(q, k, v, keys, values, self.rows, scale, window, softcap, sinks)
 
     def attend_latent(self, layer: int, q: Tensor, latent: Tensor, value_dim: int, scale: float) -> Tensor:
-        """The same for latent attention, where all heads read one vector per token: `latent`, `[rows, width]`."""
+        """Does the same for latent attention, where all heads read one vector per token: `latent`, `[rows, width]`."""
         (latents,) = self.states[layer]
         kernel = select_twin("decode.attention", "auto", q.device)
         return kernel.attend_latent(q, latent, latents, self.rows, value_dim, scale)

@@ -67,11 +67,11 @@ class LatentAttention:
         self.out = RowParallelLinear(build, out_slice, model.hidden, spec.out_bias)
 
     def empty_state(self, like: Tensor, slots: int, pages: int) -> tuple[Tensor, ...]:
-        """By page: a token's latent, and then its key's rope features. Every tensor-parallel rank keeps all of it."""
+        """Returns pages that hold a token's latent and its key's rope features. Each tensor-parallel rank has all."""
         return (like.new_empty(pages, self.latent.kv_rank + self.latent.rope_dim),)
 
     def project(self, context: ForwardContext, x: Tensor) -> tuple[Tensor, ...]:
-        """q, k and v, each `[tokens, local heads, features]`. In a decode step, q and what the cache keeps."""
+        """Returns q, k and v, each `[tokens, local heads, features]`. A decode step gets q and the cache's entry."""
         latent = self.latent
         pack = context.pack
         widths = [latent.query_rank or 0, latent.kv_rank, latent.rope_dim]
@@ -79,7 +79,7 @@ class LatentAttention:
         query_input = x if self.query_norm is None else self.query_norm(query_latent.contiguous(), context.kernels)
         q = self.query_up(query_input, pack.mode).unflatten(1, (self.local_heads, -1))
         q_plain, q_rope = q.split([self.plain_dim, latent.rope_dim], 2)
-        q_rope, k_rope = self._turn(q_rope, enter_tensor_parallel_region(k_rope, self.mesh)[:, None], context)
+        q_rope, k_rope = self._apply_rope(q_rope, enter_tensor_parallel_region(k_rope, self.mesh)[:, None], context)
         q = torch.cat([q_plain, q_rope], 2)
 
         kv_latent = self.kv_norm(kv_latent.contiguous(), context.kernels)
@@ -94,8 +94,8 @@ class LatentAttention:
         k = torch.cat([k_plain, k_rope.expand(-1, self.local_heads, -1)], 2)
         return q, k, v.contiguous()  # as a view, v would keep all of `kv` for backward
 
-    def _turn(self, q: Tensor, k: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
-        """Rope. Where it pairs neighbours, both come out with their features in another order, which q · k ignores."""
+    def _apply_rope(self, q: Tensor, k: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        """Applies rope. An interleaved rope leaves the features in another order, which q · k ignores."""
         heads = torch.cat([q, k, k], 1)  # the kernel expects a v, which it leaves alone
         if self.latent.interleaved:
             heads = heads.unflatten(2, (-1, 2)).mT.flatten(2)
@@ -111,7 +111,7 @@ class LatentAttention:
         return attend_over_pack(context, q, k, v, self.scores, self.dropout_site).flatten(1)
 
     def _kv_up_matrices(self, like: Tensor, mode: ForwardMode) -> Tensor:
-        """`[local heads, plain_dim + value_dim, kv_rank]`, with any adapter added."""
+        """Returns `[local heads, plain_dim + value_dim, kv_rank]`, with any adapter added."""
         if self.kv_up.adapters and mode.adapters:
             identity = torch.eye(self.latent.kv_rank, dtype=like.dtype, device=like.device)
             matrix = self.kv_up(identity, mode, entered=identity).T

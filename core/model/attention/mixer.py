@@ -35,7 +35,7 @@ def _query_slices(spec: AttentionSpec, module: str, local_heads: range) -> list[
 
 
 def _qkv_slices(spec: AttentionSpec, modules: list[str], local: HeadShare, kv_replicas: Group) -> list[WeightSlice]:
-    """This rank's features of the stored projections, in the order of the one matmul: gates if any, q, k, v."""
+    """Returns this rank's features of the stored projections, in the order of the one matmul: any gates, q, k, v."""
     q_width = spec.heads * spec.head_dim
     kv_width = spec.kv_heads * spec.head_dim
     if len(modules) == 3:
@@ -62,15 +62,23 @@ def _normalize_values(v: Tensor, eps: float, kernels: Kernels) -> Tensor:
     return rms_norm(v.contiguous().flatten(0, 1), no_weight, NormSettings(eps, offset=0.0), kernels).view(v.shape)
 
 
-def _grow_queries(q: Tensor, growth: QueryScaling, pack: Pack) -> Tensor:
-    if not isinstance(pack.cache, Decode) and max(pack.lengths) <= growth.period:
+def _scale_queries(q: Tensor, scaling: QueryScaling, pack: Pack) -> Tensor:
+    if not isinstance(pack.cache, Decode) and max(pack.lengths) <= scaling.period:
         return q  # every factor would be 1
-    factors = 1 + growth.rate * (pack.local(pack.positions) // growth.period).float().log1p()  # [tokens]
+    factors = 1 + scaling.rate * (pack.local(pack.positions) // scaling.period).float().log1p()  # [tokens]
     return q * factors.to(q.dtype)[:, None, None]
 
 
 class Attention:
-    """`kv_replicas` are the ranks that hold the same KV head as this one, when there are more ranks than KV heads."""
+    """Softmax attention, as a `Mixer`.
+
+    Args:
+        build: Makes this rank's shares of the weights.
+        spec: This layer's attention.
+        model: The spec of the whole model.
+        layer: The layer's number in `model`.
+        kv_replicas: The ranks that hold the same KV head as this one, when there are more ranks than KV heads.
+    """
 
     def __init__(
         self, build: WeightBuilder, spec: AttentionSpec, model: ModelSpec, layer: int, kv_replicas: Group
@@ -119,12 +127,12 @@ class Attention:
             self.k_norm = Norm(build, spec.qk_norm, k_module, spec.head_dim, per_head=True)
 
     def empty_state(self, like: Tensor, slots: int, pages: int) -> tuple[Tensor, ...]:
-        """This layer's KV cache: keys and values, each `[pages, local KV heads, head_dim]`."""
+        """Returns this layer's KV cache: keys and values, each `[pages, local KV heads, head_dim]`."""
         shape = (pages, self.local_kv_heads, self.spec.head_dim)
         return like.new_empty(shape), like.new_empty(shape)
 
     def project(self, context: ForwardContext, x: Tensor) -> tuple[Tensor, ...]:
-        """q, k and v, and then the gate if there is one. Each is `[tokens, local heads, head_dim]`.
+        """Returns q, k and v, and then the gate if there is one. Each is `[tokens, local heads, head_dim]`.
 
         A layer that reads another's keys and values gives only q.
         """
@@ -137,10 +145,10 @@ class Attention:
         if spec.kv_projections == 1:
             heads = torch.cat([heads, heads[:, self.local_q_heads :]], 1)
         if self.wide_norm is not None:
-            heads = self._normalize_widely(self.wide_norm, heads, context.kernels)
+            heads = self._apply_wide_norm(self.wide_norm, heads, context.kernels)
         q, k, v = self._split_qkv(heads, context)
         if spec.query_scaling is not None:
-            q = _grow_queries(q, spec.query_scaling, context.pack)
+            q = _scale_queries(q, spec.query_scaling, context.pack)
         if spec.kv_source is not None:
             return (q,)
         if spec.value_norm_eps is not None:
@@ -150,12 +158,12 @@ class Attention:
     def _split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
         return qkv.split([self.local_q_heads, self.local_kv_heads, self.local_kv_heads], 1)
 
-    def _normalize_widely(self, norm: WideQKNorm, qkv: Tensor, kernels: Kernels) -> Tensor:
+    def _apply_wide_norm(self, norm: WideQKNorm, qkv: Tensor, kernels: Kernels) -> Tensor:
         q, k, v = (heads.flatten(1) for heads in self._split_heads(qkv))
         return torch.cat([*norm(q.contiguous(), k.contiguous(), kernels), v], 1).view(qkv.shape)
 
     def _split_qkv(self, qkv: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v, after the QK norm of each head and the rope that this layer has."""
+        """Returns q, k and v, after the QK norm of each head and the rope that this layer has."""
         if self.spec.rope is None:
             return self._split_without_rope(qkv, context.kernels)
         table = context.rope_tables[self.spec.rope]

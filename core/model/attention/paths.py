@@ -1,7 +1,7 @@
-"""Attention over packed documents, through each kernel that can compute it. `attention_choice` picks among them.
+"""The attention paths, one for each kernel that can attend over packed documents, and the choice among them.
 
-Every path takes q as `[tokens, heads, head_dim]`, k as `[tokens, KV heads, head_dim]` and v as
-`[tokens, KV heads, value_dim]`. Its result is `[tokens, heads, value_dim]`.
+Every path takes q as `[tokens, heads, head_dim]`, k as `[tokens, KV heads, head_dim]` and v as `[tokens, KV heads,
+value_dim]`. Its result is `[tokens, heads, value_dim]`.
 """
 
 import importlib
@@ -25,11 +25,14 @@ from stillhouse.kernels.attention import ops
 from stillhouse.kernels.attention.inputs import Documents, ScoreSettings
 from stillhouse.kernels.attention.tiles import widest_head
 
+# Attention sinks, for kernels that have none. A sink is a learned logit for each head, which takes part in every
+# softmax of that head and has no value. So it only scales a token's output, by `sigmoid(log_sum_exp - sink)`.
+
 SINK_FEATURES = 8  # one would do, but fused kernels need heads of a multiple of 8
 
 
 def _kept_share(log_sum_exp: Tensor, sinks: Tensor) -> Tensor:
-    """`[tokens, heads, 1]` in fp32, from `log_sum_exp` `[heads, tokens]` and `sinks` `[heads]`."""
+    """Returns `[tokens, heads, 1]` in fp32, from `log_sum_exp` `[heads, tokens]` and `sinks` `[heads]`."""
     return torch.sigmoid(log_sum_exp.T - sinks.float())[..., None]
 
 
@@ -67,7 +70,7 @@ class _ScaleFlashOutput(torch.autograd.Function):
 
 
 def flash_with_sinks(kernel: Callable[[], Any], sinks: Tensor) -> Tensor:
-    """`kernel` runs FlashAttention. Its results begin with the output and the log-sum-exp, `[heads, tokens]`."""
+    """Adds sinks to a FlashAttention `kernel`, which returns the output and the log-sum-exp `[heads, tokens]`."""
     kernel_saved: list[Tensor] = []
 
     def hold(tensor: Tensor) -> int:
@@ -80,7 +83,7 @@ def flash_with_sinks(kernel: Callable[[], Any], sinks: Tensor) -> Tensor:
 
 
 def prepend_sink_token(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
-    """One document, `[1, heads, length, head_dim]`, after a token that acts as the sinks if every other can see it.
+    """Puts a token that acts as the sinks before one document, `[1, heads, length, head_dim]`. All must see it.
 
     Heads grow by a feature in which each query holds its sink, and only the new token's key is not zero.
     """
@@ -114,7 +117,7 @@ def attend_with_dropout(
 
 
 def _repeat_heads(kv: Tensor, heads: int) -> Tensor:
-    """k or v with a head for each query head, for kernels that do not take grouped heads."""
+    """Returns k or v with a head for each query head, for kernels that do not take grouped heads."""
     return kv if kv.shape[1] == heads else kv.repeat_interleave(heads // kv.shape[1], 1)
 
 
@@ -138,14 +141,14 @@ def _with_equal_widths(attend: Attend) -> Attend:
 
 
 def _flash_window(pack: Pack, window: int | None) -> tuple[int, int]:
-    """How many tokens each token sees before itself, and after itself."""
+    """Returns how many tokens each token sees before itself, and after itself."""
     before = FLASH_UNBOUNDED if window is None else window - 1
     after = 0 if pack.causal else FLASH_UNBOUNDED
     return before, after
 
 
 def _flash_kernel(path: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Callable[..., Any]:
-    """The path's kernel, with the arguments that all three versions take."""
+    """Returns the path's kernel, bound to the arguments that all three versions take."""
     longest = max(pack.lengths)
     # By keyword, because the three versions order their arguments differently.
     return partial(
@@ -164,7 +167,7 @@ def _flash_kernel(path: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores
 
 
 def _run_flash(kernel: Callable[..., Any], sinks: Tensor | None, **options: Any) -> Tensor:
-    """For versions 2 and 3, which have no sinks."""
+    """Runs version 2 or 3, which have no sinks of their own."""
     if sinks is not None:
         return flash_with_sinks(partial(kernel, return_attn_probs=True, **options), sinks)
     result = kernel(**options)
@@ -189,12 +192,12 @@ def _flash_2(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings)
 
 @cache
 def _grouped_head_options(varlen_attn: Callable[..., Any]) -> dict[str, bool]:
-    """The kernel reads grouped KV heads in place. After torch 2.11, its wrapper must be told to allow them."""
+    """Returns the option that allows grouped KV heads, which torch's wrapper needs after 2.11."""
     return {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
-    """The FlashAttention 2 that comes with torch."""
+    """Runs the FlashAttention 2 that comes with torch."""
     from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
     options: dict[str, Any] = {"scale": scores.scale, "window_size": _flash_window(pack, scores.window)}
@@ -211,7 +214,7 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) 
 # Our own kernels, which take every feature but dropout.
 
 
-def _own(backend: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
+def _own_kernel(backend: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
     return ops.attend(q, k, v, Documents(pack.lengths, pack.document_bounds, pack.causal), scores, backend)
 
 
@@ -219,7 +222,7 @@ def _own(backend: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scor
 
 
 def _causal_mask(length: int, window: int | None, device: torch.device) -> Tensor:
-    """`[length, length]`: whether the row's token sees the column's."""
+    """Returns `[length, length]`: whether the row's token sees the column's."""
     mask = torch.ones(length, length, dtype=torch.bool, device=device).tril()
     return mask if window is None else mask.triu(1 - window)
 
@@ -227,7 +230,7 @@ def _causal_mask(length: int, window: int | None, device: torch.device) -> Tenso
 def _per_document(
     q: Tensor, k: Tensor, v: Tensor, pack: Pack, attend: Callable[[Tensor, Tensor, Tensor], Tensor]
 ) -> Tensor:
-    """`attend` takes and returns one document, as `[1, heads, length, head_dim]`."""
+    """Calls `attend` on each document, as `[1, heads, length, head_dim]`, and joins the results."""
     outs = []
     for document in zip(q.split(pack.lengths), k.split(pack.lengths), v.split(pack.lengths), strict=True):
         out = attend(*(heads.transpose(0, 1)[None] for heads in document))
@@ -236,7 +239,7 @@ def _per_document(
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
-    """torch's `scaled_dot_product_attention`."""
+    """Runs torch's `scaled_dot_product_attention`."""
 
     def attend_under(mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         is_causal = pack.causal and mask is None
@@ -267,7 +270,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) ->
 
 
 def _maths(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
-    """The plain formula (Vaswani et al., 2017, arXiv:1706.03762), with the scores in fp32."""
+    """Computes the plain formula (Vaswani et al., 2017, arXiv:1706.03762), with the scores in fp32."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         logits = q.float() @ k.float().mT * scores.scale  # [1, heads, length, length]
@@ -290,12 +293,14 @@ PATHS: dict[str, Attend] = {
     "flash-attn-3": _with_equal_widths(_flash_3),
     "flash-attn-2": _with_equal_widths(_flash_2),
     "varlen": _with_equal_widths(_varlen),
-    "triton": partial(_own, "triton"),
+    "triton": partial(_own_kernel, "triton"),
     "sdpa": _with_equal_widths(_sdpa),
-    "blocked": partial(_own, "torch"),
+    "blocked": partial(_own_kernel, "torch"),
     "maths": _maths,
 }
 
+
+# The choice of a path.
 
 # Versions 2 and 4 share the `flash_attn` folder, and 2 ships an early copy of 4 that does not run without further
 # packages. So only the distribution's name says which is there.
@@ -331,7 +336,7 @@ def _interprets_triton() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _head_needs(head_dim: int, generation: int, dtype: torch.dtype) -> list[_Requirement]:
+def _head_requirements(head_dim: int, generation: int, dtype: torch.dtype) -> list[_Requirement]:
     fits_flash = head_dim % 8 == 0 and head_dim <= 256
     fits_flash_4 = head_dim <= 128 or (head_dim == 256 and generation == 9)
     return [
@@ -343,8 +348,8 @@ def _head_needs(head_dim: int, generation: int, dtype: torch.dtype) -> list[_Req
     ]
 
 
-def _needs(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> list[_Requirement]:
-    """One path serves all layers of a model, so it must suit each of them."""
+def _requirements(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> list[_Requirement]:
+    """Returns the requirements of all layers together, since one path serves them all."""
     on_gpu = device.type == "cuda"
     generation = torch.cuda.get_device_capability(device)[0] if on_gpu else 0
     nvidia_generation = _nvidia_generation(device)
@@ -357,7 +362,7 @@ def _needs(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> list[_R
         _Requirement(("flash-attn-3",), nvidia_generation == 9, "a Hopper GPU"),
     ]
     for head_dim in sorted({max(attention.head_dim, attention.value_dim) for attention in spec.attention_specs}):
-        needs += _head_needs(head_dim, generation, dtype)
+        needs += _head_requirements(head_dim, generation, dtype)
     has_softcap = any(attention.softcap is not None for attention in spec.attention_specs)
     has_sinks = any(attention.sinks for attention in spec.attention_specs)
     has_dropout = spec.dropout.attention > 0
@@ -375,7 +380,7 @@ def _needs(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> list[_R
     return needs
 
 
-def _unmet_need(path: str, needs: list[_Requirement]) -> str | None:
+def _unmet_requirement(path: str, needs: list[_Requirement]) -> str | None:
     for need in needs:
         if path in need.paths and not need.is_met:
             return need.wording
@@ -394,17 +399,17 @@ def _fastest_first(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
 
 def usable_paths(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
     """Returns the paths that can run every layer of the model, with the fastest first."""
-    needs = _needs(spec, device, dtype)
-    return [path for path in _fastest_first(device, dtype) if _unmet_need(path, needs) is None]
+    needs = _requirements(spec, device, dtype)
+    return [path for path in _fastest_first(device, dtype) if _unmet_requirement(path, needs) is None]
 
 
 def choose_path(
     spec: ModelSpec, device: torch.device, dtype: torch.dtype, wanted: str = "auto", key: str = "model.attention"
 ) -> str:
-    """A key of `PATHS`. `wanted` is one too, or `auto`, and `key` is the config key that gave it."""
+    """Returns the key of `PATHS` that is `wanted`, or for `auto` the fastest that can run. Errors name `key`."""
     usable = usable_paths(spec, device, dtype)
     path = usable[0] if wanted == "auto" else wanted
-    if need := _unmet_need(path, _needs(spec, device, dtype)):
+    if need := _unmet_requirement(path, _requirements(spec, device, dtype)):
         raise UserError(f"{key}={path} needs {need}. These can run: {', '.join(usable)}")
     if path in FLASH_MODULES:
         try:

@@ -11,7 +11,7 @@ from stillhouse.core.utils.errors import UserError
 
 
 def check_sampled_length(spec: ModelSpec, length: int) -> None:
-    """A sample that grew past the point where its rope changes would invalidate all its cached keys."""
+    """Refuses to sample past the length at which the rope changes, since that would invalidate all cached keys."""
     limit = spec.short_length
     if limit is not None and length > limit:
         raise UserError(
@@ -21,7 +21,7 @@ def check_sampled_length(spec: ModelSpec, length: int) -> None:
 
 
 class _Rotary:
-    """One rope, with its constants on the device."""
+    """Holds one rope's constants on the device."""
 
     def __init__(self, rope: Rope, device: torch.device) -> None:
         self.frequencies = torch.tensor(rope.frequencies, device=device)  # [pairs]
@@ -31,7 +31,7 @@ class _Rotary:
         self.long_frequencies = torch.tensor(rope.long_frequencies, device=device)  # [pairs], or empty
 
     def _frequencies(self, pack: Pack) -> Tensor:
-        """`[pairs]`, or `[tokens, pairs]` where long documents have their own. Each goes by its own length alone."""
+        """Returns `[pairs]`, or `[tokens, pairs]` if some documents are long enough to take the long frequencies."""
         if self.short_length is None or max(pack.lengths) <= self.short_length:
             return self.frequencies
         lengths = pack.cu_seqlens.diff().long()
@@ -39,7 +39,7 @@ class _Rotary:
         return torch.where(is_long[:, None], self.long_frequencies, self.frequencies)
 
     def table(self, pack: Pack) -> Tensor:
-        """`[tokens, 2, pairs]` in fp32: cosines, then sines."""
+        """Returns `[tokens, 2, pairs]` in fp32: cosines, then sines."""
         coordinates = pack.positions if pack.coordinates is None else pack.coordinates
         # [tokens, 1], or [tokens, pairs] where each pair of features goes by its own axis
         positions = coordinates[:, None] if coordinates.ndim == 1 else coordinates[self.axes].T

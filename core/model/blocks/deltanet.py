@@ -25,7 +25,7 @@ def documents_of(pack: Pack) -> Documents:
 
 
 class DeltaNet:
-    """Each tensor-parallel rank computes some key heads, and the value heads that read those.
+    """A recurrent `Mixer`. Each tensor-parallel rank computes some key heads, and the value heads that read those.
 
     The state and the convolution start again with each document of a pack.
     """
@@ -70,14 +70,14 @@ class DeltaNet:
         self.out = RowParallelLinear(build, by_value_head(names.out, spec.value_dim), model.hidden, False)
 
     def empty_state(self, like: Tensor, slots: int, pages: int) -> tuple[Tensor, ...]:
-        """By slot: the convolution's last inputs, and the recurrent state."""
+        """Returns slots that hold the convolution's last inputs, and the recurrent state."""
         spec = self.spec
         conv_state = like.new_zeros(slots, spec.conv_width - 1, self.conv_weight.shape[0])
         recurrent_state = like.new_zeros(slots, self.local_heads, spec.value_dim, spec.key_dim, dtype=torch.float32)
         return conv_state, recurrent_state
 
     def project(self, context: ForwardContext, x: Tensor) -> tuple[Tensor, ...]:
-        """One tensor, `[tokens, local features]`: q, k, v, the gate, beta's logit and the decay's step."""
+        """Returns one tensor, `[tokens, local features]`: q, k, v, the gate, beta's logit and the decay's step."""
         return (self.inputs(x, context.pack.mode),)
 
     def mix(self, context: ForwardContext, *inputs: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ class DeltaNet:
         return out, gate
 
     def _mix_across_ranks(self, projected: Tensor, pack: Pack, backend: str) -> tuple[Tensor, Tensor]:
-        """Under context parallelism the ranks first trade tokens for heads. The convolution too is by head."""
+        """Trades tokens for heads among the context-parallel ranks, before both the convolution and the rule."""
         q, k, v, gate, beta_logit, step = projected.split(self.local_widths, 1)
         q, k, v = self._by_head(q, k, v)
         gates = torch.stack([self._log_decay(step), upcast(beta_logit)], 2)
@@ -130,7 +130,7 @@ class DeltaNet:
     def _mix_heads(
         self, documents: Documents, backend: str, share: HeadShare, q: Tensor, k: Tensor, v: Tensor, gates: Tensor
     ) -> Tensor:
-        """Takes all tokens of one context-parallel rank's heads."""
+        """Mixes all tokens, for one context-parallel rank's heads."""
         weights = self.conv_weight.tracked().flatten(1).split(self.local_widths[:3])
 
         def convolve(x: Tensor, weight: Tensor, heads: range) -> Tensor:

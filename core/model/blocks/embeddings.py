@@ -1,6 +1,7 @@
-"""Per-layer embeddings: each token has a narrow input for every layer, which a third block of that layer mixes in.
+"""The optional parts of the embedding and the head: Gemma's per-layer embeddings, and LoRA.
 
-The projections are small, so each tensor-parallel rank holds them whole and applies them to its part of the stream.
+With per-layer embeddings, each token has a narrow input for every layer, which a third block of that layer mixes in.
+Their projections are small, so each tensor-parallel rank holds them whole and applies them to its part of the stream.
 """
 
 from dataclasses import replace
@@ -51,7 +52,7 @@ class LayerEmbedding:
         self.norm = Norm(build, spec.norm, names.projection_norm, spec.width)
 
     def __call__(self, ids: Tensor, embedded: Tensor, context: ForwardContext) -> dict[str, Tensor]:
-        """`embedded` is `[local tokens, hidden]`, and each layer's input `[local tokens, width]`."""
+        """Returns each layer's input, `[local tokens, width]`, by name. `embedded` is `[local tokens, hidden]`."""
         local_tokens, hidden = embedded.shape
         rows = leave_tensor_parallel_region(vocab_parallel_embedding(self.table, ids, self.padding_id), self.mesh)
         self.unit.enter(embedded, rows)
@@ -64,7 +65,7 @@ class LayerEmbedding:
 
 
 class InputBlock:
-    """`norm(out(activation(gate(x)) * the layer's input))`."""
+    """Computes `norm(out(activation(gate(x)) * layer_input))`."""
 
     def __init__(self, build: WeightBuilder, spec: InputBlockSpec, model: ModelSpec, layer: int) -> None:
         names = model.names.layer_inputs
@@ -110,7 +111,7 @@ class HeadAdapter:
         (self.up,) = build.fused([WeightSlice(module, spec.vocab, local_rows)], LORA_UP, 0, (settings.rank,))
 
     def widen(self, hidden: Tensor, mode: ForwardMode) -> Tensor:
-        """`[h, s h A.T]`: `[tokens, hidden + rank]`. With the adapters switched off, the added features are zero."""
+        """Returns `[h, s h A.T]`, `[tokens, hidden + rank]`. With the adapters off, the added features are zero."""
         dropped = mode.drop(hidden, self.settings.dropout, self.dropout_site)
         low_rank = F.linear(dropped, self.down.tracked())
         scale = self.settings.scale if mode.adapters else 0.0

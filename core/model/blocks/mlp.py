@@ -26,7 +26,7 @@ FUSED_GATES = {"silu": "silu", "swish": "silu", "gelu_new": "gelu_tanh", "gelu_p
 
 
 def gated_activation(gate_up: Tensor, activation: str, kernels: Kernels) -> Tensor:
-    """`activation(gate) * up` (Shazeer, 2020, arXiv:2002.05202). `gate_up` is `[rows, 2 * width]`, the gate first."""
+    """Returns `activation(gate) * up` (Shazeer, 2020, arXiv:2002.05202) for `[rows, 2 * width]`, the gate first."""
     if activation in FUSED_GATES:
         return gated(gate_up, FUSED_GATES[activation], kernels)
     gate, up = gate_up.chunk(2, 1)
@@ -43,7 +43,7 @@ def _input_slices(spec: MLPSpec, gate: str, up: str, local_features: range) -> l
 
 
 class MLP:
-    """Each tensor-parallel rank computes a share of the features (Shoeybi et al., 2019, arXiv:1909.08053).
+    """A dense feed-forward. Each tensor-parallel rank computes some features (Shoeybi et al., 2019, arXiv:1909.08053).
 
     `gate`, `up` and `down` are the projections' module names. The first two run as one matmul.
     """
@@ -61,7 +61,7 @@ class MLP:
         return ACTIVATIONS[self.spec.activation](projected)
 
     def features(self, x: Tensor, context: ForwardContext, entered: Tensor | None = None) -> Tensor:
-        """`[tokens, local features]`, after the activation.
+        """Returns `[tokens, local features]`, after the activation.
 
         `entered` is `enter_tensor_parallel_region(x)`, if the caller has it.
         """

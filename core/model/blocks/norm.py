@@ -16,7 +16,7 @@ from stillhouse.parallel.collectives import all_reduce
 
 
 class Norm:
-    """Every tensor-parallel rank holds the whole weight.
+    """Normalizes rows of `size` features. Every tensor-parallel rank holds the whole weight.
 
     With `per_head`, a rank applies it to its own heads only, so the ranks' gradients are summed.
     """
@@ -29,19 +29,18 @@ class Norm:
             self.bias = build.replicated(f"{module}.bias", (size,), inside_shards=per_head)
 
     def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
-        """`x` is `[rows, size]`."""
         if self.bias is not None:
             return F.layer_norm(x, self.weight.shape, self.weight.tracked(), self.bias.tracked(), self.settings.eps)
         return rms_norm(x, self.weight.tracked(), self.settings, kernels)
 
     def recomputable(self, x: Tensor, context: ForwardContext) -> Tensor:
-        """The norm of `x`, as a part that `model.recompute=[norm]` covers."""
+        """Returns the norm of `x`, as a part that `model.recompute=[norm]` covers."""
         return context.saved_tensors.run("norm", lambda hidden: self(hidden, context.kernels), x)
 
     def add_and_normalize(
         self, x: Tensor, pending_residual: Tensor | None, context: ForwardContext
     ) -> tuple[Tensor, Tensor]:
-        """`x + pending_residual`, and the norm of that sum. One kernel does both where it can."""
+        """Returns `x + pending_residual`, and the norm of that sum. One kernel does both where it can."""
         if pending_residual is None:
             return x, self.recomputable(x, context)
         # LayerNorm has no such kernel. Recomputed, the kernel would keep both terms, and not only their sum.
@@ -81,7 +80,11 @@ class _ShardedNorm(torch.autograd.Function):
 
 
 class WideQKNorm:
-    """`q` and `k` are this rank's features of the two norms' weights."""
+    """QK norm over all heads at once (OLMo Team, 2024, arXiv:2501.00656). `q` and `k` are this rank's features.
+
+    Each tensor-parallel rank normalizes its own features by the root mean square of all of them. So the ranks add up
+    one number for each token's q and one for its k, once in forward and once in backward.
+    """
 
     def __init__(self, build: WeightBuilder, spec: NormSpec, q: WeightSlice, k: WeightSlice) -> None:
         self.tp = build.mesh.tp
@@ -91,12 +94,12 @@ class WideQKNorm:
         (self.k_weight,) = build.fused([k], ".weight", axis=0, other=())
 
     def mean_over_features(self, local_sums: list[Tensor]) -> Tensor:
-        """From this rank's sums for q and for k, each `[tokens]`, to the means over all ranks, `[2, tokens, 1]`."""
+        """Returns the means over all ranks, `[2, tokens, 1]`, of this rank's sums for q and for k, each `[tokens]`."""
         terms = [total / part.features for total, part in zip(local_sums, self.parts, strict=True)]
         return all_reduce(torch.stack(terms), self.tp)[..., None]
 
     def __call__(self, q: Tensor, k: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        """Both are `[tokens, local features]`."""
+        """Normalizes q and k, each `[tokens, local features]`."""
         q_weight = self.q_weight.tracked()
         k_weight = self.k_weight.tracked()
         if self.tp.size == 1:

@@ -26,7 +26,7 @@ from stillhouse.parallel.mesh import Mesh
 
 
 class _Windows(NamedTuple):
-    """Images laid out window by window, so that each window is a document of a pack, and so is each image."""
+    """Lays images out window by window, so that each window is a document of a pack, and so is each image."""
 
     token_order: np.ndarray  # [tokens]: for each place in that layout, the token's index in row-by-row order
     patch_coordinates: np.ndarray  # [2, patches]: each patch's row and column within its image, in that layout
@@ -55,7 +55,7 @@ def _arrange_windows(images: Sequence[Image], vision: VisionSpec) -> _Windows:
 
 
 def _stretched_positions(table: Tensor, fractions: np.ndarray, mesh: Mesh) -> Tensor:
-    """`[patches, hidden]`: a square grid of learned positions, `[side * side, hidden]`, read bilinearly.
+    """Interpolates a square grid of learned positions, `[side * side, hidden]`, bilinearly to `[patches, hidden]`.
 
     `fractions` is `[2, patches]`: how far down and across its image each patch lies, from 0 to 1.
     """
@@ -74,14 +74,14 @@ def _stretched_positions(table: Tensor, fractions: np.ndarray, mesh: Mesh) -> Te
 
 
 def _patch_fractions(images: Sequence[Image], windows: _Windows, merge: int) -> np.ndarray:
-    """`[2, patches]`: each patch's row and column, as shares of its image's last."""
+    """Returns `[2, patches]`: each patch's row and column, as fractions of its image's last."""
     grids = np.array([(image.height, image.width) for image in images]) * merge  # [images, 2], in patches
     last = np.maximum(grids - 1, 1).repeat(grids.prod(1), axis=0)  # [patches, 2]
     return windows.patch_coordinates / last.T
 
 
 def _whole_linear(build: WeightBuilder, module: str, inputs: int, outputs: int) -> ColumnParallelLinear:
-    """A linear layer with a bias, of which this rank computes all outputs."""
+    """Returns a linear layer with a bias, of which this rank computes all outputs."""
     return ColumnParallelLinear(build, [WeightSlice(module, outputs, range(outputs))], inputs, True)
 
 
@@ -96,14 +96,14 @@ class _Aligner:
         self.down = _whole_linear(build, spec.down, self.merged_width, text_hidden)
 
     def __call__(self, x: Tensor, mode: ForwardMode, kernels: Kernels) -> Tensor:
-        """From `[patches, tower hidden]` to `[tokens, text hidden]`."""
+        """Maps `[patches, tower hidden]` to `[tokens, text hidden]`."""
         x = self.norm(x.view(-1, self.norm_width), kernels)
         x = x.view(-1, self.merged_width)  # a token's patches side by side
         return self.down(F.gelu(self.up(x, mode)), mode)
 
 
 class VisionEncoder:
-    """From pixels to embeddings of the language model, which has `text_hidden` features."""
+    """Turns pixels into embeddings of the language model, which has `text_hidden` features."""
 
     def __init__(
         self, text_build: WeightBuilder, vision: VisionSpec, text_hidden: int, dtype: torch.dtype, attention: str
@@ -134,7 +134,7 @@ class VisionEncoder:
         self.units = build.units[first_unit:]
 
     def __call__(self, pack: Pack, saved_tensors: SavedTensors, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        """This rank's image tokens, `[tokens, aligners * text hidden]`, and the rows of the pack that they go to."""
+        """Returns this rank's image tokens, `[tokens, aligners * text hidden]`, and their rows in the pack."""
         assert pack.images is not None and pack.images.pixels is not None
         images = pack.images.local_images
         patches_per_token = self.vision.merge**2
@@ -182,7 +182,7 @@ class VisionEncoder:
         return x + _stretched_positions(self.position_grid.tracked(), fractions, self.mesh)
 
     def make_room(self, embedded: Tensor, covered: Tensor) -> Tensor:
-        """`embedded` with zeros in the `covered` rows, and with further columns of zeros for the deep stack.
+        """Returns `embedded` with zeros in the `covered` rows, and with further columns of zeros for DeepStack.
 
         So one collective sums all of the ranks' features, and a rank without images has no other to miss in backward.
         """
@@ -190,12 +190,12 @@ class VisionEncoder:
         return F.pad(cleared, (0, len(self.vision.deep_stack) * embedded.shape[1]))
 
 
-def split_deep_stack(spec: ModelSpec, embedded: Tensor, carried: dict[str, Tensor]) -> Tensor:
-    """The embeddings, `[local tokens, hidden]`. The levels that `make_room` put beside them go into `carried`."""
+def split_deep_stack(spec: ModelSpec, embedded: Tensor, skips: dict[str, Tensor]) -> Tensor:
+    """Returns the embeddings, `[local tokens, hidden]`, and moves the columns of `make_room` into `skips`."""
     if spec.vision is None or not spec.vision.deep_stack:
         return embedded
     x, *levels = (part.contiguous() for part in embedded.split(spec.hidden, 1))
     if not levels:  # the pack has no image
         levels = [torch.zeros_like(x)] * len(spec.vision.deep_stack)
-    carried.update({deep_stack_features(level): features for level, features in enumerate(levels)})
+    skips.update({deep_stack_features(level): features for level, features in enumerate(levels)})
     return x

@@ -15,7 +15,7 @@ from stillhouse.core.utils.device import HostPiece, OffloadStream
 
 
 class OffloadedStorage:
-    """One storage that goes to the host, as bytes. It lives as long as some autograd node needs it."""
+    """Moves one storage to the host and back, as bytes. It lives as long as some autograd node needs it."""
 
     def __init__(self, offloader: "Offloader", layer: int, tensor: Tensor) -> None:
         self.offloader = offloader
@@ -26,35 +26,36 @@ class OffloadedStorage:
 
     def start_offload(self) -> None:
         assert self.on_device is not None
-        self.on_host, self.copy_done = self.offloader.link.to_host(self.on_device)
+        self.on_host, self.copy_done = self.offloader.stream.to_host(self.on_device)
 
     def finish_offload(self) -> None:
-        self.offloader.link.wait(self.copy_done)
+        self.offloader.stream.wait(self.copy_done)
         self.on_device = None
 
     def start_fetch(self) -> None:
         if self.on_device is None:
             assert self.on_host is not None
-            self.on_device, self.copy_done = self.offloader.link.to_device(self.on_host)
+            self.on_device, self.copy_done = self.offloader.stream.to_device(self.on_host)
             self.offloader.arriving.append(self)
 
     def fetch(self) -> Tensor:
-        """The bytes, back on the device."""
+        """Returns the bytes, back on the device."""
         self.offloader.prefetch(self.layer)
-        self.offloader.link.wait(self.copy_done)
+        self.offloader.stream.wait(self.copy_done)
         assert self.on_device is not None
         return self.on_device
 
 
 class Offloader:
-    """The offloaded storages of one forward pass, by layer. At most two layers' worth are on the device.
+    """Tracks the offloaded storages of one forward pass, by layer. At most two layers' worth are on the device.
 
-    `resident` tensors, such as weights and position tables, stay on the device whatever happens. Moving them would
-    free nothing, so they are never taken.
+    Args:
+        stream: Runs the copies.
+        resident: Tensors that stay on the device in any case, such as weights. Moving them would free nothing.
     """
 
-    def __init__(self, link: OffloadStream, resident: Iterable[Tensor]) -> None:
-        self.link = link
+    def __init__(self, stream: OffloadStream, resident: Iterable[Tensor]) -> None:
+        self.stream = stream
         # Storages with a copy in flight are held here, so that none is freed before its copy has been waited for.
         self.arriving: list[OffloadedStorage] = []
         self._leaving: list[OffloadedStorage] = []
@@ -64,9 +65,9 @@ class Offloader:
         self._by_storage = WeakIdKeyDictionary()  # storage -> a weak reference to its `OffloadedStorage`
 
     def take(self, tensor: Tensor) -> OffloadedStorage | None:
-        """Marks a saved tensor's storage to leave when the current layer ends. None if it should stay."""
+        """Marks a saved tensor's storage to leave when the current layer ends. Returns None if it should stay."""
         storage = tensor.untyped_storage()
-        if storage in self._resident or tensor.device.type != self.link.device.type or tensor.ndim == 0:
+        if storage in self._resident or tensor.device.type != self.stream.device.type or tensor.ndim == 0:
             return None
         offloaded = self._by_storage[storage]() if storage in self._by_storage else None
         # What several layers save, such as shared keys, leaves and comes back with each of them.
@@ -90,18 +91,18 @@ class Offloader:
         self._by_layer.append([])
 
     def finish(self) -> None:
-        """Frees the last layer too: under a pipeline, other micro-batches run before its backward."""
+        """Frees the last layer too, since a pipeline runs other micro-batches before this one's backward."""
         self.end_layer()
 
     def prefetch(self, layer: int) -> None:
-        """Called as backward reaches `layer`: waits for that layer's storages, and starts on those of the one below."""
+        """Waits for the storages of `layer`, which backward has reached, and starts on those of the layer below."""
         if self._lowest_fetched_layer is not None and self._lowest_fetched_layer <= layer:
             return
         self._lowest_fetched_layer = layer
         for offloaded in self._still_needed(layer):
             offloaded.start_fetch()
         for offloaded in self.arriving:
-            self.link.wait(offloaded.copy_done)
+            self.stream.wait(offloaded.copy_done)
         self.arriving = []
         if layer > 0:
             for offloaded in self._still_needed(layer - 1):

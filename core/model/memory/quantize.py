@@ -22,7 +22,7 @@ SCALE_BYTES = 4
 
 @contextmanager
 def _without_hub_kernels() -> Iterator[None]:
-    """On some CPUs, importing bitsandbytes has the `kernels` package download and run a matmul that we never call."""
+    """Hides the `kernels` package. On some CPUs, importing bitsandbytes has it download a matmul that we never call."""
     modules: dict[str, ModuleType | None] = sys.modules  # type: ignore[assignment]
     kernels = modules.get("kernels")
     modules["kernels"] = None  # makes its import fail
@@ -55,7 +55,7 @@ def _matrix_count(weight: Weight) -> int:
 
 
 def describe_packing(weight: Weight, dtype: torch.dtype, input_major: bool) -> None:
-    """Says that `weight` is stored as bytes: the codes of all its blocks, then their scales. It needs no values yet."""
+    """Marks `weight` as stored in bytes: the codes of all its blocks, then their scales. It needs no values yet."""
     bitsandbytes = import_quantizer()
     shape = weight.shape[::-1] if input_major else weight.shape  # [out, in]
     count = _matrix_count(weight)

@@ -28,11 +28,11 @@ class ReleasedStorage(Protocol):
     """A storage that was dropped or offloaded, and can be had again."""
 
     def fetch(self) -> Tensor:
-        """A tensor on a storage with the same contents as the one that was let go."""
+        """Returns a tensor on a storage with the same contents as the released one."""
 
 
 def _restore_view(released: ReleasedStorage, view: Tensor) -> Restore:
-    """Restores one view of a released storage. It keeps the view's geometry only, since the view holds the storage."""
+    """Returns a function that restores `view`. It keeps only the view's geometry, so that the storage can be freed."""
     offset = view.storage_offset()
     shape = view.shape
     stride = view.stride()
@@ -123,7 +123,12 @@ class _RegionResult(NamedTuple):
 
 
 class SavedTensors:
-    """The tensors that one forward pass saves for backward. `recompute` names the parts that keep only their inputs."""
+    """Holds the tensors that one forward pass saves for backward.
+
+    Args:
+        recompute: The names of the parts that keep only their inputs.
+        offloader: Moves all other saved tensors to the host, if it is given.
+    """
 
     def __init__(self, recompute: Collection[str] = (), offloader: Offloader | None = None) -> None:
         self._recompute = recompute
@@ -146,7 +151,7 @@ class SavedTensors:
             self._offloader.end_layer()
 
     def finish(self) -> None:
-        """Call this after the last layer."""
+        """Ends the pass, after its last layer."""
         if self._offloader is not None:
             self._offloader.finish()
 

@@ -1,7 +1,8 @@
 """A mixture of experts (Shazeer et al., 2017, arXiv:1701.06538). No token is dropped.
 
 Expert-parallel ranks hold different experts and different tokens, and send each token to the ranks of its experts.
-Tensor-parallel ranks hold different features of the same experts, and see the same tokens.
+Tensor-parallel ranks hold different features of the same experts, and see the same tokens. The weights keep the
+checkpoint's names and shapes (see `ExpertStorage`), so saving and exporting convert nothing.
 """
 
 from functools import partial
@@ -67,7 +68,7 @@ def _separate(
 
 
 def _share_of_stack(build: WeightBuilder, name: str, shape: Shape, axis: int, spans: list[range]) -> Weight:
-    """The local experts of a tensor that has all along its first axis, with `spans` side by side along `axis`."""
+    """Returns the local experts of a tensor that has all on its first axis, with `spans` side by side on `axis`."""
     local_experts = build.mesh.ep.share(shape[0])
     origin = [0] * len(shape)
 
@@ -119,7 +120,7 @@ def _interleaved(build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: i
 def build_experts(
     build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: int, projections: tuple[str, str, str]
 ) -> ExpertProjections:
-    """`module` holds the experts. `projections` names gate, up and down within an expert that is stored on its own."""
+    """Returns this rank's share of the experts in `module`. `projections` names a separate expert's gate, up, down."""
     if spec.storage == "separate":
         return _separate(build, spec, module, hidden, projections)
     if spec.storage == "stacked":
@@ -145,7 +146,7 @@ class SharedExpert:
             self.gate = build.replicated(gate_name, (1, model.hidden), inside_shards=True)
 
     def partial_output(self, features: Tensor, tokens: Tensor, context: ForwardContext) -> Tensor:
-        """This tensor-parallel rank's term of the output, from the MLP's features of `tokens`."""
+        """Returns this tensor-parallel rank's term of the output, from the MLP's `features` of `tokens`."""
         out = self.mlp.down.partial(features, context.pack.mode)
         if self.gate is None:
             return out
@@ -153,6 +154,8 @@ class SharedExpert:
 
 
 class MixtureOfExperts:
+    """Routes each token to a few experts, and sums their weighted outputs and any shared expert's."""
+
     def __init__(self, build: WeightBuilder, spec: ExpertsSpec, model: ModelSpec, layer: int, dispatch: str) -> None:
         names = model.names
         prefix = names.in_layer(layer, f"{names.moe}." if names.moe else "")
@@ -185,7 +188,7 @@ class MixtureOfExperts:
         plan.send_back(wave, outputs)
 
     def __call__(self, x: Tensor, router_input: Tensor | None = None, *, context: ForwardContext) -> Tensor:
-        """The experts read `x`, `[local tokens, hidden]`. So does the router, unless it has an input of its own."""
+        """Takes and returns `[local tokens, hidden]`. The router reads `x` too, unless it is given its own input."""
         pack = context.pack
         tokens = enter_tensor_parallel_region(x, self.mesh)  # [tokens, hidden]: all, under sequence parallelism too
         routed = tokens if router_input is None else enter_tensor_parallel_region(router_input, self.mesh)

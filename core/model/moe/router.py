@@ -44,12 +44,12 @@ class _Fp32Linear(torch.autograd.Function):
 
 
 def fp32_linear(x: Tensor, weight: Weight) -> Tensor:
-    """`x @ weight.T` in fp32. Products of 16-bit values are exact there, so a GPU needs no fp32 copy of `x`."""
+    """Returns `x @ weight.T` in fp32. Products of 16-bit values are exact there, so a GPU needs no fp32 copy of `x`."""
     return _Fp32Linear.apply(x, weight, weight.anchor)
 
 
 def _count(values: Tensor, limit: int) -> Tensor:
-    """`[limit]`: how often each value occurs. This is `bincount` without its host sync."""
+    """Returns how often each value below `limit` occurs. This is `bincount` without its host sync."""
     values = values.flatten()
     return values.new_zeros(limit).index_add_(0, values, values.new_ones(1).expand_as(values))
 
@@ -60,7 +60,7 @@ class ExpertChoice(NamedTuple):
 
 
 class Router:
-    """Every tensor-parallel rank holds the whole router, and routes all tokens alike."""
+    """Chooses each token's experts. Every tensor-parallel rank holds the whole router, and routes all tokens alike."""
 
     def __init__(self, build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: int, layer: int) -> None:
         router = spec.router
@@ -114,7 +114,7 @@ class Router:
         return logits if self.logit_bias is None else logits + self.logit_bias.tracked()
 
     def _choose(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """The scores and the ids of each token's experts, each `[tokens, per_token]`."""
+        """Returns the scores and the ids of each token's experts, each `[tokens, per_token]`."""
         router = self.spec.router
         limits_groups = router.groups_per_token < router.groups
         if self.selection_bias is None and not limits_groups:
