@@ -23,13 +23,14 @@ from stillhouse.core.objectives.objective import Objective, needs_reference
 from stillhouse.core.objectives.step_loss import Loss
 from stillhouse.core.optim.loss_scaler import LossScaler
 from stillhouse.core.optim.optimizer import DistributedOptimizer
-from stillhouse.core.optim.param_groups import ParamGroup
+from stillhouse.core.optim.param_groups import ParamGroup, import_optimizers
 from stillhouse.core.rollout.actors.recorded_teacher import RecordedTeacher
 from stillhouse.core.training.batches import BatchBuilder
 from stillhouse.core.training.engine import BaseEngine, EngineParts
 from stillhouse.core.training.out_of_memory import MemoryRetry
 from stillhouse.core.training.state import TrainState
 from stillhouse.core.utils.device import Stopwatch
+from stillhouse.core.utils.errors import on_every_rank
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
 
@@ -94,6 +95,7 @@ def build_parts(inputs: Inputs, mesh: Mesh, weights: StartingWeights, groups: di
     """Builds and loads the models. `groups` name the trainable weights, and without any the engine only runs them."""
     config = inputs.config
     trains = bool(groups)
+    optimizers = on_every_rank(mesh.host, lambda: import_optimizers(config.optim)) if trains else {}
     _show_layout(inputs, mesh)
     model = build_model(inputs, mesh, groups)
     rolls_out = inputs.kind.steps == "colocated" and config.rollout.url is None
@@ -116,7 +118,7 @@ def build_parts(inputs: Inputs, mesh: Mesh, weights: StartingWeights, groups: di
     student_weights = weights.student
     if hidden_loss is not None:
         student_weights = hidden_loss.initial_projections | student_weights
-    optimizer = DistributedOptimizer(model, config.optim, groups, student_weights)
+    optimizer = DistributedOptimizer(model, config.optim, groups, student_weights, optimizers)
     show_memory(mesh, "loading")
     for average in teachers.averages:
         average.begin(optimizer.buffers)

@@ -101,9 +101,10 @@ def _optimizer_requirements(config: Config) -> list[Requirement]:
     has_warmup = bool(optim.warmup_steps or optim.warmup_ratio)
     decays = optim.schedule != "constant" and not (optim.schedule == "wsd" and optim.decay_ratio == 0)
     update_keys = [name for name in asdict(optim) if name != "name"]
+    names = {optim.name, *(group.name for group in optim.groups if group.name)}
     return [
-        Requirement("optim", ["betas", "eps"], needs="optim.name=adamw", met=optim.name == "adamw"),
-        Requirement("optim", update_keys, needs="an optim.name other than none", met=optim.name != "none"),
+        Requirement("optim", ["betas", "eps"], needs="optim.name=adamw or muon", met=bool(names & {"adamw", "muon"})),
+        Requirement("optim", update_keys, needs="an optim.name other than none", met=names != {"none"}),
         Requirement("optim", ["decay_ratio"], needs="optim.schedule=wsd", met=optim.schedule == "wsd"),
         Requirement("optim", ["min_lr_ratio"], needs="a schedule that decays", met=decays),
         Requirement("optim", ["warmup_start_ratio"], needs="a warmup", met=has_warmup),

@@ -417,6 +417,9 @@ class ParallelConfig:
     timeout_seconds: float = setting(600.0, "The timeout of every collective.", range=up_to(10**9))
 
 
+BUILT_IN_OPTIMIZERS = ("adamw", "muon", "sgd", "none")
+
+
 @dataclass
 class GroupConfig:
     """One entry of `optim.groups`."""
@@ -424,14 +427,15 @@ class GroupConfig:
     pattern: str = setting(MISSING, "The pattern of the group's weights.")
     lr: float | None = setting(None, "The group's learning rate. If unset, the run's.", range=NON_NEGATIVE)
     weight_decay: float | None = setting(None, "The group's weight decay. If unset, the run's.", range=NON_NEGATIVE)
+    name: str | None = setting(None, "The group's optimizer, as in `optim.name`. If unset, the run's.")
 
 
 @dataclass
 class OptimConfig:
     name: str = setting(
         "adamw",
-        "The optimizer. `sgd` has no momentum; `none` keeps no state and changes nothing.",
-        choices=("adamw", "sgd", "none"),
+        "The optimizer: `adamw`; `muon`, for the layers' matrices, with AdamW for the rest; `sgd`, without momentum; "
+        "`none`, which changes nothing; or a `file.py:function` that returns any `torch.optim.Optimizer`.",
     )
     lr: float = setting(1e-5, "The peak learning rate.", range=NON_NEGATIVE)
     visual_lr: float | None = setting(
@@ -458,7 +462,7 @@ class OptimConfig:
     min_lr_ratio: float = setting(0.0, "Where the decay ends, as a share of `lr`.", range=FRACTION)
     decay_ratio: float = setting(0.1, "The last share of the run, over which `wsd` falls linearly.", range=FRACTION)
     groups: list[GroupConfig] = setting(
-        [], "Parameter groups, each `{pattern, lr, weight_decay}`. The first that matches a weight decides."
+        [], "Parameter groups, each `{pattern, name, lr, weight_decay}`. The first that matches a weight decides."
     )
 
 

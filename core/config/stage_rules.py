@@ -1,6 +1,8 @@
 """What the entries of `stages` may be called, and which keys they may change."""
 
 import re
+from dataclasses import asdict
+from typing import Any
 
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.trees import flatten
@@ -44,6 +46,7 @@ def check_stages(config: Config) -> None:
     if config.train.stage_mode == "continuous":
         run_wide += OPTIMIZER_STATE_KEYS
 
+    run_groups = [asdict(group) for group in config.optim.groups]
     folders = [stage.name.lower() for stage in config.stages]  # some file systems ignore case
     for stage in config.stages:
         if not re.fullmatch(r"\w[\w.-]*", stage.name) or folders.count(stage.name.lower()) > 1:
@@ -51,3 +54,13 @@ def check_stages(config: Config) -> None:
         for key in flatten(stage.overrides):
             if any(key == fixed or key.startswith(f"{fixed}.") for fixed in run_wide):
                 raise UserError(f"stage {stage.name}: {key} holds for the whole run. Set it outside the stages")
+        groups = flatten(stage.overrides).get("optim.groups")
+        if config.train.stage_mode == "continuous" and groups is not None and _named(groups) != _named(run_groups):
+            raise UserError(
+                f"stage {stage.name}: all stages share one optimizer, so optim.groups must name the same optimizers "
+                "for the same patterns as outside the stages. Or set train.stage_mode=fresh"
+            )
+
+
+def _named(groups: list[dict[str, Any]]) -> list[tuple[Any, Any]]:
+    return [(group.get("pattern"), group["name"]) for group in groups if group.get("name")]

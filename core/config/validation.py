@@ -14,7 +14,15 @@ from omegaconf import MISSING
 
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.hidden_rules import check_hidden_loss
-from stillhouse.core.config.schema import MAX_BLOCKS, SPLITS, Config, RewardConfig, RowConfig, TermConfig
+from stillhouse.core.config.schema import (
+    BUILT_IN_OPTIMIZERS,
+    MAX_BLOCKS,
+    SPLITS,
+    Config,
+    RewardConfig,
+    RowConfig,
+    TermConfig,
+)
 from stillhouse.core.config.server_rules import check_servers
 from stillhouse.core.config.settings import as_list, as_single_teachers_key, parse_sizes, walk_keys
 from stillhouse.core.config.teacher_rules import check_teachers, fill_in_top_k, teachers_of
@@ -140,6 +148,12 @@ def _check_training(config: Config) -> None:
         raise UserError("train.callbacks: each needs a name, as file.py:function or package.module:function")
     if optim.warmup_steps and optim.warmup_ratio is not None:
         raise UserError("Both warmups are set. Set optim.warmup_steps=0 or optim.warmup_ratio=null")
+    for key, name in [("optim.name", optim.name), *(("optim.groups.name", group.name) for group in optim.groups)]:
+        if name is not None and name not in BUILT_IN_OPTIMIZERS and ":" not in name:
+            raise UserError(
+                f"{key} cannot be {name!r}. Choose from: {', '.join(BUILT_IN_OPTIMIZERS)}, "
+                "or name a function that returns an optimizer, as file.py:function"
+            )
     if len(optim.betas) != 2:
         raise UserError(f"optim.betas must be two numbers, not {optim.betas}")
 

@@ -1,15 +1,18 @@
-"""The mapped optimizer: AdamW or SGD, in fp32, on this rank's shard of the flat buffers.
+"""The distributed optimizer: updates fp32 master weights, of which each data-parallel rank has a shard.
 
-This is ZeRO (Rajbhandari et al., 2019, arXiv:1910.02054). A data-parallel rank has the reduced gradient, the fp32
-master weights and the moments of only its own shard of each bucket, and updates that shard. Under ZeRO-1 the ranks then
-all-gather the new weights, and under ZeRO-3 each pass does. A shard is cut with no regard for where a weight begins;
-`DistributedOptimizer.views` maps it back to boxes of named tensors, which is how checkpoints see it.
+This is ZeRO (Rajbhandari et al., 2019, arXiv:1910.02054). A rank has the reduced gradient, the master weights and the
+moments of only its own shard of each bucket. AdamW and SGD work element by element, so they update that shard where it
+lies. Muon and the user's optimizers need whole tensors, which `mapped.py` gathers for them. Under ZeRO-1 the ranks then
+all-gather the new weights, and under ZeRO-3 each pass does.
+
+A shard is cut with no regard for where a weight begins. Its views map it back to boxes of named tensors, which is how
+checkpoints see it.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -18,114 +21,139 @@ from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors, load_boxes
 from stillhouse.core.config.schema import OptimConfig
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.optim.param_groups import ParamGroup
+from stillhouse.core.optim.mapped import MappedOptimizer, make_muon
+from stillhouse.core.optim.param_groups import OptimizerFunction, ParamGroup
+from stillhouse.core.utils.errors import UserError
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.optim.update_torch import AdamStep
 from stillhouse.parallel.boxes import Box
+from stillhouse.parallel.collectives import broadcast, gather_objects
 from stillhouse.parallel.zero.buckets import FlatBucket
 from stillhouse.parallel.zero.buffers import GradientBuffers
 
 NORM_ROW = 4096  # elements that the gradient norm sums in fp32
-
-
-class _Segment(NamedTuple):
-    """A stretch of a shard whose weights have the same rates, so that one kernel call updates it."""
-
-    span: slice  # within the shard
-    rates: ParamGroup
+ELEMENTWISE = ("adamw", "sgd", "none")  # the optimizers that are not mapped
+MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's. In a checkpoint, those of the weight NAME are `exp_avg/NAME` and so on
 
 
 @dataclass
+class _Segment:
+    """A stretch of a shard whose weights are in one group, so that one kernel call updates it."""
+
+    span: slice  # within the shard
+    group: ParamGroup
+    moments: dict[str, Tensor] = field(default_factory=dict)  # `[span]` in fp32, by name. Only AdamW has any
+    moment_views: list[tuple[Box, Tensor]] = field(default_factory=list)
+
+
 class _Shard:
     """This data-parallel rank's part of one bucket. Every tensor is flat, `[shard elements]`."""
 
-    bucket: FlatBucket
-    master: Tensor | None = None  # fp32. None where the model's weights are fp32, and so their own master
-    exp_avg: Tensor | None = None  # fp32; only AdamW has moments
-    exp_avg_sq: Tensor | None = None
-    segments: Sequence[_Segment] = ()
+    def __init__(self, bucket: FlatBucket, groups: Mapping[str, ParamGroup], has_master: bool) -> None:
+        self.bucket = bucket
+        self.grad = bucket.local_grad
+        self.weights = bucket.local_data  # in the training precision
+        self.has_master = has_master  # otherwise the weights are their own master
+        self.master = torch.zeros_like(self.grad) if has_master else self.weights
+        self.segments = list(self._cut_into_segments(groups))
+        # Some weights, such as a norm's under tensor parallelism, have equal copies on several ranks. Only the first
+        # of those counts towards the gradient's norm, goes into a checkpoint, and meets a mapped optimizer.
+        self.is_first_replica = bucket.replicas.index == 0
+        names = [box.name for weight in bucket.weights for box in weight.boxes]
+        self.has_mapped_weights = any(groups[name].optimizer not in ELEMENTWISE for name in names)
 
-    @property
-    def model_weights(self) -> Tensor:
-        """The weights that the model computes with, in the training precision."""
-        return self.bucket.local_data
+    def _cut_into_segments(self, groups: Mapping[str, ParamGroup]) -> Iterator[_Segment]:
+        """Yields the segments. The padding between two weights of one group lies inside theirs, and stays zero."""
 
-    @property
-    def fp32_weights(self) -> Tensor:
-        """The weights that a step updates."""
-        return self.model_weights if self.master is None else self.master
+        def start_of(view: Tensor) -> int:
+            return int(view.storage_offset() - self.grad.storage_offset())
 
-    @property
-    def grad(self) -> Tensor:
-        return self.bucket.local_grad
+        def stop_of(view: Tensor) -> int:
+            last = sum((extent - 1) * stride for extent, stride in zip(view.shape, view.stride(), strict=True))
+            return start_of(view) + last + 1
 
-    @property
-    def is_first_replica(self) -> bool:
-        """Whether this rank speaks for the shard.
-
-        Some weights, such as a norm's under tensor parallelism, have equal copies on several ranks. Each rank updates
-        its copy, but only the first may count towards a norm or go into a checkpoint.
-        """
-        return self.bucket.replicas.index == 0
+        # A fused weight has a box for each of its parts, and their groups can differ.
+        views = sorted(self.bucket.local_views(self.grad), key=lambda pair: start_of(pair[1]))
+        for group, neighbours in groupby(views, key=lambda pair: groups[pair[0].name]):
+            members = list(neighbours)
+            start = start_of(members[0][1])
+            segment = _Segment(slice(start, max(stop_of(view) for _, view in members)), group)
+            for kind in MOMENTS if group.optimizer == "adamw" else ():
+                moment = segment.moments[kind] = torch.zeros_like(self.grad[segment.span])
+                for box, view in members:
+                    in_moment = moment.as_strided(view.shape, view.stride(), start_of(view) - start)
+                    segment.moment_views.append((replace(box, name=f"{kind}/{box.name}"), in_moment))
+            yield segment
 
 
 class DistributedOptimizer:
-    """The optimizer of one rank. It gives the trainable weights their storage, so it is also what loads the model."""
+    """The optimizer of one rank. It gives the trainable weights their storage, so it is also what loads the model.
+
+    Args:
+        model: The student, whose weights have no storage yet.
+        config: Gives AdamW's `betas` and `eps`.
+        groups: The group of each trainable weight, by name.
+        weights: The values that the model starts from.
+        functions: The user's optimizer functions, by the names that `groups` have for them.
+    """
 
     def __init__(
-        self, model: Transformer, config: OptimConfig, groups: dict[str, ParamGroup], weights: Tensors
+        self,
+        model: Transformer,
+        config: OptimConfig,
+        groups: dict[str, ParamGroup],
+        weights: Tensors,
+        functions: Mapping[str, OptimizerFunction],
     ) -> None:
         self.model = model
         self.config = config
-        self.groups = groups  # by the name of each trainable weight
+        self.groups = groups
         self.buffers = GradientBuffers(model.weights, model.mesh, model.dtype)
         self.updates = 0  # steps taken, which leaves out those that were skipped. AdamW's bias correction goes by it
-        self._shards = [_Shard(bucket) for bucket in self.buffers.buckets]
+        self._has_updates = any(group.optimizer != "none" for group in groups.values())
         load_weights(model, weights)  # before the state takes its room, since quantizing needs some for a while
-        self._allocate_state()
+        has_masters = self._has_updates and model.dtype != torch.float32
+        self._shards = [_Shard(bucket, groups, has_masters) for bucket in self.buffers.buckets]
         self._load_masters(weights)
+        self._mapped = list(self._map_optimizers({"muon": make_muon, **functions}))
 
-    def load_weights(self, weights: Tensors) -> None:
-        """Loads the model and the master weights. Weights that `weights` lacks stay as they are."""
+    def _map_optimizers(
+        self, functions: Mapping[str, OptimizerFunction]
+    ) -> Iterator[tuple[MappedOptimizer, float | None]]:
+        """Yields a mapped optimizer for each function and learning rate, with that rate. All ranks have the same."""
+        weight_decays: dict[tuple[str, float | None], dict[str, float]] = defaultdict(dict)
+        for name, group in self.groups.items():
+            if group.optimizer not in ELEMENTWISE:
+                weight_decays[group.optimizer, group.lr][name] = group.weight_decay
+        for (name, lr), decays in weight_decays.items():
+            yield (
+                MappedOptimizer(name, functions[name], decays, self.model, self.master_views(), self.gradient_views()),
+                lr,
+            )
+
+    def restart(self, weights: Tensors) -> None:
+        """Loads the model and the master weights, and forgets all state. Weights that `weights` lacks stay."""
         self.buffers.wait()
         load_weights(self.model, weights)
         self._load_masters(weights)
+        self.updates = 0
+        for _, moment in self._moment_views(self._shards):
+            moment.zero_()
+        for mapped, _ in self._mapped:
+            mapped.reset()
 
     def _load_masters(self, weights: Tensors) -> None:
-        """Reads them from the files, which may hold more digits than the training precision does."""
-        load_boxes(
-            weights, [(box, view) for box, view in self.views(masters=True, moments=False) if box.name in weights]
-        )
-
-    def _allocate_state(self) -> None:
-        if self.config.name == "none":
-            return
+        """Reads the masters from the files, which may hold more digits than the training precision does."""
         for shard in self._shards:
-            if self.model.dtype != torch.float32:
-                shard.master = torch.zeros_like(shard.grad)
-            if self.config.name == "adamw":
-                shard.exp_avg = torch.zeros_like(shard.grad)
-                shard.exp_avg_sq = torch.zeros_like(shard.grad)
-            shard.segments = _cut_where_rates_change(shard, self.groups)
-
-    def reset(self) -> None:
-        """Forgets the moments, and how many updates there have been."""
-        self.updates = 0
-        for _, moment in self.views(masters=False, moments=True):
-            moment.zero_()
-
-    def gradient_views(self) -> Iterator[tuple[Box, Tensor]]:
-        """Yields this rank's part of the reduced gradient. Over all ranks, each element comes once."""
-        for shard in self._shards:
-            if shard.is_first_replica:
-                yield from shard.bucket.local_views(shard.grad)
+            if shard.has_master:
+                load_boxes(
+                    weights, [pair for pair in shard.bucket.local_views(shard.master) if pair[0].name in weights]
+                )
 
     def squared_norm(self) -> Tensor:
         """Returns this rank's share of the squared gradient norm, `[1]` in float64. The ranks' sum is the whole."""
         total = torch.zeros(1, dtype=torch.float64, device=self.model.mesh.device)
-        for shard in self._shards:
-            if not shard.is_first_replica:
-                continue
+        for shard in self._first_replicas:
             # Rows in fp32 and then their sum in float64: one fp32 sum over millions of squares loses digits on the CPU.
             in_full_rows = len(shard.grad) // NORM_ROW * NORM_ROW
             full_rows = shard.grad[:in_full_rows].view(-1, NORM_ROW)
@@ -137,86 +165,93 @@ class DistributedOptimizer:
     def step(self, *, lr: float, group_factor: float, grad_scale: float, keeps_gradient: bool = False) -> None:
         """Updates this rank's shards. The new weights travel as the next step begins.
 
-        `lr` is the run's learning rate, and `group_factor` multiplies those that groups have of their own. `grad_scale`
-        multiplies the gradient: it clips, and undoes the loss scale. Without `keeps_gradient`, that may be overwritten.
+        Args:
+            lr: The run's learning rate.
+            group_factor: Multiplies the rates that groups have of their own.
+            grad_scale: Multiplies the gradient. It clips, and undoes the loss scale.
+            keeps_gradient: Without it, the gradient may be overwritten.
         """
         self.updates += 1
-        if self.config.name == "none":
+        if not self._has_updates:
             return
-        update = self._adamw_update if self.config.name == "adamw" else self._sgd_update
+
+        def rate(own_lr: float | None) -> float:
+            return lr if own_lr is None else own_lr * group_factor
+
+        failures = [mapped.step(rate(own_lr), grad_scale) for mapped, own_lr in self._mapped]
+        for shard in self._shards:
+            if shard.has_mapped_weights:  # only the first replica has their new values
+                broadcast(shard.master, shard.bucket.replicas)
         for shard in self._shards:
             kept = shard.grad.clone() if keeps_gradient else None
             for segment in shard.segments:
-                own_lr = segment.rates.lr
-                update(shard, segment, lr=lr if own_lr is None else own_lr * group_factor, grad_scale=grad_scale)
+                self._update(shard, segment, rate(segment.group.lr), grad_scale)
             if kept is not None:
                 shard.grad.copy_(kept)
             shard.bucket.after_update()
+        if any(not mapped.is_built_in for mapped, _ in self._mapped):
+            self._raise_everywhere(next(filter(None, failures), None))
 
-    def _adamw_update(self, shard: _Shard, segment: _Segment, *, lr: float, grad_scale: float) -> None:
-        """AdamW (Loshchilov and Hutter, 2017, arXiv:1711.05101)."""
-        assert shard.exp_avg is not None and shard.exp_avg_sq is not None
-        span = segment.span
-        beta1, beta2 = self.config.betas
-        step = AdamStep(
-            number=self.updates,
-            lr=lr,
-            weight_decay=segment.rates.weight_decay,
-            beta1=beta1,
-            beta2=beta2,
-            eps=self.config.eps,
-            grad_scale=grad_scale,
-        )
-        rounded = None if shard.master is None else shard.model_weights[span]  # the kernel writes the new weights here
-        kernels = select_twin("optim.update", "auto", self.model.mesh.device)
-        kernels.adamw_update(
-            shard.fp32_weights[span], shard.grad[span], shard.exp_avg[span], shard.exp_avg_sq[span], rounded, step
-        )
+    def _update(self, shard: _Shard, segment: _Segment, lr: float, grad_scale: float) -> None:
+        """Updates a segment's master weights, unless a mapped optimizer has, and rounds them into the model's."""
+        master = shard.master[segment.span]
+        grad = shard.grad[segment.span]
+        rounded = shard.weights[segment.span] if shard.has_master else None
+        weight_decay = segment.group.weight_decay
+        if segment.group.optimizer == "adamw":
+            beta1, beta2 = self.config.betas
+            step = AdamStep(self.updates, lr, weight_decay, beta1, beta2, self.config.eps, grad_scale)
+            kernels = select_twin("optim.update", "auto", self.model.mesh.device)
+            kernels.adamw_update(master, grad, **segment.moments, rounded=rounded, step=step)
+            return
+        if segment.group.optimizer == "sgd":
+            if weight_decay:
+                master.mul_(1 - lr * weight_decay)
+            master.add_(grad, alpha=-lr * grad_scale)
+        if rounded is not None:
+            rounded.copy_(master)
 
-    def _sgd_update(self, shard: _Shard, segment: _Segment, *, lr: float, grad_scale: float) -> None:
-        """SGD with decoupled weight decay and no momentum."""
-        span = segment.span
-        weights = shard.fp32_weights[span]
-        if segment.rates.weight_decay:
-            weights.mul_(1 - lr * segment.rates.weight_decay)
-        weights.add_(shard.grad[span], alpha=-lr * grad_scale)
-        if shard.master is not None:
-            shard.model_weights[span].copy_(weights)
+    def _raise_everywhere(self, local_failure: UserError | None) -> None:
+        for failure in [local_failure, *gather_objects(local_failure, self.model.mesh.host)]:
+            if failure is not None:
+                raise failure
 
-    def views(self, *, masters: bool, moments: bool, once: bool = False) -> Iterator[tuple[Box, Tensor]]:
-        """This rank's state, as boxes of the checkpoint's named tensors, each with its view.
+    @property
+    def _first_replicas(self) -> list[_Shard]:
+        return [shard for shard in self._shards if shard.is_first_replica]
 
-        `once` is for saving: over all ranks, every element then comes exactly once. Replicas after the first give
-        nothing, and weights that are their own master count among the masters.
+    def master_views(self) -> Iterator[tuple[Box, Tensor]]:
+        """Yields this rank's part of the master weights. Over all ranks, each element comes once."""
+        for shard in self._first_replicas:
+            yield from shard.bucket.local_views(shard.master)
+
+    def gradient_views(self) -> Iterator[tuple[Box, Tensor]]:
+        """Yields this rank's part of the reduced gradient. Over all ranks, each element comes once."""
+        for shard in self._first_replicas:
+            yield from shard.bucket.local_views(shard.grad)
+
+    def state_views(self) -> Iterator[tuple[Box, Tensor]]:
+        """Yields this rank's part of all the optimizers' state. Over all ranks, each element comes once."""
+        yield from self._moment_views(self._first_replicas)
+        for mapped, _ in self._mapped:
+            yield from mapped.state_views()
+
+    @staticmethod
+    def _moment_views(shards: list[_Shard]) -> list[tuple[Box, Tensor]]:
+        return [pair for shard in shards for segment in shard.segments for pair in segment.moment_views]
+
+    def load_state(self, tensors: Tensors, updates: int) -> bool:
+        """Loads the state from a checkpoint's tensors, and returns whether it did. All ranks must call it together.
+
+        All weights share one count of updates, so if any lacks its state, none is loaded.
         """
-        for shard in self._shards:
-            if once and not shard.is_first_replica:
-                continue
-            if masters and (once or shard.master is not None):
-                yield from shard.bucket.local_views(shard.fp32_weights)
-            if moments:
-                yield from _moment_views(shard.bucket, "exp_avg", shard.exp_avg)
-                yield from _moment_views(shard.bucket, "exp_avg_sq", shard.exp_avg_sq)
-
-
-def _moment_views(bucket: FlatBucket, prefix: str, moment: Tensor | None) -> Iterator[tuple[Box, Tensor]]:
-    """The boxes of one moment. In a checkpoint, that of the weight NAME is called `prefix/NAME`."""
-    if moment is None:
-        return
-    for box, view in bucket.local_views(moment):
-        yield replace(box, name=f"{prefix}/{box.name}"), view
-
-
-def _cut_where_rates_change(shard: _Shard, rates: dict[str, ParamGroup]) -> list[_Segment]:
-    """The shard's segments. Padding goes with the weight before it: it is zero, and stays so."""
-    # A fused weight has a box for each of its parts, and their rates can differ.
-    rates_from: dict[int, ParamGroup] = {}  # by the box's offset in the shard
-    for box, view in shard.bucket.local_views(shard.grad):
-        offset = int(view.storage_offset() - shard.grad.storage_offset())
-        rates_from[offset] = rates[box.name]
-
-    starts: list[int] = []
-    for offset in sorted(rates_from):
-        if not starts or rates_from[offset] != rates_from[starts[-1]]:
-            starts.append(offset)
-    return [_Segment(slice(start, stop), rates_from[start]) for start, stop in pairwise([*starts, len(shard.grad)])]
+        moments = self._moment_views(self._shards)
+        has_moments = all(box.name in tensors for box, _ in moments)
+        is_complete = has_moments and all(mapped.has_state_in(tensors) for mapped, _ in self._mapped)
+        if not all(gather_objects(is_complete, self.model.mesh.host)):
+            return False
+        load_boxes(tensors, moments)
+        for mapped, _ in self._mapped:
+            mapped.load_state(tensors)
+        self.updates = updates
+        return True

@@ -84,7 +84,7 @@ class Activations:
         projected = q + 2 * local_kv if self.cp == 1 else mixed_q + 2 * mixed_kv
         if spec.value_norm_eps is not None:
             projected += 2 * local_kv  # a copy of v, and its norm
-        if spec.query_growth is not None and self.longest_document > spec.query_growth.period:
+        if spec.query_scaling is not None and self.longest_document > spec.query_scaling.period:
             projected += q
         if spec.qk_norm is not None:
             projected += q + local_kv  # q and k are kept both before and after their norm

@@ -7,11 +7,10 @@ from stillhouse.core.config.teacher_rules import is_exact
 from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.model.layout import split_layers
 from stillhouse.core.planning.layout import Layout
+from stillhouse.core.planning.optimizer_memory import OptimizerMemory
 from stillhouse.core.planning.weights import FP32_BYTES, GatheredUnits, HeldWeights, ModelWeights, Sharding
 from stillhouse.core.planning.workload import Workload
 from stillhouse.parallel.pipeline import build_schedule
-
-OPTIMIZER_MOMENTS = {"adamw": 2, "sgd": 0, "none": 0}  # fp32 values for each trained element
 
 
 class StudentPeak(NamedTuple):
@@ -21,6 +20,7 @@ class StudentPeak(NamedTuple):
     head: float = 0.0
     weights: float = 0.0  # that ZeRO-3 has gathered
     gradients: float = 0.0  # that it has not yet reduced
+    optimizer: float = 0.0  # that a mapped optimizer needs for its update
 
 
 class _LayerBytes(NamedTuple):
@@ -34,10 +34,12 @@ class StudentMemory:
     def __init__(self, job: Workload) -> None:
         self.job = job
         self._trains_vision = any(is_visual(job.student, name) for name in job.trainable)
+        self._optimizers = OptimizerMemory(job)
         # A search asks for the same few of these thousands of times.
         self.weights = cache(self._count_weights)
         self._layer_bytes = cache(self._count_layer_bytes)
         self._schedule = cache(build_schedule)
+        self._cached_optimizer_bytes = cache(self._count_optimizer_bytes)
 
     def _count_weights(self, tp: int, ep: int) -> ModelWeights:
         job = self.job
@@ -62,12 +64,20 @@ class StudentMemory:
         chunks = self._chunk_layers(layout)[stage :: layout.pp]
         return sum(layer in chunk for chunk in chunks for layer in self.job.compared_layers)
 
-    def _optimizer_bytes_per_element(self) -> int:
-        name = self.job.config.optim.name
-        fp32_values = OPTIMIZER_MOMENTS[name]
-        if name != "none" and self.job.dtype.itemsize < FP32_BYTES:
-            fp32_values += 1  # the master weight
-        return FP32_BYTES * fp32_values
+    def _count_optimizer_bytes(self, layers: tuple[int | None, ...], elements: float, pp: int) -> tuple[float, float]:
+        ranks = self.job.gpus // pp
+        memory = self._optimizers
+        return memory.resident_bytes(layers, elements, ranks), memory.update_bytes(layers, elements, ranks)
+
+    def _optimizer_bytes(self, layout: Layout, stage: int) -> tuple[float, float]:
+        """Returns the bytes of the optimizers' state, and those that an update needs on top."""
+        layers: list[int | None] = [
+            layer for chunk in self._chunk_layers(layout)[stage :: layout.pp] for layer in chunk
+        ]
+        if stage in (0, layout.pp - 1):
+            layers.append(None)
+        elements = self.sharding(layout).slice_of(self.on_stage(layout, stage)).trained
+        return self._cached_optimizer_bytes(tuple(layers), elements, layout.pp)
 
     def resident_bytes(self, layout: Layout, stage: int) -> dict[str, float]:
         sharding = self.sharding(layout)
@@ -78,7 +88,7 @@ class StudentMemory:
         return {
             "weights": resident.weight_bytes * copies,
             "gradients": resident.gradient_bytes,
-            "optimizer": self._optimizer_bytes_per_element() * sharding.slice_of(held).trained,
+            "optimizer": self._optimizer_bytes(layout, stage)[0],
         }
 
     def _count_layer_bytes(self, tp: int, cp: int, recompute: tuple[str, ...]) -> list[_LayerBytes]:
@@ -153,7 +163,7 @@ class StudentMemory:
         return total
 
     def peak(self, layout: Layout, stage: int) -> StudentPeak:
-        """The fullest of three moments: in a layer, in the embedding, and in the head."""
+        """Returns the fullest of four moments: in a layer, in the embedding, in the head, and in the update."""
         job = self.job
         tokens = job.student_micro_batches(layout).tokens / layout.cp
         if job.trainable:
@@ -193,4 +203,5 @@ class StudentMemory:
             weights=units.head.weight_bytes + units.layer.weight_bytes,
             gradients=units.head.gradient_bytes,
         )
-        return max(in_a_layer, in_the_embedding, in_the_head, key=sum)
+        in_the_update = StudentPeak(optimizer=self._optimizer_bytes(layout, stage)[1])
+        return max(in_a_layer, in_the_embedding, in_the_head, in_the_update, key=sum)

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from stillhouse.core.config.effects import ASYNC_KEYS
-from stillhouse.core.config.schema import Config, DataConfig, EvalConfig
+from stillhouse.core.config.schema import Config, DataConfig, EvalConfig, GroupConfig
 from stillhouse.core.config.settings import as_single_teachers_key, walk_keys
 from stillhouse.core.config.trees import escaped, flatten, without_object_places
 from stillhouse.core.utils.errors import UserError
@@ -58,6 +58,7 @@ def _by_stage(tree: dict[str, Any]) -> list[Settings]:
     # A saved config lists every key, so a default that has changed since shows as a conflict. A key that it lacks came
     # with a later release, and that key's default is what earlier runs did.
     run: Settings = flatten(asdict(Config())) | flatten(tree) | {"stage": None}
+    run["optim.groups"] = [asdict(GroupConfig()) | group for group in run["optim.groups"]]
     stages = run.pop("stages")
     own = [flatten(stage["overrides"]) | {"stage": stage["name"], "train.steps": stage["steps"]} for stage in stages]
     return [run | settings for settings in own] or [run]

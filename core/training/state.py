@@ -1,4 +1,4 @@
-"""All that changes as a run trains, and how it enters and leaves a checkpoint."""
+"""The training state: all that changes as a run trains, and how it enters and leaves a checkpoint."""
 
 import difflib
 import time
@@ -32,7 +32,7 @@ def _random_box(mesh: Mesh, state: Tensor) -> Box:
 
 
 def weight_views(model: Transformer, wanted: Callable[[Weight], bool]) -> Iterator[tuple[Box, Tensor]]:
-    """This rank's share of the weights as they are computed with. Under LoRA the base is left out: it never changes."""
+    """Yields this rank's share of the weights in the training precision. Under LoRA it leaves out the base."""
     spec = model.spec
     weights = [weight for weight in model.weights if wanted(weight) and weight.replicas.index == 0]
     # The hidden-state loss's projections are no part of the model. Checkpoints get them from the optimizer.
@@ -56,21 +56,32 @@ class Best(NamedTuple):
 
 @dataclass
 class TrainState:
-    """The positions in the data and in the schedule follow from the step and from the stage's plan."""
+    """Holds what a checkpoint stores. The positions in the data and in the schedule follow from the step.
+
+    Args:
+        optimizer: The optimizer, which has the student.
+        loss_scaler: The loss scale, and the counts of good and failed steps.
+        step: The number of steps taken, with those that were skipped.
+        best: The best evaluation so far.
+        source_state: What the batch source must remember, as JSON.
+        averages: The moving averages of the weights, for teachers with `ema`.
+        began: The time at which the stage would have begun, had it never been stopped.
+    """
 
     optimizer: DistributedOptimizer
     loss_scaler: LossScaler
     step: int = 0
     best: Best | None = None
-    source_state: dict[str, Any] = field(default_factory=dict)  # what the batch source must remember, as JSON
-    averages: Sequence[MovingAverage] = ()  # of the weights, for teachers with `ema`
-    began: float = field(default_factory=time.monotonic)  # when the stage would have, had it never been stopped
+    source_state: dict[str, Any] = field(default_factory=dict)
+    averages: Sequence[MovingAverage] = ()
+    began: float = field(default_factory=time.monotonic)
 
     def views(self) -> Iterator[tuple[Box, Tensor]]:
-        """What this rank saves. Over all ranks, each element appears once."""
+        """Yields what this rank saves. Over all ranks, each element appears once."""
         model = self.optimizer.model
         self.optimizer.buffers.wait()
-        yield from self.optimizer.views(masters=True, moments=True, once=True)
+        yield from self.optimizer.master_views()
+        yield from self.optimizer.state_views()
         yield from weight_views(model, lambda weight: not weight.trainable)
         for average in self.averages:
             yield from average.views()
@@ -98,7 +109,7 @@ class TrainState:
         model = self.optimizer.model
         self.optimizer.buffers.wait()
         if name in self.optimizer.groups:
-            return self._gather(name, self.optimizer.views(masters=True, moments=False, once=True))
+            return self._gather(name, self.optimizer.master_views())
         views: list[tuple[Box, Tensor]] = []
         for weight in model.weights:
             if not any(box.name == name for box in weight.boxes):
@@ -119,7 +130,7 @@ class TrainState:
         return self._gather(name, self.optimizer.gradient_views())
 
     def _own_name(self, name: str) -> str:
-        """A tied weight has two names, and PEFT puts a prefix before an adapter's."""
+        """Returns the model's name for a weight. A tied weight has a second, and PEFT prefixes an adapter's."""
         spec = self.optimizer.model.spec
         name = str(name).removeprefix(PEFT_PREFIX)
         name = spec.aliases.get(name, name)
@@ -140,7 +151,7 @@ class TrainState:
     def export_views(self) -> Iterator[tuple[Box, Tensor]]:
         """Yields this rank's share of what an export holds, with the master copy of each trained weight."""
         self.optimizer.buffers.wait()
-        for box, view in self.optimizer.views(masters=True, moments=False, once=True):
+        for box, view in self.optimizer.master_views():
             if not box.name.startswith(STREAM_PROJECTIONS):
                 yield box, view
         yield from weight_views(self.optimizer.model, lambda weight: not weight.trainable)
@@ -164,16 +175,15 @@ class TrainState:
                 faults.append(f"its {name} is {list(tensor.shape)}, and this model has {here}")
         if faults:
             raise UserError(f"{checkpoint.folder} is a checkpoint of another model: {faults[0]}")
-        self.optimizer.load_weights(weights)
+        self.optimizer.restart(weights)
         for average in self.averages:
             average.begin(self.optimizer.buffers)  # for a checkpoint that has none
-        self.optimizer.reset()
         self.step = checkpoint.step
         if checkpoint.state:  # a model that was only imported has none
             self._restore_updates(checkpoint, with_optimizer=True)
 
     def restore(self, checkpoint: Checkpoint, stage_steps: range, optimizer_steps: range) -> None:
-        """Resumes a run whose weights have been loaded. The state of an earlier stage starts afresh."""
+        """Resumes a run whose weights are loaded. It takes the optimizer's state only within `optimizer_steps`."""
         self.step = checkpoint.step
         self.source_state = dict(checkpoint.state.get("source_state", {}))
         if self.step in stage_steps:
@@ -183,26 +193,16 @@ class TrainState:
 
     def _restore_updates(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
         saved = checkpoint.state
-        if with_optimizer:
-            self._restore_optimizer(checkpoint)
+        if with_optimizer and not self.optimizer.load_state(checkpoint.tensors, saved["updates"]):
+            log.warning(
+                "%s lacks this optimizer's state for weights that are trained now, so the optimizer starts anew. "
+                "To keep its state, leave optim.name, the names in optim.groups and model.freeze as they were",
+                checkpoint.folder,
+            )
         if saved["dynamic"] == self.loss_scaler.dynamic:  # a branch may have another precision
             self.loss_scaler = LossScaler(**{name: saved[name] for name in asdict(self.loss_scaler)})
         for average in self.averages:
             average.restore(checkpoint.tensors)
-
-    def _restore_optimizer(self, checkpoint: Checkpoint) -> None:
-        moments = list(self.optimizer.views(masters=False, moments=True))  # this rank's
-        has_local_moments = all(box.name in checkpoint.tensors for box, _ in moments)
-        if not all(gather_objects(has_local_moments, self.optimizer.model.mesh.host)):
-            # All weights share one count of updates, so none can go on with its moments while others have none.
-            log.warning(
-                "%s lacks moments for weights that are trained now, so the optimizer starts anew. "
-                "To keep its state, leave optim.name and model.freeze as they were",
-                checkpoint.folder,
-            )
-            return
-        load_boxes(checkpoint.tensors, moments)
-        self.optimizer.updates = checkpoint.state["updates"]
 
     def _restore_random_state(self, checkpoint: Checkpoint) -> None:
         mesh = self.optimizer.model.mesh

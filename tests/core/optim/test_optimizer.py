@@ -78,3 +78,12 @@ def test_adamw_on_the_gpu_equals_the_cpu(bench):
     settings = {"run.precision": "fp32", "train.steps": 4, "optim.lr": 1e-3, "optim.eps": 1e-4, "train.save_every": 2}
     runs = [bench.train(settings | {"run.device": device}) for device in ("cpu", "cuda")]
     assert_same_weights(runs[0] / "final", runs[1] / "final", atol=2e-5)
+
+
+def test_a_run_whose_groups_were_saved_without_names_resumes(bench):
+    settings = {"optim.groups": [{"pattern": "mlp", "lr": 0.1}], "data.train": bench.file(token_rows())}
+    run = bench.train(settings | {"train.steps": 1})
+    saved = (run / "config.yaml").read_text()
+    assert saved.count("weight_decay: null\n    name: null\n") == 1
+    (run / "config.yaml").write_text(saved.replace("weight_decay: null\n    name: null\n", "weight_decay: null\n"))
+    assert len(metric_rows(bench.train(settings | {"train.steps": 2, "run.dir": run}))) == 2

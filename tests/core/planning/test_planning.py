@@ -29,6 +29,8 @@ def _peak_of_a_real_step(path):
     def work():
         started = start_stage(stage, mesh)
         started.step()
+        if stage.inputs.config.optim.name == "muon":  # its momentum is made at the end of the first step
+            started.step()
         started.engine.optimizer.buffers.wait()  # a transfer that ends after the profiler has can crash it
 
     with join_mesh(stage.inputs) as mesh:
@@ -42,6 +44,8 @@ def _peak_of_a_real_step(path):
         ("qwen3", 1, Layout(recompute=("layer",)), {"teacher.top_k": 0}),
         ("llama", 1, Layout(recompute=("norm", "mlp")), {"model.lora.rank": 4}),
         ("qwen3", 8, Layout(2, 2, recompute=("norm", "mlp_act"), teacher_tp=2), {"teacher.top_k": 16}),
+        ("llama", 2, Layout(2), {"optim.name": "muon", "train.micro_batch_tokens": 128, "train.batch_size": 2}),
+        ("llama", 1, Layout(), {"optim.name": "muon", "train.micro_batch_tokens": 128, "train.batch_size": 2}),
         ("mixtral", 2, Layout(ep=2), {}),
         ("mixtral", 4, Layout(ep=2, cp=2, zero=3), {"train.batch_size": 8}),
     ],
