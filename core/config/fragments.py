@@ -27,6 +27,11 @@ BUNDLED = Path(__file__).parents[2] / "configs"  # beside core/, in a checkout a
 PARSE_ERRORS = (yaml.YAMLError, OmegaConfBaseException, AssertionError, ValueError, RecursionError)
 QUOTE_IT = "Put quotes around text that has brackets, braces, a colon or a #"
 ESCAPE_IT = "Write \\${ for a literal ${"
+# What pasted text brings along. YAML's own message about each names another cause, or another line.
+PASTED = {
+    re.compile(r"^ *(\xa0|[\w.]+:\xa0)", re.MULTILINE): "(a no-break space). Replace it with a plain space",
+    re.compile(r"^```", re.MULTILINE): "(a Markdown fence). Remove that line",
+}
 LIKELY_TYPO = 0.75  # the similarity, by difflib, from which a key counts as a misspelling of another
 
 # The forms of an override's value that are YAML's.
@@ -100,6 +105,11 @@ def _parse_file(path: Path, text: str) -> dict[Any, Any]:
             origin += f":{error.problem_mark.line + 1}"
             if text[error.problem_mark.index :].startswith("\t"):
                 raise UserError(f"{origin}: not valid YAML (a tab). Indent with spaces") from None
+            lines_read = "\n".join(text.split("\n")[: error.problem_mark.line + 1])
+            for pattern, advice in PASTED.items():
+                if found := pattern.search(lines_read):
+                    line = text.count("\n", 0, found.start()) + 1
+                    raise UserError(f"{path}:{line}: not valid YAML {advice}") from None
         raise _parse_error(origin, error) from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold sections such as model: and data:, not a list")

@@ -23,6 +23,7 @@ from stillhouse.core.utils.errors import UserError
 READ_CHARACTERS = 2**20
 LONGEST_LITERAL = 16  # a cut literal or escape, such as `-Infini`, is reported at most this far before the cut
 NOT_SPACE = re.compile(r"[^ \t\r\n]")
+SHOWN_CHARACTERS = 12  # on each side of a syntax error
 
 
 def read_json_rows(path: Path, encoding: str | None, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
@@ -66,9 +67,15 @@ def _parse_line(line: str) -> Any:
     except RecursionError:
         return RowError(records.TOO_DEEP)
     except json.JSONDecodeError as error:
-        return RowError(f"not valid JSON ({error.msg}, column {error.colno}). Each line must be one object")
+        return RowError(f"not valid JSON ({_describe(error)}, column {error.colno}). Each line must be one object")
     except ValueError as error:  # an integer with too many digits
         return RowError(f"not valid JSON ({error})")
+
+
+def _describe(error: json.JSONDecodeError) -> str:
+    """Adds the text around the fault to the parser's message, which does not show a stray comma or a comment."""
+    around = error.doc[max(0, error.pos - SHOWN_CHARACTERS) : error.pos + SHOWN_CHARACTERS]
+    return f"{error.msg}, near {around!r}"
 
 
 def _checked(value: Any, text: str) -> Any:
@@ -171,7 +178,7 @@ class _Cursor:
                 if is_cut and self._read_more():
                     continue
                 lines_ahead = self._buffer.count("\n", self._position, error.pos)
-                raise self.error(f"not valid JSON ({error.msg})", lines_ahead) from None
+                raise self.error(f"not valid JSON ({_describe(error)})", lines_ahead) from None
             except ValueError as error:  # an integer with too many digits
                 raise self.error(f"not valid JSON ({error})") from None
 

@@ -177,7 +177,8 @@ def _name_cells(names: list[str], cells: list[str]) -> CsvRow | RowError:
     # A cell too many or too few means that a delimiter or a quote is misplaced, and the text with it.
     width = max(number for number, name in enumerate(names, 1) if name)
     if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-        return RowError(f"the row has {len(cells)} cells and the header has {width}. Check its quotes")
+        fault = f"the row has {len(cells)} cells and the header has {width}"
+        return RowError(f"{fault}; it begins {cells[0][:40]!r}. Check its quotes")
     return within_limits(CsvRow({name: cell or None for name, cell in zip(names, cells, strict=False) if name}))
 
 

@@ -156,8 +156,11 @@ def json_if_text(value: Any, what: str) -> Any:
 
 def as_integers(value: Any, what: str) -> list[int]:
     value = json_if_text(value, what)
-    if not isinstance(value, list) or set(map(type, value)) != {int}:
+    if not isinstance(value, list) or not value:
         raise RowError(f"{what} must be a list of at least one integer")
+    if set(map(type, value)) != {int}:
+        other = next(item for item in value if type(item) is not int)
+        raise RowError(f"{what} must be a list of integers, and it holds {other!r:.40}")
     return value
 
 

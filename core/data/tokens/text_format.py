@@ -135,6 +135,8 @@ def format_for(tokenizer: Any, eos_id: int | None, rows: RowConfig) -> TextForma
     file_template = None
     if rows.chat_template not in ("auto", "none"):
         file_template = read_text(Path(rows.chat_template).expanduser())
+        if not file_template:
+            raise UserError(f"data.chat_template: {rows.chat_template} is empty. To use no template, set it to none")
         if tokenizer is None:
             raise UserError("data.chat_template needs a tokenizer, and the model has none. Set model.tokenizer")
     template_text = None

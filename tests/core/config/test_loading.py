@@ -57,6 +57,8 @@ def test_files_as_windows_saves_them(config_file):
         ("optim.lr: 3\n", "nest it"),
         ("run:\n  log_to: wandb\n", r"run.yaml:4: run.log_to must be a list"),
         ("run:\n\tseed: 1\n", r"run.yaml:4: not valid YAML \(a tab\). Indent with spaces"),
+        ("run:\n  seed:\xa01\n  dir: a\n", r"run.yaml:4: not valid YAML \(a no-break space\)"),
+        ("```\n", r"run.yaml:3: not valid YAML \(a Markdown fence\)"),
         ("model:\n  path: twice\n", "duplicate key"),
         ("base: run.yaml\n", "builds on itself"),
         ("base: absent.yaml\n", "absent.yaml is neither a file nor a bundled recipe"),

@@ -112,7 +112,10 @@ def test_folders_and_globs_are_read_in_name_order(bench):
         ("a.json", '[\n{"text": "a"},\n{"text": }\n]', "a.json:3: not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "a.json:3: not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n\n{"title": "b"}]', "a.json:4: cannot tell what to train on"),
-        ("a.csv", table() + "a,b,c\n", "a.csv:6: the row has 3 cells"),
+        ("a.jsonl", "```json\n" + LINES, "a.jsonl:1: not valid JSON (Expecting value, near '```json'"),
+        ("a.json", '[\n{"text": "a"},]', '"a"},]'),
+        ("a.jsonl", '{"input_ids": [1, 2.0]}', "input_ids must be a list of integers, and it holds 2.0"),
+        ("a.csv", table() + "a,b,c\n", "a.csv:6: the row has 3 cells and the header has 2; it begins 'a'"),
         ("a.csv", table() + 'a,"b\n', "a.csv:6: not valid CSV"),
         ("a.csv", "left,right\na,b\n", "a.csv:1: no header"),
         ("a.csv", "question,answer,Answer\n", "two columns"),
@@ -146,6 +149,16 @@ def test_broken_rows_are_skipped_only_on_request_and_counted(bench, caplog):
         caplog.clear()
         assert samples(bench, path, skip_bad_rows=True) == samples(bench, bench.file(ROWS))
         assert f"2 rows were skipped as broken (the first: {path}:4" in caplog.text
+
+
+def test_a_template_file_as_people_save_it(rows):
+    def texts_under(content):
+        return rows.texts(ROWS[1:2], {"chat_template": str(rows.write("chat.jinja", content))})
+
+    template = "{% for m in messages %}\n<|start|>{{ m.content }}<|end|>\n{% endfor %}\n"
+    assert texts_under("\ufeff" + template.replace("\n", "\r\n")) == texts_under(template) == ["|1+1$\n|«2$»\n"]
+    assert "Save the file as UTF-8" in refusal(texts_under, template.encode("utf-16"))
+    assert "chat.jinja is empty" in refusal(texts_under, "")
 
 
 def test_a_missing_file(bench):
