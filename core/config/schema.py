@@ -320,7 +320,7 @@ class RowConfig:
         f"A built-in task makes at most {MAX_TASK_ROWS:,}.",
         range=POSITIVE,
     )
-    encoding: str | None = setting(None, "The encoding of text files. If unset, it is detected.")
+    encoding: str | None = setting(None, "The encoding of text files, such as `cp1252`. If unset, it is UTF-8.")
     window: int | None = setting(
         None, "Plain text is cut into windows of so many tokens. If unset, `model.max_seq_len`.", range=POSITIVE
     )

@@ -46,19 +46,19 @@ def _show_stage(stage: DryRunStage, style: ExampleStyle) -> None:
         marking = "green and underlined" if style.in_colour else "in [[double brackets]]"
         for split in inputs.datasets:
             _section(f"{prefix}Samples of data.{split}", f"Targets are {marking}.")
-            for example in examples(inputs, split, style):
+            for example in _examples(inputs, split, style):
                 print(f"\n{example}")
 
-    scans = describe_scans(inputs.datasets)
+    scans = _describe_scans(inputs.datasets)
     basis = "Every row was read, so the numbers are exact."
     if scans:
         basis = "\n  ".join(["Numbers with ~ are estimates, from a part of the rows. --all reads them all.", *scans])
-    _section(f"{prefix}Sizes, and lengths in tokens", basis, markdown_table(size_table(inputs)))
+    _section(f"{prefix}Sizes, and lengths in tokens", basis, markdown_table(_size_table(inputs)))
     _section(
         f"{prefix}Rows that are lost or cut, at model.max_seq_len={inputs.config.model.max_seq_len}",
-        markdown_table(loss_table(inputs)),
+        markdown_table(_loss_table(inputs)),
     )
-    _section(f"{prefix}Mixture and steps", markdown_table(mixture_table(stage)), describe_steps(stage))
+    _section(f"{prefix}Mixture and steps", markdown_table(_mixture_table(stage)), _describe_steps(stage))
     for teacher in inputs.teachers:
         _section(f"{prefix}Teacher {teacher.name}".strip(), describe_agreement(inputs, teacher))
 
@@ -94,14 +94,14 @@ def show_dry_run(config: Config, samples: int, characters: int | None, scanned_r
     _show_warnings(warnings, is_partial)
 
 
-def holds_prompts(inputs: Inputs, split: str) -> bool:
+def _holds_prompts(inputs: Inputs, split: str) -> bool:
     """Returns whether the split's rows are there to be answered, not to be trained or scored as they are."""
     if split == "train":
         return inputs.kind.has_rollouts
     return not inputs.datasets[split].target_counts.any()
 
 
-def examples(inputs: Inputs, split: str, style: ExampleStyle) -> Iterator[str]:
+def _examples(inputs: Inputs, split: str, style: ExampleStyle) -> Iterator[str]:
     """Yields a few samples as the model will see them. The sources take turns, and one without targets is added."""
     dataset = inputs.datasets[split]
     count = style.count if split == "train" else min(style.count, 1)
@@ -109,7 +109,7 @@ def examples(inputs: Inputs, split: str, style: ExampleStyle) -> Iterator[str]:
     in_turns = chain.from_iterable(zip_longest(*(span[::size] for span in dataset.spans)))
     firsts = islice((first for first in in_turns if first is not None), count)
     indices = [first + side for first in firsts for side in range(size)]
-    if holds_prompts(inputs, split):
+    if _holds_prompts(inputs, split):
         yield from (_prompt(inputs, dataset, index, style) for index in indices)
         return
     without_targets = np.flatnonzero(dataset.target_counts == 0)
@@ -171,11 +171,11 @@ def _label(split: str, part: SourcePart) -> TableRow:
     return {"split": split, "source": str(part.source.name)}
 
 
-def size_table(inputs: Inputs) -> list[TableRow]:
+def _size_table(inputs: Inputs) -> list[TableRow]:
     """Returns a table row for each source of each split. For prompts, it counts only their own tokens."""
     rows = []
     for split, dataset in inputs.datasets.items():
-        is_prompts = holds_prompts(inputs, split)
+        is_prompts = _holds_prompts(inputs, split)
         all_lengths = dataset.prompt_lengths if is_prompts else dataset.lengths
         for part, span in zip(dataset.parts, dataset.spans, strict=True):
             is_estimate = part.store.scan is not None
@@ -191,7 +191,7 @@ def size_table(inputs: Inputs) -> list[TableRow]:
     return rows
 
 
-def loss_table(inputs: Inputs) -> list[TableRow]:
+def _loss_table(inputs: Inputs) -> list[TableRow]:
     """Returns how many rows of each source are left out or truncated, before `data.val_fraction` divides it."""
     max_length = inputs.config.model.max_seq_len
     rows = []
@@ -214,7 +214,7 @@ def loss_table(inputs: Inputs) -> list[TableRow]:
     return rows
 
 
-def mixture_table(stage: DryRunStage) -> list[TableRow]:
+def _mixture_table(stage: DryRunStage) -> list[TableRow]:
     """Returns what each training source contributes, and how often the run goes through it."""
     dataset = stage.inputs.datasets["train"]
     mark = "~" if is_scanned(dataset) else ""
@@ -233,7 +233,7 @@ def mixture_table(stage: DryRunStage) -> list[TableRow]:
     return rows
 
 
-def describe_steps(stage: DryRunStage) -> str:
+def _describe_steps(stage: DryRunStage) -> str:
     inputs = stage.inputs
     dataset = inputs.datasets["train"]
     steps = _count(stage.steps, stage.steps_are_estimate)
@@ -244,7 +244,7 @@ def describe_steps(stage: DryRunStage) -> str:
     return f"{steps} steps of {step_size}; {epochs} epochs"
 
 
-def describe_scans(datasets: dict[str, Dataset]) -> list[str]:
+def _describe_scans(datasets: dict[str, Dataset]) -> list[str]:
     """Returns a line for each source of which only a part was read."""
     lines = []
     for dataset in datasets.values():

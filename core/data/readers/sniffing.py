@@ -20,7 +20,7 @@ HEADER_CHARACTERS = 2**12
 FIRST_ROW_CHARACTERS = 2**20
 
 
-def rows_in_text(path: Path, encoding: str | None, is_header: IsHeader) -> tuple[str | None, bool]:
+def _rows_in_text(path: Path, encoding: str | None, is_header: IsHeader) -> tuple[str | None, bool]:
     """Returns the format of rows that a text file's first line looks like, and whether they have the columns in use."""
     with open_text(path, encoding) as file:
         start = file.read(HEADER_CHARACTERS).lstrip()
@@ -58,7 +58,7 @@ def sniff_formats(source: SourceConfig, formats: dict[Path, str | None], is_head
     certain: dict[Path, str | None] = {}
     doubtful = {}
     for path in (path for path, file_format in formats.items() if file_format == "text"):
-        file_format, has_columns = rows_in_text(path, source.encoding, is_header)
+        file_format, has_columns = _rows_in_text(path, source.encoding, is_header)
         if has_columns and not asks_for_text:
             certain[path] = file_format
         elif file_format:

@@ -106,7 +106,7 @@ def _open_files(source: SourceConfig, split: str, is_header: IsHeader) -> Source
         elif formats[path] == "arrow":
             records = read_arrow(path, picker)
         else:
-            records = read_plain_text(path, source.encoding, picker)
+            records = _read_plain_text(path, source.encoding, picker)
         folder = path.parent
         for record in records:
             yield Record(record.where, record.value, folder, record.notices)
@@ -139,7 +139,7 @@ def _check_settings(source: SourceConfig, key: str, formats: dict[Path, str | No
         )
 
 
-def read_plain_text(path: Path, encoding: str | None, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
+def _read_plain_text(path: Path, encoding: str | None, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
     """Yields a text file in blocks that can be tokenized apart, on several processes."""
     line = 1  # on which the next block starts
     context = ""

@@ -118,7 +118,7 @@ class RowParser:
     def is_header(self, names: Collection[str]) -> bool:
         """Returns whether a table's line with these cells names the columns in use."""
         if not self._header_names:
-            return has_known_form(names, self.prompt_only)
+            return _has_known_form(names, self.prompt_only)
         # A template's columns may be optional, so any two will do. One alone could be a title.
         required = min(2, len(self._header_names - {"row"}))
         return len(self._header_names.intersection(names)) >= required and any(names)
@@ -151,7 +151,7 @@ class RowParser:
         if not self._passes_filter(given):
             return ParsedRow(None, [])
         if isinstance(raw, CsvRow) and not (self._prompt or self._text or self.pairs):
-            check_header_form(given, raw, self.prompt_only)
+            _check_header_form(given, raw, self.prompt_only)
         normalizer = MessageNormalizer(values, has_struct_types=isinstance(raw, ArrowRow))
         row = TrackedRow(normalizer.row(), given.columns_read)
         found = self._find(row, given)
@@ -162,7 +162,7 @@ class RowParser:
             found = replace(found, chosen=chosen, rejected=self._with_fields(found.rejected, row, notices))
         else:
             found = self._with_fields(found, row, notices)
-        is_cut = not self.pairs and not self.prompt_only and is_marked_cut(row)
+        is_cut = not self.pairs and not self.prompt_only and _is_marked_cut(row)
         if is_cut:
             notices.append(CUT)
         return ParsedRow(found, notices + self._unread(row, found), is_cut)
@@ -179,17 +179,17 @@ class RowParser:
             return prompt_response_row(row, read(self._prompt), read(self._response))
         if self._text:
             return Text(as_text(read(self._text), "text"))
-        return detect_row(row, self.prompt_only)
+        return _detect_row(row, self.prompt_only)
 
     def _with_fields(self, found: Any, row: TrackedRow, notices: list[Notice]) -> Any:
         """Applies the row's other fields (masks, history, turn weights) to its content, and adds to `notices`."""
         if isinstance(found, Tokens) and not self.pairs:
-            return with_token_masks(found, row)
+            return _with_token_masks(found, row)
         if not isinstance(found, Conversation):
             return found
         if self._has_template:
-            found = with_chat_fields(found, row, self.pairs)
-        found, weight_notices = with_turn_weights(found)
+            found = _with_chat_fields(found, row, self.pairs)
+        found, weight_notices = _with_turn_weights(found)
         notices += weight_notices
         return found
 
@@ -208,7 +208,7 @@ def _join_strings(value: Any) -> Any:
     return value
 
 
-def has_known_form(columns: Collection[str], prompt_only: bool) -> bool:
+def _has_known_form(columns: Collection[str], prompt_only: bool) -> bool:
     """Returns whether rows with these columns can be read without any column setting."""
     enough_alone = ["input_ids", "text", *CHAT_COLUMNS]
     if prompt_only:
@@ -222,7 +222,7 @@ def _has_both(columns: Collection[str], candidates: list[tuple[str, str]]) -> bo
     return any(first in columns and second in columns for first, second in candidates)
 
 
-def check_header_form(row: NamedRow, header: Collection[str], prompt_only: bool) -> None:
+def _check_header_form(row: NamedRow, header: Collection[str], prompt_only: bool) -> None:
     """Refuses a table's row that lacks a cell of the first form that the header fits. A table has one form."""
     forms = [("input_ids",), *((column,) for column in CHAT_COLUMNS), *PROMPT_RESPONSE_COLUMNS]
     form = next((form for form in forms if all(column in header for column in form)), ())
@@ -231,7 +231,7 @@ def check_header_form(row: NamedRow, header: Collection[str], prompt_only: bool)
             raise RowError(f"its `{column}` cell is empty, and the file's rows are read from {' and '.join(form)}")
 
 
-def detect_row(row: NamedRow, prompt_only: bool) -> Row:
+def _detect_row(row: NamedRow, prompt_only: bool) -> Row:
     """Returns the row in the first form that its columns fit. With `prompt_only`, it need not have a response."""
     if "input_ids" in row:
         return _token_row(row)
@@ -274,7 +274,7 @@ def _token_row(row: NamedRow) -> Tokens:
     return Tokens(list(compress(ids, mask)), list(compress(labels, mask)))
 
 
-def with_chat_fields(chat: Conversation, row: TrackedRow, is_pair: bool) -> Conversation:
+def _with_chat_fields(chat: Conversation, row: TrackedRow, is_pair: bool) -> Conversation:
     """Adds the row's `history`, `system_prompt` and `chat_template_kwargs` to the chat, unless a setting used them."""
     if chat.given_as_text and "history" not in row.columns_read:
         history = _history_turns(row.peek("history"))
@@ -310,7 +310,7 @@ def _history_turns(value: Any) -> list[Message]:
         return []
 
 
-def with_turn_weights(chat: Conversation) -> tuple[Conversation, list[Notice]]:
+def _with_turn_weights(chat: Conversation) -> tuple[Conversation, list[Notice]]:
     """Returns the chat with its turns' `weight` fields, and the like, turned into `untrained_turns`."""
     if all(TURN_SWITCHES.keys().isdisjoint(message) for message in chat.messages):
         return chat, []
@@ -332,7 +332,7 @@ def with_turn_weights(chat: Conversation) -> tuple[Conversation, list[Notice]]:
     return replace(chat, messages=messages, untrained_turns=frozenset(untrained)), notices
 
 
-def with_token_masks(tokens: Tokens, row: TrackedRow) -> Tokens:
+def _with_token_masks(tokens: Tokens, row: TrackedRow) -> Tokens:
     """Returns the row of ids without the targets that its masks switch off, as TRL's prepared datasets have them."""
     for name in TOKEN_MASKS:
         if name not in row:
@@ -348,7 +348,7 @@ def with_token_masks(tokens: Tokens, row: TrackedRow) -> Tokens:
     return tokens
 
 
-def is_marked_cut(row: TrackedRow) -> bool:
+def _is_marked_cut(row: TrackedRow) -> bool:
     """Returns whether the trained answer was truncated, as `stillhouse generate` and OpenAI's API mark it."""
     if "completion" in row and "completion" not in row.columns_read:  # the mark is about that other answer
         return False

@@ -29,9 +29,6 @@ ROWS_PER_TASK = 512
 QUEUED_TASKS_PER_WORKER = 2
 
 
-_worker_builder: SampleBuilder  # set in worker processes only
-
-
 @dataclass
 class CountedNotice:
     """One kind of notice, with the first row that had it."""
@@ -228,6 +225,9 @@ def _ending_of(processes: set[BaseProcess]) -> str:
     if code is None:
         return ""
     return f" (signal {-code}, {signal.strsignal(-code)})" if code < 0 else f" (exit status {code})"
+
+
+_worker_builder: SampleBuilder  # set in worker processes only
 
 
 def _start_worker(builder: SampleBuilder) -> None:
