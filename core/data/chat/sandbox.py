@@ -58,7 +58,7 @@ def _count_steps(context: Context, items: Iterable[Any]) -> Iterable[Any]:
     return items
 
 
-def _counted(items: nodes.Expr) -> nodes.Filter:
+def _counted(items: nodes.Node) -> nodes.Filter:
     return nodes.Filter(items, BUDGET, [], [], None, None, lineno=items.lineno)
 
 
@@ -89,7 +89,7 @@ class _SafeNamespace(Namespace):
 class _SafeDict:
     """Makes dicts, but lacks the class's own methods, by which a template could change any dict."""
 
-    __call__ = staticmethod(dict)
+    __call__: Any = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
 
 
