@@ -317,6 +317,7 @@ class ModelSpec:
     """A causal language model: an embedding, layers, a final norm and an output head."""
 
     family: str  # the config's model_type
+    user_family: str | None = None  # the `file.py:function` that read the config, if none of ours did
     names: WeightNames
     vocab: int
     hidden: int

@@ -60,7 +60,7 @@ class Unsupported(Exception):
 
 
 def require(config: Any, key: str, *allowed: Any) -> Any:
-    """The config's value for `key`, which must be one of `allowed`. A missing key counts as the first of them."""
+    """Returns the config's value for `key`, which must be one of `allowed`. A missing key counts as the first."""
     value = getattr(config, key, allowed[0])
     if value not in allowed:
         raise Unsupported(key, value, ", ".join(map(str, allowed)))
@@ -80,13 +80,13 @@ def check_rope_type(parameters: dict[str, Any]) -> str:
 
 
 def rope_frequencies(theta: float, features: int) -> tuple[float, ...]:
-    """Pair i turns by theta^(-2i / features) radians per position (Su et al., 2021, arXiv:2104.09864)."""
+    """Returns theta^(-2i / features) for each pair i, in radians per position (Su et al., 2021, arXiv:2104.09864)."""
     exponents = torch.arange(0, features, 2, dtype=torch.float32) / features
     return tuple((1.0 / theta**exponents).tolist())
 
 
 def read_rope(config: Any, layer_type: str | None = None, *, may_be_partial: bool = False) -> Rope:
-    """The config's rope. Give `layer_type` if the config has one for each type of layer.
+    """Returns the config's rope. Give `layer_type` if the config has one for each type of layer.
 
     `may_be_partial` says that the family honours `partial_rotary_factor`, the share of each head that is turned.
     """
@@ -111,7 +111,7 @@ def read_rope(config: Any, layer_type: str | None = None, *, may_be_partial: boo
 
 
 def read_windows(config: Any) -> list[int | None]:
-    """Each layer's sliding window, from `layer_types`. None is full attention."""
+    """Returns each layer's sliding window, from `layer_types`. None is full attention."""
     windows = {"full_attention": None, "sliding_attention": config.sliding_window}
     for layer_type in config.layer_types:
         if layer_type not in windows:
@@ -120,7 +120,7 @@ def read_windows(config: Any) -> list[int | None]:
 
 
 def read_attention(config: Any, rope: Rope | None, *, bias: bool = False) -> AttentionSpec:
-    """Full attention with the config's heads and the usual scale. `bias` is for all four projections."""
+    """Returns full attention with the config's heads and the usual scale. `bias` is for all four projections."""
     heads = config.num_attention_heads
     if heads % config.num_key_value_heads:
         raise Unsupported("num_key_value_heads", config.num_key_value_heads, f"divisors of the {heads} heads")
@@ -145,7 +145,7 @@ def read_activation(config: Any, key: str = "hidden_act") -> str:
 
 
 def read_mlp(config: Any, *, activation_key: str = "hidden_act", bias: bool = False) -> MLPSpec:
-    """A gated MLP."""
+    """Returns the config's gated MLP."""
     width = getattr(config, "intermediate_size", None) or config.moe_intermediate_size
     return MLPSpec(width=width, activation=read_activation(config, activation_key), bias=bias)
 
@@ -153,7 +153,7 @@ def read_mlp(config: Any, *, activation_key: str = "hidden_act", bias: bool = Fa
 def read_experts(
     config: Any, *, count: int, width: int, normalized: bool, shared_width: int = 0
 ) -> ExpertsSpec | MLPSpec:
-    """A mixture of `count` experts, or the dense MLP if that is 0. The keys for the arguments differ by family."""
+    """Returns a mixture of `count` experts, or the dense MLP if that is 0. The config's keys differ by family."""
     if not count:
         return read_mlp(config)
     if not 0 < config.num_experts_per_tok <= count:
@@ -171,19 +171,19 @@ def read_experts(
 def pre_norm_layer(
     mixer: AttentionSpec | DeltaNetSpec, feed_forward: MLPSpec | ExpertsSpec, norm: NormSpec
 ) -> LayerSpec:
-    """The usual layer: a norm before each block, and none after."""
+    """Returns the usual layer, with a norm before each block and none after."""
     return LayerSpec(mixer=mixer, feed_forward=feed_forward, mixer_pre_norm=norm, feed_forward_pre_norm=norm)
 
 
 def sandwich_layer(mixer: AttentionSpec, feed_forward: MLPSpec, norm: NormSpec) -> LayerSpec:
-    """A layer with a norm before each block, and another after it."""
+    """Returns a layer with a norm before each block, and another after it."""
     return replace(pre_norm_layer(mixer, feed_forward, norm), mixer_post_norm=norm, feed_forward_post_norm=norm)
 
 
 def read_decoder(
     config: Any, layers: Iterable[LayerSpec], final_norm: NormSpec, names: WeightNames = DECODER_NAMES, **fields: Any
 ) -> ModelSpec:
-    """The model around `layers`, with any further `fields` of its spec."""
+    """Returns the model around `layers`, with any further `fields` of its spec."""
     # A negative id counts from the end, as in nn.Embedding.
     padding_id = None if config.pad_token_id is None else config.pad_token_id % config.vocab_size
     return ModelSpec(
@@ -201,14 +201,14 @@ def read_decoder(
 
 
 def with_body(names: WeightNames, body: str) -> WeightNames:
-    """`names`, for a checkpoint that has the embedding, the layers and the final norm under `body`."""
+    """Returns `names` for a checkpoint that has the embedding, the layers and the final norm under `body`."""
     return replace(
         names, body=body, embedding=f"{body}.embed_tokens", layers=f"{body}.layers", final_norm=f"{body}.norm"
     )
 
 
 def under_language_model(text: ModelSpec, *, tied: bool) -> ModelSpec:
-    """`text` as part of a multimodal checkpoint that stores it, head and all, under `language_model`."""
+    """Returns `text` as part of a multimodal checkpoint that stores it, with its head, under `language_model`."""
     names = replace(
         with_body(text.names, "language_model.model"),
         head="language_model.lm_head",

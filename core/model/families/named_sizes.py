@@ -1,4 +1,7 @@
-"""Configs for models that start from random weights. Most have the shape of the published model of that name."""
+"""Configs for models that start from random weights: the named sizes, and the changes of `model.config`.
+
+Most named sizes have the shape of the published model of that name.
+"""
 
 import copy
 from typing import Any
@@ -30,7 +33,7 @@ def short_names(model_type: str | None) -> dict[str, str]:
 
 
 def _size(base: dict[str, Any], **settings: Any) -> dict[str, Any]:
-    """A config.json from settings that may go by their short names."""
+    """Returns a config.json from settings that may go by their short names."""
     keys = short_names(base["model_type"])
     return {keys.get(name, name): value for name, value in (base | settings).items()}
 
@@ -137,7 +140,7 @@ SIZES = {
 
 
 def _repeat_layer_patterns(text_config: dict[str, Any], depth: int) -> None:
-    """What a config says layer by layer repeats, or is cut, to fit `depth`."""
+    """Repeats or cuts the config's lists by layer, to fit `depth`."""
     if overrides := text_config.get("per_layer_config"):
         by_layer = {int(layer): settings for layer, settings in overrides.items()}
         period = text_config["num_hidden_layers"]
@@ -153,7 +156,7 @@ def _repeat_layer_patterns(text_config: dict[str, Any], depth: int) -> None:
 
 
 def changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a config.json with `changes`, whose keys are those of its language model, or their short names."""
+    """Returns a config.json with `changes`, whose keys are those of its language model, or their short names."""
     from transformers import AutoConfig
 
     config = copy.deepcopy(config)

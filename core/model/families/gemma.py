@@ -1,14 +1,9 @@
-"""Gemma 4, on text. Its full-attention layers have larger heads, and the rest depends on the size.
-
-E2B and E4B have per-layer embeddings, and upper layers that read the keys and values of lower ones. The larger ones use
-keys as values in full attention, and 26B-A4B has experts beside each MLP. The config of 12B, `gemma4_unified`, lacks
-the keys for per-layer embeddings and for experts.
-"""
+"""Gemma 2, 3 and 4, on text."""
 
 from dataclasses import replace
 from typing import Any
 
-from stillhouse.core.model.families import common, gemma2
+from stillhouse.core.model.families import common
 from stillhouse.core.model.spec import (
     AttentionSpec,
     ExpertsSpec,
@@ -22,10 +17,56 @@ from stillhouse.core.model.spec import (
 )
 from stillhouse.core.model.weight_names import LayerInputNames, SideNormNames, WeightNames
 
+GEMMA_NAMES = replace(common.DECODER_NAMES, feed_forward_pre_norm="pre_feedforward_layernorm")
 
-def _names(body: str) -> WeightNames:
+
+def read_gemma2(config: Any) -> ModelSpec:
+    """Reads Gemma 2: norms before and after each block, soft caps, and a sliding window in every other layer."""
+    common.require(config, "use_bidirectional_attention", False, None)
+    norm = common.read_norm(config, "rms_plus_one")
+    attention = replace(
+        common.read_attention(config, common.read_rope(config), bias=config.attention_bias),
+        scale=config.query_pre_attn_scalar**-0.5,
+        softcap=config.attn_logit_softcapping,
+    )
+    mlp = common.read_mlp(config, activation_key="hidden_activation")
+    layers = [
+        common.sandwich_layer(replace(attention, window=window), mlp, norm) for window in common.read_windows(config)
+    ]
     return replace(
-        common.with_body(gemma2.NAMES, body),
+        common.read_decoder(config, layers, norm, GEMMA_NAMES),
+        embedding_scale=config.hidden_size**0.5,
+        logit_softcap=config.final_logit_softcapping,
+    )
+
+
+def read_gemma3_text(config: Any) -> ModelSpec:
+    """Reads Gemma 3: Gemma 2 with QK norm in place of a soft cap on attention, and a rope for each type of layer."""
+    common.require(config, "use_bidirectional_attention", False, None)
+    common.require(config, "attn_logit_softcapping", None)  # transformers reads it, and then does not apply it
+    norm = common.read_norm(config, "rms_plus_one")
+    mlp = common.read_mlp(config, activation_key="hidden_activation")
+    layers = []
+    for layer_type, window in zip(config.layer_types, common.read_windows(config), strict=True):
+        attention = common.read_attention(config, common.read_rope(config, layer_type), bias=config.attention_bias)
+        attention = replace(attention, window=window, qk_norm=norm, scale=config.query_pre_attn_scalar**-0.5)
+        layers.append(common.sandwich_layer(attention, mlp, norm))
+    return replace(
+        common.read_decoder(config, layers, norm, GEMMA_NAMES),
+        embedding_scale=config.hidden_size**0.5,
+        logit_softcap=config.final_logit_softcapping,
+    )
+
+
+def read_gemma3(config: Any) -> ModelSpec:
+    """Reads the language model of a multimodal checkpoint."""
+    common.require(config.text_config, "final_logit_softcapping", None)  # transformers applies it only to text models
+    return common.under_language_model(read_gemma3_text(config.text_config), tied=bool(config.tie_word_embeddings))
+
+
+def _gemma4_names(body: str) -> WeightNames:
+    return replace(
+        common.with_body(GEMMA_NAMES, body),
         layer_inputs=LayerInputNames(
             table=f"{body}.embed_tokens_per_layer",
             projection=f"{body}.per_layer_model_projection",
@@ -45,7 +86,7 @@ def _names(body: str) -> WeightNames:
 
 
 def _kv_source(config: Any, index: int) -> int | None:
-    """Each of the last layers reads the last layer of its own type that comes before them all."""
+    """Returns whose keys a layer reads. Each of the last layers reads the last one of its type before them all."""
     own_kv_layers = config.num_hidden_layers - config.num_kv_shared_layers
     if index < own_kv_layers:
         return None
@@ -56,7 +97,7 @@ def _kv_source(config: Any, index: int) -> int | None:
     return alike[-1]
 
 
-def _read_attention(config: Any, index: int, window: int | None, norm: NormSpec) -> AttentionSpec:
+def _gemma4_attention(config: Any, index: int, window: int | None, norm: NormSpec) -> AttentionSpec:
     layer_config = config.per_layer_config[index]
     rope = common.read_rope(layer_config, config.layer_types[index])
     return replace(
@@ -70,7 +111,7 @@ def _read_attention(config: Any, index: int, window: int | None, norm: NormSpec)
     )
 
 
-def _read_layer(config: Any, attention: AttentionSpec, norm: NormSpec) -> LayerSpec:
+def _gemma4_layer(config: Any, attention: AttentionSpec, norm: NormSpec) -> LayerSpec:
     activation = common.read_activation(config, "hidden_activation")
     mlp = common.read_mlp(config, activation_key="hidden_activation")
     if config.use_double_wide_mlp and attention.kv_source is not None:
@@ -103,25 +144,33 @@ def _read_layer_embedding(config: Any, norm: NormSpec) -> LayerEmbeddingSpec | N
     return LayerEmbeddingSpec(vocab=rows, width=config.hidden_size_per_layer_input, norm=norm)
 
 
-def read_text(config: Any) -> ModelSpec:
+def read_gemma4_text(config: Any) -> ModelSpec:
+    """Reads Gemma 4. Its full-attention layers have larger heads, and the rest depends on the size.
+
+    E2B and E4B have per-layer embeddings, and upper layers that read the keys and values of lower ones. The larger ones
+    use keys as values in full attention, and 26B-A4B has experts beside each MLP. The config of 12B, `gemma4_unified`,
+    lacks the keys for per-layer embeddings and for experts.
+    """
     common.require(config, "use_bidirectional_attention", None, "vision")  # the second is causal on text
     norm = common.read_norm(config)
     layers = [
-        _read_layer(config, _read_attention(config, index, window, norm), norm)
+        _gemma4_layer(config, _gemma4_attention(config, index, window, norm), norm)
         for index, window in enumerate(common.read_windows(config))
     ]
     return common.read_decoder(
         config,
         layers,
         norm,
-        _names("model"),
+        _gemma4_names("model"),
         embedding_scale=config.hidden_size**0.5,
         layer_embedding=_read_layer_embedding(config, norm),
         logit_softcap=config.final_logit_softcapping,
     )
 
 
-def read(config: Any) -> ModelSpec:
-    """The language model of a multimodal checkpoint."""
-    text = read_text(config.text_config)
-    return replace(text, names=_names("model.language_model"), tied=config.tie_word_embeddings, carries_others=True)
+def read_gemma4(config: Any) -> ModelSpec:
+    """Reads the language model of a multimodal checkpoint."""
+    text = read_gemma4_text(config.text_config)
+    return replace(
+        text, names=_gemma4_names("model.language_model"), tied=config.tie_word_embeddings, carries_others=True
+    )

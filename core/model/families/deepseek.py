@@ -1,26 +1,15 @@
-"""DeepSeek-V3 and R1: latent attention, and after a few dense layers, experts under a sigmoid router."""
+"""DeepSeek-V3, and GLM-4.5, which has its experts."""
 
 import math
 from dataclasses import replace
 from typing import Any
 
-from stillhouse.core.model.families.common import (
-    DECODER_NAMES,
-    Unsupported,
-    pre_norm_layer,
-    read_activation,
-    read_attention,
-    read_decoder,
-    read_mlp,
-    read_norm,
-    read_rope,
-    require,
-)
+from stillhouse.core.model.families import common
 from stillhouse.core.model.spec import ExpertsSpec, LatentSpec, MLPSpec, ModelSpec, RouterSpec
 from stillhouse.core.model.weight_names import LatentNames
 
 NAMES = replace(
-    DECODER_NAMES,
+    common.DECODER_NAMES,
     shared_expert="shared_experts",
     latent=LatentNames(
         query="self_attn.q_proj",
@@ -37,15 +26,15 @@ LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps says
 
 def _read_router(config: Any) -> RouterSpec:
     # transformers ignores these two, but the makers' own code does not.
-    require(config, "scoring_func", "sigmoid")
-    require(config, "topk_method", "noaux_tc")
+    common.require(config, "scoring_func", "sigmoid")
+    common.require(config, "topk_method", "noaux_tc")
     count = config.n_routed_experts
     groups = config.n_group
     if not groups or count % groups or count < 2 * groups:
-        raise Unsupported("n_group", groups, f"equal groups of two or more of the {count} experts")
+        raise common.Unsupported("n_group", groups, f"equal groups of two or more of the {count} experts")
     fewest_groups = math.ceil(config.num_experts_per_tok / (count // groups))
     if not fewest_groups <= (config.topk_group or 0) <= groups:
-        raise Unsupported("topk_group", config.topk_group, f"{fewest_groups} to {groups}")
+        raise common.Unsupported("topk_group", config.topk_group, f"{fewest_groups} to {groups}")
     return RouterSpec(
         scoring="sigmoid",
         selection_bias=True,
@@ -55,36 +44,37 @@ def _read_router(config: Any) -> RouterSpec:
     )
 
 
-def read_feed_forwards(config: Any) -> list[MLPSpec | ExpertsSpec]:
-    require(config, "moe_layer_freq", 1)
+def _read_feed_forwards(config: Any) -> list[MLPSpec | ExpertsSpec]:
+    common.require(config, "moe_layer_freq", 1)
     experts = ExpertsSpec(
         count=config.n_routed_experts,
         per_token=config.num_experts_per_tok,
         width=config.moe_intermediate_size,
-        activation=read_activation(config),
+        activation=common.read_activation(config),
         normalized=bool(config.norm_topk_prob),
         shared_width=config.n_shared_experts * config.moe_intermediate_size,
         shared_gated=False,
     )
     experts = replace(experts, router=_read_router(config))
-    mlp = read_mlp(config)
+    mlp = common.read_mlp(config)
     return [mlp if index < config.first_k_dense_replace else experts for index in range(config.num_hidden_layers)]
 
 
 def _yarn_scale(rope: dict[str, Any]) -> float:
-    """What YaRN multiplies all of q · k by, beside what it does to the features that rope turns."""
+    """Returns YaRN's factor on all of q · k. It is separate from the factor on the features that rope turns."""
     if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
         return 1.0
     return (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
 
 
-def read(config: Any) -> ModelSpec:
-    require(config, "num_key_value_heads", config.num_attention_heads)
-    require(config, "head_dim", config.qk_rope_head_dim)  # transformers makes its rope for this many features
-    norm = read_norm(config)
+def read_deepseek_v3(config: Any) -> ModelSpec:
+    """Reads DeepSeek-V3 and R1: latent attention, and after a few dense layers, experts under a sigmoid router."""
+    common.require(config, "num_key_value_heads", config.num_attention_heads)
+    common.require(config, "head_dim", config.qk_rope_head_dim)  # transformers makes its rope for this many features
+    norm = common.read_norm(config)
     head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
     attention = replace(
-        read_attention(config, read_rope(config), bias=config.attention_bias),
+        common.read_attention(config, common.read_rope(config), bias=config.attention_bias),
         head_dim=head_dim,
         scale=head_dim**-0.5 * _yarn_scale(config.rope_parameters),
         latent=LatentSpec(
@@ -96,5 +86,17 @@ def read(config: Any) -> ModelSpec:
             norm_eps=LATENT_NORM_EPS,
         ),
     )
-    layers = [pre_norm_layer(attention, feed_forward, norm) for feed_forward in read_feed_forwards(config)]
-    return read_decoder(config, layers, norm, NAMES)
+    layers = [common.pre_norm_layer(attention, feed_forward, norm) for feed_forward in _read_feed_forwards(config)]
+    return common.read_decoder(config, layers, norm, NAMES)
+
+
+def read_glm4_moe(config: Any) -> ModelSpec:
+    """Reads GLM-4.5 and its successors: DeepSeek-V3's experts, and a rope over only a part of each head."""
+    norm = common.read_norm(config)
+    attention = replace(
+        common.read_attention(config, common.read_rope(config, may_be_partial=True)),
+        qkv_bias=config.attention_bias,
+        qk_norm=norm if config.use_qk_norm else None,
+    )
+    layers = [common.pre_norm_layer(attention, feed_forward, norm) for feed_forward in _read_feed_forwards(config)]
+    return common.read_decoder(config, layers, norm, NAMES)
