@@ -1,4 +1,4 @@
-"""The examples in docs/extending.md run as they are written, and the docs name only what exists."""
+"""The docs' examples run as they are written, and the docs name only what exists."""
 
 import math
 import re
@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from stillhouse.core import api
+from stillhouse.core.api import Model, Teacher
 from tests.support.commands import command
+from tests.support.oracle import load_reference
 from tests.support.runs import metric_rows
 
 ROOT = Path(__file__).parents[1]
@@ -47,6 +50,47 @@ def test_the_callback(run_example, zoo):
     assert len(rows) == 2
 
 
+@pytest.fixture
+def run_python(tmp_path, monkeypatch, zoo):
+    """Runs a page's Python blocks one after the other. Tiny models stand in for those of the hub."""
+    monkeypatch.chdir(tmp_path)
+    student, teacher = zoo(), zoo(seed=1)
+    open_student, open_teacher, load_config = Model.from_pretrained, Teacher.from_pretrained, api.load_config
+    tiny = [f"model.path={student}", f"teacher.path={teacher}", "run.peak_tflops=1"]
+    monkeypatch.setattr(Model, "from_pretrained", lambda path, mesh, **keys: open_student(student, mesh, **keys))
+    monkeypatch.setattr(Teacher, "from_pretrained", lambda path, mesh, **keys: open_teacher(teacher, mesh, **keys))
+    monkeypatch.setattr(api, "load_config", lambda name, overrides: load_config(name, tiny + overrides))
+
+    def run(page):
+        variables = {}
+        for block in re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S):
+            exec(compile(block, page, "exec"), variables)
+        return variables
+
+    return run
+
+
+def test_the_readmes_loop(run_python, zoo, capsys):
+    run_python("README.md")
+    losses = [float(line) for line in re.findall(r"^\d+\.\d+$", capsys.readouterr().out, re.M)]
+    assert len(losses) == 8 and losses[-1] < losses[0]
+    assert not load_reference("final").lm_head.weight.equal(load_reference(zoo()).lm_head.weight)
+
+
+def test_the_python_page(run_python):
+    found = run_python("docs/python.md")
+    assert found["gradient"].any() and not found["update"].skipped
+    assert [len(values) for values in found["logprobs"]] == [2, 2]  # a digit and the end of the turn
+    assert len(found["rollouts"]) == 4 and found["advantages"].any()
+    assert not load_reference("model").lm_head.weight.equal(load_reference("final").lm_head.weight)
+    assert found["metrics"]["val_loss"] == pytest.approx(found["last_metrics"]["val_loss"])
+
+
+def test_the_python_page_has_every_public_name():
+    page = (ROOT / "docs/python.md").read_text()
+    assert [name for name in api.__all__ if not re.search(rf"\b{name}\b", page)] == []
+
+
 def anchors(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose, re.M)}
@@ -58,6 +102,23 @@ def test_links_and_named_files_exist(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
-    to_be_written = {"core/model/families/smollm3.py"}
-    for path in set(re.findall(r"`((?:core|kernels|parallel|tools|tests)/[\w/.]*)`", text)) - to_be_written:
+    for path in set(re.findall(r"`((?:core|kernels|parallel|tools|tests|configs)/[\w/.]*)`", text)):
         assert (ROOT / path).exists(), path
+
+
+def test_the_pages_that_the_source_points_to_exist():
+    folders = "core", "kernels", "parallel", "tools", "configs", "tests", ".ci"
+    sources = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".yaml")]
+    pointers = {
+        (source, page, anchor)
+        for source in [*sources, ROOT / ".ci/run", ROOT / ".ci/gpu"]
+        for page, anchor in re.findall(r"\b(docs/[\w-]+\.md)(?:#([\w-]+))?", source.read_text(errors="replace"))
+    }
+    assert any(anchor for _, _, anchor in pointers)
+    for source, page, anchor in pointers:
+        assert (ROOT / page).exists() and (not anchor or anchor in anchors(ROOT / page)), f"{source}: {page}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"](docs/{page.name})" not in readme] == []
