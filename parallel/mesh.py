@@ -55,7 +55,7 @@ class Mesh:
     ep: Group = ALONE  # neighbours within dp_cp, which share out the experts
     expert_dp: Group = ALONE  # the ranks of dp_cp that hold the same experts
     pipeline_ends: Group = ALONE  # the first and last stage, which both hold a tied embedding
-    stage: Group = ALONE  # all ranks of this pipeline stage; a live teacher, its only user, connects it
+    stage: Group = ALONE  # all ranks of this pipeline stage; a live teacher or a mapped optimizer connects it
     world: Group = ALONE
     host: Group = ALONE  # the world again, over gloo, for Python objects
     saver: Group = ALONE  # and once more, for the thread that writes checkpoints

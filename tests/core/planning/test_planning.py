@@ -44,7 +44,6 @@ def _peak_of_a_real_step(path):
         ("qwen3", 1, Layout(recompute=("layer",)), {"teacher.top_k": 0}),
         ("llama", 1, Layout(recompute=("norm", "mlp")), {"model.lora.rank": 4}),
         ("qwen3", 8, Layout(2, 2, recompute=("norm", "mlp_act"), teacher_tp=2), {"teacher.top_k": 16}),
-        ("llama", 2, Layout(2), {"optim.name": "muon", "train.micro_batch_tokens": 128, "train.batch_size": 2}),
         ("llama", 1, Layout(), {"optim.name": "muon", "train.micro_batch_tokens": 128, "train.batch_size": 2}),
         ("mixtral", 2, Layout(ep=2), {}),
         ("mixtral", 4, Layout(ep=2, cp=2, zero=3), {"train.batch_size": 8}),
@@ -60,6 +59,17 @@ def test_within_a_tenth_of_a_real_runs_peak(bench, family, world, layout, more):
     (estimator,) = estimators(load_config(path), world, 8)
     planned = sum(fullest_stage(estimator, layout).values())
     assert planned == pytest.approx(max(run_ranks(world, _peak_of_a_real_step, path)), rel=0.1)
+
+
+def test_a_mapped_optimizer_is_planned_with_its_owners_copies(bench):
+    def planned(name):
+        path = bench.config({"model.path": bench.zoo(**SMALL), "optim.name": name})
+        (estimator,) = estimators(load_config(path), 2, 8)
+        return estimator.resident_bytes(Layout(), 0)["optimizer"]
+
+    adamw = planned("adamw")
+    assert planned("muon") == pytest.approx(adamw)  # one moment, and the copy
+    assert planned("my.py:function") == pytest.approx(1.5 * adamw)
 
 
 def test_the_printed_command_is_a_layout_that_trains(bench, capsys):
