@@ -16,11 +16,9 @@ from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.auxiliary_terms import HiddenStateLoss, compared_layers, layer_index
 from stillhouse.core.pruning.record import PruningRecord, read_record
-from stillhouse.core.teacher.average import AveragedTeacher
-from stillhouse.core.teacher.interface import Teacher
+from stillhouse.core.teacher.interface import BaseTeacher
 from stillhouse.core.teacher.layer_states import LayerPair, TeacherLayers
-from stillhouse.core.teacher.live import LiveTeacher
-from stillhouse.core.teacher.scorer import Scorer
+from stillhouse.core.teacher.native import NativeTeacher
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 
@@ -42,10 +40,9 @@ class HiddenLossPlan:
     def loss(self, student: Transformer) -> HiddenStateLoss:
         return HiddenStateLoss(student, len(self.pairs), self.weight)
 
-    def teacher_layers(self, teacher: Teacher, student: Transformer) -> TeacherLayers:
-        live = teacher.teacher if isinstance(teacher, AveragedTeacher) else teacher
-        assert isinstance(live, LiveTeacher) and isinstance(live.scorer, Scorer)
-        return TeacherLayers(self.pairs, live.scorer, student, live.student_batcher)
+    def teacher_layers(self, teacher: BaseTeacher, student: Transformer) -> TeacherLayers:
+        assert isinstance(teacher, NativeTeacher)
+        return TeacherLayers(self.pairs, teacher, student)
 
 
 def _record_of_pruning(student: Pretrained, teacher: ModelSpec) -> PruningRecord | None:

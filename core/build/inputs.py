@@ -37,7 +37,7 @@ from stillhouse.core.model.layout import split_layers
 from stillhouse.core.monitoring.callbacks import Callback, load_callbacks
 from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.teacher.cache.manifest import Manifest
-from stillhouse.core.teacher.routing import check_routes
+from stillhouse.core.teacher.interface import check_routes
 from stillhouse.core.utils.device import DTYPES, select_device, select_precision
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log, silenced

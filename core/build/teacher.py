@@ -35,7 +35,7 @@ from stillhouse.core.model.families.common import Unsupported
 from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.teacher.cache.manifest import Manifest, read_manifest
-from stillhouse.core.teacher.foreign import ForeignModel, open_foreign
+from stillhouse.core.teacher.hf_model import HFModel, open_hf_model
 from stillhouse.core.teacher.view import View
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_json
@@ -78,7 +78,7 @@ class TeacherInputs:
     config: Config  # the run's, as if it had this teacher alone, under `teacher`
     kind: TeacherKind
     chat_format: TeacherChatFormat
-    model: Pretrained | ForeignModel | ServedFiles | None = None  # None when training from its cache
+    model: Pretrained | HFModel | ServedFiles | None = None  # None when training from its cache
     manifest: Manifest | None = None  # when training from its cache
     tokenizer: Any = None
     is_aligned: bool = False  # it has another vocabulary, which is mapped onto the student's
@@ -99,7 +99,7 @@ class TeacherInputs:
     def engine(self) -> Engine | None:
         if isinstance(self.model, Pretrained):
             return "native"
-        if isinstance(self.model, ForeignModel):
+        if isinstance(self.model, HFModel):
             return "transformers"
         return None if self.model is None else "server"
 
@@ -226,10 +226,10 @@ def _open_native(config: Config) -> Pretrained:
     return model
 
 
-def _open_local(config: Config) -> Pretrained | ForeignModel:
+def _open_local(config: Config) -> Pretrained | HFModel:
     settings = config.teacher
     if settings.engine == "transformers":
-        return open_foreign(settings)
+        return open_hf_model(settings)
     family = family_we_lack(settings)
     if family is None:
         return _open_native(config)
@@ -239,7 +239,7 @@ def _open_local(config: Config) -> Pretrained | ForeignModel:
         )
     refuse_keys(settings, NATIVE_KEYS, f"for {settings.path}: transformers runs a {family}, whole and as it is")
     log.info("teacher.engine=auto chose transformers for %s, since Stillhouse has no family %s", settings.path, family)
-    return open_foreign(settings)
+    return open_hf_model(settings)
 
 
 def _open_self(name: str, config: Config, kind: TeacherKind, student: Student, fills_cache: bool) -> TeacherInputs:
@@ -274,7 +274,7 @@ def open_teacher_inputs(
     if settings.path == SELF:
         return _open_self(name, config, kind, student, fills_cache)
 
-    model: Pretrained | ForeignModel | ServedFiles
+    model: Pretrained | HFModel | ServedFiles
     if settings.url is None:
         model = _open_local(config)
         tokenizer = _tokenizer_of(model.folder, config)

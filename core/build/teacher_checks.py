@@ -10,8 +10,8 @@ from stillhouse.core.build.teacher import TeacherInputs
 from stillhouse.core.build.teacher_views import Side, check_view, open_view
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.teacher.foreign import ForeignModel
-from stillhouse.core.teacher.routing import samples_of
+from stillhouse.core.teacher.hf_model import HFModel
+from stillhouse.core.teacher.interface import samples_of
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 
@@ -74,7 +74,7 @@ def check_teacher_fits_data(teacher: TeacherInputs, student: Pretrained, data: T
     longest = data.longest(teacher)
     if teacher.native is not None:
         checks.check_length(teacher.native, longest)
-    elif isinstance(teacher.model, ForeignModel) and longest > (teacher.model.max_length or longest):
+    elif isinstance(teacher.model, HFModel) and longest > (teacher.model.max_length or longest):
         log.warning(
             "Samples reach %d tokens, but %s was made for %d", longest, teacher.model.name, teacher.model.max_length
         )

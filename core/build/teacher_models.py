@@ -21,29 +21,24 @@ from stillhouse.core.config.teacher_rules import about_teacher, section_of
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.model.transformer import Transformer, shard_weights
 from stillhouse.core.monitoring.console import show_model
-from stillhouse.core.teacher.average import AveragedTeacher, MovingAverage, stored_average
+from stillhouse.core.teacher.average import EMATeacher, MovingAverage, stored_average
 from stillhouse.core.teacher.cache.reading import CachedTeacher, open_shards
-from stillhouse.core.teacher.foreign import ForeignModel, TransformersScorer
-from stillhouse.core.teacher.interface import Teacher
-from stillhouse.core.teacher.live import LiveTeacher
-from stillhouse.core.teacher.readings import Reader
-from stillhouse.core.teacher.scorer import Scorer, ViewedScorer
-from stillhouse.core.teacher.sequences import ScoreOptions, SequenceScorer
+from stillhouse.core.teacher.data_parallel import DataParallelScorer, ScoreOptions, SequenceScorer
+from stillhouse.core.teacher.hf_model import HFModel, HFScorer
+from stillhouse.core.teacher.interface import BaseTeacher
+from stillhouse.core.teacher.live import LiveTeacher, ScoreColumns
+from stillhouse.core.teacher.native import NativeTeacher
 from stillhouse.core.teacher.served import connect
-from stillhouse.core.teacher.spread import SpreadScorer
-from stillhouse.core.teacher.step_scorer import ScoreColumns, StepScorer
-from stillhouse.core.teacher.view import PlainView
+from stillhouse.core.teacher.view import ViewReader
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.parallel.collectives import gather_objects
-from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.mesh import Mesh
 
 
 class Loaded(NamedTuple):
-    scorer: StepScorer
-    head: Callable[[], VocabShard] | None  # as `LiveTeacher` takes it
+    scorer: LiveTeacher
     batcher: MicroBatcher | None = None  # that of a teacher in Stillhouse's layers
 
 
@@ -55,6 +50,7 @@ class _Loader:
     teacher: TeacherInputs
     mesh: Mesh  # the student's
     sizes: Sizes
+    student_batcher: MicroBatcher | None
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -81,8 +77,8 @@ class _Loader:
         )
         return ScoreColumns(top_k, inputs.kind.has_rollouts or is_read, hidden, inputs.dtype, self.mesh.device, metrics)
 
-    def _reader(self, max_length: int | None) -> Reader:
-        return Reader(self.teacher.view or PlainView(), f"The {self.teacher.role}", max_length)
+    def _reader(self, max_length: int | None) -> ViewReader:
+        return ViewReader(self.teacher.view, f"The {self.teacher.role}", max_length)
 
     def _in_own_layers(self, weights: Tensors) -> Transformer:
         inputs = self.inputs
@@ -107,19 +103,29 @@ class _Loader:
         load_weights(model, weights)
         return model
 
-    def _scoring_with(self, model: Transformer, head: Callable[[], VocabShard] | None, adapters: bool = True) -> Loaded:
+    def _scoring_with(
+        self,
+        model: Transformer,
+        head: Callable[[], VocabShard] | None,
+        adapters: bool = True,
+        average: MovingAverage | None = None,
+    ) -> Loaded:
         spec = model.spec
         head_adapter = spec.adapter_on(spec.names.head)
         columns = self._columns(spec.hidden + (head_adapter.rank if head_adapter else 0))
-        own_columns = replace(columns, scores_labels=columns.scores_labels or self.teacher.is_aligned, metrics=())
         batcher = build_batcher(self.inputs, model, self.micro_batch_tokens)
-        scorer = Scorer(
-            model, batcher, own_columns, self.inputs.config.loss.temperature, ForwardMode(adapters=adapters)
-        )
-        if self.teacher.view is None:
-            return Loaded(scorer, head, batcher)
-        max_length = spec.max_positions if spec.names.positions else None  # a learned table has no more rows
-        return Loaded(ViewedScorer(scorer, self._reader(max_length), columns), head, batcher)
+        reader = self._reader(spec.max_positions if spec.names.positions else None)
+        native: dict[str, Any] = {
+            "model": model,
+            "batcher": batcher,
+            "reader": reader,
+            "temperature": self.inputs.config.loss.temperature,
+            "adapters": adapters,
+            "columns": columns,
+            "head": head,
+            "student_batcher": self.student_batcher,
+        }
+        return Loaded(EMATeacher(average, **native) if average else NativeTeacher(**native), batcher)
 
     def native(self, weights: Tensors) -> Loaded:
         model = self._in_own_layers(weights)
@@ -145,7 +151,8 @@ class _Loader:
             return replace(head, weight=head.weight.clone())
 
         log.info("%s: a moving average of the student, with decay %g", self.teacher.role, self.teacher.settings.ema)
-        return self._scoring_with(student, copied_head)
+        average = MovingAverage(self.teacher.settings.ema or 0.0, self.teacher.name)
+        return self._scoring_with(student, copied_head, average=average)
 
     def stored_average(self, weights: Tensors) -> Loaded:
         """For a job that only evaluates, and so has no buffers in which an average could take the weights' place."""
@@ -159,9 +166,9 @@ class _Loader:
         settings = teacher.settings
         rows = teacher.rows(inputs.scored_rows)
         options = ScoreOptions(teacher.top_k(inputs.scored_rows), inputs.config.loss.temperature, rows)
-        if isinstance(teacher.model, ForeignModel):
+        if isinstance(teacher.model, HFModel):
             tokens = self.micro_batch_tokens if inputs.config.data.packing else 0
-            return TransformersScorer.load(teacher.model, options, self.mesh.device, inputs.dtype, tokens)
+            return HFScorer(teacher.model, options, self.mesh.device, inputs.dtype, tokens)
         assert settings.path is not None
         return connect(address_of(settings, teacher.name), settings.path, options, teacher.tokenizer)
 
@@ -195,7 +202,11 @@ class _Loader:
         if is_served:
             log.info("%s: %s, on the server at %s", teacher.role, teacher.settings.path, teacher.settings.url)
         reader = self._reader(scorer.max_length if scorer else None)
-        return Loaded(SpreadScorer(scorer, reader, self._columns(hidden), mesh), head if hidden else None)
+        return Loaded(
+            DataParallelScorer(
+                scorer, reader, mesh, self._columns(hidden), head if hidden else None, self.student_batcher
+            )
+        )
 
 
 def load_scorer(
@@ -206,9 +217,10 @@ def load_scorer(
     weights: Tensors,
     student: Transformer | None = None,
     trains: bool = False,
+    student_batcher: MicroBatcher | None = None,
 ) -> Loaded:
     """`student` is for a teacher that shares its layers, and `weights` for one that has its own."""
-    loader = _Loader(inputs, teacher, mesh, sizes)
+    loader = _Loader(inputs, teacher, mesh, sizes, student_batcher)
     with about_teacher(teacher.name):
         if teacher.native is None:
             return loader.spread()
@@ -235,7 +247,7 @@ def _open_cached(inputs: Inputs, teacher: TeacherInputs, batcher: MicroBatcher) 
 class Teachers:
     """Those that run here, are asked from here, or are read from a cache."""
 
-    by_name: dict[str, Teacher] = field(default_factory=dict)
+    by_name: dict[str, BaseTeacher] = field(default_factory=dict)
     averages: list[MovingAverage] = field(default_factory=list)
     resizable: dict[str, MicroBatcher] = field(default_factory=dict)  # by config key, where that is `auto`
 
@@ -257,13 +269,12 @@ def load_teachers(
             teachers.by_name[name] = _open_cached(inputs, teacher, batcher)
         if teacher.kind != "live":
             continue
-        loaded = load_scorer(inputs, teacher, student.mesh, sizes, weights[name], student, trains)
-        teachers.by_name[name] = LiveTeacher(loaded.scorer, batcher, loaded.head)
+        loaded = load_scorer(inputs, teacher, student.mesh, sizes, weights[name], student, trains, batcher)
+        teachers.by_name[name] = loaded.scorer
         if loaded.batcher is not None and settings.parallel.micro_batch_tokens == AUTO:
             teachers.resizable[f"{section_of(name)}.parallel.micro_batch_tokens"] = loaded.batcher
-        if settings.ema is not None and trains:
-            teachers.averages.append(MovingAverage(settings.ema, name))
-            teachers.by_name[name] = AveragedTeacher(teachers.by_name[name], teachers.averages[-1])
+        if isinstance(loaded.scorer, EMATeacher):
+            teachers.averages.append(loaded.scorer.average)
     return teachers
 
 

@@ -15,8 +15,7 @@ from stillhouse.core.data.tokens.prompts import SourceRow
 from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.teacher.alignment.byte_view import ByteView
 from stillhouse.core.teacher.alignment.spelling import STOP, Spelling, shared_symbols
-from stillhouse.core.teacher.own_prompt import OwnPrompt, student_answers, student_chat
-from stillhouse.core.teacher.prompt_view import PromptView
+from stillhouse.core.teacher.own_prompt import OwnPrompt, PromptView, student_answers, student_chat
 from stillhouse.core.teacher.view import StudentSample, View
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log

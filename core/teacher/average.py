@@ -6,7 +6,8 @@ average takes the weights' place while the teacher's pass runs. Frozen weights, 
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from torch import Tensor
 from stillhouse.core.checkpoint.tensors import Tensors, load_boxes
 from stillhouse.core.data.sample import Samples
 from stillhouse.core.model.batch import MicroBatch
-from stillhouse.core.teacher.interface import Teacher, TeacherScores
+from stillhouse.core.teacher.interface import TeacherScores
+from stillhouse.core.teacher.native import NativeTeacher
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.zero.buffers import GradientBuffers
 
@@ -25,13 +27,13 @@ def _prefix(teacher_name: str) -> str:
 
 
 def stored_average(tensors: Tensors, teacher_name: str) -> Tensors:
-    """Of a checkpoint's tensors, a teacher's averages, under the names of their weights."""
+    """Returns a teacher's averages among a checkpoint's tensors, under the names of their weights."""
     prefix = _prefix(teacher_name)
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 class MovingAverage:
-    """Every rank makes each call."""
+    """The exponential moving average of the trained weights. All ranks must call each method together."""
 
     def __init__(self, decay: float, teacher_name: str) -> None:
         self._decay = decay
@@ -40,7 +42,7 @@ class MovingAverage:
         self._averages: list[Tensor] = []  # by bucket: this rank's slice, in fp32
 
     def begin(self, buffers: GradientBuffers) -> None:
-        """Sets out from the weights that the student has now."""
+        """Starts the average at the weights that the student has now."""
         self._buffers = buffers
         self._averages = [weights.to(torch.float32, copy=True) for weights in self._weights()]
 
@@ -49,7 +51,7 @@ class MovingAverage:
         return [bucket.local_data for bucket in self._buffers.buckets]
 
     def update(self, totals: object) -> None:
-        """After each update of the weights."""
+        """Moves the average towards the weights. The engine calls it after each update."""
         for average, weights in zip(self._averages, self._weights(), strict=True):
             average.lerp_(weights.float(), 1 - self._decay)
 
@@ -78,33 +80,30 @@ class MovingAverage:
                 yield from bucket.local_views(average)
 
     def views(self) -> Iterator[tuple[Box, Tensor]]:
-        """What this rank saves. Over all ranks, each element appears once."""
+        """Yields what this rank saves. Over all ranks, each element appears once."""
         for box, view in self._views(once=True):
             yield replace(box, name=_prefix(self._teacher_name) + box.name), view
 
     def restore(self, tensors: Tensors) -> None:
-        """From a checkpoint of any layout. A weight that it has no average of keeps the one that it began with."""
+        """Loads the averages of a checkpoint of any layout. Those that it lacks stay as they began."""
         stored = stored_average(tensors, self._teacher_name)
         load_boxes(stored, [(box, view) for box, view in self._views(once=False) if box.name in stored])
 
 
-@dataclass(frozen=True)
-class AveragedTeacher:
-    teacher: Teacher  # one that runs the student's own model, and gives a copy of its head
-    average: MovingAverage
+class EMATeacher(NativeTeacher):
+    """Runs the student's own model, with `average` in the place of its weights.
 
-    @property
-    def gives_states(self) -> bool:
-        return self.teacher.gives_states
+    Args:
+        average: The moving average, which the engine updates after each step.
+        **native: As `NativeTeacher` takes them. `head` must return a copy, since the loss reads it later.
+    """
 
-    def prefetch(self, dataset: Samples, samples: Sequence[int]) -> None:
-        self.teacher.prefetch(dataset, samples)
+    def __init__(self, average: MovingAverage, **native: Any) -> None:
+        super().__init__(**native)
+        self.average = average
 
     def score(
         self, dataset: Samples, samples: Sequence[int], batches: Sequence[MicroBatch], with_states: bool = False
     ) -> list[TeacherScores]:
         with self.average.in_place_of_weights():
-            return self.teacher.score(dataset, samples, batches, with_states)
-
-    def close(self) -> None:
-        self.teacher.close()
+            return super().score(dataset, samples, batches, with_states)

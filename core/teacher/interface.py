@@ -1,19 +1,35 @@
-"""What the trainer asks of a teacher, wherever its scores come from."""
+"""What the trainer asks of a teacher, and which of a run's teachers it asks for a sample.
 
-from collections.abc import Mapping, Sequence
+    BaseTeacher               gives the scores of the student's micro-batches
+      CachedTeacher           reads them from a teacher cache (cache/)
+      RecordedTeacher         reads them from the rollouts that actors have scored (in core/rollout/)
+      LiveTeacher             computes them on a layout of its own, and sends them to the student's ranks (live.py)
+        NativeTeacher         runs Stillhouse's layers (native.py)
+          EMATeacher          runs a moving average of the student (average.py)
+        DataParallelScorer    has each rank ask a transformers model, or a server (data_parallel.py)
+
+`build/teacher_kinds.py` chooses among them, and says how to add a kind.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.data.sample import Samples
 from stillhouse.core.model.batch import MicroBatch
+from stillhouse.core.utils.errors import UserError
 from stillhouse.kernels.head.topk import TopK
 from stillhouse.kernels.head.vocabulary import VocabShard
 
 
 @dataclass(frozen=True)
 class TeacherStates:
-    """All that the exact loss needs to rebuild the teacher's logits."""
+    """The last hidden states and the head, from which the exact loss rebuilds the teacher's logits."""
 
     hidden: Tensor  # [targets, teacher hidden]; like the student's, only those of the micro-batch's `target_share`
     vocab: VocabShard  # the teacher's head, cut at the same rows as the student's
@@ -29,23 +45,60 @@ class TeacherScores:
     metrics: Mapping[str, Tensor] = field(default_factory=dict)  # each [targets]; those of the teacher's view
 
 
-class Teacher(Protocol):
-    """`dataset` is the kind of `Samples` that the teacher was made for. Every rank makes each call."""
+class BaseTeacher(ABC):
+    """Scores the student's target tokens. All ranks must call each method together."""
 
     @property
     def gives_states(self) -> bool:
-        """Whether it can give its hidden states, and so the exact KL."""
+        """Whether `score` can give `TeacherScores.states`."""
+        return False
 
-    def prefetch(self, dataset: Any, samples: Sequence[int]) -> None:
-        """May start on the samples that `score` will be asked for next."""
-
+    @abstractmethod
     def score(
         self, dataset: Any, samples: Sequence[int], batches: Sequence[MicroBatch], with_states: bool = False
     ) -> list[TeacherScores]:
-        """`samples` are the whole step's, and `batches` this rank's part of them.
+        """Returns the scores of each of `batches` on the last pipeline stage, and an empty list on the others.
 
-        Returns the scores of each of `batches` on the last pipeline stage, and nothing on the others.
+        Args:
+            dataset: The `Samples` that `samples` index.
+            samples: All the samples of the step that go to this teacher.
+            batches: The student's micro-batches of those samples on this rank.
+            with_states: Whether to give hidden states beside a top-k. Without a top-k they are always given.
         """
 
-    def close(self) -> None:
+    def prefetch(self, dataset: Any, samples: Sequence[int]) -> None:  # noqa: B027
+        """May start, on another thread, on the samples that `score` will be asked for next."""
+
+    def close(self) -> None:  # noqa: B027
         """Ends any work that `prefetch` has started."""
+
+
+def route(dataset: Samples, samples: Sequence[int], teachers: Collection[str]) -> dict[str, list[int]]:
+    """Returns the places in `samples` that go to each teacher. A run's only teacher gets them all."""
+    if len(teachers) == 1:
+        return {name: list(range(len(samples))) for name in teachers}
+    names = dataset.teacher_names[np.asarray(samples, np.int64)]
+    routes = {name: np.flatnonzero(names == name).tolist() for name in teachers}
+    return {name: places for name, places in routes.items() if places}
+
+
+def samples_of(teacher: str, dataset: Dataset, teachers: Collection[str]) -> np.ndarray:
+    """Returns the indices of all the dataset's samples that go to `teacher`."""
+    if len(teachers) == 1:
+        return np.arange(len(dataset))
+    return np.flatnonzero(dataset.teacher_names == teacher)
+
+
+def check_routes(dataset: Dataset, teachers: Collection[str]) -> None:
+    """Refuses a dataset in which a sample names none of `teachers`."""
+    allowed = [*teachers, ""] if len(teachers) == 1 else list(teachers)
+    strays = np.flatnonzero(~np.isin(dataset.teacher_names, allowed))
+    if not len(strays):
+        return
+    first = int(strays[0])
+    name = str(dataset.teacher_names[first])
+    fault = f"names the teacher {name!r}" if name else "names no teacher"
+    raise UserError(
+        f"{dataset.describe(first)} {fault}, and teachers has {', '.join(teachers)}. "
+        f"Name one of them in the row's teacher column, or as its source's teacher ({len(strays):,} samples lack that)"
+    )

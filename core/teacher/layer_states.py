@@ -8,21 +8,21 @@ differ costs one all-to-all.
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.sample import Sequences
 from stillhouse.core.model.batch import MicroBatch, joined, place
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.teacher.scorer import Scorer
-from stillhouse.parallel.collectives import all_gather, all_to_all, gather_sequence
+from stillhouse.core.teacher.live import SampleExchange, SamplePlacement, joined_rows
+from stillhouse.core.teacher.native import NativeTeacher
+from stillhouse.parallel.collectives import all_gather, gather_sequence
 from stillhouse.parallel.mesh import Mesh
 
 BySample = dict[int, Tensor]  # by step index: [targets, teacher hidden]
@@ -35,14 +35,14 @@ class LayerPair(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerStates:
-    """For one of the student's micro-batches. A rank has only the targets of its own part of the residual stream."""
+    """The teacher's states for one of the student's micro-batches, at the targets that this rank has."""
 
     rows: Tensor  # [local targets]: where they lie in this rank's part of the residual stream
     by_layer: Mapping[int, Tensor]  # [local targets, teacher hidden], by the student's layers on this stage
 
 
 def _target_rows(dataset: Sequences, batch: MicroBatch) -> np.ndarray:
-    """As `MicroBatch.target_rows`, but of the whole pack, and on any stage."""
+    """Returns what `MicroBatch.target_rows` is, but for the whole pack, and on any stage."""
     return np.flatnonzero(joined(dataset.labels(sample) for sample in batch.samples) != NO_TARGET) - 1
 
 
@@ -51,7 +51,7 @@ def _stage_of(model: Transformer, layer: int) -> int:
     return chunk % model.mesh.pp.size
 
 
-class _Recorder(Observer):
+class _LayerRecorder(Observer):
     """Keeps one teacher micro-batch's states. All ranks of a replica get all its samples."""
 
     def __init__(
@@ -73,26 +73,27 @@ class _Recorder(Observer):
 
 @dataclass(frozen=True)
 class TeacherLayers:
-    """Every rank makes each call."""
+    """Records the teacher's layers of `pairs`, and delivers them. All ranks must call each method together."""
 
     pairs: Sequence[LayerPair]
-    scorer: Scorer
+    teacher: NativeTeacher
     student: Transformer
-    student_batcher: MicroBatcher
 
     @contextmanager
     def recording(self) -> Iterator[dict[int, BySample]]:
-        """What the teacher's passes within the block leave on this rank, by the teacher's layer."""
+        """Yields what the teacher's passes within the block leave on this rank, by the teacher's layer."""
         recorded: dict[int, BySample] = defaultdict(dict)
-        mesh = self.scorer.model.mesh
+        mesh = self.teacher.mesh
         layers = {pair.teacher for pair in self.pairs}
 
-        def observed(dataset: Sequences, batch: MicroBatch) -> MicroBatch:
-            recorder = _Recorder(layers, place(_target_rows(dataset, batch), mesh), batch, mesh, recorded)
-            return replace(batch, pack=replace(batch.pack, observer=recorder))
+        def recorder(dataset: Sequences, batch: MicroBatch) -> Observer:
+            return _LayerRecorder(layers, place(_target_rows(dataset, batch), mesh), batch, mesh, recorded)
 
-        with self.scorer.watched(observed):
+        self.teacher.observer_of = recorder
+        try:
             yield recorded
+        finally:
+            self.teacher.observer_of = None
 
     def deliver(
         self,
@@ -101,20 +102,34 @@ class TeacherLayers:
         samples: Sequence[int],
         batches: Sequence[MicroBatch],
     ) -> list[LayerStates]:
-        """`samples` are the whole step's, and `batches` the student's on this rank."""
+        """Returns the states for each of `batches`, the student's on this rank. `samples` are the whole step's."""
+        teacher = self.teacher
+        mesh = self.student.mesh
+        assert teacher.student_batcher is not None
+        teacher_shares = teacher.batcher.shares(dataset, samples)
+        student_shares = teacher.student_batcher.shares(dataset, samples)
         by_layer = {}
         for pair in self.pairs:
-            arrived = self._send_to_student_ranks(pair, recorded[pair.teacher], dataset, samples)
-            if _stage_of(self.student, pair.student) == self.student.mesh.pp.index:
+            teacher_stage = _stage_of(teacher.model, pair.teacher)
+            student_stage = _stage_of(self.student, pair.student)
+            exchange = SampleExchange(
+                source=SamplePlacement(teacher_shares, teacher.mesh.replica_size, teacher_stage * mesh.stage.size),
+                target=SamplePlacement(student_shares, mesh.replica_size, student_stage * mesh.stage.size),
+                row_counts=dataset.target_counts[list(samples)],
+                group=mesh.world,
+            )
+            arrived = exchange.run(recorded[pair.teacher], self._no_rows())
+            if student_stage == mesh.pp.index:
                 by_layer[pair.student] = arrived
         return [self._batch_states(by_layer, dataset, batch) for batch in batches]
 
-    def _joined(self, states: BySample, step_indices: Sequence[int]) -> Tensor:
-        teacher = self.scorer.model
-        no_rows = torch.empty(0, teacher.spec.hidden, dtype=teacher.dtype, device=teacher.mesh.device)
-        return torch.cat([no_rows, *(states[index] for index in step_indices)])
+    def _no_rows(self) -> Tensor:
+        model = self.teacher.model
+        return torch.empty(0, model.spec.hidden, dtype=model.dtype, device=model.mesh.device)
 
-    def _batch_states(self, by_layer: Mapping[int, BySample], dataset: Sequences, batch: MicroBatch) -> LayerStates:
+    def _batch_states(
+        self, by_layer: Mapping[int, Mapping[int, Tensor]], dataset: Sequences, batch: MicroBatch
+    ) -> LayerStates:
         mesh = self.student.mesh
         tokens = mesh.tp.share(batch.tokens) if mesh.sequence_parallel else range(batch.tokens)
         rows = _target_rows(dataset, batch) - batch.pack.local_rows.start
@@ -122,43 +137,7 @@ class TeacherLayers:
         return LayerStates(
             rows=place(rows[first:stop] - tokens.start, mesh),
             by_layer={  # copies, since a view would keep the other ranks' rows too
-                layer: self._joined(states, batch.step_indices)[first:stop].clone()
+                layer: joined_rows(states, batch.step_indices, self._no_rows())[first:stop].clone()
                 for layer, states in by_layer.items()
             },
         )
-
-    def _send_to_student_ranks(
-        self, pair: LayerPair, states: BySample, dataset: Sequences, samples: Sequence[int]
-    ) -> BySample:
-        mesh = self.student.mesh
-        teacher_ranks = self.scorer.model.mesh.replica_size
-        # The first ranks of the two stages.
-        teacher_start = _stage_of(self.scorer.model, pair.teacher) * mesh.stage.size
-        student_start = _stage_of(self.student, pair.student) * mesh.stage.size
-        if teacher_start == student_start and teacher_ranks == mesh.replica_size:
-            return states
-
-        teacher_shares = self.scorer.batcher.shares(dataset, samples)
-        student_shares = self.student_batcher.shares(dataset, samples)
-        replica_of = {index: replica for replica, share in enumerate(teacher_shares) for index in share}
-        # Step indices, by the rank of the world that they go to, or come from.
-        sends: list[list[int]] = [[] for _ in mesh.world.ranks]
-        receives: list[list[int]] = [[] for _ in mesh.world.ranks]
-        for in_stage in range(mesh.stage.size):
-            target = student_start + in_stage
-            for index in student_shares[in_stage // mesh.replica_size]:
-                origin = teacher_start + replica_of[index] * teacher_ranks + in_stage % teacher_ranks
-                if origin == mesh.rank:
-                    sends[target].append(index)
-                if target == mesh.rank:
-                    receives[origin].append(index)
-
-        targets = dataset.target_counts[list(samples)]  # by step index
-        incoming = all_to_all(
-            self._joined(states, [index for share in sends for index in share]),
-            send_counts=[int(targets[share].sum()) for share in sends],
-            receive_counts=[int(targets[share].sum()) for share in receives],
-            group=mesh.world,
-        )
-        received = [index for share in receives for index in share]
-        return dict(zip(received, incoming.split(targets[received].tolist()), strict=True)) if received else {}

@@ -1,75 +1,200 @@
-"""A teacher that scores each step before the student sees it, and brings the scores to the student's ranks."""
+"""A teacher that scores each step before the student sees it, and sends the scores to the student's ranks.
 
-from collections.abc import Callable, Sequence
+The two models may differ in which ranks have a sample, and in their micro-batches. So scores are kept by sample, each
+with a row for each of the student's target tokens.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.sample import Samples
 from stillhouse.core.model.batch import MicroBatch
-from stillhouse.core.teacher.interface import TeacherScores, TeacherStates
-from stillhouse.core.teacher.step_scorer import SampleScores, StepScorer, StepScores
+from stillhouse.core.teacher.interface import BaseTeacher, TeacherScores, TeacherStates
+from stillhouse.core.teacher.view import SequenceScores
+from stillhouse.kernels.head.topk import TopK
 from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.parallel.collectives import all_to_all
-from stillhouse.parallel.groups import connect_all_to_all
+from stillhouse.parallel.groups import Group, connect_all_to_all
+from stillhouse.parallel.mesh import Mesh
 
-
-class _Routes(NamedTuple):
-    """Step indices, for each rank of the last pipeline stage."""
-
-    sends: list[list[int]]  # those that this rank sends it
-    receives: list[list[int]]  # those that this rank gets from it
+SampleScores = dict[str, Tensor]  # one sample's, by the names of `ScoreColumns`; each [targets, ...]
 
 
 @dataclass(frozen=True)
-class LiveTeacher:
-    scorer: StepScorer
-    student_batcher: MicroBatcher
-    # Gives the teacher's head, cut as the student's is, on the last stage. None for a teacher without hidden states.
-    head: Callable[[], VocabShard] | None
+class ScoreColumns:
+    """The tensors that a live teacher gives. Every rank knows their shapes, also one that scores nothing."""
 
-    def __post_init__(self) -> None:
-        mesh = self.student_batcher.mesh
-        if mesh.is_last_stage:  # where the scores change ranks
-            connect_all_to_all(mesh.stage, mesh.device)
+    top_k: int  # 0: hidden states only
+    scores_labels: bool  # whether a top-k comes with each label's own log-probability
+    hidden: int  # the width of the hidden states
+    dtype: torch.dtype  # that of the hidden states
+    device: torch.device
+    metrics: Sequence[str] = ()  # those of the teacher's view
+
+    def names(self, with_states: bool = False) -> list[str]:
+        names: list[str] = []
+        if self.top_k:
+            names.extend(TopK._fields)
+        if self.top_k and self.scores_labels:
+            names.append("label_logprobs")
+        if with_states:
+            names.append("hidden")
+        return [*names, *self.metrics]
+
+    def no_rows(self, name: str) -> Tensor:
+        shape, dtype = {
+            "hidden": ((0, self.hidden), self.dtype),
+            "ids": ((0, self.top_k), torch.long),
+            "logprobs": ((0, self.top_k), torch.float32),
+        }.get(name, ((0,), torch.float32))
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def split(self, scores: SequenceScores | None, with_states: bool) -> SampleScores:
+        """Returns the scores as named tensors on this rank's device. None stands for a sample without targets."""
+        empty = {name: self.no_rows(name) for name in self.names(with_states)}
+        if scores is None:
+            return empty
+        given: dict[str, Any] = {"label_logprobs": scores.label_logprobs, "hidden": scores.hidden, **scores.metrics}
+        if scores.top is not None:
+            given |= scores.top._asdict()
+        return {name: given[name].to(like) for name, like in empty.items()}
+
+    def join(self, scores: SampleScores) -> SequenceScores:
+        """Undoes `split`."""
+        top = TopK(scores["ids"], scores["logprobs"], scores["tail_logprob"]) if self.top_k else None
+        metrics = {name: scores[name] for name in self.metrics}
+        return SequenceScores(top, scores.get("label_logprobs"), scores.get("hidden"), metrics)
+
+
+class StepScores(NamedTuple):
+    local: dict[int, SampleScores]  # by step index: this rank's share, on the last pipeline stage
+    shares: list[list[int]]  # the step indices of each data-parallel rank of the teacher's mesh
+
+
+class SamplePlacement(NamedTuple):
+    """Says which ranks of a group hold each sample of a step. All ranks of a replica hold the same."""
+
+    shares: list[list[int]]  # the step indices of each replica
+    replica_size: int
+    first_rank: int = 0  # that of the first replica, in the group
+
+
+def joined_rows(by_sample: Mapping[int, Tensor], step_indices: Iterable[int], no_rows: Tensor) -> Tensor:
+    """Concatenates some samples' rows. `no_rows` gives the shape and the dtype, since there may be no sample."""
+    return torch.cat([no_rows, *(by_sample[index] for index in step_indices)])
+
+
+class SampleExchange:
+    """Moves each sample's rows from the ranks of one placement to those of another, in one all-to-all."""
+
+    def __init__(self, source: SamplePlacement, target: SamplePlacement, row_counts: np.ndarray, group: Group) -> None:
+        self._group = group
+        self._row_counts = row_counts  # by step index
+        self._is_in_place = source == target or group.size == 1
+        # These hold step indices, by the rank that they go to, or come from.
+        self._sends: list[list[int]] = [[] for _ in group.ranks]
+        self._receives: list[list[int]] = [[] for _ in group.ranks]
+        if not self._is_in_place:
+            self._plan(source, target)
+
+    def _plan(self, source: SamplePlacement, target: SamplePlacement) -> None:
+        replica_of = {index: replica for replica, share in enumerate(source.shares) for index in share}
+        for place in range(len(target.shares) * target.replica_size):
+            receiver = target.first_rank + place
+            for index in target.shares[place // target.replica_size]:
+                # Any rank of the replica could send. This picks the receiver itself if it is one of them.
+                sender = source.first_rank + replica_of[index] * source.replica_size + place % source.replica_size
+                if sender == self._group.index:
+                    self._sends[receiver].append(index)
+                if receiver == self._group.index:
+                    self._receives[sender].append(index)
+
+    def run(self, by_sample: Mapping[int, Tensor], no_rows: Tensor) -> Mapping[int, Tensor]:
+        """Takes this rank's rows under the source placement, and returns those under the target. It is a collective."""
+        if self._is_in_place:
+            return by_sample
+        incoming = all_to_all(
+            joined_rows(by_sample, (index for share in self._sends for index in share), no_rows),
+            send_counts=[int(self._row_counts[share].sum()) for share in self._sends],
+            receive_counts=[int(self._row_counts[share].sum()) for share in self._receives],
+            group=self._group,
+        )
+        received = [index for share in self._receives for index in share]
+        if not received:
+            return {}
+        return dict(zip(received, incoming.split(self._row_counts[received].tolist()), strict=True))
+
+
+class LiveTeacher(BaseTeacher):
+    """A teacher that computes its scores when it is asked. A subclass writes `score_samples`.
+
+    Args:
+        mesh: The teacher's layout. Its data-parallel ranks score different samples.
+        columns: The tensors that it gives, as the student gets them.
+        head: Returns its head on the last stage, cut as the student's is. None if it gives no hidden states.
+        student_batcher: Says which ranks train on which sample. None on an actor and in `stillhouse cache`, which
+            only call `score_samples`.
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        columns: ScoreColumns,
+        head: Callable[[], VocabShard] | None,
+        student_batcher: MicroBatcher | None,
+    ) -> None:
+        self.mesh = mesh
+        self.columns = columns
+        self.student_batcher = student_batcher
+        self._head = head
+        if student_batcher is not None and mesh.is_last_stage:  # where the scores change ranks
+            connect_all_to_all(student_batcher.mesh.stage, mesh.device)
 
     @property
     def gives_states(self) -> bool:
-        return self.head is not None
+        return self._head is not None
 
-    def prefetch(self, dataset: Samples, samples: Sequence[int]) -> None:
-        self.scorer.prefetch(dataset, samples)
+    @abstractmethod
+    def score_samples(self, dataset: Any, samples: Sequence[int], with_states: bool = False) -> StepScores:
+        """Scores this rank's share of `samples`. All ranks of a replica end with the same scores."""
+
+    def run(self, dataset: Any, samples: Sequence[int]) -> StepScores:
+        return self.score_samples(dataset, samples)
 
     def score(
         self, dataset: Samples, samples: Sequence[int], batches: Sequence[MicroBatch], with_states: bool = False
     ) -> list[TeacherScores]:
+        assert self.student_batcher is not None
         student_mesh = self.student_batcher.mesh
-        with_states = with_states or not self.scorer.columns.top_k
-        found = self.scorer.run(dataset, samples, with_states)
+        with_states = with_states or not self.columns.top_k
+        found = self.score_samples(dataset, samples, with_states)
         if not student_mesh.is_last_stage:
             return []
-        names = self.scorer.columns.names(with_states)
-        scores = found.local
-        student_shares = self.student_batcher.shares(dataset, samples)
-        # With equal replicas and equal shares, each rank has scored what it will train on.
-        if self.scorer.mesh.replica_size != student_mesh.replica_size or found.shares != student_shares:
-            scores = self._send_to_student_ranks(dataset, samples, found, student_shares, names)
-        head = self.head() if with_states and self.head else None
-        return [self._batch_scores(batch, scores, names, head) for batch in batches]
 
-    def close(self) -> None:
-        self.scorer.close()
+        exchange = SampleExchange(
+            source=SamplePlacement(found.shares, self.mesh.replica_size),
+            target=SamplePlacement(self.student_batcher.shares(dataset, samples), student_mesh.replica_size),
+            row_counts=dataset.target_counts[list(samples)],
+            group=student_mesh.stage,
+        )
+        by_batch: list[SampleScores] = [{} for _ in batches]
+        for name in self.columns.names(with_states):
+            no_rows = self.columns.no_rows(name)
+            arrived = exchange.run({index: scores[name] for index, scores in found.local.items()}, no_rows)
+            for batch, columns in zip(batches, by_batch, strict=True):
+                columns[name] = joined_rows(arrived, batch.step_indices, no_rows)
+        head = self._head() if with_states and self._head else None
+        return [self._batch_scores(batch, columns, head) for batch, columns in zip(batches, by_batch, strict=True)]
 
-    def _joined(self, scores: dict[int, SampleScores], step_indices: list[int], name: str) -> Tensor:
-        return torch.cat([self.scorer.columns.no_rows(name), *(scores[index][name] for index in step_indices)])
-
-    def _batch_scores(
-        self, batch: MicroBatch, scores: dict[int, SampleScores], names: list[str], head: VocabShard | None
-    ) -> TeacherScores:
-        rows = self.scorer.columns.join({name: self._joined(scores, batch.step_indices, name) for name in names})
+    def _batch_scores(self, batch: MicroBatch, columns: SampleScores, head: VocabShard | None) -> TeacherScores:
+        rows = self.columns.join(columns)
         states = None
         if rows.hidden is not None:
             assert head is not None
@@ -77,45 +202,5 @@ class LiveTeacher:
             states = TeacherStates(rows.hidden[share.rows].clone() if share.is_split else rows.hidden, head)
         return TeacherScores(rows.top, rows.label_logprobs, states, rows.metrics)
 
-    def _routes(self, teacher_shares: list[list[int]], student_shares: list[list[int]]) -> _Routes:
-        stage = self.student_batcher.mesh.stage
-        student_ranks = self.student_batcher.mesh.replica_size
-        teacher_ranks = self.scorer.mesh.replica_size
-        scored_by = {index: replica for replica, share in enumerate(teacher_shares) for index in share}
-        routes = _Routes(sends=[[] for _ in stage.ranks], receives=[[] for _ in stage.ranks])
-        for target in range(stage.size):
-            for index in student_shares[target // student_ranks]:
-                # All of a teacher replica's ranks hold its scores. This picks the target itself if it is one of them.
-                origin = scored_by[index] * teacher_ranks + target % teacher_ranks
-                if origin == stage.index:
-                    routes.sends[target].append(index)
-                if target == stage.index:
-                    routes.receives[origin].append(index)
-        return routes
 
-    def _send_to_student_ranks(
-        self,
-        dataset: Samples,
-        samples: Sequence[int],
-        found: StepScores,
-        student_shares: list[list[int]],
-        names: list[str],
-    ) -> dict[int, SampleScores]:
-        """From the scores that this rank made to those that it will train on: one all-to-all for each column."""
-        stage = self.student_batcher.mesh.stage
-        if stage.size == 1:  # the shares differ only in their order
-            return found.local
-        routes = self._routes(found.shares, student_shares)
-        target_counts = dataset.target_counts[list(samples)]  # by step index
-        sent_counts = [int(target_counts[share].sum()) for share in routes.sends]
-        received_counts = [int(target_counts[share].sum()) for share in routes.receives]
-        sent = [index for share in routes.sends for index in share]
-        received = [index for share in routes.receives for index in share]
-
-        arrived: dict[int, SampleScores] = {index: {} for index in received}
-        for name in names:
-            incoming = all_to_all(self._joined(found.local, sent, name), sent_counts, received_counts, stage)
-            if received:
-                for index, rows in zip(received, incoming.split(target_counts[received].tolist()), strict=True):
-                    arrived[index][name] = rows
-        return arrived
+StepScorer = LiveTeacher

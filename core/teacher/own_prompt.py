@@ -1,6 +1,6 @@
 """`teacher.prompt_template` and `teacher.system`: what a teacher reads before the student's answers."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,19 +14,22 @@ from stillhouse.core.data.rows.types import (
     Conversation,
     Message,
     RowError,
+    Tokens,
     text_of,
     with_turns,
 )
 from stillhouse.core.data.tokens.encoding import encode_history, encode_row
+from stillhouse.core.data.tokens.images import place_images
 from stillhouse.core.data.tokens.prompts import SourceRow
 from stillhouse.core.data.tokens.text_format import TextFormat
-from stillhouse.core.teacher.view import StudentSample
+from stillhouse.core.model.batch import Image
+from stillhouse.core.teacher.view import StudentSample, TeacherSequence, View, ViewedSample
 
 PROMPT = "prompt"  # the template's variable for the student's prompt
 
 
 def _with_text(message: Message, text: str) -> Message:
-    """The message with other words. Its images keep their places if its old words are among the new, or come first."""
+    """Returns the message with `text`. Its images keep their places if that holds the old text, or else come first."""
     content = message["content"]
     if isinstance(content, str):
         return message | {"content": text}
@@ -40,7 +43,7 @@ def _with_text(message: Message, text: str) -> Message:
 
 
 class OwnPrompt:
-    """Without a template and a system prompt, it changes nothing."""
+    """Rewrites the student's prompt for a teacher. It is false if it has neither a template nor a system prompt."""
 
     def __init__(self, template: str | None = None, system: str | None = None) -> None:
         self._template = None if template is None else RowTemplate(template, "prompt_template", section="teacher")
@@ -51,7 +54,7 @@ class OwnPrompt:
 
     @property
     def columns(self) -> set[str]:
-        """Those that the template names."""
+        """The columns of a row that the template names."""
         return set(self._template.columns.values()) if self._template else set()
 
     def _render(self, prompt: str, row: SourceRow) -> str:
@@ -80,7 +83,7 @@ class OwnPrompt:
         return with_turns(replace(chat, messages=messages), 0, [{"role": "system", "content": self.system}])
 
     def text(self, sample: StudentSample, keeps_special_tokens: bool) -> str:
-        """For a row of plain text or of ids, whose prompt is all that comes before its first target."""
+        """Returns the teacher's prompt for a row of text or of ids, from all that comes before its first target."""
         row: SourceRow = sample.row
         if row.chat is not None:
             raise RowError(
@@ -103,7 +106,7 @@ def first_target(sample: StudentSample) -> int:
 
 
 def student_answers(sample: StudentSample) -> list[Answer]:
-    """The answers that hold the sample's targets. Empty if it is no chat, or has targets elsewhere too."""
+    """Returns the answers that hold the sample's targets: none if it is no chat, or has targets elsewhere too."""
     row: SourceRow = sample.row
     answers = list(row.answers)
     if sample.is_rollout:
@@ -115,7 +118,7 @@ def student_answers(sample: StudentSample) -> list[Answer]:
 
 
 def student_chat(sample: StudentSample) -> Conversation:
-    """For a rollout, only the turns before the sampled one."""
+    """Returns the sample's chat or, for a rollout, its turns before the sampled one."""
     row: SourceRow = sample.row
     assert row.chat is not None
     if sample.is_rollout and row.sampled is not None:
@@ -133,7 +136,7 @@ class Frame(NamedTuple):
 def frame_chat(
     sample: StudentSample, answers: list[Answer], prompt: OwnPrompt, text_format: TextFormat, as_prompt: bool
 ) -> Frame:
-    """The chat as `text_format` writes it. `as_prompt` stops at the generation prompt before the only answer."""
+    """Writes the chat in `text_format`. With `as_prompt` it stops at the generation prompt before the only answer."""
     if prompt.system is not None and text_format.template is None:
         raise RowError("teacher.system needs a chat template, and none is in use. Use teacher.prompt_template")
     original = student_chat(sample)
@@ -152,8 +155,47 @@ def frame_chat(
 
 
 def frame_text(sample: StudentSample, prompt: OwnPrompt, text_format: TextFormat, keeps_special_tokens: bool) -> Frame:
-    """The teacher's prompt as plain text, before all of the sample from its first target on."""
+    """Writes the teacher's prompt as plain text, before all of the sample from its first target on."""
     message = {"role": "user", "content": prompt.text(sample, keeps_special_tokens)}
     ids = encode_history([message], None, replace(text_format, template=None))
     rest = Answer(turn=0, start=first_target(sample), stop=len(sample.ids))
     return Frame(ids, {rest: range(len(ids), len(ids))})
+
+
+@dataclass(frozen=True)
+class PromptView(View):
+    """Shows a teacher with the student's tokenizer the student's answers, token for token, after its own prompt."""
+
+    prompt: OwnPrompt
+
+    def read(self, sample: StudentSample) -> ViewedSample:
+        text_format = sample.row.text_format
+        answers = student_answers(sample)
+        if answers:
+            frame = frame_chat(sample, answers, self.prompt, text_format, as_prompt=sample.is_rollout)
+        else:
+            frame = frame_text(sample, self.prompt, text_format, keeps_special_tokens=True)
+
+        ids: list[int] = []
+        labels: list[int] = []
+        frame_used = 0
+        sample_used = 0  # two answers may share a token that straddles them
+        for answer, place in frame.places.items():
+            context = frame.ids[frame_used : place.start]
+            tokens = slice(max(answer.start, sample_used), answer.stop)
+            ids += context + sample.ids[tokens].tolist()
+            labels += [NO_TARGET] * len(context) + sample.labels[tokens].tolist()
+            frame_used = place.stop
+            sample_used = answer.stop
+        if len(labels) - labels.count(NO_TARGET) != np.count_nonzero(sample.labels != NO_TARGET):
+            raise RowError("with the teacher's own prompt, the chat template leaves out one of the answers")
+        if labels[0] != NO_TARGET:
+            raise RowError("teacher.prompt_template gives an empty prompt")
+
+        placed = Tokens(ids, labels)
+        images: list[Image] = []
+        if sample.images:
+            # The ids of plain text are the student's, where placeholders are wide already.
+            placed, images = place_images(placed, sample.images, text_format.images.vision.image_token)
+        sequence = TeacherSequence(np.array(placed.ids), np.array(placed.labels), images)
+        return ViewedSample(sequence)

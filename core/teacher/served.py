@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,8 @@ from stillhouse.core.inference.served.client import (
     names_of,
 )
 from stillhouse.core.inference.served.prompt_logprobs import NoPromptLogprobs, PromptLogprobs, read_prompt_logprobs
-from stillhouse.core.teacher.sequences import ScoreOptions, SequenceScores, TeacherSequence
+from stillhouse.core.teacher.data_parallel import ScoreOptions, SequenceScorer
+from stillhouse.core.teacher.view import SequenceScores, TeacherSequence
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.divergence import LOG_ZERO
@@ -36,11 +36,11 @@ COMPARED_TOKENS = 128  # of the vocabulary, and as many of its added tokens
 
 
 def estimate_tail(logprobs: np.ndarray, outside_label_mass: np.ndarray, vocab_rows: np.ndarray | int) -> np.ndarray:
-    """[targets] the probability of all ids but those of `logprobs` `[targets, k]`, which is sorted. No server sends it.
+    """Returns the probability `[targets]` of all ids but those of `logprobs` `[targets, k]`, which is sorted.
 
-    It is what the top k leave of 1, unless rounding hides that. There the k-th probability is continued as 1 / rank²,
-    which sums to k times itself. Two bounds always hold: no other id is likelier than the k-th, and a label that is
-    outside the top k is part of the tail.
+    No server sends it. It is what the top k leave of 1, unless rounding hides that. There the k-th probability is
+    continued as 1 / rank², which sums to k times itself. Two bounds always hold: no other id is likelier than the k-th,
+    and a label that is outside the top k is part of the tail.
     """
     k = logprobs.shape[1]
     probabilities = np.exp(logprobs)
@@ -99,20 +99,17 @@ def _fp32(values: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(values.astype(np.float32))
 
 
-@dataclass(frozen=True)
-class ServedScorer:
-    """A `SequenceScorer`. Each sequence is a request of its own: the server batches them, and a retry repeats one."""
+class ServedScorer(SequenceScorer):
+    """Asks a server. Each sequence is a request of its own: the server batches them, and a retry repeats only one."""
 
-    client: ServerClient
-    model: ServedModel
-    options: ScoreOptions
-    runs_ahead: bool = True
-    head: None = None
+    runs_ahead = True
 
-    @property
-    def max_length(self) -> int | None:
-        """The server needs a position for the one token that it must generate."""
-        return None if self.model.context is None else self.model.context - 1
+    def __init__(self, client: ServerClient, model: ServedModel, options: ScoreOptions) -> None:
+        self.client = client
+        self.model = model
+        self.options = options
+        # The server needs a position for the one token that it must generate.
+        self.max_length = None if model.context is None else model.context - 1
 
     def score(self, sequences: Sequence[TeacherSequence], with_states: bool = False) -> list[SequenceScores]:
         assert not with_states, "a server sends no hidden states"
@@ -162,7 +159,7 @@ def _cannot_score(client: ServerClient, why: str) -> UserError:
 
 
 def _check_scoring(scorer: ServedScorer, highest_id: int) -> None:
-    """One small request shows whether it scores at all, allows this k, and has a row for every id."""
+    """Shows with one small request that the server scores at all, allows this k, and has a row for every id."""
     client = scorer.client
     k = scorer.options.top_k
     try:
@@ -183,7 +180,7 @@ def _check_scoring(scorer: ServedScorer, highest_id: int) -> None:
 
 
 def _sample_of_vocabulary(tokenizer: Any) -> str:
-    """A text with tokens from all over the vocabulary, and with the added ones, which chat templates use."""
+    """Returns a text with tokens from all over the vocabulary, and the added ones, which chat templates use."""
     ids = sorted(tokenizer.get_vocab().values())
     words = (tokenizer.decode([token]) for token in ids[:: max(1, len(ids) // COMPARED_TOKENS)])
     whole_words = [word for word in words if word.isascii() and word.isprintable()]
@@ -206,7 +203,7 @@ def _check_vocabulary(client: ServerClient, model: ServedModel, tokenizer: Any) 
 
 
 def connect(address: Address, path: str, options: ScoreOptions, tokenizer: Any) -> ServedScorer:
-    """Makes every check that needs no data. `path` is `teacher.path`, and `tokenizer` its own, if it has one."""
+    """Returns the scorer of the model at `teacher.path`, after every check that needs no data."""
     if options.temperature != 1:
         raise UserError(
             f"loss.temperature is {options.temperature:g}, and the server at {address.url_setting} would ignore it: "

@@ -1,13 +1,17 @@
-"""How a teacher sees a sample, where that is not token for token: with its own prompt, or its own tokenizer."""
+"""How a teacher sees the student's samples: token for token, after its own prompt, or in its own tokens."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from stillhouse.core.data.rows.types import NO_TARGET, RowError
+from stillhouse.core.data.sample import Samples
 from stillhouse.core.model.batch import Image
-from stillhouse.core.teacher.sequences import SequenceScores, TeacherSequence
+from stillhouse.core.utils.errors import UserError
+from stillhouse.kernels.head.topk import TopK
 
 
 @dataclass(frozen=True)
@@ -21,33 +25,106 @@ class StudentSample:
     is_rollout: bool = False  # if so, `ids` are the row's prompt and then the targets, which are not the row's answer
 
 
-class Reading(NamedTuple):
+@dataclass(frozen=True)
+class TeacherSequence:
+    """What a teacher reads, in its own vocabulary."""
+
+    ids: np.ndarray  # [length]
+    labels: np.ndarray  # [length], unshifted: the token to score at each position, or NO_TARGET. Never the first
+    images: Sequence[Image] = ()
+
+    @property
+    def targets(self) -> np.ndarray:
+        """[targets] the positions to score. Each is predicted from the tokens before it."""
+        return np.flatnonzero(self.labels != NO_TARGET)
+
+
+@dataclass(frozen=True)
+class SequenceScores:
+    """A row for each target of one sequence, in fp32 and on any device. Log-probabilities are at the temperature."""
+
+    top: TopK | None  # [targets, top_k], most likely first; an empty slot has id -1 and -inf. None if `top_k` is 0
+    label_logprobs: Tensor | None = None  # [targets], whether or not the label is in the top k
+    hidden: Tensor | None = None  # [targets, hidden] in the model's dtype: what its head reads
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # each [targets]; a step reports their means
+
+
+class ViewedSample(NamedTuple):
+    """What a teacher reads for one of the student's samples, and the way back from its scores."""
+
     sequence: TeacherSequence
-    # From the scores of `sequence` to a row for each of the student's targets, in the student's vocabulary, with the
+    # Maps the scores of `sequence` to a row for each of the student's targets, in the student's vocabulary, with the
     # same `top_k`. A row that cannot be mapped has only empty slots, and a tail of log 1.
-    to_student: Callable[[SequenceScores], SequenceScores]
+    to_student: Callable[[SequenceScores], SequenceScores] = lambda scores: scores
 
 
-class View(Protocol):
-    """It keeps no state between samples, and gives the same on every rank. Any thread may call it."""
+class View:
+    """Shows a teacher the student's tokens as they are. `PromptView` and `ByteView` show it others.
 
-    @property
-    def keeps_targets(self) -> bool:
-        """Whether the teacher scores the student's own targets, one for one. Hidden states then need no mapping."""
+    A view keeps no state between samples, and gives the same on every rank. Any thread may call it.
+    """
 
-    @property
-    def metric_names(self) -> Sequence[str]:
-        """The keys of `SequenceScores.metrics` in all that `to_student` gives."""
+    needs_label_logprobs = False  # whether `to_student` reads them
+    metric_names: Sequence[str] = ()  # the keys of `SequenceScores.metrics` in all that `to_student` gives
 
-    def read(self, sample: StudentSample) -> Reading:
-        """`sample` has a target. Raises `RowError` for one that the teacher cannot be shown."""
+    def read(self, sample: StudentSample) -> ViewedSample:
+        """Returns what the teacher reads for a sample with targets. Raises `RowError` if it cannot be shown."""
+        return ViewedSample(TeacherSequence(sample.ids, sample.labels, sample.images))
 
 
-class PlainView:
-    """The teacher reads what the student does."""
+# This stands in for a sample without targets, which no view is asked about.
+NOTHING_TO_SCORE = ViewedSample(TeacherSequence(np.zeros(1, np.int64), np.full(1, NO_TARGET)))
 
-    keeps_targets = True
-    metric_names: Sequence[str] = ()
 
-    def read(self, sample: StudentSample) -> Reading:
-        return Reading(TeacherSequence(sample.ids, sample.labels, sample.images), to_student=lambda scores: scores)
+class ViewedSamples:
+    """A step's samples as a teacher reads them. They are `Sequences` themselves, numbered as they were given."""
+
+    def __init__(self, viewed: Sequence[ViewedSample]) -> None:
+        self._viewed = viewed
+        self.sequences = [sample.sequence for sample in viewed]
+        self.lengths = np.array([len(sequence.ids) for sequence in self.sequences], np.int64)
+        self.target_counts = np.array([len(sequence.targets) for sequence in self.sequences], np.int64)
+
+    def ids(self, index: int) -> np.ndarray:
+        return self.sequences[index].ids
+
+    def labels(self, index: int) -> np.ndarray:
+        return self.sequences[index].labels
+
+    def images(self, index: int) -> Sequence[Image]:
+        return self.sequences[index].images
+
+    def to_student(self, index: int, scores: SequenceScores) -> SequenceScores | None:
+        """Returns the scores of the student's targets, or None for a sample without any."""
+        viewed = self._viewed[index]
+        return None if viewed is NOTHING_TO_SCORE else viewed.to_student(scores)
+
+
+@dataclass(frozen=True)
+class ViewReader:
+    """Reads a step's samples through a view, and refuses by name those that the teacher cannot take."""
+
+    view: View | None  # None: the teacher reads the student's tokens, and the samples need have no rows
+    teacher: str  # its name in messages
+    max_length: int | None  # the most tokens that it can read
+
+    def read(self, dataset: Samples, samples: Sequence[int]) -> ViewedSamples:
+        return ViewedSamples([self._read_one(dataset, sample) for sample in samples])
+
+    def _read_one(self, dataset: Samples, sample: int) -> ViewedSample:
+        if not dataset.target_counts[sample]:
+            return NOTHING_TO_SCORE
+        row = dataset.row(sample) if self.view else None
+        is_rollout = dataset.is_rollout(sample)
+        seen = StudentSample(dataset.ids(sample), dataset.labels(sample), dataset.images(sample), row, is_rollout)
+        try:
+            viewed = (self.view or View()).read(seen)
+        except RowError as error:
+            raise UserError(f"{self.teacher} cannot be shown {dataset.describe(sample)}: {error}") from None
+        length = int(viewed.sequence.targets.max(initial=0)) + 1  # nothing after the last target counts
+        if self.max_length is not None and length > self.max_length:
+            raise UserError(
+                f"{self.teacher} reads at most {self.max_length:,} tokens, and {dataset.describe(sample)} is "
+                f"{length:,} to it. Lower model.max_seq_len, or give the teacher a longer context or a shorter prompt"
+            )
+        return viewed

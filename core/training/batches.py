@@ -17,9 +17,8 @@ from stillhouse.core.objectives.dpo import pair_counts, with_pair_log_ratios, wi
 from stillhouse.core.objectives.interface import Counts, LossBatch
 from stillhouse.core.objectives.objective import label_logprobs
 from stillhouse.core.objectives.step_loss import Loss
-from stillhouse.core.teacher.interface import Teacher
+from stillhouse.core.teacher.interface import BaseTeacher, route
 from stillhouse.core.teacher.layer_states import TeacherLayers
-from stillhouse.core.teacher.routing import route
 from stillhouse.core.utils.device import Stopwatch, to_device
 from stillhouse.parallel.dropout import ForwardMode
 
@@ -46,7 +45,7 @@ class BatchBuilder:
     student: Transformer
     batcher: MicroBatcher
     stopwatch: Stopwatch
-    teachers: Mapping[str, Teacher]  # by name. The one under `teacher` has the empty name
+    teachers: Mapping[str, BaseTeacher]  # by name. The one under `teacher` has the empty name
     teacher_layers: TeacherLayers | None  # for the hidden-state loss
     reference: Transformer | None  # under LoRA it is the student, which then runs without its adapters
 

@@ -17,7 +17,7 @@ from stillhouse.core.inference.served.client import ServerError
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.monitoring.callbacks import Callbacks, Event
 from stillhouse.core.monitoring.metrics import Metrics
-from stillhouse.core.teacher.routing import route
+from stillhouse.core.teacher.interface import route
 from stillhouse.core.training.batch_source import BatchSource
 from stillhouse.core.training.engine import BaseEngine
 from stillhouse.core.training.state import Best

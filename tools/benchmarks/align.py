@@ -15,8 +15,7 @@ from stillhouse.core.config.schema import TeacherConfig
 from stillhouse.core.data.dataset import Dataset, load_datasets
 from stillhouse.core.data.tokens.text_format import choose_format
 from stillhouse.core.data.tokens.tokenizer import load_tokenizer
-from stillhouse.core.teacher.sequences import SequenceScores, TeacherSequence
-from stillhouse.core.teacher.view import StudentSample, View
+from stillhouse.core.teacher.view import SequenceScores, StudentSample, TeacherSequence, View
 from stillhouse.core.utils.errors import UserError
 from stillhouse.kernels.head.topk import TopK
 from stillhouse.tools.benchmarks.jobs import quickstart_with

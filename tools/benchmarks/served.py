@@ -13,8 +13,9 @@ import torch
 from stillhouse.core.build.student import open_student
 from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.inference.served.client import Address
-from stillhouse.core.teacher.sequences import ScoreOptions, TeacherSequence
+from stillhouse.core.teacher.data_parallel import ScoreOptions
 from stillhouse.core.teacher.served import connect
+from stillhouse.core.teacher.view import TeacherSequence
 from stillhouse.core.utils.logging import only_warnings
 from stillhouse.tools.benchmarks.canned_server import CannedServer, running
 from stillhouse.tools.benchmarks.jobs import Started, quickstart_with, start_job

@@ -19,7 +19,7 @@ from stillhouse.core.rollout.actors.recorded_teacher import with_teacher_scores
 from stillhouse.core.rollout.actors.records import RecordSpec, encode_record
 from stillhouse.core.rollout.actors.versions import Handshake, ModelVersion, VersionPolicy
 from stillhouse.core.rollout.on_policy import PromptGroup, RolloutCollector
-from stillhouse.core.teacher.step_scorer import StepScorer
+from stillhouse.core.teacher.live import StepScorer
 from stillhouse.core.utils.errors import StalledError, UserError, on_main_rank
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.collectives import gather_objects

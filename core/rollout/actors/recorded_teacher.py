@@ -10,9 +10,8 @@ from torch import Tensor
 from stillhouse.core.data.sample import Rollout, SampleList
 from stillhouse.core.model.batch import MicroBatch, place
 from stillhouse.core.rollout.on_policy import PromptGroup
-from stillhouse.core.teacher.interface import TeacherScores
-from stillhouse.core.teacher.routing import route
-from stillhouse.core.teacher.step_scorer import StepScorer
+from stillhouse.core.teacher.interface import TeacherScores, route
+from stillhouse.core.teacher.live import StepScorer
 from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.topk import TopK
 from stillhouse.parallel.collectives import gather_objects

@@ -1,7 +1,6 @@
 """The view of a teacher with another tokenizer: it reads the bytes of the student's answers in its own chat format."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -24,8 +23,7 @@ from stillhouse.core.teacher.alignment.mapping import (
 )
 from stillhouse.core.teacher.alignment.spelling import NO_TOKEN, STOP, Spelling, is_special
 from stillhouse.core.teacher.own_prompt import Frame, OwnPrompt, frame_chat, frame_text, student_answers, student_chat
-from stillhouse.core.teacher.sequences import SequenceScores, TeacherSequence
-from stillhouse.core.teacher.view import Reading, StudentSample
+from stillhouse.core.teacher.view import SequenceScores, StudentSample, TeacherSequence, View, ViewedSample
 from stillhouse.kernels.head.topk import TopK
 
 LEADING_SPACE = re.compile(" (?! )")  # more spaces than one are indentation
@@ -127,13 +125,16 @@ def _unmapped_rows(plan: _Plan, top_k: int) -> StudentRows:
 
 
 @dataclass(frozen=True)
-class ByteView:
+class ByteView(View):
+    """Shows a teacher the text of the student's answers, and maps its top-k back onto the student's tokens."""
+
     student: Spelling
     teacher: Spelling
     teacher_format: TextFormat  # it has an EOS
     prompt: OwnPrompt
-    keeps_targets: bool = False
-    metric_names: Sequence[str] = ("aligned_positions", "aligned_mass")
+
+    needs_label_logprobs = True
+    metric_names = ("aligned_positions", "aligned_mass")
 
     @cached_property
     def _mapper(self) -> TopKMapper:
@@ -166,7 +167,7 @@ class ByteView:
         assert self.teacher_format.eos_id is not None
         return self.teacher_format.eos_id
 
-    def read(self, sample: StudentSample) -> Reading:
+    def read(self, sample: StudentSample) -> ViewedSample:
         if sample.images:
             raise RowError("the row has images, which a teacher under teacher.align cannot be shown")
         transcript = _Transcript.of_length(len(sample.ids))
@@ -180,7 +181,7 @@ class ByteView:
                 transcript.ids += frame.ids[used : place.start]
                 self._add(transcript, sample, self._answer(sample, answer, frame.ids[place.start : place.stop]))
                 used = place.stop
-        return self._reading(sample, transcript)
+        return self._viewed(sample, transcript)
 
     def _frame(self, sample: StudentSample) -> Frame | None:
         """None if the teacher reads the student's whole text as it is."""
@@ -255,7 +256,7 @@ class ByteView:
         is_in_first_token = start < self.teacher.lengths[own_ids[0]]
         return prefix if is_in_first_token or prefix[-1] in " \n>" or is_special(prefix[-1]) else usual
 
-    def _reading(self, sample: StudentSample, transcript: _Transcript) -> Reading:
+    def _viewed(self, sample: StudentSample, transcript: _Transcript) -> ViewedSample:
         targets = np.flatnonzero(sample.labels != NO_TARGET)
         student = Extents(transcript.student.starts[targets], transcript.student.stops[targets])
         overlap, is_mapped = find_overlap(student, transcript.teacher_extents())
@@ -278,7 +279,7 @@ class ByteView:
         labels = sample.labels[targets].astype(np.int64)
         stop_ids = np.where(transcript.is_closing[targets], labels, self._usual_stop(sample))
         plan = _Plan(sequence.ids[sequence.targets], overlap, is_mapped, labels, stop_ids, sample.is_rollout)
-        return Reading(sequence, partial(self._to_student, plan))
+        return ViewedSample(sequence, partial(self._to_student, plan))
 
     def _sequence(self, ids: list[int], scored: np.ndarray) -> TeacherSequence:
         if len(scored) == 0:  # a scorer needs a target, though nothing will be read of it

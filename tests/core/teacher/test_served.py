@@ -7,8 +7,9 @@ import torch
 from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.inference.served.client import Address
 from stillhouse.core.model import passes
-from stillhouse.core.teacher.sequences import ScoreOptions, TeacherSequence
+from stillhouse.core.teacher.data_parallel import ScoreOptions
 from stillhouse.core.teacher.served import connect, estimate_tail
+from stillhouse.core.teacher.view import TeacherSequence
 from tests.support.clocks import wait_for
 from tests.support.loopback import Loopback
 from tests.support.oracle import load_reference, target_logits

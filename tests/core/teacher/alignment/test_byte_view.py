@@ -13,8 +13,7 @@ from stillhouse.core.config.schema import RowConfig, TeacherConfig
 from stillhouse.core.data.rows.types import Answer, Conversation
 from stillhouse.core.data.tokens.prompts import SourceRow
 from stillhouse.core.data.tokens.text_format import format_for
-from stillhouse.core.teacher.sequences import SequenceScores
-from stillhouse.core.teacher.view import StudentSample
+from stillhouse.core.teacher.view import SequenceScores, StudentSample
 from stillhouse.kernels.head.topk import TopK
 from tests.support.byte_alignment import STOP, TAIL, reference_rows
 from tests.support.rows import RowLoader, assistant, user

@@ -11,7 +11,7 @@ from stillhouse.core.api import load_config
 from stillhouse.core.commands import cache as filling
 from stillhouse.core.teacher.cache import writing
 from stillhouse.core.teacher.cache.shards import shard_paths
-from stillhouse.core.teacher.scorer import Scorer
+from stillhouse.core.teacher.native import NativeTeacher
 from tests.support.clocks import HUNG_SECONDS, stepping_time
 from tests.support.oracle import load_reference, outcomes, target_logits
 from tests.support.ranks import end_ranks, run_ranks, start_ranks
@@ -121,8 +121,10 @@ def test_training_needs_nothing_of_the_teacher_not_even_for_its_template(bench, 
 @pytest.fixture
 def scored(monkeypatch):
     """The samples that the teacher has been run on."""
-    seen, run = [], Scorer.run
-    monkeypatch.setattr(Scorer, "run", lambda self, data, own: (seen.extend(own), run(self, data, own))[1])
+    seen, run = [], NativeTeacher.score_samples
+    monkeypatch.setattr(
+        NativeTeacher, "score_samples", lambda self, data, own: (seen.extend(own), run(self, data, own))[1]
+    )
     return seen
 
 

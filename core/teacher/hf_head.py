@@ -5,8 +5,8 @@ putting known values in the place of that matmul's result.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,16 +28,8 @@ class _ReachedHead(Exception):
     """Ends a forward pass before its logits are made."""
 
 
-@contextmanager
-def _hooked(handle: Any) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        handle.remove()
-
-
 @dataclass(frozen=True)
-class Forward:
+class HFForward:
     """A model's forward pass, whole or in parts. Only the first `vocab_rows` of its logits count."""
 
     model: Any
@@ -48,13 +40,13 @@ class Forward:
         return self.model.get_output_embeddings()
 
     def logits(self, ids: Tensor) -> Tensor:
-        """`[batch, length, vocab_rows]`, as the model itself gives them."""
+        """Returns `[batch, length, vocab_rows]` logits, as the model itself gives them."""
         parameters = inspect.signature(self.model.forward).parameters
         options = {"use_cache": False} if "use_cache" in parameters or "kwargs" in parameters else {}
         return self.model(input_ids=ids, **options).logits[..., : self.vocab_rows]
 
     def head_input(self, ids: Tensor) -> Tensor | None:
-        """`[batch, length, hidden]`. None if the model does not hand its head a row for each token."""
+        """Returns `[batch, length, hidden]`, or None if the model does not hand its head a row for each token."""
         inputs: list[Tensor] = []
 
         def stop(_: nn.Module, arguments: tuple[Tensor, ...]) -> None:
@@ -62,7 +54,7 @@ class Forward:
             raise _ReachedHead
 
         if self.head is not None:
-            with _hooked(self.head.register_forward_pre_hook(stop)), suppress(_ReachedHead):
+            with self.head.register_forward_pre_hook(stop), suppress(_ReachedHead):
                 self.logits(ids)
         return inputs[0] if inputs and inputs[0].shape[:-1] == ids.shape else None
 
@@ -70,20 +62,20 @@ class Forward:
         return self.logits(torch.zeros(1, 1, dtype=torch.long, device=device))[0]
 
     def logits_of(self, hidden: Tensor) -> Tensor:
-        """`[rows, vocab_rows]` by the model's own code: a pass over one token, whose head is handed `hidden`."""
+        """Returns `[rows, vocab_rows]` logits from a pass over one token, whose head is handed `hidden` instead."""
         assert self.head is not None
-        with _hooked(self.head.register_forward_pre_hook(lambda _, arguments: (hidden[None], *arguments[1:]))):
+        with self.head.register_forward_pre_hook(lambda _, arguments: (hidden[None], *arguments[1:])):
             return self._one_token(hidden.device)
 
     def after_head(self, raw_logits: Tensor) -> Tensor:
-        """What the model makes of `raw_logits` `[rows, head's rows]` as the result of its head."""
+        """Returns what the model makes of `raw_logits` `[rows, head's rows]` as the result of its head."""
         assert self.head is not None
-        with _hooked(self.head.register_forward_hook(lambda *_: raw_logits[None].clone())):
+        with self.head.register_forward_hook(lambda *_: raw_logits[None].clone()):
             return self._one_token(raw_logits.device)
 
 
 def _is_close(found: Tensor, expected: Tensor, dtype: torch.dtype) -> Tensor:
-    """`[rows]` whether logits differ by no more than rounding in `dtype` would make them."""
+    """Returns for each row whether the logits differ by no more than rounding in `dtype` would make them."""
     found = found.float()
     expected = expected.float()
     size = expected.nan_to_num(neginf=0).abs().amax(-1, keepdim=True)
@@ -91,8 +83,8 @@ def _is_close(found: Tensor, expected: Tensor, dtype: torch.dtype) -> Tensor:
     return ((found == expected) | ((found - expected).abs() <= tolerance)).all(-1)
 
 
-def _plain_head(forward: Forward) -> VocabShard | None:
-    """The head, if it is a matmul with at most a bias, a scale and a soft cap."""
+def _plain_head(forward: HFForward) -> VocabShard | None:
+    """Returns the head, if it is a matmul with at most a bias, a scale and a soft cap."""
     head = forward.head
     if type(head) is not nn.Linear:
         return None
@@ -122,8 +114,11 @@ def _plain_logits(vocab: VocabShard, hidden: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class HeadChoice:
-    """With `vocab`, hidden states go into the fused top-k. With only `has_states`, the model makes logits from a chunk
-    of them at a time. With neither, it makes the logits of one sequence at a time."""
+    """Says how a transformers model's scores are computed.
+
+    With `vocab`, hidden states go into the fused top-k. With only `has_states`, the model makes logits from a chunk of
+    them at a time. With neither, it makes the logits of one sequence at a time.
+    """
 
     has_states: bool = False
     vocab: VocabShard | None = None
@@ -141,8 +136,8 @@ class HeadChoice:
         return ", ".join(parts)
 
 
-def choose_head(forward: Forward, device: torch.device, dtype: torch.dtype, name: str) -> HeadChoice:
-    """The fastest way that gives the model's own logits, for a sequence with other tokens after it in a batch."""
+def choose_head(forward: HFForward, device: torch.device, dtype: torch.dtype, name: str) -> HeadChoice:
+    """Returns the fastest way that gives the model's own logits, also for a sequence that is padded in a batch."""
     ids = torch.randint(forward.vocab_rows, (2, TRIAL_LENGTH), generator=torch.Generator().manual_seed(0)).to(device)
     length = TRIAL_LENGTH // 2
     ids[1, :length] = ids[0, :length]

@@ -17,8 +17,9 @@ from stillhouse.core.checkpoint.hf.pretrained import read_generation_config, sta
 from stillhouse.core.checkpoint.index import is_checkpoint
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import TeacherConfig
-from stillhouse.core.teacher.foreign_head import Forward, HeadChoice, choose_head
-from stillhouse.core.teacher.sequences import PlainHead, ScoreOptions, SequenceScores, TeacherSequence
+from stillhouse.core.teacher.data_parallel import PlainHead, ScoreOptions, SequenceScorer
+from stillhouse.core.teacher.hf_head import HFForward, choose_head
+from stillhouse.core.teacher.view import SequenceScores, TeacherSequence
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
@@ -33,8 +34,8 @@ BIAS_COLUMNS = 8  # a folded bias takes one, and the others keep rows aligned fo
 
 
 @dataclass(frozen=True)
-class ForeignModel:
-    """Only its small files have been read."""
+class HFModel:
+    """A model that transformers will run. Only its small files have been read."""
 
     name: str
     folder: Folder
@@ -46,12 +47,12 @@ class ForeignModel:
     trust_remote_code: bool
 
     def weights(self) -> Tensors:
-        """Downloads them. They are lazy, and under their stored names."""
+        """Downloads the weights, and returns them lazily, under their stored names."""
         return self.folder.tensors()
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _naming_model(name: str) -> Iterator[None]:
     """Turns a failure in the block into a message that names the model."""
     try:
         yield
@@ -62,7 +63,7 @@ def _blaming(name: str) -> Iterator[None]:
 
 
 def _model_class(settings: Any) -> Any:
-    """None if transformers knows no way to predict tokens with it."""
+    """Returns the class that predicts tokens with this model, or None if transformers has none."""
     import transformers
 
     own_classes = getattr(settings, "auto_map", None) or {}
@@ -73,7 +74,7 @@ def _model_class(settings: Any) -> Any:
     return None
 
 
-def open_foreign(teacher: TeacherConfig) -> ForeignModel:
+def open_hf_model(teacher: TeacherConfig) -> HFModel:
     from transformers import CONFIG_MAPPING, AutoConfig
 
     assert teacher.path is not None
@@ -90,7 +91,7 @@ def open_foreign(teacher: TeacherConfig) -> ForeignModel:
     elif "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING:
         raise UserError(f"{name} comes with code of its own. Read it, then set teacher.trust_remote_code=true")
 
-    with _blaming(name):
+    with _naming_model(name):
         settings = AutoConfig.from_pretrained(folder.path, trust_remote_code=teacher.trust_remote_code)
         text = settings.get_text_config(decoder=True)
         vocab = text.vocab_size
@@ -99,7 +100,7 @@ def open_foreign(teacher: TeacherConfig) -> ForeignModel:
     stop_ids = stated_stop_ids(read_generation_config(folder), getattr(text, "eos_token_id", None))
     lengths = (getattr(text, key, None) for key in LENGTH_KEYS)
     max_length = next((length for length in lengths if isinstance(length, int) and length > 0), None)
-    return ForeignModel(name, folder, config, settings, vocab, stop_ids, max_length, teacher.trust_remote_code)
+    return HFModel(name, folder, config, settings, vocab, stop_ids, max_length, teacher.trust_remote_code)
 
 
 def _project(module: torch.nn.Linear, x: Tensor) -> Tensor:
@@ -114,24 +115,24 @@ def _use_fastest_matmuls(model: Any) -> None:
             module.forward = partial(_project, module)  # type: ignore[method-assign]
 
 
-def _load_model(foreign: ForeignModel, dtype: torch.dtype) -> Any:
+def _load_model(source: HFModel, dtype: torch.dtype) -> Any:
     # transformers' usual attention, PyTorch's, leaves a soft cap out with no word.
-    caps_attention = getattr(foreign.settings.get_text_config(decoder=True), "attn_logit_softcapping", None)
-    model, report = _model_class(foreign.settings).from_pretrained(
-        foreign.folder.path,
+    caps_attention = getattr(source.settings.get_text_config(decoder=True), "attn_logit_softcapping", None)
+    model, report = _model_class(source.settings).from_pretrained(
+        source.folder.path,
         dtype=dtype,
         attn_implementation="eager" if caps_attention else None,
-        trust_remote_code=foreign.trust_remote_code,
+        trust_remote_code=source.trust_remote_code,
         output_loading_info=True,
     )
     if report["missing_keys"]:  # transformers has filled them with random values
         missing = min(report["missing_keys"])
-        raise UserError(f"teacher.path: {foreign.name} has no tensor {missing}, which its config.json calls for")
+        raise UserError(f"teacher.path: {source.name} has no tensor {missing}, which its config.json calls for")
     return model.eval().requires_grad_(False)
 
 
 def _depends_on_batch_length(settings: Any) -> bool:
-    """These kinds of rope choose their frequencies by the longest sequence in a batch."""
+    """Returns whether the rope chooses its frequencies by the longest sequence in a batch."""
     rope = str(getattr(settings.get_text_config(decoder=True), "rope_parameters", None))
     return "dynamic" in rope or "longrope" in rope
 
@@ -153,49 +154,40 @@ def _joined(chunks: list[TopKWithLabels]) -> TopKWithLabels:
     )
 
 
-@dataclass(frozen=True)
-class TransformersScorer:
-    """A `SequenceScorer`. Sequences of like length share a batch, padded on the right, where no token looks."""
+def _has_position_table(model: Any, length: int | None) -> bool:
+    tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    others = [table for table in tables if table is not model.get_input_embeddings()]
+    # Some tables have two rows more than positions.
+    return length is not None and any(0 <= table.num_embeddings - length <= 2 for table in others)
 
-    name: str
-    forward: Forward
-    choice: HeadChoice
-    options: ScoreOptions
-    device: torch.device
-    dtype: torch.dtype
-    batch_tokens: int  # with padding; 0 gives each sequence its own batch
-    max_length: int | None  # only a table of positions is a limit
-    runs_ahead: bool = False
 
-    @staticmethod
-    def load(
-        foreign: ForeignModel, options: ScoreOptions, device: torch.device, dtype: torch.dtype, micro_batch_tokens: int
-    ) -> "TransformersScorer":
-        foreign.weights()
-        with _blaming(foreign.name), torch.no_grad():
-            model = _load_model(foreign, dtype).to(device)
+class HFScorer(SequenceScorer):
+    """Loads and runs a transformers model. Sequences of like length share a batch, padded on the right."""
+
+    def __init__(
+        self, source: HFModel, options: ScoreOptions, device: torch.device, dtype: torch.dtype, micro_batch_tokens: int
+    ) -> None:
+        self.name = source.name
+        self.options = options
+        self.device = device
+        self.dtype = dtype
+        source.weights()
+        with _naming_model(source.name), torch.no_grad():
+            model = _load_model(source, dtype).to(device)
             if device.type == "cpu":
                 _use_fastest_matmuls(model)
-            forward = Forward(model, options.vocab_rows)
-            choice = choose_head(forward, device, dtype, foreign.name)
-        counts = f"{model.num_parameters():,} parameters"
-        log.info(
-            "teacher: %s (%s, by transformers), %s; %s", foreign.name, type(model).__name__, counts, choice.describe()
-        )
+            self.forward = HFForward(model, options.vocab_rows)
+            self.choice = choose_head(self.forward, device, dtype, source.name)
+        description = f"{model.num_parameters():,} parameters; {self.choice.describe()}"
+        log.info("teacher: %s (%s, by transformers), %s", source.name, type(model).__name__, description)
 
-        runs_alone = not choice.has_states or _depends_on_batch_length(foreign.settings)
-        tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-        length = foreign.max_length
-        # Some tables have two rows more than positions.
-        has_table = length is not None and any(
-            0 <= table.num_embeddings - length <= 2 for table in tables if table is not model.get_input_embeddings()
-        )
-        batch_tokens = 0 if runs_alone else micro_batch_tokens
-        max_length = length if has_table else None
-        return TransformersScorer(foreign.name, forward, choice, options, device, dtype, batch_tokens, max_length)
+        runs_alone = not self.choice.has_states or _depends_on_batch_length(source.settings)
+        self.batch_tokens = 0 if runs_alone else micro_batch_tokens  # with padding
+        self.max_length = source.max_length if _has_position_table(model, source.max_length) else None
 
     @cached_property
-    def head(self) -> PlainHead | None:
+    def head(self) -> PlainHead | None:  # type: ignore[override]
+        """It is made only when asked for, since folding a bias in copies the weight."""
         vocab = self.choice.vocab
         if vocab is None:
             return None
@@ -205,7 +197,7 @@ class TransformersScorer:
         return PlainHead(weight.to(self.dtype), vocab.softcap)
 
     def _states(self, hidden: Tensor) -> Tensor:
-        """What `head` reads."""
+        """Returns the states that `head` reads, with the scale and the bias folded in."""
         vocab = self.choice.vocab
         assert vocab is not None
         if vocab.bias is not None:
@@ -213,7 +205,7 @@ class TransformersScorer:
         return (hidden * vocab.logit_scale).to(self.dtype)
 
     def _batches(self, sequences: Sequence[TeacherSequence]) -> list[list[int]]:
-        """Indices into `sequences`. The first of a batch is its longest."""
+        """Returns the indices of each batch's sequences, the longest first."""
         lengths = [len(sequence.ids) for sequence in sequences]
         batches: list[list[int]] = []
         width = 0  # of the last batch
@@ -230,7 +222,7 @@ class TransformersScorer:
         return batches
 
     def _top_k(self, rows: Tensor, labels: Tensor) -> TopKWithLabels:
-        """`rows` are hidden states or, for a model that gives none, logits."""
+        """Returns the top-k of `rows`, which are hidden states or, for a model that gives none, logits."""
         options = self.options
         if self.choice.vocab is not None:
             passes = select_passes("auto", rows)
@@ -280,10 +272,7 @@ class TransformersScorer:
             raise UserError(f"{self.name} runs through transformers, where a teacher is shown no images")
         scores: dict[int, SequenceScores] = {}
         for indices in self._batches(sequences):
-            with _blaming(self.name):
+            with _naming_model(self.name):
                 batch_scores = self._score_batch([sequences[index] for index in indices], with_states)
             scores.update(zip(indices, batch_scores, strict=True))
         return [scores[index] for index in range(len(sequences))]
-
-    def close(self) -> None:
-        pass

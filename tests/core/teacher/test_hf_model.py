@@ -10,8 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from stillhouse.core.build import opening
 from stillhouse.core.config.schema import TeacherConfig
-from stillhouse.core.teacher.foreign import TransformersScorer, open_foreign
-from stillhouse.core.teacher.sequences import ScoreOptions, TeacherSequence
+from stillhouse.core.teacher.data_parallel import ScoreOptions
+from stillhouse.core.teacher.hf_model import HFScorer, open_hf_model
+from stillhouse.core.teacher.view import TeacherSequence
 from stillhouse.kernels.head.vocabulary import CHUNK_ROWS
 from stillhouse.kernels.matmul import ONEDNN_MIN_ELEMENTS
 from tests.support.data import read_splits
@@ -25,9 +26,7 @@ SEQUENCES = [TeacherSequence(np.array(row["input_ids"]), np.array(row["labels"])
 
 
 def load(folder, options=OPTIONS, **settings):
-    return TransformersScorer.load(
-        open_foreign(TeacherConfig(str(folder), **settings)), options, CPU, torch.float32, 160
-    )
+    return HFScorer(open_hf_model(TeacherConfig(str(folder), **settings)), options, CPU, torch.float32, 160)
 
 
 def assert_scores_as_its_own_logits(scorer, folder):
