@@ -25,7 +25,7 @@ def join_mesh(inputs: Inputs) -> AbstractContextManager[Mesh]:
 
 
 def shared_options(inputs: Inputs) -> dict[str, Any]:
-    """Those that the student and the teacher have in common."""
+    """Returns the options of `Transformer` that the student and the teacher have in common."""
     return {
         "scored_rows": inputs.scored_rows,
         "dispatch": inputs.config.parallel.token_dispatch,
@@ -34,7 +34,7 @@ def shared_options(inputs: Inputs) -> dict[str, Any]:
 
 
 def build_model(inputs: Inputs, mesh: Mesh, trainable: Collection[str] = (), role: str = "model") -> Transformer:
-    """The student, without its weights."""
+    """Builds the student, without its weights."""
     settings = inputs.config.model
     spec = inputs.student.spec
     model = Transformer(
@@ -74,19 +74,19 @@ def uses_reference(inputs: Inputs) -> bool:
 
 
 def uses_own_reference(inputs: Inputs) -> bool:
-    """Whether training compares with the weights that it set out from. An adapter has its base instead."""
+    """Whether training compares with a copy of its starting weights. An adapter has its base instead."""
     return uses_reference(inputs) and not inputs.student.spec.adapters
 
 
 def reference_export(export: Path) -> Tensors:
-    """The weights of an earlier stage's export, which later stages have as their reference model."""
+    """Returns the weights of an earlier stage's export, which later stages have as their reference model."""
     if not export.is_dir():
         raise UserError(f"{export} is missing, and it holds the reference model of this stage. Restore it")
     return find_folder(str(export), None, "run.dir").tensors()
 
 
 def load_reference(inputs: Inputs, student: Transformer, starting_weights: Callable[[], Tensors] | None) -> Transformer:
-    """Under LoRA, the base. Otherwise a frozen copy with the starting weights, which only a training run knows."""
+    """Returns the reference model: the base under LoRA, and otherwise a frozen copy of `starting_weights`."""
     if student.spec.switches_to_base:
         return student
     base = inputs.student.base

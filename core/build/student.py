@@ -1,4 +1,4 @@
-"""The model that is trained, with its tokenizer, as the config describes it."""
+"""Opens the student and its tokenizer, as the config describes them."""
 
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ class Student(NamedTuple):
 
 
 def tokenizer_in(folder: Folder | None, config: Config) -> Any:
-    """None if there is no folder, or it holds no tokenizer."""
+    """Returns the folder's tokenizer, or None if there is no folder or it holds none."""
     if folder is None:
         return None
     if config.model.trust_remote_code:
@@ -40,7 +40,7 @@ def tokenizer_in(folder: Folder | None, config: Config) -> Any:
 
 
 def _student_tokenizer(config: Config, model: Pretrained) -> tuple[Any, TokenizerFiles | None]:
-    """With the tokens that the config adds, and its files without them."""
+    """Returns the tokenizer with the tokens that the config adds, and its files without them."""
     settings = config.model
     name = settings.tokenizer
     if name is None:
@@ -63,7 +63,7 @@ def _student_tokenizer(config: Config, model: Pretrained) -> tuple[Any, Tokenize
 
 
 def with_config_entries(model: Pretrained, **entries: Any) -> Pretrained:
-    """A multimodal model keeps its language model's under `text_config`."""
+    """Returns `model` with further config entries. A multimodal model keeps them under `text_config`."""
     text_config = model.config.get("text_config")
     if text_config:
         return replace(model, config=model.config | {"text_config": text_config | entries})
@@ -71,7 +71,7 @@ def with_config_entries(model: Pretrained, **entries: Any) -> Pretrained:
 
 
 def _random_model_for(tokenizer: Any, tokenizer_rows: int, model: Pretrained, config: Config) -> Pretrained:
-    """`model` made again, with the tokenizer's vocabulary and special tokens."""
+    """Returns `model` made again, with the tokenizer's vocabulary and special tokens."""
     settings = config.model
     sets_vocab = "vocab" in settings.config or "vocab_size" in settings.config
     follows_tokenizer = settings.tokenizer and not sets_vocab
@@ -81,7 +81,7 @@ def _random_model_for(tokenizer: Any, tokenizer_rows: int, model: Pretrained, co
         "pad_token_id": None,  # or that row of the embedding would never train
         "vocab": tokenizer_rows if follows_tokenizer else max(tokenizer_rows, model.spec.vocab),
     }
-    remade = random_model(settings.path, settings.revision, "model.path", changes, config.run.seed)
+    remade = random_model(settings.path, settings.revision, "model.path", changes, config.run.seed, settings.family)
     return replace(remade, generation_config={})
 
 
@@ -108,14 +108,14 @@ def _given_keys(config: Config) -> set[str]:
 
 
 def warn_about_unused_vision(config: Config, spec: ModelSpec) -> None:
-    """Call it once the data is known."""
+    """Warns about settings for a vision encoder, once the data has turned out to have no images."""
     if spec.leaves_out_vision:
         for key in sorted(_given_keys(config) & set(VISION_KEYS)):
             log.warning("%s has no effect: the data has no images, so no vision encoder is built", key)
 
 
 def _warn_about_missing_parts(config: Config, spec: ModelSpec) -> None:
-    """About settings for parts that the model does not have."""
+    """Warns about settings for parts that the model does not have."""
     given = _given_keys(config)
     keys_of_missing: dict[str, tuple[str, ...]] = {}
     if not spec.with_vision().vision:
@@ -131,12 +131,13 @@ def _warn_about_missing_parts(config: Config, spec: ModelSpec) -> None:
 
 
 def open_student(config: Config, for_images: bool = True) -> Student:
-    """No weight is read. With `for_images`, the model has its optional vision encoder."""
+    """Opens the student, and reads no weight. With `for_images`, the model has its optional vision encoder."""
     settings = config.model
     if settings.init == "random":
-        model = random_model(settings.path, settings.revision, "model.path", settings.config, config.run.seed)
+        seed = config.run.seed
+        model = random_model(settings.path, settings.revision, "model.path", settings.config, seed, settings.family)
     else:
-        model = open_model(settings.path, settings.revision, "model.path", settings.lora.dropout)
+        model = open_model(settings.path, settings.revision, "model.path", settings.lora.dropout, settings.family)
     if for_images:
         model = with_vision(model)
     tokenizer, tokenizer_files = _student_tokenizer(config, model)
@@ -150,7 +151,7 @@ def open_student(config: Config, for_images: bool = True) -> Student:
 
 
 def with_stored_weights(config: Config) -> Config:
-    """For a command that only runs a model: `init: random` says how training began, and gives way to stored weights."""
+    """Returns the config for a command that only runs a model, where stored weights override `init: random`."""
     settings = config.model
     # An adapter may well have been trained on the random base.
     if (
@@ -159,10 +160,13 @@ def with_stored_weights(config: Config) -> Config:
         or not has_weights(settings.path, settings.revision, "model.path")
     ):
         return config
-    stored = open_model(settings.path, settings.revision, "model.path")
+    stored = open_model(settings.path, settings.revision, "model.path", family=settings.family)
+
+    def spec_of(changes: dict[str, Any]) -> ModelSpec:
+        return read_spec(changed(stored.config, changes), settings.path, settings.family)
+
     for name, value in settings.config.items():
-        wanted = read_spec(changed(stored.config, {name: value}), settings.path)
-        if name not in ("vocab", "vocab_size") and wanted != read_spec(stored.config, settings.path):
+        if name not in ("vocab", "vocab_size") and spec_of({name: value}) != spec_of({}):
             raise UserError(
                 f"model.init is random, but {settings.path} holds trained weights, and model.config.{name}={value} "
                 "does not fit them. Use a config with model.init=pretrained and no model.config"

@@ -46,7 +46,7 @@ from stillhouse.parallel.mesh import Mesh, launched_world_size
 # The config keys that pruning reads. One that ends in a dot stands for its section.
 READ_KEYS = (
     "run.device", "run.precision", "model.path", "model.revision", "model.lora.path", "model.max_seq_len",
-    "model.attention", "model.trust_remote_code", "train.micro_batch_tokens", "data.", "parallel.",
+    "model.family", "model.attention", "model.trust_remote_code", "train.micro_batch_tokens", "data.", "parallel.",
 )  # fmt: skip
 UNREAD_KEYS = ("data.test", "parallel.cp")  # within those sections
 ROUND_SAMPLES = 32  # for each data-parallel rank, between two updates of the progress bar

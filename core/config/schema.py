@@ -135,6 +135,7 @@ class LoraConfig:
 class ModelConfig:
     path: str = setting(MISSING, "A hub id, a Hugging Face folder, a PEFT adapter or a Stillhouse checkpoint.")
     revision: str | None = setting(None, "The branch, tag or commit of a hub id.")
+    family: str | None = setting(None, "Your own family, as `file.py:function`, for an architecture that we lack.")
     init: str = setting("pretrained", "`random` starts from scratch.", choices=INITS)
     config: dict[str, Any] = setting(
         {}, f"Changes to the model's shape, with at most {MAX_BLOCKS:,} layers or experts. They need `init: random`."

@@ -20,6 +20,7 @@ RUN_WIDE_KEYS = (
     # Which model and adapter it trains.
     "model.path",
     "model.revision",
+    "model.family",
     "model.init",
     "model.config",
     "model.quantize",

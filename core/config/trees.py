@@ -12,7 +12,15 @@ from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.user_code import OBJECT_PLACE, Function, name_function
 
 # The keys that name functions, themselves or in the `name` of their entries.
-FUNCTION_KEYS = ("loss.terms", "rollout.rewards", "eval.metrics", "train.callbacks", "optim.name", "optim.groups.name")
+FUNCTION_KEYS = (
+    "loss.terms",
+    "rollout.rewards",
+    "eval.metrics",
+    "train.callbacks",
+    "optim.name",
+    "optim.groups.name",
+    "model.family",
+)
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -86,13 +86,14 @@ class ConfigCutter:
 
     def __init__(self, model: Pretrained) -> None:
         self.config = model.config
+        self._family = model.spec.user_family
         self._has_vision = model.spec.vision is not None
         self.spec = self._spec_of(model.config, model.name)
         self.sizes = sizes_of(self.spec)
         self._keys = short_names(self.spec.family)
 
     def _spec_of(self, config: dict[str, Any], origin: str) -> ModelSpec:
-        spec = read_spec(config, origin)
+        spec = read_spec(config, origin, self._family)
         return spec.with_vision() if self._has_vision else spec
 
     @cached_property

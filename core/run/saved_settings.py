@@ -45,7 +45,7 @@ LOCATION_KEYS = {
 # Each holds a path, a `file.py:function`, an entry with one of those, or a list of any of them.
 PATH_KEYS = (
     "model.path", "model.tokenizer", "model.lora.path", "teacher.path", "teacher.cache", "data.train", "data.val",
-    "data.test", "data.chat_template", "loss.terms", "rollout.rewards", "eval.metrics",
+    "data.test", "data.chat_template", "loss.terms", "rollout.rewards", "eval.metrics", "model.family",
 )  # fmt: skip
 
 

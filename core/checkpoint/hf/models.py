@@ -34,7 +34,7 @@ def has_weights(name: str, revision: str | None, key: str) -> bool:
     return not folder.is_local or folder.has_weights_here or is_adapter(folder)
 
 
-def _open_adapter(folder: Folder, dropout: float) -> Pretrained:
+def _open_adapter(folder: Folder, dropout: float, family: str | None) -> Pretrained:
     """Returns the adapter in `folder`, on the base that its config names."""
     peft_config = read_adapter_config(folder)
     base_name = peft_config.get("base_model_name_or_path")
@@ -44,7 +44,7 @@ def _open_adapter(folder: Folder, dropout: float) -> Pretrained:
             "Give that as model.path, and this as model.lora.path"
         )
     base_folder = find_folder(base_name, peft_config.get("revision"), key=f"the base of {folder.name}")
-    base = read_pretrained(base_folder)
+    base = read_pretrained(base_folder, family)
     model = replace(with_stored_adapter(base, folder, dropout), name=folder.name)
 
     # An adapter that brings a tokenizer is used with it. Any other is used with its base's.
@@ -54,15 +54,17 @@ def _open_adapter(folder: Folder, dropout: float) -> Pretrained:
     return model
 
 
-def open_model(name: str, revision: str | None, key: str, dropout: float = 0.0) -> Pretrained:
+def open_model(
+    name: str, revision: str | None, key: str, dropout: float = 0.0, family: str | None = None
+) -> Pretrained:
     """Returns the model or adapter at a path or hub id. `key` is its config key, and `dropout` is LoRA's."""
     if _is_named_size(name):
         section = key.partition(".")[0]
         raise UserError(f"{key}: {name} is a named size, which has no weights. Set {section}.init=random")
     folder = find_folder(name, revision, key)
     if is_adapter(folder):
-        return _open_adapter(folder, dropout)
-    return read_pretrained(folder)
+        return _open_adapter(folder, dropout, family)
+    return read_pretrained(folder, family)
 
 
 def _check_settings_match_adapter(model: Pretrained, lora: LoraConfig) -> None:
@@ -111,7 +113,9 @@ def _check_random_start(spec: ModelSpec, name: str, key: str) -> None:
             )
 
 
-def random_model(name: str, revision: str | None, key: str, changes: dict[str, Any], seed: int) -> Pretrained:
+def random_model(
+    name: str, revision: str | None, key: str, changes: dict[str, Any], seed: int, family: str | None = None
+) -> Pretrained:
     """Returns a model with random weights. Its config is a named size's or any model's, with `changes` made to it."""
     if _is_named_size(name):
         folder = None
@@ -119,11 +123,11 @@ def random_model(name: str, revision: str | None, key: str, changes: dict[str, A
         generation_config = {}
     else:
         folder = find_folder(name, revision, key=f"{key} (the named sizes are {', '.join(SIZES)})")
-        source = read_pretrained(folder)
+        source = read_pretrained(folder, family)
         config = source.config
         generation_config = source.generation_config
     config = changed(config, changes)
-    spec = read_spec(config, name)
+    spec = read_spec(config, name, family)
     _check_random_start(spec, name, key)
     return Pretrained(
         name=name,

@@ -121,14 +121,14 @@ def read_generation_config(folder: Folder) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
-def read_pretrained(folder: Folder) -> Pretrained:
+def read_pretrained(folder: Folder, family: str | None = None) -> Pretrained:
     """Returns the plain model in `folder`. For a folder that may be an adapter's, use `open_model`."""
     if not (folder.path / "config.json").is_file():
         final = folder.path / "final"  # a run's export
         hint = f"Use {final}" if final.is_dir() else "Give a Hugging Face model's folder"
         raise UserError(f"{folder.key}: {folder.name} has no config.json. {hint}")
     config = read_json(folder.path / "config.json")
-    spec = read_spec(config, f"{folder.name}/config.json")
+    spec = read_spec(config, f"{folder.name}/config.json", family)
     # This config goes into exports, and no export is quantized.
     quantization = config.pop("quantization_config", None) or {}
     fp8_block_shape = quantization.get("weight_block_size")

@@ -1,45 +1,38 @@
-"""Families that we do not ship, described through the layer spec alone.
+"""Families that we do not ship, which `model.family` loads from a user's file.
 
 EXAONE 4 is the example in the docs. It has norms only after its blocks, and QK norm in layers without rope.
 """
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 from stillhouse.core.checkpoint.hf.models import open_model
-from stillhouse.core.model.families import FAMILIES, common
+from stillhouse.core.model.families import common, read_spec
 from stillhouse.core.model.layout import misfit
 from stillhouse.core.model.spec import AttentionSpec, Rope
-from tests.support.oracle import load_reference, reference_loss
-from tests.support.ranks import run_ranks
-from tests.support.runs import PROBE, assert_same_weights, assert_step_matches, train_file
-from tests.support.tiny import token_rows
+from tests.support.runs import assert_same_weights, refusal
 
 DOCS = Path(__file__).parents[3] / "docs"
+UNEVEN = f"{__name__}:read_uneven"
 
 
-def example_in_the_docs():
-    """The `read` of the first Python block under the heading "A family", on whichever page that is."""
-    (page,) = [text for path in DOCS.glob("*.md") if re.search(r"^## A family$", text := path.read_text(), re.M)]
-    source = re.search(r"^## A family$.*?^```python\n(.*?)^```", page, re.M | re.S)[1]
-    module = {}
-    exec(source, module)
-    return module["read"]
+@pytest.fixture
+def example(tmp_path):
+    """The first Python block under the heading "A family", on whichever page that is, as a file."""
+    (page,) = [text for path in DOCS.glob("*.md") if re.search(r"^##+ A family$", text := path.read_text(), re.M)]
+    file = tmp_path / "exaone4.py"
+    file.write_text(re.search(r"^##+ A family$.*?^```python\n(.*?)^```", page, re.M | re.S)[1])
+    return f"{file}:read"
 
 
-def _train_with_the_example(path):
-    assert "exaone4" not in FAMILIES
-    FAMILIES["exaone4"] = example_in_the_docs()
-    train_file(path)
-
-
-def test_the_example_in_the_docs_has_transformers_gradients(bench):
-    folder, rows = bench.zoo("exaone4"), token_rows()
-    settings = {"model.path": folder, "data.train": bench.file(rows), "run.dir": bench.folder / "run"}
-    run_ranks(4, _train_with_the_example, bench.config(settings | PROBE | {"parallel.tp": 4}))
-    reference = load_reference(folder)
-    assert_step_matches(bench.folder / "run", reference, reference_loss(reference, rows), tolerance=5e-5)
+def test_the_example_in_the_docs_has_transformers_gradients(bench, example):
+    settings = {"model.path": bench.zoo("exaone4"), "parallel.tp": 4}
+    bench.check_parity(settings | {"model.family": example}, world=4, tolerance=5e-5)
+    assert "model.family=" in bench.refused({"model.path": bench.zoo("exaone4")})
 
 
 def read_uneven(config):
@@ -53,21 +46,30 @@ def read_uneven(config):
     return common.read_decoder(config, layers, norm, replace(common.DECODER_NAMES, qkv=("self_attn.qkv_proj",)))
 
 
-def _train_uneven(path):
-    FAMILIES["llama"] = read_uneven
-    train_file(path)
-
-
 def test_layers_of_different_shapes_take_the_same_step_on_any_layout(bench):
     settings = {"model.init": "random", "model.config": {"initializer_range": 0.2}, "optim.name": "sgd", "optim.lr": 1}
-    for world in (1, 4):
-        run = {"run.dir": bench.folder / f"tp-{world}", "parallel.tp": world}
-        run_ranks(world, _train_uneven, bench.config(settings | run))
-    assert_same_weights(bench.folder / "tp-1/final", bench.folder / "tp-4/final", atol=1e-6)
+    runs = [bench.train(settings | {"model.family": UNEVEN, "parallel.tp": world}, world) for world in (1, 4)]
+    assert_same_weights(runs[0] / "final", runs[1] / "final", atol=1e-6)
 
 
-def test_a_layout_must_fit_the_smallest_layer(zoo, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "llama", read_uneven)
-    spec = open_model(str(zoo()), None, "model.path").spec
+def test_a_layout_must_fit_the_smallest_layer(zoo):
+    spec = open_model(str(zoo()), None, "model.path", family=UNEVEN).spec
     assert misfit(4, 4, 1, 1, 1, {"model": spec}) is None
     assert "only 4 attention heads" in misfit(5, 5, 1, 1, 1, {"model": spec})
+
+
+@pytest.mark.parametrize(
+    ("body", "model_type", "message"),
+    [
+        ("return config.no_such_key", "llama", "failed on a llama: AttributeError"),
+        ("return {}", "llama", "must return a ModelSpec, not a dict"),
+        ("common.require(config, 'hidden_act', 'relu')", "llama", "hidden_act='silu' is not supported"),
+        ("pass", "unheard_of", "AutoConfig.register"),
+        ("not Python at all", "llama", "cannot import"),
+    ],
+)
+def test_a_faulty_family_is_refused_by_name(tmp_path, zoo, body, model_type, message):
+    file = tmp_path / "family.py"
+    file.write_text(f"from stillhouse.core.model.families import common\n\ndef read(config):\n    {body}\n")
+    config = json.loads((zoo() / "config.json").read_text()) | {"model_type": model_type}
+    assert message in refusal(read_spec, config, "config.json", f"{file}:read")
