@@ -5,16 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stillhouse.core.data.rows.expressions import RowTemplate, RowWithGaps
+from stillhouse.core.data.rows.expressions import RowTemplate
 from stillhouse.core.data.rows.types import (
     IMAGE_PART,
     NO_TARGET,
     SYSTEM_ROLES,
-    Answer,
+    AnswerSpan,
     Conversation,
     Message,
     RowError,
     Tokens,
+    TrackedRow,
     text_of,
     with_turns,
 )
@@ -60,14 +61,14 @@ class OwnPrompt:
     def _render(self, prompt: str, row: SourceRow) -> str:
         if self._template is None:
             return prompt
-        values = RowWithGaps({name: value for name, value in row.columns.items() if value is not None}, set())
+        values = TrackedRow({name: value for name, value in row.columns.items() if value is not None}, set())
         values.empty_columns = row.columns.keys() - values.keys()
         try:
             return self._template(values, **{PROMPT: prompt})
         except RowError as error:
             raise RowError(f"teacher.{error}") from error
 
-    def chat(self, chat: Conversation, row: SourceRow, last_answer: Answer) -> Conversation:
+    def chat(self, chat: Conversation, row: SourceRow, last_answer: AnswerSpan) -> Conversation:
         """The template replaces the user's words before `last_answer`. The system prompt goes before the chat's."""
         messages = list(chat.messages)
         if self._template is not None:
@@ -105,7 +106,7 @@ def first_target(sample: StudentSample) -> int:
     return int(np.argmax(sample.labels != NO_TARGET))
 
 
-def student_answers(sample: StudentSample) -> list[Answer]:
+def student_answers(sample: StudentSample) -> list[AnswerSpan]:
     """Returns the answers that hold the sample's targets: none if it is no chat, or has targets elsewhere too."""
     row: SourceRow = sample.row
     answers = list(row.answers)
@@ -130,11 +131,11 @@ class Frame(NamedTuple):
     """A sample's context in the teacher's tokens, with the places into which the student's answers go."""
 
     ids: list[int]
-    places: dict[Answer, range]  # by the student's answer, in order. One that the teacher's template drops has none
+    places: dict[AnswerSpan, range]  # by the student's answer, in order. One that the teacher's template drops has none
 
 
 def frame_chat(
-    sample: StudentSample, answers: list[Answer], prompt: OwnPrompt, text_format: TextFormat, as_prompt: bool
+    sample: StudentSample, answers: list[AnswerSpan], prompt: OwnPrompt, text_format: TextFormat, as_prompt: bool
 ) -> Frame:
     """Writes the chat in `text_format`. With `as_prompt` it stops at the generation prompt before the only answer."""
     if prompt.system is not None and text_format.template is None:
@@ -158,7 +159,7 @@ def frame_text(sample: StudentSample, prompt: OwnPrompt, text_format: TextFormat
     """Writes the teacher's prompt as plain text, before all of the sample from its first target on."""
     message = {"role": "user", "content": prompt.text(sample, keeps_special_tokens)}
     ids = encode_history([message], None, replace(text_format, template=None))
-    rest = Answer(turn=0, start=first_target(sample), stop=len(sample.ids))
+    rest = AnswerSpan(turn=0, start=first_target(sample), stop=len(sample.ids))
     return Frame(ids, {rest: range(len(ids), len(ids))})
 
 

@@ -1,6 +1,6 @@
 """Runs a user's Jinja templates and filters over the columns of a row."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -29,12 +29,6 @@ JINJA = ImmutableSandboxedEnvironment(
     finalize=_one_item_per_line,
     keep_trailing_newline=True,
 )
-
-
-class RowWithGaps(TrackedRow):
-    """A row that knows its columns without a value, so that a template can test them."""
-
-    empty_columns: Collection[str] = ()
 
 
 class _EmptyCell(jinja2.StrictUndefined):
@@ -68,7 +62,7 @@ class RowTemplate:
     def __call__(self, row: NamedRow, **extra: Any) -> Any:
         """Evaluates the template on a row. `extra` are further variables, which hide columns of their names."""
         values = {variable: row[column] for variable, column in self.columns.items() if column in row}
-        if isinstance(row, RowWithGaps):
+        if isinstance(row, TrackedRow):
             empty = (variable for variable, column in self.columns.items() if column in row.empty_columns)
             values = {variable: _EmptyCell(name=variable) for variable in empty} | values
         try:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stillhouse.core.config.data_sources import GO_TOGETHER
 from stillhouse.core.config.schema import SourceConfig
-from stillhouse.core.data.rows.expressions import RowTemplate, RowWithGaps, column_value, compile_filter
+from stillhouse.core.data.rows.expressions import RowTemplate, column_value, compile_filter
 from stillhouse.core.data.rows.messages import (
     MessageNormalizer,
     as_messages,
@@ -146,8 +146,8 @@ class RowParser:
 
     def _parse(self, raw: dict[str, Any]) -> ParsedRow:
         values = {column: value for column, value in by_name(raw).items() if not is_nan(value)}
-        given = RowWithGaps(values, columns_read=set())
-        given.empty_columns = [column_name(key) for key, value in raw.items() if value is None or is_nan(value)]
+        empty = [column_name(key) for key, value in raw.items() if value is None or is_nan(value)]
+        given = TrackedRow(values, columns_read=set(), empty_columns=empty)
         if not self._passes_filter(given):
             return ParsedRow(None, [])
         if isinstance(raw, CsvRow) and not (self._prompt or self._text or self.pairs):

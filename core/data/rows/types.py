@@ -3,7 +3,7 @@
 import json
 import math
 import unicodedata
-from collections.abc import ItemsView, ValuesView
+from collections.abc import Collection, ItemsView, ValuesView
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -43,9 +43,10 @@ class VerbatimObject(dict[str, Any]):
 class TrackedRow(dict[str, Any]):
     """A `NamedRow` that records which of its columns have been read."""
 
-    def __init__(self, row: NamedRow, columns_read: set[str]) -> None:
+    def __init__(self, row: NamedRow, columns_read: set[str], empty_columns: Collection[str] = ()) -> None:
         super().__init__(row)
         self.columns_read = columns_read
+        self.empty_columns = empty_columns  # those without a value, which a template may test
 
     def __getitem__(self, column: str) -> Any:
         self.columns_read.add(column)
@@ -72,7 +73,7 @@ class RowError(Exception):
     """A fault of one row. The caller that knows the row's file and line adds them."""
 
 
-class Answer(NamedTuple):
+class AnswerSpan(NamedTuple):
     """The tokens of an assistant's turn, with its stop token. A tool's result inside a turn splits it in two."""
 
     turn: int  # the index of its message
@@ -87,7 +88,7 @@ class Tokens:
     ids: list[int]
     labels: list[int]  # unshifted: labels[i] is the target at the place of ids[i], or NO_TARGET
     notices: tuple[Notice, ...] = ()  # about the row that they were made from
-    answers: tuple[Answer, ...] = ()  # where a conversation's targets are, in order
+    answers: tuple[AnswerSpan, ...] = ()  # where a conversation's targets are, in order
 
 
 @dataclass(frozen=True)

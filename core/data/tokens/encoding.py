@@ -21,7 +21,7 @@ from stillhouse.core.data.rows.preferences import PreferencePair
 from stillhouse.core.data.rows.settings import with_settings, with_shots
 from stillhouse.core.data.rows.types import (
     NO_TARGET,
-    Answer,
+    AnswerSpan,
     Conversation,
     Message,
     Notice,
@@ -186,7 +186,7 @@ class SampleBuilder:
         return sample
 
     def _source_row(
-        self, row: Row, raw: dict[str, Any], answers: list[Answer], prompt_length: int, has_cut: bool
+        self, row: Row, raw: dict[str, Any], answers: list[AnswerSpan], prompt_length: int, has_cut: bool
     ) -> SourceRow:
         if not isinstance(row, Conversation):
             return SourceRow(kept_columns(raw), chat=None)
@@ -292,7 +292,7 @@ def encode_row(row: Row, text_format: TextFormat, max_length: int | None = None)
     spans = [(turn, span) for turn, place in sample.turns.items() for span in place.spans]
     tokens = _encode_spans(needed_text(sample.text, template.tokenizer, max_length), spans, template)
     extra = count_extra_bos(tokens.ids, template.tokenizer)
-    answers = tuple(Answer(turn, max(0, start - extra), stop - extra) for turn, start, stop in tokens.answers)
+    answers = tuple(AnswerSpan(turn, max(0, start - extra), stop - extra) for turn, start, stop in tokens.answers)
     return Tokens(tokens.ids[extra:], tokens.labels[extra:], tuple(sample.notices), answers)
 
 
@@ -335,7 +335,7 @@ def _encode_without_template(conversation: Conversation, text_format: TextFormat
     if not conversation.is_cut:
         response = with_eos(response, text_format)
     targets = response if is_target else [NO_TARGET] * len(response)
-    answers = (Answer(turn=1, start=len(prompt), stop=len(prompt) + len(response)),) if is_target else ()
+    answers = (AnswerSpan(turn=1, start=len(prompt), stop=len(prompt) + len(response)),) if is_target else ()
     return Tokens(prompt + response, [NO_TARGET] * len(prompt) + targets, notices, answers)
 
 
@@ -353,7 +353,7 @@ def _encode_spans(text: str, spans: list[tuple[int, Span]], template: ChatTempla
         first = bisect_right(offsets, span.start, key=lambda offset: offset[1])
         stop = bisect_left(offsets, span.end, key=lambda offset: offset[0])
         labels[first:stop] = ids[first:stop]
-        answers.append(Answer(turn, first, stop))
+        answers.append(AnswerSpan(turn, first, stop))
     return Tokens(ids, labels, answers=tuple(answers))
 
 

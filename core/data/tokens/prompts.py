@@ -12,7 +12,7 @@ from stillhouse.core.data.chat.rendering import render_chat
 from stillhouse.core.data.chat.template import function_of
 from stillhouse.core.data.chat.template_warnings import LOST
 from stillhouse.core.data.rows.types import (
-    Answer,
+    AnswerSpan,
     Conversation,
     Message,
     Tokens,
@@ -102,9 +102,9 @@ class SourceRow:
 
     columns: dict[str, Any]  # by `column_name`; None in an empty cell
     chat: Conversation | None  # with its shots and system prompt. None for plain text and for ids
-    answers: Sequence[Answer] = ()  # those of `chat` that are trained on, as far as the sample reaches
+    answers: Sequence[AnswerSpan] = ()  # those of `chat` that are trained on, as far as the sample reaches
     # The answer that a rollout writes: after `turn` messages, from token `start` on. `data.cut` gives it a beginning.
-    sampled: Answer | None = None
+    sampled: AnswerSpan | None = None
     text_format: TextFormat | None = field(default=None, repr=False, compare=False)  # its source's. It is not stored
 
     def to_bytes(self) -> bytes:
@@ -121,8 +121,8 @@ class SourceRow:
         if fields["chat"] is not None:
             chat = Conversation(**fields["chat"])
             chat = replace(chat, untrained_turns=frozenset(chat.untrained_turns))
-        answers = [Answer(*answer) for answer in fields["answers"]]
-        sampled = Answer(*fields["sampled"]) if fields["sampled"] else None
+        answers = [AnswerSpan(*answer) for answer in fields["answers"]]
+        sampled = AnswerSpan(*fields["sampled"]) if fields["sampled"] else None
         return SourceRow(fields["columns"], chat, answers, sampled, text_format)
 
     @property
@@ -139,7 +139,7 @@ def kept_columns(raw: dict[str, Any]) -> dict[str, Any]:
     return columns
 
 
-def place_answers(answers: Sequence[Answer], images: Sequence[Image], length: int) -> list[Answer]:
+def place_answers(answers: Sequence[AnswerSpan], images: Sequence[Image], length: int) -> list[AnswerSpan]:
     """Moves the answers past the tokens that the placed images add, and truncates them at `length`."""
 
     def moved(position: int) -> int:
@@ -148,15 +148,17 @@ def place_answers(answers: Sequence[Answer], images: Sequence[Image], length: in
                 position += image.stop - image.start - 1
         return min(position, length)
 
-    placed = [Answer(answer.turn, moved(answer.start), moved(answer.stop)) for answer in answers]
+    placed = [AnswerSpan(answer.turn, moved(answer.start), moved(answer.stop)) for answer in answers]
     return [answer for answer in placed if answer.start < answer.stop]
 
 
-def sampled_answer(chat: Conversation, answers: Sequence[Answer], prompt_length: int, is_cut: bool) -> Answer | None:
+def sampled_answer(
+    chat: Conversation, answers: Sequence[AnswerSpan], prompt_length: int, is_cut: bool
+) -> AnswerSpan | None:
     """Returns the answer that a rollout writes, or None if `data.cut` ends the prompt outside the answers."""
     if is_cut:
         begun = (answer for answer in answers if answer.start <= prompt_length < answer.stop)
         return next((answer._replace(stop=prompt_length) for answer in begun), None)
     turns = len(chat.messages)
     has_own_answer = chat.messages[-1]["role"] == "assistant" and turns > chat.first_target
-    return Answer(turns - 1 if has_own_answer else turns, prompt_length, prompt_length)
+    return AnswerSpan(turns - 1 if has_own_answer else turns, prompt_length, prompt_length)

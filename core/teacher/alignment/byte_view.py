@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from stillhouse.core.data.rows.types import NO_TARGET, Answer, Conversation, RowError
+from stillhouse.core.data.rows.types import NO_TARGET, AnswerSpan, Conversation, RowError
 from stillhouse.core.data.tokens.encoding import encode_history, encode_row
 from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.teacher.alignment.mapping import (
@@ -200,7 +200,7 @@ class ByteView(View):
             raise RowError("the teacher's chat template leaves out every answer")
         return frame
 
-    def _follows_prompt(self, chat: Conversation, answers: list[Answer]) -> bool:
+    def _follows_prompt(self, chat: Conversation, answers: list[AnswerSpan]) -> bool:
         """Whether the generation prompt is all the context. That spares finding the answer in the whole rendering."""
         is_only_the_last = len(answers) == 1 and 0 < answers[0].turn == len(chat.messages) - 1
         is_only_text = chat.messages[-1].keys() == {"role", "content"}
@@ -226,7 +226,7 @@ class ByteView(View):
         ids = self.teacher.encode(prefix + text.removeprefix(lead))
         return _Passage(tokens, lead, prefix, ids, closing=[self._eos], has_stop=has_stop)
 
-    def _answer(self, sample: StudentSample, answer: Answer, own_ids: list[int]) -> _Passage:
+    def _answer(self, sample: StudentSample, answer: AnswerSpan, own_ids: list[int]) -> _Passage:
         """`own_ids` are the answer as the teacher's format writes it. A rollout and plain text have none."""
         tokens = range(answer.start, answer.stop)
         text, has_stop = self._student_text(sample, tokens)

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from stillhouse.core.build.teacher_views import Side, aligns, check_view, open_view
 from stillhouse.core.config.schema import RowConfig, TeacherConfig
-from stillhouse.core.data.rows.types import Answer, Conversation
+from stillhouse.core.data.rows.types import AnswerSpan, Conversation
 from stillhouse.core.data.tokens.prompts import SourceRow
 from stillhouse.core.data.tokens.text_format import format_for
 from stillhouse.core.teacher.view import SequenceScores, StudentSample
@@ -56,7 +56,7 @@ def view_of(student, teacher, **settings):
 def rollout(student, completion):
     text_format = format_for(tokenizer(student), tokenizer(student).eos_token_id, RowConfig())
     prompt = [1, 1]  # the teacher reads the row's chat, and not these
-    row = SourceRow({}, Conversation([user("a")]), sampled=Answer(1, 2, 2), text_format=text_format)
+    row = SourceRow({}, Conversation([user("a")]), sampled=AnswerSpan(1, 2, 2), text_format=text_format)
     return StudentSample(np.array(prompt + completion), np.array([-100] * 2 + completion), row=row, is_rollout=True)
 
 
