@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.optim.matrices import TensorPart, expert_parts, fused_parts
+from stillhouse.core.optim.muon import Muon
 from stillhouse.core.optim.named_state import NamedState, UnsavableError
 from stillhouse.core.optim.param_groups import OptimizerFunction
 from stillhouse.core.utils.errors import UserError, on_every_rank
@@ -25,14 +26,6 @@ from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.zero.owners import ExchangeRound, OwnerExchange
 
 BoxViews = Iterable[tuple[Box, Tensor]]
-
-
-def make_muon(matrices: dict[str, nn.Parameter]) -> Optimizer:
-    """Returns Muon (Jordan et al., 2024), with its updates scaled to the size of AdamW's.
-
-    With that scale it takes AdamW's learning rate and weight decay (Liu et al., 2025, arXiv:2502.16982).
-    """
-    return torch.optim.Muon(matrices.values(), weight_decay=0.0, adjust_lr_fn="match_rms_adamw")
 
 
 def _split_views(views: BoxViews, parts: Mapping[str, Sequence[TensorPart]]) -> Iterator[tuple[Box, Tensor]]:
@@ -66,7 +59,7 @@ class MappedOptimizer:
         gradients: BoxViews,
     ) -> None:
         self.name = name
-        self.is_built_in = function is make_muon
+        self.is_built_in = function is Muon
         self._function = function
         self._mesh = mesh = model.mesh
 

@@ -21,7 +21,8 @@ from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors, load_boxes
 from stillhouse.core.config.schema import OptimConfig
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.optim.mapped import MappedOptimizer, make_muon
+from stillhouse.core.optim.mapped import MappedOptimizer
+from stillhouse.core.optim.muon import Muon
 from stillhouse.core.optim.param_groups import OptimizerFunction, ParamGroup
 from stillhouse.core.utils.errors import UserError
 from stillhouse.kernels.backends import select_twin
@@ -115,7 +116,7 @@ class DistributedOptimizer:
         has_masters = self._has_updates and model.dtype != torch.float32
         self._shards = [_Shard(bucket, groups, has_masters) for bucket in self.buffers.buckets]
         self._load_masters(weights)
-        self._mapped = list(self._map_optimizers({"muon": make_muon, **functions}))
+        self._mapped = list(self._map_optimizers({"muon": Muon, **functions}))
 
     def _map_optimizers(
         self, functions: Mapping[str, OptimizerFunction]

@@ -97,7 +97,7 @@ class OwnerExchange:
         self.owned: dict[str, Shape] = {name: shape for name, shape in shapes.items() if owners[name] == group.index}
 
         self.rounds: list[ExchangeRound] = []
-        round_of = {}
+        round_of: dict[str, ExchangeRound] = {}
         for names in _split_into_rounds(holdings, owners):
             exchange_round = ExchangeRound(
                 owned=[name for name in names if name in self.owned],

@@ -7,6 +7,7 @@ import torch
 
 from stillhouse.core.api import Engine, Model, UserError, load_config, open_mesh, train
 from stillhouse.core.optim import loss_scaler
+from stillhouse.core.optim.muon import Muon
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.zero import owners
@@ -153,6 +154,18 @@ def test_muon_is_torchs_on_each_matrix_and_adamw_on_the_rest(zoo, family, world,
         assert loss == pytest.approx(expected.item(), rel=1e-2 if "precision" in layout else 1e-5)
         assert_close_tensors(gradients, their_gradients(model), 0.1 if "precision" in layout else 1e-4)
         weights = after
+
+
+def test_muon_multiplies_large_matrices_in_fp32_on_the_cpu():
+    ours, theirs = torch.zeros(2, 256, 128)
+    ours.grad = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
+    theirs.grad = ours.grad.clone()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        Muon({"matrix": ours}).step()
+    torch.optim.Muon([theirs], adjust_lr_fn="match_rms_adamw").step()
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()  # sums in another order round to other bf16 values
+    matmuls = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
+    assert [event.input_dtypes[0] for event in matmuls] == ["float"] * 15
 
 
 @pytest.mark.parametrize("model", [{"lora": {"rank": 2}}, {"freeze": {"patterns": ["k_proj", "layers.0"]}}], ids=str)
