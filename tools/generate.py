@@ -2,10 +2,9 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,19 +50,6 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return settings | given_settings(arguments, CONFIG_KEYS)
 
 
-def _answering(arguments: argparse.Namespace) -> tuple[Callable[..., None], Callable[..., list[str]]]:
-    """Returns the function that answers a file, and the one that answers one prompt."""
-    if arguments.url is None:
-        from stillhouse.core.commands.generate import answer_file, answer_prompt
-
-        return answer_file, answer_prompt
-    from stillhouse.core.commands import generate_served as served
-    from stillhouse.core.inference.served.client import Address
-
-    address = Address(arguments.url, arguments.api_key_env, "--url", "--api-key-env")
-    return partial(served.answer_file, address), partial(served.answer_prompt, address)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
@@ -75,18 +61,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--api-key-env needs --url")
     with plain_errors():
         from stillhouse.core.build.mesh import meet_ranks
+        from stillhouse.core.commands.generate import answer_file, answer_prompt
         from stillhouse.core.config.loading import make_config
+        from stillhouse.core.inference.served.client import Address
         from stillhouse.core.utils.logging import only_warnings, printable
         from stillhouse.parallel.mesh import launched_rank
 
         config = make_config(_settings(arguments), arguments.overrides)
-        answer_file, answer_prompt = _answering(arguments)
+        server = None
+        if arguments.url is not None:
+            server = Address(arguments.url, arguments.api_key_env, "--url", "--api-key-env")
         with meet_ranks(config):
             if writes_file:
-                answer_file(config, arguments.output.expanduser())
+                answer_file(config, arguments.output.expanduser(), server)
                 return
             with only_warnings(), redirect_stdout(sys.stderr):  # standard output is for the answers
-                answers = answer_prompt(config, arguments.prompt)
+                answers = answer_prompt(config, arguments.prompt, server)
         if launched_rank() == 0:
             print("\n\n".join(map(printable, answers)))
 

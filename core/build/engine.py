@@ -109,14 +109,26 @@ class Engine(BaseEngine):
 
     @classmethod
     def from_inputs(
-        cls, inputs: Inputs, mesh: Mesh, weights: StartingWeights, groups: dict[str, ParamGroup] | None = None
+        cls,
+        inputs: Inputs,
+        mesh: Mesh,
+        weights: StartingWeights,
+        groups: dict[str, ParamGroup] | None = None,
+        capacity: Demand | None = None,
     ) -> "Engine":
         """Makes the engine of a command, which has read its config already. Without `groups` it trains nothing."""
         engine = cls.__new__(cls)
-        engine._start(inputs, mesh, weights, groups or {})
+        engine._start(inputs, mesh, weights, groups or {}, capacity)
         return engine
 
-    def _start(self, inputs: Inputs, mesh: Mesh, weights: StartingWeights, groups: dict[str, ParamGroup]) -> None:
+    def _start(
+        self,
+        inputs: Inputs,
+        mesh: Mesh,
+        weights: StartingWeights,
+        groups: dict[str, ParamGroup],
+        capacity: Demand | None = None,
+    ) -> None:
         self.inputs = inputs
         self._student = None
         self._has_own_peak_lr = True
@@ -126,7 +138,7 @@ class Engine(BaseEngine):
         self._demand: Demand | None = None  # the most that `generate` has asked of `_sampler`
         self._sampler: LocalEngine | None = None
         self._generate_calls = (0, 0)  # the step of the last call, and how many that step has had
-        super().__init__(build_parts(inputs, mesh, weights, groups))
+        super().__init__(build_parts(inputs, mesh, weights, groups, capacity))
 
     @property
     def _text_format(self) -> TextFormat:

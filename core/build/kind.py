@@ -13,6 +13,8 @@ Command = Literal["train", "engine", "eval", "cache", "actor", "generate", "insp
 StepKind = Literal["samples", "pairs", "colocated", "async"]
 # A remote teacher is another process's to run. In an async run, a top-k one is the actors', an exact one the learner's.
 TeacherKind = Literal["none", "live", "cache", "remote"]
+# What samples this process's rollouts: the built-in sampler, or the server at `rollout.url`. A learner makes none.
+RolloutEngineKind = Literal["none", "local", "server"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class RunKind:
     command: Command  # never "inspect", which is a dry run of "train"
     steps: StepKind
     teacher: TeacherKind  # of several, live if any is
+    rollout_engine: RolloutEngineKind
     is_dry_run: bool = False  # it only reads and checks, perhaps on another machine than the run's
 
     @property
@@ -36,7 +39,7 @@ class RunKind:
 
     @property
     def rows_are_prompts(self) -> bool:
-        """If so, a row need have no answer."""
+        """Whether the model writes the answers, so that a row need have none."""
         return self.has_rollouts or self.command == "generate"
 
     @property
@@ -66,7 +69,7 @@ def _step_kind(config: Config, command: Command) -> StepKind:
 
 
 def teacher_kind(teacher: TeacherConfig, config: Config, command: Command) -> TeacherKind:
-    """Of one of the teachers of `config`."""
+    """Returns the kind of one of the teachers of `config`."""
     if command == "cache" and teacher.path is not None:
         return "live" if teacher.cache is not None else "remote"
     if teacher.cache is not None:
@@ -76,9 +79,13 @@ def teacher_kind(teacher: TeacherConfig, config: Config, command: Command) -> Te
 
 
 def decide_kind(config: Config, command: Command) -> RunKind:
-    """`config` is resolved."""
+    """Returns the kind of a run whose `config` is resolved."""
     if command == "inspect":
         return replace(decide_kind(config, "train"), is_dry_run=True)
     kinds = [teacher_kind(teacher, config, command) for teacher in teachers_of(config).values()]
     teacher: TeacherKind = "live" if "live" in kinds else next(iter(kinds), "none")
-    return RunKind(command, _step_kind(config, command), teacher)
+    steps = _step_kind(config, command)
+    rollout_engine: RolloutEngineKind = "none"
+    if (command, steps) in (("train", "colocated"), ("actor", "async")):
+        rollout_engine = "local" if config.rollout.url is None else "server"
+    return RunKind(command, steps, teacher, rollout_engine)

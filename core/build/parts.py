@@ -6,7 +6,7 @@ from functools import partial
 
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.models import build_batcher, build_model, load_reference
-from stillhouse.core.build.sizing import choose_sizes, sampling_demand, show_sizes
+from stillhouse.core.build.sizing import Demand, choose_sizes, sampling_demand, show_sizes
 from stillhouse.core.build.teacher_models import load_teachers
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.settings import AUTO
@@ -24,7 +24,7 @@ from stillhouse.core.objectives.step_loss import Loss
 from stillhouse.core.optim.loss_scaler import LossScaler
 from stillhouse.core.optim.optimizer import DistributedOptimizer
 from stillhouse.core.optim.param_groups import ParamGroup, import_optimizers
-from stillhouse.core.rollout.actors.recorded_teacher import RecordedTeacher
+from stillhouse.core.rollout.actors.learner import RecordedTeacher
 from stillhouse.core.training.batches import BatchBuilder
 from stillhouse.core.training.engine import BaseEngine, EngineParts
 from stillhouse.core.training.out_of_memory import MemoryRetry
@@ -91,18 +91,23 @@ def _sample_checker(inputs: Inputs) -> SampleChecker:
     return SampleChecker(inputs.scored_rows, max_length, list(inputs.config.teachers), sees_images, inputs.text_format)
 
 
-def build_parts(inputs: Inputs, mesh: Mesh, weights: StartingWeights, groups: dict[str, ParamGroup]) -> EngineParts:
-    """Builds and loads the models. `groups` name the trainable weights, and without any the engine only runs them."""
+def build_parts(
+    inputs: Inputs, mesh: Mesh, weights: StartingWeights, groups: dict[str, ParamGroup], capacity: Demand | None
+) -> EngineParts:
+    """Builds and loads the models. `groups` name the trainable weights, and without any the engine only runs them.
+
+    `capacity` sizes the sampler of a command that only samples. Otherwise it follows from the rollouts and evaluation.
+    """
     config = inputs.config
     trains = bool(groups)
     optimizers = on_every_rank(mesh.host, lambda: import_optimizers(config.optim)) if trains else {}
     _show_layout(inputs, mesh)
     model = build_model(inputs, mesh, groups)
-    rolls_out = inputs.kind.steps == "colocated" and config.rollout.url is None
+    rolls_out = inputs.kind.rollout_engine == "local" and (trains or inputs.kind.command == "actor")
     if rolls_out and mesh.device.type == "cuda" and not can_graph(model):
         cause = "ZeRO-3 gathers the weights" if model.sharded else "These experts need the host"
         log.warning("%s on each pass, so decode steps are not replayed as CUDA graphs", cause)
-    sizes = choose_sizes(inputs, mesh, groups, model, sampling_demand(inputs, mesh, rolls_out and trains))
+    sizes = choose_sizes(inputs, mesh, groups, model, capacity or sampling_demand(inputs, mesh, rolls_out))
     show_sizes(sizes, inputs)
     batcher = build_batcher(inputs, model, sizes.micro_batch_tokens)
 

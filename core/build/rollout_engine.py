@@ -1,18 +1,18 @@
-"""Checks the server that `rollout.url` names, and builds the engine that samples there."""
+"""Builds a run's `RolloutEngine`: the built-in sampler, or the server at `rollout.url` once that has been checked."""
 
 import hashlib
 import shutil
 import socket
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.model_files import describe_model
 from stillhouse.core.build.models import build_batcher
-from stillhouse.core.inference.rollout_engine import Request
+from stillhouse.core.inference.rollout_engine import Request, RolloutEngine
 from stillhouse.core.inference.served.client import (
     Address,
     ServedModel,
@@ -33,7 +33,7 @@ PROBE_SOURCE_PROMPTS = 8
 
 
 def _base_model(inputs: Inputs, client: ServerClient) -> ServedModel:
-    """Its name need not be the student's: the weights that it ends up with are what is checked."""
+    """Returns the served model. Its name need not be the student's, since its weights are checked after each update."""
     models = [model for model in list_models(client) if not model.is_adapter]
     path = (inputs.student.base or inputs.student).name
     model = find_model(models, path)
@@ -54,7 +54,7 @@ def _base_model(inputs: Inputs, client: ServerClient) -> ServedModel:
 def _probe(inputs: Inputs, context: int | None) -> Request:
     dataset = inputs.datasets["train"]
     text_ids = np.concatenate([dataset.prompt(sample).ids for sample in range(len(dataset))[:PROBE_SOURCE_PROMPTS]])
-    # No shorter than the run's prompts, so that it hits the prefix cache if they do.
+    # The probe is no shorter than the run's prompts, so that it hits the prefix cache if they do.
     length = min(
         max(int(dataset.prompt_lengths.max()), weight_sync.PROBE_TOKENS) + weight_sync.PROBE_TOKENS,
         weight_sync.PROBE_LENGTH,
@@ -62,7 +62,7 @@ def _probe(inputs: Inputs, context: int | None) -> Request:
     return weight_sync.probe_request(text_ids, length if context is None else min(length, context - 1))
 
 
-def _connect(inputs: Inputs, address: Address, on_progress: Callable[[], None]) -> RolloutServer:
+def _connect(inputs: Inputs, address: Address) -> RolloutServer:
     config = inputs.config
     spec = inputs.student.spec
     client = ServerClient(address, config.rollout.timeout_seconds)
@@ -74,21 +74,21 @@ def _connect(inputs: Inputs, address: Address, on_progress: Callable[[], None]) 
         loader = WeightsLoader(client, model.name)
         loader.resume()
     sampler = ServedSampler(client, banned_ids=range(inputs.scored_rows, spec.vocab))
-    checks = weight_sync.WeightSyncCheck(
+    sync_check = weight_sync.WeightSyncCheck(
         sampler,
         _probe(inputs, model.context),
         rounding_gap=weight_sync.ROUNDING_GAPS[inputs.dtype],
         largest_first_gap=weight_sync.LARGEST_QUANTIZED_GAP if config.model.quantize else weight_sync.LARGEST_FIRST_GAP,
         has_experts=spec.experts is not None,
     )
-    checks.check_logprob_mode(model.name, inputs.generator.sampling.params)
+    sync_check.check_logprob_mode(model.name, inputs.generator.sampling.params)
     form = "an adapter" if spec.adapters else "full weights"
     log.info("rollouts: from %s at %s, which is sent each version as %s", model.name, address.url, form)
-    return RolloutServer(sampler, loader, checks, on_progress)
+    return RolloutServer(sampler, loader, sync_check)
 
 
 def _versions_folder(inputs: Inputs, address: Address) -> Path:
-    """One for each server. An address such as localhost means another on each machine."""
+    """Returns the folder for this server's versions. `localhost` is another server on each machine."""
     server = hashlib.sha256(f"{socket.gethostname()} {address.root}".encode()).hexdigest()[:8]
     folder = Path(inputs.config.run.dir).expanduser().resolve() / "served" / server
     if not inputs.student.spec.adapters:  # what a killed run has left. Adapters are small, and may be another actor's
@@ -96,9 +96,7 @@ def _versions_folder(inputs: Inputs, address: Address) -> Path:
     return folder
 
 
-def build_served_engine(
-    inputs: Inputs, model: Transformer, is_trained: bool, on_progress: Callable[[], None] = lambda: None
-) -> ServedEngine:
+def _served_engine(inputs: Inputs, model: Transformer) -> ServedEngine:
     rollout = inputs.config.rollout
     host = model.mesh.host
     assert rollout.url is not None
@@ -109,16 +107,24 @@ def build_served_engine(
 
     def connect() -> Request:
         nonlocal server
-        server = _connect(inputs, address, on_progress)
+        server = _connect(inputs, address)
         return server.sync_check.probe
 
     probe = on_main_rank(host, connect)
     return ServedEngine(
         model=model,
         batcher=build_batcher(inputs, model, weight_sync.PROBE_LENGTH),
-        is_trained=is_trained,
+        is_trained=inputs.kind.trains,
         server=server,
         probe=probe,
         versions_folder=on_main_rank(host, partial(_versions_folder, inputs, address)),
         describe_model=partial(describe_model, inputs),
     )
+
+
+def build_rollout_engine(engine: Engine) -> RolloutEngine:
+    """Returns what samples this process's rollouts from the engine's student. The caller releases it."""
+    if engine.inputs.kind.rollout_engine == "server":
+        return _served_engine(engine.inputs, engine.model)
+    assert engine.parts.sampler is not None
+    return engine.parts.sampler

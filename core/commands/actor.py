@@ -1,29 +1,28 @@
 """`stillhouse actor`: follows a learner's versions, and keeps its store filled."""
 
-import time
 from contextlib import nullcontext
+from itertools import groupby
 
+from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.mesh import meet_ranks
 from stillhouse.core.build.models import join_mesh
 from stillhouse.core.checkpoint.index import newest_in, open_checkpoint
 from stillhouse.core.config.schema import Config
-from stillhouse.core.rollout.actors.actor import ActorScheduler, NoWork
-from stillhouse.core.rollout.actors.folder import POLL_SECONDS, RolloutDir, new_actor_name
+from stillhouse.core.rollout.actors.actor import ActorScheduler
+from stillhouse.core.rollout.actors.folder import RolloutDir, new_actor_name
 from stillhouse.core.rollout.actors.heartbeat import Heartbeat
-from stillhouse.core.rollout.actors.versions import ModelVersion
-from stillhouse.core.run.actors import async_timeouts, build_actor, handshake_of
+from stillhouse.core.run.actors import actor_weights, async_timeouts, build_actor, handshake_of
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.migration import open_saved_run
 from stillhouse.core.run.stages import Stage, plan_stages, resume_from
-from stillhouse.core.utils.device import release_memory
-from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import writing
 from stillhouse.core.utils.logging import log, log_to_console
 from stillhouse.parallel.mesh import launched_rank
 
 
 def _has_reached_its_end(stages: list[Stage], folder: RunFolder) -> bool:
-    """Whether the run's saved state is as long as this actor's config asks for."""
+    """Returns whether the run's saved state is as long as this actor's config asks for."""
     try:
         checkpoint = open_checkpoint(newest_in(folder.checkpoints))
         record = open_saved_run(checkpoint, folder, stages[0].run_config, stages).record
@@ -46,30 +45,16 @@ def _serve(config: Config, rollout_dir: RolloutDir, heartbeat: Heartbeat) -> Non
     stages = {stage.name: stage for stage in all_stages if stage.inputs.kind.has_actors}
     first_inputs = next(iter(stages.values())).inputs
     # Downloads come before the mesh, so that they cannot run into a collective's timeout.
-    teacher_weights = {name: stage.inputs.teacher_weights() for name, stage in stages.items()}
+    weights = {name: actor_weights(stage.inputs) for name, stage in stages.items()}
     handshakes = {name: handshake_of(stage) for name, stage in stages.items()}
     rollout_dir.create()
 
-    worker = None
-    worker_stage = None
     with join_mesh(first_inputs) as mesh:
         scheduler = ActorScheduler(rollout_dir, handshakes, heartbeat, max(async_timeouts(config)), earlier_finish)
-        while (version := on_main_rank(mesh.host, scheduler.poll)) is not NoWork.FINISHED:
-            if not isinstance(version, ModelVersion):
-                time.sleep(POLL_SECONDS)
-                continue
+        for name, versions in groupby(scheduler.versions(mesh.host), key=lambda version: version.settings["stage"]):
             heartbeat.report("loading weights", cpu_use_is_progress=True)
-            if worker is None or worker_stage != version.settings["stage"]:
-                worker = None  # so that the last stage's models are freed first
-                release_memory(mesh.device)
-                worker_stage = version.settings["stage"]
-                worker = build_actor(stages[worker_stage], mesh, rollout_dir, teacher_weights[worker_stage], heartbeat)
-            is_loaded = worker.load(version.model_version)
-            heartbeat.beat(version=None)
-            if is_loaded:
-                worker.work(version)
-        if worker is not None:
-            worker.engine.release()
+            with Engine.from_inputs(stages[name].inputs, mesh, weights[name]) as engine:
+                build_actor(engine, stages[name], rollout_dir, heartbeat).follow(versions)
 
 
 def run_actor(config: Config, name: str | None = None) -> None:

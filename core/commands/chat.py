@@ -1,4 +1,4 @@
-"""A conversation with a model: what `stillhouse chat` does."""
+"""`stillhouse chat`: a conversation with a model, in the terminal."""
 
 import io
 import sys
@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.core.build.checks import check_length
-from stillhouse.core.build.inputs import read_inputs
 from stillhouse.core.build.sizing import Demand
 from stillhouse.core.checkpoint.index import newest_in
-from stillhouse.core.commands.generate import check_sampling, check_system_prompt, load_model
+from stillhouse.core.commands.generate import check_sampling, open_sampler, read_text_model
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import Config
@@ -34,12 +33,12 @@ Show = Callable[[str], None]
 
 
 class MessageError(Exception):
-    """A message cannot be answered. The conversation is as it was before, and may go on."""
+    """A message cannot be answered. The conversation is as it was before, and may continue."""
 
 
 @dataclass
 class Chat:
-    """Each answer is sampled from the whole conversation, rendered anew, since a template may rewrite earlier turns."""
+    """Holds a conversation. It is rendered anew for each answer, since a template may rewrite earlier turns."""
 
     engine: RolloutEngine
     text_format: TextFormat
@@ -52,7 +51,7 @@ class Chat:
     answers_given: int = 0
 
     def answer(self, text: str, show: Show, note: Show) -> None:
-        """`show` gets the answer piece by piece, and `note` any remark on it.
+        """Answers a message. `show` gets the answer piece by piece, and `note` gets any remark on it.
 
         If this is interrupted, what has been shown stays in the conversation as the answer.
         """
@@ -122,19 +121,16 @@ def open_chat(config: Config) -> Iterator[Chat]:
     if config.rollout.samples_per_prompt > 1:
         raise UserError("A chat has one answer to a message. Remove rollout.samples_per_prompt")
     check_sampling(config)
-    inputs = read_inputs(config, [], "generate")
-    if inputs.text_format.tokenizer is None:
-        raise UserError(f"{config.model.path} has no tokenizer. Pass model.tokenizer=FOLDER")
-    check_system_prompt(config.data.system, inputs.text_format)
+    inputs = read_text_model(config)
     context = config.model.max_seq_len
     if context == DEFAULT_CONTEXT:
         spec = inputs.student.spec
         context = min(context, spec.short_length or spec.max_positions)
     check_length(inputs.student, context)
     new_tokens = config.rollout.max_new_tokens
-    with load_model(inputs, Demand(1, context, new_tokens, is_frequent=True)) as loaded:
+    with open_sampler(inputs, Demand(1, context, new_tokens, is_frequent=True)) as sampler:
         yield Chat(
-            engine=loaded.engine,
+            engine=sampler,
             text_format=inputs.text_format,
             sampling=inputs.generator.sampling,
             max_new_tokens=new_tokens,
@@ -145,7 +141,7 @@ def open_chat(config: Config) -> Iterator[Chat]:
 
 
 def model_settings(name: str) -> dict[str, Any]:
-    """The config keys for talking to `name`. A run's folder stands for its final model, or its newest checkpoint."""
+    """Returns the config keys for talking to `name`. A run's folder means its final model or newest checkpoint."""
     settings: dict[str, Any] = {"model.path": name, "model.max_seq_len": DEFAULT_CONTEXT}
     run = RunFolder(Path(name).expanduser())
     saved_config = run.path / "config.yaml"
@@ -158,7 +154,7 @@ def model_settings(name: str) -> dict[str, Any]:
 
 
 def _prompting_of(run_config: Config) -> dict[str, Any]:
-    """How the run's last stage put its prompts, as far as its sources agree and the model's files do not say."""
+    """Returns the keys with which a run's last stage rendered its prompts, as far as its sources agree."""
     config = stage_configs(run_config)[-1]
     sources = sources_of(config.data, "train")
     settings: dict[str, Any] = {"rollout.stop_tokens": config.rollout.stop_tokens}

@@ -1,65 +1,87 @@
-"""`stillhouse generate`: answers for one prompt, or for a file of them as a training file."""
+"""`stillhouse generate`: answers for one prompt, or for a file of them as a training file.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+The model runs here, on an `Engine`, or on a server that exchanges only text. `answer_prompt` and `answer_file` are the
+same for both, and take their completions from a `_Backend`.
+"""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from stillhouse.core.build.checks import check_length
+from stillhouse.core.build.engine import SAMPLING_KEYS, Engine
 from stillhouse.core.build.inputs import Inputs, read_inputs
-from stillhouse.core.build.models import build_model, join_mesh
-from stillhouse.core.build.sizing import Demand, choose_sizes, demand_of, show_decoder_limits
-from stillhouse.core.commands.answer_files import (
-    add_scores,
-    append_rows,
-    count_truncated,
-    kept_columns,
-    rows_written,
-    text_row,
-)
+from stillhouse.core.build.models import join_mesh
+from stillhouse.core.build.parts import StartingWeights
+from stillhouse.core.build.sizing import Demand, demand_of
+from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.effects import unused_when_sampling
 from stillhouse.core.config.schema import Config, SourceConfig
-from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.config.validation import changed_keys, resolve
 from stillhouse.core.data.rows.messages import prompt_response_row
-from stillhouse.core.data.rows.types import NO_TARGET, RowError, Tokens
+from stillhouse.core.data.rows.types import NO_TARGET, RowError, Tokens, column_name
 from stillhouse.core.data.tokens.encoding import encode_history, find_prompt
-from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.text_format import TextFormat
-from stillhouse.core.inference.decoder import Decoder
-from stillhouse.core.inference.rollout_engine import Completion, RolloutEngine
+from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.sampler import LocalEngine
+from stillhouse.core.inference.served.chat import (
+    ChatPrompt,
+    ChatSampler,
+    TextCompletion,
+    chat_prompt,
+    check_source,
+    read_chat_prompts,
+)
+from stillhouse.core.inference.served.client import (
+    Address,
+    ServerClient,
+)
 from stillhouse.core.monitoring.console import ProgressDisplay
-from stillhouse.core.rewards.completions import CompletionGenerator, score_groups
-from stillhouse.core.rewards.functions import Answer, Reward
+from stillhouse.core.rewards.completions import score_groups
+from stillhouse.core.rewards.functions import Answer, Reward, score_answers
 from stillhouse.core.utils.errors import UserError, on_main_rank
-from stillhouse.core.utils.files import claim_file
+from stillhouse.core.utils.files import claim_file, read_json, write_json, writing
 from stillhouse.core.utils.logging import log
-from stillhouse.parallel.mesh import Mesh
+from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import launched_world_size
 
 BATCHES_PER_ROUND = 2  # a round is written when it ends, and its last answers decode in a batch that is nearly empty
 SIZE_KEYS = ("max_batch", "cache_gib")  # of `rollout`; they change no answer
+# These columns are dropped, since training would read them in place of the new answer.
+REPLACED_COLUMNS = {"messages", "conversations", "input_ids", "labels", "attention_mask", "prompt", "completion"}
+# A server has no use for the keys under these prefixes, except `SERVED_KEYS`.
+LOCAL_PREFIXES = ("model.", "parallel.", "teacher", "rollout.", "run.device", "run.precision")
+SERVED_KEYS = {"model.path", *(f"rollout.{key}" for key in (*SAMPLING_KEYS, "timeout_seconds", "max_batch"))}
+
+OutputRow = dict[str, Any]
 
 
-class LoadedModel(NamedTuple):
-    engine: RolloutEngine
-    mesh: Mesh
-    decoded_rows: int  # at once, on each data-parallel rank
+class _FileJob(NamedTuple):
+    """Answers the prompts of `data.train`."""
+
+    prompts: int
+    settings: dict[str, Any]  # all that decides the rows. It is kept beside the file, for a later call to compare
+    rows_after: Callable[[int], Iterator[list[OutputRow]]]  # given how many are written, it yields the others in order
+    ranks: Group
 
 
-@contextmanager
-def load_model(inputs: Inputs, demand: Demand) -> Iterator[LoadedModel]:
-    weights = inputs.student.weights()
-    with join_mesh(inputs) as mesh:
-        model = build_model(inputs, mesh)
-        limits = choose_sizes(inputs, mesh, model=model, demand=demand).decoder
-        assert limits is not None
-        show_decoder_limits(limits)
-        engine = LocalEngine(Decoder(model, limits))
-        engine.update_weights(weights)
-        yield LoadedModel(engine, mesh, limits.rows)
-        engine.release()
+class _Backend(Protocol):
+    """Runs the model."""
+
+    config: Config
+    length_limit: str  # names what cuts an answer short, beside --max-new-tokens
+
+    def complete(self, text: str) -> list[TextCompletion]: ...
+
+    def open_job(self, output: Path) -> AbstractContextManager[_FileJob]: ...
 
 
 def check_sampling(config: Config) -> None:
@@ -94,121 +116,277 @@ def check_system_prompt(system: str | None, text_format: TextFormat) -> None:
         log.warning("--system has no effect: the chat template leaves it out. Put that text into the prompt instead")
 
 
-def _warn_about_truncation(truncated: int, answers: int, config: Config) -> None:
-    if truncated:
-        log.warning(
-            "%s of %s answers were truncated. Raise --max-new-tokens (%d) or model.max_seq_len (%d)",
-            f"{truncated:,}",
-            f"{answers:,}",
-            config.rollout.max_new_tokens,
-            config.model.max_seq_len,
-        )
-
-
-def answer_prompt(config: Config, text: str) -> list[str]:
-    check_sampling(config)
+def read_text_model(config: Config) -> Inputs:
+    """Returns the inputs of a command whose prompts the user types."""
     inputs = read_inputs(config, [], "generate")
     if inputs.text_format.tokenizer is None:
         raise UserError(f"{config.model.path} has no tokenizer. Pass model.tokenizer=FOLDER")
     check_system_prompt(config.data.system, inputs.text_format)
-    try:
-        row = prompt_response_row({"system": config.data.system}, text, None)
-        prompt = find_prompt(row, Tokens([], []), None, {}, SourceConfig(), inputs.text_format)
-    except RowError as error:
-        raise UserError(f"--prompt: {error}") from None
-    if len(prompt.ids) >= config.model.max_seq_len:
-        raise UserError(f"The prompt has {len(prompt.ids)} tokens. Pass a larger model.max_seq_len")
-    samples = config.rollout.samples_per_prompt
-    new_tokens = config.rollout.max_new_tokens
-    length = min(config.model.max_seq_len, len(prompt.ids) + new_tokens)
-    check_length(inputs.student, length)
-    with load_model(inputs, Demand(samples, length, new_tokens, is_frequent=True)) as loaded:
-        generations = inputs.generator.complete(loaded.engine, [prompt], [(config.run.seed, 0)], samples)
-    completions = generations.completions[0]
-    _warn_about_truncation(sum(completion.truncated for completion in completions), samples, config)
-    return [inputs.generator.text(completion.ids) for completion in completions]
+    return inputs
 
 
-@dataclass(frozen=True)
-class _RowMaker:
-    """Turns prompts into rows of a training file."""
+@contextmanager
+def open_sampler(inputs: Inputs, capacity: Demand) -> Iterator[LocalEngine]:
+    """Loads the model into an engine that trains nothing and has no teacher, and yields that engine's sampler."""
+    weights = StartingWeights(inputs.student.weights())
+    inputs = replace(inputs, teachers=[])
+    with join_mesh(inputs) as mesh, Engine.from_inputs(inputs, mesh, weights, capacity=capacity) as engine:
+        assert isinstance(engine.parts.sampler, LocalEngine)
+        yield engine.parts.sampler
 
-    engine: RolloutEngine
-    generator: CompletionGenerator
-    judges: Sequence[Reward]
-    dataset: Dataset
-    mesh: Mesh
-    seed: int
-    samples_per_prompt: int
 
-    def rows(self, samples: range) -> list[dict[str, Any]]:
-        prompts = [self.dataset.prompt(sample) for sample in samples]
-        seeds = [(self.seed, sample) for sample in samples]
-        generations = self.generator.complete(self.engine, prompts, seeds, self.samples_per_prompt)
+def _judges(scoring: Scoring) -> list[Reward]:
+    if scoring.text_metrics:
+        raise UserError("--judge takes reward functions. ROUGE, BLEU and BERTScore belong to `stillhouse eval`")
+    return scoring.metrics
+
+
+def _kept_columns(answer: Answer) -> OutputRow:
+    return {name: value for name, value in answer.columns.items() if column_name(name) not in REPLACED_COLUMNS}
+
+
+def _text_row(answer: Answer, system: str | None) -> OutputRow:
+    """Returns a row that trains as it was generated, and so has `system`, which is the source's system prompt."""
+    row = _kept_columns(answer) | {"prompt": answer.prompt, "completion": answer.completion}
+    has_own_system = any(value for name, value in row.items() if column_name(name) == "system")
+    if system and isinstance(answer.prompt, str) and not has_own_system:  # a list of messages has it already
+        row = {name: value for name, value in row.items() if column_name(name) != "system"}
+        row["system"] = system
+    return row
+
+
+def _with_scores(rows: list[OutputRow], judges: Sequence[Reward], scores: np.ndarray) -> list[OutputRow]:
+    """Returns `rows` with a column for each judge. `scores` is `[rows, judges]`."""
+    for row, row_scores in zip(rows, scores.tolist(), strict=True):
+        for judge, score in zip(judges, row_scores, strict=True):
+            row[judge.name] = None if math.isnan(score) else score
+    return rows
+
+
+class _LocalBackend:
+    """Samples on this machine's ranks."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.length_limit = f"model.max_seq_len ({config.model.max_seq_len})"
+
+    def complete(self, text: str) -> list[TextCompletion]:
+        config = self.config
+        inputs = read_text_model(config)
+        try:
+            row = prompt_response_row({"system": config.data.system}, text, None)
+            prompt = find_prompt(row, Tokens([], []), None, {}, SourceConfig(), inputs.text_format)
+        except RowError as error:
+            raise UserError(f"--prompt: {error}") from None
+        if len(prompt.ids) >= config.model.max_seq_len:
+            raise UserError(f"The prompt has {len(prompt.ids)} tokens. Pass a larger model.max_seq_len")
+        samples = config.rollout.samples_per_prompt
+        new_tokens = config.rollout.max_new_tokens
+        length = min(config.model.max_seq_len, len(prompt.ids) + new_tokens)
+        check_length(inputs.student, length)
+        with open_sampler(inputs, Demand(samples, length, new_tokens, is_frequent=True)) as sampler:
+            (completions,) = inputs.generator.complete(sampler, [prompt], [(config.run.seed, 0)], samples).completions
+        return [TextCompletion(inputs.generator.text(each.ids), [], each.truncated) for each in completions]
+
+    @contextmanager
+    def open_job(self, output: Path) -> Iterator[_FileJob]:
+        inputs = read_inputs(self.config, ["train"], "generate")
+        config = inputs.config
+        judges = _judges(inputs.scoring)
+        dataset = inputs.datasets["train"]
+        per_prompt = config.rollout.samples_per_prompt
+        settings = {
+            "model": config.model.path,
+            "adapter": config.model.lora.path,
+            "seed": config.run.seed,
+            "data": dataset.fingerprint(with_prompts=True),
+            "checks": inputs.scoring.names,
+            **{key: value for key, value in asdict(config.rollout).items() if key not in SIZE_KEYS},
+        }
+        capacity = demand_of(
+            inputs, "train", len(dataset) * per_prompt, config.rollout.max_new_tokens, is_frequent=True
+        )
+        with open_sampler(inputs, capacity) as sampler:
+            mesh = sampler.decoder.model.mesh
+            round_size = max(1, BATCHES_PER_ROUND * sampler.decoder.limits.rows // per_prompt) * mesh.dp_cp.size
+
+            def rows_after(written: int) -> Iterator[list[OutputRow]]:
+                for start in range(written // per_prompt, len(dataset), round_size):
+                    rows, answers = self._sample_rows(inputs, sampler, range(len(dataset))[start : start + round_size])
+                    scores = score_groups(judges, [[answer] for answer in answers], 0, mesh)
+                    already_written = max(0, written - start * per_prompt)  # a kill may come within a prompt's rows
+                    yield _with_scores(rows, judges, scores)[already_written:]
+
+            yield _FileJob(len(dataset), settings, rows_after, mesh.host)
+
+    def _sample_rows(
+        self, inputs: Inputs, sampler: LocalEngine, samples: range
+    ) -> tuple[list[OutputRow], list[Answer]]:
+        dataset = inputs.datasets["train"]
+        generator = inputs.generator
+        prompts = [dataset.prompt(sample) for sample in samples]
+        seeds = [(self.config.run.seed, sample) for sample in samples]
+        generations = generator.complete(sampler, prompts, seeds, self.config.rollout.samples_per_prompt)
         rows = []
         answers = []
         for sample, prompt, completions in zip(samples, prompts, generations.completions, strict=True):
+            (source,) = (part.source for part, span in zip(dataset.parts, dataset.spans, strict=True) if sample in span)
             for completion in completions:
-                answers.append(self.generator.answer(prompt, completion.ids))
-                rows.append(self._row(prompt, completion, answers[-1], self._system_of(sample)))
-        add_scores(rows, self.judges, score_groups(self.judges, [[answer] for answer in answers], 0, self.mesh))
-        return rows
-
-    def _system_of(self, sample: int) -> str | None:
-        (part,) = (part for part, span in zip(self.dataset.parts, self.dataset.spans, strict=True) if sample in span)
-        return part.source.system
-
-    def _row(self, prompt: Prompt, completion: Completion, answer: Answer, system: str | None) -> dict[str, Any]:
-        if prompt.given is None or self.generator.text_format.tokenizer is None:
-            row = kept_columns(answer)
-            row["input_ids"] = prompt.ids + completion.ids
-            row["labels"] = [NO_TARGET] * len(prompt.ids) + completion.ids
-        else:
-            row = text_row(answer, system)
-        if prompt.images:
-            row["images"] = [image.path for image in prompt.images]
-        row["truncated"] = completion.truncated
-        return row
+                answer = generator.answer(prompt, completion.ids)
+                if prompt.given is None or inputs.text_format.tokenizer is None:
+                    row = _kept_columns(answer)
+                    row["input_ids"] = prompt.ids + completion.ids
+                    row["labels"] = [NO_TARGET] * len(prompt.ids) + completion.ids
+                else:
+                    row = _text_row(answer, source.system)
+                if prompt.images:
+                    row["images"] = [image.path for image in prompt.images]
+                rows.append(row | {"truncated": completion.truncated})
+                answers.append(answer)
+        return rows, answers
 
 
-def _settings(inputs: Inputs) -> dict[str, Any]:
-    """All that decides the rows. It is kept beside the file, for a later call to compare."""
-    config = inputs.config
-    return {
-        "model": config.model.path,
-        "adapter": config.model.lora.path,
-        "seed": config.run.seed,
-        "data": inputs.datasets["train"].fingerprint(with_prompts=True),
-        "checks": inputs.scoring.names,
-        **{key: value for key, value in asdict(config.rollout).items() if key not in SIZE_KEYS},
-    }
+def _as_json(value: Any) -> Any:
+    """Returns `value` as it reads back from JSON, where a table's dates and decimals are text."""
+    return json.loads(json.dumps(value, default=str))
 
 
-def answer_file(config: Config, output: Path) -> None:
-    """Goes on where an earlier call stopped. Each row is seeded by its place, so the result is the same."""
+class _ServedBackend:
+    """Samples on an OpenAI-compatible server."""
+
+    length_limit = "the server's context"
+
+    def __init__(self, config: Config, address: Address) -> None:
+        if launched_world_size() > 1:
+            raise UserError("With --url the server does the work, so run the command without torchrun")
+        for key in changed_keys(config):
+            if key.startswith(LOCAL_PREFIXES) and key not in SERVED_KEYS:
+                raise UserError(f"{key} is for a model on this machine, and cannot be used with --url. Remove it")
+        if not all(isinstance(stop, str) for stop in config.rollout.stop_tokens):
+            raise UserError("With --url, rollout.stop_tokens takes text, and no ids")
+        self.config = resolve(config)
+        self._address = address
+
+    @contextmanager
+    def _connect(self) -> Iterator[ChatSampler]:
+        config = self.config
+        with closing(ServerClient(self._address, config.rollout.timeout_seconds)) as client:
+            yield ChatSampler(client, config.model.path, config.rollout, config.run.seed)
+
+    def complete(self, text: str) -> list[TextCompletion]:
+        data = self.config.data
+        source = SourceConfig(system=data.system, chat_template=data.chat_template)
+        source = replace(source, chat_template_kwargs=data.chat_template_kwargs)
+        check_source(source)
+        try:
+            prompt = chat_prompt(prompt_response_row({}, text, None), {}, source, "--prompt")
+        except RowError as error:
+            raise UserError(f"--prompt: {error}") from None
+        with self._connect() as sampler:
+            return list(sampler.complete([prompt]))
+
+    @contextmanager
+    def open_job(self, output: Path) -> Iterator[_FileJob]:
+        config = self.config
+        sources = sources_of(config.data, "train")
+        prompts = [prompt for source in sources for prompt in read_chat_prompts(source)]
+        judges = _judges(Scoring.of(config))
+        for judge in judges:
+            for name in judge.needed_columns:
+                if all(prompt.columns.get(name) is None for prompt in prompts):
+                    raise UserError(f"{judge.name} needs the column {name}, which --prompts lacks")
+        prompting = ("system", "shots", "shots_from", "chat_template", "chat_template_kwargs")
+        settings = {  # the server may move, so its address is left out
+            "served model": config.model.path,
+            "seed": config.run.seed,
+            "checks": [judge.name for judge in judges],
+            **{f"data.{key}": _as_json([getattr(source, key) for source in sources]) for key in prompting},
+            **{key: getattr(config.rollout, key) for key in SAMPLING_KEYS},
+        }
+        with self._connect() as sampler:
+
+            def rows_after(written: int) -> Iterator[list[OutputRow]]:
+                self._check_written_prompts(output, prompts)
+                for index, completion in enumerate(sampler.complete(prompts, skip=written), written):
+                    prompt = prompts[index // config.rollout.samples_per_prompt]
+                    answer = Answer(prompt.given, completion.text, ids=[], columns=_as_json(prompt.columns))
+                    row = _text_row(answer, prompt.system) | {"truncated": completion.truncated}
+                    if completion.tool_calls:
+                        message = {"role": "assistant", "content": completion.text, "tool_calls": completion.tool_calls}
+                        row["completion"] = [message]
+                    yield _with_scores([row], judges, score_answers(judges, [answer], step=0))
+
+            yield _FileJob(len(prompts), settings, rows_after, Group())
+
+    def _check_written_prompts(self, output: Path, prompts: Sequence[ChatPrompt]) -> None:
+        """Compares only the answered prompts, so that the user can fix one that the server refuses and resume."""
+        with output.open("rb") as file:
+            for row, line in enumerate(file):
+                index = row // self.config.rollout.samples_per_prompt
+                if index >= len(prompts) or json.loads(line)["prompt"] != _as_json(prompts[index].given):
+                    raise UserError(
+                        f"{output} was begun with other data: its line {row + 1} answers another prompt. "
+                        "Give the same prompts, or another --output"
+                    )
+
+
+def _choose_backend(config: Config, server: Address | None) -> _Backend:
     check_sampling(config)
-    inputs = read_inputs(config, ["train"], "generate")
-    if inputs.scoring.text_metrics:
-        raise UserError("--judge takes reward functions. ROUGE, BLEU and BERTScore belong to `stillhouse eval`")
-    dataset = inputs.datasets["train"]
+    return _LocalBackend(config) if server is None else _ServedBackend(config, server)
+
+
+def _warn_about_truncation(truncated: list[bool], backend: _Backend) -> None:
+    if any(truncated):
+        count = f"{sum(truncated):,} of {len(truncated):,}"
+        limits = f"--max-new-tokens ({backend.config.rollout.max_new_tokens}) or {backend.length_limit}"
+        log.warning("%s answers were truncated. Raise %s", count, limits)
+
+
+def answer_prompt(config: Config, text: str, server: Address | None = None) -> list[str]:
+    """Returns the answers to one prompt."""
+    backend = _choose_backend(config, server)
+    completions = backend.complete(text)
+    _warn_about_truncation([completion.truncated for completion in completions], backend)
+    return [completion.text for completion in completions]
+
+
+def _resume_file(output: Path, settings: dict[str, Any]) -> int:
+    """Returns how many rows are written, and cuts off an unfinished one. Refuses a file that other settings began."""
+    settings_file = output.with_name(f"{output.name}.settings.json")
+    if not output.stat().st_size:
+        write_json(settings_file, settings)
+        return 0
+    if not settings_file.exists():
+        raise UserError(f"{output} exists, and `stillhouse generate` did not write it. Choose another --output")
+    for key, value in read_json(settings_file).items():
+        if settings.get(key) != value:
+            raise UserError(f"{output} was begun with another {key}. Give the same settings, or another --output")
+    with output.open("rb") as file:
+        line_sizes = [len(line) for line in file if line.endswith(b"\n")]
+    os.truncate(output, sum(line_sizes))
+    return len(line_sizes)
+
+
+def _append_rows(output: Path, rows: Sequence[OutputRow]) -> None:
+    with writing(output), output.open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def answer_file(config: Config, output: Path, server: Address | None = None) -> None:
+    """Answers `data.train` into `output`. Each row is seeded by its place, so a resumed call writes the same file."""
+    backend = _choose_backend(config, server)
     per_prompt = config.rollout.samples_per_prompt
-    demand = demand_of(inputs, "train", len(dataset) * per_prompt, config.rollout.max_new_tokens, is_frequent=True)
-    with load_model(inputs, demand) as loaded, claim_file(output, loaded.mesh.host, "--output"):
-        mesh = loaded.mesh
-        judges = inputs.scoring.metrics
-        maker = _RowMaker(loaded.engine, inputs.generator, judges, dataset, mesh, config.run.seed, per_prompt)
-        written = on_main_rank(mesh.host, lambda: rows_written(output, _settings(inputs)))
-        first_prompt = written // per_prompt
-        round_size = max(1, BATCHES_PER_ROUND * loaded.decoded_rows // per_prompt) * mesh.dp_cp.size
-        display = ProgressDisplay("prompt", first_prompt, len(dataset)) if mesh.is_main else None
-        for start in range(first_prompt, len(dataset), round_size):
-            samples = range(start, min(start + round_size, len(dataset)))
-            already_written = max(0, written - start * per_prompt)  # a kill may have come within a prompt's rows
-            on_main_rank(mesh.host, partial(append_rows, output, maker.rows(samples)[already_written:]))
-            if display is not None:
-                display.update(samples.stop, "")
-        if display is not None:
-            display.close()
-        truncated = on_main_rank(mesh.host, partial(count_truncated, output))
-    log.info("%s has all %s rows", output, f"{len(dataset) * per_prompt:,}")
-    _warn_about_truncation(truncated, len(dataset) * per_prompt, config)
+    with backend.open_job(output) as job, claim_file(output, job.ranks, "--output"):
+        written = on_main_rank(job.ranks, partial(_resume_file, output, job.settings))
+        is_main = job.ranks.index == 0
+        display = ProgressDisplay("prompt", written // per_prompt, job.prompts) if is_main else None
+        with closing(display) if display else nullcontext():
+            for rows in job.rows_after(written):
+                on_main_rank(job.ranks, partial(_append_rows, output, rows))
+                written += len(rows)
+                if display and written % per_prompt == 0:
+                    display.update(written // per_prompt, "")
+        if is_main:
+            log.info("%s has all %s rows", output, f"{written:,}")
+            with output.open("rb") as file:  # earlier calls may have written a part of it
+                _warn_about_truncation([json.loads(line)["truncated"] for line in file], backend)

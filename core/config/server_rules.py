@@ -9,7 +9,7 @@ from stillhouse.core.utils.redaction import hide_variable
 
 
 def check_address(url: str, api_key_env: str | None, url_setting: str, key_setting: str) -> None:
-    """The messages quote neither value, since either may be a key in the wrong place."""
+    """Refuses a bad address or variable name. No message quotes either, since it may be a misplaced key."""
     try:
         parts = urlsplit(url)
         is_address = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -30,7 +30,7 @@ def check_address(url: str, api_key_env: str | None, url_setting: str, key_setti
 
 
 def server_root(url: str) -> str:
-    """What vLLM's own routes follow."""
+    """Returns the address that vLLM's own routes are under."""
     return url.rstrip("/").removesuffix("/v1")
 
 

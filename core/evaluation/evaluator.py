@@ -32,7 +32,7 @@ FALLING_METRICS = re.compile(r"val_(\w*loss|kl|perplexity)(/|$)")
 
 
 def parts_by_suffix(dataset: Dataset) -> dict[str, list[int]]:
-    """The parts that each metric is given for, by its suffix: all together and, if there are several, each alone."""
+    """Returns the parts that a metric covers, by its name's suffix: all together and, if several, each alone."""
     suffixes = {"": list(range(len(dataset.parts)))}
     if len(dataset.parts) > 1:
         suffixes |= {f"/{part.source.name}": [index] for index, part in enumerate(dataset.parts)}
@@ -81,7 +81,7 @@ def _shown_samples(settings: EvalConfig) -> int:
 
 
 def samples_to_answer(dataset: Dataset, settings: EvalConfig, scoring: Scoring, max_length: int) -> list[list[int]]:
-    """By source. With nothing to score them, only those that are shown."""
+    """Returns the samples to generate for, by source. Without a metric, those are only the ones that are shown."""
     most = settings.max_samples if scoring.names else _shown_samples(settings)
     by_source = []
     for span in dataset.spans:
@@ -91,7 +91,7 @@ def samples_to_answer(dataset: Dataset, settings: EvalConfig, scoring: Scoring, 
 
 
 def evaluation_generator(rollouts: CompletionGenerator, settings: EvalConfig) -> CompletionGenerator:
-    """The rollouts' own, but for the keys that `eval` has too."""
+    """Returns the rollouts' generator, with the sampling keys that `eval` overrides."""
     params = replace(rollouts.sampling.params, temperature=settings.temperature)
     sampling = replace(rollouts.sampling, params=params, adapters=settings.adapters)
     return replace(rollouts, sampling=sampling, max_new_tokens=settings.max_new_tokens or rollouts.max_new_tokens)
@@ -99,6 +99,8 @@ def evaluation_generator(rollouts: CompletionGenerator, settings: EvalConfig) ->
 
 @dataclass(frozen=True)
 class GenerationMetrics:
+    """Generates one answer for each prompt, which every metric then scores."""
+
     engine: RolloutEngine
     generator: CompletionGenerator
     scoring: Scoring
@@ -136,7 +138,7 @@ class GenerationMetrics:
         return on_main_rank(self.mesh.host, summarize)
 
     def _example(self, answers: list[Answer], index: int) -> dict[str, Any]:
-        """A row of the table of samples, with the columns that the functions gave `log_extra`."""
+        """Returns a row of the table of samples, with the columns that the functions gave `log_extra`."""
         answer = answers[index]
         prompt = answer.prompt if isinstance(answer.prompt, str) else text_of(answer.prompt[-1])
         example = {"prompt": prompt, "answer": answer.text, "reference": answer.columns["reference"]}
@@ -146,7 +148,7 @@ class GenerationMetrics:
         return example
 
     def _metrics(self, answers: list[Answer], scores: np.ndarray) -> dict[str, float]:
-        """`scores` is `[answers, metrics]`."""
+        """Returns the means of `scores`, `[answers, metrics]`, and the text metrics."""
         scoring = self.scoring
         metrics = {metric.name: mean_of_known(scores[:, index]) for index, metric in enumerate(scoring.metrics)}
         if scoring.rewards:
@@ -169,7 +171,7 @@ class Evaluator:
     generated_splits: Collection[str]
 
     def run(self, split: str, step: int = 0) -> Metrics:
-        """Every rank must call this, and gets the same."""
+        """Returns a split's metrics. All ranks must call it together, and all get the same."""
         dataset = self.datasets[split]
         metrics: Metrics = self.held_out.run(split, dataset)
         if self.generation is not None and split in self.generated_splits:

@@ -20,7 +20,7 @@ ROUGES = ("rouge1", "rouge2", "rougeL")
 
 PROBED_SAMPLES = 50  # of each source, to see whether a metric fits the data
 HELD_OUT_METRICS = ("loss", "ce_loss", "kd_loss", "token_accuracy", "perplexity", "kl")
-REFERENCE_CURE = "Give the rows a response or, for plain text, set data.prompt_tokens"
+REFERENCE_FIX = "Give the rows a response or, for plain text, set data.prompt_tokens"
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class TextMetric:
 
 
 def _rouge(settings: EvalConfig) -> TextMetric:
-    """The mean F-measures of ROUGE-1, ROUGE-2 and ROUGE-L (Lin, 2004)."""
+    """Scores the mean F-measures of ROUGE-1, ROUGE-2 and ROUGE-L (Lin, 2004)."""
     rouge_scorer = import_extra("rouge_score.rouge_scorer", "rouge-score", "eval.metrics=rouge")
     scorer = rouge_scorer.RougeScorer(ROUGES)
 
@@ -45,7 +45,7 @@ def _rouge(settings: EvalConfig) -> TextMetric:
 
 
 def _bleu(settings: EvalConfig) -> TextMetric:
-    """Corpus BLEU (Papineni et al., 2002), as sacreBLEU computes it (Post, 2018, arXiv:1804.08771)."""
+    """Scores corpus BLEU (Papineni et al., 2002), as sacreBLEU computes it (Post, 2018, arXiv:1804.08771)."""
     sacrebleu = import_extra("sacrebleu", "sacrebleu", "eval.metrics=bleu")
 
     def score(answers: list[str], references: list[str]) -> list[float]:
@@ -55,7 +55,7 @@ def _bleu(settings: EvalConfig) -> TextMetric:
 
 
 def _bertscore(settings: EvalConfig) -> TextMetric:
-    """The mean F1 of BERTScore (Zhang et al., 2020, arXiv:1904.09675)."""
+    """Scores the mean F1 of BERTScore (Zhang et al., 2020, arXiv:1904.09675)."""
     bert_score = import_extra("bert_score", "bert-score", "eval.metrics=bertscore")
     name = settings.bertscore_model
     config = read_json(find_folder(name, None, "eval.bertscore_model").path / "config.json")
@@ -86,6 +86,8 @@ TEXT_METRICS = {"rouge": _rouge, "bleu": _bleu, "bertscore": _bertscore}
 
 @dataclass(frozen=True)
 class Scoring:
+    """Holds the functions that score a run's generated answers."""
+
     rewards: list[Reward]  # the rollouts'
     metrics: list[Reward]  # those, and then the other reward functions that evaluation reports
     text_metrics: list[TextMetric]
@@ -107,19 +109,19 @@ class Scoring:
 
     @property
     def names(self) -> list[str]:
-        """Of the metrics that an evaluation reports."""
+        """The names of the metrics that an evaluation reports."""
         names = ["reward"] if self.rewards else []
         names += [metric.name for metric in self.metrics]
         names += [name for metric in self.text_metrics for name in metric.names]
         return names
 
     def set_run_length(self, steps: int) -> None:
-        """The functions read it as `trainer_state.max_steps`."""
+        """Sets what the functions read as `trainer_state.max_steps`."""
         for metric in self.metrics:
             metric.state.max_steps = steps
 
     def check_fit(self, split: str, dataset: Dataset, generator: CompletionGenerator, with_metrics: bool) -> None:
-        """Scores some rows' own answers. In a mixture, a function need fit only one source."""
+        """Refuses functions that cannot score some rows' own answers. In a mixture, one source is enough."""
         answers = []
         for span in dataset.spans:
             for sample in span[:: dataset.samples_per_row][:PROBED_SAMPLES]:
@@ -128,12 +130,12 @@ class Scoring:
                 text = "" if reference is None else str(reference)
                 answers.append(replace(answer, text=text, tagged_text=answer.tagged_reference or text))
         if with_metrics and self.text_metrics and not any(answer.text for answer in answers):
-            raise UserError(f"eval.metrics: data.{split} has no answers to compare with. {REFERENCE_CURE}")
+            raise UserError(f"eval.metrics: data.{split} has no answers to compare with. {REFERENCE_FIX}")
         for reward in self.metrics if with_metrics else self.rewards:
             for name in reward.needed_columns:
                 if all(answer.columns.get(name) is None for answer in answers):
-                    cure = REFERENCE_CURE if name == "reference" else f"It has {', '.join(answers[0].columns)}"
-                    raise UserError(f"{reward.name} needs the column {name}, which data.{split} lacks. {cure}")
+                    fix = REFERENCE_FIX if name == "reference" else f"It has {', '.join(answers[0].columns)}"
+                    raise UserError(f"{reward.name} needs the column {name}, which data.{split} lacks. {fix}")
             if reward.built_in:
                 _check_references(reward, split, answers)
 

@@ -1,4 +1,4 @@
-"""Rows that decode together, and all that the device needs to take several steps of them without the host."""
+"""A batch of rows that decode together, with all that the device needs to take several steps without the host."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from stillhouse.parallel.groups import split_evenly
 
 
 class RowInput(NamedTuple):
-    """Where a row stands when the host hands it over."""
+    """Holds a row's state at the start of a burst."""
 
     token: int  # the next to go in
     position: int  # that token's
@@ -34,7 +34,7 @@ PADDING_ROW = RowInput(token=0, position=0, last_position=0, rope_lag=0, slot=PA
 
 
 def _gather_logits(model: Transformer, hidden: Tensor) -> Tensor:
-    """`[rows, V]`, the same on all tensor-parallel ranks. With so few rows, the logits themselves cross ranks."""
+    """Returns the logits `[rows, V]` on every tensor-parallel rank. With so few rows, gathering them is cheap."""
     tp = model.mesh.tp
     logits = model.local_logits(gather_sequence(hidden, model.mesh))
     if tp.size == 1:
@@ -47,12 +47,12 @@ def _gather_logits(model: Transformer, hidden: Tensor) -> Tensor:
 
 
 class DecodeBatch:
-    """The device's state for up to `capacity` rows during a burst of decode steps.
+    """Holds the device's state for up to `capacity` rows during a burst of decode steps.
 
     Its tensors never move, because a CUDA graph reads them from where they were when it was captured.
 
-    A row that has stopped runs on in its own pages until the host looks, and those tokens are dropped. So
-    positions follow from the count of steps, and no pipeline stage but the last has to know who has stopped.
+    A row that has stopped keeps decoding in its own pages until the burst ends, and those tokens are dropped. So
+    positions follow from the count of steps, and only the last pipeline stage has to know which rows have stopped.
     """
 
     def __init__(self, model: Transformer, cache: KVCache, is_stop: Tensor, capacity: int, max_steps: int) -> None:
@@ -62,10 +62,10 @@ class DecodeBatch:
         self._is_stop = is_stop  # [V]
         self._inputs = torch.zeros(len(RowInput._fields), capacity, dtype=torch.long, device=device)
         self._tokens, self._positions, self._last_positions, self._rope_lags, self._slots = self._inputs
-        # By chunk: what the stage before sent.
+        # Each chunk after the first receives the residual stream here.
         self._streams = {chunk: model.stream_buffer(capacity, chunk) for chunk in model.chunks if chunk > 0}
         self._cu_seqlens = torch.arange(capacity + 1, dtype=torch.int32, device=device)
-        self._step = torch.zeros(1, dtype=torch.long, device=device)  # since the host last looked
+        self._step = torch.zeros(1, dtype=torch.long, device=device)  # within the burst
         # Only the last stage uses the rest.
         self._uniforms = torch.zeros(max_steps, capacity, dtype=torch.float64, device=device)
         self._drawn = torch.zeros(max_steps, capacity, dtype=torch.long, device=device)
@@ -87,7 +87,7 @@ class DecodeBatch:
             self._steps_after_stop.zero_()
 
     def input_of(self, chunk: int) -> Tensor:
-        """Where `advance` reads the tokens or, after the first chunk, this rank's part of the residual stream."""
+        """Returns what `advance` reads: the tokens or, after the first chunk, this rank's residual stream."""
         mesh = self._model.mesh
         if chunk == 0:
             return self._tokens[: self.size]
@@ -95,7 +95,7 @@ class DecodeBatch:
         return self._streams[chunk][:local_rows]
 
     def advance(self, chunk: int, params: SamplingParams, mode: ForwardMode, longest: int) -> Tensor:
-        """One step through one chunk, with no host sync. Returns the residual stream or, at the end, the tokens."""
+        """Runs one step through one chunk, with no host sync. Returns the residual stream or, at the end, tokens."""
         model = self._model
         size = self.size
         positions = torch.minimum(self._positions[:size] + self._step, self._last_positions[:size])
@@ -126,9 +126,9 @@ class DecodeBatch:
         return self._tokens[:size].copy_(tokens)
 
     def results(self, rows: int, steps: int) -> Tensor:
-        """float64 `[2 * steps + 1, rows]`: the tokens, their log-probabilities, and how many came after the stop.
+        """Returns the tokens, their log-probabilities, and how many came after the stop: `[2 * steps + 1, rows]`.
 
-        They are one tensor so that the host waits once. Only the last stage's means anything.
+        They are one float64 tensor so that the host syncs once. Only the last stage's values are meaningful.
         """
         parts = [self._drawn[:steps], self._logprobs[:steps], self._steps_after_stop[None]]
         return torch.cat([part[:, :rows].double() for part in parts])

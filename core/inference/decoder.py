@@ -40,7 +40,7 @@ GRAPH_ROWS_STEP = 64
 
 @dataclass(frozen=True)
 class DecoderLimits:
-    """The most that any call will ask of one rank, and the memory that it may use."""
+    """Holds the most that any call will ask of one rank, and the memory that it may use."""
 
     rows: int  # decoded at once
     length: int  # of a prompt with its answer
@@ -51,7 +51,7 @@ class DecoderLimits:
 
 
 class PrefillInput(NamedTuple):
-    """Tokens to prefill, and where they go."""
+    """Holds a prompt's tokens, and their place in the KV cache."""
 
     ids: np.ndarray
     images: Sequence[Image]
@@ -59,20 +59,20 @@ class PrefillInput(NamedTuple):
     slot: int
 
 
-class Drawn(NamedTuple):
-    """One row's tokens from a burst, up to and with the one that stopped it."""
+class DrawnTokens(NamedTuple):
+    """Holds one row's tokens from a burst, up to and including its stop token."""
 
     ids: list[int]
     logprobs: list[float]
 
 
-def _unpack_results(results: np.ndarray, steps: int) -> list[Drawn]:
-    """Each row's tokens, from what `DecodeBatch.results` gives."""
+def _unpack_results(results: np.ndarray, steps: int) -> list[DrawnTokens]:
+    """Returns each row's tokens, from what `DecodeBatch.results` gives."""
     ids = results[:steps].T.astype(np.int64).tolist()  # [rows, steps]
     logprobs = results[steps:-1].T.tolist()
     steps_after_stop = results[-1]
     counts = (steps - steps_after_stop).astype(np.int64).tolist()
-    return [Drawn(ids[row][:count], logprobs[row][:count]) for row, count in enumerate(counts)]
+    return [DrawnTokens(ids[row][:count], logprobs[row][:count]) for row, count in enumerate(counts)]
 
 
 def _round_up(count: int, multiple: int) -> int:
@@ -81,7 +81,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class _Workspace:
-    """All that lives on the device. The graphs hold the addresses of the rest, so it comes and goes together."""
+    """Holds all that lives on the device. The graphs hold the addresses of the rest, so all is freed together."""
 
     cache: KVCache
     is_stop: Tensor  # [V]
@@ -92,7 +92,7 @@ class _Workspace:
 class Decoder:
     """Runs a model's prefills and decode steps.
 
-    Every rank makes one, and makes the same calls to `session`. It takes no memory before the first.
+    Every rank makes one, and makes the same calls to `session`. It allocates nothing before the first of those.
     """
 
     def __init__(self, model: Transformer, limits: DecoderLimits) -> None:
@@ -117,7 +117,7 @@ class Decoder:
         return self._workspace
 
     def _padded_rows(self, rows: int, graphed: bool) -> int:
-        """The size that a batch is padded to. Few distinct sizes mean few graphs; without graphs, it only costs."""
+        """Returns the size that a batch is padded to. Padding keeps the graphs few, so it is left out without them."""
         mesh = self.model.mesh
         rows = max(rows, 1)  # a rank with none still joins the passes of its peers
         if graphed:
@@ -171,9 +171,9 @@ class Decoder:
             self.release()
 
     def most_among_peers(self, *counts: int) -> list[int]:
-        """The largest of each count among the ranks that share experts or, under ZeRO-3, weights.
+        """Returns the largest of each count among the ranks that share experts or, under ZeRO-3, weights.
 
-        Those must make the same passes, whether they have rows or not.
+        Those ranks must make the same passes, whether they have rows or not.
         """
         peers = lockstep_group(self.model)
         if peers.size == 1:
@@ -212,8 +212,8 @@ class Decoder:
 
     def decode(
         self, rows: Sequence[RowInput], uniforms: np.ndarray, params: SamplingParams, mode: ForwardMode
-    ) -> list[Drawn]:
-        """A burst: a step for each column of `uniforms` `[rows, steps]`, then one wait for the device."""
+    ) -> list[DrawnTokens]:
+        """Runs a burst: a step for each column of `uniforms` `[rows, steps]`, and then one sync with the host."""
         mesh = self.model.mesh
         workspace = self._open
         steps = uniforms.shape[1]

@@ -12,9 +12,9 @@ GRAPHED_DEVICES = ("cuda",)
 
 
 def can_graph(model: Transformer) -> bool:
-    """Whether the model's decode step needs no host sync, and so can be captured.
+    """Returns whether the model's decode step needs no host sync, and so can be captured.
 
-    Dispatching tokens between ranks needs the host. Under ZeRO-3 the weights do not stay where they are.
+    Dispatching tokens between ranks needs the host. Under ZeRO-3 the weights change their addresses.
     """
     if model.mesh.device.type not in GRAPHED_DEVICES or model.sharded is not None:
         return False
@@ -47,7 +47,7 @@ class CudaGraphRunner:
         return Graph(graph.replay, result)
 
     def run(self, key: Hashable, work: Callable[[], Tensor]) -> Tensor:
-        """The result of `work`. The graphs share their memory, so it holds only until the next call."""
+        """Returns the result of `work`. The graphs share their memory, so it is valid only until the next call."""
         if not self.enabled:
             return work()
         if key not in self._warm:  # Triton compiles and NCCL connects on first use, which no graph can hold

@@ -31,7 +31,7 @@ class CacheShape:
 
 @dataclass(frozen=True)
 class CacheCosts:
-    """What the KV cache costs in bytes, on the rank that holds the most."""
+    """Says what the KV cache costs in bytes, on the rank that holds the most."""
 
     page: int
     recurrent_state: int  # of one slot
@@ -56,7 +56,7 @@ class CacheCosts:
         return slots * self._slot_bytes(shape.length) + pages * self.page
 
     def fit(self, rows: int, length: int, new_tokens: int, budget: float) -> CacheShape:
-        """As much as `budget` pays for, of what `rows` sequences could need. It may be too little for even one."""
+        """Returns the largest shape that `budget` pays for and `rows` sequences can use. It may not hold even one."""
         # Further samples of a prompt need only pages for their answers, so that bounds the rows that can ever run.
         after_first = budget - self.total(CacheShape(rows=1, pages=length, length=length))
         further_row = self._slot_bytes(length) + min(new_tokens, length) * self.page
@@ -67,7 +67,7 @@ class CacheCosts:
 
 
 class KVCache:
-    """This rank's cached states, and the host's record of which slots and pages are free."""
+    """Holds this rank's cached states, and the host's record of which slots and pages are free."""
 
     def __init__(self, model: Transformer, shape: CacheShape) -> None:
         check_sampled_length(model.spec, shape.length)
@@ -76,7 +76,7 @@ class KVCache:
         self.states = model.empty_states(slots, shape.pages + RESERVED_PAGES, model.mesh.device)
         self.page_table = torch.zeros(slots, shape.length, dtype=torch.int32, device=model.mesh.device)
         self.free_slots = list(reversed(range(RESERVED_SLOTS, slots)))
-        # A stack: what was freed last is used first, so on the CPU pages that are never needed are never touched.
+        # The page that was freed last is used first, so the CPU never touches pages that it does not need.
         self._page_stack = np.arange(RESERVED_PAGES, RESERVED_PAGES + shape.pages, dtype=np.int32)
         self._used_pages = 0
 

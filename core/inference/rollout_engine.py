@@ -1,4 +1,4 @@
-"""What samples a run's answers: the interface, and the engine that runs in this process."""
+"""`RolloutEngine`: the interface of all that samples tokens, with its requests and results."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,19 +19,19 @@ class SampleId(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampling:
-    """The settings that all requests of one call share."""
+    """Holds the settings that all requests of one call share."""
 
     params: SamplingParams = field(default_factory=SamplingParams)
     stop_ids: frozenset[int] = frozenset()
-    adapters: bool = True  # False: LoRA is switched off
+    adapters: bool = True  # whether LoRA is switched on
     read_pixels: Callable[[Image], torch.Tensor] | None = None
-    # For streaming: it gets a sample's new tokens after each burst, on the ranks that decode that sample.
+    # This gets a sample's new tokens as they come, on the ranks that decode it or talk to the server.
     on_tokens: Callable[[SampleId, Sequence[int]], None] | None = None
 
 
 @dataclass(frozen=True)
 class Request:
-    """A prompt, and the samples that are wanted of it."""
+    """Asks for samples of one prompt."""
 
     prompt: Sequence[int]
     max_new_tokens: int
@@ -40,7 +40,7 @@ class Request:
 
     @property
     def prefilled(self) -> int:
-        """The tokens to prefill. The last is left to the first decode step, so a prefill need give no logits."""
+        """How many tokens are prefilled. The last is left to the first decode step, so a prefill needs no logits."""
         return len(self.prompt) - 1
 
     @cached_property
@@ -63,13 +63,13 @@ class Generations(NamedTuple):
 
 
 class RolloutEngine(Protocol):
-    """Every rank makes each call, with the same arguments."""
+    """Samples completions. Every rank must make each call, with the same arguments."""
 
     def update_weights(self, weights: Tensors) -> None:
-        """Later samples come from these weights, which are under their Hugging Face names."""
+        """Loads the weights that later samples come from. They have their Hugging Face names."""
 
     def generate(self, requests: Sequence[Request], settings: Sampling) -> Generations:
-        """Ids and their log-probabilities. Every rank gets them all."""
+        """Returns the sampled ids and their log-probabilities. Every rank gets them all."""
 
     def release(self) -> None:
         """Frees what it keeps between calls. It must be called before the process groups are destroyed."""

@@ -29,7 +29,7 @@ REFILL_SHARE = 1 / 8
 
 
 def share_samples(requests: Sequence[Request], dp: Group) -> list[SampleId]:
-    """This data-parallel rank's equal share. A prompt's samples stay together where they can, to share its prefill."""
+    """Returns this data-parallel rank's share. A prompt's samples stay together if they can, to share its prefill."""
     # Neighbouring prompts are often alike in the length of their answers, so they are dealt to different ranks.
     dealt = sorted(range(len(requests)), key=lambda index: index % dp.size)
     samples = [SampleId(index, number) for index in dealt for number in range(len(requests[index].seeds))]
@@ -86,7 +86,7 @@ class _Scheduler:
             self._decode()
 
     def _can_start(self, sample: SampleId) -> bool:
-        """Whether a slot is free, and pages for the longest answer: so no row is ever stopped for lack of one."""
+        """Returns whether a slot and pages for the longest answer are free. So no running row ever lacks a page."""
         request = self.requests[sample.request]
         pages = request.max_new_tokens
         if sample.request not in self._prompt_pages:
@@ -165,7 +165,7 @@ class _Scheduler:
 
 @torch.no_grad()
 def sample(decoder: Decoder, requests: Sequence[Request], settings: Sampling) -> tuple[list[list[Completion]], int]:
-    """Each request's completions, and the number of decode steps that they took.
+    """Returns each request's completions, and the number of decode steps that they took.
 
     Every rank gives all requests and gets all completions. Each data-parallel rank decodes a share of them. So does
     each context-parallel rank, since it has the same weights and a decode step has no tokens to split.
@@ -195,7 +195,7 @@ def sample(decoder: Decoder, requests: Sequence[Request], settings: Sampling) ->
 
 @dataclass(frozen=True)
 class LocalEngine:
-    """Stillhouse's own sampler. Where its model is the one that is being trained, it never needs `update_weights`."""
+    """The `RolloutEngine` of the built-in sampler. If its model is being trained, it needs no `update_weights`."""
 
     decoder: Decoder
 

@@ -33,7 +33,7 @@ OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mu
 
 
 def conclusion(text: str) -> str:
-    """What follows the reasoning, or the part of that in `<answer>` tags. Reasoning that never ends has none."""
+    """Returns what follows the reasoning, or the part of that in `<answer>` tags. Unfinished reasoning has none."""
     text = text.rpartition("</think>")[2]
     _, opened, rest = text.rpartition("<answer>")
     answer, closed, _ = rest.partition("</answer>")
@@ -43,7 +43,7 @@ def conclusion(text: str) -> str:
 
 
 def exact_match(text: str, reference: str) -> float | None:
-    """1 if the text equals the reference, but for reasoning, space around them and the layout of a tool call's JSON."""
+    """Returns 1 if the text equals the reference, apart from reasoning, outer space and the layout of tool calls."""
     wanted = conclusion(str(reference))
     if not wanted:  # or a model that says nothing would be right
         return None
@@ -51,7 +51,7 @@ def exact_match(text: str, reference: str) -> float | None:
 
 
 def _with_plain_calls(text: str) -> list[str]:
-    """The text in pieces, with each tool call's JSON written in one way, and no space around it."""
+    """Returns the text in pieces, with each tool call's JSON in one canonical form and no space around it."""
     pieces = []
     position = 0
     for start in islice(OBJECT_START.finditer(text), MAX_TOOL_CALLS):
@@ -66,7 +66,7 @@ def _with_plain_calls(text: str) -> list[str]:
 
 
 def final_number(text: str, reference: str) -> float | None:
-    """1 if the text and the reference come to the same number."""
+    """Returns 1 if the text and the reference come to the same number."""
     reference = conclusion(str(reference))
     wanted = final_result(reference)
     if wanted is None:
@@ -80,7 +80,7 @@ def final_number(text: str, reference: str) -> float | None:
 
 
 def multiple_choice(text: str, reference: str) -> float | None:
-    """1 if the text and the reference choose the same letter."""
+    """Returns 1 if the text and the reference choose the same letter."""
     wanted = chosen_letter(str(reference))
     if wanted is None:
         return None
@@ -88,7 +88,7 @@ def multiple_choice(text: str, reference: str) -> float | None:
 
 
 def chosen_letter(text: str) -> str | None:
-    """The letter in the last box, or else the one that the text opens with, or the first after "answer is"."""
+    """Returns the letter in the last box, or else the one that opens the text, or the first after "answer is"."""
     text = conclusion(text)
     box = last_box(text)
     boxed = BOXED_LETTER.match(box[1]) if box else None
@@ -97,12 +97,12 @@ def chosen_letter(text: str) -> str | None:
 
 
 def countdown_correct(text: str, nums: list[int], target: int) -> float:
-    """1 if the answer makes `target` by arithmetic that uses each of `nums` once."""
+    """Returns 1 if the answer makes `target` by arithmetic that uses each of `nums` once."""
     return float(_countdown_value(text, nums) == int(target))
 
 
 def countdown_format(text: str) -> float:
-    """1 if the text is thinking and then an answer, once each, with nothing around or between them."""
+    """Returns 1 if the text is thinking and then an answer, once each, with nothing around or between them."""
     # Text and tags alternate: [before, <think>, thought, </think>, between, <answer>, answer, </answer>, after].
     pieces = re.split("(</?think>|</?answer>)", text)
     tags = pieces[1::2]
@@ -111,12 +111,12 @@ def countdown_format(text: str) -> float:
 
 
 def countdown_valid_numbers(text: str, nums: list[int]) -> float:
-    """1 if the answer is arithmetic that uses each of `nums` once, whatever it comes to."""
+    """Returns 1 if the answer is arithmetic that uses each of `nums` once, whatever it comes to."""
     return float(_countdown_value(text, nums) is not None)
 
 
 def countdown_proximity(text: str, nums: list[int], target: int) -> float:
-    """1 if the answer makes `target`, falling to 0 as it misses by the target's own size."""
+    """Returns 1 if the answer makes `target`, falling to 0 as it misses by the target's own size."""
     value = _countdown_value(text, nums)
     if value is None:
         return 0.0
@@ -126,7 +126,7 @@ def countdown_proximity(text: str, nums: list[int], target: int) -> float:
 
 
 def _countdown_value(text: str, nums: list[int]) -> Fraction | None:
-    """What the last answer comes to, if it is arithmetic on exactly the given numbers."""
+    """Returns what the last answer comes to, if it is arithmetic on exactly the given numbers."""
     expression = _last_answer_expression(text)
     if expression is None or len(expression) > MAX_CHARACTERS or not ARITHMETIC.fullmatch(expression):
         return None
@@ -139,7 +139,7 @@ def _countdown_value(text: str, nums: list[int]) -> Fraction | None:
 
 
 def _last_answer_expression(text: str) -> str | None:
-    """What the last `<answer>…</answer>` holds before any "=", on one line."""
+    """Returns what the last `<answer>…</answer>` holds before any "=", on one line."""
     _, opened, rest = text.rpartition("<answer>")
     answer, closed, _ = rest.partition("</answer>")
     if not (opened and closed):
@@ -149,7 +149,7 @@ def _last_answer_expression(text: str) -> str | None:
 
 
 def _evaluate(node: ast.AST, used_numbers: list[int]) -> Fraction:
-    """The exact value of whole numbers joined by + - * /. Appends each number to `used_numbers`."""
+    """Returns the exact value of whole numbers joined by + - * /, and appends each number to `used_numbers`."""
     if isinstance(node, ast.Constant) and type(node.value) is int:
         used_numbers.append(node.value)
         return Fraction(node.value)

@@ -1,4 +1,4 @@
-"""From prompts to sampled answers and their rewards, the same on every rank."""
+"""Samples completions of prompts, decodes them for the reward functions, and shares their scoring among the ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ PROMPT_END_TOKENS = 16  # enough to hold `<think>` and some space, a byte at a t
 
 @dataclass(frozen=True)
 class CompletionGenerator:
-    """How a run asks an engine for answers, and reads them as text."""
+    """Asks a `RolloutEngine` for completions with a run's sampling settings, and decodes them."""
 
     text_format: TextFormat
     sampling: Sampling
@@ -30,7 +30,7 @@ class CompletionGenerator:
     def complete(
         self, engine: RolloutEngine, prompts: Sequence[Prompt], seeds: Sequence[tuple[int, ...]], samples: int
     ) -> Generations:
-        """`samples` completions of each prompt. The n-th is seeded by the prompt's seed and n."""
+        """Returns `samples` completions of each prompt. The n-th is seeded by the prompt's seed and n."""
         requests = [
             Request(
                 prompt.ids,
@@ -43,7 +43,7 @@ class CompletionGenerator:
         return engine.generate(requests, self.sampling)
 
     def text(self, ids: list[int]) -> str:
-        """Without the stop token."""
+        """Returns the text of a completion, without its stop token."""
         return self.text_format.decode(self._without_stop(ids))
 
     def _without_stop(self, ids: list[int]) -> list[int]:
@@ -57,7 +57,7 @@ class CompletionGenerator:
         return {token_id: token.content for token_id, token in added.items() if token.special}
 
     def _tagged(self, ids: list[int]) -> str:
-        """The text with those special tokens that are tags, and without the others."""
+        """Returns the text with the special tokens that are tags, such as `<think>`, and without the others."""
         special = self._special_tokens
         if not any(special.get(token_id) in TAGS for token_id in ids):
             return self.text_format.decode(ids)
@@ -65,6 +65,7 @@ class CompletionGenerator:
         return self.text_format.tokenizer.decode(kept, skip_special_tokens=False)
 
     def answer(self, prompt: Prompt, ids: list[int]) -> Answer:
+        """Returns a completion as the reward functions see it."""
         reference = self.text(prompt.reference) if isinstance(prompt.reference, list) else prompt.reference
         given = self.text_format.decode(prompt.ids) if prompt.given is None else prompt.given
         prompt_end = self._tagged(prompt.ids[-PROMPT_END_TOKENS:])
@@ -79,7 +80,10 @@ class CompletionGenerator:
 
 
 def score_groups(rewards: Sequence[Reward], groups: Sequence[Sequence[Answer]], step: int, mesh: Mesh) -> np.ndarray:
-    """`[answers, rewards]`, on every rank. Ranks share out whole groups: a function may compare a prompt's answers."""
+    """Returns the scores, `[answers, rewards]`, on every rank.
+
+    The ranks share out whole groups, since a function may compare a prompt's answers.
+    """
     local_answers = [answer for index in mesh.world.share(len(groups)) for answer in groups[index]]
     local_scores = on_every_rank(mesh.host, lambda: score_answers(rewards, local_answers, step))
     if not all(reward.built_in for reward in rewards):

@@ -19,7 +19,7 @@ class AwaitedError(Exception):
 
 @functools.cache
 def _loop_of(process_id: int) -> asyncio.AbstractEventLoop:
-    """On a thread of its own, since the caller's may be running a loop already, as a notebook's is."""
+    """Starts the loop on a thread of its own, since the caller's may be running one already, as in a notebook."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
     return loop
@@ -42,7 +42,7 @@ async def _gather(awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
 
 
 def await_all(awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
-    """Their results. They run concurrently, and the first that fails ends the others."""
+    """Returns the results. The awaitables run concurrently, and the first that fails cancels the others."""
     if not awaitables:
         return []
     # A forked process has its parent's loop, but not the thread that runs it.

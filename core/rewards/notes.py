@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass
 class RewardNotes:
-    """Those of one call, or of one call on each rank."""
+    """Holds what one call logged, or what the same call logged on all ranks."""
 
     answers: int = 0  # how many the call scored
     metrics: dict[str, list[float]] = field(default_factory=dict)
@@ -26,7 +26,7 @@ class RewardNotes:
         return {name: statistics.fmean(values) for name, values in self.metrics.items()}
 
     def become(self, parts: Sequence["RewardNotes"]) -> None:
-        """Takes on the notes of calls that scored consecutive runs of answers."""
+        """Replaces these notes by those of calls that scored consecutive runs of answers."""
         metrics: dict[str, list[float]] = {}
         columns: dict[str, list[Any]] = {name: [] for part in parts for name in part.columns}
         for part in parts:

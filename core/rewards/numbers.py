@@ -1,4 +1,8 @@
-"""Reads the number that a text gives as its result, in the ways that people and LaTeX write numbers."""
+"""Reads the number that a text gives as its result, in the ways that people and LaTeX write numbers.
+
+`math-verify` is not used: it passes the text to sympy's `parse_expr`, which calls `eval`, and bounds its time with a
+signal, which works only on the main thread.
+"""
 
 import re
 import unicodedata
@@ -66,12 +70,12 @@ _AFTER_LETTER = re.compile(r"(?<=[A-Za-z])\d")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 
 
-class Result(NamedTuple):
+class FinalAnswer(NamedTuple):
     value: Fraction | str  # text for what is no plain number, such as the root of 2
     scale: Fraction | int = 1  # of a word or sign after it
 
-    def equals(self, other: "Result") -> bool:
-        """50% equals 0.5. It also equals 50, since a question may ask for the percentage."""
+    def equals(self, other: "FinalAnswer") -> bool:
+        """Returns whether both are the same number. 50% equals 0.5, and also 50, as a question may ask for that."""
         if isinstance(self.value, str) or isinstance(other.value, str):
             return self.value == other.value
         one_is_bare = 1 in (self.scale, other.scale)
@@ -79,7 +83,7 @@ class Result(NamedTuple):
 
 
 def last_box(text: str) -> tuple[int, str] | None:
-    """Where the last `\\boxed{…}` starts, and what it holds."""
+    """Returns where the last `\\boxed{…}` starts, and what it holds."""
     boxes = list(_BOX.finditer(text))
     if not boxes:
         return None
@@ -92,8 +96,8 @@ def last_box(text: str) -> tuple[int, str] | None:
     return None
 
 
-def final_result(text: str) -> Result | None:
-    """What is in the last box or after GSM8K's ####, whichever comes later. Without either, the last number."""
+def final_result(text: str) -> FinalAnswer | None:
+    """Returns what is in the last box or after GSM8K's ####, whichever comes later, or else the last number."""
     text = _respelled(text)
     box = last_box(text)
     before, marker, after = text.rpartition("####")
@@ -120,12 +124,12 @@ def _respelled(text: str) -> str:
     return text
 
 
-def _as_text(expression: str) -> Result:
+def _as_text(expression: str) -> FinalAnswer:
     expression = re.sub(r"\\sqrt(\d)", r"\\sqrt{\1}", re.sub(r"\s|\$|\\[()\[\]]", "", expression))
-    return Result(expression.rpartition("=")[2].rstrip(".,;!"))
+    return FinalAnswer(expression.rpartition("=")[2].rstrip(".,;!"))
 
 
-def _boxed_result(content: str) -> Result | None:
+def _boxed_result(content: str) -> FinalAnswer | None:
     content = content.rpartition("=")[2]
     numbers = list(_NUMBER.finditer(content))
     rest = _NUMBER.sub("", content)
@@ -134,8 +138,8 @@ def _boxed_result(content: str) -> Result | None:
     return _parse(numbers[0]) if numbers else None
 
 
-def _result_in_word(number: re.Match[str]) -> Result | None:
-    """The number's value, unless it is only a part of something like `2\\sqrt{3}`."""
+def _result_in_word(number: re.Match[str]) -> FinalAnswer | None:
+    """Returns the number's value, or the whole word as text if that is something like `2\\sqrt{3}`."""
     text = number.string
     before = re.split(r"[\s=$]", text[max(0, number.start() - MAX_CHARACTERS) : number.start()])[-1]
     after = re.split(r"[\s=$]", text[number.end() : number.end() + MAX_CHARACTERS])[0]
@@ -148,11 +152,11 @@ def _decimal(written: str) -> Fraction:
     return Fraction(re.sub("[, _]", "", written))
 
 
-def _parse(number: re.Match[str]) -> Result | None:
+def _parse(number: re.Match[str]) -> FinalAnswer | None:
     if len(number[0]) > MAX_CHARACTERS:
         return None
     if number["verbatim"]:
-        return Result(number["verbatim"])
+        return FinalAnswer(number["verbatim"])
     exponent = int(number["e"] or number["tens"] or number["power"] or 0)
     if abs(exponent) > MAX_EXPONENT:
         return _as_text(number[0])
@@ -167,4 +171,4 @@ def _parse(number: re.Match[str]) -> Result | None:
         return _as_text(number[0])
     if number["whole"] and 0 < value < 1:
         value += int(number["whole"])
-    return Result(-value if number["minus"] else value, SCALES.get(number["scale"], 1))
+    return FinalAnswer(-value if number["minus"] else value, SCALES.get(number["scale"], 1))

@@ -1,4 +1,4 @@
-"""Steps made of the student's own samples."""
+"""On-policy steps: samples answers to the training prompts, rewards them, and turns them into samples to train on."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -24,7 +24,7 @@ from stillhouse.parallel.mesh import Mesh
 
 @dataclass
 class PromptGroup:
-    """The completions of one prompt, among which GRPO compares."""
+    """Holds the completions of one prompt, among which GRPO compares."""
 
     prompt: list[int]
     completions: list[Completion]
@@ -35,12 +35,12 @@ class PromptGroup:
     gold_images: Sequence[Image] = ()
     version: int = 0  # of the weights that sampled it, if an actor did
     decode_steps: float = math.nan  # its share of those that its batch took
-    # Of the prompt, where the teachers need them. A record holds neither, so a learner looks them up.
+    # The prompt's row and teacher, if the teachers need them. A record holds neither, so a learner looks them up.
     row: SourceRow | None = None
     teacher_name: str = ""
 
     def with_row(self, dataset: Dataset, sample: int) -> "PromptGroup":
-        """`sample` is its prompt."""
+        """Returns the group with the dataset's row of `sample`, which is its prompt."""
         if not dataset.keeps_rows:
             return self
         return replace(self, row=dataset.row(sample), teacher_name=dataset.teacher_names[sample])
@@ -71,6 +71,8 @@ class PromptGroup:
 
 @dataclass(frozen=True)
 class RolloutCollector:
+    """Samples and rewards the completions of the training prompts."""
+
     engine: RolloutEngine
     generator: CompletionGenerator
     rewards: Sequence[Reward]
@@ -84,9 +86,9 @@ class RolloutCollector:
     def collect(
         self, positions: Sequence[int], steps_done: int, report: Callable[[str], None] = lambda activity: None
     ) -> list[PromptGroup]:
-        """A group for each of these places in the stream of prompts. Every rank gets them all.
+        """Returns a group for each of these positions in the stream of prompts. Every rank gets them all.
 
-        `report` is told of each part of the work as it begins.
+        `report` gets the name of each part of the work as it begins.
         """
         report("sampling")
         samples = [sample for position in positions for sample in self.order.at(range(position, position + 1))]
@@ -184,3 +186,6 @@ class ColocatedSource(BatchSource):
         groups = self.collector.collect(self.order.positions(step), steps_done=step - 1)
         self.stopwatch.lap("rollout")
         return self.steps.build(groups, logged_metrics(self.collector.rewards))
+
+    def close(self) -> None:
+        self.collector.engine.release()

@@ -1,6 +1,6 @@
-"""Builds what samples and rewards a stage's rollouts, in the trainer's process or in an actor's."""
+"""Builds a stage's rollout collector, and the two sides of asynchronous rollouts: the actor and the learner."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
@@ -8,18 +8,13 @@ from typing import Any
 from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.fingerprints import model_digests, teacher_digests, view_digest
 from stillhouse.core.build.inputs import Inputs
-from stillhouse.core.build.models import build_model
-from stillhouse.core.build.rollout_engine import build_served_engine
-from stillhouse.core.build.sizing import choose_sizes, sampling_demand, show_sizes
-from stillhouse.core.build.teacher_models import load_scorer
+from stillhouse.core.build.parts import StartingWeights
+from stillhouse.core.build.rollout_engine import build_rollout_engine
 from stillhouse.core.checkpoint.saver import Saver
-from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import actors_score
-from stillhouse.core.inference.rollout_engine import RolloutEngine
-from stillhouse.core.inference.sampler import LocalEngine
-from stillhouse.core.rollout.actors.actor import Actor, ReportingDecoder
+from stillhouse.core.rollout.actors.actor import Actor
 from stillhouse.core.rollout.actors.folder import LEARNER_HEARTBEAT, RolloutDir
 from stillhouse.core.rollout.actors.heartbeat import Heartbeat
 from stillhouse.core.rollout.actors.learner import Learner
@@ -30,19 +25,19 @@ from stillhouse.core.rollout.actors.versions import DIGESTS, Handshake, VersionP
 from stillhouse.core.rollout.on_policy import RolloutCollector, RolloutSteps
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.stages import Stage
-from stillhouse.parallel.mesh import Mesh, launched_rank
+from stillhouse.parallel.mesh import launched_rank
 
 
-def build_collector(stage: Stage, engine: RolloutEngine, mesh: Mesh) -> RolloutCollector:
+def build_collector(engine: Engine, stage: Stage) -> RolloutCollector:
     inputs = stage.inputs
     config = inputs.config
     return RolloutCollector(
-        engine=engine,
+        engine=build_rollout_engine(engine),
         generator=inputs.generator,
         rewards=inputs.scoring.rewards,
         dataset=inputs.datasets["train"],
         order=stage.order,
-        mesh=mesh,
+        mesh=engine.mesh,
         seed=config.run.seed,
         samples_per_prompt=config.rollout.samples_per_prompt,
         keeps_gold=bool(config.loss.gold_ce_weight),
@@ -64,7 +59,7 @@ def _record_spec(inputs: Inputs) -> RecordSpec:
 
 
 def _student_digests(inputs: Inputs) -> dict[str, str | None]:
-    """Without LoRA an actor gets all its weights from the versions, so it downloads none for this."""
+    """Returns the digests that this side can compute. Without LoRA an actor downloads no weights of the student."""
     student = inputs.student
     folder = student.folder
     has_weights = folder is None or any(folder.path.glob("*.safetensors")) or any(folder.path.glob("*model*.bin"))
@@ -118,40 +113,29 @@ def handshake_of(stage: Stage) -> Handshake:
     return Handshake(record_spec, policy, settings, _agreed_inputs(inputs))
 
 
-def build_actor(
-    stage: Stage, mesh: Mesh, rollout_dir: RolloutDir, teacher_weights: Mapping[str, Tensors], heartbeat: Heartbeat
-) -> Actor:
-    inputs = stage.inputs
-    rollout = inputs.config.rollout
-    model = build_model(inputs, mesh)
-    demand = sampling_demand(inputs, mesh, rolls_out=True) if rollout.url is None else None
-    sizes = choose_sizes(inputs, mesh, model=model, demand=demand)
-    show_sizes(sizes, inputs)
-    engine: RolloutEngine
-    if sizes.decoder is None:
-        engine = build_served_engine(inputs, model, is_trained=False, on_progress=lambda: heartbeat.report("sampling"))
-    else:
-        engine = LocalEngine(ReportingDecoder(model, sizes.decoder, heartbeat))
-    scorers = {
-        teacher.name: load_scorer(inputs, teacher, mesh, sizes, teacher_weights[teacher.name], model).scorer
-        for teacher in inputs.teachers
-        if teacher.kind == "live"
-    }
+def actor_weights(inputs: Inputs) -> StartingWeights:
+    """Returns what an actor loads before its first version, which under LoRA holds only the adapter."""
+    base = inputs.student.weights() if inputs.student.spec.adapters else {}
+    return StartingWeights(base, inputs.teacher_weights())
+
+
+def build_actor(engine: Engine, stage: Stage, rollout_dir: RolloutDir, heartbeat: Heartbeat) -> Actor:
+    rollout = stage.inputs.config.rollout
+    collector = build_collector(engine, stage)
+    # Each burst of decode steps is progress, so that a round of sampling may take any time.
+    sampling = replace(collector.generator.sampling, on_tokens=lambda sample, ids: heartbeat.report("sampling"))
     return Actor(
         rollout_dir=rollout_dir,
-        record_spec=_record_spec(inputs),
-        engine=engine,
-        collector=build_collector(stage, engine, mesh),
-        scorers=scorers,
-        base_weights=inputs.student.weights if model.spec.adapters else None,
-        mesh=mesh,
+        record_spec=_record_spec(stage.inputs),
+        collector=replace(collector, generator=replace(collector.generator, sampling=sampling)),
+        batches=engine.parts.batches,
         actors=max(rollout.expected_actors, rollout.actors),
         heartbeat=heartbeat,
     )
 
 
 def async_timeouts(config: Config) -> list[float]:
-    """The `rollout.timeout_seconds` of each stage that has actors."""
+    """Returns the `rollout.timeout_seconds` of each stage that has actors."""
     return [stage.rollout.timeout_seconds for stage in stage_configs(config) if stage.rollout.mode == "async"]
 
 

@@ -7,7 +7,6 @@ import torch
 from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.parts import StartingWeights
-from stillhouse.core.build.rollout_engine import build_served_engine
 from stillhouse.core.checkpoint.index import Checkpoint
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.evaluation.evaluator import BestMetric
@@ -15,7 +14,6 @@ from stillhouse.core.model.flops import Flops
 from stillhouse.core.monitoring.speed import peak_flops
 from stillhouse.core.rollout.actors.heartbeat import Heartbeat
 from stillhouse.core.rollout.on_policy import ColocatedSource, RolloutSteps
-from stillhouse.core.rollout.served.engine import ServedSource
 from stillhouse.core.run.actors import build_collector, start_learner
 from stillhouse.core.run.stages import Stage
 from stillhouse.core.training.batch_source import BatchSource, DatasetSource
@@ -90,8 +88,4 @@ def build_source(
     if inputs.kind.has_actors:
         assert saver is not None and heartbeat is not None
         return start_learner(engine, stage, steps, saver, heartbeat)
-    if inputs.config.rollout.url is not None:
-        collector = build_collector(stage, build_served_engine(inputs, engine.model, is_trained=True), engine.mesh)
-        return ServedSource(collector, stage.order, steps, parts.stopwatch)
-    assert parts.sampler is not None
-    return ColocatedSource(build_collector(stage, parts.sampler, engine.mesh), stage.order, steps, parts.stopwatch)
+    return ColocatedSource(build_collector(engine, stage), stage.order, steps, parts.stopwatch)

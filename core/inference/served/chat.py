@@ -1,11 +1,12 @@
-"""Reads a source's prompts as messages, for a server that has the tokenizer and the chat template."""
+"""Asks any OpenAI-compatible server for answers. It has the tokenizer and the template, so only text is exchanged."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from stillhouse.core.config.schema import SourceConfig
+from stillhouse.core.config.schema import RolloutConfig, SourceConfig
+from stillhouse.core.config.settings import AUTO
 from stillhouse.core.data.readers.records import TextBlock
 from stillhouse.core.data.readers.source import open_source
 from stillhouse.core.data.rows.parsing import RowParser
@@ -20,14 +21,28 @@ from stillhouse.core.data.rows.types import (
     text_of,
     with_system,
 )
+from stillhouse.core.inference.served.client import (
+    RefusedError,
+    ServedModel,
+    ServerClient,
+    find_model,
+    list_models,
+    names_of,
+)
+from stillhouse.core.inference.served.sampling import NO_OTHER_RULES, NO_PENALTIES, finished_choices, request_seed
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 
 NEEDS_PROMPT = "--url needs rows with a prompt, and not plain text or ids. Name its column with data.prompt_key"
+REQUESTS_AT_ONCE = 32
+# These servers take more fields than OpenAI defines, and have their own defaults for them. Others may refuse them.
+EXTENDED_SERVERS = ("vllm", "llamacpp")
 
 
 @dataclass(frozen=True)
-class Question:
+class ChatPrompt:
+    """A row's prompt, as messages."""
+
     chat: Conversation  # up to where the answer begins
     is_chat: bool  # if not, it is one message, whose text is continued
     columns: dict[str, Any]  # the row's, and `reference`
@@ -41,7 +56,7 @@ class Question:
         return text_of(last) if self.chat.given_as_text and last["role"] == "user" else self.chat.messages
 
 
-def question_of(chat: Conversation, raw: dict[str, Any], source: SourceConfig, where: str) -> Question:
+def chat_prompt(chat: Conversation, raw: dict[str, Any], source: SourceConfig, where: str) -> ChatPrompt:
     is_chat = source.chat_template != "none"
     images = by_name(raw).get("images")
     if count_image_parts(chat) or (images and not is_nan(images)):
@@ -58,7 +73,7 @@ def question_of(chat: Conversation, raw: dict[str, Any], source: SourceConfig, w
     if not is_chat and [message["role"] for message in messages] != ["user"]:
         raise RowError("a conversation or a system prompt needs a chat template. Unset data.chat_template")
     chat = replace(chat, messages=messages, template_variables=source.chat_template_kwargs | chat.template_variables)
-    return Question(chat, is_chat, {"reference": reference} | raw, source.system, where)
+    return ChatPrompt(chat, is_chat, {"reference": reference} | raw, source.system, where)
 
 
 def check_source(source: SourceConfig) -> None:
@@ -73,7 +88,7 @@ def check_source(source: SourceConfig) -> None:
             raise UserError(f"data.{name} cannot be used with --url, where the server renders the prompts. Unset it")
 
 
-def _all_questions(source: SourceConfig) -> Iterator[Question]:
+def _all_prompts(source: SourceConfig) -> Iterator[ChatPrompt]:
     is_chat = source.chat_template != "none"
     parser = RowParser(source, prompt_only=True, has_template=is_chat)
     shots = read_shots(source, pairs=False)
@@ -92,7 +107,7 @@ def _all_questions(source: SourceConfig) -> Iterator[Question]:
                 raise RowError(NEEDS_PROMPT)
             chat = with_shots(row, shots, as_turns=is_chat)
             assert isinstance(chat, Conversation)
-            yield question_of(chat, record.value, source, record.where)
+            yield chat_prompt(chat, record.value, source, record.where)
         except RowError as error:
             if not source.skip_bad_rows:
                 raise UserError(
@@ -101,9 +116,92 @@ def _all_questions(source: SourceConfig) -> Iterator[Question]:
             log.warning("Passing over %s: %s", record.where, error)
 
 
-def read_questions(source: SourceConfig) -> list[Question]:
+def read_chat_prompts(source: SourceConfig) -> list[ChatPrompt]:
     check_source(source)
-    questions = list(islice(_all_questions(source), source.max_samples))
-    if not questions:
+    prompts = list(islice(_all_prompts(source), source.max_samples))
+    if not prompts:
         raise UserError(f"--prompts: {source.path} has no usable prompt. Check its rows, and data.filter")
-    return questions
+    return prompts
+
+
+class TextCompletion(NamedTuple):
+    text: str
+    tool_calls: list[Any]
+    truncated: bool
+
+
+def _read_reply(reply: bytes) -> TextCompletion:
+    (choice,) = finished_choices(reply, count=1)
+    is_truncated = choice["finish_reason"] not in ("stop", "tool_calls", None)  # by its length, or by a filter
+    if "message" not in choice:
+        return TextCompletion(choice["text"], [], is_truncated)
+    message = choice["message"]
+    text = message.get("content") or ""
+    # A server with a reasoning parser has taken apart what the model wrote.
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        is_still_reasoning = is_truncated and not text
+        text = f"<think>\n{reasoning.strip()}" + ("" if is_still_reasoning else f"\n</think>\n\n{text.lstrip()}")
+    return TextCompletion(text, message.get("tool_calls") or [], is_truncated)
+
+
+def _listed_models(client: ServerClient) -> list[ServedModel]:
+    try:
+        return list_models(client)
+    except RefusedError as error:
+        if error.status not in (404, 405):  # a provider need not list its models
+            raise
+        return []
+
+
+class ChatSampler:
+    """Samples text from the model that a server calls `name`, with the sampling keys of `rollout`."""
+
+    def __init__(self, client: ServerClient, name: str, rollout: RolloutConfig, seed: int) -> None:
+        self._client = client
+        self._rollout = rollout
+        self._seed = seed
+        models = _listed_models(client)
+        model = find_model(models, name)
+        if models and model is None:  # llama.cpp answers under any name
+            log.warning("%s lists %s, and not %s", client.name, names_of(models, client), name)
+        self._fields = {  # every request has these
+            "model": model.name if model else name,
+            "max_tokens": rollout.max_new_tokens,
+            "temperature": rollout.temperature,
+            "top_p": rollout.top_p,
+        }
+        if any(listed.owner in EXTENDED_SERVERS for listed in models):
+            self._fields |= {"top_k": rollout.top_k} | NO_PENALTIES | NO_OTHER_RULES
+        elif rollout.top_k:
+            self._fields["top_k"] = rollout.top_k
+        if rollout.stop_tokens:
+            self._fields["stop"] = rollout.stop_tokens
+
+    def complete(self, prompts: Sequence[ChatPrompt], skip: int = 0) -> Iterator[TextCompletion]:
+        """Yields each prompt's completions in turn, except the first `skip` of all.
+
+        Each is a request of its own: given `n`, llama.cpp seeds all its choices alike.
+        """
+        per_prompt = self._rollout.samples_per_prompt
+        at_once = REQUESTS_AT_ONCE if self._rollout.max_batch == AUTO else self._rollout.max_batch
+
+        def request(place: int) -> TextCompletion:
+            index, number = divmod(place, per_prompt)
+            return self._request(prompts[index], request_seed((self._seed, index, number)))
+
+        return self._client.in_parallel(request, range(skip, len(prompts) * per_prompt), at_once)
+
+    def _request(self, prompt: ChatPrompt, seed: int) -> TextCompletion:
+        chat = prompt.chat
+        body = self._fields | {"seed": seed}
+        if prompt.is_chat:
+            route = "chat/completions"
+            optional = {"tools": chat.tools, "chat_template_kwargs": chat.template_variables}
+            body |= {"messages": chat.messages} | {name: value for name, value in optional.items() if value}
+        else:
+            route = "completions"
+            body["prompt"] = text_of(chat.messages[0])
+        try:
+            return self._client.request(f"{self._client.address.api}/{route}", body, _read_reply)
+        except RefusedError as error:
+            raise RefusedError(f"{error}. That was for {prompt.where}") from None

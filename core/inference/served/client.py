@@ -38,7 +38,7 @@ class ServerError(UserError):
 
 
 class RefusedError(ServerError):
-    """A server has turned a request down, so it is of no use to send it again."""
+    """A server has turned a request down, so sending it again would not help."""
 
     exit_status = 2
 
@@ -49,12 +49,12 @@ class RefusedError(ServerError):
 
 
 class BadReply(Exception):
-    """A reader raises it for a reply that is cut or malformed. The request is then sent again."""
+    """A reply is cut or malformed. When a reader raises this, the request is sent again."""
 
 
 @dataclass(frozen=True)
 class Address:
-    """Where a server is, with what messages call the two settings."""
+    """Says where a server is, and what messages call its two settings."""
 
     url: str
     api_key_env: str | None
@@ -70,11 +70,12 @@ class Address:
 
     @property
     def root(self) -> str:
+        """The address that vLLM's own routes are under."""
         return server_root(self.url)
 
     @property
     def api(self) -> str:
-        """What OpenAI's routes follow. Providers put the version in various places, so one that is given stays."""
+        """The address that OpenAI's routes are under. If the URL has a version anywhere in its path, that stays."""
         url = self.url.rstrip("/")
         return url if re.search(r"/v\d", httpx.URL(url).path) else f"{url}/v1"
 
@@ -90,7 +91,7 @@ class Address:
 
 
 def _error_text(response: httpx.Response) -> str:
-    """The `error` of a reply is an object with a message or, from vLLM for a wrong key, a string."""
+    """Returns a reply's `error`, which is an object with a message or, from vLLM for a wrong key, a string."""
     try:
         error = response.json()["error"]
         return str(error["message"] if isinstance(error, dict) else error)
@@ -104,7 +105,7 @@ def _asked_wait(response: httpx.Response) -> float:
 
 
 class ServerClient:
-    """Any thread may use it. It follows no redirect, so the key goes to the one address."""
+    """Sends requests to one server, from any thread. It follows no redirect, so the key reaches no other address."""
 
     def __init__(self, address: Address, timeout_seconds: float) -> None:
         address.check()
@@ -121,15 +122,15 @@ class ServerClient:
 
     @property
     def name(self) -> str:
-        """How a message begins."""
+        """The words with which a message about this server begins."""
         return f"{self.address.url_setting}: the server at {self.address.url}"
 
     def quoted(self, text: str) -> str:
-        """A server's words, fit for a message. Some servers repeat the key that they were sent."""
+        """Returns a server's words, shortened and without keys. Some servers repeat the key that they were sent."""
         return " ".join(redacted(text).split())[:QUOTED_CHARACTERS].rstrip(".")
 
     def request(self, url: str, body: Any, read: Callable[[bytes], T], method: str = "POST") -> T:
-        """What `read` makes of the reply. The request must be one that does no harm if it arrives twice."""
+        """Returns what `read` makes of the reply. A request may be sent twice, so it must be idempotent."""
         route = httpx.URL(url).path
         faults: list[str] = []
         timeouts = 0
@@ -176,7 +177,7 @@ class ServerClient:
         )
 
     def in_parallel(self, work: Callable[[Item], T], items: Sequence[Item], at_once: int) -> Iterator[T]:
-        """The results in the items' order. At an item that failed it raises, and no later one is begun by then."""
+        """Yields the results in the items' order. It raises at an item that failed, and starts none after a failure."""
         waiting = deque(enumerate(items))
         finished: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
 
@@ -192,7 +193,7 @@ class ServerClient:
                     waiting.clear()
                     finished.put((index, error))
 
-        # Not an executor's threads, which Python waits for at its exit: a silent server would hold up Ctrl-C.
+        # Python waits for an executor's threads at its exit, so with those a silent server would hold up Ctrl-C.
         for _ in range(min(at_once, len(items))):
             threading.Thread(target=serve, daemon=True).start()
         early: dict[int, Any] = {}
@@ -215,7 +216,7 @@ class ServerClient:
         raise ServerError(f"{self.name} was left, since the run is stopping")
 
     def close(self) -> None:
-        """Also ends the calls that other threads are waiting in."""
+        """Closes the connections, and ends the calls that other threads are waiting in."""
         self._closed.set()
         self._http.close()
 
@@ -247,7 +248,7 @@ def list_models(client: ServerClient) -> list[ServedModel]:
 
 
 def find_model(models: list[ServedModel], path: str) -> ServedModel | None:
-    """The one that is called `path`, or else one that was loaded from there and is served under another name."""
+    """Returns the model that is called `path`, or else one that was loaded from there under another name."""
     spellings = {path, path.rstrip("/"), str(Path(path).expanduser().resolve())}
     by_name = [model for model in models if model.name.rstrip("/") in spellings]
     by_root = [model for model in models if (model.root or "").rstrip("/") in spellings]
@@ -255,5 +256,5 @@ def find_model(models: list[ServedModel], path: str) -> ServedModel | None:
 
 
 def names_of(models: list[ServedModel], client: ServerClient) -> str:
-    """For a message."""
+    """Returns the models' names, for a message."""
     return client.quoted(", ".join(model.name for model in models)) or "no model"

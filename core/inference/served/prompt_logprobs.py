@@ -21,11 +21,11 @@ MAX_ID_DIGITS = 8
 
 
 class NoPromptLogprobs(Exception):
-    """The server has passed over the request for them."""
+    """The server has ignored the request for `prompt_logprobs`."""
 
 
 class PromptLogprobs(NamedTuple):
-    """The entries of all positions but the first, end to end. A position has its top k, and the prompt's own token."""
+    """Holds the entries of all positions but the first. A position has its top k, and the prompt's own token."""
 
     ids: np.ndarray  # [entries]
     logprobs: np.ndarray  # [entries]
@@ -33,7 +33,7 @@ class PromptLogprobs(NamedTuple):
 
 
 def _numbers_ending_at(text: np.ndarray, last_digits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each number, and its count of digits."""
+    """Returns the whole numbers that end at these offsets, and how many digits each has."""
     numbers = np.zeros(len(last_digits), np.int32)
     widths = np.zeros(len(last_digits), np.int32)
     is_inside = np.ones(len(last_digits), bool)
@@ -48,7 +48,7 @@ def _numbers_ending_at(text: np.ndarray, last_digits: np.ndarray) -> tuple[np.nd
 
 
 def _floats_from(reply: bytes, starts: np.ndarray) -> np.ndarray:
-    """Each runs to the next comma, but for any closing brackets."""
+    """Returns the floats that begin at these offsets. Each runs to the next comma, less any closing brackets."""
     commas = np.append(np.flatnonzero(np.frombuffer(reply, np.uint8) == ord(",")), len(reply))
     stops = commas[np.searchsorted(commas, starts)]
     edges = np.stack([starts, stops], axis=1).ravel()
@@ -58,7 +58,7 @@ def _floats_from(reply: bytes, starts: np.ndarray) -> np.ndarray:
 
 
 def read_prompt_logprobs(reply: bytes, length: int) -> PromptLogprobs:
-    """`length` is the prompt's, and at least 2."""
+    """Parses the reply to a prompt of `length` tokens, which must be at least 2."""
     if not reply[-16:].rstrip().endswith(b"}"):
         raise BadReply("a reply that is cut, or is not JSON")
     opening = OPENING.search(reply)

@@ -21,12 +21,12 @@ BANNED = -100.0  # the lowest `logit_bias`
 
 
 def request_seed(seed: Sequence[int]) -> int:
-    """Servers take one integer, and some only 31 bits. Choice i uses it plus i, so neighbours must be far apart."""
+    """Returns the one integer that servers take, in 30 bits. Choice i adds i to it, so seeds must be far apart."""
     return int(np.random.SeedSequence(seed).generate_state(1)[0]) >> 2
 
 
 def finished_choices(reply: bytes, count: int) -> list[dict[str, Any]]:
-    """In their order. A server that is paused answers with status 200 and half a completion."""
+    """Returns a reply's choices in order, and refuses the half completions that a paused server answers with."""
     choices = sorted(json.loads(reply)["choices"], key=lambda choice: choice["index"])
     if [choice["index"] for choice in choices] != list(range(count)):
         raise BadReply(f"{len(choices)} completions, where {count} were asked for")
@@ -38,7 +38,7 @@ def finished_choices(reply: bytes, count: int) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class ServedSampler:
-    """In each method, `model` is the name that the server has for the weights."""
+    """Samples and scores ids on a vLLM server. In each method, `model` is the server's name for the weights."""
 
     client: ServerClient
     banned_ids: range  # rows of the head that are never sampled, because a teacher lacks them
@@ -93,7 +93,7 @@ class ServedSampler:
         return completions
 
     def score(self, model: str, ids: list[int]) -> np.ndarray:
-        """[length - 1] each token's log-probability at temperature 1. It takes one pass, and no cached prefix."""
+        """Returns each token's log-probability at temperature 1, `[length - 1]`. It bypasses the prefix cache."""
         body = {"model": model, "prompt": [ids], "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
 
         def read(reply: bytes) -> np.ndarray:

@@ -1,29 +1,33 @@
 """An actor's side of asynchronous rollouts: it loads each version, samples with it, and stores the scored records."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any
+
+import numpy as np
 
 from stillhouse.core.checkpoint.hf.adapters import stored_weights
 from stillhouse.core.checkpoint.hf.folders import find_folder
-from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.inference.decoder import Decoder, DecoderLimits
-from stillhouse.core.inference.rollout_engine import RolloutEngine
-from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.data.sample import SampleList, Selection
 from stillhouse.core.rewards.functions import logged_metrics
-from stillhouse.core.rollout.actors.folder import LEARNER_HEARTBEAT, RolloutDir, version_of
+from stillhouse.core.rollout.actors.folder import LEARNER_HEARTBEAT, POLL_SECONDS, RolloutDir, version_of
 from stillhouse.core.rollout.actors.heartbeat import WAITING, Heartbeat, HeartbeatWatcher, stuck_seconds
-from stillhouse.core.rollout.actors.recorded_teacher import with_teacher_scores
-from stillhouse.core.rollout.actors.records import RecordSpec, encode_record
+from stillhouse.core.rollout.actors.records import NO_TEACHER_ID, RecordSpec, encode_record
 from stillhouse.core.rollout.actors.versions import Handshake, ModelVersion, VersionPolicy
 from stillhouse.core.rollout.on_policy import PromptGroup, RolloutCollector
-from stillhouse.core.teacher.live import StepScorer
+from stillhouse.core.teacher.interface import route
+from stillhouse.core.training.batches import BatchBuilder
 from stillhouse.core.utils.errors import StalledError, UserError, on_main_rank
 from stillhouse.core.utils.logging import log
+from stillhouse.kernels.head.topk import TopK
 from stillhouse.parallel.collectives import gather_objects
-from stillhouse.parallel.mesh import Mesh
+from stillhouse.parallel.groups import Group
+
+RECORDED_COLUMNS = (*TopK._fields, "label_logprobs")
+
+Columns = dict[str, np.ndarray]
 
 
 class NoWork(Enum):
@@ -32,7 +36,7 @@ class NoWork(Enum):
 
 
 class ActorScheduler:
-    """Decides whether an actor works, waits or ends. It runs on the actor's first rank, for all of them.
+    """Decides whether an actor works, waits or ends. The actor's first rank decides for all.
 
     What the folder holds when an actor starts may be from an earlier, shorter run, so none of that ends the actor.
     """
@@ -52,7 +56,15 @@ class ActorScheduler:
         self._earlier_finish = earlier_finish  # the `finished_at` of a mark that no longer holds
         self._watcher = HeartbeatWatcher(rollout_dir.root)
 
-    def poll(self) -> ModelVersion | NoWork:
+    def versions(self, ranks: Group) -> Iterator[ModelVersion]:
+        """Yields the version for each round of sampling, on every rank, until the learner has finished."""
+        while (version := on_main_rank(ranks, self._poll)) is not NoWork.FINISHED:
+            if isinstance(version, ModelVersion):
+                yield version
+            else:
+                time.sleep(POLL_SECONDS)
+
+    def _poll(self) -> ModelVersion | NoWork:
         """Returns the version to sample with, if the learner wants more records."""
         finish = self._rollout_dir.finished_at()
         if finish is not None and finish != self._earlier_finish:
@@ -110,68 +122,101 @@ class ActorScheduler:
         return policy.is_full([number for number in numbers if number is not None and number >= oldest])
 
 
-class ReportingDecoder(Decoder):
-    """Reports each burst of decode steps as progress, so that a round of sampling may take any time."""
+def _teacher_columns(name: str, rollouts: SampleList, samples: list[int], builder: BatchBuilder) -> dict[int, Columns]:
+    """Returns one teacher's scores and metrics, by sample, on every rank. Each column has a row for each target."""
+    mesh = builder.student.mesh
+    batches = builder.batcher.micro_batches(rollouts, samples)
+    all_scores = builder.teachers[name].score(rollouts, samples, batches)
+    local: dict[int, Columns] = {}
+    if mesh.is_last_stage and mesh.speaks_for_replica:
+        for batch, scores in zip(batches, all_scores, strict=True):
+            assert scores.top is not None and scores.label_logprobs is not None
+            columns = {**scores.top._asdict(), "label_logprobs": scores.label_logprobs, **scores.metrics}
+            counts = rollouts.target_counts[batch.samples].tolist()
+            for column, values in columns.items():
+                for sample, rows in zip(batch.samples, values.cpu().split(counts) if counts else (), strict=True):
+                    local.setdefault(sample, {})[column] = rows.numpy()
+    return {sample: columns for share in gather_objects(local, mesh.host) for sample, columns in share.items()}
 
-    def __init__(self, model: Transformer, limits: DecoderLimits, heartbeat: Heartbeat) -> None:
-        super().__init__(model, limits)
-        self._heartbeat = heartbeat
 
-    def decode(self, *arguments: Any, **options: Any) -> Any:
-        self._heartbeat.report("sampling")
-        return super().decode(*arguments, **options)
+def _with_teacher_scores(groups: list[PromptGroup], builder: BatchBuilder, spec: RecordSpec) -> list[PromptGroup]:
+    rollouts = SampleList([rollout for group in groups for rollout in group.rollouts(spec.temperature)])
+    builder.prefetch(Selection(rollouts, range(len(rollouts.samples))))  # so that servers work at the same time
+    scores: dict[int, Columns] = {}
+    for teacher, samples in route(rollouts, range(len(rollouts.samples)), builder.teachers).items():
+        scores |= _teacher_columns(teacher, rollouts, samples, builder)
+        for metric in sorted(scores[samples[0]].keys() - set(RECORDED_COLUMNS)):  # a record does not keep these
+            mean = np.concatenate([scores[sample][metric] for sample in samples]).mean()
+            log.info("%s %.4f", f"{metric}/{teacher}" if teacher else metric, mean)
+    for columns in scores.values():  # a record has one k, so a teacher with a smaller one is padded
+        padding = ((0, 0), (0, spec.teacher_top_k - columns["ids"].shape[1]))
+        columns["ids"] = np.pad(columns["ids"], padding, constant_values=NO_TEACHER_ID)
+        columns["logprobs"] = np.pad(columns["logprobs"], padding, constant_values=-np.inf)
+
+    scored_groups = []
+    for number, group in enumerate(groups):
+        members = range(number * spec.samples_per_prompt, (number + 1) * spec.samples_per_prompt)
+        columns = {name: np.concatenate([scores[index][name] for index in members]) for name in RECORDED_COLUMNS}
+        scored_groups.append(replace(group, teacher=columns))
+    return scored_groups
 
 
 @dataclass
 class Actor:
+    """Does an actor's work within one stage. All of the actor's ranks must make each call together."""
+
     rollout_dir: RolloutDir
     record_spec: RecordSpec
-    engine: RolloutEngine
-    collector: RolloutCollector  # which samples through `engine`
-    scorers: Mapping[str, StepScorer]  # by the teacher's name; none if the learner runs them
-    base_weights: Callable[[], Tensors] | None  # under LoRA, where a version holds only the adapter
-    mesh: Mesh
+    collector: RolloutCollector
+    batches: BatchBuilder  # its engine's, which holds the teachers unless the learner runs them
     actors: int  # how many share each step's prompts
     heartbeat: Heartbeat
     loaded_version: int | None = None
 
-    def load(self, number: int) -> bool:
-        """False if the learner removed that version before every rank had read it."""
+    def follow(self, versions: Iterable[ModelVersion]) -> None:
+        """Makes a round of records with each version."""
+        for version in versions:
+            self.heartbeat.report("loading weights", cpu_use_is_progress=True)
+            is_loaded = self._load(version.model_version)
+            self.heartbeat.beat(version=None)  # the learner may remove it now
+            if is_loaded:
+                self._work(version)
+        self.collector.engine.release()
+
+    def _load(self, number: int) -> bool:
+        """Loads a version. Returns False if the learner removed it before every rank had read it."""
         if number == self.loaded_version:
             return True
         folder = self.rollout_dir.registry.folder(number)
         is_whole = True
         try:
             weights = stored_weights(find_folder(str(folder), None, "the published version"))
-            if self.base_weights is not None and self.loaded_version is None:
-                weights = self.base_weights() | weights
-            self.engine.update_weights(weights)
+            self.collector.engine.update_weights(weights)
         except (UserError, OSError):
             if folder.exists():
                 raise
             is_whole = False
-        is_whole = all(gather_objects(is_whole, self.mesh.host))
+        is_whole = all(gather_objects(is_whole, self.collector.mesh.host))
         self.loaded_version = number if is_whole else None
         return is_whole
 
-    def work(self, version: ModelVersion) -> None:
+    def _work(self, version: ModelVersion) -> None:
         """Makes a round of records, unless other actors have taken the last prompts meanwhile."""
-        positions = on_main_rank(self.mesh.host, lambda: self._take_prompts(version))
+        positions = on_main_rank(self.collector.mesh.host, lambda: self._take_prompts(version))
         if positions:
             groups = self.collector.collect(positions, steps_done=version.step, report=self.heartbeat.report)
-            if self.scorers:
+            if self.batches.teachers:
                 self.heartbeat.report("running the teacher")
-                spec = self.record_spec
-                groups = with_teacher_scores(groups, self.scorers, spec.teacher_top_k, spec.temperature)
+                groups = _with_teacher_scores(groups, self.batches, self.record_spec)
             self.heartbeat.report("writing records")
-            on_main_rank(self.mesh.host, lambda: self._put_records(version.model_version, positions, groups))
+            on_main_rank(self.collector.mesh.host, lambda: self._put_records(version.model_version, positions, groups))
             log.info("version %d: prompts %d to %d", version.model_version, min(positions), max(positions))
             if logged := logged_metrics(self.collector.rewards):
                 log.info("%s", ", ".join(f"{name} {mean:.4g}" for name, mean in logged.items()))
         self.heartbeat.beat(prompts=[])
 
     def _take_prompts(self, version: ModelVersion) -> Sequence[int]:
-        count = max(self.mesh.dp_cp.size, math.ceil(version.policy["step_size"] / self.actors))
+        count = max(self.collector.mesh.dp_cp.size, math.ceil(version.policy["step_size"] / self.actors))
         return self.rollout_dir.queue(version).take(count, lambda positions: self.heartbeat.beat(prompts=positions))
 
     def _put_records(self, model_version: int, positions: Sequence[int], groups: list[PromptGroup]) -> None:

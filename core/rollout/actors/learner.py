@@ -1,14 +1,20 @@
 """The learner's side of asynchronous rollouts: it publishes versions, and takes its steps from the store."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.config.schema import RolloutConfig
+from stillhouse.core.data.sample import Rollout, SampleList
+from stillhouse.core.model.batch import MicroBatch, place
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.rollout.actors.folder import POLL_SECONDS, RolloutDir, read_verified, version_of
@@ -24,13 +30,16 @@ from stillhouse.core.rollout.actors.prompts import PromptStream, PromptTracker, 
 from stillhouse.core.rollout.actors.records import BadRecord, decode_record, record_identity
 from stillhouse.core.rollout.actors.versions import Handshake, ModelVersion
 from stillhouse.core.rollout.on_policy import RolloutSteps
+from stillhouse.core.teacher.interface import BaseTeacher, TeacherScores
 from stillhouse.core.training.batch_source import BatchSource, Step
 from stillhouse.core.training.state import weight_views
 from stillhouse.core.utils.device import Stopwatch
 from stillhouse.core.utils.errors import StalledError, UserError, on_main_rank
 from stillhouse.core.utils.files import writing
 from stillhouse.core.utils.logging import log
+from stillhouse.kernels.head.topk import TopK
 from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.mesh import Mesh
 
 MAX_DAMAGED_IN_A_ROW = 100
 
@@ -359,7 +368,7 @@ class Learner(BatchSource):
 
     def _wait_for_claim(self, step: int, wants_stop: Callable[[], bool]) -> Claim | None:
         host = self.model.mesh.host
-        # Ranks meet on every poll, so that a long wait runs into no collective's timeout.
+        # The ranks meet on every poll, so that a long wait runs into no collective's timeout.
         while True:
             try:
                 claim = on_main_rank(host, lambda: self._buffer.poll(step, self._version))
@@ -392,3 +401,29 @@ class Learner(BatchSource):
         self.heartbeat.beat(takes_records=False)
         if self._local_actors is not None:
             self._local_actors.close()
+
+
+@dataclass(frozen=True)
+class RecordedTeacher(BaseTeacher):
+    """Stands in for a teacher that the actors run, and returns the scores that their records hold."""
+
+    mesh: Mesh
+
+    def score(
+        self, dataset: SampleList, samples: Sequence[int], batches: Sequence[MicroBatch], with_states: bool = False
+    ) -> list[TeacherScores]:
+        if not self.mesh.is_last_stage:
+            return []
+        return [self._batch_scores(dataset, batch) for batch in batches]
+
+    def _batch_scores(self, dataset: SampleList, batch: MicroBatch) -> TeacherScores:
+        recorded = [sample.teacher_scores for sample in dataset.samples if isinstance(sample, Rollout)]
+
+        def column(name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+            no_rows = recorded[0][name][:0]  # a micro-batch may have no samples
+            return place(
+                np.concatenate([no_rows, *(recorded[index][name] for index in batch.samples)]), self.mesh, dtype
+            )
+
+        top = TopK(column("ids", torch.long), column("logprobs"), column("tail_logprob"))
+        return TeacherScores(top, column("label_logprobs"))

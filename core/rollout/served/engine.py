@@ -17,12 +17,12 @@ from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Snapshot, Tensors
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.sample import Selection
-from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, Sampling
+from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, SampleId, Sampling
 from stillhouse.core.inference.served.client import ServerError
 from stillhouse.core.inference.served.sampling import ServedSampler
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.objective import label_logprobs
-from stillhouse.core.rollout.on_policy import ColocatedSource, PromptGroup
+from stillhouse.core.rollout.on_policy import PromptGroup
 from stillhouse.core.rollout.served.weight_sync import Loader, WeightSyncCheck
 from stillhouse.core.training.state import weight_views
 from stillhouse.core.utils.errors import on_main_rank
@@ -33,17 +33,16 @@ REQUESTS_AT_ONCE = 256  # each is a prompt with all its samples
 
 @dataclass
 class RolloutServer:
-    """The conversation with the server. Only the first rank has one."""
+    """Loads versions into the server, and samples there. Only the first rank has one."""
 
     sampler: ServedSampler
     loader: Loader
     sync_check: WeightSyncCheck
-    on_progress: Callable[[], None]
     model_name: str = ""  # of the version that is loaded
     folder: Path | None = None
 
     def load(self, folder: Path) -> Completion:
-        """Returns the server's answer to the probe."""
+        """Replaces the server's version, and returns its answer to the probe."""
         previous = self.folder
         self.folder = folder
         try:
@@ -61,9 +60,11 @@ class RolloutServer:
     def sample(self, requests: Sequence[Request], settings: Sampling) -> list[list[Completion]]:
         complete = partial(self.sampler.complete, self.model_name, settings=settings)
         groups = []
-        for completions in self.sampler.client.in_parallel(complete, requests, REQUESTS_AT_ONCE):
+        for index, completions in enumerate(self.sampler.client.in_parallel(complete, requests, REQUESTS_AT_ONCE)):
             groups.append(completions)
-            self.on_progress()
+            if settings.on_tokens is not None:
+                for number, completion in enumerate(completions):
+                    settings.on_tokens(SampleId(index, number), completion.ids)
         self.sync_check.check_kept(self.model_name)
         return groups
 
@@ -74,7 +75,7 @@ class RolloutServer:
 
 
 def _snapshot(model: Transformer) -> Snapshot:
-    """This rank's share of a version. vLLM keeps a tied head as it was, unless the files have it under its own name."""
+    """Returns this rank's share of a version. A tied head gets its own name too, or vLLM would keep the old one."""
     snapshot = [(box, view.detach().cpu().contiguous()) for box, view in weight_views(model, lambda weight: True)]
     for alias, name in model.spec.aliases.items():
         snapshot += [(replace(box, name=alias), values) for box, values in snapshot if box.name == name]
@@ -90,7 +91,7 @@ def _checksum(snapshot: Snapshot) -> int:
 
 @dataclass
 class ServedEngine:
-    """`model` never samples. It is where each version comes from, and what the server's answers are held to."""
+    """Samples on a server. `model` supplies each version, and checks the server's log-probabilities."""
 
     model: Transformer
     batcher: MicroBatcher
@@ -107,7 +108,7 @@ class ServedEngine:
         self._is_sent = False
 
     def generate(self, requests: Sequence[Request], settings: Sampling) -> Generations:
-        assert settings.adapters and settings.on_tokens is None, "only rollouts are sampled here"
+        assert settings.adapters, "a server cannot switch its adapter off"
         if self.is_trained or not self._is_sent:
             self._send_version()
         completions = on_main_rank(self.model.mesh.host, lambda: self._server().sample(requests, settings))
@@ -143,7 +144,7 @@ class ServedEngine:
         self._is_sent = True
 
     def _own_logprobs(self, served: Completion) -> np.ndarray:
-        """[probe tokens], on every rank. The last stage of one data-parallel replica has computed them."""
+        """Returns the model's log-probabilities of the probe's answer, `[probe tokens]`, on every rank."""
         group = PromptGroup(list(self.probe.prompt), [served], rewards=np.empty((1, 0)))
         batches = self.batcher.micro_batches(*Selection.of(group.rollouts(temperature=1.0)))
         local = [rows.cpu().numpy() for rows in label_logprobs(self.model, batches, temperature=1.0)]
@@ -152,10 +153,3 @@ class ServedEngine:
     def release(self) -> None:
         if self.server is not None:
             self.server.close()
-
-
-class ServedSource(ColocatedSource):
-    """Its engine is its own. The job's is the built-in sampler, which evaluation uses."""
-
-    def close(self) -> None:
-        self.collector.engine.release()

@@ -1,8 +1,8 @@
-"""Proves that a server samples from the weights that it was sent. Its status 200 says nothing of that.
+"""Loads each version into a vLLM server, and checks that the server samples from it, which status 200 does not show.
 
-After each update the server continues one fixed prompt, and the trainer's own model scores that continuation. The
-server has to *sample* it, since scoring bypasses the prefix cache, and the prompt stays the same so that a stale cache
-would be hit.
+A version is a folder that both sides see, with full weights or an adapter. After each update the server continues one
+fixed prompt, and the trainer's own model scores that continuation. The server has to *sample* it, since scoring
+bypasses the prefix cache, and the prompt stays the same so that a stale cache would be hit.
 """
 
 import json
@@ -35,10 +35,10 @@ SMALLEST_MOVE = 1e-5
 
 class Loader(Protocol):
     def load(self, folder: Path) -> str:
-        """Returns the name under which the server now has that version. No two folders have one name."""
+        """Loads a version, and returns the server's name for it. No two folders have the same name."""
 
     def unload(self, folder: Path) -> None:
-        """The folder is about to be removed."""
+        """Makes the server forget a version whose folder is about to be removed."""
 
 
 def _post(client: ServerClient, url: str, body: Any = None) -> None:
@@ -58,7 +58,7 @@ class WeightsLoader:
     model: str
 
     def resume(self) -> None:
-        """Also at the start, since a run that was killed in the middle of an update has left the server paused."""
+        """Unpauses the server. A run calls this at its start too, since a killed one may have left it paused."""
         try:
             _post(self.client, f"{self.client.address.root}/resume")
         except RefusedError as error:
@@ -89,7 +89,7 @@ class WeightsLoader:
 
 @dataclass(frozen=True)
 class AdapterLoader:
-    """Gives each version a name of its own: under a name that it has seen, vLLM goes on using its prefix cache."""
+    """Loads each version as an adapter with a new name, since vLLM reuses its prefix cache under a known one."""
 
     client: ServerClient
 
@@ -116,7 +116,7 @@ class AdapterLoader:
 
 
 def probe_request(text_ids: np.ndarray, length: int) -> Request:
-    """Shuffled tokens. No model is sure how they go on, so each log-probability depends on the weights."""
+    """Returns a prompt of shuffled tokens. No model is sure what follows, so each score depends on the weights."""
     new_tokens = min(PROBE_TOKENS, length // 2)
     prompt = np.random.default_rng(0).choice(text_ids, length - new_tokens)
     return Request(prompt.tolist(), new_tokens, seeds=[(0,)])
@@ -126,14 +126,14 @@ def _median_gap(first: ArrayLike, second: ArrayLike) -> float:
     return float(np.median(np.abs(np.subtract(first, second))))
 
 
-class _Proven(NamedTuple):
+class _ProbeResult(NamedTuple):
     served: Completion
     own_logprobs: np.ndarray  # [probe tokens], by the trainer's model
 
 
 @dataclass
 class WeightSyncCheck:
-    """Only the first rank has one."""
+    """Compares the server's log-probabilities with the trainer's. Only the first rank has one."""
 
     sampler: ServedSampler
     probe: Request
@@ -141,11 +141,11 @@ class WeightSyncCheck:
     largest_first_gap: float
     has_experts: bool
     _allowed_gap: float | None = None
-    _last: _Proven | None = None
+    _last: _ProbeResult | None = None
 
     def _gap(self, first: ArrayLike, second: ArrayLike) -> float:
-        """The root mean square, since a stale head may show in only a few tokens."""
-        if self.has_experts:  # but rounding alone can send a token to another expert, and then shows in the same way
+        """Returns the root mean square of the differences, since a stale head may show in only a few tokens."""
+        if self.has_experts:  # rounding alone can route a token to another expert, which shows in the same way
             return _median_gap(first, second)
         return float(np.sqrt(np.mean(np.square(np.subtract(first, second)))))
 
@@ -154,7 +154,7 @@ class WeightSyncCheck:
         return self.sampler.complete(model, request, Sampling(params))[0].logprobs[0]
 
     def check_logprob_mode(self, model: str, params: SamplingParams) -> None:
-        """The loss needs log-probabilities after the temperature and before top-k or top-p. vLLM has all or none."""
+        """Refuses a server whose log-probabilities are not those after the temperature and before top-k or top-p."""
         is_tempered = params.temperature not in (0, 1)
         is_truncated = params.temperature > 0 and (params.top_k > 0 or params.top_p < 1)
         if not is_tempered and not is_truncated:
@@ -176,7 +176,7 @@ class WeightSyncCheck:
             )
 
     def sample(self, model: str) -> Completion:
-        """At temperature 1 and from all tokens, where every mode of the server gives the same."""
+        """Samples the probe at temperature 1 and from all tokens, where every mode of the server agrees."""
         return self.sampler.complete(model, self.probe, Sampling(), ignore_eos=True)[0]
 
     def check_update(self, served: Completion, own_logprobs: np.ndarray, weights_changed: bool) -> None:
@@ -200,7 +200,7 @@ class WeightSyncCheck:
                 f"{name} accepted the new weights, but does not sample from them: it answers exactly as it did before. "
                 "See its log"
             )
-        self._last = _Proven(served, own_logprobs)
+        self._last = _ProbeResult(served, own_logprobs)
 
     def _check_first_gap(self, first_gap: float) -> None:
         name = self.sampler.client.name
@@ -218,7 +218,7 @@ class WeightSyncCheck:
             )
 
     def check_kept(self, model: str) -> None:
-        """After sampling. A server that was restarted meanwhile has answered the retries from its original weights."""
+        """Checks after sampling that the server was not restarted, which would have restored its original weights."""
         assert self._last is not None and self._allowed_gap is not None
         ids = self._last.served.ids
         scores = self.sampler.score(model, [*self.probe.prompt, *ids])[-len(ids) :]

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from stillhouse.core.commands.generate_served import Reply, _read_reply
+from stillhouse.core.inference.served.chat import TextCompletion, _read_reply
 from tests.support.commands import command
 from tests.support.loopback import Loopback
 from tests.support.oracle import load_reference
@@ -87,9 +87,9 @@ def test_what_needs_a_local_model_is_refused(server, bench, capsys):
 @pytest.mark.parametrize(
     ("message", "finish", "expected"),
     [
-        ({"content": "4", "reasoning": "2+2"}, "stop", Reply("<think>\n2+2\n</think>\n\n4", [], False)),
-        ({"content": None, "reasoning_content": "2+"}, "length", Reply("<think>\n2+", [], True)),
-        ({"content": None, "tool_calls": [{"id": "a"}]}, "tool_calls", Reply("", [{"id": "a"}], False)),
+        ({"content": "4", "reasoning": "2+2"}, "stop", TextCompletion("<think>\n2+2\n</think>\n\n4", [], False)),
+        ({"content": None, "reasoning_content": "2+"}, "length", TextCompletion("<think>\n2+", [], True)),
+        ({"content": None, "tool_calls": [{"id": "a"}]}, "tool_calls", TextCompletion("", [{"id": "a"}], False)),
     ],
 )
 def test_reasoning_and_calls_are_kept(message, finish, expected):

@@ -61,7 +61,7 @@ def test_the_divergence_halves_with_the_teacher_on_the_right_side(bench, spawn, 
 def test_a_sharded_actor_and_learner_take_the_colocated_step_and_stay_in_step(bench, spawn, lora):
     settings = GRPO | lora | {"teacher.path": bench.zoo(seed=1), "teacher.top_k": 5, "loss.divergence": "reverse_kl"}
     settings |= {"loss.gold_ce_weight": 0.5, "train.steps": 3, "rollout.max_staleness": 0, "rollout.max_backlog": 1}
-    actor = (4, {"parallel.tp": 2, "parallel.pp": 1})
+    actor = (4, {"parallel.cp": 2, "parallel.pp": 2} if lora else {"parallel.tp": 2, "parallel.pp": 1})
     rows = metric_rows(with_actors(bench, spawn, settings | {"parallel.pp": 2}, [actor], world=4))
     expected = metric_rows(bench.train(settings | {"rollout.mode": "colocated"}))[0]
     for key in ("loss", "kd_loss", "gold_ce_loss", "reward", "grad_norm", "tokens"):
