@@ -71,7 +71,7 @@ def unused_when_sampling(config: Config) -> list[str]:
 
 def _teacher_requirements(config: Config) -> list[Requirement]:
     # With a cache, `stillhouse cache` runs the teacher by these keys, if the config names one.
-    running_keys = ["init", "quantize", "attention", "parallel", "engine", "trust_remote_code"]
+    running_keys = ["family", "init", "quantize", "attention", "parallel", "engine", "trust_remote_code"]
     packs = config.data.packing
     requirements = []
     for name, teacher in teachers_of(config).items():

@@ -179,6 +179,7 @@ class TeacherConfig:
         "student's vocabulary, and heads of different sizes are both cut to the rows that they share.",
     )
     revision: str | None = setting(None, "The branch, tag or commit of a hub id.")
+    family: str | None = setting(None, "As `model.family`, for the teacher.")
     init: str = setting("pretrained", "`random` takes a named size, for planning and timing.", choices=INITS)
     quantize: str | None = setting(None, "Holds the teacher in four bits.", choices=QUANTIZATIONS)
     attention: str = setting("auto", "As `model.attention`, for the teacher.", choices=ATTENTION_PATHS)

@@ -15,7 +15,7 @@ SELF = "self"  # as `teacher.path`: the student's own weights
 DEFAULT_TOP_K = 64
 SERVED_TOP_K = 20  # the most that vLLM gives, unless it was started with a higher --max-logprobs
 VIEW_KEYS = ("align", "prompt_template", "system")
-NATIVE_KEYS = ("init", "quantize", "attention", "parallel.tp", "parallel.ep", "parallel.zero")
+NATIVE_KEYS = ("family", "init", "quantize", "attention", "parallel.tp", "parallel.ep", "parallel.zero")
 
 
 def teachers_of(config: Config) -> dict[str, TeacherConfig]:
@@ -130,7 +130,7 @@ def _check_self(settings: TeacherConfig) -> None:
         if settings.ema is not None:
             raise UserError("teacher.ema averages the student's weights, so it needs teacher.path=self")
         return
-    of_another_model = ("revision", "init", "url", "align", "trust_remote_code")
+    of_another_model = ("revision", "family", "init", "url", "align", "trust_remote_code")
     refuse_keys(settings, of_another_model, "with teacher.path=self, which is the student's own model")
     if settings.engine == "transformers":
         raise UserError("teacher.path=self runs as the student does, so teacher.engine cannot be transformers")

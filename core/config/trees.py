@@ -20,6 +20,7 @@ FUNCTION_KEYS = (
     "optim.name",
     "optim.groups.name",
     "model.family",
+    "teacher.family",
 )
 
 

@@ -46,6 +46,7 @@ LOCATION_KEYS = {
 PATH_KEYS = (
     "model.path", "model.tokenizer", "model.lora.path", "teacher.path", "teacher.cache", "data.train", "data.val",
     "data.test", "data.chat_template", "loss.terms", "rollout.rewards", "eval.metrics", "model.family",
+    "teacher.family",
 )  # fmt: skip
 
 
