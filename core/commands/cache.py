@@ -23,7 +23,15 @@ from stillhouse.core.config.teacher_rules import VIEW_KEYS, about_teacher, has_o
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.teacher.cache.manifest import Manifest, fingerprint_weights, read_manifest, teacher_names
-from stillhouse.core.teacher.cache.shards import ENTRY, MAX_TOP_K, MAX_VOCAB_ROWS, ShardSet, shard_paths, verify_shard
+from stillhouse.core.teacher.cache.shards import (
+    ENTRY,
+    MAX_TOP_K,
+    MAX_VOCAB_ROWS,
+    WORD,
+    ShardSet,
+    shard_paths,
+    verify_shard,
+)
 from stillhouse.core.teacher.cache.writing import ShardWriter, score_into_cache
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.errors import UserError, on_every_rank
@@ -33,8 +41,7 @@ from stillhouse.core.utils.signals import stop_on_sigterm
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 
-WORD_BYTES = 4  # a target takes one word, and one more for each entry
-SERVERS_PRECISION = "served"  # whatever it is, `run.precision` has no say in it
+SERVERS_PRECISION = "served"  # what a manifest records for a server, whose precision `run.precision` does not set
 
 
 def _cached_stages(config: Config) -> list[Config]:
@@ -54,6 +61,7 @@ def _cached_stages(config: Config) -> list[Config]:
 
 
 def _new_manifest(inputs: Inputs, teacher: TeacherInputs, weights: Tensors, mesh: Mesh) -> Manifest:
+    """Returns the manifest that a new cache of this teacher would have. All ranks hash its weights together."""
     config = teacher.config
     settings = teacher.settings
     chat_format = teacher.chat_format
@@ -145,12 +153,13 @@ def _missing_samples(
     distinct = samples[np.sort(np.unique(keys[samples], return_index=True)[1])]
     missing = distinct[~is_cached[distinct] & (dataset.target_counts[distinct] > 0)]
     targets = int(dataset.target_counts[missing].sum())
+    words = targets * (1 + top_k)  # a target takes one, and one more for each entry
     log.info(
         "%s samples are cached and %s are to be scored: %s targets, at most %s",
         f"{is_cached[distinct].sum():,}",
         f"{len(missing):,}",
         f"{targets:,}",
-        format_bytes(targets * WORD_BYTES * (1 + top_k) + len(missing) * ENTRY.itemsize),
+        format_bytes(words * WORD.itemsize + len(missing) * ENTRY.itemsize),
     )
     return missing
 

@@ -68,10 +68,7 @@ class Manifest:
         return dataset.keys if self.view is None else dataset.row_keys
 
     def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, "version": VERSION, **asdict(self)}
-        if self.view is None:
-            content = {key: value for key, value in content.items() if key not in ("view", "reader", "is_aligned")}
-        write_sealed(folder / MANIFEST_NAME, content)
+        write_sealed(folder / MANIFEST_NAME, {"format": FORMAT, "version": VERSION, **asdict(self)})
 
     def fits_tokenizer(self, tokenizer: Any) -> bool:
         """Returns whether the cache was scored for this vocabulary. True if either side has no tokenizer to compare."""

@@ -132,14 +132,6 @@ class Codec:
         return DecodedTopK(ids, logprobs, tail - log_total)
 
 
-class KeyedScores(NamedTuple):
-    """A sample's encoded scores, with the key that they are found by."""
-
-    key: bytes
-    tokens: int
-    words: np.ndarray
-
-
 def shard_paths(folder: Path) -> list[Path]:
     return sorted(folder.glob("shard-*.bin"))
 
@@ -148,11 +140,11 @@ def _shard_name(sha256: str) -> str:
     return f"shard-{sha256[:32]}.bin"
 
 
-def write_shard(folder: Path, identity: bytes, samples: Sequence[KeyedScores]) -> None:
-    """Adds a shard to `folder`. Writers need not know of each other, and a kill leaves no half shard."""
+def write_shard(folder: Path, identity: bytes, samples: dict[bytes, EncodedScores]) -> None:
+    """Adds a shard of `samples`, by key. Writers need not know of each other, and a kill leaves no half shard."""
     header = HEADER.pack(MAGIC, identity, len(samples))
-    index = np.array([(sample.key, sample.tokens, len(sample.words)) for sample in samples], ENTRY)
-    content = b"".join([header, index.tobytes(), *(sample.words.tobytes() for sample in samples)])
+    index = np.array([(key, sample.tokens, len(sample.words)) for key, sample in samples.items()], ENTRY)
+    content = b"".join([header, index.tobytes(), *(sample.words.tobytes() for sample in samples.values())])
 
     partial = folder / f".{uuid.uuid4().hex}.partial"
     with writing(folder):

@@ -10,7 +10,7 @@ import numpy as np
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.monitoring.console import ProgressDisplay
 from stillhouse.core.teacher.cache.manifest import Manifest
-from stillhouse.core.teacher.cache.shards import ENTRY, Codec, KeyedScores, write_shard
+from stillhouse.core.teacher.cache.shards import ENTRY, Codec, EncodedScores, write_shard
 from stillhouse.core.teacher.live import SampleScores, StepScorer
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.logging import format_bytes, log
@@ -32,7 +32,7 @@ class ShardWriter:
         self._folder = folder
         self._manifest = manifest
         self._codec = Codec(manifest.vocab_rows, manifest.min_prob)
-        self._samples: list[KeyedScores] = []
+        self._samples: dict[bytes, EncodedScores] = {}
         self._pending_bytes = 0
         self._patience_seconds = 1.0
         self._flushed_at = time.monotonic()
@@ -44,7 +44,7 @@ class ShardWriter:
             self.flush()
             raise UserError(f"The teacher gives NaN for {dataset.describe(sample)}. Try run.precision=bf16 or fp32")
         words = self._codec.encode(ids, logprobs, tail_logprob)
-        self._samples.append(KeyedScores(self._manifest.keys_of(dataset)[sample], len(ids), words))
+        self._samples[self._manifest.keys_of(dataset)[sample]] = EncodedScores(len(ids), words)
         size = words.nbytes + ENTRY.itemsize
         self._pending_bytes += size
         self.total_bytes += size
@@ -55,7 +55,7 @@ class ShardWriter:
     def flush(self) -> None:
         if self._samples:
             write_shard(self._folder, self._manifest.identity, self._samples)
-        self._samples = []
+        self._samples = {}
         self._pending_bytes = 0
         self._flushed_at = time.monotonic()
 
