@@ -47,13 +47,13 @@ def _open_teachers(config: Config, kind: RunKind, student: Student) -> list[Teac
 
 
 def _switch_off_hub_kernels(config: Config) -> None:
-    """transformers downloads kernels for a quantized teacher. 5.17 reads its switch once, with any model's config."""
+    """Keeps transformers from downloading kernels for a quantized teacher. It reads this switch only once."""
     if not any(teacher.trust_remote_code for teacher in teachers_of(config).values()):
         os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 
 def open_models(config: Config, kind: RunKind, for_images: bool = False) -> Models:
-    """With `for_images`, the models have their optional vision encoders."""
+    """Opens the student, the teachers and the tokenizer. With `for_images`, the models have their vision encoders."""
     _switch_off_hub_kernels(config)
     opened = open_student(config, for_images)
     student, tokenizer, tokenizer_files = opened
@@ -82,6 +82,7 @@ def open_datasets(
     scan_limit: int | None = None,
     scorers: Sequence[Callable[..., Any]] = (),
 ) -> dict[str, Dataset]:
+    """Returns the tokenized data of each of `splits` that the config provides."""
     pairs = kind.steps == "pairs"
     read_columns = {TEACHER_COLUMN} if config.teachers else set()
     for teacher in models.teachers:

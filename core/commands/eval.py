@@ -1,4 +1,4 @@
-"""`stillhouse eval`: of the model that a config names, or of one that a run has trained, under that run's settings."""
+"""`stillhouse eval`: scores the model that a config names, or one that a run has trained, under its settings."""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -62,6 +62,7 @@ def evaluate(config: Config) -> Metrics:
 
 
 def _find_checkpoint(run: RunFolder, name: str) -> Path:
+    """Returns the folder that `--checkpoint` names: `last`, `best`, a step, or a path."""
     steps = saved_steps(run.checkpoints)
     number = name.removeprefix("step-")
     if steps and name in ("last", "best"):
@@ -83,15 +84,8 @@ def _find_checkpoint(run: RunFolder, name: str) -> Path:
     raise UserError(f"--checkpoint: {run.path} has no {name}. The steps that it has saved are: {saved}")
 
 
-def _find_trained(run: RunFolder, name: str | None, config: Config) -> TrainedModel:
-    if name is None and not run.final.is_dir():
-        raise UserError(f"{run.path} has no final model yet. Finish the run, or pass --checkpoint last")
-    folder = run.final if name is None else _find_checkpoint(run, name)
-    return open_trained_model(folder, run, config)
-
-
 def _for_this_machine(config: Config) -> Config:
-    """The device, the layout and the sampler's sizes change no score, and the run's may not be at hand."""
+    """Returns `config` with a device, a layout and sampler sizes that this machine has. They change no score."""
     world = launched_world_size()
     parallel = config.parallel
     layouts = [teacher.parallel for teacher in teachers_of(config).values()]
@@ -107,7 +101,7 @@ def _for_this_machine(config: Config) -> Config:
 
 
 def _with_model_from(config: Config, folder: Path) -> Config:
-    """A whole model's folder has its own shape and tokenizer, so the model that the run began with is not needed."""
+    """Returns `config` with the whole model in `folder`, which has its own shape and tokenizer, as its model."""
     model = replace(
         config.model,
         path=str(folder),
@@ -131,7 +125,7 @@ def _trained_weights(folder: Path, inputs: Inputs) -> Tensors:
 
 
 def _check_inputs(inputs: Inputs, saved: dict[str, str | None], uses_base: bool) -> None:
-    """Other data is what an override is for. Another base gives scores of a model that was never trained."""
+    """Refuses a base model that has changed since the run, and warns about a changed teacher. Data may differ."""
     (present,) = fingerprint_stages([inputs])
     accepted = inputs.config.run.accept_changed
     for name, digest in present.digests.items():
@@ -162,13 +156,22 @@ def _reference_weights(run: RunFolder, trained: TrainedModel, inputs: Inputs) ->
 
 @explain_failures()
 def evaluate_run(run_dir: str | Path, overrides: Overrides = (), checkpoint: str | Path | None = None) -> Metrics:
-    """Evaluates a run's final model, or `checkpoint`, with the run's settings and `overrides`. Writes nothing."""
+    """Evaluates a run's model on its `data.val` and `data.test`, and returns the metrics. It writes nothing.
+
+    Args:
+        run_dir: The run's folder.
+        overrides: Changes to the run's settings, as `load_config` takes them.
+        checkpoint: `last`, `best`, a step or a path. By default the run's final model is evaluated.
+    """
     log_to_console()
     run = RunFolder(Path(run_dir).expanduser())
     if not run.config.is_file():
         raise UserError(f"{run_dir} is not a run's folder: it has no config.yaml. Give a run.dir, or a config")
     run_config = load_saved_config(run.config)
-    trained = _find_trained(run, None if checkpoint is None else str(checkpoint), run_config)
+    if checkpoint is None and not run.final.is_dir():
+        raise UserError(f"{run.path} has no final model yet. Finish the run, or pass --checkpoint last")
+    folder = run.final if checkpoint is None else _find_checkpoint(run, str(checkpoint))
+    trained = open_trained_model(folder, run, run_config)
     config = _for_this_machine(with_paths_of_run(stage_configs(run_config)[trained.stage], run.path))
     base_path = config.model.path
     # What an earlier command accepted is in the record by now.
