@@ -23,7 +23,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from stillhouse.core.api import evaluate_run, load_config, train
+from stillhouse.core.api import Engine, Model, Sample, evaluate_run, load_config, open_mesh, train
 from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.core.commands.actor import run_actor
 from stillhouse.core.commands.cache import fill_cache
@@ -257,3 +257,36 @@ def test_a_format_1_cache_fits_a_tokenizer_whose_class_added_tokens(tmp_path):
     assert not Manifest(**fields | {"data_rules": 2}).fits_tokenizer(tokenizer)
     tokenizer.add_tokens(["<new>"])
     assert not Manifest(**fields).fits_tokenizer(tokenizer)
+
+
+@both_releases
+def test_an_engine_loads_the_weights_and_the_optimizer(stored):
+    old = adam_state("corrected-run", 2)
+    with open_mesh(device="cpu") as mesh:
+        engine = Engine(Model.from_pretrained("model", mesh), optim={"name": "adamw"})
+        engine.load("corrected-run/checkpoints/step-2")
+        engine.forward_backward([Sample([5, 6, 7, 8], [5, 6, 7, 8])])
+        engine.optim_step(lr=0.01)
+        engine.save("own/checkpoints/step-3")
+    assert_adam_step(old, adam_state("own", 3), step=3)
+
+
+@first_release
+def test_what_an_engine_saved_is_a_model_and_not_a_run(stored):
+    with open_mesh(device="cpu") as mesh:
+        engine = Engine(Model.from_pretrained("model", mesh))
+        engine.forward_backward([Sample([5, 6, 7, 8], [5, 6, 7, 8])])
+        engine.optim_step(lr=0.1)
+        engine.save("saved")
+        engine.export("exported")
+    message = refusal(train, config("run.dir=branch", "run.branch_from=saved", *NO_TEACHER, TEMPLATE))
+    assert "not a training run's checkpoint" in message and "model.path" in message
+
+    convert.main(["to-hf", "saved", "converted"])
+    for source in ("saved", "converted", "exported", "model"):
+        train(config(f"run.dir=from-{source}", f"model.path={source}", "train.steps=1", *NO_TEACHER, TEMPLATE))
+    assert losses("from-saved") == losses("from-converted") == losses("from-exported") != losses("from-model")
+
+    shutil.move("saved", "unchanged-run/checkpoints/step-3")  # as a callback might have saved it
+    message = refusal(train, config("run.dir=unchanged-run", "teacher.cache=grown-cache", "train.steps=4"))
+    assert "was not saved by a training run" in message
