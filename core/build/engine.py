@@ -11,7 +11,7 @@ import numpy as np
 
 from stillhouse.core.build.inputs import Inputs, build_generator, read_inputs
 from stillhouse.core.build.keywords import Settings, section_settings
-from stillhouse.core.build.model_files import carried_tensors, describe_model
+from stillhouse.core.build.model_files import carried_tensors, model_files
 from stillhouse.core.build.parts import StartingWeights, build_evaluator, build_parts
 from stillhouse.core.build.pretrained import Model, PathName, Teachers, checked_student, teacher_settings
 from stillhouse.core.build.samples import GivenPrompt, read_prompt
@@ -279,7 +279,7 @@ class Engine(BaseEngine):
         inputs = self.inputs
         if self._text_format is not inputs.text_format:
             inputs = replace(inputs, text_format=self._text_format)
-        saver = Saver(self.mesh, partial(describe_model, inputs), self._carried)
+        saver = Saver(self.mesh, model_files(inputs), self._carried)
         models = [inputs.student, inputs.student.base, *(teacher.model for teacher in inputs.teachers)]
         in_use = [model.folder.path for model in models if model is not None and model.folder is not None]
         with replacing(target, call, in_use, self.mesh.host) as path:

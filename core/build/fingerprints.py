@@ -132,6 +132,7 @@ def _dataset_digest(dataset: Dataset | None, inputs: Inputs) -> str | None:
 
 
 def fingerprint_stages(stages: Sequence[Inputs]) -> list[Fingerprints]:
+    """Returns the fingerprints of each stage's inputs. It reads some rows of every weight."""
     model = model_digests(stages[0])  # no stage can change it
     fingerprints = []
     for inputs in stages:
@@ -172,13 +173,6 @@ def changed_digests(saved: Fingerprints, present: Fingerprints, inputs: Inputs) 
     if digests["data"] != saved.digests["data"]:
         digests["data"] = _dataset_digest(training_data_at(inputs, saved.max_seq_len, saved.window), inputs)
     return [name for name, digest in digests.items() if saved.digests.get(name, digest) != digest]
-
-
-def combined_data_digest(digests: Sequence[str]) -> str:
-    """Returns one digest of all stages' training data, which is a checkpoint's `data_fingerprint`."""
-    if len(digests) == 1:
-        return digests[0]
-    return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
 
 def check_ranks_agree(stages: Sequence[dict[str, Any]], ranks: Group) -> None:

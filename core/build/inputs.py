@@ -1,7 +1,7 @@
 """Reads and checks all that a command is given, short of the weights' values. Needs no other rank."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -63,8 +63,6 @@ class Inputs:
     callbacks: list[Callback]
     datasets: dict[str, Dataset]
     hidden_loss: HiddenLossPlan | None = None  # when training with `loss.hidden_weight`
-    # The export's tokenizer and card. They are made once, since an async run may publish a version at every step.
-    export_files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def dtype(self) -> torch.dtype:

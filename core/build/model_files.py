@@ -1,8 +1,6 @@
 """The files that go with the weights in a checkpoint, and so in an export."""
 
-import shutil
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from stillhouse.core.build.inputs import Inputs
@@ -10,12 +8,13 @@ from stillhouse.core.build.student import with_config_entries
 from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.card import CARD_FILE, model_card
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
+from stillhouse.core.checkpoint.hf.tokenizer_files import read_files
 from stillhouse.core.checkpoint.index import CARRIED
+from stillhouse.core.checkpoint.publishing import Files
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.tokens.images import PROCESSOR_FILES
 from stillhouse.core.data.tokens.text_format import TextFormat
-from stillhouse.core.utils.files import write_json
 
 
 def _stopping_as_trained(student: Pretrained, text_format: TextFormat) -> Pretrained:
@@ -31,41 +30,17 @@ def _stopping_as_trained(student: Pretrained, text_format: TextFormat) -> Pretra
     return replace(student, generation_config=generation_config)
 
 
-def _copy_model_code(student: Pretrained, folder: Path) -> dict[str, Any]:
-    """Copies the model's own code into `folder`. Returns the student's config, without `auto_map` if there is none."""
-    if "auto_map" not in student.config:
-        return student.config
-    paths = list(student.folder.path.glob("*.py")) if student.folder else []
-    for path in paths:
-        shutil.copyfile(path, folder / path.name)
-    return {key: value for key, value in student.config.items() if paths or key != "auto_map"}
-
-
-def _write_configs(student: Pretrained, folder: Path) -> None:
-    if student.adapter_config:
-        write_json(folder / ADAPTER_CONFIG, student.adapter_config)
-    else:
-        write_json(folder / "config.json", _copy_model_code(student, folder))
+def _config_files(student: Pretrained) -> dict[str, Any]:
+    """Returns the configs of the model, of generation and of the image processor, and the model's own code."""
+    folder = student.folder
+    files: dict[str, Any] = read_files(folder.path, PROCESSOR_FILES) if folder else {}
     if student.generation_config:
-        write_json(folder / "generation_config.json", student.generation_config)
-    for name in PROCESSOR_FILES:
-        if student.folder is not None and (student.folder.path / name).is_file():
-            shutil.copyfile(student.folder.path / name, folder / name)
-
-
-def _tokenizer_files(inputs: Inputs) -> dict[str, bytes]:
-    if inputs.tokenizer_files is None:
-        return {}
-    keeps_model_config = not inputs.config.model.tokenizer and not inputs.student.adapter_config
-    return inputs.tokenizer_files.export(inputs.text_format.tokenizer, keeps_model_config)
-
-
-def _card(inputs: Inputs, run_config: Config | None) -> str:
-    # A run without stages is described by its resolved config, which also knows the precision.
-    config = run_config if run_config and run_config.stages else inputs.config
-    base = inputs.student.base
-    cached_teacher = inputs.manifest.teacher_names[0] if inputs.manifest else None
-    return model_card(config, base.name if base else None, cached_teacher)
+        files["generation_config.json"] = student.generation_config
+    if student.adapter_config:
+        return files | {ADAPTER_CONFIG: student.adapter_config}
+    code = read_files(folder.path, ("*.py",)) if folder and "auto_map" in student.config else {}
+    config = {key: value for key, value in student.config.items() if code or key != "auto_map"}
+    return files | code | {"config.json": config}
 
 
 def carried_tensors(student: Pretrained, weights: Tensors) -> Tensors:
@@ -75,11 +50,14 @@ def carried_tensors(student: Pretrained, weights: Tensors) -> Tensors:
     return {name: tensor for name, tensor in weights.items() if name.startswith(CARRIED)}
 
 
-def describe_model(inputs: Inputs, folder: Path, run_config: Config | None = None) -> None:
-    """Writes the configs, the tokenizer and the model card. `run_config` is the whole run's, with its stages."""
-    _write_configs(_stopping_as_trained(inputs.student, inputs.text_format), folder)
-    if not inputs.export_files:
-        inputs.export_files.update(_tokenizer_files(inputs) | {CARD_FILE: _card(inputs, run_config).encode()})
-    for name, content in inputs.export_files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content)
+def model_files(inputs: Inputs, run_config: Config | None = None) -> Files:
+    """Returns the configs, the tokenizer and the model card. `run_config` is the whole run's, with its stages."""
+    student = inputs.student
+    files = _config_files(_stopping_as_trained(student, inputs.text_format))
+    if inputs.tokenizer_files is not None:
+        keeps_model_config = not inputs.config.model.tokenizer and not student.adapter_config
+        files |= inputs.tokenizer_files.export(inputs.text_format.tokenizer, keeps_model_config)
+    # A run without stages is described by its resolved config, which also knows the precision.
+    config = run_config if run_config and run_config.stages else inputs.config
+    cached_teacher = inputs.manifest.teacher_names[0] if inputs.manifest else None
+    return files | {CARD_FILE: model_card(config, student.base.name if student.base else None, cached_teacher)}

@@ -10,7 +10,7 @@ import numpy as np
 
 from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.inputs import Inputs
-from stillhouse.core.build.model_files import describe_model
+from stillhouse.core.build.model_files import model_files
 from stillhouse.core.build.models import build_batcher
 from stillhouse.core.inference.rollout_engine import Request, RolloutEngine
 from stillhouse.core.inference.served.client import (
@@ -118,7 +118,7 @@ def _served_engine(inputs: Inputs, model: Transformer) -> ServedEngine:
         server=server,
         probe=probe,
         versions_folder=on_main_rank(host, partial(_versions_folder, inputs, address)),
-        describe_model=partial(describe_model, inputs),
+        model_files=model_files(inputs),
     )
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -35,18 +35,13 @@ def is_weight(name: str) -> bool:
     return "/" not in name.removeprefix(CARRIED)
 
 
-class SavedBox(NamedTuple):
-    box: Box
-    dtype: torch.dtype
-
-
 @dataclass(frozen=True)
 class ShardFile:
     """A shard file that has been written. Each of its boxes is stored under its `piece_key`."""
 
     name: str
     sha256: str
-    boxes: list[SavedBox]
+    boxes: list[tuple[Box, torch.dtype]]
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,71 @@
-"""Lets a script write a checkpoint or an export under the same name again, without losing anything else there."""
+"""Writes folders that appear whole or not at all, and replaces those that a script has written before."""
 
+import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
-from stillhouse.core.utils.errors import UserError, on_main_rank
-from stillhouse.core.utils.files import read_json, write_json, writing
+from stillhouse.core.utils.errors import UserError, on_every_rank, on_main_rank
+from stillhouse.core.utils.files import partial_path, publish, read_json, write_json, writing
+from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.groups import Group
 
 # It lists the files that were written. It is not `*.json`, which a conversion would carry along to other weights.
 LISTING_NAME = ".written-by-engine"
+
+# Small files, by their path within a folder. Each is bytes, text, the `Path` of a file to copy, or an object for JSON.
+Files = Mapping[str, Any]
+T = TypeVar("T")
+
+
+def write_files(folder: Path, files: Files) -> None:
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(exist_ok=True)
+        match content:
+            case Path():
+                shutil.copyfile(content, path)
+            case bytes():
+                path.write_bytes(content)
+            case str():
+                path.write_text(content, encoding="utf-8")
+            case _:
+                path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def build_folder(
+    target: Path, ranks: Group, fill: Callable[[Path], T], finish: Callable[[Path, list[T]], None]
+) -> None:
+    """Builds a hidden folder and renames it, so that `target` appears whole or not at all.
+
+    Every rank calls `fill` on it. The first then calls `finish`, with what each rank's `fill` returned.
+    """
+    hidden = partial_path(target)
+
+    def prepare() -> None:
+        with writing(target):
+            shutil.rmtree(hidden, ignore_errors=True)
+            hidden.mkdir(parents=True)
+
+    def fill_share() -> T:
+        with writing(target):
+            return fill(hidden)
+
+    def finish_and_publish(results: list[T]) -> None:
+        with writing(target):
+            finish(hidden, results)
+            publish(target)
+
+    try:
+        # The ranks meet after each phase, and one rank's failure stops them all.
+        on_main_rank(ranks, prepare)
+        results = gather_objects(on_every_rank(ranks, fill_share), ranks)
+        on_main_rank(ranks, lambda: finish_and_publish(results))
+    finally:
+        if ranks.index == 0:
+            shutil.rmtree(hidden, ignore_errors=True)
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -32,7 +87,7 @@ def _check_replaceable(target: Path, call: str, in_use: Sequence[Path]) -> None:
 
 @contextmanager
 def replacing(target: Path, call: str, in_use: Sequence[Path], ranks: Group) -> Iterator[Path]:
-    """Gives the path at which to write a new folder, and afterwards puts that in the place of `target`.
+    """Yields the path at which to write a new folder, and afterwards puts that in the place of `target`.
 
     `target` may only hold what an earlier `call` wrote, and must not be `in_use`. All ranks must enter together.
     """

@@ -1,26 +1,68 @@
-"""Writes checkpoints and exports in the background, while training goes on. Each appears whole or not at all."""
+"""Writes checkpoints: of a Hugging Face model, or of a run, which the `Saver` does in the background."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stillhouse.core.checkpoint.hf.convert import ExtraFiles, build_folder, export_snapshot
-from stillhouse.core.checkpoint.index import STATE_FILE_PREFIX, SavedBox, ShardFile, is_weight, piece_key, write_index
-from stillhouse.core.checkpoint.tensors import PendingTensor, Snapshot, Tensors, write_tensors
+from stillhouse.core.checkpoint.hf.convert import ONE_PROCESS, export_snapshot, small_files, split_into_shards
+from stillhouse.core.checkpoint.hf.pretrained import Pretrained
+from stillhouse.core.checkpoint.index import STATE_FILE_PREFIX, ShardFile, is_weight, piece_key, write_index
+from stillhouse.core.checkpoint.publishing import Files, build_folder, write_files
+from stillhouse.core.checkpoint.tensors import Snapshot, StoredTensor, Tensors, write_tensors
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.utils.errors import on_every_rank
-from stillhouse.core.utils.files import flush_to_disk
 from stillhouse.core.utils.host_memory import host_memory_share
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.groups import Group
 from stillhouse.parallel.mesh import Mesh
 
 COPIED_SHARE = 0.8  # of a rank's share of the host's free memory, the most that the copy for a checkpoint may take
+
+ShardBoxes = Sequence[tuple[Box, Tensor | StoredTensor]]  # what one shard file will hold
+
+
+def _write_shard(path: Path, boxes: ShardBoxes) -> ShardFile:
+    digest = write_tensors(path, {piece_key(box): values for box, values in boxes})
+    return ShardFile(path.name, digest, [(box, values.dtype) for box, values in boxes])
+
+
+def _whole_boxes(tensors: Tensors) -> list[tuple[Box, StoredTensor]]:
+    return [(Box.whole(name, tensor.shape), tensor) for name, tensor in tensors.items()]
+
+
+def _write_checkpoint(
+    target: Path,
+    step: int,
+    state: dict[str, Any],
+    local_shards: Mapping[str, ShardBoxes],
+    files: Files,
+    ranks: Group,
+) -> None:
+    """Has every rank write its shards, which are given by file name. The first rank adds `files` and the index."""
+
+    def write_shards(folder: Path) -> list[ShardFile]:
+        return [_write_shard(folder / name, boxes) for name, boxes in local_shards.items()]
+
+    def finish(folder: Path, shards_by_rank: list[list[ShardFile]]) -> None:
+        write_files(folder, files)
+        write_index(folder, step, state, [shard for shards in shards_by_rank for shard in shards])
+
+    build_folder(target, ranks, write_shards, finish)
+
+
+def from_hugging_face(source: Pretrained, target: Path, shard_bytes: int) -> None:
+    """Imports a model as a checkpoint of step 0, with its tensors, names and dtypes as they are."""
+    source.weights()  # refuses a model that could not be trained
+    assert source.folder is not None
+    groups = split_into_shards(source.folder.tensors(), shard_bytes)
+    shards = {f"shard-{number:05}.safetensors": _whole_boxes(tensors) for number, tensors in enumerate(groups)}
+    _write_checkpoint(target, 0, {}, shards, small_files(source.folder.path), ONE_PROCESS)
 
 
 def _copy_to_host(views: Iterable[tuple[Box, Tensor]]) -> Snapshot:
@@ -36,14 +78,14 @@ class Saver:
 
     Args:
         mesh: The ranks that save together.
-        describe_model: Writes the model's config, tokenizer and card into a folder.
+        files: The model's config, tokenizer and card, which go with the weights.
         carried: Tensors that the model does not use, and that pass unchanged into each checkpoint and export.
     """
 
-    def __init__(self, mesh: Mesh, describe_model: Callable[[Path], None], carried: Tensors) -> None:
+    def __init__(self, mesh: Mesh, files: Files, carried: Tensors) -> None:
         self.mesh = mesh
-        self.describe_model = describe_model
         self.error: Exception | None = None  # that of a write that failed
+        self._files = files
         self._carried = carried
         self._thread: threading.Thread | None = None
 
@@ -62,7 +104,18 @@ class Saver:
         """
 
         def write(snapshot: Snapshot) -> None:
-            self._write_checkpoint(folder, step, snapshot, state, then)
+            rank = self.mesh.rank
+            weights = [(box, values) for box, values in snapshot if is_weight(box.name)]
+            states = [(box, values) for box, values in snapshot if not is_weight(box.name)]
+            # No rank holds the carried tensors in memory. The ranks take turns to copy one from its source file.
+            carried = _whole_boxes(self._carried)[rank :: self.mesh.world.size]
+            # The states have a shard of their own, so that an export need not verify them.
+            shards: dict[str, ShardBoxes] = {
+                f"shard-{rank:05}.safetensors": [*weights, *carried],
+                f"{STATE_FILE_PREFIX}{rank:05}.safetensors": states,
+            }
+            _write_checkpoint(folder, step, state, shards, self._files, self.mesh.saver)
+            on_every_rank(self.mesh.saver, then)
 
         self.wait()
         views = list(views)
@@ -77,26 +130,12 @@ class Saver:
         return all(gather_objects(sum(view.nbytes for _, view in views) <= room, self.mesh.saver))
 
     def export(
-        self,
-        target: Path,
-        views: Iterable[tuple[Box, Tensor]],
-        spec: ModelSpec,
-        dtype: torch.dtype,
-        notes: ExtraFiles,
+        self, target: Path, views: Iterable[tuple[Box, Tensor]], spec: ModelSpec, dtype: torch.dtype, notes: Files
     ) -> None:
-        """Starts to write a Hugging Face folder, and returns as `save` does."""
+        """Starts to write a Hugging Face folder with the files in `notes` added, and returns as `save` does."""
 
         def write(snapshot: Snapshot) -> None:
-            export_snapshot(
-                snapshot,
-                target,
-                spec=spec,
-                carried=self._carried,
-                describe_model=self.describe_model,
-                dtype=dtype,
-                ranks=self.mesh.saver,
-                notes=notes,
-            )
+            export_snapshot(snapshot, target, spec, self._carried, {**self._files, **notes}, dtype, self.mesh.saver)
 
         self._start(views, write)
 
@@ -118,47 +157,3 @@ class Saver:
             write(snapshot)
         except Exception as error:
             self.error = error
-
-    def _write_checkpoint(
-        self,
-        folder: Path,
-        step: int,
-        snapshot: Snapshot,
-        state: dict[str, Any],
-        then: Callable[[], None],
-    ) -> None:
-        """Has every rank write its shards, and the main rank add the model's small files and the index."""
-
-        def finish(hidden: Path, shards_by_rank: list[list[ShardFile]]) -> None:
-            self.describe_model(hidden)
-            write_index(hidden, step, state, [shard for shards in shards_by_rank for shard in shards])
-
-        build_folder(folder, self.mesh.saver, lambda hidden: self._write_shards(hidden, snapshot), finish)
-        on_every_rank(self.mesh.saver, then)
-
-    def _write_shards(self, folder: Path, snapshot: Snapshot) -> list[ShardFile]:
-        """Writes this rank's two shards. The states have their own, so that an export need not verify them."""
-        weights = [(box, values) for box, values in snapshot if is_weight(box.name)]
-        states = [(box, values) for box, values in snapshot if not is_weight(box.name)]
-        # No rank holds the carried tensors in memory. The ranks take turns to copy one whole from its source file.
-        local_carried = dict(list(self._carried.items())[self.mesh.rank :: self.mesh.world.size])
-        return [
-            self._write_shard(folder, "shard-", weights, local_carried),
-            self._write_shard(folder, STATE_FILE_PREFIX, states, carried={}),
-        ]
-
-    def _write_shard(self, folder: Path, prefix: str, snapshot: Snapshot, carried: Tensors) -> ShardFile:
-        boxes = []
-        tensors = []
-        for box, values in snapshot:
-            boxes.append(SavedBox(box, values.dtype))
-            tensors.append(PendingTensor.from_memory(piece_key(box), values))
-        for name, stored in carried.items():
-            box = Box.whole(name, stored.shape)
-            boxes.append(SavedBox(box, stored.dtype))
-            tensors.append(PendingTensor.from_stored(piece_key(box), stored))
-
-        path = folder / f"{prefix}{self.mesh.rank:05}.safetensors"
-        digest = write_tensors(path, tensors)
-        flush_to_disk(path)  # the main rank cannot flush what another node wrote
-        return ShardFile(path.name, digest, boxes)

@@ -12,8 +12,8 @@ import json
 import math
 import pickle
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import zip_longest
 from pathlib import Path
@@ -25,6 +25,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.core.utils.files import flush_to_disk
 from stillhouse.parallel.boxes import Box, Shape, overlap, slices
 
 BLOCK_BYTES = 2**25  # a tensor is streamed in blocks of about this size
@@ -98,11 +99,15 @@ def _row_offset(shape: Shape, row: int) -> Shape:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A whole, unsharded tensor whose values are not in memory. Its rows are the indices of its first dimension."""
+    """A whole, unsharded tensor whose values are read on demand. Its rows are the indices of its first dimension."""
 
     shape: Shape
     dtype: torch.dtype
     pieces: tuple[TensorPiece, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @staticmethod
     def computed(shape: Shape, dtype: torch.dtype, make: Callable[[range], Tensor], rows: int) -> "StoredTensor":
@@ -118,6 +123,7 @@ class StoredTensor:
 
     @staticmethod
     def in_memory(values: Tensor) -> "StoredTensor":
+        """Wraps a tensor that has been read or gathered already."""
         shape = tuple(values.shape)
         return StoredTensor(shape, values.dtype, (ComputedPiece(lambda: values, (0,) * len(shape), shape),))
 
@@ -129,6 +135,10 @@ class StoredTensor:
             for span in _row_ranges(shape[0], rows)
         )
         return StoredTensor(shape, dtype, pieces)
+
+    def to(self, dtype: torch.dtype | None) -> "StoredTensor":
+        """Returns this tensor, to be cast as it is read. Only floating-point values are cast, and None casts none."""
+        return replace(self, dtype=dtype) if dtype is not None and self.dtype.is_floating_point else self
 
     def read_block(self, offset: Shape, size: Shape, device: torch.device) -> Tensor:
         """Returns the block at `offset`, on `device` and in the stored dtype."""
@@ -253,59 +263,34 @@ def list_tensors(path: Path) -> Tensors:
         raise UserError(f"Cannot read {path}: {first_line(error)}. Download or copy it again") from None
 
 
-@dataclass(frozen=True)
-class PendingTensor:
-    """A tensor to be written under `key`. The writer asks for its values only when its turn comes."""
-
-    key: str
-    shape: Shape
-    dtype: torch.dtype
-    blocks: Callable[[], Iterable[Tensor]]  # consecutive blocks of rows
-
-    @staticmethod
-    def from_memory(key: str, tensor: Tensor) -> "PendingTensor":
-        """Wraps a tensor in memory, which may be on a GPU."""
-        return PendingTensor(key, tuple(tensor.shape), tensor.dtype, blocks=lambda: [tensor.cpu()])
-
-    @staticmethod
-    def from_stored(key: str, stored: StoredTensor, dtype: torch.dtype | None = None) -> "PendingTensor":
-        """Wraps a lazy tensor, cast to `dtype` if one is given. Only a floating-point tensor is ever cast."""
-        if dtype is None or not stored.dtype.is_floating_point:
-            dtype = stored.dtype
-        return PendingTensor(key, stored.shape, dtype, blocks=partial(stored.blocks, dtype))
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-def _encode_header(tensors: Sequence[PendingTensor]) -> bytes:
+def _encode_header(tensors: Mapping[str, Tensor | StoredTensor]) -> bytes:
     """Returns all that comes before the data, for tensors that will be written in this order."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
-    for tensor in tensors:
+    for key, tensor in tensors.items():
         stop = start + tensor.nbytes
-        entries[tensor.key] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, stop]}
+        entries[key] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, stop]}
         start = stop
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % DATA_ALIGNMENT)
     return HEADER_LENGTH.pack(len(text)) + text
 
 
-def write_tensors(path: Path, tensors: Sequence[PendingTensor]) -> str:
-    """Writes a safetensors file and returns its SHA-256.
+def write_tensors(path: Path, tensors: Mapping[str, Tensor | StoredTensor]) -> str:
+    """Writes a safetensors file through to the disk, and returns its SHA-256. A tensor may be lazy, or on a GPU.
 
     The library's writer wants every tensor in memory at once; this one holds a block at a time.
     """
     # With the widest dtypes first, every tensor starts on a multiple of its element size.
-    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     header = _encode_header(tensors)
     digest = hashlib.sha256(header)
     with path.open("wb") as file:
         file.write(header)
-        for tensor in tensors:
-            for block in tensor.blocks():
+        for tensor in tensors.values():
+            for block in [tensor.cpu()] if isinstance(tensor, Tensor) else tensor.blocks(tensor.dtype):
                 raw = block.contiguous().view(-1).view(torch.uint8).numpy().data
                 digest.update(raw)
                 file.write(raw)
+    flush_to_disk(path)  # the rank that publishes the folder cannot flush what another node wrote
     return digest.hexdigest()

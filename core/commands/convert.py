@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from stillhouse.core.checkpoint.hf.convert import from_hugging_face, merge_adapter, to_hugging_face
+from stillhouse.core.checkpoint.hf.convert import merge_adapter, to_hugging_face
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.checkpoint.hf.pretrained import read_pretrained
 from stillhouse.core.checkpoint.index import find_checkpoint, newest_in
+from stillhouse.core.checkpoint.saver import from_hugging_face
 from stillhouse.core.run.migration import missing_export_files
 from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.errors import UserError
@@ -33,7 +34,7 @@ def convert_to_hf(source: str, target: Path, shard_bytes: int, precision: str | 
             raise UserError(f"{source} is not an adapter, so there is nothing to merge. Leave out --merge")
         merge_adapter(model, folder, dtype, shard_bytes, files)
     else:
-        to_hugging_face(find_checkpoint(source_path), folder, dtype, shard_bytes, files=files)
+        to_hugging_face(find_checkpoint(source_path), folder, dtype, shard_bytes, extra_files=files)
     log.info("Wrote %s", target)
 
 

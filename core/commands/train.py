@@ -1,4 +1,4 @@
-"""A whole run: check, resume or start, train each stage, export."""
+"""`stillhouse train`: checks a run, starts or resumes it, trains each stage, and exports the result."""
 
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -8,11 +8,7 @@ from pathlib import Path
 import torch
 
 from stillhouse.core.build.engine import Engine
-from stillhouse.core.build.fingerprints import (
-    check_ranks_agree,
-    check_ranks_share,
-    fingerprint_stages,
-)
+from stillhouse.core.build.fingerprints import check_ranks_agree, check_ranks_share, fingerprint_stages
 from stillhouse.core.build.mesh import meet_ranks
 from stillhouse.core.build.models import join_mesh
 from stillhouse.core.build.parts import StartingWeights
@@ -30,7 +26,7 @@ from stillhouse.core.rollout.actors.folder import RolloutDir
 from stillhouse.core.rollout.actors.heartbeat import Heartbeat
 from stillhouse.core.run.actors import learner_heartbeat
 from stillhouse.core.run.folder import RunFolder
-from stillhouse.core.run.history import RunHistory, export_final, export_stage, open_best
+from stillhouse.core.run.history import RunHistory
 from stillhouse.core.run.migration import replace_config
 from stillhouse.core.run.resume import RunRequest, StartingPoint, find_starting_point
 from stillhouse.core.run.saved_settings import decides_results, settings_of
@@ -39,7 +35,6 @@ from stillhouse.core.run.training import build_loop_config, build_source, build_
 from stillhouse.core.training.batch_source import NoSteps
 from stillhouse.core.training.loop import Hooks, Loop, Outcome
 from stillhouse.core.training.out_of_memory import out_of_memory_advice
-from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.errors import DivergedError, UserError, on_main_rank
 from stillhouse.core.utils.files import claim_folder
 from stillhouse.core.utils.logging import log
@@ -55,7 +50,7 @@ def _show_data(stage: Stage, mesh: Mesh) -> None:
     if stage.is_reordered:
         log.warning(
             "The %s samples of data.train, or their order, are not those of the steps before: the rows, their length "
-            "or the shuffle has changed. The data goes on from the same share of the epoch, so until that ends some "
+            "or the shuffle has changed. The data continues from the same share of the epoch, so until that ends some "
             "may come again and others not at all. To avoid that, make the change where an epoch ends",
             f"{len(dataset):,}",
         )
@@ -64,6 +59,8 @@ def _show_data(stage: Stage, mesh: Mesh) -> None:
 
 
 class _Run:
+    """Takes a run from its starting point through the stages that are left."""
+
     def __init__(self, request: RunRequest, start: StartingPoint, weights: Tensors, heartbeat: Heartbeat) -> None:
         self.heartbeat = heartbeat
         self.config = request.config
@@ -100,7 +97,7 @@ class _Run:
                     )
                     return
             self._begin()
-            export_stage(history, stage)
+            history.export_stage(stage)
             if history.has_ended:
                 break
         self._finish(history.stage_of(history.step))
@@ -109,7 +106,7 @@ class _Run:
         return self.history.step < stage.steps[-1] and not self.history.has_ended
 
     def _lacks_evaluation(self, stage: Stage) -> bool:
-        """A checkpoint that was saved on the way has no last evaluation, if the run turns out to end there."""
+        """Returns whether the last evaluation is missing, as it is if a run now ends at a periodic checkpoint."""
         return not evaluated_splits(self.history.rows_of_step()).issuperset(build_loop_config(stage).splits)
 
     def _starting_weights(self, stage: Stage) -> StartingWeights:
@@ -187,16 +184,16 @@ class _Run:
         return outcome
 
     def _begin(self) -> None:
-        """Writes to the folder, so it comes once nothing else can refuse the run."""
+        """Prepares the run's folder, trackers and log, once. It writes, so it comes after every check."""
         history = self.history
         folder = self.folder
         own_step = 0 if history.is_branching else history.step  # a branch has no rows or exports of the steps before it
-        goes_on = history.step < history.last_step and not history.has_ended
+        has_steps = history.step < history.last_step and not history.has_ended
 
         def begin() -> None:
             folder.remove_partial_checkpoints()
-            if goes_on:
-                folder.set_final_aside(DTYPES[self.config.run.export_dtype])
+            if has_steps:
+                folder.set_final_aside(history.export_dtype)
                 folder.remove_stages_but([str(stage.name) for stage in history.stages if stage.steps[-1] <= own_step])
             replace_config(folder, self.config)
             if history.start.source_reference is not None:
@@ -215,7 +212,7 @@ class _Run:
             tracker.write(metrics)
 
     def _finish(self, stage: Stage) -> None:
-        """Each part can be done again, since a kill may come between any two."""
+        """Removes old checkpoints, releases the actors and exports. After a kill, each part can be done again."""
         history = self.history
         checkpoint = history.checkpoint
         assert checkpoint is not None
@@ -224,12 +221,12 @@ class _Run:
         if self.mesh.is_main:
             RolloutDir.in_run(self.folder.path).finish(checkpoint.step)
         if self.config.eval.export_best:
-            checkpoint = open_best(history)
+            checkpoint = history.open_best()
             self._test_best(stage, checkpoint)
-        export_final(history, checkpoint)
+        history.export_final(checkpoint)
 
     def _test_best(self, stage: Stage, best: Checkpoint) -> None:
-        """The test split describes the export, so the loop has left it to be scored here."""
+        """Scores the best checkpoint on `data.test`. The loop has skipped that split, since it describes the export."""
         history = self.history
         inputs = stage.inputs
         if "test" not in inputs.datasets or any(row.get("best_step") == best.step for row in history.rows_of_step()):
@@ -246,6 +243,7 @@ class _Run:
 
 
 def _check_ranks(request: RunRequest) -> None:
+    """Refuses ranks that do not share the run's folder, or that differ in their settings or inputs."""
     host = request.mesh.host
     check_ranks_share(request.folder.path, host, "run.dir")
     stages = []

@@ -23,6 +23,13 @@ OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "final", "stages")
 REFERENCE = "reference"  # a branch's copy of the export that was its source's reference model
 
 
+def discard(folder: Path) -> None:
+    """Removes a folder, if it is there."""
+    if folder.exists():
+        with writing(folder):
+            remove_folder(folder)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     """The folder that `run.dir` names."""
@@ -76,11 +83,10 @@ class RunFolder:
 
     def remove_stages_but(self, names: Collection[str]) -> None:
         """Removes the other stages' exports. Their steps will be taken again, or their checkpoints are gone."""
-        with writing(self.path / "stages"):
-            for export in list(self.path.glob("stages/[!.]*/")):
-                if export.name not in names:
-                    log.info("Removing %s, which this run will write anew", export)
-                    remove_folder(export)
+        for export in list(self.path.glob("stages/[!.]*/")):
+            if export.name not in names:
+                log.info("Removing %s, which this run will write anew", export)
+                discard(export)
 
     def set_final_aside(self, dtype: torch.dtype) -> None:
         """Renames `final` after the step whose weights it holds."""
@@ -101,6 +107,7 @@ class RunFolder:
                     return
 
     def _step_of_final(self, dtype: torch.dtype) -> int | None:
+        """Returns the step of the weights in `final`. Without a note, it compares them with each checkpoint's."""
         if note := read_note(self.final):
             return note.step
         for step in reversed(saved_steps(self.checkpoints)):
@@ -114,9 +121,8 @@ class RunFolder:
     def keep_reference(self, export: Path) -> None:
         """Copies a branch's reference model into this folder, since the source run may be deleted."""
         copy = self.path / REFERENCE
+        discard(copy)
         with writing(copy):
-            if copy.exists():
-                remove_folder(copy)
             shutil.rmtree(partial_path(copy), ignore_errors=True)
             shutil.copytree(export, partial_path(copy))
             publish(copy)

@@ -1,20 +1,21 @@
 """Writes a run's checkpoints and exports, with what it carries from stage to stage and from one command to the next."""
 
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.build.fingerprints import combined_data_digest
-from stillhouse.core.build.model_files import carried_tensors, describe_model
+from stillhouse.core.build.model_files import carried_tensors, model_files
 from stillhouse.core.build.models import reference_export
 from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.hf.convert import to_hugging_face
 from stillhouse.core.checkpoint.index import Checkpoint, open_verified, remove_old, replace_state, step_folder
+from stillhouse.core.checkpoint.publishing import Files
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.monitoring.metrics import Metrics, read_rows, stage_summary
-from stillhouse.core.run.folder import REFERENCE
+from stillhouse.core.run.folder import REFERENCE, discard
 from stillhouse.core.run.migration import missing_export_files
 from stillhouse.core.run.record import ExportNote, RunRecord, is_export_of
 from stillhouse.core.run.resume import RunRequest, StartingPoint
@@ -22,12 +23,13 @@ from stillhouse.core.run.stages import Stage
 from stillhouse.core.training.state import Best, TrainState
 from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.errors import UserError, on_main_rank
-from stillhouse.core.utils.files import remove_folder, writing
 from stillhouse.core.utils.logging import log
 
 
 class RunHistory:
-    """Tracks a run's newest checkpoint, best score and reference model. Every rank has one, with the same values.
+    """Tracks a run's newest checkpoint, best score and reference model, and writes its checkpoints and exports.
+
+    Every rank has one, with the same values. All ranks must call the methods that read or write files together.
 
     Args:
         request: The run that is asked for.
@@ -39,6 +41,7 @@ class RunHistory:
         self.config = request.config
         self.folder = request.folder
         self.mesh = request.mesh
+        self.export_dtype = DTYPES[request.config.run.export_dtype]
         self.start = start
         self.stages = start.stages
         self.last_step = start.stages[-1].steps[-1]
@@ -103,6 +106,7 @@ class RunHistory:
         return weights
 
     def record(self, step: int) -> RunRecord:
+        """Returns what a checkpoint or an export says of the run at `step`."""
         stage = self.stage_of(step)
         return RunRecord(
             stage=self._index_of(stage),
@@ -120,21 +124,20 @@ class RunHistory:
 
     def saver(self, stage: Stage) -> Saver:
         carried = carried_tensors(stage.inputs.student, self.starting_weights)
-        return Saver(self.mesh, partial(describe_model, stage.inputs, run_config=stage.run_config), carried)
+        return Saver(self.mesh, model_files(stage.inputs, stage.run_config), carried)
 
     def remove_old_checkpoints(self, stage: Stage, best_step: int | None) -> None:
         if self.mesh.is_main:
             remove_old(self.folder.checkpoints, stage.inputs.config.train.keep_last, best_step)
 
+    def _run_state(self, step: int) -> dict[str, Any]:
+        return {"data_rules": TOKENIZATION_VERSION, "run": asdict(self.record(step))}
+
     def save(self, stage: Stage, state: TrainState, saver: Saver, wait: bool) -> Path:
+        """Starts to write the present step's checkpoint, and returns its folder. Older ones go once it is whole."""
         folder = step_folder(self.folder.checkpoints, state.step)
-        scalars = state.scalars() | {
-            "data_fingerprint": combined_data_digest([each.fingerprint for each in self.stages]),
-            "data_rules": TOKENIZATION_VERSION,
-            "run": self.record(state.step).to_json(),
-        }
         remove_old_ones = partial(self.remove_old_checkpoints, stage, state.best.step if state.best else None)
-        saver.save(folder, state.step, state.views(), scalars, remove_old_ones)
+        saver.save(folder, state.step, state.views(), state.scalars() | self._run_state(state.step), remove_old_ones)
         if wait:
             saver.wait()
         return folder
@@ -150,64 +153,49 @@ class RunHistory:
 
         def amend() -> None:
             if folder.exists():
-                record = self.record(state.step).to_json()
-                replace_state(folder, {"best": state.best, "data_rules": TOKENIZATION_VERSION, "run": record})
+                replace_state(folder, {"best": state.best} | self._run_state(state.step))
 
         on_main_rank(self.mesh.host, amend)
 
+    def open_best(self) -> Checkpoint:
+        """Returns the best checkpoint, or the last if no evaluation gave a finite score."""
+        step = self.best.step if self.best else self.step
+        log.info("The best %s was at step %d", self.config.eval.best_metric, step)
+        try:
+            return open_verified(step_folder(self.folder.checkpoints, step), self.mesh, model_only=True)
+        except UserError as error:
+            raise UserError(f"{error}. Restore it, or export the last step with eval.export_best=false") from None
 
-def _is_exported(history: RunHistory, checkpoint: Checkpoint, target: Path) -> bool:
-    dtype = DTYPES[history.config.run.export_dtype]
-    return on_main_rank(history.mesh.host, partial(is_export_of, target, checkpoint, dtype))
+    def export_stage(self, stage: Stage) -> None:
+        """Writes `stages/NAME` with its summary, if the newest checkpoint is of this named stage."""
+        checkpoint = self.checkpoint
+        if not stage.name or checkpoint is None or checkpoint.step not in stage.steps:
+            return
+        target = self.folder.stage(stage.name)
+        if self._is_exported(checkpoint, target):
+            return
+        on_main_rank(self.mesh.host, partial(discard, target))
+        steps = range(stage.steps.start, checkpoint.step + 1)
+        summary = stage_summary(self.folder.path, stage.name, steps, checkpoint.state.get("seconds", 0.0))
+        self._export(checkpoint, target, {"summary.json": summary})
 
+    def export_final(self, checkpoint: Checkpoint) -> None:
+        """Writes `final`. An export of other weights stays there under another name."""
+        if not self._is_exported(checkpoint, self.folder.final):
+            on_main_rank(self.mesh.host, partial(self.folder.set_final_aside, self.export_dtype))
+            self._export(checkpoint, self.folder.final, notes={})
 
-def _export(history: RunHistory, checkpoint: Checkpoint, target: Path, notes: dict[str, Any]) -> None:
-    note = ExportNote(
-        step=checkpoint.step,
-        weights=checkpoint.identity,
-        data_rules=TOKENIZATION_VERSION,
-        run_step=history.step,
-        run=history.record(history.step),
-    )
-    dtype = DTYPES[history.config.run.export_dtype]
-    files = missing_export_files(checkpoint.folder) | notes | note.as_files()
-    to_hugging_face(checkpoint, target, dtype, ranks=history.mesh.host, files=files)
-    log.info("Wrote %s", target)
+    def _is_exported(self, checkpoint: Checkpoint, target: Path) -> bool:
+        return on_main_rank(self.mesh.host, partial(is_export_of, target, checkpoint, self.export_dtype))
 
-
-def export_stage(history: RunHistory, stage: Stage) -> None:
-    """Writes `stages/NAME` with its summary, if the newest checkpoint is of this named stage."""
-    checkpoint = history.checkpoint
-    if not stage.name or checkpoint is None or checkpoint.step not in stage.steps:
-        return
-    target = history.folder.stage(stage.name)
-    if _is_exported(history, checkpoint, target):
-        return
-
-    def make_way() -> None:
-        if target.exists():
-            with writing(target):
-                remove_folder(target)
-
-    on_main_rank(history.mesh.host, make_way)
-    steps = range(stage.steps.start, checkpoint.step + 1)
-    summary = stage_summary(history.folder.path, stage.name, steps, checkpoint.state.get("seconds", 0.0))
-    _export(history, checkpoint, target, {"summary.json": summary})
-
-
-def export_final(history: RunHistory, checkpoint: Checkpoint) -> None:
-    """Writes `final`. An export of other weights stays there under another name."""
-    folder = history.folder
-    if not _is_exported(history, checkpoint, folder.final):
-        on_main_rank(history.mesh.host, partial(folder.set_final_aside, DTYPES[history.config.run.export_dtype]))
-        _export(history, checkpoint, folder.final, notes={})
-
-
-def open_best(history: RunHistory) -> Checkpoint:
-    """Returns the best checkpoint, or the last if no evaluation gave a finite score."""
-    step = history.best.step if history.best else history.step
-    log.info("The best %s was at step %d", history.config.eval.best_metric, step)
-    try:
-        return open_verified(step_folder(history.folder.checkpoints, step), history.mesh, model_only=True)
-    except UserError as error:
-        raise UserError(f"{error}. Restore it, or export the last step with eval.export_best=false") from None
+    def _export(self, checkpoint: Checkpoint, target: Path, notes: Files) -> None:
+        note = ExportNote(
+            step=checkpoint.step,
+            weights=checkpoint.identity,
+            data_rules=TOKENIZATION_VERSION,
+            run_step=self.step,
+            run=self.record(self.step),
+        )
+        files = {**missing_export_files(checkpoint.folder), **notes, **note.as_files()}
+        to_hugging_face(checkpoint, target, self.export_dtype, ranks=self.mesh.host, extra_files=files)
+        log.info("Wrote %s", target)

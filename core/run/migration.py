@@ -4,13 +4,14 @@ This is the only module that knows format 1 of a checkpoint, which has no `state
 no note. The rest of its record is worked out here, from the settings that it was saved under.
 """
 
+import hashlib
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stillhouse.core.build.fingerprints import UNKNOWN, Fingerprints, combined_data_digest, training_data_at
+from stillhouse.core.build.fingerprints import UNKNOWN, Fingerprints, training_data_at
 from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.card import CARD_FILE, model_card
 from stillhouse.core.checkpoint.hf.models import has_weights
@@ -82,6 +83,7 @@ def _replace_flex_attention(tree: Any) -> None:
 
 
 def _is_format_1(checkpoint: Checkpoint) -> bool:
+    """Returns whether the first release's `train` saved it. What `Engine.save` writes has neither of these keys."""
     return "data_fingerprint" in checkpoint.state and "run" not in checkpoint.state
 
 
@@ -161,6 +163,7 @@ def _step_of_export(export: Path, folder: RunFolder, config: Config) -> int:
 
 
 def _reference_folder(saved: list[Settings], step: int) -> str | None:
+    """Returns the `RunRecord.reference_folder` of a run that did not record it, and so was no branch."""
     index = stage_holding(saved, step)
     if index == 0 or saved[index]["train.stage_mode"] == "continuous":
         return None
@@ -208,6 +211,7 @@ def _has_ended_early(folder: RunFolder, settings: Settings, step: int) -> bool:
 def _format_1_record(
     checkpoint: Checkpoint, folder: RunFolder, present: list[Settings], stages: list[Stage]
 ) -> RunRecord:
+    """Works out the record that the checkpoint lacks. `present` and `stages` are those of the run to resume."""
     saved = _format_1_settings(folder)
     step = checkpoint.step
     index = stage_holding(saved, step)
@@ -218,7 +222,8 @@ def _format_1_record(
     for old, number in zip(saved, counterparts, strict=True):
         datasets.append(training_data_at(stages[number].inputs, old["model.max_seq_len"], old["data.window"]))
         digests.append(datasets[-1].fingerprint(with_prompts=old["rollout.mode"] != "none"))
-    is_same_data = combined_data_digest(digests) == checkpoint.state["data_fingerprint"]
+    of_all_stages = digests[0] if len(digests) == 1 else hashlib.sha256(" ".join(digests).encode()).hexdigest()
+    is_same_data = of_all_stages == checkpoint.state["data_fingerprint"]
 
     inputs = []
     for old, number, digest in zip(saved, counterparts, digests, strict=True):

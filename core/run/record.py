@@ -52,11 +52,9 @@ class RunRecord:
     accepted: list[dict[str, Any]]  # each change that `run.accept_changed` let pass: its `input` and its `step`
     origin: Origin | None
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "RunRecord":
+        """Reads a stored record. A key that only an earlier release wrote is passed over."""
         parts: dict[str, Any] = {
             "position": DataPosition(**stored["position"]),
             "inputs": [Fingerprints(**stage) for stage in stored["inputs"]],
@@ -77,7 +75,7 @@ class ExportNote:
 
     def as_files(self) -> dict[str, Any]:
         origin = self.run.origin and replace(self.run.origin, path="")  # an export gets published, so it has no path
-        return {NOTE_NAME: asdict(self) | {"run": replace(self.run, origin=origin).to_json()}}
+        return {NOTE_NAME: asdict(replace(self, run=replace(self.run, origin=origin)))}
 
 
 def read_note(export: Path) -> ExportNote | None:

@@ -32,14 +32,14 @@ FILE_PATTERNS = (
 TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # transformers 5 calls it TokenizersBackend, but knows both names
 
-Files = dict[str, bytes]  # by their path within a model's folder
+FileBytes = dict[str, bytes]  # by their path within a model's folder
 
 
-def _read(files: Files, name: str) -> dict[str, Any]:
+def _read(files: FileBytes, name: str) -> dict[str, Any]:
     return json.loads(files.get(name, b"{}"))
 
 
-def _update(files: Files, name: str, entries: dict[str, Any]) -> None:
+def _update(files: FileBytes, name: str, entries: dict[str, Any]) -> None:
     files[name] = _encoded(_read(files, name) | entries)
 
 
@@ -57,14 +57,15 @@ def portable_settings(saved: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _saved_by_transformers(tokenizer: Any) -> Files:
+def _saved_by_transformers(tokenizer: Any) -> FileBytes:
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
-        files = _read_folder(Path(scratch))
+        files = read_files(Path(scratch))
     return files | {SETTINGS_FILE: _encoded(portable_settings(_read(files, SETTINGS_FILE)))}
 
 
-def _read_folder(folder: Path, patterns: tuple[str, ...] = FILE_PATTERNS) -> Files:
+def read_files(folder: Path, patterns: tuple[str, ...] = FILE_PATTERNS) -> FileBytes:
+    """Returns the content of the folder's files that match `patterns`."""
     paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
     try:
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
@@ -82,13 +83,13 @@ def _special_tokens(tokenizer: Any) -> dict[str, str | None]:
     return {name: getattr(tokenizer, name) for name in SPECIAL_TOKEN_NAMES}
 
 
-def _write_added_tokens(files: Files, tokens: dict[int, dict[str, Any]]) -> None:
+def _write_added_tokens(files: FileBytes, tokens: dict[int, dict[str, Any]]) -> None:
     if TOKENIZER_FILE in files:
         _update(files, TOKENIZER_FILE, {"added_tokens": [{"id": index, **token} for index, token in tokens.items()]})
     _update(files, SETTINGS_FILE, {"added_tokens_decoder": {str(index): token for index, token in tokens.items()}})
 
 
-def _write_template(files: Files, template: str | dict[str, str]) -> None:
+def _write_template(files: FileBytes, template: str | dict[str, str]) -> None:
     """Writes a chat template to the settings (for llama.cpp), the Jinja file (transformers) and a processor's file."""
     for name in list(files):
         if name == TEMPLATE_FILE or name.startswith(f"{NAMED_TEMPLATES}/"):
@@ -108,7 +109,7 @@ def _write_template(files: Files, template: str | dict[str, str]) -> None:
 class TokenizerFiles:
     """A tokenizer before the run changed it. Its files are held in memory, so a run outlives their folder."""
 
-    files: Files
+    files: FileBytes
     class_name: str | None  # which the folder may have implied by its model's type
     template: str | dict[str, str] | None
     special_tokens: dict[str, str | None]
@@ -117,9 +118,9 @@ class TokenizerFiles:
     @staticmethod
     def of(tokenizer: Any, folder: Path | None) -> "TokenizerFiles":
         """Reads the files of a `tokenizer` that was just loaded from `folder`, or saves one that has no folder."""
-        files = _saved_by_transformers(tokenizer) if folder is None else _read_folder(folder)
+        files = _saved_by_transformers(tokenizer) if folder is None else read_files(folder)
         if folder is not None and "auto_map" in _read(files, SETTINGS_FILE):
-            files |= _read_folder(folder, ("*.py",))
+            files |= read_files(folder, ("*.py",))
         return TokenizerFiles(
             files=files,
             class_name=declared_class(folder) if folder else None,
@@ -128,7 +129,7 @@ class TokenizerFiles:
             added_tokens=_added_tokens(tokenizer),
         )
 
-    def _with_changes(self, tokenizer: Any) -> Files:
+    def _with_changes(self, tokenizer: Any) -> FileBytes:
         files = dict(self.files)
         added_tokens = _added_tokens(tokenizer)
         if added_tokens != self.added_tokens:
@@ -150,7 +151,7 @@ class TokenizerFiles:
             _write_template(files, tokenizer.chat_template)
         return files
 
-    def export(self, tokenizer: Any, keeps_model_config: bool) -> Files:
+    def export(self, tokenizer: Any, keeps_model_config: bool) -> FileBytes:
         """Returns the files of `tokenizer` as it is now. With `keeps_model_config`, they stay beside their config."""
         files = self._with_changes(tokenizer)
         if TEKKEN_FILE in files and files != self.files:

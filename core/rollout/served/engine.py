@@ -3,7 +3,7 @@
 import secrets
 import shutil
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,6 +14,7 @@ import torch
 
 from stillhouse.core.checkpoint.hf.convert import export_snapshot
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
+from stillhouse.core.checkpoint.publishing import Files
 from stillhouse.core.checkpoint.tensors import Snapshot, Tensors
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.sample import Selection
@@ -99,7 +100,7 @@ class ServedEngine:
     server: RolloutServer | None  # on the first rank
     probe: Request
     versions_folder: Path
-    describe_model: Callable[[Path], None]
+    model_files: Files
     _is_sent: bool = False
     _checksums: list[int] = field(default_factory=list)  # of the last version, by rank
 
@@ -125,16 +126,7 @@ class ServedEngine:
         folder = self.versions_folder / on_main_rank(host, lambda: f"stillhouse-{secrets.token_hex(8)}")
         snapshot = _snapshot(self.model)
         checksums = gather_objects(_checksum(snapshot), host)
-        export_snapshot(
-            snapshot,
-            folder,
-            spec=self.model.spec,
-            carried={},
-            describe_model=self.describe_model,
-            dtype=self.model.dtype,
-            ranks=host,
-            notes={},
-        )
+        export_snapshot(snapshot, folder, self.model.spec, {}, self.model_files, self.model.dtype, host)
         served = on_main_rank(host, lambda: self._server().load(folder))
         own_logprobs = self._own_logprobs(served)
         on_main_rank(

@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stillhouse.core.api import load_config
 from stillhouse.core.build.inputs import read_inputs
-from stillhouse.core.build.model_files import describe_model
+from stillhouse.core.build.model_files import model_files
 from stillhouse.core.checkpoint.hf.card import model_card
+from stillhouse.core.checkpoint.publishing import write_files
 from tests.support.byte_level import CHATML, ROWS, STEPS, VOCAB, file_ids, write_json, write_model
 from tests.support.commands import command
 from tests.support.oracle import load_reference, reference_loss
@@ -28,7 +29,7 @@ def source(tmp_path):
 def described(bench, settings):
     folder = bench.folder / "described"
     folder.mkdir()
-    describe_model(read_inputs(load_config(bench.config(settings)), []), folder)
+    write_files(folder, model_files(read_inputs(load_config(bench.config(settings)), [])))
     return folder
 
 

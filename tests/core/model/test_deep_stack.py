@@ -113,10 +113,9 @@ def test_experts_reach_an_actor_or_a_server_as_published(zoo, tmp_path):
         tmp_path / "version",
         spec=model.spec,
         carried={},
-        describe_model=lambda folder: shutil.copy(source / "config.json", folder),
+        files={"config.json": json.loads((source / "config.json").read_text())},
         dtype=torch.float32,
         ranks=model.mesh.host,
-        notes={},
     )
     assert_published_stacks(tmp_path / "version", source)
 
