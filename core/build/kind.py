@@ -61,9 +61,9 @@ class RunKind:
 
 
 def _step_kind(config: Config, command: Command) -> StepKind:
-    if config.rollout.mode == "colocated":
+    if config.rollout.is_colocated:
         return "colocated"
-    if config.rollout.mode == "async":
+    if config.rollout.has_actors:
         return "async"
     return "pairs" if config.loss.dpo_weight and command != "generate" else "samples"
 
@@ -75,7 +75,7 @@ def teacher_kind(teacher: TeacherConfig, config: Config, command: Command) -> Te
     if teacher.cache is not None:
         return "cache"
     command_without_teacher = "train" if actors_score(config) else "actor"
-    return "remote" if config.rollout.mode == "async" and command == command_without_teacher else "live"
+    return "remote" if config.rollout.has_actors and command == command_without_teacher else "live"
 
 
 def decide_kind(config: Config, command: Command) -> RunKind:

@@ -16,7 +16,6 @@ from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.migration import open_saved_run
 from stillhouse.core.run.stages import Stage, plan_stages, resume_from
 from stillhouse.core.utils.errors import UserError
-from stillhouse.core.utils.files import writing
 from stillhouse.core.utils.logging import log, log_to_console
 from stillhouse.parallel.mesh import launched_rank
 
@@ -58,18 +57,13 @@ def _serve(config: Config, rollout_dir: RolloutDir, heartbeat: Heartbeat) -> Non
 
 
 def run_actor(config: Config, name: str | None = None) -> None:
-    """Works until the learner has finished, and then marks itself done. A learner names the actors that it starts."""
+    """Works until the learner has finished. A learner names the actors that it starts."""
     log_to_console()
     timeouts = async_timeouts(config)
     if not timeouts:
         raise UserError("Actors serve a learner. Set rollout.mode=async")
     rollout_dir = RolloutDir.in_run(config.run.dir)
     heartbeat = Heartbeat(rollout_dir.actors / f"{name or new_actor_name()}.alive", min(timeouts))
-    is_first_rank = launched_rank() == 0  # it speaks for all
-    with heartbeat if is_first_rank else nullcontext():
-        with meet_ranks(config):
-            _serve(config, rollout_dir, heartbeat)
-        if is_first_rank:
-            with writing(rollout_dir.actors):
-                heartbeat.path.with_suffix(".done").touch()
+    with heartbeat if launched_rank() == 0 else nullcontext(), meet_ranks(config):  # the first rank beats for all
+        _serve(config, rollout_dir, heartbeat)
     log.info("This actor is done")

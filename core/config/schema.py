@@ -562,6 +562,19 @@ class RolloutConfig:
         range=up_to(10**9),
     )
 
+    @property
+    def is_colocated(self) -> bool:
+        return self.mode == "colocated"
+
+    @property
+    def has_actors(self) -> bool:
+        return self.mode == "async"
+
+    @property
+    def is_on_policy(self) -> bool:
+        """Whether the student trains on its own samples, whoever samples them."""
+        return self.mode != "none"
+
 
 @dataclass
 class EvalConfig:

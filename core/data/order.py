@@ -47,7 +47,7 @@ class SampleOrder:
         sizes = tuple(len(span) // dataset.samples_per_row for span in dataset.spans)
         weights = tuple(part.source.weight for part in dataset.parts if part.source.weight is not None)
         batch_size = train.batch_size
-        if config.rollout.mode != "none":  # train.batch_size counts the completions
+        if config.rollout.is_on_policy:  # train.batch_size counts the completions
             batch_size //= config.rollout.samples_per_prompt
         epochs = train.epochs or 1
         total_rows = train.steps * batch_size if train.steps else max(1, round(epochs * sum(sizes)))

@@ -200,7 +200,7 @@ class JobTimer:
             teachers += self._forward_time(cluster, self.student, split, packs)
 
         sampling = Time()
-        if config.rollout.mode == "colocated" and config.rollout.url is None:
+        if config.rollout.is_colocated and config.rollout.url is None:
             sampler_split = split._replace(cp=1)
             rollouts = self._rollouts(sampler_split, min(spare.values()))
             sampling = sampling_time(cluster, self.student, sampler_split, rollouts)

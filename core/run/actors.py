@@ -136,7 +136,7 @@ def build_actor(engine: Engine, stage: Stage, rollout_dir: RolloutDir, heartbeat
 
 def async_timeouts(config: Config) -> list[float]:
     """Returns the `rollout.timeout_seconds` of each stage that has actors."""
-    return [stage.rollout.timeout_seconds for stage in stage_configs(config) if stage.rollout.mode == "async"]
+    return [stage.rollout.timeout_seconds for stage in stage_configs(config) if stage.rollout.has_actors]
 
 
 @contextmanager
@@ -158,18 +158,12 @@ def start_learner(engine: Engine, stage: Stage, steps: RolloutSteps, saver: Save
         rollout_dir=rollout_dir,
         handshake=handshake_of(stage),
         settings=config.rollout,
-        model=engine.model,
+        engine=engine,
         saver=saver,
         checkpoints=RunFolder(rollout_dir.root.parent).checkpoints,
         stream=PromptStream(stage.dataset, stage.order, stage.fingerprint, stage.steps),
-        source_state=engine.parts.state.source_state,
         steps=steps,
-        stopwatch=engine.parts.stopwatch,
         heartbeat=heartbeat,
     )
-
-    def start_actors() -> LocalActors:
-        return LocalActors(stage.run_config, actor_devices(config, engine.model.mesh.device), rollout_dir)
-
-    learner.start(engine.step, start_actors)
+    learner.start(lambda: LocalActors(stage.run_config, actor_devices(config, engine.mesh.device), rollout_dir))
     return learner

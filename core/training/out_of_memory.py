@@ -71,7 +71,7 @@ def _teacher_remedies(config: Config, mesh: Mesh) -> dict[str, bool]:
             f"{section}.top_k=64": teacher.top_k == 0,
             f"{section}.parallel.zero=3": can_be_split and mesh.stage.size > 1 and teacher.parallel.zero < 3,
             f"a higher {section}.parallel.tp": can_be_split and mesh.world.size > 1,
-            f"{section}.cache": teacher.ema is None and config.rollout.mode == "none",
+            f"{section}.cache": teacher.ema is None and not config.rollout.is_on_policy,
             f"{section}.quantize=nf4": can_be_split and not teacher.quantize,
         }
     return remedies
@@ -93,7 +93,7 @@ def out_of_memory_advice(config: Config, mesh: Mesh, error: Exception) -> str:
         "model.recompute=[norm,mlp_act]": not model.recompute,
         "model.recompute=[layer]": "layer" not in model.recompute,
         "model.activation_offloading=true": not model.activation_offloading,
-        "a lower rollout.cache_gib": config.rollout.mode == "colocated",
+        "a lower rollout.cache_gib": config.rollout.is_colocated,
         "parallel.zero=3": mesh.dp_cp.size > 1 and config.parallel.zero < 3,
         **_teacher_remedies(config, mesh),
         "a higher parallel.tp or parallel.pp": mesh.dp.size > 1,

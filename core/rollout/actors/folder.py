@@ -172,10 +172,11 @@ class RolloutDir:
             self.actors.mkdir(exist_ok=True)
 
     def count_done(self) -> int:
-        """Returns how many of another engine's actors are done. Stillhouse's own stay while a prompt may be lost.
+        """Returns how many of another engine's actors are done.
 
         A mark holds only for the learner that first counts it, since the next may resume from before those records.
         """
+        # Stillhouse's own actors stay while a prompt may be lost, so the marks that earlier releases left do not count.
         marks = [mark for mark in self.actors.glob("*.done") if not mark.name.startswith(OWN_ACTOR_PREFIX)]
         for mark in marks:
             with suppress(FileExistsError):

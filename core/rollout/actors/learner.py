@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.config.schema import RolloutConfig
 from stillhouse.core.data.sample import Rollout, SampleList
 from stillhouse.core.model.batch import MicroBatch, place
-from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.rollout.actors.folder import POLL_SECONDS, RolloutDir, read_verified, version_of
 from stillhouse.core.rollout.actors.heartbeat import (
@@ -32,8 +31,8 @@ from stillhouse.core.rollout.actors.versions import Handshake, ModelVersion
 from stillhouse.core.rollout.on_policy import RolloutSteps
 from stillhouse.core.teacher.interface import BaseTeacher, TeacherScores
 from stillhouse.core.training.batch_source import BatchSource, Step
+from stillhouse.core.training.engine import BaseEngine
 from stillhouse.core.training.state import weight_views
-from stillhouse.core.utils.device import Stopwatch
 from stillhouse.core.utils.errors import StalledError, UserError, on_main_rank
 from stillhouse.core.utils.files import writing
 from stillhouse.core.utils.logging import log
@@ -286,19 +285,18 @@ class Learner(BatchSource):
     rollout_dir: RolloutDir
     handshake: Handshake
     settings: RolloutConfig
-    model: Transformer
+    engine: BaseEngine
     saver: Saver
     checkpoints: Path
     stream: PromptStream
-    source_state: dict[str, Any]  # checkpoints save it
     steps: RolloutSteps
-    stopwatch: Stopwatch
     heartbeat: Heartbeat  # the run's
     _local_actors: LocalActors | None = None  # only the first rank has them
 
-    def start(self, steps_done: int, start_actors: Callable[[], LocalActors]) -> None:
+    def start(self, start_actors: Callable[[], LocalActors]) -> None:
         """Publishes the present weights, and starts the local actors."""
-        host = self.model.mesh.host
+        host = self.engine.mesh.host
+        steps_done = self.engine.step
         self._version = on_main_rank(host, lambda: self._recover(steps_done))
         self._publish(steps_done)
         self.saver.wait()
@@ -307,7 +305,7 @@ class Learner(BatchSource):
     def _recover(self, steps_done: int) -> ModelVersion:
         """Puts the folder back to where the checkpoint is. Returns the version that the next one is derived from."""
         rollout_dir = self.rollout_dir
-        pending = self.stream.pending_after(steps_done, self.source_state)
+        pending = self.stream.pending_after(steps_done, self.engine.parts.state.source_state)
         first_prompt = next(iter(pending))
         with writing(rollout_dir.root):
             rollout_dir.create()
@@ -356,18 +354,19 @@ class Learner(BatchSource):
         """Writes the weights as the next version, in the background, straight into a Hugging Face folder."""
         self._version = replace(self._version, model_version=self._version.model_version + 1, step=step)
         folder = self.rollout_dir.registry.folder(self._version.model_version)
-        views = weight_views(self.model, lambda weight: True)
-        self.saver.export(folder, views, self.model.spec, self.model.dtype, self._version.notes())
+        model = self.engine.model
+        views = weight_views(model, lambda weight: True)
+        self.saver.export(folder, views, model.spec, model.dtype, self._version.notes())
 
     def after_step(self, step: int) -> None:
-        self.source_state.update(self.stream.state_after(step, self._trained))
+        self.engine.parts.state.source_state.update(self.stream.state_after(step, self._trained))
         stage_steps = self.stream.steps
         steps_into_stage = step - stage_steps.start + 1
         if step < stage_steps[-1] and steps_into_stage % self.settings.publish_every == 0:
             self._publish(step)
 
     def _wait_for_claim(self, step: int, wants_stop: Callable[[], bool]) -> Claim | None:
-        host = self.model.mesh.host
+        host = self.engine.mesh.host
         # The ranks meet on every poll, so that a long wait runs into no collective's timeout.
         while True:
             try:
@@ -389,7 +388,7 @@ class Learner(BatchSource):
         if not claim.records:
             self.exhausted = True
             return None
-        self.stopwatch.lap("idle")
+        self.engine.parts.stopwatch.lap("idle")
         # Every rank reads all the step's records.
         groups = []
         for path, position in claim.records.items():

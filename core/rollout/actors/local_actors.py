@@ -61,7 +61,7 @@ def device_sharers(config: Config, device: torch.device) -> int:
     """Returns how many of the run's processes will use this process's GPU, itself included."""
     if SHARERS_VARIABLE in os.environ:  # this process is a local actor
         return int(os.environ[SHARERS_VARIABLE])
-    if config.rollout.mode != "async" or device.type != "cuda":
+    if not config.rollout.has_actors or device.type != "cuda":
         return 1
     return 1 + actor_devices(config, device).count(str(device))
 

@@ -9,7 +9,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,14 +31,6 @@ LARGEST_FIRST_GAP = 0.25  # the server may have a lower precision than the run
 LARGEST_QUANTIZED_GAP = 1.0  # the server has the base as it is, and the run has it quantized
 GAP_GROWTH = 4  # how many times its first size the gap may become
 SMALLEST_MOVE = 1e-5
-
-
-class Loader(Protocol):
-    def load(self, folder: Path) -> str:
-        """Loads a version, and returns the server's name for it. No two folders have the same name."""
-
-    def unload(self, folder: Path) -> None:
-        """Makes the server forget a version whose folder is about to be removed."""
 
 
 def _post(client: ServerClient, url: str, body: Any = None) -> None:
@@ -69,6 +61,7 @@ class WeightsLoader:
             ) from None
 
     def load(self, folder: Path) -> str:
+        """Loads a version, and returns the name that the server has for it."""
         client = self.client
         root = client.address.root
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
@@ -113,6 +106,9 @@ class AdapterLoader:
     def unload(self, folder: Path) -> None:
         with suppress(RefusedError):  # an attempt whose reply was lost has done it
             _post(self.client, f"{self.client.address.api}/unload_lora_adapter", {"lora_name": folder.name})
+
+
+Loader = WeightsLoader | AdapterLoader
 
 
 def probe_request(text_ids: np.ndarray, length: int) -> Request:

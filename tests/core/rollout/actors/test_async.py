@@ -35,7 +35,7 @@ def with_actors(bench, spawn, settings, actors=((1, {}),), world=1):
     groups = [spawn(size, act, bench.config(settings | own)) for size, own in actors]
     run = bench.train(settings, world)
     assert all(end_ranks(group, HUNG_SECONDS) and group[0].exitcode == 0 for group in groups)
-    assert len(list(run.glob("rollouts/actors/*.done"))) == len(actors)
+    assert not list(run.glob("rollouts/**/*.alive"))
     return run
 
 

@@ -9,6 +9,7 @@ from stillhouse.core.api import load_config
 from stillhouse.core.commands.actor import run_actor
 from stillhouse.core.config.loading import save_config
 from stillhouse.core.rollout.actors.folder import RolloutDir
+from stillhouse.core.rollout.actors.heartbeat import Heartbeat
 from stillhouse.core.rollout.actors.local_actors import single_process_config
 from stillhouse.core.run.stages import plan_stages
 from tests.support.actors import ASYNC, numbered_rows
@@ -50,6 +51,24 @@ def test_other_paths_to_the_same_content_are_accepted(bench, published):
     }
     act(bench, published | moved)
     assert len(metric_rows(bench.train(published))) == 2
+
+
+def test_only_a_learner_that_takes_records_makes_a_difference_final(bench, published, monkeypatch):
+    """Until then, the newest version may be that of an earlier start."""
+    other = published | {"data.shuffle": True}
+    with Heartbeat(published["run.dir"] / "rollouts/run.alive", timeout_seconds=0.04) as learner:
+        with monkeypatch.context() as patch:
+            patch.setattr("stillhouse.core.rollout.actors.actor.stuck_seconds", lambda timeout: 0.1)
+            assert "has done no work" in refusal(act, bench, other)
+        learner.beat(takes_records=True)
+        assert "data.shuffle is True" in refusal(act, bench, other)
+
+
+def test_an_actor_reports_progress_while_it_decodes(bench, published, monkeypatch):
+    activities = []
+    monkeypatch.setattr(Heartbeat, "report", lambda self, activity, **options: activities.append(activity))
+    act(bench, published)
+    assert activities.count("sampling") > activities.count("computing rewards") > 0
 
 
 def test_a_version_of_the_first_release_gives_way_to_the_learners_next(bench, published):
