@@ -16,14 +16,20 @@ from stillhouse.parallel.groups import Group
 from stillhouse.parallel.mesh import Mesh
 
 
+def unicode_encoding(start: bytes) -> str:
+    """Returns the encoding that a file's byte-order mark names, or else UTF-8. Windows tools write such marks."""
+    return json.detect_encoding(start[:3])  # the mark alone; from a fourth byte on, it would also guess
+
+
 def read_text(path: Path) -> str:
-    """Returns a small UTF-8 file's content, with Unix line endings and without a byte-order mark."""
+    """Returns a small text file's content, with Unix line endings."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        content = path.read_bytes()
+        return content.decode(unicode_encoding(content)).replace("\r\n", "\n")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path") from error
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}:{line}: this line is not UTF-8. Save the file as UTF-8") from None
 
 

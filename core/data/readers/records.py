@@ -1,6 +1,5 @@
 """What the file readers share: the record that they yield, opening a text file, and the limits on a row."""
 
-import codecs
 import io
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ import pyarrow
 
 from stillhouse.core.data.rows.types import Notice, RowError
 from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.core.utils.files import unicode_encoding
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
@@ -75,8 +75,8 @@ def open_text(path: Path, encoding: str | None, picker: RowPicker = EVERY_ROW) -
             io.BufferedReader(pyarrow.input_stream(raw, compression=compression)) as stream,
         ):
             picker.watch(lambda: raw.tell() / raw.size())
-            if codecs.lookup(encoding or "utf-8").name == "utf-8":
-                encoding = "utf-8-sig"  # the same, but it drops the byte-order mark that Windows tools write
+            if encoding is None or encoding.lower() in ("utf-8", "utf8"):
+                encoding = unicode_encoding(stream.peek())
             yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     except (OSError, UnicodeError) as error:
         raise UserError(

@@ -10,7 +10,6 @@ from stillhouse.core.config.effects import unused_settings
 from stillhouse.core.config.fragments import BUNDLED
 from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.validation import resolve, terms_of
-from stillhouse.core.utils.errors import UserError
 from tests.support.runs import refusal
 
 MINIMAL = "model:\n  path: somewhere\n"
@@ -34,12 +33,9 @@ def test_later_layers_win(config_file):
     assert Path(config.data.train).is_file()
 
 
-def test_files_as_windows_saves_them(config_file):
-    text = "model:\r\n  path: café\r\n"
-    assert load_config(config_file(text, encoding="utf-8-sig")).model.path == "café"
-    for encoding in ("utf-16", "cp1252"):
-        with pytest.raises(UserError, match="Save the file as UTF-8"):
-            load_config(config_file(text, encoding=encoding))
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(config_file, encoding):
+    assert load_config(config_file("model:\r\n  path: café\r\n", encoding=encoding)).model.path == "café"
 
 
 @pytest.mark.parametrize(

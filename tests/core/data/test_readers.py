@@ -39,6 +39,7 @@ FILES = {
     "bom-crlf.jsonl": ("\ufeff" + LINES.replace("\n", "\r\n\r\n")).encode(),
     "no-final-newline.jsonl": LINES.strip().encode(),
     "upper-case.jsonl": LINES.replace('"question"', '"Question"').replace('"answer"', '"ANSWER"').encode(),
+    "wide.jsonl": LINES.encode("utf-16"),
     "rows.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
     "rows.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
     "really-lines.json": LINES.encode(),
@@ -79,7 +80,7 @@ POLISH = {
 
 
 @pytest.mark.parametrize("name", POLISH)
-@pytest.mark.parametrize(("encoding", "line"), [("cp1250", 3), ("utf-16", 1)])
+@pytest.mark.parametrize(("encoding", "line"), [("cp1250", 3)])
 def test_a_file_that_is_not_utf8_needs_its_encoding(rows, name, encoding, line):
     path = rows.write(name, POLISH[name].encode(encoding))
     message = refusal(rows.load, path)
@@ -157,7 +158,7 @@ def test_a_template_file_as_people_save_it(rows):
 
     template = "{% for m in messages %}\n<|start|>{{ m.content }}<|end|>\n{% endfor %}\n"
     assert texts_under("\ufeff" + template.replace("\n", "\r\n")) == texts_under(template) == ["|1+1$\n|«2$»\n"]
-    assert "Save the file as UTF-8" in refusal(texts_under, template.encode("utf-16"))
+    assert texts_under(template.encode("utf-16")) == texts_under(template.encode())
     assert "chat.jinja is empty" in refusal(texts_under, "")
 
 

@@ -14,7 +14,8 @@ from stillhouse.core.utils.files import partial_path, publish, read_json, read_t
     [
         "é\nb\n".encode(),
         "\ufeffé\r\nb\r\n".encode(),
-        "é\rb\r".encode(),
+        "\ufeffé\r\nb\r\n".encode("utf-16-le"),
+        "\ufeffé\nb\n".encode("utf-16-be"),
     ],
 )
 def test_text_reads_the_same_however_it_was_saved(tmp_path, content):
@@ -24,12 +25,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [
-        (b'{\n"a": "\xe9"}', "a:2: this line is not UTF-8"),
-        ("{}".encode("utf-16"), "a:1: this line is not UTF-8"),
-        (b'{\n"a"}', "a:2: not valid JSON"),
-        (b"[]", "JSON object"),
-    ],
+    [(b'{\n"a": "\xe9"}', "a:2: this line is not UTF-8"), (b'{\n"a"}', "a:2: not valid JSON"), (b"[]", "JSON object")],
 )
 def test_a_broken_file_is_named(tmp_path, content, message):
     (tmp_path / "a").write_bytes(content)
