@@ -1,5 +1,5 @@
 # Distils SmolLM2-360M-Instruct into DistilGPT-2, which has another vocabulary and no chat template, on GSM8K.
-# Needs `pip install datasets`, or pass data.train=FILE with a copy of GSM8K's train.jsonl.
+# It needs `pip install datasets`, or pass data.train=FILE with a copy of GSM8K's train.jsonl.
 run:
   dir: runs/another-tokenizer
   export_dtype: fp32
@@ -11,7 +11,7 @@ teacher:
   align: bytes
 data:
   train: {path: openai/gsm8k, subset: main}
-  prompt_template: "{{ question }}\n"  # without a chat template, nothing else parts the question from the answer
+  prompt_template: "{{ question }}\n"  # without a chat template, nothing else separates the question from the answer
   response_key: answer
   val_fraction: 0.004
 loss:

@@ -1,4 +1,5 @@
-# GRPO under LoRA on the Countdown game, after a short SFT stage that teaches the answer's format. Made for a GPU.
+# GRPO under LoRA on the Countdown game, after a short SFT stage that teaches the answer's format.
+# It is sized for a GPU.
 run:
   dir: runs/countdown
 model:

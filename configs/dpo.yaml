@@ -1,4 +1,5 @@
-# DPO: SmolLM2-135M-Instruct learns to prefer right sums to wrong ones, on a small model-written sample. A minute on a CPU.
+# DPO: SmolLM2-135M-Instruct learns to prefer right sums to wrong ones, on a small model-written sample.
+# It takes a minute on a CPU.
 run:
   dir: runs/dpo
   export_dtype: fp32  # bf16 would round away much of so short a run

@@ -1,5 +1,5 @@
 # The quickstart's distillation, on GSM8K's training split, of which 30 problems are held out.
-# Needs `pip install datasets`, or pass data.train=FILE with a copy of GSM8K's train.jsonl.
+# It needs `pip install datasets`, or pass data.train=FILE with a copy of GSM8K's train.jsonl.
 base: quickstart
 run:
   dir: runs/gsm8k

@@ -1,4 +1,5 @@
-# Multiple choice on MMLU (Hendrycks et al., 2021), scored per subject: `stillhouse eval mmlu`. Needs `pip install datasets`.
+# Multiple choice on MMLU (Hendrycks et al., 2021), scored per subject: `stillhouse eval mmlu`.
+# It needs `pip install datasets`.
 # `stillhouse train mmlu` first fine-tunes on the subjects' validation questions.
 run:
   dir: runs/mmlu

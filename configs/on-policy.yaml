@@ -1,5 +1,5 @@
 # On-policy distillation: the student answers the quickstart's prompts, and the teacher scores each token of the
-# answers. Minutes on a CPU.
+# answers. It takes minutes on a CPU.
 base: quickstart
 run:
   dir: runs/on-policy

@@ -1,5 +1,5 @@
 # On-policy distillation from a teacher that sees a system prompt and each row's reference answer, while the student
-# sees only the question. Minutes on a CPU.
+# sees only the question. It takes minutes on a CPU.
 base: on-policy
 run:
   dir: runs/own-prompt

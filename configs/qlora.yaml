@@ -1,4 +1,5 @@
-# QLoRA: the quickstart with an adapter on a four-bit base, and a four-bit teacher. Needs `pip install bitsandbytes`.
+# QLoRA: the quickstart with an adapter on a four-bit base, and a four-bit teacher.
+# It needs `pip install bitsandbytes`.
 base: quickstart
 run:
   dir: runs/qlora

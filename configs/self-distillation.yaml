@@ -1,5 +1,5 @@
 # The student answers the quickstart's prompts, and learns from a moving average of itself that has been shown the
-# reference answer. It needs no other model. Minutes on a CPU.
+# reference answer. It needs no other model. It takes minutes on a CPU.
 base: on-policy
 run:
   dir: runs/self-distillation

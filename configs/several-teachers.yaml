@@ -1,5 +1,5 @@
 # Two teachers, each for a source of its own: a larger model teaches the quickstart's sums, while the student's own
-# starting weights hold it in place on other prompts. Minutes on a CPU.
+# starting weights hold it in place on other prompts. It takes minutes on a CPU.
 run:
   dir: runs/several-teachers
   export_dtype: fp32

@@ -1,4 +1,4 @@
-# Trains a tiny Llama from scratch to reverse and to sort digits. No download; minutes on a CPU.
+# Trains a tiny Llama from scratch to reverse and to sort digits. It needs no download, and takes minutes on a CPU.
 run:
   dir: runs/tasks
 model:
