@@ -64,7 +64,7 @@ def linear_topk(
     group: dist.ProcessGroup | None = None,
     backend: str = "auto",
 ) -> TopK:
-    """The k most likely tokens per row, in falling order, and the log-probability of all others.
+    """Returns the k most likely tokens per row, in falling order, and the log-probability of all others.
 
     Slots beyond the vocabulary's size are empty. The result has no gradient.
     """
@@ -88,7 +88,7 @@ def linear_logprobs(
     group: dist.ProcessGroup | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """The log-probabilities of `ids`, `[T]` or `[T, K]`, in the same shape and in fp32. They are differentiable.
+    """Returns the log-probabilities of `ids`, `[T]` or `[T, K]`, in the same shape and in fp32. They have a gradient.
 
     An id of -100 or -1 gives 0 and no gradient. A row may repeat an id. With `group`, every rank must go on to compute
     the same loss from the result.
@@ -123,7 +123,7 @@ def linear_cross_entropy(
     group: dist.ProcessGroup | None = None,
     backend: str = "auto",
 ) -> LossOutput:
-    """Summed cross-entropy. `labels` `[T]` are already shifted, and -100 marks a row without one."""
+    """Returns the summed cross-entropy. `labels` `[T]` are already shifted, and -100 marks a row without one."""
     hidden, vocab = prepare_projection(hidden, weight, bias=bias, logit_scale=logit_scale, softcap=softcap, group=group)
     rows = prepare_rows(hidden, vocab, labels, token_weights, ce_weight=1.0)
     head = SparseHead(vocab, select_passes(backend, vocab.weight), labels=rows.labels)
@@ -151,7 +151,7 @@ def linear_topk_kd(
     group: dist.ProcessGroup | None = None,
     backend: str = "auto",
 ) -> LossOutput:
-    """Distillation from a teacher's top-k, with cross-entropy in the same pass.
+    """Returns the loss of distillation from a teacher's top-k, with cross-entropy in the same pass.
 
     `logprobs` `[T, K]` are the teacher's log-softmax over its whole vocabulary at `temperature`,
     for `ids` that are distinct within a row. An id of -1 or a log-probability of -inf marks an
@@ -204,7 +204,7 @@ def linear_kd(
     group: dist.ProcessGroup | None = None,
     backend: str = "auto",
 ) -> LossOutput:
-    """Exact distillation over the whole vocabulary. The teacher gets no gradient.
+    """Returns the loss of exact distillation, over the whole vocabulary. The teacher gets no gradient.
 
     Heads of different sizes are both cut to the rows that they share. With `group`, cut them first:
     each rank must hold the same rows of both.
@@ -254,7 +254,7 @@ def _evaluate(
     ce_weight: float,
     temperature: float,
 ) -> LossOutput:
-    """`kd_weight * kd + ce_weight * ce`, of which there may be only one."""
+    """Returns `kd_weight * kd + ce_weight * ce`. Without `distil` it has no `kd`, and without labels no `ce`."""
 
     def loss_function(outputs: RowTensors, chunk: slice) -> RowLosses:
         loss = torch.zeros_like(rows.token_weights[chunk])

@@ -1,4 +1,4 @@
-"""From a config's `loss` section to the terms that training and evaluation use."""
+"""Turns a config's `loss` section into the terms that training and evaluation use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,12 +21,14 @@ from stillhouse.core.objectives.builtin_terms import (
 )
 from stillhouse.core.objectives.dpo import dpo_term
 from stillhouse.core.objectives.interface import Term
-from stillhouse.core.objectives.user_terms import load_user_terms, offered_inputs
+from stillhouse.core.objectives.user_terms import TermContext, load_user_terms
 from stillhouse.kernels.head.divergence import DistillationOptions
 
 
 @dataclass(frozen=True)
 class Losses:
+    """The terms of a run, by the samples that they apply to."""
+
     training: list[Term]  # on fixed samples
     rollouts: list[Term]  # on the student's own
     evaluation: list[Term]  # those that apply to held-out rows with their own answers
@@ -68,18 +70,54 @@ def _rollout_terms(config: Config) -> list[Term]:
     return terms
 
 
+def _logits_need(teachers: Sequence[TeacherInputs]) -> str | None:
+    """Returns what `teacher_logits` needs that these teachers lack, or None if all can give it."""
+    for teacher in teachers:
+        if teacher.settings.cache is not None:
+            return f"a live teacher, and the cache of the {teacher.role} holds only the top k"
+        if teacher.settings.url is not None:
+            return f"a teacher that runs here, and the server of the {teacher.role} sends only the top k"
+        if teacher.is_aligned:
+            return f"the student's vocabulary, and the {teacher.role} has another tokenizer"
+        if teacher.kind == "remote":
+            return "the teacher to run on the learner, since actors send only the top k. Set teacher.top_k=0"
+    return None if teachers else "a teacher"
+
+
+def _lacking_inputs(config: Config, kind: RunKind, teachers: Sequence[TeacherInputs]) -> dict[str, str]:
+    """Returns the tensors that this run cannot give a term, each with what it needs."""
+    lacking: dict[str, str] = {}
+    if not largest_top_k(config):
+        of_top_k = ("student_topk", "teacher_topk", "teacher_ids")
+        lacking |= dict.fromkeys(of_top_k, "a teacher with teacher.top_k above 0")
+    if need := _logits_need(teachers):
+        lacking["teacher_logits"] = need
+    if kind.command == "engine":  # a script's samples bring these themselves
+        return lacking
+    if not kind.has_rollouts:
+        lacking |= dict.fromkeys(("policy_logprobs", "sampler_logprobs"), "rollouts (rollout.mode)")
+    if not config.rollout.rewards:
+        lacking |= dict.fromkeys(("advantages", "policy_mask"), "rollout.rewards")
+    return lacking
+
+
+def _applies_to_held_out_rows(term: Term) -> bool:
+    """Returns whether a term of a run with rollouts needs neither the sampler nor the reference model."""
+    return not term.sample_tensors and {"policy_logprobs", "reference_logprobs"}.isdisjoint(term.inputs)
+
+
 def plan_losses(
     config: Config, kind: RunKind, teachers: Sequence[TeacherInputs], scored_rows: int, device: torch.device
 ) -> Losses:
-    """Imports the user's terms, and tries them out."""
+    """Returns the run's terms. It imports the user's, and tries them out."""
     loss = config.loss
     options = DistillationOptions(loss.divergence, loss.jsd_beta, loss.temperature, loss.tail)
-    top_k = min(largest_top_k(config), scored_rows)
     user_terms = []
     if kind.trains or kind.command == "eval":
-        is_script = kind.command == "engine"
-        offered = offered_inputs(top_k > 0, kind.has_rollouts or is_script, bool(config.rollout.rewards) or is_script)
-        user_terms = load_user_terms(terms_of(config), offered, top_k, device)
+        lacking = _lacking_inputs(config, kind, teachers)
+        top_k = min(largest_top_k(config), scored_rows)
+        context = TermContext(lacking, scored_rows, top_k, device, is_script=kind.command == "engine")
+        user_terms = load_user_terms(terms_of(config), context)
     others = _rollout_terms(config) + user_terms
     fixed = _terms_on_any_answer(config, kind, teachers, options)
     rollouts = [*_terms_on_any_answer(config, kind, teachers, options, on_own_samples=True), logprob_gap_term()]
@@ -87,8 +125,7 @@ def plan_losses(
     if not kind.has_rollouts:
         evaluation += user_terms
     elif kind.evaluates_with_teacher:
-        without_sampler = set(offered_inputs(top_k > 0, has_rollouts=False, has_rewards=False)) - {"reference_logprobs"}
-        evaluation += [term for term in user_terms if without_sampler.issuperset(term.inputs)]
+        evaluation += filter(_applies_to_held_out_rows, user_terms)
     else:
         evaluation = [cross_entropy_term(1.0)]
     return Losses(fixed + others, rollouts + others, evaluation, options, config.rollout.temperature or 1.0)

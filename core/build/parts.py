@@ -18,7 +18,8 @@ from stillhouse.core.inference.graphs import can_graph
 from stillhouse.core.inference.sampler import LocalEngine
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.console import show_memory
-from stillhouse.core.objectives.auxiliary_terms import RouterLosses, selection_bias_updates
+from stillhouse.core.objectives.auxiliary_terms import ExactKL, RouterLosses, TopKOverlap, selection_bias_updates
+from stillhouse.core.objectives.interface import AuxiliaryTerm
 from stillhouse.core.objectives.objective import Objective, needs_reference
 from stillhouse.core.objectives.step_loss import Loss
 from stillhouse.core.optim.loss_scaler import LossScaler
@@ -70,15 +71,17 @@ def _training_losses(inputs: Inputs, model: Transformer, trains: bool) -> tuple[
     """Returns the loss on fixed samples, and that on rollouts."""
     settings = inputs.config.loss
     terms = inputs.losses
-    router_losses = None
+    auxiliary: list[AuxiliaryTerm] = []
     if model.spec.experts:
-        router_losses = RouterLosses(
-            model.spec.experts, model.mesh, settings.router_balance_weight, settings.router_z_weight
+        auxiliary.append(
+            RouterLosses(model.spec.experts, model.mesh, settings.router_balance_weight, settings.router_z_weight)
         )
-    hidden_loss = inputs.hidden_loss.loss(model) if inputs.hidden_loss and trains else None
-    fixed = Loss(Objective(model, terms.training, terms.distillation), router_losses, hidden_loss)
+    if inputs.hidden_loss and trains:
+        auxiliary.append(inputs.hidden_loss.loss(model))
+    overlap = [TopKOverlap(model, _overlap_k(inputs))] if inputs.teachers else []
+    fixed = Objective(model, terms.training, terms.distillation)
     on_rollouts = Objective(model, terms.rollouts, terms.distillation, terms.sampler_temperature)
-    return fixed, Loss(on_rollouts, router_losses, hidden_loss, _overlap_k(inputs) if inputs.teachers else 0)
+    return Loss(fixed, auxiliary), Loss(on_rollouts, [*overlap, *auxiliary])
 
 
 def _sample_checker(inputs: Inputs) -> SampleChecker:
@@ -155,11 +158,9 @@ def build_evaluator(inputs: Inputs, engine: BaseEngine) -> Evaluator:
     parts = engine.parts
     teachers = parts.batches.teachers if inputs.kind.evaluates_with_teacher else {}
     compares_with_teacher = bool(teachers) and all(teacher.gives_states for teacher in teachers.values())
-    loss = Loss(
-        Objective(engine.model, inputs.losses.evaluation, inputs.losses.distillation),
-        overlap_k=_overlap_k(inputs) if compares_with_teacher else 0,
-        with_exact_kl=compares_with_teacher,
-    )
+    model = engine.model
+    comparisons = [ExactKL(model), TopKOverlap(model, _overlap_k(inputs), stride=1)] if compares_with_teacher else []
+    loss = Loss(Objective(model, inputs.losses.evaluation, inputs.losses.distillation), comparisons)
     held_out = HeldOutLoss(
         loss,
         partial(engine.measure, adapters=config.eval.adapters, with_teachers=bool(teachers)),

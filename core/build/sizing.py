@@ -165,6 +165,7 @@ class _GpuSizer:
         self.config = _config_for(leading, inputs)
         teacher = leading.native.spec if leading and leading.native else None
         others = [other for other in inputs.teachers if other is not leading]
+        terms = inputs.losses.training if trainable else inputs.losses.evaluation
         self.estimator = Estimator(
             self.config,
             inputs.student.spec,
@@ -174,7 +175,8 @@ class _GpuSizer:
             length=self.longest,
             trainable=trainable,
             has_images=any(dataset.has_images for dataset in inputs.datasets.values()),
-            has_reference=needs_reference(inputs.losses.training if trainable else inputs.losses.evaluation),
+            has_reference=needs_reference(terms),
+            term_inputs=[term.inputs for term in terms],
         )
         self.layout = Layout.of(self.config, inputs.student.spec, teacher)
         resident = sum(self.estimator.resident_bytes(self.layout, mesh.pp.index).values())

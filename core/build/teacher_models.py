@@ -21,6 +21,7 @@ from stillhouse.core.config.teacher_rules import about_teacher, section_of
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.model.transformer import Transformer, shard_weights
 from stillhouse.core.monitoring.console import show_model
+from stillhouse.core.objectives.objective import takes
 from stillhouse.core.teacher.average import EMATeacher, MovingAverage, stored_average
 from stillhouse.core.teacher.cache.reading import CachedTeacher, open_shards
 from stillhouse.core.teacher.data_parallel import DataParallelScorer, ScoreOptions, SequenceScorer
@@ -60,11 +61,15 @@ class _Loader:
         return self.sizes.teacher_micro_batch_tokens if self.teacher.has_own_layers else self.sizes.micro_batch_tokens
 
     @property
+    def gives_logits(self) -> bool:
+        return takes(self.inputs.losses.training, "teacher_logits")
+
+    @property
     def needs_head(self) -> bool:
-        """Only the exact loss and evaluation do, and neither can use that of another vocabulary."""
+        """Only the exact loss, `teacher_logits` and evaluation do, and none can use that of another vocabulary."""
         inputs = self.inputs
         evaluates = inputs.kind.command in ("train", "eval") and any(split != "train" for split in inputs.datasets)
-        return not self.teacher.is_aligned and (evaluates or not self.teacher.settings.top_k)
+        return not self.teacher.is_aligned and (evaluates or self.gives_logits or not self.teacher.settings.top_k)
 
     def _columns(self, hidden: int) -> ScoreColumns:
         """As the student gets them."""
@@ -185,6 +190,11 @@ class _Loader:
             if not teacher.settings.top_k and scorer.head is None:
                 raise UserError(
                     f"The exact loss needs a plain head, and that of {teacher.settings.path} is not. Set teacher.top_k"
+                )
+            if self.gives_logits and scorer.head is None:
+                raise UserError(
+                    f"loss.terms: teacher_logits needs a plain head, and that of {teacher.settings.path} is not. "
+                    "Take teacher_topk and teacher_ids instead"
                 )
             return scorer
 

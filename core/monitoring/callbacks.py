@@ -1,4 +1,4 @@
-"""The functions of `train.callbacks`: called after a step, an evaluation and a save, to add metrics or end the run."""
+"""Calls the functions of `train.callbacks` after a step, an evaluation and a save, to add metrics or end the run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,13 +27,15 @@ STOP = "stop"  # in what a callback returns, this is no metric
 Event = Literal["step", "evaluation", "save"]
 
 
-class Reply(NamedTuple):
+class CallbackResult(NamedTuple):
     metrics: dict[str, float]  # to be added
     stop: bool
 
 
 @dataclass(frozen=True)
 class Callback:
+    """A user's function, whose results are checked."""
+
     name: str
     function: Callable[..., Any]
 
@@ -42,7 +44,7 @@ class Callback:
         """Whether it names `engine`. `**kwargs` does not ask for that."""
         return "engine" in named_arguments(self.function)
 
-    def __call__(self, metrics: Metrics, **arguments: Any) -> Reply:
+    def __call__(self, metrics: Metrics, **arguments: Any) -> CallbackResult:
         source = f"{KEY}: {self.name}"
         given = dict(metrics)
         arguments["metrics"] = given
@@ -62,10 +64,11 @@ class Callback:
             check_metric_name(name, metrics, source)
             if not isinstance(value, SupportsFloat) or getattr(value, "ndim", 0) > 0:
                 raise UserError(f"{source} must give the metric {name} one number, not {value!r:.100}")
-        return Reply({name: float(value) for name, value in added.items()}, stop)
+        return CallbackResult({name: float(value) for name, value in added.items()}, stop)
 
 
 def load_callbacks(names: Sequence[str]) -> list[Callback]:
+    """Imports the callbacks, and refuses one that needs an argument that none can get."""
     callbacks = [Callback(short_name(name), import_function(name, KEY)) for name in names]
     for callback in callbacks:
         for argument in required_arguments(callback.function):
@@ -77,39 +80,44 @@ def load_callbacks(names: Sequence[str]) -> list[Callback]:
 class Callbacks:
     """Calls a run's callbacks. They run on the first rank alone, so that what they do happens once.
 
-    One that names `engine` runs on every rank, since the engine's calls need them all. The first rank's reply counts.
+    One that names `engine` runs on every rank, since the engine's calls need them all. The first rank's result counts.
+
+    Args:
+        callbacks: The callbacks, in the order in which they are called.
+        run_dir: The run's folder.
+        engine: The engine that trains.
+        on_end: What every rank calls as soon as a callback asks to end the run.
     """
 
     def __init__(
         self, callbacks: Sequence[Callback], run_dir: Path, engine: Any, on_end: Callable[[], None] = lambda: None
     ) -> None:
-        """Every rank calls `on_end` as soon as one asks to end the run."""
         self._on_end = on_end
         self._callbacks = callbacks
         self._run_dir = run_dir
         self._engine = engine
         self._ranks: Group = engine.mesh.host
-        self.end_run = False  # one has asked for it
+        self.end_run = False  # whether a callback has asked for that
         self.fault: UserError | None = None  # to be raised once the run has been saved
 
     def __bool__(self) -> bool:
         return bool(self._callbacks)
 
     def after(self, event: Event, step: int, metrics: Metrics, checkpoint: Path | None = None) -> dict[str, float]:
-        """The metrics that they add. Every rank must call this."""
+        """Calls them all, and returns the metrics that they add. Every rank must call this."""
         if not self._callbacks or self.fault is not None:
             return {}
         try:
-            reply = self._call_all(event, step, metrics, checkpoint)
+            result = self._call_all(event, step, metrics, checkpoint)
         except UserError as error:
             self.fault = error
             return {}
-        if reply.stop and not self.end_run:
+        if result.stop and not self.end_run:
             self.end_run = True
             self._on_end()
-        return reply.metrics
+        return result.metrics
 
-    def _call_all(self, event: Event, step: int, metrics: Metrics, checkpoint: Path | None) -> Reply:
+    def _call_all(self, event: Event, step: int, metrics: Metrics, checkpoint: Path | None) -> CallbackResult:
         added: dict[str, float] = {}
         stop = False
         for callback in self._callbacks:
@@ -117,11 +125,11 @@ class Callbacks:
                 callback, metrics | added, event=event, step=step, run_dir=self._run_dir, checkpoint=checkpoint
             )
             if callback.takes_engine:
-                reply = gather_objects(on_every_rank(self._ranks, partial(call, engine=self._engine)), self._ranks)[0]
+                result = gather_objects(on_every_rank(self._ranks, partial(call, engine=self._engine)), self._ranks)[0]
             else:
-                reply = on_main_rank(self._ranks, call)
-            added |= reply.metrics
-            if reply.stop and not (stop or self.end_run):
+                result = on_main_rank(self._ranks, call)
+            added |= result.metrics
+            if result.stop and not (stop or self.end_run):
                 log.info("The callback %s ends the run at step %d", callback.name, step)
-            stop |= reply.stop
-        return Reply(added, stop)
+            stop |= result.stop
+        return CallbackResult(added, stop)

@@ -1,4 +1,4 @@
-"""The terms that do not go through the head."""
+"""The terms that do not go through the head: the routers' losses, the hidden-state loss, and two metrics."""
 
 import math
 from collections.abc import Sequence
@@ -11,37 +11,136 @@ from torch import Tensor
 
 from stillhouse.core.config.hidden_rules import hidden_layers_of
 from stillhouse.core.config.schema import Config, FreezeConfig
-from stillhouse.core.model.batch import MicroBatch, Routing, place
+from stillhouse.core.model.batch import Routing, place
 from stillhouse.core.model.freezing import frozen_names
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.spec import ExpertLayers, ModelSpec, has_selection_bias, is_selection_bias
 from stillhouse.core.model.transformer import Transformer, weight_shapes
-from stillhouse.core.objectives.interface import LossBatch, LossSums
+from stillhouse.core.objectives.builtin_terms import distillation_term
+from stillhouse.core.objectives.interface import AuxiliaryTerm, Counts, LossBatch, LossSums
+from stillhouse.core.objectives.objective import Objective
 from stillhouse.core.teacher.layer_states import LayerStates
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 from stillhouse.kernels.autograd import also_minimize
+from stillhouse.kernels.head.divergence import DistillationOptions
+from stillhouse.kernels.head.topk import find_topk
+from stillhouse.kernels.head.vocabulary import select_passes
 from stillhouse.parallel.collectives import all_reduce
 from stillhouse.parallel.mesh import Mesh
 
-DEFAULT_PAIRS = 4
+LOSS_COLUMNS = 2  # a router's sums are its balance loss, its z-loss, and then each expert's tokens
+DEFAULT_PAIRS = 4  # of layers, in the hidden-state loss
+
+
+def _zero_sums(count: int, mesh: Mesh) -> Tensor:
+    return torch.zeros(count, dtype=torch.float64, device=mesh.device)
+
+
+@dataclass(frozen=True)
+class RouterLosses(AuxiliaryTerm):
+    """The load-balancing loss, the z-loss and the experts' load. Each router computes its own, in `model/moe/`."""
+
+    name = "routers"
+    experts: ExpertLayers
+    mesh: Mesh
+    balance_weight: float
+    z_weight: float
+
+    def begin(self, batches: Sequence[LossBatch], counts: Counts, scale: float) -> Tensor:
+        """Asks the routers for their losses. A sample weighs as much as its share of the call's targets."""
+        layers = len(self.experts.layers)
+        for batch in (each.batch for each in batches):
+            lengths = batch.pack.lengths
+            samples = len(batch.samples)  # filler follows them
+            shares = np.pad(batch.target_counts, (0, len(lengths) - samples)) / max(counts.all_targets, 1)
+            batch.pack.routing = Routing(
+                place(shares, self.mesh, torch.float32),
+                real_tokens=sum(lengths[:samples]),
+                balance_scale=self.balance_weight * (scale / layers),
+                z_scale=self.z_weight * (scale / layers),
+            )
+        return _zero_sums(layers * (LOSS_COLUMNS + self.experts.count), self.mesh)
+
+    def finish(self, batches: Sequence[LossBatch], sums: Tensor) -> Tensor:
+        """Collects what the routers have left in the packs. The layers of other pipeline stages stay at zero."""
+        layers = sorted(self.experts.layers)
+        by_layer = sums.view(len(layers), -1)
+        for routing in (each.batch.pack.routing for each in batches):
+            assert routing is not None
+            for layer, layer_sums in routing.metrics.items():
+                by_layer[layers.index(layer)] += layer_sums
+        return sums
+
+    def metrics(self, totals: np.ndarray, counts: Counts) -> dict[str, float]:
+        by_layer = totals.reshape(len(self.experts.layers), -1)
+        balance_loss, z_loss = by_layer[:, :LOSS_COLUMNS].mean(0).tolist()
+        tokens = by_layer[:, LOSS_COLUMNS:]
+        load = tokens / tokens.mean(1, keepdims=True)
+        return {
+            "loss": self.balance_weight * balance_loss + self.z_weight * z_loss,
+            "router_balance_loss": balance_loss,
+            "router_z_loss": z_loss,
+            "unused_experts": int((load == 0).sum()),
+            "expert_load_max": float(load.max()),
+            "expert_load_min": float(load.min()),
+        }
+
+
+@dataclass(frozen=True)
+class SelectionBiasUpdate:
+    """Balances the experts without a loss (Wang et al., 2024, arXiv:2408.15664).
+
+    After a step, it raises the selection bias of each expert that got fewer tokens than the mean, and lowers the
+    others'. The tokens are counted over the whole step and all ranks, so every rank that holds a bias moves it alike.
+    """
+
+    model: Transformer
+    rate: float
+    names: frozenset[str]  # of the biases that move, on all pipeline stages
+
+    def __call__(self, calls: Sequence[LossSums]) -> None:
+        spec = self.model.spec
+        assert spec.experts is not None
+        totals = np.sum([call.others[RouterLosses.name] for call in calls], 0)
+        tokens = totals.reshape(len(spec.experts.layers), -1)[:, LOSS_COLUMNS:]  # [layers with experts, experts]
+        # The comparison is in whole numbers, so that an expert with exactly the mean stays where it is.
+        directions = np.sign(tokens.sum(1, keepdims=True) - tokens * spec.experts.count)
+        steps = place(self.rate * directions, self.model.mesh, torch.float32)
+        steps_by_layer = dict(zip(spec.experts.layers, steps, strict=True))
+        for weight in self.model.weights:
+            name = weight.boxes[0].name
+            if name in self.names and (layer := spec.names.layer_of(name)) is not None:
+                weight.data.add_(steps_by_layer[layer])
+
+
+def selection_bias_updates(model: Transformer, rate: float, freeze: FreezeConfig) -> list[SelectionBiasUpdate]:
+    """Returns the update in a list, which is empty if no bias is to move."""
+    if not rate or not has_selection_bias(model.spec.expert_specs.values()):
+        return []
+    biases = frozenset(filter(is_selection_bias, weight_shapes(model.spec))) - frozen_names(model.spec, freeze)
+    if not biases:
+        log.warning("loss.router_bias_rate has no effect: model.freeze covers every selection bias")
+        return []
+    return [SelectionBiasUpdate(model, rate, biases)]
 
 
 def layer_index(layer: int, spec: ModelSpec, role: str) -> int:
+    """Returns the index from 0 of an entry of `loss.hidden_layers`, which may count from the end."""
     if not -spec.layers <= layer < spec.layers:
         raise UserError(f"loss.hidden_layers: the {role} has no layer {layer}. Its layers are 0 to {spec.layers - 1}")
     return layer % spec.layers
 
 
 def compared_layers(config: Config, student: ModelSpec) -> list[int]:
-    """The student's. By default, the last of each of some equal parts."""
+    """Returns the student's layers in the hidden-state loss. By default they are the last of each quarter."""
     given = {layer_index(entry.student, student, "student") for entry in hidden_layers_of(config)}
     ends = {math.ceil(part * student.layers / DEFAULT_PAIRS) - 1 for part in range(1, DEFAULT_PAIRS + 1)}
     return sorted(given or ends)
 
 
-class _Comparison(Observer):
-    """Takes the loss of one micro-batch, as its forward pass goes by."""
+class _HiddenStateObserver(Observer):
+    """Takes the hidden-state loss of one micro-batch, as its forward pass goes by."""
 
     def __init__(self, model: Transformer, teacher: LayerStates, scale: float, total: Tensor) -> None:
         self.layers = teacher.by_layer.keys()
@@ -62,118 +161,87 @@ class _Comparison(Observer):
 
 
 @dataclass(frozen=True)
-class HiddenStateLoss:
+class HiddenStateLoss(AuxiliaryTerm):
+    """A loss between the student's and the teacher's residual streams, after chosen layers.
+
+    For a pair of layers and a target token it is 1 - cos(P student, teacher), as in DistilBERT (Sanh et al., 2019,
+    arXiv:1910.01108). P is a learned projection where the widths differ (Romero et al., 2014, arXiv:1412.6550). The
+    loss is the mean over pairs and targets. It is taken on whichever pipeline stage has the student's layer.
+    """
+
+    name = "hidden"
+    needs_teacher_layers = True
     model: Transformer
     pairs: int
     weight: float
 
-    def attach(self, batches: Sequence[LossBatch], targets: int, loss_scale: float) -> Tensor:
-        """Has the batches' forward passes take the loss. They add its sum over tokens and pairs to the result."""
-        total = torch.zeros(1, dtype=torch.float64, device=self.model.mesh.device)
-        scale = self.weight * loss_scale / (self.pairs * max(targets, 1))
+    def begin(self, batches: Sequence[LossBatch], counts: Counts, scale: float) -> Tensor:
+        total = _zero_sums(1, self.model.mesh)
+        scale = self.weight * scale / (self.pairs * counts.divisor("targets"))
         for batch in batches:
-            if batch.layer_states is not None:  # the rows' own answers beside rollouts have no teacher
-                batch.batch.pack.observer = _Comparison(self.model, batch.layer_states, scale, total)
+            if batch.layer_states is not None:  # gold samples have no teacher
+                batch.batch.pack.observer = _HiddenStateObserver(self.model, batch.layer_states, scale, total)
         return total
 
-    def local_sums(self, total: Tensor) -> Tensor:
-        """The same on all tensor-parallel ranks, which under sequence parallelism have each seen their own tokens."""
+    def finish(self, batches: Sequence[LossBatch], sums: Tensor) -> Tensor:
         mesh = self.model.mesh
-        return all_reduce(total, mesh.tp) if mesh.sequence_parallel else total
+        # Under sequence parallelism, each tensor-parallel rank has seen only its own tokens.
+        return all_reduce(sums, mesh.tp) if mesh.sequence_parallel else sums
 
-    def metrics(self, totals: Sequence[float], targets: int) -> dict[str, float]:
-        """With `loss`, the weighted one."""
-        mean = totals[0] / (self.pairs * max(targets, 1))
+    def metrics(self, totals: np.ndarray, counts: Counts) -> dict[str, float]:
+        mean = float(totals[0]) / (self.pairs * counts.divisor("targets"))
         return {"loss": self.weight * mean, "hidden_loss": mean}
 
 
-LOSS_COLUMNS = 2  # a layer's sums are its balance loss, its z-loss, and then each expert's tokens
-
-
-def tokens_per_expert(totals: Sequence[float], experts: ExpertLayers) -> np.ndarray:
-    """`[layers, experts]`, from the sum of all ranks' `RouterLosses.local_sums`."""
-    return np.reshape(totals, (len(experts.layers), -1))[:, LOSS_COLUMNS:]
-
-
 @dataclass(frozen=True)
-class RouterLosses:
-    experts: ExpertLayers
-    mesh: Mesh
-    balance_weight: float
-    z_weight: float
+class ExactKL(AuxiliaryTerm):
+    """The metric `kl`: the forward KL over the whole vocabulary at temperature 1, whatever the run's own loss is."""
 
-    def attach(self, batches: Sequence[MicroBatch], targets: int, loss_scale: float) -> None:
-        """Asks the routers for their losses. A sample weighs as much as its share of the step's `targets`."""
-        layer_scale = loss_scale / len(self.experts.layers)
-        for batch in batches:
-            lengths = batch.pack.lengths
-            samples = len(batch.samples)  # filler follows them
-            shares = np.pad(batch.target_counts, (0, len(lengths) - samples)) / max(targets, 1)
-            batch.pack.routing = Routing(
-                place(shares, self.mesh, torch.float32),
-                real_tokens=sum(lengths[:samples]),
-                balance_scale=self.balance_weight * layer_scale,
-                z_scale=self.z_weight * layer_scale,
-            )
-
-    def local_sums(self, batches: Sequence[MicroBatch]) -> Tensor:
-        """Once the forward passes have run. The layers of other pipeline stages stay at zero."""
-        layers = sorted(self.experts.layers)
-        sums = torch.zeros(len(layers), LOSS_COLUMNS + self.experts.count, dtype=torch.float64, device=self.mesh.device)
-        for batch in batches:
-            assert batch.pack.routing is not None
-            for layer, layer_sums in batch.pack.routing.metrics.items():
-                sums[layers.index(layer)] += layer_sums
-        return sums.flatten()
-
-    def metrics(self, totals: Sequence[float]) -> dict[str, float]:
-        """With `loss`, the weighted sum of both."""
-        by_layer = np.reshape(totals, (len(self.experts.layers), -1))
-        balance_loss, z_loss = by_layer[:, :LOSS_COLUMNS].mean(0).tolist()
-        tokens = tokens_per_expert(totals, self.experts)
-        load = tokens / tokens.mean(1, keepdims=True)
-        return {
-            "loss": self.balance_weight * balance_loss + self.z_weight * z_loss,
-            "router_balance_loss": balance_loss,
-            "router_z_loss": z_loss,
-            "unused_experts": int((load == 0).sum()),
-            "expert_load_max": float(load.max()),
-            "expert_load_min": float(load.min()),
-        }
-
-
-@dataclass(frozen=True)
-class SelectionBiasUpdate:
-    """After a step, raises the bias of each expert that got fewer tokens than the mean, and lowers the others'.
-
-    The tokens are counted over the whole step and all ranks, so every rank that holds a bias moves it alike.
-    """
-
+    name = "kl"
+    needs_teacher_states = True
     model: Transformer
-    rate: float
-    names: frozenset[str]  # of the biases that move, on all pipeline stages
 
-    def __call__(self, calls: Sequence[LossSums]) -> None:
-        spec = self.model.spec
-        assert spec.experts is not None
-        totals = np.sum([call.others["routers"] for call in calls], 0).tolist()
-        tokens = tokens_per_expert(totals, spec.experts)  # [layers with experts, experts]
-        # In whole numbers, so that an expert with exactly the mean stays where it is.
-        directions = np.sign(tokens.sum(1, keepdims=True) - tokens * spec.experts.count)
-        steps = place(self.rate * directions, self.model.mesh, torch.float32)
-        steps_by_layer = dict(zip(spec.experts.layers, steps, strict=True))
-        for weight in self.model.weights:
-            name = weight.boxes[0].name
-            if name in self.names and (layer := spec.names.layer_of(name)) is not None:
-                weight.data.add_(steps_by_layer[layer])
+    def begin(self, batches: Sequence[LossBatch], counts: Counts, scale: float) -> Tensor:
+        return _zero_sums(1, self.model.mesh)
+
+    def at_head(self, batch: LossBatch, hidden: Tensor, sums: Tensor) -> None:
+        options = DistillationOptions()
+        term = distillation_term(1.0, options, is_exact=True, on_own_samples=False)
+        rows = Objective(self.model, [term], options).run(batch, hidden, Counts({}))
+        sums += rows[term.name].double().sum()
+
+    def metrics(self, totals: np.ndarray, counts: Counts) -> dict[str, float]:
+        return {"kl": float(totals[0]) / counts.divisor("targets")}
 
 
-def selection_bias_updates(model: Transformer, rate: float, freeze: FreezeConfig) -> list[SelectionBiasUpdate]:
-    """The update, or none if no bias is to move."""
-    if not rate or not has_selection_bias(model.spec.expert_specs.values()):
-        return []
-    biases = frozenset(filter(is_selection_bias, weight_shapes(model.spec))) - frozen_names(model.spec, freeze)
-    if not biases:
-        log.warning("loss.router_bias_rate has no effect: model.freeze covers every selection bias")
-        return []
-    return [SelectionBiasUpdate(model, rate, biases)]
+@dataclass(frozen=True)
+class TopKOverlap(AuxiliaryTerm):
+    """The metric `topk_overlap`: the share of ids that are in both models' top k. It takes matmuls of its own."""
+
+    name = "overlap"
+    model: Transformer
+    k: int
+    stride: int = 16  # it looks at one target in so many, so that in training its matmuls cost little
+
+    def begin(self, batches: Sequence[LossBatch], counts: Counts, scale: float) -> Tensor:
+        return _zero_sums(2, self.model.mesh)  # of the shares, and the number of targets
+
+    def at_head(self, batch: LossBatch, hidden: Tensor, sums: Tensor) -> None:
+        teacher = batch.teacher
+        share = batch.batch.target_share
+        passes = select_passes("auto", hidden)
+        rows = slice(-(share.rows.start or 0) % self.stride, None, self.stride)  # the same targets, whatever cp is
+        if teacher.top is not None:
+            teacher_ids = teacher.top.ids[share.rows][rows, : self.k]
+        else:
+            assert teacher.states is not None
+            teacher_ids = find_topk(teacher.states.hidden[rows], teacher.states.vocab, self.k, 1.0, passes).ids
+        student_ids = find_topk(hidden[rows], self.model.vocab(), self.k, 1.0, passes).ids
+        ids = torch.cat([student_ids, teacher_ids], 1).sort(1).values
+        is_in_both = (ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0)
+        sums[0] += is_in_both.sum().double() / self.k
+        sums[1] += len(ids)
+
+    def metrics(self, totals: np.ndarray, counts: Counts) -> dict[str, float]:
+        overlap, targets = totals.tolist()
+        return {"topk_overlap": overlap / max(targets, 1)}

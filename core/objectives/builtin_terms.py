@@ -1,6 +1,9 @@
 """The built-in terms: cross-entropy, distillation and GRPO.
 
 The first two have their formulas in `kernels/head/terms.py`, since `kernels.losses` shares them.
+
+In GRPO, `policy_logprobs` are the student's, of the sampled tokens, at the sampler's temperature. `policy_mask` is 0
+for the tokens of a completion that is left out: one without a reward or, on request, one that was truncated.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,11 +14,9 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.config.schema import GrpoConfig
-from stillhouse.core.objectives.interface import LossBatch, Term, TermResult
+from stillhouse.core.objectives.interface import Term, TermResult
 from stillhouse.kernels.head.divergence import DistillationOptions
 from stillhouse.kernels.head.terms import cross_entropy, exact_distillation, topk_distillation
-from stillhouse.kernels.head.topk import find_topk
-from stillhouse.kernels.head.vocabulary import VocabShard, select_passes
 
 
 def cross_entropy_term(weight: float) -> Term:
@@ -23,7 +24,7 @@ def cross_entropy_term(weight: float) -> Term:
 
 
 def chosen_cross_entropy_term(weight: float) -> Term:
-    """For preference pairs, where the rejected answer is nothing to imitate."""
+    """Returns cross-entropy for preference pairs, where the rejected answer is nothing to imitate."""
 
     def on_chosen(logprobs: Tensor, label_is_argmax: Tensor, is_chosen: Tensor) -> TermResult:
         loss, metrics = cross_entropy(logprobs, label_is_argmax)
@@ -33,7 +34,7 @@ def chosen_cross_entropy_term(weight: float) -> Term:
 
 
 def gold_cross_entropy_term(weight: float) -> Term:
-    """On the rows' own answers, beside rollouts."""
+    """Returns cross-entropy on the rows' own answers, beside rollouts."""
 
     def on_gold(logprobs: Tensor, label_is_argmax: Tensor) -> TermResult:
         loss, _ = cross_entropy(logprobs, label_is_argmax)
@@ -57,7 +58,7 @@ def sampled_reverse_kl(
     *,
     options: DistillationOptions,
 ) -> TermResult:
-    """Top-k reverse KL on the student's own samples, made unbiased.
+    """Returns the top-k reverse KL on the student's own samples, made unbiased.
 
     The top-k loss sees the tail as one lump. The KL within it is estimated from the sampled token, whenever that fell
     there. The ratio to the sampler keeps the estimate unbiased if that had other weights or another temperature.
@@ -82,7 +83,7 @@ def distillation_term(weight: float, options: DistillationOptions, is_exact: boo
 
 
 def with_teacher_metrics(term: Term, view_metrics: Mapping[str, Sequence[str]], infix: str = "") -> Term:
-    """The distillation term, with the metrics of each teacher's view and, for named teachers, its own for each.
+    """Returns the distillation term with the metrics of each teacher's view and, for named teachers, its own for each.
 
     Those are `METRIC/NAME`, with `infix` before the name, and are means over that teacher's targets.
     """
@@ -91,7 +92,7 @@ def with_teacher_metrics(term: Term, view_metrics: Mapping[str, Sequence[str]], 
         return f"{metric}/{infix}{teacher}"
 
     def function(**tensors: Tensor) -> TermResult:
-        loss, metrics = term.function(**{name: tensors[name] for name in term.inputs if name in tensors})
+        loss, metrics = term(tensors, tensors)
         teacher = next((name for name in view_metrics if f"{TEACHER_SHARE}/{name}" in tensors), "")
         of_view = {name: tensors[name] for name in view_metrics[teacher]}
         if not teacher:
@@ -112,21 +113,6 @@ def with_teacher_metrics(term: Term, view_metrics: Mapping[str, Sequence[str]], 
     return replace(term, function=function, inputs=tuple(inputs), metrics=(*term.metrics, *added), shares=shares)
 
 
-def topk_overlap(hidden: Tensor, vocab: VocabShard, batch: LossBatch, k: int, rows: slice = slice(None)) -> Tensor:
-    """The share of ids that are in both models' top k, summed over `rows` of `hidden`. It takes its own matmuls."""
-    teacher = batch.teacher
-    passes = select_passes("auto", hidden)
-    if teacher.top is not None:
-        teacher_ids = teacher.top.ids[batch.batch.target_share.rows][rows, :k]
-    else:
-        assert teacher.states is not None
-        teacher_ids = find_topk(teacher.states.hidden[rows], teacher.states.vocab, k, 1.0, passes).ids
-    student_ids = find_topk(hidden[rows], vocab, k, 1.0, passes).ids
-    ids = torch.cat([student_ids, teacher_ids], 1).sort(1).values
-    is_in_both = (ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0)
-    return is_in_both.sum().double() / k
-
-
 def clipped_surrogate(
     policy_logprobs: Tensor,
     sampler_logprobs: Tensor,
@@ -136,7 +122,7 @@ def clipped_surrogate(
     clip: float,
     importance_cap: float,
 ) -> TermResult:
-    """PPO's objective (Schulman et al. 2017, arXiv 1707.06347), with the sampler as the old policy."""
+    """Returns PPO's objective (Schulman et al. 2017, arXiv 1707.06347), with the sampler as the old policy."""
     ratio = (policy_logprobs - sampler_logprobs).detach().exp().clamp_max(importance_cap)
     # The cap truncates the ratio's size but, unlike the clip, leaves the token a gradient.
     ratio = ratio * (policy_logprobs - policy_logprobs.detach()).exp()
@@ -148,13 +134,13 @@ def clipped_surrogate(
 
 
 def reference_kl(policy_logprobs: Tensor, reference_logprobs: Tensor, policy_mask: Tensor) -> TermResult:
-    """The estimate r - 1 - log r, with r = reference / policy. It is unbiased and never negative."""
+    """Returns the estimate r - 1 - log r, with r = reference / policy. It is unbiased and never negative."""
     log_ratio = (reference_logprobs - policy_logprobs) * policy_mask
     return log_ratio.expm1() - log_ratio, {}
 
 
 def logprob_gap(policy_logprobs: Tensor, sampler_logprobs: Tensor) -> TermResult:
-    """How far the sampler is from the weights that are being trained."""
+    """Returns how far the sampler is from the weights that are being trained."""
     return (policy_logprobs - sampler_logprobs).abs(), {}
 
 
@@ -163,6 +149,7 @@ def logprob_gap_term() -> Term:
 
 
 def grpo_terms(weight: float, settings: GrpoConfig) -> list[Term]:
+    """Returns GRPO (Shao et al. 2024, arXiv 2402.03300): a clipped policy gradient, and a KL towards a reference."""
     surrogate = partial(clipped_surrogate, clip=settings.clip, importance_cap=settings.importance_cap)
     terms = [Term("policy_loss", surrogate, weight, metrics=("clipped_share",), count="policy_tokens")]
     if settings.kl_weight:

@@ -23,7 +23,7 @@ def _signed(values: Tensor, is_chosen: Tensor) -> Tensor:
 
 
 def _sum_by_pair(values: Tensor, pair_indices: Tensor, max_pairs: int) -> Tensor:
-    """`[max_pairs]`. In float64, so that the order in which a GPU adds them makes no difference."""
+    """Returns the sums `[max_pairs]`, in float64, so that the order in which a GPU adds makes no difference."""
     return values.new_zeros(max_pairs, dtype=torch.float64).index_add_(0, pair_indices, values.detach().double())
 
 

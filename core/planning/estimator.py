@@ -29,6 +29,7 @@ class Estimator(Workload):
         trainable: Collection[str] | None = None,
         has_images: bool = True,
         has_reference: bool | None = None,
+        term_inputs: Sequence[Collection[str]] | None = None,
     ) -> None:
         super().__init__(
             config,
@@ -40,6 +41,7 @@ class Estimator(Workload):
             trainable=trainable,
             has_images=has_images,
             has_reference=has_reference,
+            term_inputs=term_inputs,
         )
         settings = self.config.teacher
         self._student = StudentMemory(self)

@@ -179,8 +179,8 @@ class StudentMemory:
         beside_logits = 0.0
         if stage == layout.pp - 1:
             logits = job.logit_bytes(tokens, layout.tp)
-            beside_logits = self._bytes_beside_logits(tokens, layout.tp)
-            if is_exact(job.config):
+            beside_logits = self._bytes_beside_logits(tokens, layout.tp) + job.whole_row_bytes(tokens, layout.cp)
+            if is_exact(job.config) or job.takes("teacher_logits"):
                 logits *= 2  # the teacher's, beside the student's
         if not job.on_gpu:  # where the head's buffer is kept between calls
             working += logits

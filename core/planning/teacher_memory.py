@@ -69,6 +69,10 @@ class TeacherMemory:
         return DEFAULT_TOP_K if top_k is None else top_k
 
     @property
+    def _gives_states(self) -> bool:
+        return not self._top_k or self.job.takes("teacher_logits")
+
+    @property
     def _state_bytes(self) -> int:
         """Of one token's hidden state."""
         spec = self.teacher.spec or self.job.student  # of another engine's model, the width is not known
@@ -78,7 +82,7 @@ class TeacherMemory:
         """The exact loss and evaluation need its head during the student's passes, cut as the student's is."""
         teacher = self.teacher
         data = self.job.config.data
-        is_needed = not self._top_k or data.val or data.test or data.val_fraction
+        is_needed = self._gives_states or data.val or data.test or data.val_fraction
         if teacher.spec is None or stage < layout.pp - 1 or not is_needed:
             return 0.0
         if teacher.shares_student:
@@ -105,7 +109,8 @@ class TeacherMemory:
         """Per target. Only the last stage has scores."""
         if stage < layout.pp - 1:
             return 0.0
-        return TOP_K_ENTRY_BYTES * self._top_k + FP32_BYTES if self._top_k else self._state_bytes
+        top_k_bytes = TOP_K_ENTRY_BYTES * self._top_k + FP32_BYTES if self._top_k else 0
+        return top_k_bytes + (self._state_bytes if self._gives_states else 0)
 
     def _layer_state_bytes(self, layout: Layout, stage: int) -> float:
         """Per target, for `loss.hidden_weight`."""

@@ -1,21 +1,28 @@
 """A job as the planner sees it: its models, and how a layout divides a step's samples."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from stillhouse.core.config.schema import Config
-from stillhouse.core.config.validation import resolve
+from stillhouse.core.config.validation import resolve, terms_of
 from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.objectives.auxiliary_terms import compared_layers
+from stillhouse.core.objectives.interface import LOGITS
 from stillhouse.core.planning.activations import Activations
 from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, Layout
 from stillhouse.core.utils.device import DTYPES
+from stillhouse.core.utils.user_code import import_function, named_arguments
+from stillhouse.kernels.head.logits import CHUNK_DIVISOR
 from stillhouse.kernels.head.vocabulary import CHUNK_ROWS
+
+# The fp32 tensors of whole rows that are alive at once, for a term that takes a model's logits: the head's own, the
+# term's copy and, as measured for a KL divergence, what the term makes of it in its forward and backward pass.
+WHOLE_ROW_COPIES = {"student_logits": 7, "teacher_logits": 4}
 
 
 class MicroBatches(NamedTuple):
@@ -36,7 +43,8 @@ class Workload:
 
     It assumes the worst of the data: every sample has `length` tokens, and all of them are targets. By default,
     `length` is `model.max_seq_len`, all that the config does not freeze is `trainable`, a model that can see gets
-    images, and the job `has_reference` model if the config's loss needs one.
+    images, and the job `has_reference` model if the config's loss needs one. `term_inputs` are the tensors that
+    each loss term takes. By default they are read from the functions of `loss.terms`.
     """
 
     def __init__(
@@ -51,6 +59,7 @@ class Workload:
         trainable: Collection[str] | None = None,
         has_images: bool = True,
         has_reference: bool | None = None,
+        term_inputs: Sequence[Collection[str]] | None = None,
     ) -> None:
         config = resolve(config)
         self.config = config
@@ -69,7 +78,16 @@ class Workload:
         self.length = length or config.model.max_seq_len
         self.trainable = set(trainable_names(student, config.model.freeze) if trainable is None else trainable)
         self.has_images = has_images
-        self.has_reference = _implies_reference(config) if has_reference is None else has_reference
+        if term_inputs is None:
+            term_inputs = [named_arguments(import_function(term.name, "loss.terms")) for term in terms_of(config)]
+        self.term_inputs = term_inputs
+        if has_reference is None:
+            has_reference = _implies_reference(config) or self.takes("reference_logprobs")
+        self.has_reference = has_reference
+
+    def takes(self, name: str) -> bool:
+        """Returns whether a loss term takes the tensor of this name."""
+        return any(name in inputs for inputs in self.term_inputs)
 
     def local_samples(self, dp: int) -> int:
         """The samples of a step that one of `dp` replicas works on."""
@@ -142,3 +160,11 @@ class Workload:
         """The head makes its logits a chunk of rows at a time."""
         rows = min(tokens, CHUNK_ROWS["cuda" if self.on_gpu else "cpu"])
         return rows * self.student.vocab / tp * self.dtype.itemsize
+
+    def whole_row_bytes(self, tokens: float, cp: int) -> float:
+        """Returns what the terms that take whole rows of logits need, on a rank that has `tokens` tokens."""
+        rows = min(tokens, CHUNK_ROWS["cuda" if self.on_gpu else "cpu"] / CHUNK_DIVISOR)
+        if any(LOGITS.intersection(inputs) and "sample_indices" in inputs for inputs in self.term_inputs):
+            rows = tokens * cp if cp > 1 else max(rows, self.length)  # such a term gets whole samples
+        copies = sum(WHOLE_ROW_COPIES[name] for inputs in self.term_inputs for name in LOGITS.intersection(inputs))
+        return copies * rows * self.student.vocab * torch.float32.itemsize

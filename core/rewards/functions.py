@@ -1,4 +1,4 @@
-"""Reward functions: finding them by name, calling them as TRL does, and turning their scores into advantages.
+"""Finds reward functions by name, calls them as TRL does, and turns their scores into advantages.
 
 A function may have no opinion of a completion. It then returns None, and the score is NaN from there on.
 """
@@ -7,6 +7,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -56,7 +57,7 @@ class Answer:
 
 
 def with_opened_tag(prompt: str, text: str) -> str:
-    """The text, after the `<think>` with which a template or a row has begun it."""
+    """Returns the text after the `<think>` with which a template or a row has begun it."""
     return THINK + text if prompt.rstrip().endswith(THINK) else text
 
 
@@ -88,11 +89,11 @@ class Reward:
         return [name for name in required if name not in STANDARD_ARGUMENTS]
 
     def score(self, answers: Sequence[Answer], step: int) -> list[float]:
-        """A score for each answer: NaN where the function has no opinion."""
+        """Returns a score for each answer, which is NaN where the function has no opinion."""
         return score_answers([self], answers, step)[:, 0].tolist()
 
     def call(self, answers: Sequence[Answer], step: int) -> Any:
-        """What the function returns, which may still have to be awaited."""
+        """Returns the function's result, which may still have to be awaited."""
         try:
             result = self._call_built_in(answers) if self.built_in else self._call_as_trl(answers, step)
             return list(result) if isinstance(result, Iterator) else result
@@ -103,13 +104,11 @@ class Reward:
         return UserError(f"The reward {self.name} raised {describe_exception(error)}")
 
     def read_scores(self, result: Any, count: int) -> list[float]:
-        """`result` may be a list, an array or a tensor."""
-        try:
-            scores = (
-                [] if isinstance(result, str | bytes | Mapping) else [_as_score(value) for value in _listed(result)]
-            )
-        except (TypeError, ValueError, OverflowError):
-            scores = []  # refused below
+        """Returns the `count` scores in a function's result, which may be a list, an array or a tensor."""
+        scores: list[float] = []  # which is refused below
+        if not isinstance(result, str | bytes | Mapping):
+            with suppress(TypeError, ValueError, OverflowError):
+                scores = [_as_score(value) for value in _listed(result)]
         if len(scores) != count or any(math.isinf(score) for score in scores):
             raise UserError(
                 f"The reward {self.name} must return a finite number or None for each of the {count} "
@@ -118,7 +117,7 @@ class Reward:
         return scores
 
     def _call_built_in(self, answers: Sequence[Answer]) -> list[float | None]:
-        """One call for each answer. One whose row lacks a needed column gets None."""
+        """Calls the function once for each answer. One whose row lacks a needed column gets None."""
         needed_columns = self.needed_columns
         results: list[float | None] = []
         for answer in answers:
@@ -135,7 +134,7 @@ class Reward:
         return results
 
     def _call_as_trl(self, answers: Sequence[Answer], step: int) -> Any:
-        """One call for all answers, with those keyword arguments that the function accepts."""
+        """Calls the function once for all answers, with those keyword arguments that it accepts."""
         column_names = dict.fromkeys(name for answer in answers for name in answer.columns)  # an ordered set
         lists = {name: [answer.columns.get(name) for answer in answers] for name in column_names}
         lists["prompts"] = [answer.prompt for answer in answers]
@@ -148,7 +147,7 @@ class Reward:
         }
         arguments: dict[str, Any] = {}
         for name in accepted_arguments(self.function, lists | helpers):
-            # A copy of each value: what a function changes must reach neither the next, nor the prompt's other answers.
+            # Each value is copied, so that what a function changes reaches neither the next nor the other answers.
             arguments[name] = helpers[name] if name in helpers else [copy.deepcopy(value) for value in lists[name]]
         return self.function(**arguments)
 
@@ -165,7 +164,7 @@ def _as_score(value: Any) -> float:
 
 
 def load_rewards(settings: Sequence[RewardConfig], key: str, others: Sequence[str] = ()) -> list[Reward]:
-    """The functions that the config's `key` names. `others` are further names that it takes, for the error message."""
+    """Returns the rewards that the config's `key` names. `others` are further names that it takes, for a message."""
     rewards: list[Reward] = []
     for setting in settings:
         function = _find_function(setting.name, key, others)
@@ -189,7 +188,7 @@ def _find_function(name: str, key: str, others: Sequence[str]) -> Callable[..., 
 
 
 def _check_is_a_reward(name: str, function: Callable[..., Any], key: str) -> None:
-    """A function gets the data's columns as arguments. One that was written for something else might run them."""
+    """Refuses a function that was not written as a reward, since it might run the data's columns that it is given."""
     named = set(named_arguments(function))
     if is_from_a_library(name, function):
         is_reward = not named.isdisjoint(COMPLETION_ARGUMENTS)
@@ -204,7 +203,7 @@ def _check_is_a_reward(name: str, function: Callable[..., Any], key: str) -> Non
 
 
 def score_answers(rewards: Sequence[Reward], answers: Sequence[Answer], step: int) -> np.ndarray:
-    """Every function's unweighted score of every answer, `[answers, rewards]`. Without answers, none is called."""
+    """Returns the unweighted scores, `[answers, rewards]`. Without answers, no function is called."""
     scores = np.empty((len(rewards), len(answers)), np.float64)
     for reward in rewards:
         reward.notes.become([RewardNotes(len(answers))])
@@ -215,7 +214,7 @@ def score_answers(rewards: Sequence[Reward], answers: Sequence[Answer], step: in
 
 
 def _call_all(rewards: Sequence[Reward], answers: Sequence[Answer], step: int) -> list[Any]:
-    """As in TRL, the plain functions run in turn, and then the `async` ones all at once."""
+    """Returns each function's result. As in TRL, the plain ones run in turn, and then the `async` ones all at once."""
     results = []
     try:
         for reward in rewards:
@@ -235,7 +234,7 @@ def _call_all(rewards: Sequence[Reward], answers: Sequence[Answer], step: int) -
 
 
 def logged_metrics(rewards: Sequence[Reward]) -> dict[str, float]:
-    """The means of what the functions gave `log_metric` in their latest call. A name that is taken gets a prefix."""
+    """Returns the means of what the functions last gave `log_metric`. A name that is taken gets a prefix."""
     metrics: dict[str, float] = {}
     reward_names = {reward.name for reward in rewards}
     for reward in rewards:
@@ -248,14 +247,14 @@ def logged_metrics(rewards: Sequence[Reward]) -> dict[str, float]:
 
 
 def total_rewards(scores: np.ndarray, weights: Sequence[float]) -> np.ndarray:
-    """The weighted sums `[answers]` of `scores`, `[answers, rewards]`. NaN where no function had an opinion."""
+    """Returns the weighted sums `[answers]` of `scores`, `[answers, rewards]`, or NaN where no function has a score."""
     totals = np.nansum(scores * np.array(weights), axis=1)
     unscored = np.isnan(scores).all(axis=1)
     return np.where(unscored, np.nan, totals)
 
 
 def group_advantages(totals: np.ndarray) -> np.ndarray:
-    """GRPO's advantages of one prompt's completions: (reward - mean) / std (Shao et al., 2024, arXiv:2402.03300).
+    """Returns GRPO's advantages in one prompt's group: (reward - mean) / std (Shao et al., 2024, arXiv:2402.03300).
 
     A missing reward stays NaN, and counts towards neither the mean nor the standard deviation.
     """
@@ -267,6 +266,6 @@ def group_advantages(totals: np.ndarray) -> np.ndarray:
 
 
 def mean_of_known(values: np.ndarray) -> float:
-    """The mean of the values that are not NaN. NaN if there are none."""
+    """Returns the mean of the values that are not NaN, or NaN if there are none."""
     known = values[~np.isnan(values)]
     return float(known.mean()) if len(known) else math.nan

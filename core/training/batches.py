@@ -9,17 +9,19 @@ import numpy as np
 import torch
 
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.data.sample import SampleList, Selection
+from stillhouse.core.data.sample import Sample, SampleList, Selection
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.builtin_terms import TEACHER_SHARE
 from stillhouse.core.objectives.dpo import pair_counts, with_pair_log_ratios, with_pair_tensors
 from stillhouse.core.objectives.interface import Counts, LossBatch
-from stillhouse.core.objectives.objective import label_logprobs
+from stillhouse.core.objectives.objective import label_logprobs, needs_reference
 from stillhouse.core.objectives.step_loss import Loss
+from stillhouse.core.objectives.user_terms import check_tensor_names
 from stillhouse.core.teacher.interface import BaseTeacher, route
 from stillhouse.core.teacher.layer_states import TeacherLayers
 from stillhouse.core.utils.device import Stopwatch, to_device
+from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.dropout import ForwardMode
 
 # Gives the dropout seed of a micro-batch, by its index on this rank, and says whether adapters apply.
@@ -32,6 +34,18 @@ class _Part(NamedTuple):
     places: list[int]  # among the call's samples
     teacher: str | None  # None for a run without a teacher, and for gold samples
     is_gold: bool = False
+
+
+def _check_pairs(samples: Sequence[Sample]) -> None:
+    if len(samples) % 2:
+        raise UserError(
+            f"DPO takes samples in twos, each chosen answer before its rejected one, and there are {len(samples)}"
+        )
+    for index, target_count in enumerate(SampleList(samples).target_counts):
+        if not target_count:
+            raise UserError(f"samples[{index}] has no targets, and DPO needs some on both sides of a pair")
+        if samples[index].teacher != samples[index - index % 2].teacher:
+            raise UserError(f"samples[{index}] names another teacher than the chosen answer of its pair")
 
 
 def _with_mode(batch: MicroBatch, mode: ForwardMode) -> MicroBatch:
@@ -53,6 +67,21 @@ class BatchBuilder:
     def has_pairs(self) -> bool:
         """Whether samples come in twos: a chosen answer, and then the rejected one."""
         return self.batcher.samples_per_row == 2
+
+    def fit_loss(self, loss: Loss, samples: Sequence[Sample]) -> Loss:
+        """Returns the loss as it applies to a script's samples, and refuses those that lack what it needs."""
+        check_tensor_names(samples)
+        if self.has_pairs:
+            _check_pairs(samples)
+        terms = loss.objective.terms
+        for index, sample in enumerate(samples):
+            if sample.is_gold and not any(term.is_gold for term in terms):
+                raise UserError(f"samples[{index}] is gold, and only loss.gold_ce_weight trains on those. Set it")
+        scored = {index: sample for index, sample in enumerate(samples) if not sample.is_gold}
+        terms = [term.for_samples(scored) if term.for_samples and scored else term for term in terms]
+        for term in terms:
+            term.check_samples(scored)
+        return replace(loss, objective=replace(loss.objective, terms=terms))
 
     def prefetch(self, selection: Selection) -> None:
         """Starts, on other threads, the work on these samples that needs no device."""
@@ -118,7 +147,7 @@ class BatchBuilder:
         if part.teacher is not None:
             batches = self._with_teacher(batches, Selection(dataset, samples), part.teacher, loss)
             self.stopwatch.lap("teacher")
-        if loss.objective.needs_reference and not part.is_gold:
+        if needs_reference(loss.objective.terms) and not part.is_gold:
             batches = self._with_reference(batches, loss.objective.sampler_temperature)
             self.stopwatch.lap("reference")
         return [self._numbered_in_call(batch, part.places) for batch in batches]
@@ -133,14 +162,14 @@ class BatchBuilder:
             no_rows = next(sample.tensors[name][:0] for sample in dataset.samples if not sample.is_gold)
             rows = [dataset.target_values(sample, name) for sample in loss_batch.batch.samples]
             tensors[name] = to_device(torch.from_numpy(np.concatenate([no_rows, *rows])), mesh.device)
-        return loss_batch.with_tensors(**tensors)
+        return replace(loss_batch, sample_tensors=tensors)
 
     def _with_teacher(self, batches: list[LossBatch], part: Selection, name: str, loss: Loss) -> list[LossBatch]:
-        """Every stage takes part in the teacher's pass, and the last one gets the scores."""
+        """Adds the teacher's scores. Every stage takes part in the teacher's pass, and the last one gets them."""
         micro_batches = [batch.batch for batch in batches]
-        layers = self.teacher_layers if loss.hidden_loss else None
+        layers = self.teacher_layers if loss.needs_teacher_layers else None
         with layers.recording() if layers else nullcontext() as recorded:
-            all_scores = self.teachers[name].score(*part, micro_batches, with_states=loss.with_exact_kl)
+            all_scores = self.teachers[name].score(*part, micro_batches, with_states=loss.needs_teacher_states)
         batches = list(batches)
         for index, scores in enumerate(all_scores):
             batches[index] = replace(batches[index], teacher=scores).with_tensors(**scores.metrics)
@@ -164,6 +193,6 @@ class BatchBuilder:
 
     @staticmethod
     def _numbered_in_call(loss_batch: LossBatch, places: list[int]) -> LossBatch:
-        """The batcher has numbered the samples within their part."""
+        """Numbers the samples by their places in the call, where the batcher has numbered them within their part."""
         step_indices = [places[index] for index in loss_batch.batch.step_indices]
         return replace(loss_batch, batch=replace(loss_batch.batch, step_indices=step_indices))

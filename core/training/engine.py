@@ -5,13 +5,12 @@ docs/architecture.md follows one step through the code.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 from torch import Tensor
 
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
@@ -344,8 +343,8 @@ class BaseEngine:
             return samples, self._loss_for(samples.in_memory)
         ranks = self.mesh.host
         try:
-            checked = self._with_loss_tensors(self.parts.checker.checked(samples))
-            loss = self._loss_for(checked)
+            checked = self.parts.checker.checked(samples)
+            loss = self.parts.batches.fit_loss(self._loss_for(checked), checked)
         except UserError as error:
             check_same_call(ranks, call, error=error)
             raise
@@ -365,45 +364,9 @@ class BaseEngine:
             return loss
         return replace(loss, objective=replace(loss.objective, sampler_temperature=temperatures.pop()))
 
-    def _with_loss_tensors(self, samples: list[Sample]) -> list[Sample]:
-        """Refuses samples that lack what the loss needs. Without a `policy_mask`, GRPO counts every target."""
-        objective = self._loss_for(samples).objective
-        if self.parts.batches.has_pairs:
-            _check_pairs(samples)
-        shapes: dict[str, Any] = {}  # of each tensor's rows, in the first sample
-        for index, sample in enumerate(samples):
-            if sample.is_gold:
-                if not any(term.is_gold for term in objective.terms):
-                    raise UserError(f"samples[{index}] is gold, and only loss.gold_ce_weight trains on those. Set it")
-                continue
-            defaults: Mapping[str, np.ndarray] = {"policy_mask": np.ones(len(sample.labels), np.float32)}
-            for name in objective.sample_tensors:
-                values = sample.tensors.get(name, defaults.get(name))
-                if values is None:
-                    raise UserError(f"samples[{index}].tensors lacks {name!r}, which {objective.taker_of(name)} takes")
-                if shapes.setdefault(name, values.shape[1:]) != values.shape[1:]:
-                    raise UserError(
-                        f"samples[{index}].tensors[{name!r}] has rows of the shape {list(values.shape[1:])}, "
-                        f"and earlier samples have {list(shapes[name])}"
-                    )
-                sample.tensors = {**sample.tensors, name: values}
-        return samples
-
     @staticmethod
     def _result(selection: Selection, loss: Loss, sums: LossSums) -> ForwardResult:
         metrics = loss.metrics(sums)
         metrics["tokens"] = int(selection.lengths.sum())
         metrics["target_tokens"] = sums.counts.total("targets")
         return ForwardResult(metrics, loss.sample_losses(sums))
-
-
-def _check_pairs(samples: Sequence[Sample]) -> None:
-    if len(samples) % 2:
-        raise UserError(
-            f"DPO takes samples in twos, each chosen answer before its rejected one, and there are {len(samples)}"
-        )
-    for index, target_count in enumerate(SampleList(samples).target_counts):
-        if not target_count:
-            raise UserError(f"samples[{index}] has no targets, and DPO needs some on both sides of a pair")
-        if samples[index].teacher != samples[index - index % 2].teacher:
-            raise UserError(f"samples[{index}] names another teacher than the chosen answer of its pair")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stillhouse.kernels.autograd import with_gradient
 from stillhouse.kernels.head.interface import ChunkReading, Head, LossFunction, RowLosses, RowTensors
+from stillhouse.kernels.head.logits import CHUNK_DIVISOR, LogitsHead
 from stillhouse.kernels.head.vocabulary import LogitBuffer, chunk_rows, cut_into_chunks
 from stillhouse.kernels.matmul import add_matmul
 
@@ -29,8 +30,13 @@ class HeadGradients:
     usual_size: float = 1.0  # about the largest gradient that a row's loss gives a logit
 
 
+def rows_per_chunk(head: Head, device: torch.device) -> int:
+    rows = chunk_rows(device)
+    return max(1, rows // CHUNK_DIVISOR) if isinstance(head, LogitsHead) else rows
+
+
 def cut_between_groups(group_sizes: Sequence[int], limit: int) -> list[slice]:
-    """Spans of whole consecutive groups. Each has at most `limit` rows, unless it is a single larger group."""
+    """Returns spans of whole consecutive groups. Each has at most `limit` rows, unless it is a single larger group."""
     spans = []
     start = 0
     stop = 0
@@ -45,16 +51,16 @@ def cut_between_groups(group_sizes: Sequence[int], limit: int) -> list[slice]:
 
 
 def differentiate(loss: Tensor, leaves: Sequence[Tensor], gain: float) -> Sequence[Tensor | None]:
-    """The gradient of `gain * loss.sum()`."""
+    """Returns the gradient of `gain * loss.sum()`."""
     if not loss.requires_grad:
         return [torch.zeros_like(leaf) for leaf in leaves]
     return torch.autograd.grad(with_gradient(loss, torch.full_like(loss, gain)), leaves, allow_unused=True)
 
 
 def _fp16_excess(leaf_grads: Sequence[Tensor | None]) -> Tensor:
-    """`[rows]`: what each row's gradient must be divided by to fit in fp16. That is 1 for any usual loss."""
-    columns = [grad.reshape(len(grad), -1) for grad in leaf_grads if grad is not None]
-    return (torch.cat(columns, 1).abs().amax(1) / FP16_MAX_GRAD).clamp_min(1)
+    """Returns what each row's gradient must be divided by to fit in fp16, `[rows]`. That is 1 for any usual loss."""
+    largest = [grad.reshape(len(grad), -1).abs().amax(1) for grad in leaf_grads if grad is not None]
+    return (torch.stack(largest).amax(0) / FP16_MAX_GRAD).clamp_min(1)
 
 
 def _divide_rows(values: Tensor, divisors: Tensor) -> Tensor:
@@ -62,7 +68,7 @@ def _divide_rows(values: Tensor, divisors: Tensor) -> Tensor:
 
 
 def linear_loss(grads: RowTensors, first_row: int = 0) -> LossFunction:
-    """The loss whose gradient in each of these outputs is the tensor given, which begins at `first_row`."""
+    """Returns the loss whose gradient in each of these outputs is the tensor given, which begins at `first_row`."""
 
     def loss(outputs: RowTensors, rows: slice) -> RowLosses:
         local_rows = slice(rows.start - first_row, rows.stop - first_row)
@@ -79,18 +85,22 @@ class _HeadRun:
         self.hidden = hidden
         self.head = head
         self.gradients = gradients
-        self.buffer = LogitBuffer(head.vocab, len(hidden))
+        self.limit = rows_per_chunk(head, hidden.device)
+        self.buffer = LogitBuffer(head.vocab, min(len(hidden), self.limit))
+
+    def chunks(self, span: slice) -> list[slice]:
+        return cut_into_chunks(span, self.hidden.device, self.limit)
 
     def outputs(self, span: slice) -> dict[str, Tensor]:
-        """The head's outputs for any number of rows, without a gradient. One matmul."""
+        """Returns the head's outputs for any number of rows, without a gradient. It takes one matmul."""
         chunks = []
-        for rows in cut_into_chunks(span, self.hidden.device):
+        for rows in self.chunks(span):
             chunk = self.buffer.project(self.hidden[rows])
             chunks.append(self.head.read(chunk, rows, for_gradient=False).outputs())
         return {name: torch.cat([outputs[name] for outputs in chunks]) for name in chunks[0]}
 
     def run_chunk(self, rows: slice, loss_function: LossFunction) -> RowLosses:
-        """Takes the gradients while the chunk's logits exist. Three matmuls."""
+        """Takes the gradients while the chunk's logits exist, in three matmuls."""
         chunk = self.buffer.project(self.hidden[rows])
         reading = self.head.read(chunk, rows, for_gradient=self.gradients is not None)
         if self.gradients is None:
@@ -108,7 +118,7 @@ class _HeadRun:
         return losses
 
     def run_span(self, span: slice, loss_function: LossFunction) -> RowLosses:
-        """For more rows than a chunk, which the loss must see at once.
+        """Runs more rows than a chunk, which the loss must see at once.
 
         No row's gradient is known until the last chunk has been read, and by then the others' logits are gone. So
         they are computed twice: four matmuls.
@@ -121,7 +131,7 @@ class _HeadRun:
             losses = loss_function(outputs, span)
         grads = differentiate(losses.loss, list(leaves.values()), gain=1.0)
         used_grads = {name: grad for name, grad in zip(leaves, grads, strict=True) if grad is not None}
-        for rows in cut_into_chunks(span, self.hidden.device):
+        for rows in self.chunks(span):
             self.run_chunk(rows, linear_loss(used_grads, span.start))
         return losses
 
@@ -132,7 +142,7 @@ class _HeadRun:
         return excess if row_factors is None else excess * row_factors
 
     def _backward_matmuls(self, rows: slice, grad_logits: Tensor, row_factors: Tensor | None, gain: float) -> None:
-        """The logits' gradient is `grad_logits * row_factors / gain`."""
+        """Passes on the logits' gradient, which is `grad_logits * row_factors / gain`."""
         gradients = self.gradients
         assert gradients is not None
         vocab = self.head.vocab
@@ -155,7 +165,7 @@ class _HeadRun:
 
 @torch.no_grad()
 def read_head(hidden: Tensor, head: Head) -> dict[str, Tensor]:
-    """The head's outputs for all of `hidden` `[T, D]`, which has at least one row. They have no gradient."""
+    """Returns the head's outputs for all of `hidden` `[T, D]`, which has at least one row. They have no gradient."""
     return _HeadRun(hidden, head, gradients=None).outputs(slice(0, len(hidden)))
 
 
@@ -173,11 +183,7 @@ def run_head(
     whole. Every rank of the vocabulary's group must call this with the same rows.
     """
     run = _HeadRun(hidden, head, gradients)
-    limit = chunk_rows(hidden.device)
-    if group_sizes is None:
-        spans = cut_into_chunks(slice(0, len(hidden)), hidden.device)
-    else:
-        spans = cut_between_groups(group_sizes, limit)
+    spans = run.chunks(slice(0, len(hidden))) if group_sizes is None else cut_between_groups(group_sizes, run.limit)
     if not spans:
         if gradients is not None and gradients.weight is not None and gradients.overwrite_weight:
             gradients.weight.zero_()
@@ -185,7 +191,7 @@ def run_head(
 
     by_span = []
     for span in spans:
-        fits_in_chunk = span.stop - span.start <= limit
+        fits_in_chunk = span.stop - span.start <= run.limit
         losses = run.run_chunk(span, loss_function) if fits_in_chunk else run.run_span(span, loss_function)
         by_span.append(torch.stack([losses.loss, *losses.metrics.values()]))
     return dict(zip(["loss", *losses.metrics], torch.cat(by_span, 1), strict=True))

@@ -16,7 +16,7 @@ from stillhouse.kernels.head.vocabulary import LogitBuffer, LogitChunk, VocabSha
 
 @dataclass(frozen=True)
 class DenseHead:
-    """Its outputs, each `[rows]`, are:
+    """Compares whole rows with a teacher's. Its outputs, each `[rows]`, are:
 
     - `exact_divergence`, and without a gradient `exact_teacher_entropy` and `exact_top1_agreement`.
     - with `labels`: the same as `SparseHead` gives. At most two of `label_temperatures` may differ.
@@ -34,12 +34,14 @@ class DenseHead:
     def teacher_buffer(self) -> LogitBuffer:
         return LogitBuffer(self.teacher_vocab, len(self.teacher_hidden))
 
-    def read(self, chunk: LogitChunk, rows: slice, for_gradient: bool) -> "_DenseReading":
+    def read(self, chunk: LogitChunk, rows: slice, for_gradient: bool) -> "DenseReading":
         """The gradient takes a pass of its own here, so nothing is prepared for it."""
-        return _DenseReading(self, chunk, rows)
+        return DenseReading(self, chunk, rows)
 
 
-class _DenseReading:
+class DenseReading:
+    """What a `DenseHead` has taken from one chunk."""
+
     def __init__(self, head: DenseHead, chunk: LogitChunk, rows: slice) -> None:
         vocab = head.vocab
         passes = head.passes

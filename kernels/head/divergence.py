@@ -42,7 +42,7 @@ def check_temperature(temperature: float) -> None:
 
 
 class DivergenceTerms(NamedTuple):
-    """For each outcome."""
+    """A divergence and its derivative, for each outcome."""
 
     loss: Tensor  # its share of the divergence
     # The derivative g of the divergence in log q, for the exact loss, whose outcomes are too many for autograd.

@@ -2,7 +2,7 @@
 
 A *head* (`SparseHead` or `DenseHead`) reduces a chunk of logits to a few named tensors per row. A *loss function* turns
 those into a loss per row, in plain PyTorch. `run_head` lets autograd differentiate that small function, and has the
-head spread the result over the logits.
+head spread the result over the logits. `LogitsHead` adds the whole rows, for a loss function that asks for them.
 """
 
 from collections.abc import Callable, Mapping, Sequence

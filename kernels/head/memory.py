@@ -27,7 +27,7 @@ def _is_large_on_cpu(shape: Sequence[int], like: Tensor, dtype: torch.dtype) -> 
 
 
 def large_empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype) -> Tensor:
-    """`like.new_empty`, with a request for huge pages on Linux."""
+    """Returns `like.new_empty`, with a request for huge pages on Linux."""
     tensor = like.new_empty(shape, dtype=dtype)
     if _is_large_on_cpu(shape, like, dtype) and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -tensor.data_ptr() % mmap.PAGESIZE  # madvise takes whole pages
@@ -38,7 +38,7 @@ def large_empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype) -> Tenso
 
 
 def borrow_scratch(shape: Sequence[int], like: Tensor, borrower: object) -> Tensor:
-    """Uninitialized room that is `borrower`'s alone for as long as that lives."""
+    """Returns uninitialized room that is `borrower`'s alone for as long as that lives."""
     if not _is_large_on_cpu(shape, like, like.dtype):
         return like.new_empty(shape)
     size = math.prod(shape) * like.dtype.itemsize

@@ -26,7 +26,7 @@ def _blocks(logits: Tensor) -> Iterator[slice]:
 
 
 def apply_cap(logits: Tensor, softcap: float | None) -> Tensor:
-    """`softcap * tanh(logits / softcap)`, in at least fp32. May return its input."""
+    """Returns `softcap * tanh(logits / softcap)`, in at least fp32. Without a cap, that may be its input."""
     logits = logits.to(accumulation_dtype(logits.dtype))
     if softcap is None:
         return logits
@@ -37,12 +37,12 @@ def apply_cap(logits: Tensor, softcap: float | None) -> Tensor:
 
 
 def cap_derivative(capped: Tensor, softcap: float) -> Tensor:
-    """The soft cap's derivative, from its output. Zero at blanked columns."""
+    """Returns the soft cap's derivative, from its output. It is zero at blanked columns."""
     return torch.addcmul(capped.new_ones(()), capped, capped, value=-1 / softcap**2).clamp_min_(0)
 
 
 def _keeps_exponentials(logits: Tensor, scales: tuple[float, ...]) -> bool:
-    """Whether the logits' gradient is one multiple of their exponentials, which their dtype can hold unrounded.
+    """Returns whether the logits' gradient is one multiple of their exponentials, which their dtype can hold unrounded.
 
     Under a soft cap, each is kept times the cap's derivative.
     """
@@ -50,7 +50,7 @@ def _keeps_exponentials(logits: Tensor, scales: tuple[float, ...]) -> bool:
 
 
 def row_sums(logits: Tensor, scales: tuple[float, ...], softcap: float | None, consume: bool = False) -> RowSums:
-    """The softmax's denominator over these columns, at each scale.
+    """Returns the softmax's denominator over these columns, at each scale.
 
     With `consume`, the logits may be overwritten with their exponentials, and then the result has a `kept_scale`. Their
     gradient is a multiple of those, so it needs no further pass.
@@ -110,7 +110,7 @@ class _DenseBlock:
 
 
 def dense_sums(student: Tensor, teacher: Tensor, norms: Normalizers, settings: DenseSettings) -> Tensor:
-    """The fields of `DenseSums` as one `[4, rows]` tensor, so that one all-reduce serves them all."""
+    """Returns the fields of `DenseSums` as one `[4, rows]` tensor, so that one all-reduce serves them all."""
     stacked = norms.student_max.new_empty(len(DenseSums._fields), len(student))
     sums = DenseSums(*stacked)
     for rows in _blocks(student):
@@ -152,7 +152,7 @@ def dense_gradient(
 
 
 def block_maxima(logits: Tensor, block: int) -> Tensor:
-    """`[rows, blocks]`: the largest of each `block` columns. The last block may be short."""
+    """Returns the largest of each `block` columns, `[rows, blocks]`. The last block may be short."""
     whole_blocks_end = logits.shape[1] // block * block
     maxima = logits[:, :whole_blocks_end].unflatten(1, (-1, block)).amax(2)
     if whole_blocks_end == logits.shape[1]:
@@ -161,7 +161,7 @@ def block_maxima(logits: Tensor, block: int) -> Tensor:
 
 
 def scale_and_round(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """`gradient * scale` in `dtype`, for a scalar `scale`. It may return its input."""
+    """Returns `gradient * scale` in `dtype`, for a scalar `scale`. It may return its input."""
     if gradient.is_cpu and gradient.dtype == dtype and scale == 1:  # looking costs no sync here
         return gradient
     return torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))

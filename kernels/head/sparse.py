@@ -18,7 +18,7 @@ from stillhouse.kernels.head.vocabulary import LogitChunk, VocabShard
 
 @dataclass(frozen=True)
 class SparseHead:
-    """Its outputs are:
+    """Reads a few ids of each row. Its outputs are:
 
     - with `ids`: `student_topk` `[rows, K + 1]`, the log-probabilities of the ids and then of everything else, at
       `temperature`; and `topk_is_argmax` `[rows, K]`.
@@ -37,7 +37,7 @@ class SparseHead:
 
     @property
     def temperatures(self) -> list[float]:
-        """The distinct ones."""
+        """The distinct temperatures of its outputs."""
         wanted = []
         if self.ids is not None:
             wanted.append(self.temperature)
@@ -46,7 +46,7 @@ class SparseHead:
         return list(dict.fromkeys(wanted))
 
     def slots(self, rows: slice) -> Tensor:
-        """`[rows, slots]`. A label that is among the ids leaves its own slot empty, so that no id is counted twice."""
+        """Returns `[rows, slots]`. A label that is among the ids leaves its slot empty, so that none counts twice."""
         if self.labels is None:
             assert self.ids is not None
             return self.ids[rows]
@@ -130,7 +130,7 @@ class _SparseReading:
 
 
 def _factor_out(row_factors: Tensor, grad_picked: Tensor) -> tuple[Tensor, Tensor]:
-    """The factors, and the picked columns' gradient divided by them.
+    """Returns the factors, and the picked columns' gradient divided by them.
 
     A factor is raised where that division could overflow. What it then adds is below the gradient's rounding, as long
     as no kept exponential exceeds 1 / eps.

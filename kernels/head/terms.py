@@ -16,7 +16,7 @@ def cross_entropy(logprobs: Tensor, label_is_argmax: Tensor) -> tuple[Tensor, di
 def topk_distillation(
     student_topk: Tensor, teacher_topk: Tensor, topk_is_argmax: Tensor, *, options: DistillationOptions
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The divergence over the teacher's K ids and the tail, both sides being `[T, K + 1]`.
+    """Returns the divergence over the teacher's K ids and the tail, both sides being `[T, K + 1]`.
 
     The factor of temperature**2 keeps the gradient's size as the temperature changes (Hinton et al. 2015,
     arXiv 1503.02531).
@@ -45,7 +45,7 @@ def exact_distillation(
     *,
     options: DistillationOptions,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The same over the whole vocabulary, where `DenseHead` has taken the sums."""
+    """Returns the divergence over the whole vocabulary, where `DenseHead` has taken the sums."""
     metrics = {
         "teacher_entropy": exact_teacher_entropy,
         "teacher_mass": torch.ones_like(exact_teacher_entropy),

@@ -47,7 +47,7 @@ def as_outcomes(top: TopK, vocab_size: int | Tensor) -> Outcomes:
 
 
 def largest(logits: Tensor, k: int, passes: ModuleType) -> tuple[Tensor, Tensor]:
-    """`logits.topk(k)`, unsorted. Only the k blocks with the highest maxima can hold the k largest."""
+    """Returns `logits.topk(k)`, unsorted. Only the k blocks with the highest maxima can hold the k largest."""
     width = logits.shape[1]
     if width < 4 * k * TOPK_BLOCK:
         return logits.topk(k, sorted=False)
@@ -92,7 +92,7 @@ def _chunk_topk(
 def find_topk_with_labels(
     hidden: Tensor, vocab: VocabShard, k: int, temperature: float, passes: ModuleType, labels: Tensor | None
 ) -> TopKWithLabels:
-    """For each row of `hidden` `[T, D]`: its k most likely tokens, in falling order, and its label's score."""
+    """Returns for each row of `hidden` `[T, D]` its k most likely tokens, in falling order, and its label's score."""
     tokens = len(hidden)
     dtype = accumulation_dtype(hidden.dtype)
     top = TopK(

@@ -48,18 +48,18 @@ class VocabShard:
         return len(self.weight)
 
     def first_rows(self, count: int) -> "VocabShard":
-        """An unsharded vocabulary, cut short."""
+        """Returns an unsharded vocabulary, cut to `count` rows."""
         bias = None if self.bias is None else self.bias[:count]
         return replace(self, weight=self.weight[:count], total=count, bias=bias)
 
     def columns(self, ids: Tensor) -> Tensor:
-        """The local column of each id. Negative ids and other ranks' ids get the spare column."""
+        """Returns the local column of each id. Negative ids and other ranks' ids get the spare column."""
         local_ids = ids - self.start
         is_local = (local_ids >= 0) & (local_ids < self.width)
         return torch.where(is_local, local_ids, self.width)
 
     def pick(self, chunk: LogitChunk, ids: Tensor, passes: ModuleType) -> Tensor:
-        """The capped logits of `ids` `[rows, slots]`, on every rank. A negative id gives 0.
+        """Returns the capped logits of `ids` `[rows, slots]`, on every rank. A negative id gives 0.
 
         They are compared with the maxima that `passes` finds, so it caps them too. Another tanh would round otherwise.
         """
@@ -68,7 +68,7 @@ class VocabShard:
         return self.all_reduce(passes.apply_cap(local_logits, self.softcap))
 
     def all_gather(self, values: Tensor) -> Tensor:
-        """Every rank's `values`, stacked in a new first dimension."""
+        """Returns every rank's `values`, stacked in a new first dimension."""
         if self.group is None:
             return values[None]
         stacked = values.new_empty(self.group.size(), *values.shape)
@@ -82,7 +82,7 @@ class VocabShard:
         return values
 
     def merge_sums(self, local: RowSums, scales: tuple[float, ...]) -> RowSums:
-        """The whole vocabulary's sums, from those over each rank's own columns."""
+        """Returns the whole vocabulary's sums, from those over each rank's own columns."""
         if self.group is None:
             return local
         gathered = self.all_gather(torch.cat([local.row_max[None], local.exp_sums]))  # [ranks, 1 + scales, rows]
@@ -96,8 +96,8 @@ def chunk_rows(device: torch.device) -> int:
     return CHUNK_ROWS.get(device.type, CHUNK_ROWS["cuda"])
 
 
-def cut_into_chunks(rows: slice, device: torch.device) -> list[slice]:
-    size = chunk_rows(device)
+def cut_into_chunks(rows: slice, device: torch.device, size: int | None = None) -> list[slice]:
+    size = size or chunk_rows(device)
     return [slice(start, min(start + size, rows.stop)) for start in range(rows.start, rows.stop, size)]
 
 
@@ -115,7 +115,7 @@ class LogitBuffer:
         self.storage = borrow_scratch((rows, padded_width), vocab.weight, borrower=self)
 
     def project(self, hidden: Tensor) -> LogitChunk:
-        """The logits of `hidden` `[rows, D]`. They replace the previous chunk's."""
+        """Returns the logits of `hidden` `[rows, D]`. They replace the previous chunk's."""
         vocab = self.vocab
         padded = self.storage[: len(hidden)]
         padded[:, vocab.width] = 0
@@ -125,7 +125,7 @@ class LogitBuffer:
 
 
 def select_passes(backend: str, weight: Tensor) -> ModuleType:
-    """`passes_triton` or `passes_torch`."""
+    """Returns `passes_triton` or `passes_torch`."""
     passes = select_twin("head.passes", backend, weight.device)
     if passes is not passes_torch and weight.dtype == torch.float64:
         raise ValueError("The Triton kernels compute in fp32; pass backend='torch' for float64 inputs")

@@ -27,6 +27,10 @@ def reinforce(policy_logprobs, sampler_logprobs, advantages, policy_mask):
     return -advantages * policy_mask * (policy_logprobs - sampler_logprobs).exp()
 
 
+def z_loss(student_logits):
+    return student_logits.logsumexp(1) ** 2
+
+
 def huge(logprobs):
     return -3000 * logprobs
 

@@ -36,7 +36,8 @@ def run_objective(hidden, vocab, terms, options, sampled_at, labels, teacher, **
     """The sums of the metrics, and the gradients of the summed loss."""
     model = SimpleNamespace(vocab=lambda: vocab, mesh=Mesh(hidden.device))
     objective = Objective(model, terms, options, sampled_at)
-    batch = LossBatch(MicroBatch([], None, labels=labels), teacher, {n: t.float() for n, t in tensors.items()})
+    tensors = {name: tensor.float() for name, tensor in tensors.items()}
+    batch = LossBatch(MicroBatch([], None, labels=labels), teacher, tensors, sample_tensors=tensors)
     gradients = HeadGradients(torch.empty_like(hidden), torch.zeros_like(vocab.weight))
     ones = Counts.of_one_sample(targets=1, policy_tokens=1)
     rows = objective.run(batch, hidden, ones, gradients)
@@ -99,7 +100,7 @@ def test_sparse_reverse_kl_is_unbiased_over_all_the_tokens_that_could_be_sampled
         def weighted(chance, function=term.function, **tensors):
             return function(**tensors)[0] * chance, {}
 
-        expectation = type(term)("kd_loss", weighted, 1.0, inputs=(*term.inputs, "chance"))
+        expectation = type(term)("kd_loss", weighted, 1.0, inputs=(*term.inputs, *term.sample_tensors, "chance"))
         sums, gradients = run_objective(
             case.hidden[3].repeat(45, 1), vocab, [expectation], options, sampled_at, labels, TeacherScores(*found),
             sampler_logprobs=chances.log(), chance=chances,

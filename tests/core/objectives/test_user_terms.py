@@ -138,7 +138,8 @@ class HeadWork(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("term", "chunk_rows", "matmuls"), [("focal", 4, 3), ("squared_mean", 20, 3), ("squared_mean", 4, 4)]
+    ("term", "chunk_rows", "matmuls"),
+    [("focal", 4, 3), ("squared_mean", 20, 3), ("squared_mean", 4, 4), ("z_loss", 8, 3)],
 )
 def test_three_matmuls_unless_a_sample_that_must_be_seen_whole_exceeds_a_chunk(
     bench, monkeypatch, term, chunk_rows, matmuls
