@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from stillhouse.kernels.layer.ops import gated, select_kernels
-from stillhouse.tools.benchmarks.tally import Counter
-from stillhouse.tools.benchmarks.trainers import Result
+from stillhouse.tools.benchmarks.jobs import JobResult
+from stillhouse.tools.benchmarks.op_counter import OpCounter
 from stillhouse.tools.benchmarks.turns import Workers, run_in_turns
 from tests.support.commands import command
 from tests.support.ranks import CONTEXT
@@ -93,9 +93,9 @@ def test_experts_cost_the_host_no_sync_either(zoo, results):
 
 def test_the_counter_counts_what_is_known():
     x = torch.empty(100, 8, device="meta")
-    tally = Counter().count(lambda: ((x.T @ (x + x[:1])).tolist(), x.sum().item(), torch.ones(5) + 1))
+    tally = OpCounter().count(lambda: ((x.T @ (x + x[:1])).tolist(), x.sum().item(), torch.ones(5) + 1))
     assert (tally.kernels, tally.syncs) == (3, 2) and tally.moved_bytes == 4 * (800 + 8 + 800) + 4 * (800 + 1)
-    gate = Counter().count(lambda: gated(x, "silu", select_kernels("auto", x.device)))
+    gate = OpCounter().count(lambda: gated(x, "silu", select_kernels("auto", x.device)))
     assert (gate.kernels, gate.moved_bytes) == (1, 4 * (800 + 400))
 
 
@@ -158,7 +158,7 @@ def test_train_counts_each_contenders_fastest_turn(results, monkeypatch):
     seconds = iter([4.0, 8.0, 1.0, 2.0, 5.0, 5.0])  # ours, then the peer's, in each of three turns
     monkeypatch.setattr("stillhouse.tools.benchmarks.train._peers", lambda *_: [("peer", "trl", "packed", False)])
     monkeypatch.setattr(
-        "stillhouse.tools.benchmarks.train.in_new_process", lambda *_: Result([1, 1], [9, next(seconds)], [10, 10])
+        "stillhouse.tools.benchmarks.train.in_new_process", lambda *_: JobResult([1, 1], [9, next(seconds)], [10, 10])
     )
     ours, peer = results("train", "--jobs", "fine-tune", "--batchings", "packed", "--turns", 3)
     assert (ours["tokens_per_second"], peer["tokens_per_second"], ours["ratio_to_best_peer"]) == (10, 5, 2)

@@ -14,15 +14,13 @@ import torch
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 from stillhouse.tools.benchmarks.suite import table, timing
-from stillhouse.tools.benchmarks.suite.case import Case
-from stillhouse.tools.benchmarks.suite.inputs import Inputs
-from stillhouse.tools.benchmarks.suite.sizes import Size
-from stillhouse.tools.benchmarks.suite.timing import OURS, Timing
+from stillhouse.tools.benchmarks.suite.inputs import CaseInputs, CaseSize
+from stillhouse.tools.benchmarks.suite.timing import OURS, Case, Timing
 from stillhouse.tools.benchmarks.turns import Workers
 from tests.support.commands import command
 
 CPU = torch.device("cpu")
-TINY = Size(64, 2, 512, 5, 4, 16, new_tokens=3, rows=8, launch_rows=8, peer_tokens=32)
+TINY = CaseSize(64, 2, 512, 5, 4, 16, new_tokens=3, rows=8, launch_rows=8, peer_tokens=32)
 ON_GPU = [pytest.param(name, "cuda", marks=pytest.mark.cuda) for name in ("top-k-teacher", "cache")]
 
 
@@ -60,7 +58,7 @@ def folders(tmp_path_factory):
 @pytest.mark.parametrize(("name", "device"), [(name, "cpu") for name in table.CASES] + ON_GPU)
 def test_the_peers_agree(name, device, folders, tmp_path, in_this_process):
     case = table.CASES[name]
-    inputs = Inputs(TINY, torch.device(device), 1, folders[device], tmp_path)
+    inputs = CaseInputs(TINY, torch.device(device), 1, folders[device], tmp_path)
     outcomes = case.time(inputs, Workers())
     assert len(outcomes) > 1 and all(len(outcome.seconds) == 1 for outcome in outcomes.values())
     assert table.summarize(case, outcomes, inputs.device)["note"] is None

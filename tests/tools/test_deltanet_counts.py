@@ -5,11 +5,9 @@ import torch
 
 from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.core.planning.activations import Activations
-from stillhouse.tools.benchmarks.counts import meta_model, micro_batch_work
-from stillhouse.tools.benchmarks.deltanet_counts import deltanet_rows
-from stillhouse.tools.benchmarks.dry_run import _PeakTracker
-from stillhouse.tools.benchmarks.part_counts import training_context
-from stillhouse.tools.benchmarks.tally import Counter
+from stillhouse.tools.benchmarks.counts import deltanet_rows, meta_model, micro_batch_work, training_context
+from stillhouse.tools.benchmarks.fit import _PeakTracker
+from stillhouse.tools.benchmarks.op_counter import OpCounter
 
 
 def one_layer(monkeypatch, **changes):
@@ -27,7 +25,7 @@ def test_the_convolution_and_the_decode_step_move_each_tensor_once(monkeypatch):
     assert mixer["bytes_per_token"] < 290_000 and mixer["kernels"] < 40
     assert 2 < decode["state_moves"] < 2.2 and decode["kernels"] == 3
     assert [row["host_syncs"] for row in rows] == [0, 0, 0, 0]
-    assert Counter().count(micro_batch_work(model, 300)).syncs == 0
+    assert OpCounter().count(micro_batch_work(model, 300)).syncs == 0
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -47,7 +45,7 @@ def test_the_planner_counts_what_the_mixer_holds(monkeypatch, heads, dtype, back
                 if backward:
                     torch.autograd.grad(out, projected, torch.empty_like(out))
 
-        Counter().count(work)
+        OpCounter().count(work)
         return torch.tensor([*kept, tracker.peak])
 
     kept, peak = ((kept_and_peak(256) - kept_and_peak(128)) / 128).tolist()  # the weights drop out

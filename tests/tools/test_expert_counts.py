@@ -2,8 +2,7 @@
 
 import pytest
 
-from stillhouse.tools.benchmarks.counts import meta_model
-from stillhouse.tools.benchmarks.expert_counts import expert_rows
+from stillhouse.tools.benchmarks.counts import expert_rows, meta_model
 
 
 @pytest.mark.parametrize(("name", "per_token", "hidden"), [("qwen3-30b-a3b", 8, 2048), ("gpt-oss-20b", 4, 2880)])

@@ -41,7 +41,7 @@ def _side(name: str, option: str) -> Side:
 
 
 def _made_up_scores(sequence: TeacherSequence, rows: int, k: int, rng: np.random.Generator) -> SequenceScores:
-    """The real token first, then others from all over the vocabulary, which is harder on the tables than a model."""
+    """Returns the real token first, then others from all over the vocabulary, which is the hardest case."""
     real_ids = sequence.labels[sequence.targets]
     steps = rng.integers(1, max(2, rows // k), (len(real_ids), k))
     steps[:, 0] = real_ids
@@ -58,7 +58,7 @@ class _Pass(NamedTuple):
 
 
 def _one_pass(view: View, dataset: Dataset, teacher_rows: int, k: int, seed: int) -> _Pass:
-    """Seconds are those of the CPU, over all threads, so they are one core's whatever else the machine does."""
+    """Times one pass in CPU seconds over all threads, which do not depend on what else the machine does."""
     rng = np.random.default_rng(seed)
     reading_seconds = 0.0
     mapping_seconds = 0.0

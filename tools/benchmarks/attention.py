@@ -15,7 +15,7 @@ from stillhouse.core.model.spec import AttentionSpec, ModelSpec
 from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.parallel.groups import split_evenly
 from stillhouse.parallel.mesh import Mesh
-from stillhouse.tools.benchmarks.measure import Work, median_ratio, time_in_turns
+from stillhouse.tools.benchmarks.measure import Work, compute_dtype, median_ratio, time_in_turns
 
 TOKENS = {"cpu": 2048, "cuda": 16_384}
 CALLS = {"cpu": 1, "cuda": 4}  # in each timed round, so that the host runs ahead of a GPU
@@ -67,7 +67,7 @@ def _work(path: str, attention: AttentionSpec, pack: Pack, dtype: torch.dtype) -
 
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
     spec = random_model(arguments.model, None, "--model", {}, seed=0).spec
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = compute_dtype(device)
     tokens = arguments.tokens or TOKENS[device.type]
     for kind, one_layer in _kinds_of_layer(spec).items():
         (attention,) = one_layer.attention_specs

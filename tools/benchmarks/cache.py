@@ -19,7 +19,13 @@ from stillhouse.core.teacher.cache.reading import CachedTeacher
 from stillhouse.core.utils.logging import only_warnings
 from stillhouse.kernels.head.chunks import HeadGradients
 from stillhouse.parallel.dropout import ForwardMode
-from stillhouse.tools.benchmarks.jobs import Started, quickstart_with, start_job
+from stillhouse.tools.benchmarks.jobs import (
+    StartedRun,
+    add_quickstart_arguments,
+    quickstart_settings,
+    quickstart_with,
+    start_job,
+)
 from stillhouse.tools.benchmarks.measure import median_ratio, time_in_turns
 
 DECODING_SECONDS = 0.2
@@ -27,14 +33,12 @@ DECODED_SAMPLES = 32  # at a time, as in a step of the default size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="default: the quickstart's student")
-    parser.add_argument("--teacher", help="default: the quickstart's teacher")
-    parser.add_argument("--data", help="default: the quickstart's sample")
+    add_quickstart_arguments(parser)
     parser.add_argument("--samples", type=int, default=64, help="the first of the data (default: 64)")
 
 
-def _hidden_gradients(run: Started) -> Tensor:
-    """`[targets, hidden]`: of the summed loss, for every target of the data."""
+def _hidden_gradients(run: StartedRun) -> Tensor:
+    """Returns the summed loss's gradient of the hidden states, `[targets, hidden]`, for all targets of the data."""
     dataset = run.stage.inputs.datasets["train"]
     parts = run.engine.parts
     batches = parts.batches.build(
@@ -51,8 +55,8 @@ def _hidden_gradients(run: Started) -> Tensor:
     return torch.cat(forward_only(run.engine.model, [batch.batch for batch in batches], gradient)).double()
 
 
-def _decoding_speed(run: Started) -> float:
-    """Tokens per second, of lookup and decoding, which run on one thread."""
+def _decoding_speed(run: StartedRun) -> float:
+    """Returns the tokens per second of lookup and decoding, which run on one thread."""
     dataset = run.stage.inputs.datasets["train"]
     teacher = run.engine.parts.batches.teachers[""]
     assert isinstance(teacher, CachedTeacher)
@@ -65,8 +69,8 @@ def _decoding_speed(run: Started) -> float:
     return tokens / (time.perf_counter() - began)
 
 
-def _start_without_teacher(cached: Started, settings: dict[str, Any], folder: Path) -> Started:
-    """With the chat template that the cached run takes, so that both see the same tokens."""
+def _start_without_teacher(cached: StartedRun, settings: dict[str, Any], folder: Path) -> StartedRun:
+    """Starts a plain run with the cached run's chat template, so that both see the same tokens."""
     settings = settings | {"teacher.path": None}
     template = cached.stage.inputs.text_format.template
     if template is not None:
@@ -77,14 +81,7 @@ def _start_without_teacher(cached: Started, settings: dict[str, Any], folder: Pa
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    given = {"model.path": arguments.model, "teacher.path": arguments.teacher, "data.train": arguments.data}
-    settings = {key: value for key, value in given.items() if value is not None} | {
-        "run.device": device.type,
-        "data.val": None,
-        "data.max_samples": arguments.samples,
-        "train.eval_first": False,
-        "train.steps": arguments.repeats + 1,
-    }
+    settings = quickstart_settings(arguments, device, arguments.samples)
     with tempfile.TemporaryDirectory() as folder, only_warnings():
         config = quickstart_with(settings | {"teacher.cache": folder})
         fill_cache(config)

@@ -1,29 +1,19 @@
 """The fullest rank's activation memory under context parallelism beside one process's, for one long sample."""
 
 import argparse
-import multiprocessing
-import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from stillhouse.core.config.schema import RECOMPUTE_PARTS
 from stillhouse.core.model.batch import pack_documents, pack_ids
-from stillhouse.core.model.families import read_spec
-from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.utils.errors import UserError
-from stillhouse.parallel.groups import BACKENDS
 from stillhouse.parallel.mesh import Mesh, open_mesh
-from stillhouse.parallel.zero.buffers import GradientBuffers
-from stillhouse.tools.benchmarks.measure import peak_bytes, retained_bytes
-from stillhouse.tools.benchmarks.peers import fill_randomly
+from stillhouse.tools.benchmarks.measure import check_gpu_count, on_new_ranks, peak_bytes, retained_bytes
+from stillhouse.tools.benchmarks.recompute import VOCAB, random_decoder
 
 IS_REPEATED = False
 # Llama 3.1 8B's layer, and for the CPU the same with an eighth of the features in every head and in the MLP.
@@ -33,7 +23,6 @@ WIDTHS = {
     "cuda": {"hidden_size": 4096, "intermediate_size": 14336},
 }
 DEFAULT_TOKENS = {"cpu": 2048, "cuda": 32768}
-VOCAB = 256  # small, because the head is not run
 
 
 class _Bytes(NamedTuple):
@@ -50,12 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _measure(mesh: Mesh, arguments: argparse.Namespace) -> _Bytes:
     device = mesh.device
-    config = HEADS | WIDTHS[device.type] | {"num_hidden_layers": arguments.layers, "vocab_size": VOCAB}
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    spec = read_spec(config, "the benchmark")
-    model = Transformer(spec, mesh, dtype, is_trainable=lambda name: True, recompute=arguments.recompute)
-    GradientBuffers(model.weights, mesh, dtype)  # gives each weight the buffer that backward adds into
-    fill_randomly(model)
+    model = random_decoder(HEADS | WIDTHS[device.type], arguments.layers, mesh)
+    model.recompute = arguments.recompute
     pack = pack_documents([arguments.tokens], mesh, is_split=True)
     ids = pack_ids([np.arange(arguments.tokens) % VOCAB], pack, mesh)
 
@@ -70,28 +55,16 @@ def _measure(mesh: Mesh, arguments: argparse.Namespace) -> _Bytes:
     return _Bytes(kept=retained_bytes(forward, device), peak=peak_bytes(step, device))
 
 
-def _measure_on_rank(arguments: argparse.Namespace, device_type: str, store: Path, rank: int) -> _Bytes:
-    ranks = arguments.cp
-    torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
-    device = torch.device("cpu") if device_type == "cpu" else torch.device("cuda", rank)
-    dist.init_process_group(BACKENDS[device_type], init_method=store.as_uri(), rank=rank, world_size=ranks)
-    with open_mesh(device, cp=ranks) as mesh:
-        found = _measure(mesh, arguments)
-    dist.destroy_process_group()
-    return found
+def _measure_on_rank(arguments: argparse.Namespace, device: torch.device) -> _Bytes:
+    with open_mesh(device, cp=arguments.cp) as mesh:
+        return _measure(mesh, arguments)
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    if device.type == "cuda" and torch.cuda.device_count() < arguments.cp:
-        raise UserError(f"--cp {arguments.cp} needs as many GPUs, and there are {torch.cuda.device_count()}")
+    check_gpu_count("--cp", arguments.cp, device)
     arguments.tokens = arguments.tokens or DEFAULT_TOKENS[device.type]
     alone = _measure(Mesh(device), arguments)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(arguments.cp, multiprocessing.get_context("spawn")) as pool,
-    ):
-        on_rank = partial(_measure_on_rank, arguments, device.type, Path(folder) / "store")
-        by_rank = list(pool.map(on_rank, range(arguments.cp)))
+    by_rank = on_new_ranks(partial(_measure_on_rank, arguments), arguments.cp, device)
     fullest = _Bytes(kept=max(rank.kept for rank in by_rank), peak=max(rank.peak for rank in by_rank))
     hidden = WIDTHS[device.type]["hidden_size"]
     for name, found in (("one process", alone), (f"cp {arguments.cp}", fullest)):

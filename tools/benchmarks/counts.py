@@ -2,10 +2,13 @@
 
 import argparse
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from stillhouse.core.checkpoint.hf.models import random_model, with_lora
 from stillhouse.core.config.loading import make_config
@@ -13,22 +16,148 @@ from stillhouse.core.config.validation import resolve
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.rollout_engine import Request, Sampling
 from stillhouse.core.inference.sampler import sample
-from stillhouse.core.model.batch import MicroBatch, pack_documents, place
+from stillhouse.core.model.attention.kv_views import Decode
+from stillhouse.core.model.attention.paths import PATHS
+from stillhouse.core.model.batch import ForwardContext, MicroBatch, Routing, pack_documents, place
+from stillhouse.core.model.blocks.deltanet import DeltaNet, documents_of
 from stillhouse.core.model.freezing import trainable_names
+from stillhouse.core.model.memory.recompute import SavedTensors
+from stillhouse.core.model.moe.experts import MixtureOfExperts
 from stillhouse.core.model.passes import forward_backward
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.builtin_terms import cross_entropy_term
 from stillhouse.core.objectives.interface import Counts, LossBatch
 from stillhouse.core.objectives.objective import Objective
 from stillhouse.core.objectives.step_loss import Loss, StepLoss
+from stillhouse.kernels.decode.attention_torch import DecodeRows
 from stillhouse.kernels.decode.draw_torch import SamplingParams
+from stillhouse.kernels.deltanet import ops
+from stillhouse.kernels.deltanet.rule_torch import RuleInputs
 from stillhouse.kernels.head.divergence import DistillationOptions
+from stillhouse.parallel.dispatch import plan_dispatch
 from stillhouse.parallel.groups import split_evenly
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.zero.buffers import GradientBuffers
-from stillhouse.tools.benchmarks.deltanet_counts import deltanet_rows
-from stillhouse.tools.benchmarks.expert_counts import expert_rows
-from stillhouse.tools.benchmarks.tally import Counter, Tally
+from stillhouse.tools.benchmarks.op_counter import OpCounter, OpCounts
+
+
+def count_passes(forward: Callable[[], list[Tensor]], inputs: list[Tensor], tokens: int) -> dict[str, Any]:
+    """Counts `forward`, and then backward from its results to `inputs` and the weights."""
+    results: list[Tensor] = []
+    counter = OpCounter()
+    forward_counts = counter.count(lambda: results.extend(forward()))
+    grads = [torch.empty_like(result) for result in results]
+    backward_counts = counter.count(lambda: torch.autograd.grad(results, inputs, grads))
+    return {
+        "kernels": forward_counts.kernels + backward_counts.kernels,
+        "forward_bytes_per_token": forward_counts.moved_bytes // tokens,
+        "backward_bytes_per_token": backward_counts.moved_bytes // tokens,
+        "bytes_per_token": (forward_counts.moved_bytes + backward_counts.moved_bytes) // tokens,
+        "host_syncs": forward_counts.syncs + backward_counts.syncs,
+    }
+
+
+def training_context(model: Transformer, tokens: int) -> ForwardContext:
+    """Returns the context of one document, for which both router losses are taken."""
+    routing = Routing(torch.ones(1, device=model.mesh.device), real_tokens=tokens, balance_scale=1.0, z_scale=1.0)
+    return ForwardContext(
+        pack=replace(pack_documents([tokens], model.mesh), routing=routing),
+        rope_tables={},
+        attend=PATHS[model.attention_path],
+        saved_tensors=SavedTensors(),
+        kernels=model.kernels,
+    )
+
+
+def expert_rows(name: str, model: Transformer, tokens: int) -> Iterator[dict[str, Any]]:
+    """Yields a row for each part of the first layer with experts, if the model on the meta device has one."""
+    blocks = (layer.feed_forward for chunk in model.chunks.values() for layer in chunk.layers)
+    mixture = next((block for block in blocks if isinstance(block, MixtureOfExperts)), None)
+    if mixture is None:
+        return
+    spec = mixture.spec
+    empty = partial(torch.empty, device=model.mesh.device, dtype=model.dtype, requires_grad=True)
+    x = empty(tokens, model.spec.hidden)
+    chosen = empty(tokens, spec.per_token, dtype=torch.int64, requires_grad=False)
+    weights = empty(tokens, spec.per_token, dtype=torch.float32)
+    ends = empty(spec.count, dtype=torch.int32, requires_grad=False)
+    rows = empty(tokens * spec.per_token, model.spec.hidden)
+    features = empty(tokens * spec.per_token, spec.width)
+    context = training_context(model, tokens)
+
+    def route() -> list[Tensor]:
+        return [mixture.router(x, context).weights]
+
+    def dispatch_and_combine() -> list[Tensor]:
+        plan = plan_dispatch(mixture.dispatch, chosen, weights, spec.count, model.mesh.ep, waves=1)
+        plan.send_back(0, plan.receive(0, x))
+        return [plan.combine()]
+
+    def project() -> list[Tensor]:
+        gate_up = [projection(rows, ends) for projection in mixture.experts.gate_up]
+        return [*gate_up, mixture.experts.down(features, ends)]
+
+    case = f"{name}: a layer's experts, outside their matmuls"
+    yield {"case": case, "name": "router", **count_passes(route, [x], tokens)}
+    yield {"case": case, "name": "dispatch and combine", **count_passes(dispatch_and_combine, [x, weights], tokens)}
+    yield {"case": case, "name": "projections and biases", **count_passes(project, [rows, features], tokens)}
+
+
+def _count_deltanet_training(mixer: DeltaNet, model: Transformer, tokens: int) -> Iterator[dict[str, Any]]:
+    spec = mixer.spec
+    context = training_context(model, tokens)
+    documents = documents_of(context.pack)
+    backend = model.kernels.backend
+    empty = partial(torch.empty, device=model.mesh.device, dtype=model.dtype, requires_grad=True)
+    qkv_widths = mixer.local_widths[:3]
+    qkv = empty(tokens, sum(qkv_widths))
+    weight = empty(sum(qkv_widths), spec.conv_width)
+    rule_inputs = RuleInputs(
+        q=empty(tokens, spec.key_heads, spec.key_dim),
+        k=empty(tokens, spec.key_heads, spec.key_dim),
+        v=empty(tokens, spec.value_heads, spec.value_dim),
+        log_decay=empty(tokens, spec.value_heads, dtype=torch.float32),
+        beta_logit=empty(tokens, spec.value_heads, dtype=torch.float32),
+    )
+    projected = empty(tokens, sum(mixer.local_widths))
+
+    def convolve() -> list[Tensor]:
+        return list(ops.split_and_convolve(qkv, weight, qkv_widths, documents, backend))
+
+    def recur() -> list[Tensor]:
+        return [ops.delta_rule(rule_inputs, documents, backend)]
+
+    yield {"name": "convolution", **count_passes(convolve, [qkv, weight], tokens)}
+    yield {"name": "delta rule", **count_passes(recur, list(rule_inputs), tokens)}
+    yield {"name": "whole mixer", **count_passes(lambda: [mixer.mix(context, projected)], [projected], tokens)}
+
+
+@torch.no_grad()
+def _count_deltanet_decoding(mixer: DeltaNet, model: Transformer, rows: int) -> dict[str, Any]:
+    """Counts a decode step. `state_moves` is all that the mixer moves, over the size of the recurrent states."""
+    projected = torch.empty(rows, sum(mixer.local_widths), device=model.mesh.device, dtype=model.dtype)
+    states = mixer.empty_state(projected, slots=2 * rows, pages=0)
+    _, recurrent_state = states
+    indices = torch.arange(rows, device=model.mesh.device)
+    context = training_context(model, rows)
+    decode_rows = DecodeRows(page_table=indices[:, None], slots=indices, positions=indices, longest=rows)
+    context.pack.cache = Decode({mixer.layer: states}, decode_rows)
+    counts = OpCounter().count(lambda: mixer.mix(context, projected))
+    state_moves = counts.moved_bytes / recurrent_state[:rows].nbytes
+    return {"kernels": counts.kernels, "state_moves": state_moves, "host_syncs": counts.syncs}
+
+
+def deltanet_rows(name: str, model: Transformer, tokens: int, rows: int) -> Iterator[dict[str, Any]]:
+    """Yields rows for the first DeltaNet layer, if the model on the meta device has one."""
+    mixers = (layer.mixer for chunk in model.chunks.values() for layer in chunk.layers)
+    mixer = next((mixer for mixer in mixers if isinstance(mixer, DeltaNet)), None)
+    if mixer is None:
+        return
+    for row in _count_deltanet_training(mixer, model, tokens):
+        yield {"case": f"{name}: a DeltaNet mixer in training, between its projections", **row}
+    case = f"{name}: a DeltaNet mixer in a decode step of {rows} rows, between its projections"
+    yield {"case": case, "name": "whole mixer", **_count_deltanet_decoding(mixer, model, rows)}
+
 
 DEVICES = ["cpu"]  # the host is all that runs
 DOCUMENTS = 4  # in the micro-batch
@@ -42,7 +171,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def meta_model(name: str, settings: dict[str, Any]) -> Transformer:
-    """In bf16, with attention as one fused kernel."""
+    """Returns a model on the meta device, in bf16, with attention as one fused kernel."""
     config = resolve(make_config({"model.path": name, "model.init": "random"} | settings))
     spec = with_lora(random_model(name, None, "--model", {}, seed=0), config.model.lora, seed=0).spec
     trainable = set(trainable_names(spec, config.model.freeze))
@@ -55,7 +184,7 @@ def meta_model(name: str, settings: dict[str, Any]) -> Transformer:
 
 
 def micro_batch_work(model: Transformer, tokens: int) -> Callable[[], None]:
-    """Forward, the head and backward, with every token a target."""
+    """Returns a function that runs forward, the head and backward, with every token a target."""
     pack = pack_documents([len(part) for part in split_evenly(tokens, min(tokens, DOCUMENTS))], model.mesh)
     rows = place(np.arange(tokens), model.mesh)
     batch = MicroBatch([], pack, ids=rows, target_rows=rows, labels=rows, target_counts=[tokens], step_indices=[0])
@@ -66,15 +195,15 @@ def micro_batch_work(model: Transformer, tokens: int) -> Callable[[], None]:
 
 
 def sampling_work(model: Transformer, params: SamplingParams, rows: int, new_tokens: int) -> Callable[[], object]:
-    """Prompts of one token need no prefill, and no row stops early. So this is `new_tokens` decode steps."""
+    """Returns a function that runs `new_tokens` decode steps: one-token prompts need no prefill, and no row stops."""
     decoder = Decoder(model, DecoderLimits(rows, new_tokens, new_tokens, cache_bytes=2**60, prefill_tokens=1))
     requests = [Request([1], new_tokens, [(row,)]) for row in range(rows)]
     return lambda: sample(decoder, requests, Sampling(params))
 
 
-def _row(tallies: list[Tally], per: int) -> dict[str, Any]:
-    """The first call warms up. Captures are those of a whole call, which a training step makes once."""
-    first, *later = tallies
+def _row(calls: list[OpCounts], per: int) -> dict[str, Any]:
+    """Returns the cells of the calls after the first, which warms up. Captures count for a whole call."""
+    first, *later = calls
     return {
         "kernels": later[0].kernels / per,
         "host_launches": later[0].host_launches / per,
@@ -82,13 +211,13 @@ def _row(tallies: list[Tally], per: int) -> dict[str, Any]:
         "host_syncs": later[0].syncs / per,
         "first_call_captures": first.captures,
         "later_call_captures": later[0].captures,
-        "host_milliseconds": 1000 * min(tally.host_seconds for tally in later) / per,
+        "host_milliseconds": 1000 * min(counts.host_seconds for counts in later) / per,
     }
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
     def count(work: Callable[[], object], per: int = 1) -> dict[str, Any]:
-        counter = Counter()
+        counter = OpCounter()
         return _row([counter.count(work) for _ in range(1 + arguments.repeats)], per)
 
     case = f"{arguments.model}: a training micro-batch of {arguments.tokens} tokens"

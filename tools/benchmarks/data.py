@@ -38,18 +38,18 @@ def _write_rows(path: Path, rows: int, sentences: int) -> None:
             file.write(json.dumps({"prompt": f"what is {a} plus {b}?", "completion": answer}) + "\n")
 
 
-class _Start(NamedTuple):
+class _StartupCost(NamedTuple):
     seconds: float
     peak_bytes: int
     tokens: int
 
 
-def _start(config: Config) -> _Start:
+def _start(config: Config) -> _StartupCost:
     began = time.perf_counter()
     dataset = read_inputs(config, ["train"]).datasets["train"]
     first_samples = SampleOrder.for_run(config, dataset).samples(1)
     MicroBatcher(Mesh(), config.model.max_seq_len).micro_batches(dataset, first_samples)
-    return _Start(time.perf_counter() - began, peak_memory(torch.device("cpu")), int(dataset.lengths.sum()))
+    return _StartupCost(time.perf_counter() - began, peak_memory(torch.device("cpu")), int(dataset.lengths.sum()))
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:

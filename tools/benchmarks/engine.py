@@ -13,16 +13,14 @@ from stillhouse.core.api import Engine, Model, Teacher, open_mesh, read_samples
 from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.config.schema import Config
 from stillhouse.core.utils.logging import only_warnings
-from stillhouse.tools.benchmarks.jobs import quickstart_with, start_job
+from stillhouse.tools.benchmarks.jobs import add_quickstart_arguments, quickstart_settings, quickstart_with, start_job
 from stillhouse.tools.benchmarks.measure import median_ratio, time_in_turns
 
 REPEATS = 9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="default: the quickstart's student")
-    parser.add_argument("--teacher", help="default: the quickstart's teacher")
-    parser.add_argument("--data", help="default: the quickstart's sample")
+    add_quickstart_arguments(parser)
     parser.add_argument("--batch-size", type=int, default=8, help="samples in a step (default: 8)")
 
 
@@ -59,15 +57,7 @@ def _compare(config: Config, repeats: int, device: torch.device) -> dict[str, fl
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    given = {"model.path": arguments.model, "teacher.path": arguments.teacher, "data.train": arguments.data}
-    settings = {key: value for key, value in given.items() if value is not None} | {
-        "run.device": device.type,
-        "data.val": None,
-        "data.max_samples": arguments.batch_size,
-        "train.batch_size": arguments.batch_size,
-        "train.eval_first": False,
-        "train.steps": arguments.repeats + 1,
-    }
+    settings = quickstart_settings(arguments, device, arguments.batch_size) | {"train.batch_size": arguments.batch_size}
     with tempfile.TemporaryDirectory() as folder, only_warnings():
         configs = {
             "fine-tuning": quickstart_with(settings | {"teacher.path": None}),

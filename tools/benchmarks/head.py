@@ -14,7 +14,14 @@ from stillhouse.kernels.head.memory import large_empty
 from stillhouse.kernels.head.topk import TopK
 from stillhouse.kernels.losses import linear_cross_entropy, linear_kd, linear_topk, linear_topk_kd
 from stillhouse.kernels.matmul import add_matmul, linear_into
-from stillhouse.tools.benchmarks.measure import Work, median_ratio, peak_bytes, skip_reason, time_in_turns
+from stillhouse.tools.benchmarks.measure import (
+    Work,
+    compute_dtype,
+    median_ratio,
+    peak_bytes,
+    skip_reason,
+    time_in_turns,
+)
 
 
 class Shape(NamedTuple):
@@ -38,7 +45,7 @@ CALLS_IN_A_ROUND = {"cpu": 1, "cuda": 10}
 
 
 @dataclass(frozen=True)
-class Problem:
+class HeadProblem:
     """The inputs that all contenders share."""
 
     hidden: Tensor  # [T, D]
@@ -49,22 +56,22 @@ class Problem:
     teacher_topk: TopK  # ids [T, K], their log-probabilities [T, K], and the tail's [T]
 
 
-def _random_problem(shape: Shape, device: torch.device) -> Problem:
+def _random_problem(shape: Shape, device: torch.device) -> HeadProblem:
     torch.manual_seed(0)
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = compute_dtype(device)
 
     def random_hidden() -> Tensor:
         return torch.randn(shape.tokens, shape.hidden, device=device, dtype=dtype)
 
     def random_weight() -> Tensor:
-        """Scaled so that the logits have a standard deviation of 3."""
+        """Returns a head whose logits have a standard deviation of 3."""
         return torch.randn(shape.vocab, shape.hidden, device=device, dtype=dtype) * 3 * shape.hidden**-0.5
 
     hidden = random_hidden()
     teacher_hidden = random_hidden()
     weight = random_weight()
     teacher_weight = random_weight()
-    return Problem(
+    return HeadProblem(
         hidden=hidden.requires_grad_(),
         weight=weight.requires_grad_(),
         teacher_hidden=teacher_hidden,
@@ -74,8 +81,8 @@ def _random_problem(shape: Shape, device: torch.device) -> Problem:
     )
 
 
-def _floor(problem: Problem) -> Work:
-    """The three matmuls that any head needs. The logits' buffer exists beforehand; the grads are new, as anyone's."""
+def _floor(problem: HeadProblem) -> Work:
+    """Returns the three matmuls that any head needs. The logits' buffer exists beforehand, and the grads are new."""
     hidden = problem.hidden.detach()
     weight = problem.weight.detach()
     logits = hidden.new_zeros(len(hidden), len(weight))  # [T, V]; it also stands in for its own grad
@@ -93,7 +100,7 @@ def _floor(problem: Problem) -> Work:
 
 
 def _plain_topk_kl(hidden: Tensor, weight: Tensor, ids: Tensor, log_p: Tensor, tail_log_p: Tensor) -> Tensor:
-    """KL(p ‖ q) from the teacher p to the student q, over the teacher's top k and one bucket for the rest."""
+    """Returns KL(p ‖ q) from the teacher p to the student q, over the teacher's top k and one bucket for the rest."""
     logits = (hidden @ weight.T).float()  # [T, V]
     log_q = logits.gather(1, ids) - logits.logsumexp(1, keepdim=True)  # [T, K]
     tail_log_q = (1 - log_q.exp().sum(1)).clamp_min(1e-7).log()  # [T]
@@ -108,34 +115,34 @@ def _compiled_topk_kl() -> Callable[..., Tensor]:
 # The contenders. Each returns the loss summed over the tokens, so those that give a mean are multiplied by T.
 
 
-def _stillhouse_topk(problem: Problem) -> Tensor:
+def _stillhouse_topk(problem: HeadProblem) -> Tensor:
     ids, logprobs, tail_logprob = problem.teacher_topk
     return linear_topk_kd(problem.hidden, problem.weight, ids, logprobs, tail_logprob=tail_logprob).loss
 
 
-def _pytorch_topk(problem: Problem) -> Tensor:
+def _pytorch_topk(problem: HeadProblem) -> Tensor:
     return _plain_topk_kl(problem.hidden, problem.weight, *problem.teacher_topk)
 
 
-def _compiled_topk(problem: Problem) -> Tensor:
+def _compiled_topk(problem: HeadProblem) -> Tensor:
     return _compiled_topk_kl()(problem.hidden, problem.weight, *problem.teacher_topk)
 
 
-def _stillhouse_ce(problem: Problem) -> Tensor:
+def _stillhouse_ce(problem: HeadProblem) -> Tensor:
     return linear_cross_entropy(problem.hidden, problem.weight, problem.labels).loss
 
 
-def _liger_ce(problem: Problem) -> Tensor:
+def _liger_ce(problem: HeadProblem) -> Tensor:
     from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 
     return LigerFusedLinearCrossEntropyLoss(reduction="sum")(problem.weight, problem.hidden, problem.labels)
 
 
-def _stillhouse_exact(problem: Problem) -> Tensor:
+def _stillhouse_exact(problem: HeadProblem) -> Tensor:
     return linear_kd(problem.hidden, problem.weight, problem.teacher_hidden, problem.teacher_weight).loss
 
 
-def _liger_exact(problem: Problem) -> Tensor:
+def _liger_exact(problem: HeadProblem) -> Tensor:
     from liger_kernel.transformers import LigerFusedLinearJSD
 
     loss = LigerFusedLinearJSD(jsd_beta=0.0)  # at beta 0, these libraries' JSD is the forward KL
@@ -143,7 +150,7 @@ def _liger_exact(problem: Problem) -> Tensor:
     return mean * len(problem.hidden)
 
 
-def _liger_chunked_exact(problem: Problem) -> Tensor:
+def _liger_chunked_exact(problem: HeadProblem) -> Tensor:
     from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
 
     loss = LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0, beta=0.0)
@@ -151,7 +158,7 @@ def _liger_chunked_exact(problem: Problem) -> Tensor:
     return mean * len(problem.hidden)
 
 
-def _trl_exact(problem: Problem) -> Tensor:
+def _trl_exact(problem: HeadProblem) -> Tensor:
     from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
     hidden = problem.hidden[None]  # [1, T, D]
@@ -165,7 +172,7 @@ def _trl_exact(problem: Problem) -> Tensor:
 
 class Contender(NamedTuple):
     objective: str
-    loss: Callable[[Problem], Tensor]
+    loss: Callable[[HeadProblem], Tensor]
 
 
 TOP_K_KL = "top-k forward KL"
@@ -189,7 +196,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="besides the floor")
 
 
-def _forward_backward(contender: Contender, problem: Problem) -> Tensor:
+def _forward_backward(contender: Contender, problem: HeadProblem) -> Tensor:
     loss = contender.loss(problem)
     torch.autograd.grad(loss, (problem.hidden, problem.weight))
     return loss.detach()
@@ -200,7 +207,7 @@ def _repeat(work: Work, calls: int) -> None:
         work()
 
 
-def _compare(problem: Problem, names: list[str], device: torch.device, repeats: int) -> Iterator[dict[str, Any]]:
+def _compare(problem: HeadProblem, names: list[str], device: torch.device, repeats: int) -> Iterator[dict[str, Any]]:
     # Each runs once to warm up. Its loss is shown, to prove that those with one objective compute the same thing.
     works = {"floor": _floor(problem)}
     works["floor"]()

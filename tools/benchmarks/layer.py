@@ -17,11 +17,11 @@ from stillhouse.kernels.head.topk import largest
 from stillhouse.kernels.layer import ops
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.optim.update_torch import AdamStep
-from stillhouse.tools.benchmarks.measure import Work, median_ratio, skip_reason, time_in_turns
+from stillhouse.tools.benchmarks.measure import Work, compute_dtype, median_ratio, skip_reason, time_in_turns
 
 
 @dataclass(frozen=True)
-class Sizes:
+class LayerSizes:
     tokens: int
     hidden: int
     intermediate: int  # the MLP's width
@@ -31,8 +31,8 @@ class Sizes:
 
 # Those of SmolLM2-135M, and of Qwen3-1.7B.
 SIZES = {
-    "cpu": Sizes(tokens=2048, hidden=576, intermediate=1536, head_dim=64, vocab=49_152),
-    "cuda": Sizes(tokens=8192, hidden=2048, intermediate=6144, head_dim=128, vocab=151_936),
+    "cpu": LayerSizes(tokens=2048, hidden=576, intermediate=1536, head_dim=64, vocab=49_152),
+    "cuda": LayerSizes(tokens=8192, hidden=2048, intermediate=6144, head_dim=128, vocab=151_936),
 }
 CALLS = 10  # in each timed round
 EPS = 1e-6
@@ -41,8 +41,8 @@ NORM = NormSettings(eps=EPS, offset=0.0)
 Contenders = dict[str, Callable[..., Any]]
 
 
-class Case(NamedTuple):
-    """One operation. Every contender is called with all the inputs, and uses those in the form that it takes."""
+class Operation(NamedTuple):
+    """One operation to time. Every contender is called with all the inputs, and uses those that it needs."""
 
     name: str
     inputs: list[Tensor]  # if the first requires a grad, backward is timed too
@@ -60,15 +60,11 @@ def _liger(name: str) -> Any:
     return getattr(liger_kernel.ops, name).apply
 
 
-def _dtype(device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
-
-
 def _random(device: torch.device, *shape: int) -> Tensor:
-    return torch.randn(shape, device=device, dtype=_dtype(device), requires_grad=True)
+    return torch.randn(shape, device=device, dtype=compute_dtype(device), requires_grad=True)
 
 
-def _norm_case(sizes: Sizes, device: torch.device) -> Case:
+def _norm_case(sizes: LayerSizes, device: torch.device) -> Operation:
     kernels = ops.select_kernels("auto", device)
 
     def pytorch(hidden: Tensor, residual: Tensor, weight: Tensor) -> Any:
@@ -85,17 +81,17 @@ def _norm_case(sizes: Sizes, device: torch.device) -> Case:
     residual = _random(device, sizes.tokens, sizes.hidden)
     weight = _random(device, sizes.hidden)
     contenders: Contenders = {"pytorch": pytorch, "stillhouse": stillhouse, "liger": liger}
-    return Case("add and RMS norm", [hidden, residual, weight], contenders)
+    return Operation("add and RMS norm", [hidden, residual, weight], contenders)
 
 
-def _rope_case(sizes: Sizes, device: torch.device) -> Case:
-    """The others get q and k apart, as from separate projections. Ours also carries v's grad into the fused one."""
+def _rope_case(sizes: LayerSizes, device: torch.device) -> Operation:
+    """Gives the others q and k apart, as from separate projections. Ours also copies v's grad into the fused one."""
     kernels = ops.select_kernels("auto", device)
     q_heads = sizes.hidden // sizes.head_dim
     kv_heads = q_heads // 2
     angles = torch.randn(sizes.tokens, sizes.head_dim // 2, device=device)
     rotation = torch.stack([angles.cos(), angles.sin()], 1)  # [tokens, 2, head_dim / 2]
-    cos, sin = rotation.repeat(1, 1, 2).to(_dtype(device)).unbind(1)  # each [tokens, head_dim]
+    cos, sin = rotation.repeat(1, 1, 2).to(compute_dtype(device)).unbind(1)  # each [tokens, head_dim]
 
     def norm_and_rotate(heads: Tensor, weight: Tensor) -> Tensor:
         heads = F.rms_norm(heads, weight.shape, weight, EPS)
@@ -119,10 +115,10 @@ def _rope_case(sizes: Sizes, device: torch.device) -> Case:
     k = _random(device, sizes.tokens, kv_heads, sizes.head_dim)
     weight = _random(device, sizes.head_dim)
     contenders: Contenders = {"pytorch": pytorch, "stillhouse": stillhouse, "liger": liger}
-    return Case("QK-norm and rope", [qkv, q, k, weight], contenders)
+    return Operation("QK-norm and rope", [qkv, q, k, weight], contenders)
 
 
-def _gate_case(sizes: Sizes, device: torch.device) -> Case:
+def _gate_case(sizes: LayerSizes, device: torch.device) -> Operation:
     kernels = ops.select_kernels("auto", device)
     gate_up = _random(device, sizes.tokens, 2 * sizes.intermediate)
     gate = _random(device, sizes.tokens, sizes.intermediate)
@@ -132,11 +128,11 @@ def _gate_case(sizes: Sizes, device: torch.device) -> Case:
         "stillhouse": lambda gate_up, gate, up: [ops.gated(gate_up, "silu", kernels)],
         "liger": lambda gate_up, gate, up: [_liger("LigerSiLUMulFunction")(gate, up)],
     }
-    return Case("gated SiLU", [gate_up, gate, up], contenders)
+    return Operation("gated SiLU", [gate_up, gate, up], contenders)
 
 
 def _plain_adamw(master: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, rounded: Tensor) -> None:
-    """Step 5 of AdamW (Loshchilov and Hutter, 2019, arXiv:1711.05101), with `_adamw_case`'s settings worked in."""
+    """Takes step 5 of AdamW (Loshchilov and Hutter, 2019, arXiv:1711.05101), with the settings of `_adamw_case`."""
     exp_avg_sq.mul_(0.95).addcmul_(grad, grad, value=0.05)
     denominator = exp_avg_sq.sqrt().div_(0.476).add_(1e-8)  # 0.476 is sqrt(1 - 0.95**5)
     master.mul_(0.9999)  # 1 - lr * weight_decay
@@ -145,7 +141,7 @@ def _plain_adamw(master: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tens
     rounded.copy_(master)
 
 
-def _adamw_case(sizes: Sizes, device: torch.device) -> Case:
+def _adamw_case(sizes: LayerSizes, device: torch.device) -> Operation:
     step = AdamStep(number=5, lr=1e-3, weight_decay=0.1, beta1=0.9, beta2=0.95, eps=1e-8, grad_scale=1.0)
     fused_update = select_twin("optim.update", "torch", device).adamw_update
     update = select_twin("optim.update", "auto", device).adamw_update
@@ -155,17 +151,17 @@ def _adamw_case(sizes: Sizes, device: torch.device) -> Case:
         "pytorch-fused": lambda *tensors: fused_update(*tensors, step),
         "stillhouse": lambda *tensors: update(*tensors, step),
     }
-    return Case("AdamW, with rounding to bf16", [master, grad, exp_avg, exp_avg_sq, master.bfloat16()], contenders)
+    return Operation("AdamW, with rounding to bf16", [master, grad, exp_avg, exp_avg_sq, master.bfloat16()], contenders)
 
 
-def _topk_case(sizes: Sizes, device: torch.device) -> Case:
+def _topk_case(sizes: LayerSizes, device: torch.device) -> Operation:
     passes = select_twin("head.passes", "auto", device)
     logits = _random(device, sizes.tokens // 4, sizes.vocab).detach()
     contenders = {
         "pytorch": lambda logits: logits.topk(64, sorted=False),
         "stillhouse": lambda logits: largest(logits, 64, passes),
     }
-    return Case("top 64", [logits], contenders)
+    return Operation("top 64", [logits], contenders)
 
 
 def _plain_draw(logits: Tensor, top_p: float) -> Tensor:
@@ -177,7 +173,7 @@ def _plain_draw(logits: Tensor, top_p: float) -> Tensor:
     return ids.gather(1, ranked.masked_fill(outside_nucleus, 0).multinomial(1))
 
 
-def _draw_cases(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+def _draw_cases(sizes: LayerSizes, device: torch.device) -> Iterator[Operation]:
     rows = max(1, sizes.tokens // 32)
     logits = 3 * _random(device, rows, sizes.vocab).detach()
     uniforms = torch.rand(rows, dtype=torch.float64, device=device)
@@ -187,11 +183,11 @@ def _draw_cases(sizes: Sizes, device: torch.device) -> Iterator[Case]:
             "pytorch": partial(_plain_draw, top_p=top_p),
             "stillhouse": partial(draw, uniforms=uniforms, params=SamplingParams(top_p=top_p), softcap=None),
         }
-        yield Case(f"{name}, for a 32nd of the tokens", [logits], contenders)
+        yield Operation(f"{name}, for a 32nd of the tokens", [logits], contenders)
 
 
-def _cases(sizes: Sizes, device: torch.device) -> Iterator[Case]:
-    """Made one by one, so that their inputs are not all in memory at once."""
+def _cases(sizes: LayerSizes, device: torch.device) -> Iterator[Operation]:
+    """Yields the operations one by one, so that their inputs are not all in memory at once."""
     for make_case in (_norm_case, _rope_case, _gate_case, _adamw_case, _topk_case):
         yield make_case(sizes, device)
     yield from _draw_cases(sizes, device)
@@ -208,7 +204,7 @@ def _work(function: Callable[..., Any], inputs: list[Tensor]) -> Work:
     return work
 
 
-def _compare(case: Case, arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+def _compare(case: Operation, arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
     contenders = dict(case.contenders)
     if not arguments.no_compile:
         contenders["pytorch-compile"] = torch.compile(contenders["pytorch"])

@@ -1,27 +1,27 @@
-"""Gives another library the very model that Stillhouse has."""
+"""Runs a training job through TRL or the transformers Trainer, with the very model and samples that Stillhouse has."""
 
+import json
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
-from stillhouse.core.model.transformer import Transformer
-from stillhouse.parallel.boxes import slices
-
-
-def fill_randomly(model: Transformer) -> None:
-    """Draws the weights on the device, which is far quicker for a large model than the layout-independent way."""
-    torch.manual_seed(model.spec.layers)
-    for weight in model.weights:
-        if not hasattr(weight, "data"):
-            weight.data = torch.empty(weight.shape, dtype=model.dtype, device=model.mesh.device)
-        is_vector = len(weight.shape) == 1  # such as a norm's scale, which starts near 1
-        weight.data.normal_(mean=1.0 if is_vector else 0.0, std=0.02)
+from stillhouse.core.config.schema import Config
+from stillhouse.core.data.rows.types import NO_TARGET
+from stillhouse.core.run.stages import Stage
+from stillhouse.core.utils.device import peak_memory, synchronize
+from stillhouse.core.utils.user_code import import_function
+from stillhouse.tools.benchmarks.jobs import PROFILED_STEPS, JobResult, benchmark_stage
+from stillhouse.tools.benchmarks.turns import Pause
 
 
 def transformers_model(config: dict[str, Any], tensors: dict[str, Tensor], dtype: torch.dtype, **options: Any) -> Any:
-    """The model that transformers would load from a checkpoint of these tensors, on their device."""
+    """Returns the model that transformers would load from a checkpoint of these tensors, on their device."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
     from transformers.utils.logging import disable_progress_bar
 
@@ -35,7 +35,7 @@ def transformers_model(config: dict[str, Any], tensors: dict[str, Tensor], dtype
 
 
 def load_peer(source: Pretrained, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
-    """`source` as a transformers model, or as a PEFT model if it has an adapter."""
+    """Returns `source` as a transformers model, or as a PEFT model if it has an adapter."""
     stored = source.weights()
     base = {
         name: tensor.read_into(torch.empty(tensor.shape, dtype=dtype, device=device), (0,) * len(tensor.shape))
@@ -56,21 +56,143 @@ def load_peer(source: Pretrained, device: torch.device, dtype: torch.dtype, **op
     return model
 
 
-def peer_model(source: Pretrained, model: Transformer, dtype: torch.dtype | None = None, **options: Any) -> Any:
-    """The transformers model of that config, with `model`'s weights. An adapter's are left out."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+def _collate(rows: list[dict[str, list[int]]], packed: bool) -> dict[str, Tensor]:
+    ids = [torch.tensor(row["input_ids"]) for row in rows]
+    labels = [torch.tensor(row["labels"]) for row in rows]
+    if packed:
+        positions = torch.cat([torch.arange(len(sample)) for sample in ids])
+        return {"input_ids": torch.cat(ids)[None], "labels": torch.cat(labels)[None], "position_ids": positions[None]}
+    pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+    mask = pad([torch.ones_like(sample) for sample in ids])
+    return {"input_ids": pad(ids), "labels": pad(labels, padding_value=NO_TARGET), "attention_mask": mask}
 
-    config = AutoConfig.for_model(**source.config)
-    with model.mesh.device:
-        peer = AutoModelForCausalLM.from_config(config, dtype=dtype or model.dtype, **options)
-    copy_weights(model, dict(peer.named_parameters()))
-    return peer
+
+def _peer_trainer(stage: Stage, library: str, batching: str, options: dict[str, Any]) -> Any:
+    import transformers
+    from datasets import Dataset
+
+    inputs = stage.inputs
+    dataset = inputs.datasets["train"]
+    samples = [sample for step in stage.steps for sample in stage.order.samples(step)]
+    tokenizer = inputs.text_format.tokenizer
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    # Like ours, full training keeps fp32 weights under bf16 arithmetic, and a frozen model does not.
+    model = load_peer(inputs.student, inputs.device, inputs.dtype if inputs.student.adapter_config else torch.float32)
+    teacher = inputs.teacher and load_peer(inputs.teacher, inputs.device, inputs.dtype)
+
+    if inputs.kind.steps == "pairs":
+        from trl import DPOConfig, DPOTrainer
+
+        rows = [json.loads(line) for line in Path(dataset.parts[0].source.path).read_text().splitlines()]
+        pairs = Dataset.from_list([rows[sample // 2] for sample in samples[::2]])
+        reference = load_peer(inputs.student, inputs.device, inputs.dtype)
+        settings = DPOConfig(max_length=None, train_sampling_strategy="sequential", **options)
+        return DPOTrainer(model, reference, settings, train_dataset=pairs, processing_class=tokenizer)
+
+    if inputs.kind.has_rollouts:
+        from trl import DistillationConfig, DistillationTrainer, GRPOConfig, GRPOTrainer
+
+        model.generation_config.eos_token_id = list(inputs.generator.sampling.stop_ids)
+        given = [dataset.prompt(sample).given for sample in samples]
+        prompts = [{"prompt": [{"role": "user", "content": text}] if isinstance(text, str) else text} for text in given]
+        rollout = inputs.config.rollout
+        options = options | {"max_completion_length": rollout.max_new_tokens, "shuffle_dataset": False}
+        if rollout.rewards:
+            rewards = [import_function(str(name), "rollout.rewards") for name in rollout.rewards]
+            settings = GRPOConfig(num_generations=rollout.samples_per_prompt, **options)
+            return GRPOTrainer(model, rewards, settings, Dataset.from_list(prompts), processing_class=tokenizer)
+        settings = DistillationConfig(beta=1.0, **options)
+        return DistillationTrainer(model, teacher, settings, Dataset.from_list(prompts), processing_class=tokenizer)
+
+    rows = [
+        {"input_ids": dataset.ids(sample).tolist(), "labels": dataset.labels(sample).tolist()} for sample in samples
+    ]
+    data = {
+        "train_dataset": Dataset.from_list(rows),
+        "processing_class": tokenizer,
+        "data_collator": partial(_collate, packed=batching == "packed"),
+    }
+    options = options | {"train_sampling_strategy": "sequential"}
+    if teacher:
+        from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+        if options["use_liger_kernel"]:  # the trainer gives Liger's kernels only to the student
+            from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+            _apply_liger_kernel_to_instance(teacher)
+        settings = GKDConfig(lmbda=0.0, beta=0.0, temperature=1.0, max_length=None, **options)
+        return GKDTrainer(model, teacher, settings, **data)
+    if library == "transformers":
+        return transformers.Trainer(model, transformers.TrainingArguments(**options), **data)
+    from trl import SFTConfig, SFTTrainer
+
+    settings = SFTConfig(max_length=None, dataset_kwargs={"skip_prepare_dataset": True}, **options)
+    return SFTTrainer(model, settings, **data)
 
 
-@torch.no_grad()
-def copy_weights(model: Transformer, parameters: dict[str, Any]) -> None:
-    """Copies `model`'s weights into those of `parameters` that have the same Hugging Face names."""
-    for weight in model.weights:
-        for box, view in weight.views(weight.read()):
-            if box.name in parameters:
-                parameters[box.name][slices(box.offset, box.size)] = view
+def _training_arguments(stage: Stage, batching: str, liger: bool, peer_tokens: int) -> dict[str, Any]:
+    config = stage.inputs.config
+    device = stage.inputs.device
+    batch_size = config.train.batch_size
+    # A peer cannot size its own micro-batches, so it gets as many samples at once as `peer_tokens` holds.
+    micro_batch_size = 1 if batching == "single" else min(batch_size, max(1, peer_tokens // config.model.max_seq_len))
+    return {
+        "per_device_train_batch_size": micro_batch_size,
+        "gradient_accumulation_steps": batch_size // micro_batch_size,
+        "max_steps": len(stage.steps) - PROFILED_STEPS[device.type],
+        "learning_rate": config.optim.lr,
+        "lr_scheduler_type": "constant",
+        "adam_beta2": config.optim.betas[1],
+        "optim": "adamw_torch_fused",
+        "use_cpu": device.type == "cpu",
+        "bf16": device.type == "cuda",
+        "use_liger_kernel": liger,
+        "gradient_checkpointing": False,
+        "remove_unused_columns": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def run_peer(
+    config: Config, library: str, batching: str, liger: bool, peer_tokens: int, pause: Pause = lambda: None
+) -> JobResult:
+    """Times a peer's steps. `batching` is padded, packed or single."""
+    import transformers
+
+    stage = benchmark_stage(config)
+    inputs = stage.inputs
+    result = JobResult()
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            pause()
+            self.began = time.perf_counter()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            synchronize(inputs.device)
+            result.seconds.append(time.perf_counter() - self.began)
+
+        def on_train_end(self, *_: Any, **__: Any) -> None:
+            pause()  # so that the last step's turn holds no more than the others
+
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" not in logs:
+                return
+            result.losses.append(logs["loss"])
+            if inputs.kind.has_rollouts:
+                result.tokens.append(logs["completions/mean_length"] * config.train.batch_size)
+            else:
+                samples = stage.order.samples(step=len(result.losses))
+                result.tokens.append(float(inputs.datasets["train"].lengths[samples].sum()))
+
+    with tempfile.TemporaryDirectory() as folder:
+        options = _training_arguments(stage, batching, liger, peer_tokens) | {"output_dir": folder}
+        trainer = _peer_trainer(stage, library, batching, options)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.add_callback(Clock())
+        trainer.train()
+    result.peak_bytes = peak_memory(inputs.device)
+    return result

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.config.schema import RECOMPUTE_PARTS
-from stillhouse.core.model.batch import Pack
+from stillhouse.core.model.batch import pack_documents
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.utils.device import OffloadStream
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.zero.buffers import GradientBuffers
-from stillhouse.tools.benchmarks.measure import median_ratio, peak_bytes, retained_bytes, time_in_turns
-from stillhouse.tools.benchmarks.peers import fill_randomly
+from stillhouse.tools.benchmarks.measure import compute_dtype, median_ratio, peak_bytes, retained_bytes, time_in_turns
 
 # The layers of SmolLM2-135M and of Qwen3-1.7B, as their config.json gives them.
 LAYER_CONFIGS: dict[str, dict[str, Any]] = {
@@ -47,25 +46,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, help="in two documents; default: 1024 on the CPU, 8192 on a GPU")
 
 
-def _random_model(layers: int, device: torch.device) -> Transformer:
-    config = LAYER_CONFIGS[device.type] | {"num_hidden_layers": layers, "vocab_size": VOCAB}
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    model = Transformer(read_spec(config, "the benchmark"), Mesh(device), dtype, is_trainable=lambda name: True)
-    GradientBuffers(model.weights, model.mesh, dtype)  # gives each weight the buffer that backward adds into
-    fill_randomly(model)
+def random_decoder(config: dict[str, Any], layers: int, mesh: Mesh) -> Transformer:
+    """Returns a trainable model with random weights. An engine would hide the moment between forward and backward."""
+    spec = read_spec(config | {"num_hidden_layers": layers, "vocab_size": VOCAB}, "the benchmark")
+    model = Transformer(spec, mesh, compute_dtype(mesh.device), is_trainable=lambda name: True)
+    GradientBuffers(model.weights, mesh, model.dtype)  # gives each weight its storage, and a buffer for its gradient
+    torch.manual_seed(layers)
+    for weight in model.weights:
+        is_vector = len(weight.shape) == 1  # such as a norm's scale, which starts near 1
+        weight.data.normal_(mean=1.0 if is_vector else 0.0, std=0.02)
     return model
 
 
-def _two_documents(length: int, device: torch.device) -> Pack:
-    positions = torch.arange(length, device=device).repeat(2)  # [2 * length]
-    cu_seqlens = torch.tensor([0, length, 2 * length], dtype=torch.int32, device=device)
-    return Pack([length, length], positions, cu_seqlens)
-
-
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    model = _random_model(arguments.layers, device)
+    model = random_decoder(LAYER_CONFIGS[device.type], arguments.layers, Mesh(device))
     document_length = max(1, (arguments.tokens or DEFAULT_TOKENS[device.type]) // 2)
-    pack = _two_documents(document_length, device)
+    pack = pack_documents([document_length] * 2, model.mesh)
     ids = torch.randint(VOCAB, (2 * document_length,), device=device)
     host_link = OffloadStream(device)
 

@@ -11,6 +11,7 @@ import torch
 
 from stillhouse.core.build.inputs import read_inputs
 from stillhouse.core.build.models import build_model
+from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts
@@ -19,12 +20,12 @@ from stillhouse.core.inference.sampler import sample
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.utils.logging import only_warnings
 from stillhouse.parallel.mesh import Mesh
-from stillhouse.tools.benchmarks.measure import Work, median_ratio, time_in_turns
-from stillhouse.tools.benchmarks.peers import fill_randomly, peer_model
-from stillhouse.tools.benchmarks.profiles import profile, profile_rows
+from stillhouse.tools.benchmarks.jobs import with_quick_weights
+from stillhouse.tools.benchmarks.measure import Work, median_ratio, profile, profile_rows, time_in_turns
+from stillhouse.tools.benchmarks.peers import load_peer
 
 
-class Sizes(NamedTuple):
+class SamplingSizes(NamedTuple):
     model: str
     prompts: int
     samples: int  # of each prompt
@@ -33,8 +34,8 @@ class Sizes(NamedTuple):
 
 
 DEFAULTS = {
-    "cpu": Sizes("smollm2-135m", prompts=16, samples=4, batch=16, longest=64),
-    "cuda": Sizes("qwen3-1.7b", prompts=64, samples=4, batch=64, longest=128),
+    "cpu": SamplingSizes("smollm2-135m", prompts=16, samples=4, batch=16, longest=64),
+    "cuda": SamplingSizes("qwen3-1.7b", prompts=64, samples=4, batch=64, longest=128),
 }
 PROMPT_PER_STEP = 2
 BANDWIDTH_PROBE_BYTES = 2**29  # far more than any cache holds
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _generate(model: Any, requests: list[Request], settings: Sampling, batch: int) -> int:
-    """In batches, each of which runs until its last answer ends. Returns the tokens up to each answer's stop."""
+    """Runs `generate` in batches, each until its last answer ends. Returns the tokens up to the answers' stops."""
     rows = [request for request in requests for _ in request.seeds]
     stop_ids = sorted(settings.stop_ids)
     useful_tokens = 0
@@ -76,7 +77,7 @@ def _generate(model: Any, requests: list[Request], settings: Sampling, batch: in
 def _against_bandwidth(
     model: Transformer, rows: int, steps: int, arguments: argparse.Namespace
 ) -> Iterator[dict[str, Any]]:
-    """A full batch in which no row stops. The bound is one read of the weights and of each row's keys and values."""
+    """Times a full batch in which no row stops. The bound is one read of the weights and of the KV cache."""
     prompt_length = PROMPT_PER_STEP * steps
     limits = DecoderLimits(rows, prompt_length + steps, steps + 1, cache_bytes=2**36, prefill_tokens=8192)
     decoder = Decoder(model, limits)
@@ -108,7 +109,7 @@ def _against_bandwidth(
         yield from profile_rows(case, profile(works["all"], model.mesh.device))
 
 
-def _random_requests(sizes: Sizes, vocab: int) -> tuple[list[Request], Sampling]:
+def _random_requests(sizes: SamplingSizes, vocab: int) -> tuple[list[Request], Sampling]:
     rng = random.Random(0)
     tokens = range(1, vocab)
     requests = []
@@ -121,14 +122,15 @@ def _random_requests(sizes: Sizes, vocab: int) -> tuple[list[Request], Sampling]
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    given = {name: getattr(arguments, name) for name in Sizes._fields if getattr(arguments, name)}
+    given = {name: getattr(arguments, name) for name in SamplingSizes._fields if getattr(arguments, name)}
     sizes = DEFAULTS[device.type]._replace(**given)
     with only_warnings():
         config = make_config({"model.path": sizes.model, "model.init": "random", "run.device": device.type})
         inputs = read_inputs(config, [], "generate")
         model = build_model(inputs, Mesh(device))
-    fill_randomly(model)
-    peer = peer_model(inputs.student, model).eval()
+    student = with_quick_weights(inputs.student, device)
+    load_weights(model, student.weights())
+    peer = load_peer(student, device, model.dtype).eval()
     requests, settings = _random_requests(sizes, model.spec.vocab)
     limits = DecoderLimits(sizes.batch, 2 * sizes.longest + 1, sizes.longest, cache_bytes=2**35, prefill_tokens=8192)
     decoder = Decoder(model, limits)

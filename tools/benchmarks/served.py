@@ -4,10 +4,15 @@ import argparse
 import json
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
+import numpy as np
 import torch
 
 from stillhouse.core.build.student import open_student
@@ -17,20 +22,88 @@ from stillhouse.core.teacher.data_parallel import ScoreOptions
 from stillhouse.core.teacher.served import connect
 from stillhouse.core.teacher.view import TeacherSequence
 from stillhouse.core.utils.logging import only_warnings
-from stillhouse.tools.benchmarks.canned_server import CannedServer, running
-from stillhouse.tools.benchmarks.jobs import Started, quickstart_with, start_job
+from stillhouse.tools.benchmarks.jobs import (
+    StartedRun,
+    add_quickstart_arguments,
+    quickstart_settings,
+    quickstart_with,
+    start_job,
+)
 from stillhouse.tools.benchmarks.measure import median_ratio, time_in_turns
 
 
+class CannedServer(ThreadingHTTPServer):
+    """Stands in for a vLLM server on the loopback address, and takes next to no time to answer.
+
+    Its replies have vLLM's form and size, and made-up scores. Each is made once, which must happen before any timing.
+    """
+
+    request_queue_size = 128
+
+    def __init__(self, model: str, tokenizer: Any, vocab: int) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.model = model
+        self.tokenizer = tokenizer
+        self.vocab = vocab
+        self.scores = cache(self._make_scores)
+        self.scoring_replies: dict[int, list[bytes]] = {}  # by k
+
+    def reply_to(self, route: str, request: bytes) -> bytes:
+        if route == "/v1/models":
+            return json.dumps({"data": [{"id": self.model}]}).encode()
+        body = json.loads(request)
+        if route == "/tokenize":
+            return json.dumps({"tokens": self.tokenizer.encode(body["prompt"], verbose=False)}).encode()
+        return self.scores(tuple(body["prompt"][0]), body["prompt_logprobs"])
+
+    def _make_scores(self, ids: tuple[int, ...], k: int) -> bytes:
+        logprobs = np.log(0.6 / np.arange(1, k + 1) ** 2).astype(np.float32).tolist()
+        entries = [{"logprob": value, "rank": rank, "decoded_token": " word"} for rank, value in enumerate(logprobs, 1)]
+        positions = [
+            {(token + offset) % self.vocab: entry for offset, entry in enumerate(entries)} for token in ids[1:]
+        ]
+        reply = json.dumps({"choices": [{"prompt_logprobs": [None, *positions]}]}, separators=(",", ":")).encode()
+        self.scoring_replies.setdefault(k, []).append(reply)
+        return reply
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: CannedServer
+
+    def do_POST(self) -> None:
+        reply = self.server.reply_to(self.path, self.rfile.read(int(self.headers.get("content-length", 0))))
+        self.send_response(200)
+        self.send_header("content-length", str(len(reply)))
+        self.end_headers()
+        self.wfile.write(reply)
+
+    do_GET = do_POST
+
+    def log_message(self, *arguments: Any, **options: Any) -> None:
+        """Logs nothing. The base class prints a line for each request."""
+
+
+@contextmanager
+def running(server: CannedServer) -> Iterator[CannedServer]:
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    with server:
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="default: the quickstart's student")
-    parser.add_argument("--data", help="default: the quickstart's sample")
+    add_quickstart_arguments(parser, has_teacher=False)
     parser.add_argument("--samples", type=int, default=8, help="in a step (default: 8)")
     parser.add_argument("--top-k", type=int, nargs="+", default=[20, 64], help="default: 20 64")
 
 
-def _reading_costs(server: CannedServer, run: Started, top_k: int, repeats: int) -> dict[str, float]:
-    """In the process's CPU time, which also counts the server's thread."""
+def _reading_costs(server: CannedServer, run: StartedRun, top_k: int, repeats: int) -> dict[str, float]:
+    """Returns the cost of reading replies in the process's CPU time, which also counts the server's thread."""
     inputs = run.stage.inputs
     dataset = inputs.datasets["train"]
     sequences = [TeacherSequence(dataset.ids(sample), dataset.labels(sample)) for sample in range(len(dataset))]
@@ -76,13 +149,8 @@ def _compare(server: CannedServer, settings: dict[str, Any], device: torch.devic
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    given = {"model.path": arguments.model, "data.train": arguments.data}
-    settings = {key: value for key, value in given.items() if value is not None} | {
-        "run.device": device.type,
-        "data.val": None,
-        "data.max_samples": arguments.samples,
+    settings = quickstart_settings(arguments, device, arguments.samples) | {
         "train.batch_size": arguments.samples,
-        "train.eval_first": False,
         "train.steps": arguments.repeats + 2,  # so that each timed step has a next one to ask for
     }
     config = quickstart_with(settings)

@@ -20,15 +20,14 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.config.settings import AUTO
 from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.core.utils.errors import UserError, first_line
-from stillhouse.tools.benchmarks.measure import in_new_process
-from stillhouse.tools.benchmarks.peer_trainers import run_peer
-from stillhouse.tools.benchmarks.profiles import profile_rows
-from stillhouse.tools.benchmarks.trainers import PROFILED_STEPS, Result, run_stillhouse
+from stillhouse.tools.benchmarks.jobs import PROFILED_STEPS, JobResult, run_stillhouse
+from stillhouse.tools.benchmarks.measure import in_new_process, profile_rows
+from stillhouse.tools.benchmarks.peers import run_peer
 from stillhouse.tools.benchmarks.turns import run_in_turns
 
 
 @dataclass(frozen=True)
-class Workload:
+class TrainingWorkload:
     model: str
     teacher: str  # only distillation uses it
     batch_size: int  # samples in a step
@@ -37,8 +36,8 @@ class Workload:
     depth: int | None = None  # the layers that are kept of a model too large for one device
 
 
-SMALL = Workload("smollm2-135m", "smollm2-360m", batch_size=4, length=512, peer_micro_batch_tokens=2048)
-ON_POLICY = Workload(
+SMALL = TrainingWorkload("smollm2-135m", "smollm2-360m", batch_size=4, length=512, peer_micro_batch_tokens=2048)
+ON_POLICY = TrainingWorkload(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     teacher="HuggingFaceTB/SmolLM2-360M-Instruct",
     batch_size=8,
@@ -49,24 +48,32 @@ ON_POLICY = Workload(
 WORKLOADS = {
     "fine-tune": {
         "cpu": SMALL,
-        "cuda": Workload("qwen3-1.7b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=8192),
+        "cuda": TrainingWorkload("qwen3-1.7b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=8192),
     },
     "lora": {
         "cpu": SMALL,
-        "cuda": Workload("llama-3-8b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=4096),
+        "cuda": TrainingWorkload("llama-3-8b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=4096),
     },
     "distil": {
         "cpu": SMALL,
         # With two samples at once, TRL runs out of 80 GB.
-        "cuda": Workload("qwen3-1.7b", teacher="qwen3-8b", batch_size=8, length=2048, peer_micro_batch_tokens=2048),
+        "cuda": TrainingWorkload(
+            "qwen3-1.7b", teacher="qwen3-8b", batch_size=8, length=2048, peer_micro_batch_tokens=2048
+        ),
     },
     "on-policy": {"cpu": ON_POLICY, "cuda": ON_POLICY},
     # Fine-tuning of the other kinds of layer. For the CPU, `bench all` has these at widths that suit it.
     "experts": {
-        "cuda": Workload("qwen3-30b-a3b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=8192, depth=3)
+        "cuda": TrainingWorkload(
+            "qwen3-30b-a3b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=8192, depth=3
+        )
     },
-    "hybrid": {"cuda": Workload("qwen3.5-2b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=4096)},
-    "gemma": {"cuda": Workload("gemma-2-2b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=4096)},
+    "hybrid": {
+        "cuda": TrainingWorkload("qwen3.5-2b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=4096)
+    },
+    "gemma": {
+        "cuda": TrainingWorkload("gemma-2-2b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=4096)
+    },
 }
 DEFAULT_JOBS = ["fine-tune", "lora", "distil"]
 DISTILLING_JOBS = ("distil", "on-policy")
@@ -74,7 +81,7 @@ BATCHINGS = ["single", "padded", "packed"]  # how a peer takes a step: sample by
 FEWEST_IDS = 50  # that any model has
 LOSS_TOLERANCE = {"cpu": 2e-3, "cuda": 3e-2}  # between a peer's losses and ours, relative
 
-Contenders = dict[str, Callable[..., Result]]
+Contenders = dict[str, Callable[..., JobResult]]
 
 
 class Peer(NamedTuple):
@@ -109,10 +116,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _workload(job: str, arguments: argparse.Namespace, device: torch.device) -> Workload:
-    """The job's usual workload, with the options that were given in its place."""
+def _workload(job: str, arguments: argparse.Namespace, device: torch.device) -> TrainingWorkload:
+    """Returns the job's usual workload, with the options that were given in its place."""
     usual = WORKLOADS[job].get(device.type, WORKLOADS[job]["cuda"])
-    return Workload(
+    return TrainingWorkload(
         model=arguments.model or usual.model,
         teacher=arguments.teacher or usual.teacher,
         batch_size=arguments.batch_size or usual.batch_size,
@@ -122,8 +129,8 @@ def _workload(job: str, arguments: argparse.Namespace, device: torch.device) -> 
     )
 
 
-def _write_random_rows(path: Path, count: int, workload: Workload, device: torch.device) -> None:
-    """Rows of random ids: of the full length for a GPU, and of a quarter to a half of it for the CPU."""
+def _write_random_rows(path: Path, count: int, workload: TrainingWorkload, device: torch.device) -> None:
+    """Writes rows of random ids: of the full length for a GPU, and of a quarter to a half of it for the CPU."""
     rng = random.Random(0)
     length = workload.length
     # Few distinct ids would reach few experts. Only a named size says here how many there are.
@@ -140,9 +147,9 @@ def _model_settings(section: str, name: str) -> dict[str, str]:
 
 
 def _settings(
-    job: str, workload: Workload, arguments: argparse.Namespace, device: torch.device, folder: Path
+    job: str, workload: TrainingWorkload, arguments: argparse.Namespace, device: torch.device, folder: Path
 ) -> dict[str, Any]:
-    """The job's config, by dotted key."""
+    """Returns the job's config, by dotted key."""
     steps = 1 + arguments.repeats + PROFILED_STEPS[device.type]  # the first warms up
     if arguments.data:
         data = arguments.data
@@ -191,12 +198,12 @@ def _peers(job: str, batchings: list[str], device: torch.device) -> Iterator[Pee
         yield Peer(name, library, batching, uses_liger)
 
 
-def _tokens_per_second(result: Result) -> float:
+def _tokens_per_second(result: JobResult) -> float:
     return sum(result.tokens[1:]) / sum(result.seconds[1:])  # the first step warms up
 
 
 def _stillhouse_configs(job: str, settings: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Config]:
-    """Our contenders. The peers are set up like the first, `stillhouse`."""
+    """Returns our contenders. The peers are set up like the first, `stillhouse`."""
     variants: dict[str, dict[str, int]] = {"stillhouse": {}}
     if job == "distil":
         variants["stillhouse, top 64"] = {"teacher.top_k": 64}
@@ -205,8 +212,8 @@ def _stillhouse_configs(job: str, settings: dict[str, Any], arguments: argparse.
     return {name: make_config(settings | changes, arguments.set) for name, changes in variants.items()}
 
 
-def _one_by_one(contenders: Contenders) -> dict[str, Result | Exception]:
-    outcomes: dict[str, Result | Exception] = {}
+def _one_by_one(contenders: Contenders) -> dict[str, JobResult | Exception]:
+    outcomes: dict[str, JobResult | Exception] = {}
     for name, contender in contenders.items():
         try:
             outcomes[name] = in_new_process(contender)
@@ -216,7 +223,7 @@ def _one_by_one(contenders: Contenders) -> dict[str, Result | Exception]:
 
 
 class _Measurements(NamedTuple):
-    results: dict[str, list[Result]]  # one for each turn
+    results: dict[str, list[JobResult]]  # one for each turn
     skipped: dict[str, str]  # why each peer that failed did so
 
 
@@ -226,7 +233,7 @@ def _measure(ours: Contenders, peers: Contenders, arguments: argparse.Namespace)
     for _ in range(arguments.turns):
         outcomes = run_in_turns(ours | peers) if arguments.alternate else _one_by_one(ours | peers)
         for name, outcome in outcomes.items():
-            if isinstance(outcome, Result):
+            if isinstance(outcome, JobResult):
                 measured.results.setdefault(name, []).append(outcome)
             elif name in ours:
                 raise outcome
@@ -235,8 +242,8 @@ def _measure(ours: Contenders, peers: Contenders, arguments: argparse.Namespace)
     return measured
 
 
-def _check_losses_agree(case: str, ours: Result, peers: dict[str, Result], tolerance: float) -> None:
-    """Speeds compare only if both sides compute the same thing."""
+def _check_losses_agree(case: str, ours: JobResult, peers: dict[str, JobResult], tolerance: float) -> None:
+    """Refuses to compare the speeds of contenders that do not compute the same thing."""
     for name, peer in peers.items():
         losses = zip(peer.losses, ours.losses, strict=True)
         gap = max(abs(peer_loss / our_loss - 1) for peer_loss, our_loss in losses)

@@ -3,27 +3,22 @@
 import argparse
 import json
 import logging
-import multiprocessing
-import os
 import random
 import statistics
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from stillhouse.core.api import train
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import Config
 from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.core.utils.device import peak_memory
-from stillhouse.core.utils.errors import UserError
-from stillhouse.parallel.groups import BACKENDS
+from stillhouse.tools.benchmarks.measure import check_gpu_count, on_new_ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,15 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="more settings")
 
 
-def _train_on_rank(config: Config, ranks: int, store: Path, rank: int) -> int:
-    """This rank's peak, in bytes."""
-    os.environ["LOCAL_RANK"] = str(rank)
+def _train_on_rank(config: Config, device: torch.device) -> int:
+    """Returns this rank's peak, in bytes."""
     logging.disable(logging.INFO)
-    torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
-    device = torch.device("cpu") if config.run.device == "cpu" else torch.device("cuda", rank)
-    dist.init_process_group(BACKENDS[device.type], init_method=store.as_uri(), rank=rank, world_size=ranks)
     train(config)
-    dist.destroy_process_group()
     return peak_memory(device)
 
 
@@ -63,9 +53,7 @@ def _measure(zero: int, arguments: argparse.Namespace, device: torch.device, fol
         "train.batch_size": arguments.dp,
         "parallel.zero": zero,
     }
-    on_rank = partial(_train_on_rank, make_config(settings, arguments.set), arguments.dp, folder / "store")
-    with ProcessPoolExecutor(arguments.dp, multiprocessing.get_context("spawn")) as pool:
-        peaks = list(pool.map(on_rank, range(arguments.dp)))
+    peaks = on_new_ranks(partial(_train_on_rank, make_config(settings, arguments.set)), arguments.dp, device)
     metrics = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
     step_rows = [row for row in metrics if "loss" in row]
     return {
@@ -77,8 +65,7 @@ def _measure(zero: int, arguments: argparse.Namespace, device: torch.device, fol
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    if device.type == "cuda" and torch.cuda.device_count() < arguments.dp:
-        raise UserError(f"--dp {arguments.dp} needs as many GPUs, and there are {torch.cuda.device_count()}")
+    check_gpu_count("--dp", arguments.dp, device)
     results = {}
     for zero in (1, 3):
         with tempfile.TemporaryDirectory() as folder:

@@ -14,28 +14,26 @@ from stillhouse.core.pruning.record import RECORD_FILE
 from stillhouse.core.teacher.cache.reading import CachedTeacher
 from stillhouse.tools import convert
 from stillhouse.tools.benchmarks.jobs import start_job
-from stillhouse.tools.benchmarks.suite import hooks, scripts
-from stillhouse.tools.benchmarks.suite.case import Case
-from stillhouse.tools.benchmarks.suite.inputs import Inputs
-from stillhouse.tools.benchmarks.suite.models import write_adapter
-from stillhouse.tools.benchmarks.suite.timing import OURS, Command, time_commands
+from stillhouse.tools.benchmarks.suite import hooks
+from stillhouse.tools.benchmarks.suite.inputs import CaseInputs, write_adapter
+from stillhouse.tools.benchmarks.suite.timing import OURS, Case, Command, time_commands
 
 CLI = "stillhouse.tools.cli"
+SCRIPTS = "stillhouse.tools.benchmarks.suite.scripts.commands"
 SCRIPT = "transformers script"
 
 
 def _script(name: str, result: Callable[[Path, str], Any], **options: Any) -> Command:
-    """`options` are the arguments of the script's `main`, but for `output`."""
-    module = f"{scripts.__name__}.{name}"
-    return Command(lambda output: [module, json.dumps(options | {"output": str(output)})], result)
+    """Returns the command that calls a function of `scripts/commands.py`, with `options` and an `output`."""
+    return Command(lambda output: [SCRIPTS, name, json.dumps(options | {"output": str(output)})], result)
 
 
-def _reading(inputs: Inputs, model: str, data: str) -> dict[str, Any]:
+def _reading(inputs: CaseInputs, model: str, data: str) -> dict[str, Any]:
     """Returns the options of a script that passes data through a model."""
     return {"model": model, "data": data, "device": inputs.device.type, "batch_tokens": inputs.size.peer_tokens}
 
 
-def _config_file(inputs: Inputs, **sections: dict[str, Any]) -> Path:
+def _config_file(inputs: CaseInputs, **sections: dict[str, Any]) -> Path:
     path = inputs.new_path().with_suffix(".yaml")
     path.write_text(json.dumps({"run": {"device": inputs.device.type}} | sections))  # JSON is YAML
     return path
@@ -45,8 +43,8 @@ def _printed_number(output: Path, last_line: str) -> list[float]:
     return [float(last_line)]
 
 
-def _launch(inputs: Inputs) -> dict[str, Command]:
-    """Each process ends itself after step 1."""
+def _launch(inputs: CaseInputs) -> dict[str, Command]:
+    """Returns commands that train, and end themselves after step 1."""
     rows = inputs.rows(inputs.size.launch_rows)
     batch_size = inputs.size.batch_size
     config = _config_file(
@@ -61,8 +59,8 @@ def _launch(inputs: Inputs) -> dict[str, Command]:
     }
 
 
-def _cache(inputs: Inputs) -> dict[str, Command]:
-    """The result is the sum of the likeliest token's log-probability, over all targets."""
+def _cache(inputs: CaseInputs) -> dict[str, Command]:
+    """Returns commands that fill a cache. Their result is the sum of the likeliest tokens' log-probabilities."""
     rows = inputs.rows(inputs.size.rows)
     teacher = {"path": inputs.teacher(), "min_prob": 0}
     config = _config_file(inputs, model={"path": inputs.student()}, teacher=teacher, data={"train": rows})
@@ -84,8 +82,8 @@ def _cache(inputs: Inputs) -> dict[str, Command]:
     }
 
 
-def _generate(inputs: Inputs) -> dict[str, Command]:
-    """Both decode greedily. In bf16, a random model's answers soon part ways, so only their first words compare."""
+def _generate(inputs: CaseInputs) -> dict[str, Command]:
+    """Returns commands that decode greedily. In bf16 a random model's answers soon differ, so only a word compares."""
     size = inputs.size
     rows = inputs.rows(size.rows, answer_columns=())
     compared_words = size.new_tokens if inputs.device.type == "cpu" else 1
@@ -106,7 +104,7 @@ def _share_that_differs(ours: list[Any], theirs: list[Any]) -> float:
     return sum(our != their for our, their in zip(ours, theirs, strict=True)) / len(ours)
 
 
-def _eval(inputs: Inputs) -> dict[str, Command]:
+def _eval(inputs: CaseInputs) -> dict[str, Command]:
     rows = inputs.rows(inputs.size.rows)
     config = _config_file(inputs, model={"path": inputs.student()}, data={"val": rows})
 
@@ -119,8 +117,8 @@ def _eval(inputs: Inputs) -> dict[str, Command]:
     }
 
 
-def _prune(inputs: Inputs) -> dict[str, Command]:
-    """Both drop a layer, halve each MLP, and measure the KL on the last quarter of the rows."""
+def _prune(inputs: CaseInputs) -> dict[str, Command]:
+    """Returns commands that drop a layer, halve each MLP, and measure the KL on the last quarter of the rows."""
     size = inputs.size
     rows = inputs.rows(size.rows)
     cut = {"layers": size.layers - 1, "mlp_width": size.width * 3 // 2, "samples": size.rows * 3 // 4}
@@ -146,8 +144,8 @@ def _largest_gap(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> float:
     return max(float((weight.float() - theirs[name]).norm() / weight.float().norm()) for name, weight in ours.items())
 
 
-def _convert(inputs: Inputs) -> dict[str, Command]:
-    """Each side exports the same weights in bf16, from its own kind of checkpoint."""
+def _convert(inputs: CaseInputs) -> dict[str, Command]:
+    """Returns commands that export the same weights in bf16, each from its own kind of checkpoint."""
     checkpoint = inputs.new_path()
     convert.main(["from-hf", inputs.teacher(), str(checkpoint)])
     return {
@@ -156,7 +154,7 @@ def _convert(inputs: Inputs) -> dict[str, Command]:
     }
 
 
-def _merge(inputs: Inputs) -> dict[str, Command]:
+def _merge(inputs: CaseInputs) -> dict[str, Command]:
     adapter = inputs.new_path()
     write_adapter(adapter, inputs.teacher())
     ours = [CLI, "convert", "to-hf", "--merge", "--dtype", "bf16", adapter]
@@ -166,7 +164,7 @@ def _merge(inputs: Inputs) -> dict[str, Command]:
     }
 
 
-def _case(commands: Callable[[Inputs], dict[str, Command]], compared: str, **options: Any) -> Case:
+def _case(commands: Callable[[CaseInputs], dict[str, Command]], compared: str, **options: Any) -> Case:
     return Case(lambda inputs, workers: time_commands(commands(inputs), inputs), compared, **options)
 
 

@@ -1,16 +1,7 @@
-"""The callbacks and the reward that the cases' configs name. A launch imports this file, so it imports little."""
+"""The callback and the reward that the cases' configs name. A launch imports this file, so it imports little."""
 
 import os
-from collections.abc import Callable
 from typing import Any
-
-step_listeners: list[Callable[[dict[str, Any]], None]] = []
-
-
-def tell_listeners(event: str, metrics: dict[str, Any]) -> None:
-    if event == "step":
-        for listener in step_listeners:
-            listener(metrics)
 
 
 def exit_after_step(metrics: dict[str, Any]) -> None:

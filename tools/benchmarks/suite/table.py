@@ -17,11 +17,9 @@ import torch
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.logging import only_warnings
 from stillhouse.tools.benchmarks.measure import median_ratio, skip_reason
-from stillhouse.tools.benchmarks.suite.case import Case
 from stillhouse.tools.benchmarks.suite.command_cases import COMMAND_CASES
-from stillhouse.tools.benchmarks.suite.inputs import Inputs
-from stillhouse.tools.benchmarks.suite.sizes import SIZES
-from stillhouse.tools.benchmarks.suite.timing import OURS, Outcomes, Timing
+from stillhouse.tools.benchmarks.suite.inputs import SIZES, CaseInputs
+from stillhouse.tools.benchmarks.suite.timing import OURS, Case, Outcomes, Timing
 from stillhouse.tools.benchmarks.suite.training_cases import LAYER_CASES, OBJECTIVE_CASES, TEACHER_CASES
 from stillhouse.tools.benchmarks.turns import Workers
 
@@ -68,7 +66,7 @@ def summarize(case: Case, outcomes: Outcomes, device: torch.device) -> dict[str,
     }
 
 
-def _measure(case: Case, inputs: Inputs, workers: Workers) -> dict[str, Any]:
+def _measure(case: Case, inputs: CaseInputs, workers: Workers) -> dict[str, Any]:
     for library in case.needs:
         if importlib.util.find_spec(library) is None:
             return {"note": f"{library}: not installed"}
@@ -93,7 +91,9 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
     with only_warnings(), Workers() as workers:
         for size in arguments.sizes:
             with tempfile.TemporaryDirectory() as folder:
-                inputs = Inputs(SIZES[size][device.type], device, arguments.repeats, Path(folder), Path(folder, "case"))
+                inputs = CaseInputs(
+                    SIZES[size][device.type], device, arguments.repeats, Path(folder), Path(folder, "case")
+                )
                 for name in names:
                     cells = _measure(CASES[name], inputs, workers)
                     rows.append({"case": HEADING, "name": name, "size": size} | dict.fromkeys(COLUMNS) | cells)

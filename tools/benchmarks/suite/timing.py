@@ -19,7 +19,7 @@ import torch
 
 from stillhouse.core.utils.device import release_memory, synchronize
 from stillhouse.core.utils.errors import UserError
-from stillhouse.tools.benchmarks.suite.inputs import Inputs
+from stillhouse.tools.benchmarks.suite.inputs import CaseInputs
 from stillhouse.tools.benchmarks.turns import Pause, Workers
 
 OURS = "stillhouse"
@@ -45,7 +45,7 @@ Outcomes = dict[str, Timing | Exception]
 
 
 def _time_job(job: Job, device: torch.device, pause: Pause) -> Timing:
-    """Runs in the job's own process."""
+    """Times a job's steps, in the job's own process."""
     pauses: list[tuple[float, float]] = []  # the clock's time at the start of each, and at its end
     cpu_pauses: list[tuple[float, float]] = []
 
@@ -68,7 +68,7 @@ def _time_job(job: Job, device: torch.device, pause: Pause) -> Timing:
     return Timing(steps_between(pauses), steps_between(cpu_pauses), result)
 
 
-def time_jobs(jobs: Mapping[str, Job], inputs: Inputs, workers: Workers) -> Outcomes:
+def time_jobs(jobs: Mapping[str, Job], inputs: CaseInputs, workers: Workers) -> Outcomes:
     return workers.run_in_turns({name: partial(_time_job, job, inputs.device) for name, job in jobs.items()})
 
 
@@ -90,7 +90,7 @@ def _cpu_seconds_of_children() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def _time_command(command: Command, inputs: Inputs, timing: Timing) -> None:
+def _time_command(command: Command, inputs: CaseInputs, timing: Timing) -> None:
     """Adds a round to `timing`. The token store is empty, as it is when a command first meets its data."""
     output = inputs.new_path()
     arguments = [str(argument) for argument in command.arguments(output)]
@@ -103,8 +103,8 @@ def _time_command(command: Command, inputs: Inputs, timing: Timing) -> None:
         timing.result = command.result(output, _last_line(printed))
 
 
-def time_commands(commands: Mapping[str, Command], inputs: Inputs) -> Outcomes:
-    """A launch takes far longer than a step, so there are half as many rounds."""
+def time_commands(commands: Mapping[str, Command], inputs: CaseInputs) -> Outcomes:
+    """Times the commands in turns, in half as many rounds as steps get, since a launch takes far longer."""
     outcomes: Outcomes = {name: Timing() for name in commands}
     for _ in range(math.ceil(inputs.repeats / 2)):
         for name, outcome in outcomes.items():
@@ -114,3 +114,22 @@ def time_commands(commands: Mapping[str, Command], inputs: Inputs) -> Outcomes:
                 except UserError as error:
                     outcomes[name] = error
     return outcomes
+
+
+# The relative gap that rounding may leave between two results, by device. A GPU computes in bf16.
+ROUNDING = {"cpu": 1e-4, "cuda": 3e-2}
+
+
+def relative_gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """Returns the mean gap between two lists of results, as a share of the size of ours."""
+    return sum(abs(our - their) for our, their in zip(ours, theirs, strict=True)) / sum(map(abs, ours))
+
+
+class Case(NamedTuple):
+    """Describes a row of the table: how to time its contenders, and how to tell that they compute the same thing."""
+
+    time: Callable[[CaseInputs, Workers], Outcomes]
+    compared: str  # what the contenders' results are
+    tolerance: Mapping[str, float] = ROUNDING
+    gap: Callable[[Any, Any], float] = relative_gap  # between our result and a peer's
+    needs: tuple[str, ...] = ()  # the libraries without which it has no peer

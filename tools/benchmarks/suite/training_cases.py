@@ -10,18 +10,15 @@ from stillhouse.core.api import train
 from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import Config
-from stillhouse.tools.benchmarks.canned_server import CannedServer, running
-from stillhouse.tools.benchmarks.peer_trainers import run_peer
-from stillhouse.tools.benchmarks.peers import load_peer
+from stillhouse.tools.benchmarks.jobs import PROFILED_STEPS, benchmark_stage
+from stillhouse.tools.benchmarks.peers import load_peer, run_peer
+from stillhouse.tools.benchmarks.served import CannedServer, running
 from stillhouse.tools.benchmarks.suite import hooks
-from stillhouse.tools.benchmarks.suite.case import Case
-from stillhouse.tools.benchmarks.suite.inputs import Inputs
-from stillhouse.tools.benchmarks.suite.models import LAYER_KINDS, LORA_RANK
-from stillhouse.tools.benchmarks.suite.scripts import cache, losses
+from stillhouse.tools.benchmarks.suite.inputs import LAYER_KINDS, LORA_RANK, CaseInputs
+from stillhouse.tools.benchmarks.suite.scripts import commands, loop
 from stillhouse.tools.benchmarks.suite.scripts.batches import read_samples
-from stillhouse.tools.benchmarks.suite.scripts.loop import LEARNING_RATE, Loop
-from stillhouse.tools.benchmarks.suite.timing import OURS, Job, Outcomes, time_jobs
-from stillhouse.tools.benchmarks.trainers import PROFILED_STEPS, benchmark_stage
+from stillhouse.tools.benchmarks.suite.scripts.loop import LEARNING_RATE, BareLoop
+from stillhouse.tools.benchmarks.suite.timing import OURS, Case, Job, Outcomes, time_jobs
 from stillhouse.tools.benchmarks.turns import Pause, Workers
 
 Settings = dict[str, Any]  # by dotted config key
@@ -32,15 +29,15 @@ EMA_DECAY = 0.9
 SAMPLING_NOISE = {"cpu": 0.1, "cuda": 0.1}  # each side draws its own answers
 
 
-def _steps(inputs: Inputs) -> int:
+def _steps(inputs: CaseInputs) -> int:
     return 1 + inputs.repeats  # the first warms up
 
 
-def _rows(inputs: Inputs, answer_columns: tuple[str, ...] = ("completion",)) -> str:
+def _rows(inputs: CaseInputs, answer_columns: tuple[str, ...] = ("completion",)) -> str:
     return inputs.rows(_steps(inputs) * inputs.size.batch_size, answer_columns)
 
 
-def _config(inputs: Inputs, settings: Settings) -> Config:
+def _config(inputs: CaseInputs, settings: Settings) -> Config:
     usual = {
         "run.dir": str(inputs.new_path()),
         "run.device": inputs.device.type,
@@ -60,26 +57,29 @@ def _config(inputs: Inputs, settings: Settings) -> Config:
 def _train(config: Config, metric: str, pause: Pause) -> list[float]:
     values = []
 
-    def after_step(metrics: dict[str, Any]) -> None:
-        values.append(metrics[metric])
-        pause()
+    def after_step(event: str, metrics: dict[str, Any]) -> None:
+        if event == "step":
+            values.append(metrics[metric])
+            pause()
 
-    hooks.step_listeners[:] = [after_step]
+    callbacks: list[Any] = [after_step]
     pause()
-    train(replace(config, train=replace(config.train, callbacks=[f"{hooks.__name__}:tell_listeners"])))
+    train(replace(config, train=replace(config.train, callbacks=callbacks)))
     return values
 
 
-def _ours(inputs: Inputs, settings: Settings, metric: str = "loss") -> dict[str, Job]:
+def _ours(inputs: CaseInputs, settings: Settings, metric: str = "loss") -> dict[str, Job]:
     return {OURS: partial(_train, _config(inputs, settings), metric)}
 
 
-def _loops(inputs: Inputs, name: str = "transformers loop", model: str = "", **options: Any) -> dict[str, Job]:
-    """Returns the bare loop under each batching. `options` are fields of `Loop`."""
+def _loops(inputs: CaseInputs, name: str = "transformers loop", model: str = "", **options: Any) -> dict[str, Job]:
+    """Returns the bare loop under each batching. `options` are fields of `BareLoop`."""
     size = inputs.size
-    loop = partial(Loop, model or inputs.student(), _rows(inputs), inputs.device.type, size.batch_size, **options)
+    make_loop = partial(
+        BareLoop, model or inputs.student(), _rows(inputs), inputs.device.type, size.batch_size, **options
+    )
     batchings = {"single": 1, "padded": size.peer_tokens}
-    return {f"{name}, {batching}": loop(batch_tokens=tokens).run for batching, tokens in batchings.items()}
+    return {f"{name}, {batching}": make_loop(batch_tokens=tokens).run for batching, tokens in batchings.items()}
 
 
 def _run_trl(config: Config, batching: str, peer_tokens: int, metric: str, pause: Pause) -> list[float]:
@@ -88,7 +88,7 @@ def _run_trl(config: Config, batching: str, peer_tokens: int, metric: str, pause
     return result.losses if metric == "loss" else result.tokens
 
 
-def _trl(inputs: Inputs, settings: Settings, batchings: list[str], metric: str = "loss") -> dict[str, Job]:
+def _trl(inputs: CaseInputs, settings: Settings, batchings: list[str], metric: str = "loss") -> dict[str, Job]:
     profiled = PROFILED_STEPS[inputs.device.type]  # a peer leaves these steps out
     config = _config(inputs, settings | {"train.steps": _steps(inputs) + profiled})
     peer_tokens = inputs.size.peer_tokens
@@ -97,7 +97,7 @@ def _trl(inputs: Inputs, settings: Settings, batchings: list[str], metric: str =
     return {f"TRL, {batching}": partial(_run_trl, config, batching, peer_tokens, metric) for batching in batchings}
 
 
-def _layers(kind: str, inputs: Inputs) -> dict[str, Job]:
+def _layers(kind: str, inputs: CaseInputs) -> dict[str, Job]:
     model = inputs.student(kind)
     jobs = _ours(inputs, {"model.path": model})
     if kind in ("qwen3-moe", "gpt-oss"):
@@ -110,7 +110,7 @@ def _layers(kind: str, inputs: Inputs) -> dict[str, Job]:
     return jobs | _loops(inputs, model=model, model_options=options)
 
 
-def _sft(inputs: Inputs) -> dict[str, Job]:
+def _sft(inputs: CaseInputs) -> dict[str, Job]:
     return _ours(inputs, {}) | _loops(inputs) | _trl(inputs, {}, ["padded"])
 
 
@@ -120,13 +120,13 @@ def _with_our_adapter(config: Config) -> Any:
     return load_peer(inputs.student, inputs.device, inputs.dtype)
 
 
-def _lora(inputs: Inputs) -> dict[str, Job]:
+def _lora(inputs: CaseInputs) -> dict[str, Job]:
     settings = {"model.lora.rank": LORA_RANK}
     loops = _loops(inputs, "PEFT loop", make_model=partial(_with_our_adapter, _config(inputs, settings)))
     return _ours(inputs, settings) | loops | _trl(inputs, settings, ["padded"])
 
 
-def _dpo(inputs: Inputs) -> dict[str, Job]:
+def _dpo(inputs: CaseInputs) -> dict[str, Job]:
     settings = {
         "loss.dpo_weight": 1.0,
         "data.train": _rows(inputs, ("chosen", "rejected")),
@@ -135,7 +135,7 @@ def _dpo(inputs: Inputs) -> dict[str, Job]:
     return _ours(inputs, settings) | _trl(inputs, settings, ["single", "padded"])
 
 
-def _rollouts(inputs: Inputs) -> Settings:
+def _rollouts(inputs: CaseInputs) -> Settings:
     return {
         "rollout.mode": "colocated",
         "rollout.max_new_tokens": inputs.size.new_tokens,
@@ -143,7 +143,7 @@ def _rollouts(inputs: Inputs) -> Settings:
     }
 
 
-def _grpo(inputs: Inputs) -> dict[str, Job]:
+def _grpo(inputs: CaseInputs) -> dict[str, Job]:
     settings = _rollouts(inputs) | {
         "rollout.samples_per_prompt": GROUP_SIZE,
         "rollout.rewards": [f"{hooks.__name__}:share_of_even_ids"],
@@ -151,53 +151,53 @@ def _grpo(inputs: Inputs) -> dict[str, Job]:
     return _ours(inputs, settings, "target_tokens") | _trl(inputs, settings, ["single", "padded"], "target_tokens")
 
 
-def _on_policy(inputs: Inputs) -> dict[str, Job]:
+def _on_policy(inputs: CaseInputs) -> dict[str, Job]:
     settings = _rollouts(inputs) | {"teacher.path": inputs.teacher(), "loss.divergence": "reverse_kl"}
     return _ours(inputs, settings) | _trl(inputs, settings, ["single", "padded"])
 
 
-def _exact_teacher(inputs: Inputs) -> dict[str, Job]:
+def _exact_teacher(inputs: CaseInputs) -> dict[str, Job]:
     settings = {"teacher.path": inputs.teacher(), "teacher.top_k": 0}
-    loops = _loops(inputs, loss=partial(losses.ExactKL, inputs.teacher()))
+    loops = _loops(inputs, loss=partial(loop.ExactKL, inputs.teacher()))
     return _ours(inputs, settings) | loops | _trl(inputs, settings, ["padded"])
 
 
-def _top_k_teacher(engine: str, inputs: Inputs) -> dict[str, Job]:
+def _top_k_teacher(engine: str, inputs: CaseInputs) -> dict[str, Job]:
     settings = {"teacher.path": inputs.teacher(), "teacher.engine": engine}
-    return _ours(inputs, settings) | _loops(inputs, loss=partial(losses.TopKKL, inputs.teacher()))
+    return _ours(inputs, settings) | _loops(inputs, loss=partial(loop.TopKKL, inputs.teacher()))
 
 
-def _cached_teacher(inputs: Inputs) -> dict[str, Job]:
-    """A random teacher is nearly flat, so `min_prob` would drop most of its top k."""
+def _cached_teacher(inputs: CaseInputs) -> dict[str, Job]:
+    """Fills both sides' caches without `min_prob`, which would drop most of a flat, random teacher's top k."""
     settings = {"teacher.path": inputs.teacher(), "teacher.cache": str(inputs.new_path()), "teacher.min_prob": 0.0}
     fill_cache(_config(inputs, settings))
     scores = str(inputs.new_path())
-    cache.main(inputs.teacher(), _rows(inputs), inputs.device.type, inputs.size.peer_tokens, scores)
-    return _ours(inputs, settings) | _loops(inputs, loss=partial(losses.CachedKL, scores))
+    commands.cache(inputs.teacher(), _rows(inputs), inputs.device.type, inputs.size.peer_tokens, scores)
+    return _ours(inputs, settings) | _loops(inputs, loss=partial(loop.CachedKL, scores))
 
 
-def _aligned_teacher(inputs: Inputs) -> dict[str, Job]:
+def _aligned_teacher(inputs: CaseInputs) -> dict[str, Job]:
     teacher = inputs.teacher(has_own_tokenizer=True)
     ours = _ours(inputs, {"teacher.path": teacher, "teacher.align": "bytes"}, "target_tokens")
-    return ours | _loops(inputs, loss=partial(losses.AlignedKL, teacher), metric="target_tokens")
+    return ours | _loops(inputs, loss=partial(loop.AlignedKL, teacher), metric="target_tokens")
 
 
-def _own_teacher(inputs: Inputs) -> dict[str, Job]:
+def _own_teacher(inputs: CaseInputs) -> dict[str, Job]:
     settings = {"teacher.path": "self", "teacher.ema": EMA_DECAY, "teacher.system": SYSTEM_PROMPT}
-    return _ours(inputs, settings) | _loops(inputs, loss=partial(losses.AverageKL, EMA_DECAY, SYSTEM_PROMPT))
+    return _ours(inputs, settings) | _loops(inputs, loss=partial(loop.AverageKL, EMA_DECAY, SYSTEM_PROMPT))
 
 
-def _time_served_teacher(inputs: Inputs, workers: Workers) -> Outcomes:
+def _time_served_teacher(inputs: CaseInputs, workers: Workers) -> Outcomes:
     teacher = inputs.teacher()
     with running(CannedServer(teacher, inputs.tokenizer, len(inputs.tokenizer))) as server:
         for sample in read_samples(_rows(inputs), inputs.tokenizer):
             server.scores(tuple(sample.ids), SERVED_TOP_K)
         ours = _ours(inputs, {"teacher.path": teacher, "teacher.url": server.url, "teacher.top_k": SERVED_TOP_K})
-        loops = _loops(inputs, loss=partial(losses.ServedKL, server.url, teacher, SERVED_TOP_K))
+        loops = _loops(inputs, loss=partial(loop.ServedKL, server.url, teacher, SERVED_TOP_K))
         return time_jobs(ours | loops, inputs, workers)
 
 
-def _case(jobs: Callable[[Inputs], dict[str, Job]], compared: str = "losses", **options: Any) -> Case:
+def _case(jobs: Callable[[CaseInputs], dict[str, Job]], compared: str = "losses", **options: Any) -> Case:
     return Case(lambda inputs, workers: time_jobs(jobs(inputs), inputs, workers), compared, **options)
 
 

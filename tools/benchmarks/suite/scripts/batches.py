@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 
-class Sample(NamedTuple):
+class ChatSample(NamedTuple):
     row: int  # in the file
     ids: list[int]
     prompt_length: int  # the tokens after so many are targets
@@ -38,17 +38,17 @@ def read_rows(path: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def read_samples(path: str, tokenizer: Any, opening: Sequence[dict[str, str]] = ()) -> list[Sample]:
+def read_samples(path: str, tokenizer: Any, opening: Sequence[dict[str, str]] = ()) -> list[ChatSample]:
     """Tokenizes the whole file in two calls. The messages of `opening` go before each prompt."""
     rows = read_rows(path)
     prompts = [[*opening, *row["prompt"]] for row in rows]
     chats = [prompt + row["completion"] for prompt, row in zip(prompts, rows, strict=True)]
     prompt_ids = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
     chat_ids = tokenizer.apply_chat_template(chats)["input_ids"]
-    return [Sample(row, chat_ids[row], len(prompt_ids[row])) for row in range(len(rows))]
+    return [ChatSample(row, chat_ids[row], len(prompt_ids[row])) for row in range(len(rows))]
 
 
-def batches(samples: Sequence[Sample], batch_tokens: int) -> Iterator[list[Sample]]:
+def batches(samples: Sequence[ChatSample], batch_tokens: int) -> Iterator[list[ChatSample]]:
     """Groups samples of like length, so that there is little padding. A longer sample than a batch goes alone."""
     left = sorted(samples, key=lambda sample: -len(sample.ids))
     while left:
@@ -57,16 +57,16 @@ def batches(samples: Sequence[Sample], batch_tokens: int) -> Iterator[list[Sampl
         left = left[count:]
 
 
-def padded_ids(batch: Sequence[Sample], device: torch.device) -> Tensor:
+def padded_ids(batch: Sequence[ChatSample], device: torch.device) -> Tensor:
     """Pads on the right. No real token sees such padding, so attention needs no mask and takes its fastest path."""
     return pad_sequence([torch.tensor(sample.ids) for sample in batch], batch_first=True).to(device)
 
 
-def labels_of(batch: Sequence[Sample], device: torch.device) -> Tensor:
+def labels_of(batch: Sequence[ChatSample], device: torch.device) -> Tensor:
     return torch.tensor([token for sample in batch for token in sample.ids[sample.prompt_length :]], device=device)
 
 
-def target_logits(model: Any, batch: Sequence[Sample]) -> Tensor:
+def target_logits(model: Any, batch: Sequence[ChatSample]) -> Tensor:
     """Returns `[targets, vocab]` in fp32. The head sees only the positions that predict a target."""
     ids = padded_ids(batch, model.device)
     width = ids.shape[1]

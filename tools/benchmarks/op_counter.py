@@ -38,7 +38,7 @@ PASSES = {
 
 
 @dataclass
-class Tally:
+class OpCounts:
     """What one piece of work asked of the device."""
 
     kernels: int = 0  # that the device runs, with copies
@@ -54,12 +54,12 @@ def _on_device(tree: Any) -> list[Tensor]:
 
 
 def _bytes(tensors: list[Tensor]) -> int:
-    """The tensors' total size. A broadcast tensor counts as its storage, which is read once."""
+    """Returns the tensors' total size. A broadcast tensor counts as its storage, which is read once."""
     return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
 
 
 def _moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
-    """An operation's memory traffic. Matmuls and attention are left out, because arithmetic bounds them."""
+    """Returns an operation's memory traffic. Matmuls and attention count as 0, because arithmetic bounds them."""
     if name in MATMULS or any(word in name for word in ("matmul", "attention", "attn")):
         return 0
     if name in GATHERS:
@@ -74,18 +74,18 @@ def _moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     return PASSES.get(name, 1) * _bytes(inputs[:1]) + _bytes(inputs[1:] + outputs)
 
 
-class Counter(TorchDispatchMode):
+class OpCounter(TorchDispatchMode):
     """Sees every PyTorch operation, and stands in for Triton's launcher and for CUDA graphs."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.tally = Tally()
+        self.counts = OpCounts()
         self._overhead_seconds = 0.0  # spent here and on working out shapes, which a GPU run does in C++
 
     def _count(self, name: str, inputs: Any, outputs: Any) -> None:
-        self.tally.kernels += 1
-        self.tally.host_launches += 1
-        self.tally.moved_bytes += _moved_bytes(name, _on_device(inputs), _on_device(outputs))
+        self.counts.kernels += 1
+        self.counts.host_launches += 1
+        self.counts.moved_bytes += _moved_bytes(name, _on_device(inputs), _on_device(outputs))
 
     @contextmanager
     def _off_the_clock(self) -> Iterator[None]:
@@ -98,10 +98,10 @@ class Counter(TorchDispatchMode):
             name = function.overloadpacket.__name__
             keywords = keywords or {}
             if name == "_local_scalar_dense" and arguments[0].is_meta:  # .item()
-                self.tally.syncs += 1
+                self.counts.syncs += 1
                 return 0
             if name == "_to_copy" and arguments[0].is_meta and str(keywords.get("device")) == "cpu":
-                self.tally.syncs += 1
+                self.counts.syncs += 1
                 return torch.zeros(arguments[0].shape, dtype=keywords.get("dtype") or arguments[0].dtype)
             if name == "addmm" and "out" in keywords:  # into fp32, which has no meta kernel
                 self._count(name, (), ())
@@ -122,30 +122,30 @@ class Counter(TorchDispatchMode):
 
     def _capture(self, work: Callable[[], Tensor]) -> graphs.Graph:
         """Stands in for a capture: `work` is counted apart, and each replay adds that count."""
-        outer = self.tally
-        self.tally = Tally()
+        outer = self.counts
+        self.counts = OpCounts()
         result = work()
-        captured = self.tally
-        self.tally = outer
+        captured = self.counts
+        self.counts = outer
         if captured.syncs:
             raise RuntimeError("A CUDA graph cannot hold a host sync")
-        self.tally.captures += 1
+        self.counts.captures += 1
 
         def replay() -> None:
-            self.tally.kernels += captured.kernels
-            self.tally.moved_bytes += captured.moved_bytes
-            self.tally.host_launches += 1
+            self.counts.kernels += captured.kernels
+            self.counts.moved_bytes += captured.moved_bytes
+            self.counts.host_launches += 1
 
         return graphs.Graph(replay, result)
 
-    def count(self, work: Callable[[], object]) -> Tally:
-        """Runs `work` and returns its tally. Graphs that it captures can be replayed in later calls."""
+    def count(self, work: Callable[[], object]) -> OpCounts:
+        """Runs `work` and returns its counts. Graphs that it captures can be replayed in later calls."""
         from triton.runtime.jit import KernelInterface
 
         def get_launcher(kernel: Any, grid: Any) -> Callable[..., None]:  # a plain function, so that `kernel` binds
             return self._launcher(kernel, grid)
 
-        self.tally = Tally()
+        self.counts = OpCounts()
         self._overhead_seconds = 0.0
         with ExitStack() as stack:
             stack.enter_context(patch.object(KernelInterface, "__getitem__", get_launcher))
@@ -154,5 +154,5 @@ class Counter(TorchDispatchMode):
             stack.enter_context(self)
             began = time.perf_counter()
             work()
-            self.tally.host_seconds = time.perf_counter() - began - self._overhead_seconds
-        return self.tally
+            self.counts.host_seconds = time.perf_counter() - began - self._overhead_seconds
+        return self.counts
