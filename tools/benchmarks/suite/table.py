@@ -100,4 +100,4 @@ def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[st
                     # The table must wait for the last case, and a run that is cut off should still tell what it found.
                     found = f"{cells['ratio']:.2f}×" if "ratio" in cells else cells["note"]
                     print(f"{name}, {size}: {found}", file=sys.stderr, flush=True)
-    return iter(sorted(rows, key=lambda row: row["ratio"] or -math.inf))
+    yield from sorted(rows, key=lambda row: row["ratio"] or -math.inf)
