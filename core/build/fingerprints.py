@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.core.build.inputs import Inputs
+from stillhouse.core.build.opening import Models, open_datasets
 from stillhouse.core.build.teacher import TeacherInputs
 from stillhouse.core.checkpoint.fingerprint import digest_of, is_in_files, weights_digest
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.surgery import with_vision_carried
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.teacher_rules import SELF, VIEW_KEYS, needs_rows
-from stillhouse.core.data.dataset import Dataset, load_datasets
+from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.teacher.cache.manifest import INCIDENTAL_KEYS, teacher_names
 from stillhouse.core.utils.errors import UserError, on_main_rank
 from stillhouse.core.utils.files import writing
@@ -153,18 +154,8 @@ def training_data_at(inputs: Inputs, max_seq_len: int, window: int | None) -> Da
     earlier = replace(
         config, model=replace(config.model, max_seq_len=max_seq_len), data=replace(config.data, window=window)
     )
-    kind = inputs.kind
-    is_pairs = kind.steps == "pairs"
-    datasets = load_datasets(
-        earlier,
-        ["train"],
-        inputs.text_format,
-        inputs.scored_rows,
-        kind.rows_are_prompts,
-        is_pairs,
-        keeps_rows=needs_rows(config),
-    )
-    return datasets["train"]
+    models = Models(inputs.student, inputs.tokenizer_files, inputs.teachers, inputs.scored_rows, inputs.text_format)
+    return open_datasets(earlier, inputs.kind, ["train"], models)["train"]
 
 
 def changed_digests(saved: Fingerprints, present: Fingerprints, inputs: Inputs) -> list[str]:

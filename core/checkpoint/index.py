@@ -177,16 +177,6 @@ def newest_in(folder: Path) -> Path:
     return folder
 
 
-def find_checkpoint(folder: Path) -> Checkpoint:
-    """Returns the checkpoint that a user means by `folder`, with the files of its model verified."""
-    folder = newest_in(folder)
-    if not is_checkpoint(folder):
-        raise UserError(f"{folder} is not a Stillhouse checkpoint. Give a run's folder, or its checkpoints/step-N")
-    checkpoint = open_checkpoint(folder)
-    checkpoint.verify(checkpoint.model_files)
-    return checkpoint
-
-
 def open_verified(folder: Path, mesh: Mesh, model_only: bool = False) -> Checkpoint:
     """Opens a checkpoint, and has each rank verify its share of the files. On damage, all raise `DamagedError`."""
     local_damage = None

@@ -6,7 +6,7 @@ from stillhouse.core.checkpoint.hf.convert import merge_adapter, to_hugging_face
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.checkpoint.hf.pretrained import read_pretrained
-from stillhouse.core.checkpoint.index import find_checkpoint, newest_in
+from stillhouse.core.checkpoint.index import is_checkpoint, newest_in, open_checkpoint
 from stillhouse.core.checkpoint.saver import from_hugging_face
 from stillhouse.core.run.migration import missing_export_files
 from stillhouse.core.utils.device import DTYPES
@@ -34,7 +34,11 @@ def convert_to_hf(source: str, target: Path, shard_bytes: int, precision: str | 
             raise UserError(f"{source} is not an adapter, so there is nothing to merge. Leave out --merge")
         merge_adapter(model, folder, dtype, shard_bytes, files)
     else:
-        to_hugging_face(find_checkpoint(source_path), folder, dtype, shard_bytes, extra_files=files)
+        if not is_checkpoint(source_path):
+            raise UserError(f"{source} is not a Stillhouse checkpoint. Give a run's folder, or its checkpoints/step-N")
+        checkpoint = open_checkpoint(source_path)
+        checkpoint.verify(checkpoint.model_files)
+        to_hugging_face(checkpoint, folder, dtype, shard_bytes, extra_files=files)
     log.info("Wrote %s", target)
 
 

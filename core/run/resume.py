@@ -27,13 +27,7 @@ from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.migration import SavedRun, is_of_run, open_saved_run
 from stillhouse.core.run.record import DataPosition, Origin, RunRecord, is_export_of, read_note
-from stillhouse.core.run.saved_settings import (
-    Settings,
-    conflicts,
-    has_same_work,
-    settings_of,
-    stage_holding,
-)
+from stillhouse.core.run.saved_settings import Settings, conflicts, has_same_work, settings_of, stage_holding
 from stillhouse.core.run.stages import Stage, resume_from
 from stillhouse.core.training.state import Best
 from stillhouse.core.utils.device import DTYPES

@@ -23,29 +23,16 @@ from stillhouse.core.checkpoint.hf.adapters import (
 )
 from stillhouse.core.checkpoint.hf.card import CARD_FILE, merged_card
 from stillhouse.core.checkpoint.hf.folders import SMALL_FILES, WEIGHT_FILES
-from stillhouse.core.checkpoint.hf.fused_experts import with_published_stacks
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.surgery import merged
-from stillhouse.core.checkpoint.index import (
-    CARRIED,
-    INDEX_NAME,
-    Checkpoint,
-)
+from stillhouse.core.checkpoint.hf.weight_formats import with_published_stacks
+from stillhouse.core.checkpoint.index import CARRIED, INDEX_NAME, Checkpoint
 from stillhouse.core.checkpoint.publishing import Files, build_folder, write_files
-from stillhouse.core.checkpoint.tensors import (
-    ComputedPiece,
-    Snapshot,
-    StoredTensor,
-    Tensors,
-    write_tensors,
-)
+from stillhouse.core.checkpoint.tensors import ComputedPiece, Snapshot, StoredTensor, Tensors, write_tensors
 from stillhouse.core.data.tokens.images import PROCESSOR_FILES
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.spec import ModelSpec, is_selection_bias
-from stillhouse.core.utils.files import (
-    read_json,
-    read_text,
-)
+from stillhouse.core.utils.files import read_json, read_text
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.groups import Group

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from stillhouse.core.checkpoint.hf.folders import Folder
-from stillhouse.core.checkpoint.hf.fused_experts import split_experts
-from stillhouse.core.checkpoint.hf.quantized import dequantize, unpack_mxfp4
+from stillhouse.core.checkpoint.hf.weight_formats import dequantize, split_experts, unpack_mxfp4
 from stillhouse.core.checkpoint.index import CARRIED
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors, load_boxes
 from stillhouse.core.model.families import read_spec
@@ -145,30 +144,26 @@ def read_pretrained(folder: Folder, family: str | None = None) -> Pretrained:
 
 def load_weights(model: Transformer, tensors: Tensors) -> None:
     """Loads this rank's shard of each weight, and reads nothing else. Weights that `tensors` lacks stay as they are."""
-    with without_timeout(model.mesh.host):  # one node's disk may be far slower than the others'
-        _load_local_weights(model, tensors)
-
-
-def _load_local_weights(model: Transformer, tensors: Tensors) -> None:
     quantized_any = False
-    for weight in model.weights:
-        shard = weight.shard
-        if weight.boxes[0].name not in tensors or (shard is not None and shard.is_empty):
-            continue
-        if model.quantized and is_quantizable(weight, model.spec):
-            # Whole under ZeRO-3 too, for this moment: it is the packed bytes that are cut.
-            values = torch.empty(weight.shape, dtype=model.dtype, device=model.mesh.device)
-            load_boxes(tensors, weight.views(values))
-            store_quantized(weight, values, model.spec.names.input_major)
-            del values
-            quantized_any = True
-        elif shard is not None:
-            load_boxes(tensors, shard.views())
-        else:
-            if not hasattr(weight, "data"):
-                dtype = torch.float32 if weight.is_buffer else model.dtype
-                weight.data = torch.empty(weight.shape, dtype=dtype, device=model.mesh.device)
-            load_boxes(tensors, weight.views(weight.data))
+    with without_timeout(model.mesh.host):  # one node's disk may be far slower than the others'
+        for weight in model.weights:
+            shard = weight.shard
+            if weight.boxes[0].name not in tensors or (shard is not None and shard.is_empty):
+                continue
+            if model.quantized and is_quantizable(weight, model.spec):
+                # Whole under ZeRO-3 too, for this moment: it is the packed bytes that are cut.
+                values = torch.empty(weight.shape, dtype=model.dtype, device=model.mesh.device)
+                load_boxes(tensors, weight.views(values))
+                store_quantized(weight, values, model.spec.names.input_major)
+                del values
+                quantized_any = True
+            elif shard is not None:
+                load_boxes(tensors, shard.views())
+            else:
+                if not hasattr(weight, "data"):
+                    dtype = torch.float32 if weight.is_buffer else model.dtype
+                    weight.data = torch.empty(weight.shape, dtype=dtype, device=model.mesh.device)
+                load_boxes(tensors, weight.views(weight.data))
     # Gives back the memory of the unquantized copies. An actor that only takes a new adapter does not pay for this.
     if quantized_any:
         release_memory(model.mesh.device)

@@ -92,3 +92,12 @@ def test_wandb_offline_gets_the_resolved_config_and_continues_one_run(bench, mon
 def test_a_missing_tracker_names_its_install_command(bench, monkeypatch, name):
     monkeypatch.setitem(sys.modules, name, None)
     assert f"pip install {name}" in bench.refused({"run.log_to": [name]})
+
+
+def test_a_resume_removes_the_checkpoint_that_a_kill_cut_short(bench):
+    settings = {"run.dir": bench.folder / "run"}
+    leftover = bench.train(settings | {"train.steps": 1}) / "checkpoints" / ".step-7.partial"
+    leftover.mkdir()
+    (leftover / "shard-00000.safetensors").write_bytes(b"cut short")
+    bench.train(settings | {"train.steps": 2})
+    assert not leftover.exists()

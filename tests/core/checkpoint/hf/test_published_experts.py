@@ -13,7 +13,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from stillhouse.core.checkpoint.hf.models import open_model
-from stillhouse.core.checkpoint.hf.quantized import dequantize, unpack_mxfp4
+from stillhouse.core.checkpoint.hf.weight_formats import dequantize, unpack_mxfp4
 from stillhouse.core.checkpoint.tensors import FilePiece, list_tensors
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.transformer import weight_shapes
