@@ -8,12 +8,12 @@ import torch
 
 
 def auto_backend(device: torch.device) -> str:
-    """Triton on a GPU, and PyTorch elsewhere. The meta device stands for a GPU, for `stillhouse bench counts`."""
+    """Returns `triton` for a GPU, and else `torch`. The meta device stands for a GPU, in `stillhouse bench counts`."""
     return "triton" if device.type in ("cuda", "meta") else "torch"
 
 
 def select_twin(name: str, backend: str, device: torch.device) -> ModuleType:
-    """The module `NAME_triton` or `NAME_torch`, for a name such as "layer.norm".
+    """Returns the module `NAME_triton` or `NAME_torch`, for a name such as "layer.norm".
 
     A back end that cannot run is an error, never a fallback.
     """

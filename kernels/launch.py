@@ -18,7 +18,7 @@ Settings = TypeVar("Settings")
 
 
 def settings_for(table: Mapping[float, Settings], size: int) -> Settings:
-    """The table's entry for `size`. Its keys are upper limits, in rising order."""
+    """Returns the table's entry for `size`. Its keys are upper limits, in rising order."""
     return next(settings for limit, settings in table.items() if size <= limit)
 
 

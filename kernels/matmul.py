@@ -13,17 +13,17 @@ ONEDNN_BLOCK_ROWS = 512  # of such a product, so that the pass finds it in the c
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that sums of `dtype` values are kept in."""
+    """Returns the dtype that sums of `dtype` values are kept in."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def upcast(x: Tensor) -> Tensor:
-    """`x` in fp32. If it is fp32 or float64 already, this is `x` itself and no copy."""
+    """Returns `x` in fp32. If it is fp32 or float64 already, this is `x` itself and no copy."""
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
 def onednn_linear(x: Tensor, matrix: Tensor) -> Tensor:
-    """`x @ matrix.T` through oneDNN, with no bias and no fused activation."""
+    """Returns `x @ matrix.T` through oneDNN, with no bias and no fused activation."""
     return torch.ops.mkldnn._linear_pointwise.default(x, matrix, None, "none", [], "")
 
 
@@ -37,7 +37,7 @@ def _suits_onednn(matrix: Tensor) -> bool:
 
 
 def prepack(matrix: Tensor, rows: int) -> Tensor | None:
-    """A copy of `matrix` that `linear` streams faster for about `rows` rows, or None if there is no such layout."""
+    """Returns a copy of `matrix` that `linear` streams faster for about `rows` rows, or None if there is none."""
     if not _suits_onednn(matrix):
         return None
     return torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), rows)
@@ -52,7 +52,7 @@ def _cpu_linear(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ matrix.T + bias` for `x` `[rows, in]` and `matrix` `[out, in]`, or a prepacked one. Not differentiable."""
+    """Returns `x @ matrix.T + bias` for `x` `[rows, in]` and `matrix` `[out, in]`, or a prepacked one. No autograd."""
     if matrix.is_mkldnn:
         out = onednn_linear(x, matrix)
     elif x.is_cpu and len(x) > 0:
@@ -63,7 +63,7 @@ def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def linear_into(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> None:
-    """`out = scale * (x @ matrix.T + bias)`, with no other tensor of that size."""
+    """Writes `scale * (x @ matrix.T + bias)` to `out`, with no other tensor of that size."""
     if _suits_onednn(matrix) and matrix.is_contiguous():
         x = x.contiguous()
         for start in range(0, len(matrix), ONEDNN_BLOCK_ROWS):  # oneDNN cannot write into a given tensor
@@ -79,7 +79,7 @@ def linear_into(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None = No
 
 
 def onednn_add_matmul(out: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> None:
-    """`out += alpha * left @ right` through oneDNN."""
+    """Adds `alpha * left @ right` to `out` through oneDNN."""
     if out.stride(1) != 1:  # the product should lie in memory as `out` does
         out, left, right = out.T, right.T, left.T
     if not (right.is_contiguous() or right.T.is_contiguous()):
@@ -97,7 +97,7 @@ def _sum_suits_onednn(out: Tensor, left: Tensor, right: Tensor) -> bool:
 
 
 def add_matmul(out: Tensor, left: Tensor, right: Tensor, *, alpha: float = 1.0, overwrite: bool = False) -> None:
-    """`out += alpha * left @ right`, never rounded to 16 bits. With `overwrite`, `out` may hold anything."""
+    """Adds `alpha * left @ right` to `out`, never rounded to 16 bits. With `overwrite`, `out` may hold anything."""
     beta = 0.0 if overwrite else 1.0
     if not out.is_cpu and left.dtype != out.dtype:
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=beta, alpha=alpha, out=out)

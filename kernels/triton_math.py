@@ -20,7 +20,7 @@ def store_rounded(pointers, values, mask):
 
 @triton.jit
 def soft_cap(logits, CAP: tl.constexpr):
-    """`CAP * tanh(logits / CAP)`. A cap of 0 means none, and -inf stays -inf."""
+    """Returns `CAP * tanh(logits / CAP)`. A cap of 0 means none, and -inf stays -inf."""
     if CAP > 0:
         # tanh from exp, which every back end and the interpreter have.
         decay = tl.exp(tl.abs(logits) * (-2.0 / CAP))

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from stillhouse.kernels.attention.inputs import Documents, ScoreSettings
+from stillhouse.kernels.attention.inputs import DocumentBounds, ScoreSettings
 from stillhouse.kernels.attention.tiles import TMA_BYTES, Tiles, block_width, tiles_for
 from stillhouse.kernels.launch import launch
 from stillhouse.kernels.triton_math import store_rounded
@@ -173,7 +173,7 @@ def attention_grad_q_kernel(
     VALUE_WIDTH: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TO_LOG2: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """Also writes `deltas`, for the next kernel."""
+    """Writes the gradient of a block of queries, and `deltas` for the next kernel."""
     head, start = _own_queries(HEADS, BLOCK)
     queries = _load(q, start, head, tokens, BLOCK, DIM, WIDTH)
     grads = _load(grad, start, head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH)
@@ -205,7 +205,7 @@ def attention_grad_kv_kernel(
     VALUE_WIDTH: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TO_LOG2: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """A program owns a block of keys, and steps through the queries of each head that reads them.
+    """Writes the gradients of a block of keys and values, stepping through the queries that read them.
 
     Either gradient may be None. The compiler then drops all that only it needs.
     """
@@ -274,7 +274,7 @@ def _grid(owned: Tensor, tiles: Tiles) -> tuple[int]:
     return (triton.cdiv(tokens, tiles.block) * heads,)
 
 
-def _settings(q: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings, tiles: Tiles) -> dict[str, Any]:
+def _settings(q: Tensor, v: Tensor, documents: DocumentBounds, scores: ScoreSettings, tiles: Tiles) -> dict[str, Any]:
     """Returns the arguments that all three kernels take."""
     return {
         "tokens": len(q),
@@ -296,7 +296,7 @@ def _settings(q: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings,
     }
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, documents: DocumentBounds, scores: ScoreSettings) -> tuple[Tensor, Tensor]:
     out = q.new_empty(*q.shape[:2], v.shape[2])
     log_sums = _new_statistics(q)
     tiles = tiles_for(q, v, scores).forward
@@ -315,7 +315,7 @@ def backward(
     v: Tensor,
     out: Tensor,
     log_sums: Tensor,
-    documents: Documents,
+    documents: DocumentBounds,
     scores: ScoreSettings,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     grad = grad.contiguous()

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Documents(NamedTuple):
-    """Documents laid end to end. None attends to another."""
+class DocumentBounds(NamedTuple):
+    """Describes documents that lie end to end, and do not attend to each other."""
 
     lengths: list[int]
     bounds: Tensor  # [tokens, 2] in int32: where each token's document starts, and where it stops

@@ -34,7 +34,7 @@ LATENT_LAUNCH = {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_warps": 8, "num_stage
 
 @triton.jit
 def _split_bounds(oldest, position, BLOCK_KEYS: tl.constexpr, MIN_KEYS: tl.constexpr):
-    """This program's part of the tokens from `oldest` up to `position`. A short row leaves the later splits nothing."""
+    """Returns this program's part of the tokens from `oldest` to `position`. Later splits of a short row get none."""
     split_keys = tl.maximum(tl.cdiv(position - oldest, tl.num_programs(2) * BLOCK_KEYS) * BLOCK_KEYS, MIN_KEYS)
     start = oldest + tl.program_id(2) * split_keys
     return start, tl.minimum(start + split_keys, position)
@@ -42,7 +42,7 @@ def _split_bounds(oldest, position, BLOCK_KEYS: tl.constexpr, MIN_KEYS: tl.const
 
 @triton.jit
 def _add_block(row_max, row_sum, accumulator, scores, values):
-    """Online softmax (Milakov and Gimelshein, 2018, arXiv:1805.02867): both sums are relative to the running max."""
+    """Adds a block to an online softmax (Milakov and Gimelshein, 2018, arXiv:1805.02867), relative to its max."""
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     rescale = tl.exp(row_max - new_max)
     weights = tl.exp(scores - new_max[:, None])
@@ -127,7 +127,7 @@ def decode_latent_kernel(
     HEADS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK_REST: tl.constexpr, BLOCK_KEYS: tl.constexpr, MIN_KEYS: tl.constexpr,
 ):  # fmt: skip
-    """The new token is in the cache already. A latent is read once, in two parts: the value, and the rest."""
+    """Attends over cached latents, with the new token's. Each is read once, in two parts: the value, and the rest."""
     heads = tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     row = tl.program_id(1).to(tl.int64)
     row_pages = page_table + tl.load(slots + row) * table_stride
@@ -175,7 +175,7 @@ def merge_splits_kernel(
 
 
 def count_splits(programs: int, longest: int) -> int:
-    """The number of programs that share a row's keys, if there would be `programs` without splitting."""
+    """Returns the number of programs that share a row's keys, if there would be `programs` without splitting."""
     wanted = max(BUSY_PROGRAMS // programs, triton.cdiv(longest, MAX_SPLIT_KEYS))
     return min(wanted, triton.cdiv(longest, MIN_SPLIT_KEYS), MAX_SPLITS)
 
@@ -185,7 +185,7 @@ def _block_side(size: int) -> int:
 
 
 def _split_results(out: Tensor, splits: int) -> tuple[Tensor, Tensor | None]:
-    """Where the splits write their results and their log-sums. A single one writes straight to `out`."""
+    """Returns where the splits write their results and their log-sums. A single one writes straight to `out`."""
     if splits == 1:
         return out, None
     num_rows, heads, dim = out.shape

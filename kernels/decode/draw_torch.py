@@ -31,7 +31,7 @@ class SamplingParams:
 
 
 def _top_p_cutoff(weights: Tensor, top_p: float) -> Tensor:
-    """`[rows, 1]`: the largest weight such that those at least as large have `top_p` of the mass.
+    """Returns `[rows, 1]`: the largest weight such that those at least as large have `top_p` of the mass.
 
     A radix select: numbers that are not negative are ordered as their bits are, so the cutoff is found
     a digit at a time, each from one histogram.
@@ -50,7 +50,7 @@ def _top_p_cutoff(weights: Tensor, top_p: float) -> Tensor:
 
 
 def _pick(weights: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
-    """The first entry at which the running sum reaches `fraction` of the whole, and how far into that entry it is."""
+    """Returns the first entry at which the running sum reaches `fraction` of the whole, and how far into it."""
     cumulative = weights.cumsum(1, dtype=torch.float64)
     level = fraction * cumulative[:, -1:]
     index = torch.searchsorted(cumulative, level).clamp_max(weights.shape[1] - 1)  # NaN sorts past the end
@@ -59,7 +59,7 @@ def _pick(weights: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def draw(logits: Tensor, uniforms: Tensor, params: SamplingParams, softcap: float | None) -> tuple[Tensor, Tensor]:
-    """Each row's token, and its log-probability at the temperature (1 if greedy), before top-k and top-p.
+    """Returns each row's token, and its log-probability at the temperature (1 if greedy), before top-k and top-p.
 
     `logits` are raw, `[rows, V]`. `uniforms` are float64 `[rows]`, at least 0 and below 1.
     """

@@ -37,7 +37,7 @@ CUTOFF_LAUNCH: dict[float, dict[str, int]] = {
 
 @triton.jit
 def _load_block(row_logits, start, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr):
-    """The capped logits at the temperature, and int32 keys that are ordered as they are."""
+    """Returns the capped logits at the temperature, and int32 keys that are ordered as they are."""
     columns = start + tl.arange(0, BLOCK)
     raw = tl.load(row_logits + columns, columns < WIDTH, float("-inf")).to(tl.float32)
     bits = (raw + 0.0).to(tl.int32, bitcast=True)  # the addition turns -0 into 0
@@ -56,7 +56,7 @@ def _load_per_block(values, row, other, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.
 def block_sums_kernel(
     logits, stride, cutoffs, maxima, sums, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
-    """Each block's largest logit, and its sum of exponentials relative to that, of the tokens from the cutoff up."""
+    """Writes each block's largest logit and its sum of exponentials relative to that, from the cutoff up."""
     row = tl.program_id(1).to(tl.int64)
     scaled, keys = _load_block(logits + row * stride, tl.program_id(0) * BLOCK, scale, WIDTH, BLOCK, CAP)
     block_max = tl.maximum(tl.max(scaled, 0), LOG_ZERO)
@@ -73,7 +73,7 @@ def _search_cutoff(
     row_logits, row_max, scale, floor, goal,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, BITS: tl.constexpr, BY_MASS: tl.constexpr,
 ):  # fmt: skip
-    """The largest key from which up there are `goal` tokens or, by mass, that share of the mass from `floor` up.
+    """Returns the largest key that leaves `goal` tokens or, by mass, that share of the mass from `floor` up.
 
     Each pass over the row settles the next two bits.
     """
@@ -107,7 +107,7 @@ def cutoff_kernel(
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, BITS: tl.constexpr,
     BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    """The smallest key of one row that top-k and then top-p keep."""
+    """Writes the smallest key of one row that top-k and then top-p keep."""
     row = tl.program_id(0).to(tl.int64)
     row_logits = logits + row * stride
     row_max = tl.max(_load_per_block(maxima, row, LOG_ZERO, BLOCKS, PADDED_BLOCKS), 0)
@@ -121,19 +121,19 @@ def cutoff_kernel(
 
 @triton.jit
 def _first_true(condition, SIZE: tl.constexpr):
-    """The index of the first true entry. After NaN there is none, and any index will do."""
+    """Returns the index of the first true entry. After NaN there is none, and any index will do."""
     return tl.min(tl.where(condition, tl.arange(0, SIZE), SIZE), 0) % SIZE
 
 
 @triton.jit
 def _entry(values, index, SIZE: tl.constexpr):
-    """`values[index]`, which Triton cannot write as such."""
+    """Returns `values[index]`, which Triton cannot write as such."""
     return tl.sum(tl.where(tl.arange(0, SIZE) == index, values, 0.0), 0)
 
 
 @triton.jit
 def _pick(weights, fraction, SIZE: tl.constexpr):
-    """The first entry at which the running sum reaches `fraction` of the whole, and how far into that entry it is."""
+    """Returns the first entry at which the running sum reaches `fraction` of the whole, and how far into it."""
     weights = weights.to(tl.float64)
     # A parallel scan may round upwards across an entry of weight 0, which must never be picked.
     cumulative = tl.where(weights > 0, tl.cumsum(weights, 0), -1.0)
@@ -148,7 +148,7 @@ def draw_kernel(
     logits, stride, maxima, sums, kept_sums, cutoffs, uniforms, tokens, logprobs, scale,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    """One row's token and its log-probability. The draw is greedy if there are no `uniforms`."""
+    """Writes one row's token and its log-probability. The draw is greedy if there are no `uniforms`."""
     row = tl.program_id(0).to(tl.int64)
     block_maxima = _load_per_block(maxima, row, LOG_ZERO, BLOCKS, PADDED_BLOCKS)
     row_max = tl.max(block_maxima, 0)

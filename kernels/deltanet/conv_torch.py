@@ -13,7 +13,7 @@ from stillhouse.kernels.matmul import upcast
 
 
 def _by_lag(weight: Tensor) -> Tensor:
-    """`[taps, features]`, in fp32. Row `lag` multiplies the token that lies `lag` before."""
+    """Returns `[taps, features]`, in fp32. Row `lag` multiplies the token that lies `lag` before."""
     return upcast(weight).T.flip(0).contiguous()
 
 
@@ -26,7 +26,7 @@ def _convolve(x: Tensor, by_lag: Tensor) -> Tensor:
 
 
 def forward(x: Tensor, weight: Tensor, documents: Documents) -> Tensor:
-    """`x` is `[tokens, features]`, and may be some columns of a wider tensor. The result is contiguous."""
+    """Convolves `[tokens, features]`, which may be some columns of a wider tensor. The result is contiguous."""
     by_lag = _by_lag(weight)
     out = x.new_empty(x.shape)
     for x_rows, out_rows in zip(x.split(documents.lengths), out.split(documents.lengths), strict=True):

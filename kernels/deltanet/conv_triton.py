@@ -19,7 +19,7 @@ BACKWARD_LAUNCH = {"ROWS": 64, "BLOCK": 128, "STEP": 8, "num_warps": 1}
 
 @triton.jit
 def silu_and_slope(x):
-    """SiLU and its derivative."""
+    """Returns SiLU and its derivative."""
     sigmoid = tl.sigmoid(x)
     return x * sigmoid, sigmoid * (1.0 + x * (1.0 - sigmoid))
 
@@ -74,7 +74,7 @@ def _grad_products(grad_row, window, by_lag, position, TAPS: tl.constexpr):
 
 @triton.jit
 def _add_products(totals, left, right, TAPS: tl.constexpr):
-    """`totals + left * right`, for tuples."""
+    """Returns `totals + left * right`, for tuples."""
     sums = ()
     for lag in tl.static_range(TAPS):
         sums += (totals[lag] + left[lag] * right[lag],)

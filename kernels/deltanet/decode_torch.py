@@ -13,7 +13,7 @@ from stillhouse.kernels.matmul import upcast
 
 
 def conv_step(state: Tensor, slots: Tensor, positions: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """`conv_torch.forward` for `x` `[rows, features]`. `state` `[slots, taps - 1, features]` has the inputs before."""
+    """Convolves one token of each row, `[rows, features]`. `state`, `[slots, taps - 1, features]`, has those before."""
     lags = torch.arange(weight.shape[1] - 1, -1, -1, device=x.device)
     window = torch.cat([state[slots], x[:, None]], 1)  # [rows, taps, features]
     window.masked_fill_((positions[:, None] < lags)[..., None], 0)
@@ -31,7 +31,7 @@ def rule_step(
     log_rate: Tensor,
     step_bias: Tensor,
 ) -> Tensor:
-    """One token of the rule in `rule_torch`. Returns `[rows, heads, value size]`.
+    """Takes the rule of `rule_torch` one token further. Returns `[rows, heads, value size]`.
 
     `state` is `[slots, heads, value size, key size]` in fp32. `qkv` `[rows, features]` has all of q, then k, then v.
     `beta_logit` and `step` are `[rows, heads]`, and the last three arguments give the decay, by `log_decay_of`.

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Documents(NamedTuple):
-    """All three fields say the same. The host reads the first and kernels the others, so neither waits."""
+    """Gives the documents' bounds three times. The host reads the first and kernels the others, so neither waits."""
 
     lengths: list[int]
     positions: Tensor  # [tokens], from 0 in each document

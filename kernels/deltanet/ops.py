@@ -18,14 +18,14 @@ from stillhouse.kernels.layer.norm_torch import NormSettings
 
 
 def rule_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    """What computes the delta rule over a pack. On a GPU its Triton kernels need 16 bits, so fp32 runs in PyTorch."""
+    """Returns the backend of the delta rule over a pack. Its Triton kernels need 16 bits, so fp32 runs in PyTorch."""
     if device.type != "cpu" and dtype.itemsize > 2:
         return "torch"
     return backends.auto_backend(device) if backend == "auto" else backend
 
 
 def _convolved_columns(widths: Sequence[int], weight: Tensor) -> list[slice]:
-    """The columns of each part that the weight covers."""
+    """Returns the columns of each part that the weight covers."""
     columns = []
     start = 0
     for width in widths:
@@ -36,7 +36,7 @@ def _convolved_columns(widths: Sequence[int], weight: Tensor) -> list[slice]:
 
 
 class _SplitAndConvolve(torch.autograd.Function):
-    """The split is part of it so that backward writes each gradient in its place, and joins none."""
+    """Splits and convolves in one node, so that backward writes each gradient in its place and joins none."""
 
     @staticmethod
     def forward(
@@ -123,7 +123,7 @@ class _GatedNorm(torch.autograd.Function):
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, settings: NormSettings, backend: str) -> Tensor:
-    """`RMSNorm(x) * SiLU(gate)` for each head of `x` `[tokens, heads, size]`. Returns `[tokens, heads * size]`."""
+    """Returns `RMSNorm(x) * SiLU(gate)` for each head of `[tokens, heads, size]`, as `[tokens, heads * size]`."""
     twin = select_twin("deltanet.gated_norm", backend, x.device)
     if not torch.is_grad_enabled():
         return twin.forward(x, gate, weight, settings)

@@ -37,7 +37,7 @@ HALF_LEVELS = tl.constexpr(HALF.value.bit_length() - 1)  # how many times a bloc
 
 @triton.jit
 def inverse_length(x):
-    """What scales `x` to length 1 along its last axis."""
+    """Returns the factor that scales `x` to length 1 along its last axis."""
     x = x.to(tl.float32)
     return tl.rsqrt(tl.sum(x * x, -1) + LENGTH_EPS)
 

@@ -21,7 +21,7 @@ FACTORS = tl.constexpr(6)
 
 @triton.jit
 def factor_row(factors, chunk, head, FACTOR: tl.constexpr, HEADS: tl.constexpr):
-    """The pointer to one row of the table of factors."""
+    """Returns the pointer to one row of the table of factors."""
     return factors + ((chunk * HEADS + head) * FACTORS + FACTOR) * CHUNK
 
 
@@ -32,7 +32,7 @@ def load_factor(factors, chunk, head, rows, FACTOR: tl.constexpr, HEADS: tl.cons
 
 @triton.jit
 def token_tile(x, chunk, head, rows, features, HEADS: tl.constexpr, SIZE: tl.constexpr):
-    """Pointers into `[tokens, HEADS, SIZE]`. `rows`, which count from the chunk's start, broadcast with `features`."""
+    """Returns pointers into `[tokens, HEADS, SIZE]`. `rows` count within the chunk, and broadcast with `features`."""
     return x + (chunk * CHUNK * HEADS + head) * SIZE + rows * (HEADS * SIZE) + features
 
 
@@ -51,7 +51,7 @@ def store_tokens(x, values, chunk, head, rows, row_mask, features, HEADS: tl.con
 
 @triton.jit
 def matrix_tile(x, index, rows, columns, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
-    """Pointers to `[rows, columns]` of matrix number `index` in `[..., HEIGHT, WIDTH]`, and their mask."""
+    """Returns pointers to `[rows, columns]` of matrix number `index` in `[..., HEIGHT, WIDTH]`, and their mask."""
     pointers = x + index * (HEIGHT * WIDTH) + (rows[:, None] * WIDTH + columns[None, :])
     return pointers, (rows[:, None] < HEIGHT) & (columns[None, :] < WIDTH)
 
@@ -70,7 +70,7 @@ def store_matrix(x, values, index, rows, columns, HEIGHT: tl.constexpr, WIDTH: t
 
 @triton.jit
 def load_positions(positions, chunk, rows, tokens):
-    """Each token of padding is a document of its own."""
+    """Loads the positions of a chunk's tokens. Each token of padding is a document of its own."""
     token = chunk * CHUNK + rows
     return tl.load(positions + token, mask=token < tokens, other=0).to(tl.int32)
 
@@ -88,14 +88,14 @@ def exp_where(logs, keep):
 
 @triton.jit
 def load_rows(x, chunk, head, rows, features, tokens, HEADS: tl.constexpr, SIZE: tl.constexpr):
-    """`[rows, features]` of one head, with zeros past the end of the pack."""
+    """Returns `[rows, features]` of one head, with zeros past the end of the pack."""
     is_real = chunk * CHUNK + rows[:, None] < tokens
     return load_tokens(x, chunk, head, rows[:, None], is_real, features[None, :], HEADS, SIZE)
 
 
 @triton.jit
 def pair_factors(factors, positions, chunk, head, readers, writers, tokens, SCALE: tl.constexpr, HEADS: tl.constexpr):
-    """The decay from each writer to each reader, times the scales of their vectors. The two broadcast.
+    """Returns the decay from each writer to each reader, times the scales of their vectors. The two broadcast.
 
     `SCALE` says whether the readers are queries or keys. A key does not read its own write.
     """
@@ -111,13 +111,13 @@ def pair_factors(factors, positions, chunk, head, readers, writers, tokens, SCAL
 
 @triton.jit
 def load_by_head(x, chunk, head, rows, tokens, HEADS: tl.constexpr):
-    """`[rows]`: one head's column of `[tokens, HEADS]`."""
+    """Returns `[rows]`: one head's column of `[tokens, HEADS]`."""
     return tl.load(token_tile(x, chunk, head, rows, 0, HEADS, 1), mask=chunk * CHUNK + rows < tokens, other=0.0)
 
 
 @triton.jit
 def sum_earlier(x, positions):
-    """For each token of a chunk, the sum of `x` `[CHUNK]` over the earlier tokens of its document."""
+    """Returns, for each token of a chunk, the sum of `x` `[CHUNK]` over the earlier tokens of its document."""
     own = tl.arange(0, CHUNK)[None, :]
     others = tl.arange(0, CHUNK)[:, None]
     return tl.sum(tl.where(is_visible(others, own, positions[None, :]) & (others != own), x[:, None], 0.0), 0)
@@ -125,7 +125,7 @@ def sum_earlier(x, positions):
 
 @triton.jit
 def sum_later(x, positions):
-    """The same over the later tokens."""
+    """Returns the same over the later tokens."""
     own = tl.arange(0, CHUNK)[None, :]
     others = tl.arange(0, CHUNK)[:, None]
     return tl.sum(tl.where(is_visible(own, others, positions[:, None]) & (others != own), x[:, None], 0.0), 0)

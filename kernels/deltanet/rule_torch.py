@@ -36,7 +36,7 @@ LOG_SMALLEST_DECAY = -40.0
 
 
 class RuleInputs(NamedTuple):
-    """Consecutive value heads read the same key head. The gradients come in this form too."""
+    """Holds the rule's inputs, or their gradients. Consecutive value heads read the same key head."""
 
     q: Tensor  # [tokens, key heads, key size]
     k: Tensor  # [tokens, key heads, key size]
@@ -52,18 +52,18 @@ class RuleResult(NamedTuple):
 
 
 def log_decay_of(step: Tensor, log_rate: Tensor, step_bias: Tensor) -> Tensor:
-    """g in fp32, from the projected `step` `[tokens, heads]` and two weights of each head, as in Mamba-2."""
+    """Returns g in fp32, from the projected `step` `[tokens, heads]` and two weights of each head, as in Mamba-2."""
     dtype = accumulation_dtype(step.dtype)
     return -log_rate.to(dtype).exp() * F.softplus(step.to(dtype) + step_bias)
 
 
 def inverse_length(x: Tensor) -> Tensor:
-    """`[..., 1]`: what scales the rows of `x` to length 1."""
+    """Returns `[..., 1]`: what scales the rows of `x` to length 1."""
     return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().add_(LENGTH_EPS).rsqrt_()
 
 
 def _to_chunks(x: Tensor, heads: int) -> Tensor:
-    """A copy of `[tokens, heads or key heads, size]` as `[chunks, heads, CHUNK, size]`, in fp32 and padded with 0."""
+    """Copies `[tokens, heads or key heads, size]` to `[chunks, heads, CHUNK, size]`, in fp32 and padded with 0."""
     tokens, own_heads, size = x.shape
     whole, rest = divmod(tokens, CHUNK)
     shape = (whole + bool(rest), own_heads, heads // own_heads, CHUNK, size)
@@ -77,7 +77,7 @@ def _to_chunks(x: Tensor, heads: int) -> Tensor:
 
 
 def _to_tokens(chunks: Tensor, like: Tensor) -> Tensor:
-    """The reverse of `_to_chunks`, to the dtype and the tokens of `like`."""
+    """Reverses `_to_chunks`, to the dtype and the tokens of `like`."""
     by_token = chunks.transpose(1, 2).to(like.dtype, memory_format=torch.contiguous_format, copy=True)
     return by_token.flatten(0, 1)[: len(like)]
 
@@ -157,7 +157,7 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _before_scaling(grad: Tensor, scaled: Tensor, scale: Tensor, along: Tensor, like: Tensor) -> Tensor:
-    """The gradient of q or k, from that of its scaled form. `along` is the multiple of that form which it holds."""
+    """Returns the gradient of q or k from that of its scaled form, of which it holds the multiple `along`."""
     grad = grad.addcmul_(scaled, along, value=-1).mul_(scale)
     if grad.shape[1] != like.shape[1]:
         grad = grad.unflatten(1, (like.shape[1], -1)).sum(2)
@@ -165,7 +165,7 @@ def _before_scaling(grad: Tensor, scaled: Tensor, scale: Tensor, along: Tensor, 
 
 
 def backward(grad: Tensor, saved: tuple[Tensor, ...], documents: Documents) -> RuleInputs:
-    """A token reads the state twice, with q and with k, and writes to it once, with k.
+    """Returns the inputs' gradients. A token reads the state twice, with q and with k, and writes once, with k.
 
     A decay scales what is read after it of what was written before it, and beta scales a write. So the gradients of
     both follow from each read's and each write's part of `x . grad_x`.

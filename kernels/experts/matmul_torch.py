@@ -23,7 +23,7 @@ ONEDNN_MIN_PRODUCTS = 2**21  # in one expert's matmul. A smaller one does not re
 
 
 def _rows_by_expert(ends: Tensor) -> list[tuple[int, slice]]:
-    """The experts that have rows, each with its rows."""
+    """Lists the experts that have rows, each with its rows."""
     bounds = pairwise([0, *ends.tolist()])
     return [(expert, slice(start, stop)) for expert, (start, stop) in enumerate(bounds) if start < stop]
 
@@ -33,7 +33,7 @@ def _suits_onednn(x: Tensor, matrix: Tensor) -> bool:
 
 
 def _padded(x: Tensor) -> Tensor:
-    """`x` with rows of zeros, up to one of a few lengths.
+    """Returns `x` with rows of zeros, up to one of a few lengths.
 
     oneDNN generates code for each new shape, which takes longer than an expert's matmul.
     """
@@ -42,7 +42,7 @@ def _padded(x: Tensor) -> Tensor:
 
 
 def multiply(x: Tensor, matrices: Tensor, ends: Tensor, bias: Tensor | None = None, bias_start: int = 0) -> Tensor:
-    """`x[rows of e] @ matrices[e] + bias[e]` for each expert e, from `[rows, in]` to `[rows, out]`."""
+    """Returns `x[rows of e] @ matrices[e] + bias[e]` for each expert e, from `[rows, in]` to `[rows, out]`."""
     out = x.new_empty(len(x), matrices.shape[2])
     for expert, rows in _rows_by_expert(ends):
         own_x = x[rows]

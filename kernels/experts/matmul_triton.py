@@ -32,13 +32,13 @@ ROW_TILES_TOGETHER = 8  # run side by side, so that they find each other's part 
 
 @triton.jit
 def _rows_of(ends, expert):
-    """Where an expert's rows start and stop."""
+    """Returns where an expert's rows start and stop."""
     return tl.load(ends + expert - 1, mask=expert > 0, other=0), tl.load(ends + expert)
 
 
 @triton.jit
 def _find_row_tile(ends, tile, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_ROWS: tl.constexpr):
-    """The expert that a tile of rows belongs to, the tile's first row, and where the expert's rows stop.
+    """Returns the expert that a tile of rows belongs to, the tile's first row, and where the expert's rows stop.
 
     Expert e's tiles are numbered from `start // BLOCK_ROWS + e`. That leaves each expert room for a last, partial tile,
     and needs no running sum of the experts' tiles. A number that is left over gets a first row beyond the stop.
@@ -53,7 +53,7 @@ def _find_row_tile(ends, tile, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexp
 
 @triton.jit
 def _within(indices, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    """`indices < SIZE`, which the compiler drops if `SIZE` is whole blocks."""
+    """Returns `indices < SIZE`, which the compiler drops if `SIZE` is whole blocks."""
     return (indices < SIZE) | (SIZE % BLOCK == 0)
 
 
@@ -99,7 +99,7 @@ def _add_product_tile(
     LEFT: tl.constexpr, RIGHT: tl.constexpr,
     BLOCK_LEFT: tl.constexpr, BLOCK_RIGHT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
-    """One tile of `total += left.T @ right`, for `left` `[row_count, LEFT]` and `right` `[row_count, RIGHT]`."""
+    """Adds one tile of `left.T @ right` to `total`. `left` is `[row_count, LEFT]` and `right` `[row_count, RIGHT]`."""
     right_tiles = tl.cdiv(RIGHT, BLOCK_RIGHT)
     left_columns = tile // right_tiles * BLOCK_LEFT + tl.arange(0, BLOCK_LEFT)
     right_columns = tile % right_tiles * BLOCK_RIGHT + tl.arange(0, BLOCK_RIGHT)
@@ -125,7 +125,7 @@ def _add_column_sums(
     total, values, row_count, tile,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
-    """One tile of `total += values.sum(0)`, for `values` `[row_count, WIDTH]` whose rows are `STRIDE` apart."""
+    """Adds one tile of `values.sum(0)` to `total`. `values` is `[row_count, WIDTH]`, with rows `STRIDE` apart."""
     columns = tile * BLOCK + tl.arange(0, BLOCK)
     is_column = columns < WIDTH
     rows = tl.arange(0, BLOCK_ROWS)[:, None]

@@ -24,11 +24,11 @@ class Permutation:
         self.row_of_choice, self.ends = self.kernels.sort(chosen, experts)
 
     def permute(self, x: Tensor, row_count: int | None = None) -> Tensor:
-        """From `[tokens, width]` to `[rows, width]`. If choices were left out, `row_count` must be `ends[-1]`."""
+        """Maps `[tokens, width]` to `[rows, width]`. If choices were left out, `row_count` must be `ends[-1]`."""
         return _Permute.apply(x, self, self.row_of_choice.numel() if row_count is None else row_count)
 
     def unpermute(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
-        """From `[rows, width]` to `[tokens, width]`: each token's rows, summed by its fp32 `weights` `[tokens, k]`."""
+        """Maps `[rows, width]` to `[tokens, width]`: each token's rows, summed by its fp32 `weights` `[tokens, k]`."""
         return _Unpermute.apply(rows, weights, self)
 
 

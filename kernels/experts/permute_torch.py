@@ -17,7 +17,7 @@ def _inverse(permutation: Tensor) -> Tensor:
 
 
 def sort(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """`row_of_choice`, and int32 `[experts]` that says where each expert's rows end. The sort is stable.
+    """Returns `row_of_choice`, and int32 `[experts]` that says where each expert's rows end. The sort is stable.
 
     `chosen` is `[tokens, k]`, with values from 0 to `experts`. That last value stands for no expert, and sorts last.
     """
@@ -27,13 +27,13 @@ def sort(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 
 def permute(x: Tensor, row_of_choice: Tensor, row_count: int) -> Tensor:
-    """From `[tokens, width]` to `[row_count, width]`, where each row is a copy of its token."""
+    """Maps `[tokens, width]` to `[row_count, width]`, where each row is a copy of its token."""
     choice_of_row = _inverse(row_of_choice.flatten())[:row_count]
     return x.index_select(0, choice_of_row // row_of_choice.shape[1])
 
 
 def unpermute(rows: Tensor, row_of_choice: Tensor, weights: Tensor | None) -> Tensor:
-    """From `[rows, width]` to `[tokens, width]`: the sum of each token's rows, taken in fp32.
+    """Maps `[rows, width]` to `[tokens, width]`: the sum of each token's rows, taken in fp32.
 
     If there are `weights`, fp32 `[tokens, k]`, each row is first multiplied by its choice's.
     """
@@ -48,7 +48,7 @@ def unpermute(rows: Tensor, row_of_choice: Tensor, weights: Tensor | None) -> Te
 
 
 def unpermute_backward(grad: Tensor, rows: Tensor, row_of_choice: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of `unpermute`'s `rows` and `weights`."""
+    """Returns the gradients of `unpermute`'s `rows` and `weights`."""
     choice_of_row = _inverse(row_of_choice.flatten())[: len(rows)]
     token_grads = upcast(grad).index_select(0, choice_of_row // row_of_choice.shape[1])  # [rows, width]
     grad_weights = weights.new_zeros(weights.numel())

@@ -22,7 +22,7 @@ UNPERMUTE_LAUNCH = {"BLOCK": 1024, "num_warps": 4}
 
 @triton.jit(do_not_specialize=["choice_count"])
 def sort_choices_kernel(chosen, row_of_choice, ends, choice_count, EXPERTS: tl.constexpr, BLOCK: tl.constexpr):
-    """A counting sort. Each program counts the choices of lower experts, and then numbers those of its own."""
+    """Sorts by counting: each program counts the choices of lower experts, and then numbers those of its own."""
     expert = tl.program_id(0)
     offsets = tl.arange(0, BLOCK)
     lower_counts = tl.zeros((BLOCK,), tl.int32)
@@ -40,7 +40,7 @@ def sort_choices_kernel(chosen, row_of_choice, ends, choice_count, EXPERTS: tl.c
 
 @triton.jit
 def _row_offsets(row_of_choice, choice, columns, row_count, WIDTH: tl.constexpr):
-    """The offsets of `columns` in a choice's row, and their mask. It is all false for a choice that is left out."""
+    """Returns the offsets of `columns` in a choice's row, and their mask. It is all false for an omitted choice."""
     offsets = tl.load(row_of_choice + choice).to(tl.int64) * WIDTH + columns
     return offsets, (columns < WIDTH) & (offsets < row_count.to(tl.int64) * WIDTH)
 

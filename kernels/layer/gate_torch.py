@@ -46,14 +46,14 @@ def _write_derivatives(gate: Tensor, up: Tensor, kind: str, dout_dgate: Tensor, 
 
 
 def _times_derivative(factor: Tensor, gate: Tensor, kind: str) -> Tensor:
-    """`factor * act'(gate)`, for the compiler."""
+    """Returns `factor * act'(gate)`, for the compiler."""
     if kind == "silu":
         return aten.silu_backward(factor, gate)
     return aten.gelu_backward(factor, gate, approximate="tanh")
 
 
 def forward(gate_up: Tensor, kind: str, needs_grad: bool) -> tuple[Tensor, Tensor]:
-    """The result `[tokens, features]`, and what `backward` needs.
+    """Returns the result `[tokens, features]`, and what `backward` needs.
 
     That is the result's two partial derivatives, which take as much room as `gate_up`. Backward is
     then one multiplication, and no exponential is taken twice. Compiled, taking it twice costs nothing.
@@ -74,7 +74,7 @@ def forward(gate_up: Tensor, kind: str, needs_grad: bool) -> tuple[Tensor, Tenso
 
 
 def backward(grad: Tensor, saved: Tensor, kind: str) -> Tensor:
-    """The gradient of `gate_up`. May overwrite `saved`."""
+    """Returns the gradient of `gate_up`. May overwrite `saved`."""
     if torch.compiler.is_compiling():
         gate, up = upcast(saved).chunk(2, dim=1)
         grad_gate = _times_derivative(grad * up, gate, kind)

@@ -21,7 +21,7 @@ LAUNCH: dict[float, dict[str, int]] = {
 
 @triton.jit
 def _block_offsets(WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """This program's offsets in `gate_up` and in the result, and their mask."""
+    """Returns this program's offsets in `gate_up` and in the result, and their mask."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     return token * 2 * WIDTH + columns, token * WIDTH + columns, columns < WIDTH
@@ -29,7 +29,7 @@ def _block_offsets(WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _activation(gate, GELU: tl.constexpr):
-    """The activation and its derivative. Both kinds are `gate * sigmoid(u)`.
+    """Returns the activation and its derivative. Both kinds are `gate * sigmoid(u)`.
 
     For SiLU, u is the gate. For GELU's tanh form (Hendrycks and Gimpel, 2016, arXiv:1606.08415), it is
     `2 * sqrt(2 / pi) * (gate + 0.044715 * gate^3)`.

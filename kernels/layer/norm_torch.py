@@ -17,7 +17,7 @@ class NormSettings(NamedTuple):
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
-    """`[..., 1]`: `1 / sqrt(mean(x^2) + eps)`, with no temporary of the size of `x`."""
+    """Returns `[..., 1]`: `1 / sqrt(mean(x^2) + eps)`, with no temporary of the size of `x`."""
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     return torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
 
@@ -27,7 +27,7 @@ def _scale(weight: Tensor, settings: NormSettings) -> Tensor:
 
 
 def normalize(x: Tensor, weight: Tensor, settings: NormSettings) -> Tensor:
-    """RMSNorm over the last dimension. The result is a new tensor, in fp32."""
+    """Returns RMSNorm over the last dimension. The result is a new tensor, in fp32."""
     x = upcast(x)
     return (x * _inverse_rms(x, settings.eps)).mul_(_scale(weight, settings))
 
@@ -35,7 +35,7 @@ def normalize(x: Tensor, weight: Tensor, settings: NormSettings) -> Tensor:
 def normalize_backward(
     grad: Tensor, x: Tensor, weight: Tensor, settings: NormSettings, trains_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `x` and of the weight, in fp32."""
+    """Returns the gradients of `x` and of the weight, in fp32."""
     x = upcast(x)
     inverse_rms = _inverse_rms(x, settings.eps)
     scale = _scale(weight, settings)
@@ -50,7 +50,7 @@ def normalize_backward(
 
 
 def forward(x: Tensor, residual: Tensor | None, weight: Tensor, settings: NormSettings) -> tuple[Tensor, Tensor]:
-    """`x + residual`, and its norm. Both are `[tokens, hidden]`."""
+    """Returns `x + residual`, and its norm. Both are `[tokens, hidden]`."""
     total = x if residual is None else x + residual
     return total, normalize(total, weight, settings).to(x.dtype)
 
@@ -58,7 +58,7 @@ def forward(x: Tensor, residual: Tensor | None, weight: Tensor, settings: NormSe
 def backward(
     grad_total: Tensor | None, grad: Tensor, total: Tensor, weight: Tensor, settings: NormSettings, trains_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradient of the sum, which is that of each of its terms, and the weight's.
+    """Returns the gradient of the sum, which is that of each of its terms, and the weight's.
 
     `grad` is that of the norm's result, and `grad_total` what reaches the sum along the residual stream.
     """

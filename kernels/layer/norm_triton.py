@@ -29,7 +29,7 @@ PREFETCHED_ROW_BYTES = 2**15  # up to here, the next tile of all three inputs fi
 
 @triton.jit
 def _tile(index, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    """The offsets and the mask of one tile, both `[ROWS, BLOCK]`."""
+    """Returns the offsets and the mask of one tile, both `[ROWS, BLOCK]`."""
     rows = (tl.cast(index, tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     return rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)

@@ -59,7 +59,7 @@ def _compiled() -> Kernels:
 
 
 def select_kernels(backend: str, device: torch.device) -> Kernels:
-    """`backend` is auto, triton, torch or compile."""
+    """Returns the operations of a `backend`: auto, triton, torch or compile."""
     if backend == "compile":
         return _compiled()
     return Kernels(
@@ -98,7 +98,7 @@ class _Norm(torch.autograd.Function):
 
 
 def rms_norm(x: Tensor, weight: Tensor, settings: NormSettings, kernels: Kernels) -> Tensor:
-    """RMSNorm of `x` `[tokens, width]`."""
+    """Returns RMSNorm of `x` `[tokens, width]`."""
     if not torch.is_grad_enabled():
         _, out = kernels.norm.forward(x, None, weight, settings)
         return out
@@ -108,14 +108,14 @@ def rms_norm(x: Tensor, weight: Tensor, settings: NormSettings, kernels: Kernels
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, settings: NormSettings, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
-    """`x + residual`, and the RMSNorm of that, in one pass. All are `[tokens, hidden]`."""
+    """Returns `x + residual`, and the RMSNorm of that, in one pass. All are `[tokens, hidden]`."""
     if not torch.is_grad_enabled():
         return kernels.norm.forward(x, residual, weight, settings)
     return _Norm.apply(x, residual, weight, settings, kernels)
 
 
 def _split_heads(rotated: Tensor, qkv: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v, as views. The kernel's result `rotated` holds a copy of v only if there is no QK norm."""
+    """Returns q, k and v, as views. The kernel's result `rotated` holds a copy of v only if there is no QK norm."""
     q_heads = qkv.shape[1] - 2 * kv_heads
     v_source = rotated if rotated.shape[1] == qkv.shape[1] else qkv
     q = rotated.narrow(1, 0, q_heads)
@@ -167,7 +167,7 @@ def rope(
     settings: NormSettings,
     kernels: Kernels,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v after QK norm and RoPE, each `[tokens, heads, head_dim]`. `rope_torch` describes the arguments."""
+    """Returns q, k and v after QK norm and RoPE: `[tokens, heads, head_dim]`. See `rope_torch` for the arguments."""
     if not torch.is_grad_enabled():
         rotated = kernels.rope.forward(qkv, kv_heads, rotation, q_weight, k_weight, settings)
         return _split_heads(rotated, qkv, kv_heads)
@@ -190,7 +190,7 @@ class _Gate(torch.autograd.Function):
 
 
 def gated(gate_up: Tensor, kind: str, kernels: Kernels) -> Tensor:
-    """`act(gate) * up`, as in SwiGLU: `[tokens, features]`. `gate_torch` describes the arguments."""
+    """Returns `act(gate) * up`, as in SwiGLU: `[tokens, features]`. `gate_torch` describes the arguments."""
     if not (torch.is_grad_enabled() and gate_up.requires_grad):
         out, _ = kernels.gate.forward(gate_up, kind, needs_grad=False)
         return out
@@ -213,7 +213,7 @@ class _ClampedGate(torch.autograd.Function):
 
 
 def clamped_gate(gate_up: Tensor, gain: float, limit: float, kernels: Kernels) -> Tensor:
-    """The clamped SwiGLU: `[rows, features]`. `clamped_gate_torch` describes the arguments."""
+    """Returns the clamped SwiGLU: `[rows, features]`. `clamped_gate_torch` describes the arguments."""
     if not torch.is_grad_enabled():
         return kernels.clamped_gate.forward(gate_up, gain, limit)
     return _ClampedGate.apply(gate_up, gain, limit, kernels)

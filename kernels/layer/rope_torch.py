@@ -17,7 +17,7 @@ from stillhouse.kernels.matmul import upcast
 
 
 def _rotate_in_place(heads: Tensor, rotation: Tensor, direction: int) -> None:
-    """A `direction` of -1 rotates back, which is also the rotation's backward pass."""
+    """Rotates the heads. A `direction` of -1 rotates back, which is also the rotation's backward pass."""
     pairs = rotation.shape[2]
     cos, sin = rotation.split(1, dim=1)  # [tokens, 1, pairs]
     first = heads[..., :pairs]
@@ -35,7 +35,7 @@ def forward(
     k_weight: Tensor | None,
     settings: NormSettings,
 ) -> Tensor:
-    """With QK norm, the rotated q and k. Without it, also a copy of v, so that `qkv` need not be kept."""
+    """Returns the rotated q and k. Without QK norm it also copies v, so that `qkv` need not be kept."""
     q_heads = qkv.shape[1] - 2 * kv_heads
     if q_weight is None or k_weight is None:
         out = upcast(qkv).clone(memory_format=torch.contiguous_format)
@@ -57,7 +57,7 @@ def backward(
     settings: NormSettings,
     trains_weights: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradient of `qkv`, and those of both weights as `[2, head_dim]`. Only QK norm needs `qkv` itself."""
+    """Returns the gradient of `qkv`, and those of both weights as `[2, head_dim]`. Only QK norm needs `qkv` itself."""
     q_heads = grad_q.shape[1]
     qk_heads = q_heads + grad_k.shape[1]
     grad = upcast(torch.cat([grad_q, grad_k, grad_v], dim=1))

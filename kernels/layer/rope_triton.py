@@ -38,7 +38,7 @@ def _block_heads(heads):
 
 @triton.jit
 def _load_heads(heads, is_head, DIM: tl.constexpr, PAIRS: tl.constexpr):
-    """`heads` `[rows, 1]` points to the first feature of each, and `is_head` is their mask."""
+    """Loads some heads. `heads` `[rows, 1]` points to the first feature of each, and `is_head` is their mask."""
     pairs = tl.arange(0, _padded(PAIRS))[None, :]
     others = 2 * PAIRS + tl.arange(0, _padded(DIM - 2 * PAIRS))[None, :]
     first = load_fp32(heads + pairs, (pairs < PAIRS) & is_head)  # [rows, pairs]
@@ -72,7 +72,7 @@ def _load_weight(weight, weight_offset, DIM: tl.constexpr, PAIRS: tl.constexpr):
 
 @triton.jit
 def _head_mean(first, second, rest, DIM: tl.constexpr, PAIRS: tl.constexpr):
-    """`[rows, 1]`: the mean over all of a head's features."""
+    """Returns `[rows, 1]`: the mean over all of a head's features."""
     total = tl.sum(first + second, 1)
     if DIM > 2 * PAIRS:
         total += tl.sum(rest, 1)
@@ -168,7 +168,7 @@ def rope_backward_kernel(
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
     TOKENS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """The grid's second axis has q, and then k with v."""
+    """Writes the gradient of `qkv`. The grid's second axis has q, and then k with v."""
     Q_WIDTH: tl.constexpr = Q_HEADS * DIM
     KV_WIDTH: tl.constexpr = KV_HEADS * DIM
     block = tl.program_id(0).to(tl.int64)

@@ -22,7 +22,7 @@ from stillhouse.core.model.batch import Attend, Pack
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.kernels.attention import ops
-from stillhouse.kernels.attention.inputs import Documents, ScoreSettings
+from stillhouse.kernels.attention.inputs import DocumentBounds, ScoreSettings
 from stillhouse.kernels.attention.tiles import widest_head
 
 # Attention sinks, for kernels that have none. A sink is a learned logit for each head, which takes part in every
@@ -215,7 +215,7 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) 
 
 
 def _own_kernel(backend: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
-    return ops.attend(q, k, v, Documents(pack.lengths, pack.document_bounds, pack.causal), scores, backend)
+    return ops.attend(q, k, v, DocumentBounds(pack.lengths, pack.document_bounds, pack.causal), scores, backend)
 
 
 # The paths that take one document at a time.
