@@ -118,7 +118,7 @@ def _with_model_from(config: Config, folder: Path) -> Config:
 def _trained_weights(folder: Path, inputs: Inputs) -> Tensors:
     base = inputs.student.base
     if base is None:
-        model = open_model(str(folder), None, "RUN_DIR")
+        model = open_model(str(folder), None, "RUN_DIR", family=inputs.config.model.family)
         return (with_vision(model) if inputs.student.spec.vision else model).weights()
     # An adapter that was trained on text has nothing for an optional encoder. There the new one stays, which adds zero.
     return inputs.student.weights() | with_stored_adapter(base, find_folder(str(folder), None, "RUN_DIR")).weights()

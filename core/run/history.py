@@ -197,5 +197,6 @@ class RunHistory:
             run=self.record(self.step),
         )
         files = {**missing_export_files(checkpoint.folder), **notes, **note.as_files()}
-        to_hugging_face(checkpoint, target, self.export_dtype, ranks=self.mesh.host, extra_files=files)
+        family = self.config.model.family
+        to_hugging_face(checkpoint, target, self.export_dtype, ranks=self.mesh.host, extra_files=files, family=family)
         log.info("Wrote %s", target)

@@ -125,8 +125,9 @@ def to_hugging_face(
     shard_bytes: int = SHARD_BYTES,
     ranks: Group = ONE_PROCESS,
     extra_files: Files | None = None,
+    family: str | None = None,
 ) -> None:
-    """Exports a checkpoint's model or adapter, as `dtype` or as it is stored."""
+    """Exports a checkpoint's model or adapter, as `dtype` or as it is stored. `family` is a run's `model.family`."""
     files = {**small_files(checkpoint.folder), **(extra_files or {})}
     if ADAPTER_CONFIG in checkpoint.files:
         plan = _plan_adapter_file(checkpoint.weights, read_json(checkpoint.folder / ADAPTER_CONFIG), dtype)
@@ -136,7 +137,7 @@ def to_hugging_face(
         weights = checkpoint.weights
         was_trained = bool(checkpoint.state)  # a model that was only imported keeps its tensors and config as they are
         if was_trained:
-            weights = with_published_stacks(weights, read_spec(config, str(config_path)))
+            weights = with_published_stacks(weights, read_spec(config, str(config_path), family))
         plan = _plan_model_files(weights, dtype, shard_bytes)
         if was_trained or dtype is not None:  # training keeps fp32 weights, whatever the config said
             files["config.json"] = _with_dtype(config, dtype or _widest_dtype(plan))

@@ -10,11 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from stillhouse.core.api import Engine, Model, evaluate_run, open_mesh
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.model.families import common, read_spec
 from stillhouse.core.model.layout import misfit
 from stillhouse.core.model.spec import AttentionSpec, Rope
-from tests.support.runs import assert_same_weights, refusal
+from tests.support.commands import command
+from tests.support.oracle import load_reference
+from tests.support.runs import assert_same_weights, metric_rows, refusal
+from tests.support.tiny import token_rows
 
 DOCS = Path(__file__).parents[3] / "docs"
 UNEVEN = f"{__name__}:read_uneven"
@@ -33,6 +37,33 @@ def test_the_example_in_the_docs_has_transformers_gradients(bench, example):
     settings = {"model.path": bench.zoo("exaone4"), "parallel.tp": 4}
     bench.check_parity(settings | {"model.family": example}, world=4, tolerance=5e-5)
     assert "model.family=" in bench.refused({"model.path": bench.zoo("exaone4")})
+
+
+def test_a_family_serves_teachers_resumes_and_commands(bench, example, tmp_path, capsys):
+    student, teacher = bench.zoo("exaone4"), bench.zoo("exaone4", seed=1)
+    rows = bench.file(token_rows())
+    settings = {"model.path": student, "model.family": example, "teacher.path": teacher, "teacher.family": example}
+    bench.check_parity(settings | {"teacher.engine": "native", "teacher.top_k": 0}, tolerance=5e-5)
+
+    settings |= {"data.train": rows, "data.val": rows, "optim.schedule": "constant", "run.dir": tmp_path / "resumed"}
+    whole = bench.train(settings | {"train.steps": 2, "run.dir": tmp_path / "whole"})
+    for steps in (1, 2):
+        resumed = bench.train(settings | {"train.steps": steps})
+    assert_same_weights(whole / "final", resumed / "final")
+    assert evaluate_run(resumed)["val_loss"] == pytest.approx(metric_rows(whole, "val_loss")[-1]["val_loss"], rel=1e-4)
+
+    command("plan", bench.config(settings), "--gpus", 2, "--memory", 80)
+    capsys.readouterr()
+    command("generate", resumed / "final", f"model.family={example}", "--prompt", "a b", "--max-new-tokens", 3)
+    assert capsys.readouterr().out
+    command("prune", student, tmp_path / "pruned", f"model.family={example}", "--data", rows, "--mlp-width", 8)
+    assert load_reference(tmp_path / "pruned").config.intermediate_size == 8
+
+
+def test_an_engine_takes_a_family_as_a_callable(zoo):
+    with open_mesh(device="cpu") as mesh:
+        engine = Engine(Model.from_pretrained(zoo(), mesh, init="random", family=lambda config: read_uneven(config)))
+        assert len(engine.weight("model.layers.1.mlp.up_proj.weight")) == 11
 
 
 def read_uneven(config):
