@@ -16,11 +16,13 @@ from stillhouse.core.build.optional_vision import image_check, needs_vision
 from stillhouse.core.build.student import warn_about_unused_vision, with_stored_weights
 from stillhouse.core.build.teacher import (
     TeacherInputs,
+    TeachersData,
+    check_teacher_fits_data,
     warn_about_sparsity,
     warn_about_stop_tokens,
     with_cached_top_k,
+    with_view,
 )
-from stillhouse.core.build.teacher_checks import TeachersData, check_teacher_fits_data, with_view
 from stillhouse.core.build.teacher_views import Side
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.tokenizer_files import TokenizerFiles

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from stillhouse.core.build.kind import RunKind, teacher_kind
 from stillhouse.core.build.student import Student, open_student
-from stillhouse.core.build.teacher import TeacherInputs, open_teacher_inputs
+from stillhouse.core.build.teacher import TeacherInputs
+from stillhouse.core.build.teacher_kinds import open_teacher_inputs
 from stillhouse.core.build.teacher_views import template_columns
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.surgery import with_vision

@@ -60,7 +60,7 @@ class Demand:
 
 @dataclass(frozen=True)
 class Sizes:
-    """The same on every rank."""
+    """The sizes that were chosen. Every rank has the same."""
 
     micro_batch_tokens: int
     teacher_micro_batch_tokens: int
@@ -78,7 +78,7 @@ def demand_of(inputs: Inputs, split: str, samples: int, new_tokens: int, is_freq
 
 
 def sampling_demand(inputs: Inputs, mesh: Mesh, rolls_out: bool) -> Demand | None:
-    """Of this process's rollouts, if it makes them, and of evaluation."""
+    """Returns what evaluation and, if this process makes them, its rollouts ask of the sampler."""
     config = inputs.config
     rollout = config.rollout
     demands = []
@@ -106,7 +106,7 @@ def _given_or(setting: int | str, default: int) -> int:
 
 
 def _decoder_limits(inputs: Inputs, mesh: Mesh, demand: Demand, max_rows: int, cache_bytes: float) -> DecoderLimits:
-    """The two sizes count only where the config says `auto`."""
+    """Returns the sampler's limits. `max_rows` and `cache_bytes` count only where the config says `auto`."""
     rollout = inputs.config.rollout
     return DecoderLimits(
         rows=max(1, min(math.ceil(demand.samples / mesh.dp_cp.size), _given_or(rollout.max_batch, max_rows))),
@@ -119,7 +119,7 @@ def _decoder_limits(inputs: Inputs, mesh: Mesh, demand: Demand, max_rows: int, c
 
 
 def _leading_teacher(inputs: Inputs) -> TeacherInputs | None:
-    """Of those that run here in layers of their own, the widest. Micro-batches that suit it suit the others."""
+    """Returns the widest teacher that runs here in its own layers. Micro-batches that suit it suit the others."""
     teachers = [teacher for teacher in inputs.teachers if teacher.kind == "live" and teacher.has_own_layers]
     return max(teachers, key=lambda teacher: teacher.native.spec.hidden if teacher.native else 0, default=None)
 
@@ -130,7 +130,7 @@ def _as_planned(teacher: TeacherInputs) -> PlannedTeacher:
 
 
 def _config_for(leading: TeacherInputs | None, inputs: Inputs) -> Config:
-    """The estimator knows only the keys under `teacher`."""
+    """Returns the config with one teacher under `teacher`, which is where the estimator looks."""
     teacher = leading or next(iter(inputs.teachers), None)
     return inputs.config if teacher is None else teacher.config
 
@@ -145,7 +145,7 @@ def _cpu_sizes(inputs: Inputs, mesh: Mesh, demand: Demand | None) -> Sizes:
 
 
 class _GpuSizer:
-    """Every rank must call each method, since they agree on each answer."""
+    """Fits the sizes to a GPU's free memory. All ranks must call each method together, to agree on each answer."""
 
     def __init__(
         self, inputs: Inputs, mesh: Mesh, trainable: Collection[str], demand: Demand | None, free: int
@@ -180,16 +180,10 @@ class _GpuSizer:
         )
         self.layout = Layout.of(self.config, inputs.student.spec, teacher)
         resident = sum(self.estimator.resident_bytes(self.layout, mesh.pp.index).values())
-        resident += sum(self._transformers_bytes(other) for other in others)
+        if mesh.is_last_stage:
+            resident += sum(other.unplanned_elements() for other in others) * inputs.dtype.itemsize
         self.spare = (USABLE * free - resident) * FILLED_SHARE / device_sharers(config, mesh.device)
         self.host_share = host_memory_share(mesh.host, other_processes=config.rollout.actors)
-
-    def _transformers_bytes(self, teacher: TeacherInputs) -> float:
-        """The weights of a teacher that transformers runs, which the estimator does not know."""
-        if teacher.engine != "transformers" or teacher.model is None or not self.mesh.is_last_stage:
-            return 0.0
-        elements = sum(math.prod(tensor.shape) for tensor in teacher.model.weights().values())
-        return elements * self.inputs.dtype.itemsize
 
     def _smallest(self, value: float) -> float:
         return min(gather_objects(value, self.mesh.host))
@@ -204,7 +198,7 @@ class _GpuSizer:
         return self.estimator.teacher_peak(replace(self.layout, teacher_micro_batch_tokens=tokens), self.mesh.pp.index)
 
     def _useful_tokens(self, dp: int) -> int:
-        """A replica's whole share of a step or, in a pipeline, a part that leaves enough micro-batches to fill it."""
+        """Returns a replica's whole share of a step or, in a pipeline, a part that leaves enough micro-batches."""
         pp = self.layout.pp
         samples = math.ceil(self.inputs.config.train.batch_size / dp) * self.inputs.kind.samples_per_row
         whole = samples * self.longest
@@ -221,7 +215,7 @@ class _GpuSizer:
         return int(self._smallest(candidates[fitting - 1] if fitting else min(self.longest, candidates[-1])))
 
     def micro_batches(self, room: float) -> tuple[int, int]:
-        """The student's tokens, and the teacher's. Their passes take turns, so each may use all of `room`."""
+        """Returns the student's tokens and the teacher's. Their passes take turns, so each may use all of `room`."""
         config = self.config
         teacher_dp = self.layout.teacher_dp(self.mesh.world.size)
         setting = config.train.micro_batch_tokens
@@ -232,7 +226,7 @@ class _GpuSizer:
         return min(for_device, for_host), teacher
 
     def warn_if_host_is_short(self, tokens: int) -> None:
-        """A size that was given, or the longest sample alone, may still pin too much. The kernel would not say why."""
+        """Warns if offloading may pin more than the host has, since the kernel would kill the run with no word."""
         by_rank = gather_objects((self._pinned_bytes(tokens), self.host_share), self.mesh.host)
         pinned, share = max(by_rank, key=lambda sizes: sizes[0] - sizes[1])
         if pinned > share:
@@ -244,7 +238,7 @@ class _GpuSizer:
             )
 
     def decoder(self, demand: Demand, costs: CacheCosts) -> DecoderLimits:
-        """The cache stays between steps if a micro-batch that keeps the GPU busy fits beside it."""
+        """Returns the sampler's limits. Its cache stays between steps if a large enough micro-batch fits beside it."""
         one_row = costs.total(CacheShape(1, demand.length, demand.length))
         budget = max(one_row, self._smallest(self.spare))
         limits = _decoder_limits(self.inputs, self.mesh, demand, GPU_MAX_ROWS, budget)

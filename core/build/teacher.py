@@ -1,47 +1,43 @@
-"""Reads and checks what a job is told about each of its teachers. No weight is read, and no server is asked."""
+"""What a job knows about each of its teachers before any weight is read, and the checks on that.
 
+`TeacherInputs` is all that the rest of `build/` sees of a teacher. `teacher_kinds.py` has a subclass for each kind.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
 
 from stillhouse.core.build.kind import RunKind, TeacherKind
-from stillhouse.core.build.student import Student
-from stillhouse.core.build.teacher_views import aligns
+from stillhouse.core.build.teacher_views import Side, check_view, open_view
 from stillhouse.core.checkpoint.fingerprint import digest_of
-from stillhouse.core.checkpoint.hf.folders import Folder, find_folder
-from stillhouse.core.checkpoint.hf.models import has_weights, open_model, random_model
-from stillhouse.core.checkpoint.hf.pretrained import Pretrained, read_generation_config, stated_stop_ids
-from stillhouse.core.checkpoint.hf.surgery import merged
+from stillhouse.core.checkpoint.hf.folders import Folder
+from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.teacher_rules import (
-    DEFAULT_TOP_K,
-    NATIVE_KEYS,
-    SELF,
-    SERVED_TOP_K,
-    check_aligned,
     has_own_view,
     largest_top_k,
     map_teachers,
-    refuse_keys,
-    section_of,
     teachers_of,
+    usual_top_k,
 )
+from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.tokens.text_format import ChatStyle, TextFormat, vocabulary_digest
-from stillhouse.core.data.tokens.tokenizer import check_same_vocabulary, load_tokenizer
-from stillhouse.core.inference.served.client import Address
-from stillhouse.core.model.families import FAMILIES
-from stillhouse.core.model.families.common import Unsupported
-from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.teacher.cache.manifest import Manifest, read_manifest
-from stillhouse.core.teacher.hf_model import HFModel, open_hf_model
+from stillhouse.core.teacher.hf_model import HFModel
+from stillhouse.core.teacher.interface import BaseTeacher, samples_of
 from stillhouse.core.teacher.view import View
 from stillhouse.core.utils.errors import UserError
-from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
-
-Engine = Literal["native", "transformers", "server"]
+from stillhouse.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -73,18 +69,47 @@ class ServedFiles:
 
 
 @dataclass(frozen=True)
-class TeacherInputs:
+class TeacherContext:
+    """What a job gives a teacher that it loads."""
+
+    mesh: Mesh  # the student's
+    dtype: torch.dtype
+    scored_rows: int  # the rows of the student's vocabulary that the loss covers
+    weights: Tensors  # the teacher's, still lazy; empty if it has none here
+    micro_batch_tokens: int  # the teacher's
+    scores_labels: bool  # whether the job reads each label's own log-probability beside a top-k
+    needs_head: bool  # whether the job rebuilds the teacher's logits from its hidden states
+    term_takes_logits: bool  # whether a loss term names `teacher_logits`, which needs the head too
+    trains: bool
+    data: "TeachersData"
+    student: Transformer | None  # None in `stillhouse cache`
+    student_batcher: MicroBatcher | None  # None there, and on an actor
+    model_options: Mapping[str, Any]  # those of `Transformer` that all models of the job share
+    build_batcher: Callable[[Transformer, int], MicroBatcher]  # takes a model, and the tokens of a micro-batch
+    build_student: Callable[[], Transformer]  # makes another model like the student, without weights
+
+
+@dataclass(frozen=True)
+class TeacherInputs(ABC):
+    """One teacher of a job, as its small files describe it. A subclass says how its kind is checked and loaded."""
+
     name: str  # under `teachers`; empty for the one under `teacher`
     config: Config  # the run's, as if it had this teacher alone, under `teacher`
-    kind: TeacherKind
+    kind: TeacherKind  # whether this process runs it, reads its cache, or leaves it to another
     chat_format: TeacherChatFormat
     model: Pretrained | HFModel | ServedFiles | None = None  # None when training from its cache
     manifest: Manifest | None = None  # when training from its cache
     tokenizer: Any = None
     is_aligned: bool = False  # it has another vocabulary, which is mapped onto the student's
-    shares_student: bool = False  # it runs in the student's layers: as the base under LoRA, or as a moving average
     view: View | None = None  # None: it reads the student's tokens
     longest: int = 0  # the most tokens that it will read, as far as that is known before the run
+
+    shares_student: ClassVar[bool] = False  # it runs in the student's layers
+    has_local_weights: ClassVar[bool] = False  # they can be read here, and they run in `run.precision`
+
+    @property
+    def engine(self) -> str:
+        return {ServedFiles: "server", HFModel: "transformers"}.get(type(self.model), "native")
 
     @property
     def settings(self) -> TeacherConfig:
@@ -92,19 +117,12 @@ class TeacherInputs:
 
     @property
     def role(self) -> str:
-        """What the log calls it."""
+        """Its name in the log."""
         return f"teacher {self.name}".strip()
 
     @property
-    def engine(self) -> Engine | None:
-        if isinstance(self.model, Pretrained):
-            return "native"
-        if isinstance(self.model, HFModel):
-            return "transformers"
-        return None if self.model is None else "server"
-
-    @property
     def native(self) -> Pretrained | None:
+        """Its model, if Stillhouse's layers run that."""
         return self.model if isinstance(self.model, Pretrained) else None
 
     @property
@@ -112,199 +130,106 @@ class TeacherInputs:
         return self.native is not None and not self.shares_student
 
     @property
+    def may_give_states(self) -> bool:
+        """Whether it gives hidden states, as far as is known. A transformers model also needs a plain head."""
+        return self.has_local_weights and not self.is_aligned
+
+    @property
     def reader_digest(self) -> str | None:
-        """Of an aligned teacher's own tokenizer and chat template. Any other reads in the student's."""
+        """The digest of an aligned teacher's own tokenizer and chat template. Any other reads in the student's."""
         if not self.is_aligned or self.tokenizer is None:
             return None
         return digest_of([vocabulary_digest(self.tokenizer), self.tokenizer.chat_template])
 
     @property
+    @abstractmethod
     def vocab(self) -> int:
         """The rows of its head."""
-        if self.model is None:
-            assert self.manifest is not None
-            return self.manifest.teacher_rows
-        return self.model.spec.vocab if isinstance(self.model, Pretrained) else self.model.vocab
-
-    @property
-    def may_give_states(self) -> bool:
-        """A transformers model does only if its head turns out to be plain."""
-        return self.engine in ("native", "transformers") and not self.is_aligned
 
     def rows(self, scored_rows: int) -> int:
-        """The rows of its head that it scores, where the student scores `scored_rows`."""
+        """Returns the rows of its head that it scores, where the student scores `scored_rows`."""
         return self.vocab if self.is_aligned else scored_rows
 
     def top_k(self, scored_rows: int) -> int:
         return min(self.settings.top_k or 0, self.rows(scored_rows))
 
+    def unplanned_elements(self) -> int:
+        """Returns how many weights it holds on each last-stage rank that the planner does not know of."""
+        return 0
 
-def with_stored_teacher(config: Config) -> Config:
-    """`teacher.init: random` is for shapes. Where `teacher.path` has weights, they are what the name promises."""
-    teacher = config.teacher
-    if (
-        teacher.path is None
-        or teacher.init != "random"
-        or not has_weights(teacher.path, teacher.revision, "teacher.path")
-    ):
-        return config
-    log.warning(
-        "teacher.init=random has no effect: %s holds trained weights, which are used. For a random teacher, give a "
-        "named size or a folder with only a config.json",
-        teacher.path,
-    )
-    return replace(config, teacher=replace(teacher, init="pretrained"))
+    @abstractmethod
+    def check_data(self, student: Pretrained, longest: int, has_images: bool) -> None:
+        """Refuses data that it cannot score. `longest` is the most tokens that it will read."""
+
+    @abstractmethod
+    def load(self, context: TeacherContext) -> BaseTeacher:
+        """Loads its weights, or connects to it. All ranks must call it together."""
 
 
-def open_teacher(config: Config) -> Pretrained:
-    teacher = config.teacher
-    assert teacher.path is not None
-    if teacher.init == "random":
-        return random_model(teacher.path, teacher.revision, "teacher.path", {}, config.run.seed + 1, teacher.family)
-    model = open_model(teacher.path, teacher.revision, "teacher.path", family=teacher.family)
-    # Its head is read from the files again, to be cut as the student's is, so no adapter may be left on it.
-    has_adapted_head = model.spec.replaced or model.spec.adapter_on(model.spec.names.head)
-    return merged(model) if has_adapted_head else model
+def with_view(teacher: TeacherInputs, student: Side) -> TeacherInputs:
+    if teacher.model is None:  # a cache holds what the view gave
+        return teacher
+    side = Side(teacher.tokenizer, teacher.model.stop_ids, teacher.vocab)
+    return replace(teacher, view=open_view(teacher.settings, student, side, teacher.is_aligned))
+
+
+@dataclass(frozen=True)
+class TeachersData:
+    """What a run's teachers will be asked to score."""
+
+    datasets: Mapping[str, Dataset]
+    teacher_names: list[str]
+    has_rollouts: bool
+
+    def samples(self, teacher: TeacherInputs, dataset: Dataset) -> np.ndarray:
+        return samples_of(teacher.name, dataset, self.teacher_names)
+
+    def longest(self, teacher: TeacherInputs) -> int:
+        """Returns the most tokens that the teacher will read. A rollout's answer counts in the student's tokens."""
+        config = teacher.config
+        longest = 0
+        for split, dataset in self.datasets.items():
+            samples = self.samples(teacher, dataset)
+            is_rollout = self.has_rollouts and split == "train"
+            if not is_rollout:
+                samples = samples[dataset.target_counts[samples] > 0]
+            if not len(samples):
+                continue
+            length = int((dataset.prompt_lengths if is_rollout else dataset.lengths)[samples].max())
+            new_tokens = min(config.rollout.max_new_tokens, config.model.max_seq_len - length) if is_rollout else 0
+            if teacher.view is not None:
+                length = check_view(teacher.view, dataset, samples.tolist(), is_rollout)
+            longest = max(longest, length + new_tokens)
+        return longest
+
+    def has_images(self, teacher: TeacherInputs) -> bool:
+        with_images = (dataset for dataset in self.datasets.values() if dataset.has_images)
+        return any(dataset.images(sample) for dataset in with_images for sample in self.samples(teacher, dataset))
+
+
+def check_teacher_fits_data(teacher: TeacherInputs, student: Pretrained, data: TeachersData) -> int:
+    """Refuses data that the teacher cannot score, and returns the most tokens that it will read."""
+    train = data.datasets.get("train")
+    if teacher.name and train is not None and not len(data.samples(teacher, train)):
+        log.warning("teachers.%s has no effect on training: no sample of data.train names it", teacher.name)
+    has_images = data.has_images(teacher)
+    if has_images and teacher.is_aligned:
+        raise UserError("The data has images, and teacher.align takes only text")
+    longest = data.longest(teacher)
+    teacher.check_data(student, longest, has_images)
+    return longest
 
 
 def teacher_degrees(config: Config, teacher: ModelSpec) -> TeacherDegrees:
-    """The student's, unless `teacher.parallel` gives others."""
+    """Returns the teacher's tp and ep, which are the student's unless `teacher.parallel` gives others."""
     given = config.teacher.parallel
     usual_ep = config.parallel.ep if teacher.experts else 1
     return TeacherDegrees(tp=given.tp or config.parallel.tp, ep=given.ep or usual_ep)
 
 
-def address_of(settings: TeacherConfig, name: str) -> Address:
-    assert settings.url is not None
-    return Address.of_section(section_of(name), settings.url, settings.api_key_env)
-
-
-def _tokenizer_of(folder: Folder | None, config: Config) -> Any:
-    if folder is None:
-        return None
-    trusts_code = config.teacher.trust_remote_code or config.model.trust_remote_code
-    if trusts_code:
-        folder.download("*.py")
-    return load_tokenizer(folder.path, trusts_code)
-
-
-def _config_in(folder: Folder) -> dict[str, Any]:
-    path = folder.path / "config.json"
-    return read_json(path) if path.is_file() else {}
-
-
-def _open_served(folder: Folder, tokenizer: Any) -> ServedFiles:
-    config = _config_in(folder)
-    text_config = config.get("text_config") or config
-    vocab = text_config.get("vocab_size")
-    if tokenizer is None and vocab is None:
-        raise UserError(f"teacher.path: {folder.name} has neither a tokenizer nor a config.json. Give the served model")
-    stop_ids = stated_stop_ids(read_generation_config(folder), text_config.get("eos_token_id"))
-    if not stop_ids and tokenizer is not None and tokenizer.eos_token_id is not None:
-        stop_ids = [tokenizer.eos_token_id]
-    return ServedFiles(folder.name, folder, config, vocab or max(tokenizer.get_vocab().values()) + 1, stop_ids)
-
-
-def family_we_lack(settings: TeacherConfig) -> str | None:
-    """The teacher's `model_type`, if Stillhouse has no such family."""
-    assert settings.path is not None
-    if settings.path == SELF or settings.path in SIZES or settings.family is not None:
-        return None
-    family = _config_in(find_folder(settings.path, settings.revision, "teacher.path")).get("model_type")
-    return None if family is None or family in FAMILIES else str(family)
-
-
-def _open_native(config: Config) -> Pretrained:
-    try:
-        model = open_teacher(with_stored_teacher(config))
-    except UserError as error:
-        if isinstance(error.__context__, Unsupported):  # a variant of a family that we have
-            raise UserError(f"{str(error).rstrip('.')}. teacher.engine=transformers may run it") from None
-        raise
-    if config.teacher.engine == "auto":
-        log.info("teacher.engine=auto chose native for %s, a %s", model.name, model.spec.family)
-    return model
-
-
-def _open_local(config: Config) -> Pretrained | HFModel:
-    settings = config.teacher
-    if settings.engine == "transformers":
-        return open_hf_model(settings)
-    family = family_we_lack(settings)
-    if family is None:
-        return _open_native(config)
-    if settings.engine == "native":
-        raise UserError(
-            f"teacher.engine=native cannot run {settings.path}: Stillhouse has no family {family}. "
-            "Use auto, or set teacher.family"
-        )
-    refuse_keys(settings, NATIVE_KEYS, f"for {settings.path}: transformers runs a {family}, whole and as it is")
-    log.info("teacher.engine=auto chose transformers for %s, since Stillhouse has no family %s", settings.path, family)
-    return open_hf_model(settings)
-
-
-def _open_self(name: str, config: Config, kind: TeacherKind, student: Student, fills_cache: bool) -> TeacherInputs:
-    model = student.model
-    settings = config.teacher
-    shares_student = settings.ema is not None
-    if model.base is not None and settings.ema is None:
-        refuse_keys(settings, NATIVE_KEYS, "with teacher.path=self under LoRA: that is the student's own base")
-        shares_student = model.spec.switches_to_base and not fills_cache
-        model = model.base
-        as_students = replace(settings, quantize=config.model.quantize, attention=config.model.attention)
-        config = replace(config, teacher=as_students)
-    digest = vocabulary_digest(student.tokenizer) if settings.cache else None
-    chat_format = TeacherChatFormat(style=None, stop_ids=[], vocabularies=[digest] if digest else [])
-    return TeacherInputs(
-        name, config, kind, chat_format, model, tokenizer=student.tokenizer, shares_student=shares_student
-    )
-
-
-def open_teacher_inputs(
-    name: str, config: Config, kind: TeacherKind, student: Student, fills_cache: bool
-) -> TeacherInputs:
-    """`config` has this teacher alone. Refuses another vocabulary, unless it is to be aligned."""
-    settings = config.teacher
-    if kind == "cache":
-        manifest = read_cache(config)
-        if manifest.is_aligned:
-            check_aligned(config)
-        chat_format = TeacherChatFormat(manifest.style, manifest.stop_ids, manifest.vocabularies)
-        return TeacherInputs(name, config, kind, chat_format, manifest=manifest, is_aligned=manifest.is_aligned)
-    assert settings.path is not None
-    if settings.path == SELF:
-        return _open_self(name, config, kind, student, fills_cache)
-
-    model: Pretrained | HFModel | ServedFiles
-    if settings.url is None:
-        model = _open_local(config)
-        tokenizer = _tokenizer_of(model.folder, config)
-    else:
-        folder = find_folder(settings.path, settings.revision, "teacher.path")
-        tokenizer = _tokenizer_of(folder, config)
-        model = _open_served(folder, tokenizer)
-
-    is_aligned = aligns(settings, student.tokenizer, tokenizer)
-    fitting = [student.tokenizer] if is_aligned else [tokenizer, student.tokenizer]
-    digests = map(vocabulary_digest, fitting if settings.cache else [])
-    vocabularies = list(dict.fromkeys(digest for digest in digests if digest))
-    if is_aligned:
-        check_aligned(config)
-        chat_format = TeacherChatFormat(style=None, stop_ids=[], vocabularies=vocabularies)
-    else:
-        if model.folder is not None:
-            check_same_vocabulary(student.tokenizer, tokenizer)
-        chat_format = TeacherChatFormat(ChatStyle.of(tokenizer), model.stop_ids, vocabularies)
-    return TeacherInputs(name, config, kind, chat_format, model, tokenizer=tokenizer, is_aligned=is_aligned)
-
-
 def cache_folder(config: Config) -> Path:
     assert config.teacher.cache is not None
     return Path(config.teacher.cache).expanduser()
-
-
-def usual_top_k(settings: TeacherConfig) -> int:
-    return DEFAULT_TOP_K if settings.url is None else SERVED_TOP_K
 
 
 def _as_cached(config: Config) -> TeacherConfig:
@@ -321,18 +246,8 @@ def _as_cached(config: Config) -> TeacherConfig:
 
 
 def with_cached_top_k(config: Config) -> Config:
-    """Where `teacher.top_k` is not set, an existing cache's own holds. So does its view, where only it is named."""
+    """Fills in an unset `teacher.top_k` from an existing cache and, if there is no `teacher.path`, its view too."""
     return map_teachers(config, _as_cached)
-
-
-def read_cache(config: Config) -> Manifest:
-    manifest = read_manifest(cache_folder(config))
-    if manifest is None:
-        raise UserError(
-            f"teacher.cache: {config.teacher.cache} holds no cache. Run `stillhouse cache` with this config first"
-        )
-    manifest.check_teacher_name(config)
-    return manifest
 
 
 def warn_about_sparsity(config: Config, kind: RunKind) -> None:

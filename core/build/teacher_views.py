@@ -27,7 +27,7 @@ CHARACTERS_PER_TOKEN = 4  # only to rank samples by length
 
 
 class Side(NamedTuple):
-    """The student or the teacher."""
+    """The vocabulary of the student, or of the teacher."""
 
     tokenizer: Any
     stop_ids: Sequence[int]  # besides the tokenizer's EOS and the end of a turn in its chat template
@@ -35,12 +35,12 @@ class Side(NamedTuple):
 
 
 def template_columns(settings: TeacherConfig) -> set[str]:
-    """The columns that `teacher.prompt_template` reads. Refuses one that is not Jinja."""
+    """Returns the columns that `teacher.prompt_template` reads. It refuses a template that is not Jinja."""
     return OwnPrompt(settings.prompt_template).columns
 
 
 def aligns(settings: TeacherConfig, student_tokenizer: Any, teacher_tokenizer: Any) -> bool:
-    """Whether `teacher.align` has work to do. Ask before the student is given its chat template."""
+    """Returns whether `teacher.align` has work to do. Call it before the student is given its chat template."""
     if settings.align is None:
         return False
     if student_tokenizer is None or teacher_tokenizer is None:
@@ -56,7 +56,7 @@ def aligns(settings: TeacherConfig, student_tokenizer: Any, teacher_tokenizer: A
 
 
 def _own_format(tokenizer: Any, owner: str) -> TextFormat:
-    """The format that a tokenizer comes with, whatever the data's settings."""
+    """Returns the format that a tokenizer comes with, whatever the data's settings."""
     if not tokenizer.chat_template:
         return TextFormat(tokenizer, eos_id=tokenizer.eos_token_id)
     template = ChatTemplate(tokenizer, text=None, variables={})
@@ -82,7 +82,7 @@ def _byte_view(prompt: OwnPrompt, student: Side, teacher: Side) -> ByteView:
 
 
 def open_view(settings: TeacherConfig, student: Side, teacher: Side, is_aligned: bool) -> View | None:
-    """None if the teacher reads the student's tokens as they are. `is_aligned` is what `aligns` said."""
+    """Returns the teacher's view, or None if it reads the student's tokens as they are."""
     prompt = OwnPrompt(settings.prompt_template, settings.system)
     if is_aligned:
         return _byte_view(prompt, student, teacher)
@@ -94,7 +94,7 @@ def open_view(settings: TeacherConfig, student: Side, teacher: Side, is_aligned:
 
 
 def _trial_sample(dataset: Dataset, index: int, is_rollout: bool) -> StudentSample:
-    """For a rollout, the prompt and one more token."""
+    """Returns a sample to try a view on. A rollout is its prompt and one more token."""
     row = dataset.row(index)
     if not is_rollout:
         return StudentSample(dataset.ids(index), dataset.labels(index), dataset.images(index), row)
@@ -114,7 +114,7 @@ def _naming_sample(dataset: Dataset, index: int) -> Iterator[None]:
 
 
 def _characters(prompt: OwnPrompt, sample: StudentSample) -> int:
-    """About how much text the teacher reads. Its prompt is rendered, but nothing is tokenized."""
+    """Returns about how much text the teacher reads. Its prompt is rendered, but nothing is tokenized."""
     answers = student_answers(sample)
     if not answers:
         return len(prompt.text(sample, keeps_special_tokens=True)) + CHARACTERS_PER_TOKEN * len(sample.ids)
@@ -123,7 +123,7 @@ def _characters(prompt: OwnPrompt, sample: StudentSample) -> int:
 
 
 def _form_of(row: SourceRow) -> tuple[Any, ...]:
-    """What a chat template may refuse: the order of roles, several calls in a turn, an empty message."""
+    """Returns what a chat template may refuse: the order of roles, several calls in a turn, an empty message."""
     if row.chat is None:
         return ()
     return tuple(

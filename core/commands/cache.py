@@ -68,7 +68,7 @@ def _new_manifest(inputs: Inputs, teacher: TeacherInputs, weights: Tensors, mesh
     assert teacher.model is not None and settings.top_k
     name = teacher_names(config)[0]
     # A server tells nothing of its weights, so the model's name stands for them.
-    model_config = teacher.model.config | ({"served": name} if teacher.engine == "server" else {})
+    model_config = teacher.model.config | ({} if teacher.has_local_weights else {"served": name})
     return Manifest(
         teacher_names=[name],
         weights_fingerprint=fingerprint_weights(model_config, weights, mesh.host),
@@ -80,7 +80,7 @@ def _new_manifest(inputs: Inputs, teacher: TeacherInputs, weights: Tensors, mesh
         temperature=config.loss.temperature,
         top_k=settings.top_k,
         min_prob=settings.min_prob,
-        precision=SERVERS_PRECISION if teacher.engine == "server" else config.run.precision,
+        precision=config.run.precision if teacher.has_local_weights else SERVERS_PRECISION,
         quantize=settings.quantize,
         data_rules=TOKENIZATION_VERSION,
         view={key: getattr(settings, key) for key in VIEW_KEYS} if has_own_view(settings) else None,
@@ -183,7 +183,7 @@ def _fill_one(
             alone = replace(inputs, teachers=[teacher])
             sizes = choose_sizes(alone, mesh)
             show_sizes(sizes, alone)
-            with closing(load_scorer(inputs, teacher, mesh, sizes, weights).scorer) as scorer:
+            with closing(load_scorer(inputs, teacher, mesh, sizes, weights)) as scorer:
                 per_round = max(config.train.batch_size, scorer.mesh.dp.size)
                 scored = score_into_cache(scorer, dataset, missing, ShardWriter(folder, manifest), per_round, stop)
             if scored < len(missing):

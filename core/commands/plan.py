@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from stillhouse.core.build.kind import teacher_kind
 from stillhouse.core.build.student import open_student
-from stillhouse.core.build.teacher import family_we_lack, open_teacher
+from stillhouse.core.build.teacher_kinds import family_we_lack, open_teacher
 from stillhouse.core.config.loading import load_config, stage_configs
 from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.teacher_rules import SELF, section_of, teacher_configs, teachers_of

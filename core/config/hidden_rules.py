@@ -29,7 +29,7 @@ def hidden_layers_of(config: Config) -> list[LayerEntry]:
 
 
 def _why_no_states(config: Config) -> str | None:
-    """As far as the config tells."""
+    """Returns why the teacher gives no layer's states, as far as the config tells."""
     teacher = config.teacher
     if config.teachers:
         return "`teachers` names several models, and the layers are paired with those of one"
@@ -49,7 +49,7 @@ def _why_no_states(config: Config) -> str | None:
 
 
 def check_hidden_loss(config: Config) -> None:
-    """`config` has its top-k filled in."""
+    """Refuses a hidden-state loss that has no teacher to serve it. `config` has its top-k filled in."""
     if hidden_layers_of(config) and not config.loss.hidden_weight:
         raise UserError("loss.hidden_layers needs loss.hidden_weight. Set that, or loss.hidden_layers=[]")
     if config.loss.hidden_weight and (reason := _why_no_states(config)):

@@ -19,36 +19,36 @@ NATIVE_KEYS = ("family", "init", "quantize", "attention", "parallel.tp", "parall
 
 
 def teachers_of(config: Config) -> dict[str, TeacherConfig]:
-    """By name. The one under `teacher` has the empty name."""
+    """Returns the run's teachers by name. The one under `teacher` has the empty name."""
     has_one = config.teacher.path is not None or config.teacher.cache is not None
     return {"": config.teacher} if has_one else config.teachers
 
 
 def teacher_configs(config: Config) -> dict[str, Config]:
-    """For each teacher, by name: the config as it would be with that one alone, under `teacher`."""
+    """Returns, by each teacher's name, the config as it would be with that one alone, under `teacher`."""
     return {name: replace(config, teacher=settings, teachers={}) for name, settings in teachers_of(config).items()}
 
 
 def map_teachers(config: Config, change: Callable[[Config], TeacherConfig]) -> Config:
-    """`config` with what `change` makes of each of `teacher_configs`."""
+    """Returns `config` with the teacher that `change` makes of each of `teacher_configs`."""
     changed = {name: change(alone) for name, alone in teacher_configs(config).items()}
     return replace(config, teacher=changed[""]) if "" in changed else replace(config, teachers=changed)
 
 
 def without_alignment(config: Config, names: Collection[str]) -> Config:
-    """`config`, with `align` unset for the teachers called `names`."""
+    """Returns `config` with `align` unset for the teachers called `names`."""
     teacher = replace(config.teacher, align=None) if "" in names else config.teacher
     teachers = {name: replace(each, align=None) if name in names else each for name, each in config.teachers.items()}
     return replace(config, teacher=teacher, teachers=teachers)
 
 
 def section_of(name: str) -> str:
-    """Where the keys of the teacher called `name` are."""
+    """Returns the section that holds the keys of the teacher called `name`."""
     return f"teachers.{name}" if name else "teacher"
 
 
 def with_teachers_keys(message: str, name: str) -> str:
-    """A message that speaks of `teacher.KEY`, for the teacher called `name`."""
+    """Rewrites a message that speaks of `teacher.KEY` for the teacher called `name`."""
     if not name:
         return message
     keys = "|".join(vars(TeacherConfig()))
@@ -67,17 +67,17 @@ def about_teacher(name: str) -> Iterator[None]:
 
 
 def has_own_view(settings: TeacherConfig) -> bool:
-    """Whether the teacher reads other tokens than the student does."""
+    """Returns whether the teacher reads other tokens than the student does."""
     return any(getattr(settings, name) is not None for name in VIEW_KEYS)
 
 
 def needs_rows(config: Config) -> bool:
-    """Whether samples must keep their rows, to be routed or to be shown to a teacher in its own way."""
+    """Returns whether samples must keep their rows, to be routed or to be shown to a teacher in its own way."""
     return bool(config.teachers) or has_own_view(config.teacher)
 
 
 def is_exact(config: Config) -> bool:
-    """Whether distillation is over the whole vocabulary. `config` is resolved, so its teachers agree."""
+    """Returns whether distillation is over the whole vocabulary. `config` is resolved, so its teachers agree."""
     return any(settings.top_k == 0 for settings in teachers_of(config).values())
 
 
@@ -86,7 +86,7 @@ def largest_top_k(config: Config) -> int:
 
 
 def actors_score(config: Config) -> bool:
-    """Whether the teachers run on the actors. Hidden states are too large to send, and an average is the learner's."""
+    """Returns whether actors run the teachers. Hidden states are too large to send, and an EMA is the learner's."""
     has_average = any(settings.ema is not None for settings in teachers_of(config).values())
     return config.rollout.mode == "async" and not is_exact(config) and not has_average
 
@@ -108,7 +108,7 @@ def _why_only_top_k(settings: TeacherConfig) -> str | None:
 
 
 def check_aligned(config: Config) -> None:
-    """For a teacher, alone in `config`, whose tokenizer has turned out to be another than the student's."""
+    """Refuses the losses that cannot work once `teacher` has turned out to have another tokenizer."""
     if config.teacher.top_k == 0:
         raise UserError(
             "The exact loss needs the student's vocabulary: teacher.align maps only the top k. "
@@ -191,7 +191,7 @@ def _check_several(config: Config) -> None:
 
 
 def check_sources_name_teachers(config: Config) -> None:
-    """It is not a part of `check_teachers`, since each of `teacher_configs` keeps the whole run's sources."""
+    """Refuses a source that names an unknown teacher. It takes the whole run's config, not one teacher's."""
     teachers = config.teachers
     for split in SPLITS:
         for source in sources_of(config.data, split):
@@ -211,6 +211,10 @@ def check_teachers(config: Config) -> None:
             _check_one(settings, config)
 
 
+def usual_top_k(settings: TeacherConfig) -> int:
+    return DEFAULT_TOP_K if settings.url is None else SERVED_TOP_K
+
+
 def fill_in_top_k(config: Config) -> None:
     """Gives each live teacher its top-k. That of a teacher cache stays unset, since the cache knows its own."""
     teachers = teachers_of(config).values()
@@ -219,5 +223,4 @@ def fill_in_top_k(config: Config) -> None:
     exact = is_exact(config) or (can_be_exact and config.loss.divergence != "forward_kl")
     for settings in teachers:
         if settings.cache is None and settings.top_k is None:
-            usual = DEFAULT_TOP_K if settings.url is None else SERVED_TOP_K
-            settings.top_k = 0 if exact else usual
+            settings.top_k = 0 if exact else usual_top_k(settings)

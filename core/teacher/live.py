@@ -165,9 +165,6 @@ class LiveTeacher(BaseTeacher):
     def score_samples(self, dataset: Any, samples: Sequence[int], with_states: bool = False) -> StepScores:
         """Scores this rank's share of `samples`. All ranks of a replica end with the same scores."""
 
-    def run(self, dataset: Any, samples: Sequence[int]) -> StepScores:
-        return self.score_samples(dataset, samples)
-
     def score(
         self, dataset: Samples, samples: Sequence[int], batches: Sequence[MicroBatch], with_states: bool = False
     ) -> list[TeacherScores]:
@@ -201,6 +198,3 @@ class LiveTeacher(BaseTeacher):
             share = batch.target_share
             states = TeacherStates(rows.hidden[share.rows].clone() if share.is_split else rows.hidden, head)
         return TeacherScores(rows.top, rows.label_logprobs, states, rows.metrics)
-
-
-StepScorer = LiveTeacher

@@ -37,10 +37,10 @@ class NativeTeacher(LiveTeacher):
         batcher: MicroBatcher,
         reader: ViewReader,
         temperature: float,
-        adapters: bool,
         columns: ScoreColumns,
         head: Callable[[], VocabShard] | None,
         student_batcher: MicroBatcher | None,
+        adapters: bool = True,
     ) -> None:
         super().__init__(model.mesh, columns, head, student_batcher)
         self.model = model

@@ -124,11 +124,6 @@ class ServedScorer(SequenceScorer):
             raise UserError(f"{client.name} scores text alone, and the data has images. Run that teacher locally")
         if not np.array_equal(prompt[targets], labels):
             raise UserError(f"{client.name} scores a row's own ids, and a row has labels that differ from them")
-        if self.max_length is not None and len(prompt) > self.max_length:
-            raise UserError(
-                f"{client.name} scores at most {self.max_length} tokens, and a sample has {len(prompt)}. "
-                "Start it with a --max-model-len above that, or lower model.max_seq_len"
-            )
         body = {
             "model": self.model.name,
             "prompt": [prompt.tolist()],
@@ -204,11 +199,6 @@ def _check_vocabulary(client: ServerClient, model: ServedModel, tokenizer: Any) 
 
 def connect(address: Address, path: str, options: ScoreOptions, tokenizer: Any) -> ServedScorer:
     """Returns the scorer of the model at `teacher.path`, after every check that needs no data."""
-    if options.temperature != 1:
-        raise UserError(
-            f"loss.temperature is {options.temperature:g}, and the server at {address.url_setting} would ignore it: "
-            "vLLM scores a prompt at temperature 1. Set loss.temperature=1, or run the teacher locally"
-        )
     client = ServerClient(address, TIMEOUT_SECONDS)
     try:
         models = list_models(client)

@@ -9,11 +9,11 @@ from typing import Any
 
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.optional_vision import image_check
-from stillhouse.core.build.teacher import TeacherInputs, cache_folder, usual_top_k
+from stillhouse.core.build.teacher import TeacherInputs, cache_folder
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import Config, TeacherConfig
-from stillhouse.core.config.teacher_rules import SELF, map_teachers
+from stillhouse.core.config.teacher_rules import SELF, map_teachers, usual_top_k
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.monitoring.trackers import check_trackers
 from stillhouse.core.run.stages import Stage, read_stage, resume_from

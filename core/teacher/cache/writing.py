@@ -11,7 +11,7 @@ from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.monitoring.console import ProgressDisplay
 from stillhouse.core.teacher.cache.manifest import Manifest
 from stillhouse.core.teacher.cache.shards import ENTRY, Codec, EncodedScores, write_shard
-from stillhouse.core.teacher.live import SampleScores, StepScorer
+from stillhouse.core.teacher.live import SampleScores, LiveTeacher
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.logging import format_bytes, log
 from stillhouse.parallel.collectives import gather_objects
@@ -66,7 +66,7 @@ class _RankProgress(NamedTuple):
 
 
 def score_into_cache(
-    scorer: StepScorer,
+    teacher: LiveTeacher,
     dataset: Dataset,
     samples: np.ndarray,
     writer: ShardWriter,
@@ -74,16 +74,16 @@ def score_into_cache(
     stop: threading.Event,
 ) -> int:
     """Scores `samples`, `per_round` at a time, and writes them. Returns how many were done before `stop` was set."""
-    mesh = scorer.mesh
+    mesh = teacher.mesh
     targets_so_far = dataset.target_counts[samples].cumsum()
     display = ProgressDisplay("sample", 0, len(samples)) if mesh.is_main else None
     began = time.monotonic()
-    metric_sums = dict.fromkeys(scorer.columns.metrics, 0.0)  # this rank's; the cache does not keep them
+    metric_sums = dict.fromkeys(teacher.columns.metrics, 0.0)  # this rank's; the cache does not keep them
 
     def score_round(members: list[int], following: list[int]) -> None:
-        scores = scorer.run(dataset, members).local
+        scores = teacher.score_samples(dataset, members).local
         if following:
-            scorer.prefetch(dataset, following)
+            teacher.prefetch(dataset, following)
 
         def store() -> None:
             if mesh.speaks_for_replica:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stillhouse.core.api import evaluate_run
-from stillhouse.core.build import teacher_models
+from stillhouse.core.build import teacher_kinds
 from tests.support import replay
 from tests.support.oracle import load_reference
 from tests.support.runs import metric_rows
@@ -57,7 +57,7 @@ def test_the_starting_weights_teach_after_a_resume_and_in_a_later_evaluation(ben
 
 
 def test_under_lora_the_base_teaches_with_no_second_copy(bench, monkeypatch):
-    monkeypatch.setattr(teacher_models, "Transformer", None)
+    monkeypatch.setattr(teacher_kinds, "Transformer", None)
     adapter = bench.zoo.adapter(bench.zoo())
     run = train_in_two_legs(bench, {"model.lora.path": adapter, "teacher.top_k": 0}, (1, {}), (1, {}))
     expect(run, adapter, load_reference(adapter), load_reference(bench.zoo()))

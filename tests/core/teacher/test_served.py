@@ -26,9 +26,9 @@ def server(zoo, monkeypatch):
         yield server
 
 
-def scorer_of(server, top_k=5, temperature=1.0, rows=VOCAB, path=None, tokenizer=None):
+def scorer_of(server, top_k=5, rows=VOCAB, path=None, tokenizer=None):
     address = Address.of_section("teacher", server.url, None)
-    return connect(address, path or server.root, ScoreOptions(top_k, temperature, rows), tokenizer or make_tokenizer())
+    return connect(address, path or server.root, ScoreOptions(top_k, 1.0, rows), tokenizer or make_tokenizer())
 
 
 def sequences_of(rows):
@@ -72,7 +72,6 @@ def test_what_cannot_work_is_refused_at_the_start(server, zoo):
     def refused(**options):
         return refusal(lambda: scorer_of(server, **options))
 
-    assert "would ignore it" in refused(temperature=2.0) and not server.requests
     assert "--max-logprobs 32, or set teacher.top_k=20" in refused(top_k=32)
     assert "serves teacher, and teacher.path is other" in refused(path="other")
     assert "another vocabulary" in refused(tokenizer=make_tokenizer(swap=("a", "b")))
@@ -91,7 +90,6 @@ def test_sequences_that_it_cannot_score_are_refused(server):
     assert scorer.max_length == 5
     ids = np.arange(6)
     assert len(scorer.score([TeacherSequence(ids, np.array([-100, 1, 2, 3, 4, -100]))])[0].top.ids) == 4
-    assert "at most 5 tokens" in refusal(scorer.score, [TeacherSequence(ids, np.array([-100, *ids[1:]]))])
     assert "labels that differ" in refusal(scorer.score, [TeacherSequence(ids[:2], np.array([-100, 7]))])
 
 

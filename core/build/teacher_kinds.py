@@ -1,0 +1,447 @@
+"""The kinds of teacher. `open_teacher_inputs`, at the end, is the one place that chooses among them.
+
+To add a kind:
+
+1. Write what scores. A `SequenceScorer` is enough for any model that one rank can ask by itself: it takes token
+   sequences and returns their top-k, and `teacher/served.py` is an example. Otherwise subclass `BaseTeacher`.
+2. Subclass `DataParallelInputs` for the first, or `TeacherInputs` for the second.
+3. Return it from `open_teacher_inputs`.
+
+With a `SequenceScorer`, every layout, `stillhouse cache`, actors, own prompts and other tokenizers then work.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+
+from stillhouse.core.build import checks
+from stillhouse.core.build.kind import TeacherKind
+from stillhouse.core.build.student import Student
+from stillhouse.core.build.teacher import (
+    ServedFiles,
+    TeacherChatFormat,
+    TeacherContext,
+    TeacherInputs,
+    cache_folder,
+    teacher_degrees,
+)
+from stillhouse.core.build.teacher_views import aligns
+from stillhouse.core.checkpoint.hf.folders import Folder, find_folder
+from stillhouse.core.checkpoint.hf.models import has_weights, open_model, random_model
+from stillhouse.core.checkpoint.hf.pretrained import Pretrained, load_weights, read_generation_config, stated_stop_ids
+from stillhouse.core.checkpoint.hf.surgery import merged
+from stillhouse.core.config.schema import Config, TeacherConfig
+from stillhouse.core.config.teacher_rules import (
+    NATIVE_KEYS,
+    SELF,
+    check_aligned,
+    refuse_keys,
+    section_of,
+)
+from stillhouse.core.data.tokens.text_format import ChatStyle, vocabulary_digest
+from stillhouse.core.data.tokens.tokenizer import check_same_vocabulary, load_tokenizer
+from stillhouse.core.inference.served.client import Address
+from stillhouse.core.model.families import FAMILIES
+from stillhouse.core.model.families.common import Unsupported
+from stillhouse.core.model.families.named_sizes import SIZES
+from stillhouse.core.model.transformer import Transformer, shard_weights
+from stillhouse.core.monitoring.console import show_model
+from stillhouse.core.teacher.average import EMATeacher, MovingAverage
+from stillhouse.core.teacher.cache.manifest import Manifest, read_manifest
+from stillhouse.core.teacher.cache.reading import CachedTeacher, open_shards
+from stillhouse.core.teacher.data_parallel import DataParallelScorer, ScoreOptions, SequenceScorer
+from stillhouse.core.teacher.hf_model import HFModel, HFScorer, open_hf_model
+from stillhouse.core.teacher.interface import BaseTeacher
+from stillhouse.core.teacher.live import ScoreColumns
+from stillhouse.core.teacher.native import NativeTeacher
+from stillhouse.core.teacher.served import connect
+from stillhouse.core.teacher.view import ViewReader
+from stillhouse.core.utils.errors import UserError, on_every_rank
+from stillhouse.core.utils.files import read_json
+from stillhouse.core.utils.logging import log
+from stillhouse.kernels.head.vocabulary import VocabShard
+from stillhouse.parallel.collectives import gather_objects
+
+
+def _columns(teacher: TeacherInputs, context: TeacherContext, hidden: int) -> ScoreColumns:
+    top_k = teacher.top_k(context.scored_rows)
+    metrics = teacher.view.metric_names if teacher.view else ()
+    return ScoreColumns(top_k, context.scores_labels, hidden, context.dtype, context.mesh.device, metrics)
+
+
+class NativeInputs(TeacherInputs):
+    """A model of one of Stillhouse's families, in layers of its own."""
+
+    model: Pretrained
+    has_local_weights = True
+
+    @property
+    def vocab(self) -> int:
+        return self.model.spec.vocab
+
+    def check_data(self, student: Pretrained, longest: int, has_images: bool) -> None:
+        if has_images:
+            checks.check_teacher_sees_images(student, self.model)
+        checks.check_length(self.model, longest)
+
+    def load(self, context: TeacherContext) -> BaseTeacher:
+        settings = self.settings
+        mesh = context.mesh
+        degrees = teacher_degrees(self.config, self.model.spec)
+        if degrees != (mesh.tp.size, mesh.ep.size):
+            mesh = mesh.regrouped(degrees.tp, degrees.ep, self.config.parallel.sequence_parallel)
+        options = {**context.model_options, "scored_rows": self.rows(context.scored_rows)}
+        quantized = bool(settings.quantize)
+        model = Transformer(
+            self.model.spec, mesh, context.dtype, quantized=quantized, attention=settings.attention, **options
+        )
+        shard_weights(model, settings.parallel.zero)
+        show_model(self.role, self.model.name, model)
+        load_weights(model, context.weights)
+        head = self._head(model, context) if context.needs_head else None
+        return NativeTeacher(**self._arguments(model, head, context))
+
+    @staticmethod
+    def _head(model: Transformer, context: TeacherContext) -> Callable[[], VocabShard]:
+        """Returns the model's own head if that is cut as the student's is, or else reads another copy."""
+        mesh = context.mesh
+        # A sharded teacher's head is whole only in its own passes, and the loss needs it in the student's.
+        if not mesh.is_last_stage or (model.mesh.tp.size == mesh.tp.size and model.sharded is None):
+            return model.vocab
+        rows = mesh.tp.share(model.scored_rows)
+        weight = torch.empty(len(rows), model.spec.hidden, dtype=model.dtype, device=mesh.device)
+        context.weights[model.spec.head_name].read_into(weight, (rows.start, 0))
+        head = VocabShard(weight, rows.start, model.scored_rows, mesh.tp.handle, model.spec.logit_softcap)
+        return lambda: head
+
+    def _arguments(
+        self, model: Transformer, head: Callable[[], VocabShard] | None, context: TeacherContext
+    ) -> dict[str, Any]:
+        """Returns those of a `NativeTeacher` that runs `model`."""
+        spec = model.spec
+        head_adapter = spec.adapter_on(spec.names.head)
+        max_length = spec.max_positions if spec.names.positions else None  # a learned table has no more rows
+        return {
+            "model": model,
+            "batcher": context.build_batcher(model, context.micro_batch_tokens),
+            "reader": ViewReader(self.view, f"The {self.role}", max_length),
+            "temperature": self.config.loss.temperature,
+            "columns": _columns(self, context, spec.hidden + (head_adapter.rank if head_adapter else 0)),
+            "head": head,
+            "student_batcher": context.student_batcher,
+        }
+
+
+class LoRABaseInputs(NativeInputs):
+    """`teacher.path: self` under LoRA: the student with its adapters switched off."""
+
+    shares_student = True
+
+    def load(self, context: TeacherContext) -> BaseTeacher:
+        student = context.student
+        assert student is not None
+        log.info("%s: the student without its adapters", self.role)
+        return NativeTeacher(adapters=False, **self._arguments(student, student.vocab, context))
+
+
+class EMAInputs(NativeInputs):
+    """`teacher.ema`: a moving average of the student."""
+
+    shares_student = True
+
+    def load(self, context: TeacherContext) -> BaseTeacher:
+        if not context.trains:  # there are no buffers in which the average could take the weights' place
+            model = context.build_student()
+            load_weights(model, context.weights)
+            return NativeTeacher(**self._arguments(model, model.vocab, context))
+        student = context.student
+        decay = self.settings.ema
+        assert student is not None and decay is not None
+
+        def copied_head() -> VocabShard:
+            head = student.vocab()
+            return replace(head, weight=head.weight.clone())
+
+        log.info("%s: a moving average of the student, with decay %g", self.role, decay)
+        return EMATeacher(MovingAverage(decay, self.name), **self._arguments(student, copied_head, context))
+
+
+class DataParallelInputs(TeacherInputs):
+    """A teacher that each rank of the last pipeline stage asks by itself. A subclass writes `load_scorer`."""
+
+    model: HFModel | ServedFiles
+    key: ClassVar[str]  # the setting that chooses this kind, for messages
+    length_fix: ClassVar[str] = "Lower model.max_seq_len"
+
+    @property
+    def vocab(self) -> int:
+        return self.model.vocab
+
+    def check_data(self, student: Pretrained, longest: int, has_images: bool) -> None:
+        if has_images:
+            raise UserError(f"The data has images, and {self.key} takes only text")
+
+    @abstractmethod
+    def load_scorer(self, options: ScoreOptions, context: TeacherContext) -> SequenceScorer:
+        """Returns this rank's scorer. The other ranks are told of a `UserError`."""
+
+    def _checked_scorer(self, context: TeacherContext) -> SequenceScorer:
+        rows = context.scored_rows
+        scorer = self.load_scorer(
+            ScoreOptions(self.top_k(rows), self.config.loss.temperature, self.rows(rows)), context
+        )
+        path = self.settings.path
+        if scorer.max_length is not None and self.longest > scorer.max_length:
+            raise UserError(
+                f"Samples reach {self.longest:,} tokens, but {path} reads at most {scorer.max_length:,}. "
+                f"{self.length_fix}"
+            )
+        if not self.settings.top_k and scorer.head is None:
+            raise UserError(f"The exact loss needs a plain head, and that of {path} is not. Set teacher.top_k")
+        if context.term_takes_logits and scorer.head is None:
+            raise UserError(
+                f"loss.terms: teacher_logits needs a plain head, and that of {path} is not. "
+                "Take teacher_topk and teacher_ids instead"
+            )
+        return scorer
+
+    def load(self, context: TeacherContext) -> BaseTeacher:
+        mesh = context.mesh
+        scorer = on_every_rank(mesh.host, lambda: self._checked_scorer(context) if mesh.is_last_stage else None)
+        plain_head = scorer.head if scorer and context.needs_head else None
+        hidden = gather_objects(plain_head.weight.shape[1] if plain_head else 0, mesh.host)[-1]  # from the last stage
+
+        def head() -> VocabShard:
+            assert plain_head is not None
+            rows = mesh.tp.share(context.scored_rows)
+            weight = plain_head.weight[rows.start : rows.stop]
+            return VocabShard(weight, rows.start, context.scored_rows, mesh.tp.handle, plain_head.softcap)
+
+        reader = ViewReader(self.view, f"The {self.role}", scorer.max_length if scorer else None)
+        columns = _columns(self, context, hidden)
+        return DataParallelScorer(scorer, reader, mesh, columns, head if hidden else None, context.student_batcher)
+
+
+class HFInputs(DataParallelInputs):
+    """A model of any architecture, which transformers runs."""
+
+    model: HFModel
+    key = "teacher.engine=transformers"
+    has_local_weights = True
+
+    def unplanned_elements(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.model.weights().values())
+
+    def check_data(self, student: Pretrained, longest: int, has_images: bool) -> None:
+        super().check_data(student, longest, has_images)
+        model = self.model
+        if model.max_length is not None and longest > model.max_length:
+            log.warning("Samples reach %d tokens, but %s was made for %d", longest, model.name, model.max_length)
+
+    def load_scorer(self, options: ScoreOptions, context: TeacherContext) -> SequenceScorer:
+        tokens = context.micro_batch_tokens if self.config.data.packing else 0
+        return HFScorer(self.model, options, context.mesh.device, context.dtype, tokens)
+
+
+class ServedInputs(DataParallelInputs):
+    """A model behind a vLLM server."""
+
+    key = "teacher.url"
+    length_fix = "Raise the server's --max-model-len, or lower model.max_seq_len"
+
+    def load_scorer(self, options: ScoreOptions, context: TeacherContext) -> SequenceScorer:
+        settings = self.settings
+        assert settings.url is not None and settings.path is not None
+        address = Address.of_section(section_of(self.name), settings.url, settings.api_key_env)
+        return connect(address, settings.path, options, self.tokenizer)
+
+    def load(self, context: TeacherContext) -> BaseTeacher:
+        teacher = super().load(context)
+        log.info("%s: %s, on the server at %s", self.role, self.settings.path, self.settings.url)
+        return teacher
+
+
+class CachedInputs(TeacherInputs):
+    """Scores that `stillhouse cache` has stored."""
+
+    manifest: Manifest
+
+    @property
+    def vocab(self) -> int:
+        return self.manifest.teacher_rows
+
+    def check_data(self, student: Pretrained, longest: int, has_images: bool) -> None:
+        """Any sample may be cached. `load` looks for those that are not."""
+
+    def load(self, context: TeacherContext) -> BaseTeacher:
+        manifest = self.manifest
+        data = context.data
+        assert context.student_batcher is not None
+        folder = cache_folder(self.config)
+        shards = open_shards(folder, manifest, dict(data.datasets), partial(data.samples, self), context.mesh)
+        log.info("%s: the top %d of %s, from %s", self.role, manifest.top_k, manifest.teacher_names[0], folder)
+        return CachedTeacher(shards, manifest, context.student_batcher)
+
+
+def _with_stored_weights(config: Config) -> Config:
+    """Turns `teacher.init: random` off where `teacher.path` has weights, since the name promises those."""
+    teacher = config.teacher
+    if (
+        teacher.path is None
+        or teacher.init != "random"
+        or not has_weights(teacher.path, teacher.revision, "teacher.path")
+    ):
+        return config
+    log.warning(
+        "teacher.init=random has no effect: %s holds trained weights, which are used. For a random teacher, give a "
+        "named size or a folder with only a config.json",
+        teacher.path,
+    )
+    return replace(config, teacher=replace(teacher, init="pretrained"))
+
+
+def open_teacher(config: Config) -> Pretrained:
+    teacher = config.teacher
+    assert teacher.path is not None
+    if teacher.init == "random":
+        return random_model(teacher.path, teacher.revision, "teacher.path", {}, config.run.seed + 1)
+    model = open_model(teacher.path, teacher.revision, "teacher.path")
+    # Its head is read from the files again, to be cut as the student's is, so no adapter may be left on it.
+    has_adapted_head = model.spec.replaced or model.spec.adapter_on(model.spec.names.head)
+    return merged(model) if has_adapted_head else model
+
+
+def _tokenizer_of(folder: Folder | None, config: Config) -> Any:
+    if folder is None:
+        return None
+    trusts_code = config.teacher.trust_remote_code or config.model.trust_remote_code
+    if trusts_code:
+        folder.download("*.py")
+    return load_tokenizer(folder.path, trusts_code)
+
+
+def _config_in(folder: Folder) -> dict[str, Any]:
+    path = folder.path / "config.json"
+    return read_json(path) if path.is_file() else {}
+
+
+def _open_served(folder: Folder, tokenizer: Any) -> ServedFiles:
+    config = _config_in(folder)
+    text_config = config.get("text_config") or config
+    vocab = text_config.get("vocab_size")
+    if tokenizer is None and vocab is None:
+        raise UserError(f"teacher.path: {folder.name} has neither a tokenizer nor a config.json. Give the served model")
+    stop_ids = stated_stop_ids(read_generation_config(folder), text_config.get("eos_token_id"))
+    if not stop_ids and tokenizer is not None and tokenizer.eos_token_id is not None:
+        stop_ids = [tokenizer.eos_token_id]
+    return ServedFiles(folder.name, folder, config, vocab or max(tokenizer.get_vocab().values()) + 1, stop_ids)
+
+
+def family_we_lack(settings: TeacherConfig) -> str | None:
+    """Returns the teacher's `model_type`, if Stillhouse has no such family."""
+    assert settings.path is not None
+    if settings.path == SELF or settings.path in SIZES:
+        return None
+    family = _config_in(find_folder(settings.path, settings.revision, "teacher.path")).get("model_type")
+    return None if family is None or family in FAMILIES else str(family)
+
+
+def _open_native(config: Config) -> Pretrained:
+    try:
+        model = open_teacher(_with_stored_weights(config))
+    except UserError as error:
+        if isinstance(error.__context__, Unsupported):  # a variant of a family that we have
+            raise UserError(f"{str(error).rstrip('.')}. teacher.engine=transformers may run it") from None
+        raise
+    if config.teacher.engine == "auto":
+        log.info("teacher.engine=auto chose native for %s, a %s", model.name, model.spec.family)
+    return model
+
+
+def _open_local(config: Config) -> Pretrained | HFModel:
+    settings = config.teacher
+    if settings.engine == "transformers":
+        return open_hf_model(settings)
+    family = family_we_lack(settings)
+    if family is None:
+        return _open_native(config)
+    if settings.engine == "native":
+        raise UserError(
+            f"teacher.engine=native cannot run {settings.path}: Stillhouse has no family {family}. Use auto"
+        )
+    refuse_keys(settings, NATIVE_KEYS, f"for {settings.path}: transformers runs a {family}, whole and as it is")
+    log.info("teacher.engine=auto chose transformers for %s, since Stillhouse has no family %s", settings.path, family)
+    return open_hf_model(settings)
+
+
+def _open_self(name: str, config: Config, kind: TeacherKind, student: Student, fills_cache: bool) -> TeacherInputs:
+    model = student.model
+    settings = config.teacher
+    make: type[TeacherInputs] = NativeInputs
+    if settings.ema is not None:
+        make = EMAInputs
+    elif model.base is not None:
+        refuse_keys(settings, NATIVE_KEYS, "with teacher.path=self under LoRA: that is the student's own base")
+        if model.spec.switches_to_base and not fills_cache:
+            make = LoRABaseInputs
+        model = model.base
+        as_students = replace(settings, quantize=config.model.quantize, attention=config.model.attention)
+        config = replace(config, teacher=as_students)
+    digest = vocabulary_digest(student.tokenizer) if settings.cache else None
+    chat_format = TeacherChatFormat(style=None, stop_ids=[], vocabularies=[digest] if digest else [])
+    return make(name, config, kind, chat_format, model, tokenizer=student.tokenizer)
+
+
+def _open_cache(name: str, config: Config) -> CachedInputs:
+    manifest = read_manifest(cache_folder(config))
+    if manifest is None:
+        raise UserError(
+            f"teacher.cache: {config.teacher.cache} holds no cache. Run `stillhouse cache` with this config first"
+        )
+    manifest.check_teacher_name(config)
+    if manifest.is_aligned:
+        check_aligned(config)
+    chat_format = TeacherChatFormat(manifest.style, manifest.stop_ids, manifest.vocabularies)
+    return CachedInputs(name, config, "cache", chat_format, manifest=manifest, is_aligned=manifest.is_aligned)
+
+
+def open_teacher_inputs(
+    name: str, config: Config, kind: TeacherKind, student: Student, fills_cache: bool
+) -> TeacherInputs:
+    """Reads the small files of the one teacher in `config`. It refuses another vocabulary, unless that is aligned."""
+    settings = config.teacher
+    if kind == "cache":
+        return _open_cache(name, config)
+    assert settings.path is not None
+    if settings.path == SELF:
+        return _open_self(name, config, kind, student, fills_cache)
+
+    make: type[TeacherInputs]
+    model: Pretrained | HFModel | ServedFiles
+    if settings.url is None:
+        model = _open_local(config)
+        make = NativeInputs if isinstance(model, Pretrained) else HFInputs
+        tokenizer = _tokenizer_of(model.folder, config)
+    else:
+        folder = find_folder(settings.path, settings.revision, "teacher.path")
+        tokenizer = _tokenizer_of(folder, config)
+        model = _open_served(folder, tokenizer)
+        make = ServedInputs
+
+    is_aligned = aligns(settings, student.tokenizer, tokenizer)
+    fitting = [student.tokenizer] if is_aligned else [tokenizer, student.tokenizer]
+    digests = map(vocabulary_digest, fitting if settings.cache else [])
+    vocabularies = list(dict.fromkeys(digest for digest in digests if digest))
+    if is_aligned:
+        check_aligned(config)
+        chat_format = TeacherChatFormat(style=None, stop_ids=[], vocabularies=vocabularies)
+    else:
+        if model.folder is not None:
+            check_same_vocabulary(student.tokenizer, tokenizer)
+        chat_format = TeacherChatFormat(ChatStyle.of(tokenizer), model.stop_ids, vocabularies)
+    return make(name, config, kind, chat_format, model, tokenizer=tokenizer, is_aligned=is_aligned)
