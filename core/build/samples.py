@@ -13,6 +13,7 @@ from stillhouse.core.build.kind import decide_kind
 from stillhouse.core.build.opening import open_models
 from stillhouse.core.build.pretrained import Model, Teachers, checked_student, teacher_settings
 from stillhouse.core.build.teacher import with_cached_top_k
+from stillhouse.core.build.teacher_views import template_columns
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import RowConfig, SourceConfig
 from stillhouse.core.config.validation import resolve
@@ -116,7 +117,7 @@ def _load_dataset(settings: Settings, student: Model, pairs: bool, prompts: bool
         prompt_only=prompts,
         pairs=pairs,
         keeps_rows=True,
-        read_columns=[TEACHER_COLUMN],
+        read_columns={TEACHER_COLUMN}.union(*(template_columns(teacher.settings) for teacher in models.teachers)),
     ).values()
     student.text_format = models.text_format
     student.has_images |= dataset.has_images

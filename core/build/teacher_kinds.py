@@ -309,8 +309,8 @@ def open_teacher(config: Config) -> Pretrained:
     teacher = config.teacher
     assert teacher.path is not None
     if teacher.init == "random":
-        return random_model(teacher.path, teacher.revision, "teacher.path", {}, config.run.seed + 1)
-    model = open_model(teacher.path, teacher.revision, "teacher.path")
+        return random_model(teacher.path, teacher.revision, "teacher.path", {}, config.run.seed + 1, teacher.family)
+    model = open_model(teacher.path, teacher.revision, "teacher.path", family=teacher.family)
     # Its head is read from the files again, to be cut as the student's is, so no adapter may be left on it.
     has_adapted_head = model.spec.replaced or model.spec.adapter_on(model.spec.names.head)
     return merged(model) if has_adapted_head else model
@@ -345,7 +345,7 @@ def _open_served(folder: Folder, tokenizer: Any) -> ServedFiles:
 def family_we_lack(settings: TeacherConfig) -> str | None:
     """Returns the teacher's `model_type`, if Stillhouse has no such family."""
     assert settings.path is not None
-    if settings.path == SELF or settings.path in SIZES:
+    if settings.path == SELF or settings.path in SIZES or settings.family is not None:
         return None
     family = _config_in(find_folder(settings.path, settings.revision, "teacher.path")).get("model_type")
     return None if family is None or family in FAMILIES else str(family)
@@ -372,7 +372,8 @@ def _open_local(config: Config) -> Pretrained | HFModel:
         return _open_native(config)
     if settings.engine == "native":
         raise UserError(
-            f"teacher.engine=native cannot run {settings.path}: Stillhouse has no family {family}. Use auto"
+            f"teacher.engine=native cannot run {settings.path}: Stillhouse has no family {family}. "
+            "Use auto, or set teacher.family"
         )
     refuse_keys(settings, NATIVE_KEYS, f"for {settings.path}: transformers runs a {family}, whole and as it is")
     log.info("teacher.engine=auto chose transformers for %s, since Stillhouse has no family %s", settings.path, family)

@@ -12,7 +12,7 @@ from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.teacher.cache.manifest import Manifest
 from stillhouse.core.teacher.cache.shards import Codec, ShardSet, shard_paths, verify_shard
-from stillhouse.core.teacher.interface import TeacherScores
+from stillhouse.core.teacher.interface import BaseTeacher, TeacherScores
 from stillhouse.core.utils.device import to_device
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.kernels.head.topk import TopK
@@ -55,7 +55,7 @@ def open_shards(
     return shards
 
 
-class CachedTeacher:
+class CachedTeacher(BaseTeacher):
     """A teacher that reads its scores from a cache. Only the last pipeline stage reads, each rank its own samples.
 
     Args:
@@ -63,8 +63,6 @@ class CachedTeacher:
         manifest: Its manifest.
         student_batcher: Decides which samples share each of this rank's micro-batches.
     """
-
-    gives_states = False
 
     def __init__(self, shards: ShardSet, manifest: Manifest, student_batcher: MicroBatcher) -> None:
         self._shards = shards
@@ -113,6 +111,3 @@ class CachedTeacher:
             ids, logprobs, tail_logprob = (to_device(tensor, self._mesh.device) for tensor in top)
             scores.append(TeacherScores(TopK(ids.long(), logprobs, tail_logprob)))
         return scores
-
-    def close(self) -> None:
-        pass

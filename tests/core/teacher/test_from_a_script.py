@@ -102,7 +102,7 @@ def test_a_cache_alone_teaches_samples_of_ids(bench):
     rows = bench.file([row for rows in STEPS for row in rows])
     keys = {"path": str(folder), "cache": cache, "top_k": 8, "min_prob": 0.0}
     fill_cache(load_config(bench.config({"data.train": rows, "teacher": keys})))
-    teachers = {"": {"path": None, "cache": cache}}
+    teachers = {"": {"path": None, "cache": cache, "min_prob": 0.0}}
     (found,) = _script({"path": bench.zoo()}, teachers, STEPS[:1], {})
     model = load_reference(bench.zoo())
     distil(model, STEPS[:1], lambda _: Lesson(load_reference(folder), 8))
@@ -139,7 +139,7 @@ def test_a_teacher_reads_its_own_prompt_before_answers_and_rollouts(zoo, mesh, c
         answer = [label for label in rollout.labels if label != -100]
         row.update(input_ids=row["input_ids"][:context] + answer, labels=[-100] * context + answer)
     check(rollouts, shown)
-    assert "read_samples" in refusal(engine.forward, as_samples(token_rows()))
+    assert "teacher.system needs a chat" in refusal(engine.forward, as_samples(token_rows()))
 
 
 @pytest.mark.parametrize("engine_key", ["native", "transformers"])
