@@ -27,14 +27,17 @@ from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.layout import misfit
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.console import ProgressDisplay
-from stillhouse.core.pruning.comparison import OriginalPredictions
-from stillhouse.core.pruning.configs import ConfigCutter, PrunedShape
-from stillhouse.core.pruning.expressible import shape_for
+from stillhouse.core.pruning.calibration import (
+    DEFAULT_HELD_OUT,
+    DEFAULT_SAMPLES,
+    CalibrationSamples,
+    OriginalPredictions,
+    choose_samples,
+)
+from stillhouse.core.pruning.configs import ConfigCutter, ModelSizes, PrunedShape, as_flags, count_parameters, sizes_of
 from stillhouse.core.pruning.importance import Importance, measure_importance
 from stillhouse.core.pruning.record import RECORD_FILE, PruningRecord
-from stillhouse.core.pruning.samples import DEFAULT_HELD_OUT, DEFAULT_SAMPLES, PruningSamples, choose_samples
-from stillhouse.core.pruning.search import ShapeSearch
-from stillhouse.core.pruning.sizes import Sizes, as_flags, count_parameters, sizes_of
+from stillhouse.core.pruning.search import ShapeSearch, shape_for
 from stillhouse.core.pruning.weights import WeightCutter, carried_tensors
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.errors import UserError, on_main_rank
@@ -54,7 +57,9 @@ ROUND_SAMPLES = 32  # for each data-parallel rank, between two updates of the pr
 
 @dataclass(frozen=True)
 class PruneRequest:
-    sizes: Sizes = field(default_factory=dict)
+    """What the flags of `stillhouse prune` ask for."""
+
+    sizes: ModelSizes = field(default_factory=dict)
     parameters: int | None = None  # the most; the dimensions that `sizes` lacks are then chosen
     samples: int | None = None
     held_out: int = DEFAULT_HELD_OUT
@@ -74,7 +79,7 @@ def _check_arguments(config: Config, target: Path) -> None:
 
 
 def _check_writable(target: Path) -> None:
-    """Before the forward passes, which may take long."""
+    """Refuses a folder that cannot be written, before the forward passes, which may take long."""
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=target.parent).close()
@@ -89,7 +94,7 @@ def _read_inputs(config: Config, request: PruneRequest) -> Inputs:
     return replace(inputs, student=merged(inputs.student)) if inputs.student.spec.adapters else inputs
 
 
-def _asked_sizes(request: PruneRequest, cutter: ConfigCutter) -> Sizes:
+def _asked_sizes(request: PruneRequest, cutter: ConfigCutter) -> ModelSizes:
     sizes = dict(request.sizes)
     if "mlp_width" in sizes and "mlp_width" not in cutter.sizes and "expert_width" not in sizes:
         log.info("This model's only MLPs are its experts, so --mlp-width cuts those")
@@ -107,7 +112,7 @@ def _layout_misfit(config: Config, shape: PrunedShape) -> str | None:
 
 
 def _runnable(config: Config, shapes: list[PrunedShape]) -> list[PrunedShape]:
-    """The result is measured on the original's layout."""
+    """Returns the shapes that fit the original's layout, on which the result is measured."""
     runnable = [shape for shape in shapes if _layout_misfit(config, shape) is None]
     if not runnable:
         raise UserError(
@@ -117,7 +122,7 @@ def _runnable(config: Config, shapes: list[PrunedShape]) -> list[PrunedShape]:
 
 
 def _load(inputs: Inputs, model: Pretrained, mesh: Mesh) -> Transformer:
-    """Stages get equally many layers, to spread the memory. The original keeps a split that the user has set."""
+    """Loads a model with equally many layers on each stage. The original keeps a split that the user has set."""
     parallel = inputs.config.parallel
     chunk_layers = split_evenly(model.spec.layers, len(inputs.chunk_layers))
     is_split_by_user = parallel.first_stage_layers is not None or parallel.last_stage_layers is not None
@@ -140,8 +145,8 @@ def _rounds(batcher: MicroBatcher, dataset: Dataset, samples: Sequence[int]) -> 
         display.close()
 
 
-def _study_original(inputs: Inputs, samples: PruningSamples, mesh: Mesh) -> tuple[Importance, OriginalPredictions]:
-    """All that is needed of the original's forward passes. Its layers are freed on return."""
+def _study_original(inputs: Inputs, samples: CalibrationSamples, mesh: Mesh) -> tuple[Importance, OriginalPredictions]:
+    """Runs all the original's forward passes. Its layers are freed on return."""
     micro_batch_tokens = choose_sizes(inputs, mesh).micro_batch_tokens
     model = _load(inputs, inputs.student, mesh)
     batcher = build_batcher(inputs, model, micro_batch_tokens)

@@ -1,22 +1,26 @@
-"""The `config.json` of a pruned model.
+"""The sizes that pruning can cut, and the `config.json` of a pruned model.
 
 The keys are edited by their usual meanings. The result is then read back as a spec, which must say that every layer
 that stays still computes what it did. So a setting that is not known here gets a cut refused, and never a wrong model.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.families.named_sizes import short_names
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec
-from stillhouse.core.pruning.sizes import Sizes, flag_of, sizes_of
+from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.utils.errors import UserError
+
+Dimension = Literal["layers", "hidden", "heads", "mlp_width", "experts", "expert_width"]
+ModelSizes = Mapping[Dimension, int]
 
 # Keys that set something for each layer.
 LISTS_BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers")
@@ -30,7 +34,34 @@ DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 SIZE_FIELDS = {"hidden", "embedding_scale", "heads", "kv_heads", "width", "shared_width", "count"}
 
 
-class Inexpressible(Exception):
+def sizes_of(spec: ModelSpec) -> dict[Dimension, int]:
+    """Returns the sizes of the dimensions that the model has. Where layers differ, the config states the smallest."""
+    experts = spec.expert_specs.values()
+    in_layers: dict[Dimension, list[int]] = {
+        "layers": [spec.layers],
+        "hidden": [spec.hidden],
+        "heads": [attention.heads for attention in spec.attention_specs],
+        "mlp_width": [mlp.width for layer in spec.layer_specs for mlp in layer.mlps],
+        "experts": [mixture.count for mixture in experts],
+        "expert_width": [mixture.width for mixture in experts],
+    }
+    return {dimension: min(values) for dimension, values in in_layers.items() if values}
+
+
+def count_parameters(spec: ModelSpec) -> int:
+    return sum(map(math.prod, weight_shapes(spec).values()))
+
+
+def flag_of(dimension: Dimension) -> str:
+    return f"--{dimension.replace('_', '-')}"
+
+
+def as_flags(sizes: ModelSizes) -> str:
+    """Returns the sizes as the command line gives them."""
+    return " ".join(f"{flag_of(dimension)} {size}" for dimension, size in sizes.items())
+
+
+class UnsupportedCutError(Exception):
     """The family's config cannot describe a cut. The message says why."""
 
 
@@ -43,7 +74,7 @@ class PrunedShape:
 
 @contextmanager
 def _without_warnings_from_transformers() -> Iterator[None]:
-    """It warns when it amends a config, and most configs that are tried here are never used."""
+    """Silences transformers, which warns when it amends a config. Most that are tried here are never used."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
@@ -55,7 +86,7 @@ def _without_warnings_from_transformers() -> Iterator[None]:
 
 
 def _changed_fields(before: Any, after: Any, name: str) -> Iterator[str]:
-    """The names of the innermost fields in which two specs differ."""
+    """Yields the names of the innermost fields in which two specs differ."""
     if before == after:
         return
     if is_dataclass(before) and type(before) is type(after):
@@ -69,13 +100,13 @@ def _changed_fields(before: Any, after: Any, name: str) -> Iterator[str]:
 
 
 def _with_layers(spec: ModelSpec, kept_layers: Sequence[int]) -> ModelSpec:
-    """A layer that reads another's keys and values must go on reading the same."""
+    """Returns the spec with only these layers. One that reads another's keys and values still reads the same."""
     layers = []
     for old_index in kept_layers:
         layer = spec.layer_specs[old_index]
         if isinstance(layer.mixer, AttentionSpec) and (source := layer.mixer.kv_source) is not None:
             if source not in kept_layers:
-                raise Inexpressible(f"layer {old_index} reads the keys and values of layer {source}")
+                raise UnsupportedCutError(f"layer {old_index} reads the keys and values of layer {source}")
             layer = replace(layer, mixer=replace(layer.mixer, kv_source=kept_layers.index(source)))
         layers.append(layer)
     return replace(spec, layer_specs=tuple(layers))
@@ -103,15 +134,15 @@ class ConfigCutter:
 
         return AutoConfig.for_model(**copy.deepcopy(self.config)).get_text_config().to_dict()
 
-    def cut(self, sizes: Sizes, kept_layers: Sequence[int] | None = None) -> PrunedShape:
-        """`kept_layers` alone says which layers stay; by default, all. Raises `Inexpressible`."""
+    def cut(self, sizes: ModelSizes, kept_layers: Sequence[int] | None = None) -> PrunedShape:
+        """Returns the shape with these sizes and layers, by default all layers. Raises `UnsupportedCutError`."""
         kept_layers = tuple(range(self.spec.layers) if kept_layers is None else kept_layers)
-        asked: Sizes = {**sizes, "layers": len(kept_layers)}
+        asked: ModelSizes = {**sizes, "layers": len(kept_layers)}
         cuts = {dimension: size for dimension, size in asked.items() if size != self.sizes[dimension]}
         if not cuts:
             return PrunedShape(kept_layers, self.config, self.spec)
         if "hidden" in cuts and self.spec.carries_others:
-            raise Inexpressible(
+            raise UnsupportedCutError(
                 "its other modules, such as a vision encoder, write into the hidden channels as they are"
             )
 
@@ -128,14 +159,14 @@ class ConfigCutter:
         self._check(_with_layers(self.spec, kept_layers), spec, cuts)
         return PrunedShape(kept_layers, config, spec)
 
-    def expresses(self, sizes: Sizes, kept_layers: Sequence[int] | None = None) -> bool:
+    def expresses(self, sizes: ModelSizes, kept_layers: Sequence[int] | None = None) -> bool:
         try:
             self.cut(sizes, kept_layers)
-        except Inexpressible:
+        except UnsupportedCutError:
             return False
         return True
 
-    def _size_entries(self, cuts: Sizes, text_config: dict[str, Any]) -> dict[str, Any]:
+    def _size_entries(self, cuts: ModelSizes, text_config: dict[str, Any]) -> dict[str, Any]:
         keys = self._keys
         entries: dict[str, Any] = {}
         if "hidden" in cuts:
@@ -162,8 +193,8 @@ class ConfigCutter:
             entries[key] = cuts["expert_width"]
         return entries
 
-    def _head_size_entry(self, cuts: Sizes, text_config: dict[str, Any]) -> dict[str, int]:
-        """A config that leaves out the size of a head means hidden / heads. It must state it once that is untrue."""
+    def _head_size_entry(self, cuts: ModelSizes, text_config: dict[str, Any]) -> dict[str, int]:
+        """Returns `head_dim` if the config left it out, to mean hidden / heads, and the cut makes that untrue."""
         if text_config.get("head_dim") or "heads" not in self.sizes:
             return {}
         head_dim = self.spec.attention_specs[0].head_dim
@@ -200,16 +231,16 @@ class ConfigCutter:
             with _without_warnings_from_transformers():
                 return self._spec_of(config, "the result")
         except UserError as error:
-            raise Inexpressible(str(error).rstrip(".")) from None
+            raise UnsupportedCutError(str(error).rstrip(".")) from None
 
-    def _check(self, wanted: ModelSpec, spec: ModelSpec, cuts: Sizes) -> None:
-        """`wanted` has the layers that stay, at their old sizes."""
+    def _check(self, wanted: ModelSpec, spec: ModelSpec, cuts: ModelSizes) -> None:
+        """Refuses a `spec` that differs by more than `cuts` from `wanted`, the kept layers at their old sizes."""
         side_effects = [name for name in _changed_fields(wanted, spec, "model") if name not in SIZE_FIELDS]
         if side_effects:
-            raise Inexpressible(f"it would also change {', '.join(dict.fromkeys(side_effects))}")
+            raise UnsupportedCutError(f"it would also change {', '.join(dict.fromkeys(side_effects))}")
         if self.spec.attention_specs and not spec.attention_specs:
-            raise Inexpressible("transformers cannot run a model without an attention layer")
+            raise UnsupportedCutError("transformers cannot run a model without an attention layer")
         before = sizes_of(wanted)
         for dimension, size in sizes_of(spec).items():
             if size != cuts.get(dimension, before[dimension]):
-                raise Inexpressible(f"it would give {flag_of(dimension)} {size}")
+                raise UnsupportedCutError(f"it would give {flag_of(dimension)} {size}")

@@ -34,7 +34,7 @@ TableKey = tuple[str, int | str]  # what is summed, and in which layer or module
 
 @dataclass(frozen=True)
 class Importance:
-    """Higher is more useful. Every rank has the same, on the host."""
+    """The scores of a model's parts, where higher is more useful. Every rank has the same, on the host."""
 
     layers: Tensor  # [layers]
     hidden: Tensor  # [hidden]
@@ -49,7 +49,7 @@ class Importance:
 
 
 class _Tables:
-    """This rank's sums."""
+    """Holds this rank's sums of activations, in tables of the whole model's size."""
 
     def __init__(self, model: Transformer) -> None:
         self.model = model
@@ -62,19 +62,19 @@ class _Tables:
         return self.sums[key]
 
     def add_to_inputs_of(self, module: str, key: TableKey, local_sums: Tensor) -> None:
-        """A row-parallel projection's box says which of its input features this rank has."""
+        """Adds sums at those input features of a row-parallel projection that this rank has."""
         box = self._boxes[f"{module}.weight"]
         axis = 0 if self.model.spec.names.input_major else 1
         self.table(key, box.global_shape[axis]).narrow(0, box.offset[axis], box.size[axis]).add_(local_sums)
 
     def over_ranks(self, ranks: Group) -> dict[TableKey, Tensor]:
-        """Pipeline stages have different tables, so the ranks first agree on all that there are."""
+        """Returns the tables summed over the ranks. Pipeline stages have different ones, so all are listed first."""
         local_shapes = {key: table.shape for key, table in self.sums.items()}
         shapes = {key: shape for of_rank in gather_objects(local_shapes, ranks) for key, shape in of_rank.items()}
         return {key: all_reduce(self.table(key, *shape).cpu(), ranks) for key, shape in shapes.items()}
 
 
-class _Recorder(Observer):
+class _ActivationRecorder(Observer):
     """Adds one micro-batch's activations to the tables."""
 
     needs_whole_experts = True  # a sample's mean is squared
@@ -97,7 +97,7 @@ class _Recorder(Observer):
         self._share_of_sample[self._real_tokens :] = 0
 
     def _squares(self, x: Tensor) -> Tensor:
-        """`[features]`: this micro-batch's part of s², from `[tokens, features]`."""
+        """Returns this micro-batch's part of s², `[features]`, from `[tokens, features]`."""
         weighted = x.float().abs() * self._share_of_sample[:, None]
         means = weighted.new_zeros(self._documents, x.shape[1]).index_add_(0, self._document_of, weighted)
         return means.double().square().sum(0)
@@ -169,10 +169,12 @@ def _from_sums(spec: ModelSpec, sums: dict[TableKey, Tensor]) -> Importance:
 
 
 def measure_importance(model: Transformer, rounds: Iterable[Sequence[MicroBatch]]) -> Importance:
-    """Each round is this rank's micro-batches of some of the samples. Every rank must call this."""
+    """Runs the model on each round's micro-batches, and returns the scores. All ranks must call it together."""
     tables = _Tables(model)
     for batches in rounds:
-        observed = [replace(batch, pack=replace(batch.pack, observer=_Recorder(tables, batch))) for batch in batches]
+        observed = [
+            replace(batch, pack=replace(batch.pack, observer=_ActivationRecorder(tables, batch))) for batch in batches
+        ]
         forward_only(model, observed, lambda index, hidden: None)
     sums = tables.over_ranks(model.mesh.host)
     if not all(table.isfinite().all() for table in sums.values()):

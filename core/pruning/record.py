@@ -54,7 +54,7 @@ def _is_selection(kept: Any, count: Any, out_of: Any) -> bool:
 
 
 def read_record(folder: Path) -> PruningRecord | None:
-    """None if `stillhouse prune` did not write the folder."""
+    """Returns the folder's record, or None if `stillhouse prune` did not write the folder."""
     path = folder / RECORD_FILE
     content = read_json(path) if path.is_file() else {}
     if content.pop("format", None) != FORMAT:

@@ -1,7 +1,8 @@
-"""The shapes among which `--parameters` chooses.
+"""Chooses a pruned model's shape: the one that was asked for, or those among which `--parameters` chooses.
 
-There is one for each combination of the dimensions that are free. All dimensions of a combination keep the same share
-of their size: the largest at which the model fits. What rounding leaves over goes back into the feed-forward's width.
+The search has a shape for each combination of the dimensions that are free. All dimensions of a combination keep the
+same share of their size: the largest at which the model fits. What rounding leaves over goes back into the
+feed-forward's width.
 """
 
 import math
@@ -9,33 +10,135 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from stillhouse.core.pruning.configs import ConfigCutter, PrunedShape
-from stillhouse.core.pruning.expressible import keep_layers
-from stillhouse.core.pruning.sizes import Dimension, Sizes, as_flags, count_parameters
+from stillhouse.core.pruning.configs import (
+    ConfigCutter,
+    Dimension,
+    ModelSizes,
+    PrunedShape,
+    UnsupportedCutError,
+    as_flags,
+    count_parameters,
+    flag_of,
+)
 from stillhouse.core.utils.errors import UserError
+
+COUPLED: tuple[Dimension, ...] = ("hidden", "heads")  # a config may tie one to the other
+PARTS = {"heads": "attention layers", "mlp_width": "dense MLP", "experts": "experts", "expert_width": "experts"}
+MOST_TRIES = 256  # for one size. Configs ask for multiples of heads or groups, which are never further apart
 
 SHARES = [step / 256 for step in range(256, 31, -1)]  # of a dimension, from all of it down to an eighth
 ROUND_STRIDES = (64, 8)  # matmuls are faster on multiples of these
 FEWEST_STRIDES = 8  # a stride is used only in a dimension that has so many of it
 
 
+def keep_layers(cutter: ConfigCutter, count: int, least_useful_first: Sequence[int]) -> list[int]:
+    """Drops layers in that order, and passes over those that the config cannot do without.
+
+    More than `count` are returned if no further one can go.
+    """
+    kept = list(range(cutter.spec.layers))
+    while len(kept) > count:
+        trials = ([layer for layer in kept if layer != dropped] for dropped in least_useful_first if dropped in kept)
+        fewer = next((trial for trial in trials if cutter.expresses({}, trial)), None)
+        if fewer is None:
+            break
+        kept = fewer
+    return kept
+
+
+def _outwards(size: int, original: int) -> list[int]:
+    """Returns sizes below `original`, the nearest to `size` first. Of two equally near, the larger is first."""
+    nearby = range(max(1, size - MOST_TRIES), min(original, size + MOST_TRIES))
+    return sorted(nearby, key=lambda other: (abs(other - size), -other))[:MOST_TRIES]
+
+
+def _coupled_trials(cutter: ConfigCutter, asked: ModelSizes) -> Iterator[ModelSizes]:
+    """Yields cuts of only the sizes that were asked for, then cuts whose heads keep their share of `hidden`."""
+    original = cutter.sizes
+    if len(asked) == 1:
+        ((dimension, size),) = asked.items()
+        yield from ({dimension: other} for other in _outwards(size, original[dimension]))
+    if "heads" not in original:
+        return
+    hidden_per_head = original["hidden"] // original["heads"]
+    wanted_heads = asked.get("heads") or round(asked["hidden"] / hidden_per_head)
+    for heads in _outwards(wanted_heads, original["heads"]):
+        if len(asked) == 2:
+            multiple = min(max(1, round(asked["hidden"] / heads)), original["hidden"] // heads)
+            yield {"hidden": asked["hidden"], "heads": heads}
+            yield {"hidden": multiple * heads, "heads": heads}
+        yield {"hidden": hidden_per_head * heads, "heads": heads}
+    if len(asked) == 2:  # one of the two cannot be cut at all
+        for dimension, size in asked.items():
+            yield from ({dimension: other} for other in _outwards(size, original[dimension]))
+
+
+def _first_expressible(cutter: ConfigCutter, trials: Iterator[ModelSizes]) -> ModelSizes:
+    return next((sizes for sizes in trials if cutter.expresses(sizes)), {})
+
+
+def nearest_sizes(cutter: ConfigCutter, asked: ModelSizes) -> dict[Dimension, int]:
+    """Returns the nearest sizes that the config can express. A dimension that cannot be cut at all is left out."""
+    cuts = {dimension: size for dimension, size in asked.items() if size < cutter.sizes[dimension]}
+    nearest: dict[Dimension, int] = {}
+    if "layers" in cuts:
+        last_first = range(cutter.spec.layers - 1, -1, -1)
+        nearest["layers"] = len(keep_layers(cutter, cuts.pop("layers"), last_first))
+    if coupled := {dimension: cuts.pop(dimension) for dimension in COUPLED if dimension in cuts}:
+        nearest |= _first_expressible(cutter, _coupled_trials(cutter, coupled))
+    for dimension, size in cuts.items():
+        trials = ({dimension: other} for other in _outwards(size, cutter.sizes[dimension]))
+        nearest |= _first_expressible(cutter, trials)
+    return {dimension: size for dimension, size in nearest.items() if size < cutter.sizes[dimension]}
+
+
+def _check_within_model(cutter: ConfigCutter, asked: ModelSizes) -> None:
+    for dimension, size in asked.items():
+        flag = flag_of(dimension)
+        if dimension not in cutter.sizes:
+            raise UserError(f"{flag}: this {cutter.spec.family} model has no {PARTS[dimension]}")
+        if not 0 < size <= cutter.sizes[dimension]:
+            raise UserError(f"{flag} must be from 1 to the model's {cutter.sizes[dimension]}, not {size}")
+
+
+def shape_for(cutter: ConfigCutter, asked: ModelSizes, least_useful_first: Sequence[int] | None = None) -> PrunedShape:
+    """Returns the shape that was asked for, or refuses and names the nearest. By default the last layers go."""
+    _check_within_model(cutter, asked)
+    layers = asked.get("layers", cutter.spec.layers)
+    kept_layers = keep_layers(cutter, layers, least_useful_first or range(cutter.spec.layers - 1, -1, -1))
+    try:
+        if len(kept_layers) > layers:
+            raise UnsupportedCutError("the layers that stay would not keep their settings")
+        return cutter.cut(asked, kept_layers)
+    except UnsupportedCutError as reason:
+        nearest = nearest_sizes(cutter, {**asked, "layers": len(kept_layers)})
+        uncut = [flag_of(name) for name, size in asked.items() if size < cutter.sizes[name] and name not in nearest]
+        advice = [f"Leave out {' and '.join(uncut)}"] if uncut else []
+        if nearest:
+            advice.append(f"The nearest that it can: {as_flags(nearest)}")
+        family = cutter.spec.family
+        raise UserError(f"A {family} config cannot express {as_flags(asked)}: {reason}. {'. '.join(advice)}") from None
+
+
 def _strided(original: int, factor: int = 1) -> list[int]:
-    """Round sizes up to `original`, all multiples of `factor` but for that one."""
+    """Returns round multiples of `factor` below `original`, and then `original`."""
     strides = (math.lcm(stride, factor) for stride in ROUND_STRIDES)
     stride = next((stride for stride in strides if original >= FEWEST_STRIDES * stride), factor)
     return [*range(stride, original, stride), original]
 
 
 def _from_share(options: Sequence[int], share: float) -> list[int]:
-    """Those within `share` of the last, largest first, and then the others."""
+    """Returns the options within `share` of the last, largest first, and then the others."""
     within = [size for size in options if size <= share * options[-1]]
     return [*within[::-1], *options[len(within) :]]
 
 
 class ShapeSearch:
-    """`given` are the sizes that the user has fixed. `budget` is the most parameters that the spec may have."""
+    """Finds shapes of at most `budget` parameters that have the `given` sizes."""
 
-    def __init__(self, cutter: ConfigCutter, given: Sizes, budget: int, least_useful_layers: Sequence[int]) -> None:
+    def __init__(
+        self, cutter: ConfigCutter, given: ModelSizes, budget: int, least_useful_layers: Sequence[int]
+    ) -> None:
         self._cutter = cutter
         self._given = given
         self._budget = budget
@@ -47,7 +150,7 @@ class ShapeSearch:
         self._kept_layers: dict[int, list[int]] = {}  # by how many were asked for
         self._counts: dict[str, int] = {}  # of parameters, by the flags of the sizes
 
-    def _options(self, dimension: Dimension, sizes: Sizes) -> list[int]:
+    def _options(self, dimension: Dimension, sizes: ModelSizes) -> list[int]:
         original = self._cutter.sizes[dimension]
         if dimension == "hidden":  # many configs want the heads to divide it
             return _strided(original, (self._cutter.sizes | dict(sizes)).get("heads", 1))
@@ -57,15 +160,15 @@ class ShapeSearch:
             return list(range(stride, original + 1, stride))
         return _strided(original) if dimension == self._width else list(range(1, original + 1))
 
-    def _trials(self, sizes: Sizes, dimensions: Sequence[Dimension], share: float) -> Iterator[Sizes]:
+    def _trials(self, sizes: ModelSizes, dimensions: Sequence[Dimension], share: float) -> Iterator[ModelSizes]:
         if not dimensions:
             yield sizes
             return
         for size in _from_share(self._options(dimensions[0], sizes), share):
             yield from self._trials({**sizes, dimensions[0]: size}, dimensions[1:], share)
 
-    def _sizes_at(self, dimensions: Sequence[Dimension], share: float) -> Sizes:
-        """Expressible sizes that keep about `share` of each of `dimensions`."""
+    def _sizes_at(self, dimensions: Sequence[Dimension], share: float) -> ModelSizes:
+        """Returns expressible sizes that keep about `share` of each of `dimensions`."""
         # A config may accept a number of heads only with some hidden sizes, so the two are chosen together.
         groups: list[list[Dimension]] = [["heads", "hidden"], ["experts"], [self._width], ["layers"]]
         sizes = self._given
@@ -74,23 +177,23 @@ class ShapeSearch:
                 sizes = next(filter(self._cutter.expresses, self._trials(sizes, members, share)))
         return sizes
 
-    def _shape(self, sizes: Sizes) -> PrunedShape:
+    def _shape(self, sizes: ModelSizes) -> PrunedShape:
         layers = sizes.get("layers", self._cutter.spec.layers)
         if layers not in self._kept_layers:
             self._kept_layers[layers] = keep_layers(self._cutter, layers, self._least_useful_layers)
         return self._cutter.cut(sizes, self._kept_layers[layers])
 
-    def _count(self, sizes: Sizes) -> int:
+    def _count(self, sizes: ModelSizes) -> int:
         key = as_flags(sizes)
         if key not in self._counts:
             self._counts[key] = count_parameters(self._shape(sizes).spec)
         return self._counts[key]
 
-    def _fits(self, sizes: Sizes) -> bool:
+    def _fits(self, sizes: ModelSizes) -> bool:
         return self._count(sizes) <= self._budget
 
-    def _fitted(self, dimensions: Sequence[Dimension]) -> Sizes | None:
-        """None if even the least share of `dimensions` is too large."""
+    def _fitted(self, dimensions: Sequence[Dimension]) -> ModelSizes | None:
+        """Returns the largest sizes that fit by cutting `dimensions`, or None if none do."""
         first_fit = bisect_left(SHARES, True, key=lambda share: self._fits(self._sizes_at(dimensions, share)))
         if first_fit == len(SHARES):
             return None
@@ -101,7 +204,7 @@ class ShapeSearch:
         return wider[bisect_left(wider, True, key=self._fits)]
 
     def check_budget(self, other_parameters: int) -> None:
-        """`other_parameters` are those that the model has beside the budget, and that no cut touches."""
+        """Refuses a budget that no shape meets. `other_parameters` lie outside it, and no cut touches them."""
         smallest = self._sizes_at(self._free, SHARES[-1])
         if not self._fits(smallest):
             raise UserError(
@@ -110,7 +213,7 @@ class ShapeSearch:
             )
 
     def shapes(self) -> list[PrunedShape]:
-        """All differ, and all fit the budget."""
+        """Returns the distinct shapes that fit the budget."""
         if self._fits(self._given):
             return [self._shape(self._given)]
         shapes: list[PrunedShape] = []

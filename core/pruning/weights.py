@@ -27,19 +27,19 @@ EXPERT_INDEX = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
 
 def most_useful(scores: Tensor, count: int, groups: int = 1) -> Tensor:
-    """The indices of the `count` best, in order, and equally many from each group of neighbours."""
+    """Returns the indices of the `count` best, in order, and equally many from each group of neighbours."""
     by_group = scores.view(groups, -1)
     best = by_group.argsort(dim=1, descending=True, stable=True)[:, : count // groups]
     return (best + torch.arange(groups)[:, None] * by_group.shape[1]).flatten().sort().values
 
 
 def _spread(units: Tensor, size: int) -> Tensor:
-    """The features of `units`, which have `size` consecutive ones each."""
+    """Returns the features of `units`, which have `size` consecutive ones each."""
     return (units[:, None] * size + torch.arange(size)).flatten()
 
 
 def _in_each_part(features: Tensor, part_size: int, parts: int) -> Tensor:
-    """For an axis of several parts, such as a gate and an up projection, which all keep the same features."""
+    """Returns the same features of each part of an axis, such as a gate and an up projection."""
     return torch.cat([features + part * part_size for part in range(parts)])
 
 
@@ -59,7 +59,7 @@ def _read_kept(source: StoredTensor, kept: Callable[[range], list[Tensor]], rows
 
 
 def carried_tensors(original: Pretrained, is_cut: bool) -> Tensors:
-    """Those that pass through. Layers for multi-token prediction fit only the model that they were trained with."""
+    """Returns the tensors that pass through. A cut drops the multi-token prediction layers, which no longer fit."""
 
     def fits_any_shape(name: str) -> bool:
         return original.spec.names.layer_of(name) is None and "mtp" not in name.split(".")
@@ -90,12 +90,12 @@ class WeightCutter:
 
     @cached_property
     def _shapes_if_wider(self) -> dict[str, Shape]:
-        """An axis holds hidden channels if it grows with them."""
+        """The shapes with one more hidden channel. An axis holds hidden channels if it grows with them."""
         spec = self._shape.spec
         return weight_shapes(replace(spec, hidden=spec.hidden + 1))
 
     def _kept_experts(self, layer: int) -> Tensor:
-        """`layer`, here and below, is an index in the pruned model."""
+        """Returns the experts that stay. `layer`, here and below, is an index in the pruned model."""
         mixture = self._shape.spec.expert_specs[layer]
         scores = self._importance.experts[self._shape.kept_layers[layer]]
         return most_useful(scores, mixture.count, mixture.router.groups)
@@ -138,7 +138,7 @@ class WeightCutter:
         return StoredTensor.computed(shape, source.dtype, partial(_read_kept, source, kept), rows_per_piece)
 
     def _kept_in_layer(self, layer: int, source_name: str, before: int, after: int) -> Tensor:
-        """The indices that stay of an axis, not of hidden channels, that goes from `before` entries to `after`."""
+        """Returns the indices that stay of an axis other than the hidden one, cut from `before` to `after`."""
         names = self._names
         old_layer = self._shape.kept_layers[layer]
         if source_name.startswith(_parent(names.in_layer(old_layer, names.attention_out))):
@@ -161,7 +161,7 @@ class WeightCutter:
         return _in_each_part(neurons, len(scores), parts)
 
     def _kept_head_features(self, layer: int, source_name: str, before: int, after: int) -> Tensor:
-        """A head with a KV head of its own takes that along. Otherwise all KV heads stay, with equally many heads."""
+        """Returns the kept heads' features. A head takes its own KV head along, and shared KV heads all stay."""
         names = self._names
         old_layer = self._shape.kept_layers[layer]
         old = self._original.spec.attention_of(old_layer)

@@ -15,9 +15,9 @@ from stillhouse.core.teacher.alignment.mapping import (
     MIN_TAIL,
     SPACE_BEFORE,
     Extents,
-    Overlap,
     StudentRows,
     TeacherRows,
+    TokenOverlap,
     TopKMapper,
     find_overlap,
 )
@@ -31,7 +31,7 @@ PROBE_ANSWER = "7"
 NOWHERE = -10  # the extent of a token that only one of the models reads
 
 
-class _Habits(NamedTuple):
+class _AnswerFormat(NamedTuple):
     """How the teacher's format writes an answer."""
 
     lead: str  # the space before it, if any
@@ -69,7 +69,7 @@ class _Transcript:
         return _Transcript(nowhere, *np.zeros((3, length), bool))
 
     def add(self, passage: _Passage, student_lengths: np.ndarray, teacher: Spelling) -> None:
-        """`student_lengths` are those of the passage's tokens."""
+        """Appends a passage, whose tokens in the student's vocabulary have `student_lengths`."""
         ids = np.array(passage.teacher_ids + passage.closing, np.int64)
         is_token = ids != NO_TOKEN
         lengths = np.where(is_token, teacher.lengths[ids], 1)
@@ -100,7 +100,7 @@ class _Plan(NamedTuple):
     """What is needed to bring a sequence's scores to the student."""
 
     real_ids: np.ndarray  # [T] the teacher's targets
-    overlap: Overlap  # of the student's targets that are mapped
+    overlap: TokenOverlap  # of the student's targets that are mapped
     is_mapped: np.ndarray  # [targets]
     labels: np.ndarray  # [targets]
     stop_ids: np.ndarray  # [targets]
@@ -112,7 +112,7 @@ def _fp32(values: np.ndarray) -> torch.Tensor:
 
 
 def _unmapped_rows(plan: _Plan, top_k: int) -> StudentRows:
-    """Where the teacher has no say, the data's own token is learned. A sampled one gets no entry."""
+    """Returns rows for targets that cannot be mapped. They teach the data's own token, and never a sampled one."""
     targets = len(plan.labels)
     ids = np.full((targets, top_k), NO_TOKEN)
     probs = np.zeros((targets, top_k), np.float32)
@@ -141,7 +141,7 @@ class ByteView(View):
         return TopKMapper(self.student, self.teacher)
 
     @cached_property
-    def _habits(self) -> _Habits:
+    def _answer_format(self) -> _AnswerFormat:
         messages = [{"role": "user", "content": "1"}, {"role": "assistant", "content": PROBE_ANSWER}]
         try:
             tokens = encode_row(Conversation(messages), self.teacher_format)
@@ -154,7 +154,7 @@ class ByteView(View):
         prompt = self.teacher.spell(encode_history(messages[:-1], None, self.teacher_format))
         text = self.teacher.spell(tokens.ids[:end])
         lead = " " if text.endswith(f" {PROBE_ANSWER}") and not prompt.endswith(" ") else ""
-        return _Habits(lead, tokens.ids[end : answer.stop], follows_prompt=text == prompt + lead + PROBE_ANSWER)
+        return _AnswerFormat(lead, tokens.ids[end : answer.stop], follows_prompt=text == prompt + lead + PROBE_ANSWER)
 
     @cached_property
     def _opening(self) -> list[int]:
@@ -184,7 +184,7 @@ class ByteView(View):
         return self._viewed(sample, transcript)
 
     def _frame(self, sample: StudentSample) -> Frame | None:
-        """None if the teacher reads the student's whole text as it is."""
+        """Returns the context of the answers, or None if the teacher reads the student's whole text as it is."""
         answers = student_answers(sample)
         if not answers:
             if not self.prompt:
@@ -201,17 +201,17 @@ class ByteView(View):
         return frame
 
     def _follows_prompt(self, chat: Conversation, answers: list[AnswerSpan]) -> bool:
-        """Whether the generation prompt is all the context. That spares finding the answer in the whole rendering."""
+        """Returns whether the generation prompt is all the context, which spares rendering the whole chat."""
         is_only_the_last = len(answers) == 1 and 0 < answers[0].turn == len(chat.messages) - 1
         is_only_text = chat.messages[-1].keys() == {"role", "content"}
-        return is_only_the_last and is_only_text and not chat.template_variables and self._habits.follows_prompt
+        return is_only_the_last and is_only_text and not chat.template_variables and self._answer_format.follows_prompt
 
     def _add(self, transcript: _Transcript, sample: StudentSample, passage: _Passage) -> None:
         student_ids = sample.ids[passage.student.start : passage.student.stop]
         transcript.add(passage, self.student.lengths[student_ids], self.teacher)
 
     def _student_text(self, sample: StudentSample, tokens: range) -> tuple[str, bool]:
-        """What the tokens spell before a final stop token, and whether there is one."""
+        """Returns what the tokens spell before a final stop token, and whether there is one."""
         ids = sample.ids[tokens.start : tokens.stop].tolist()
         has_stop = self.student.tokens[ids[-1]] == STOP or ids[-1] == sample.row.text_format.end_of_turn_id
         return self.student.spell(ids[:-1] if has_stop else ids), has_stop
@@ -227,14 +227,14 @@ class ByteView(View):
         return _Passage(tokens, lead, prefix, ids, closing=[self._eos], has_stop=has_stop)
 
     def _answer(self, sample: StudentSample, answer: AnswerSpan, own_ids: list[int]) -> _Passage:
-        """`own_ids` are the answer as the teacher's format writes it. A rollout and plain text have none."""
+        """Returns an answer's passage. `own_ids` are the teacher's own for it, which a rollout and text lack."""
         tokens = range(answer.start, answer.stop)
         text, has_stop = self._student_text(sample, tokens)
         lead = " " if LEADING_SPACE.match(text) else ""
         body = text.removeprefix(lead)
         is_chat = sample.row.chat is not None
-        prefix = self._habits.lead if is_chat and self.teacher_format.template is not None else lead
-        closing = self._habits.closing if is_chat else [self._eos]
+        prefix = self._answer_format.lead if is_chat and self.teacher_format.template is not None else lead
+        closing = self._answer_format.closing if is_chat else [self._eos]
 
         own_text = self.teacher.spell(own_ids)
         if own_ids:
@@ -247,7 +247,7 @@ class ByteView(View):
         return _Passage(tokens, lead, prefix, ids, closing, has_stop)
 
     def _own_prefix(self, own_ids: list[int], own_text: str, body: str, usual: str) -> str:
-        """What the teacher's format writes before the student's words, such as a space or an empty thought."""
+        """Returns what the teacher's format writes before the student's words, such as a space or an empty thought."""
         words = body.rstrip(" \n")
         start = own_text.find(words) if words else -1
         if start < 0:
@@ -295,7 +295,7 @@ class ByteView(View):
         return TeacherSequence(tokens, labels)
 
     def _usual_stop(self, sample: StudentSample) -> int:
-        """The token with which the student would end this kind of sample."""
+        """Returns the token with which the student would end this kind of sample."""
         text_format = sample.row.text_format
         stop = text_format.eos_id
         if sample.row.chat is not None and text_format.end_of_turn_id is not None:

@@ -22,7 +22,7 @@ from stillhouse.core.teacher.alignment.spelling import NO_TOKEN, STOP, Spelling,
 # Rule 2 drops the teacher's tail. Reverse KL needs one, since the student gives every token some probability.
 MIN_TAIL = 1e-7
 MIN_LOGPROB = -80.0  # of a real token, so that its probability is not zero in fp32
-SPACE_BEFORE = -1  # as `Overlap.written`
+SPACE_BEFORE = -1  # as `TokenOverlap.written`
 NOT_LOOKED_UP = -2
 NO_CELL = -1  # the table's last
 LAST_SYMBOL = chr(0x10FFFF)
@@ -37,7 +37,7 @@ class Extents(NamedTuple):
     stops: np.ndarray
 
 
-class Overlap(NamedTuple):
+class TokenOverlap(NamedTuple):
     """Which of the teacher's tokens each of the student's lies in. Every field is `[S]`."""
 
     first: np.ndarray  # the index of the teacher's token in which it starts
@@ -48,12 +48,12 @@ class Overlap(NamedTuple):
     reach: np.ndarray  # how many symbols of that one come before its end; 0 for all
     takes_product: np.ndarray  # whether rule 3 holds
 
-    def rows(self, chosen: np.ndarray) -> "Overlap":
-        return Overlap(*(field[chosen] for field in self))
+    def rows(self, chosen: np.ndarray) -> "TokenOverlap":
+        return TokenOverlap(*(field[chosen] for field in self))
 
 
-def find_overlap(student: Extents, teacher: Extents) -> tuple[Overlap, np.ndarray]:
-    """Also gives `[S]` whether the teacher's tokens cover the student's. Where they do not, its fields mean nothing."""
+def find_overlap(student: Extents, teacher: Extents) -> tuple[TokenOverlap, np.ndarray]:
+    """Returns the overlap, and `[S]` whether the teacher's tokens cover the student's. It is void where not."""
     # A token that lies before everything gives an index to those that lie beyond the teacher's last.
     starts = np.concatenate([teacher.starts, [-2]])
     stops = np.concatenate([teacher.stops, [-1]])
@@ -63,7 +63,7 @@ def find_overlap(student: Extents, teacher: Extents) -> tuple[Overlap, np.ndarra
     is_covered = (starts[first] <= student.starts) & (student.stops <= stops[last])
     is_covered &= gaps_before[first] == gaps_before[last]
     reach = np.where(student.stops == stops[last], 0, student.stops - starts[last])
-    return Overlap(first, student.starts - starts[first], last, reach, takes_product=last > first), is_covered
+    return TokenOverlap(first, student.starts - starts[first], last, reach, takes_product=last > first), is_covered
 
 
 class TeacherRows(NamedTuple):
@@ -106,7 +106,7 @@ def _with_real_tokens(teacher: TeacherRows) -> _Entries:
 
 
 def _merged(ids: np.ndarray, probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row by falling probability, with the sum for each id in one of its slots, and 0 in its others.
+    """Returns each row by falling probability, with the sum for each id in one of its slots, and 0 in its others.
 
     Sorting integers is several times faster than `argsort`, so what must move along is packed into the key's low half.
     """
@@ -127,7 +127,7 @@ def _merged(ids: np.ndarray, probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 class TopKMapper:
-    """For one pair of vocabularies."""
+    """Maps top-k rows from one teacher's vocabulary onto one student's."""
 
     def __init__(self, student: Spelling, teacher: Spelling) -> None:
         self._student = student
@@ -147,7 +147,7 @@ class TopKMapper:
         return bisect_left(self._sorted_tokens, start), bisect_left(self._sorted_tokens, start + LAST_SYMBOL)
 
     def _start_alike(self, ids: np.ndarray, real_ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """`[rows, slots]` whether each of `ids` starts with the first `lengths` symbols of its row's real token."""
+        """Returns whether each of `ids` `[rows, slots]` starts with `lengths` symbols of its row's real token."""
         pairs = zip(real_ids.tolist(), lengths.tolist(), strict=True)
         bounds = np.array([self._rank_range(self._teacher.tokens[index][:length]) for index, length in pairs])
         ranks = self._ranks.take(ids)
@@ -167,7 +167,7 @@ class TopKMapper:
         self._table[cells] = found
 
     def _student_ids(self, ids: np.ndarray, written: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
-        """`[S, slots]` the longest student token that what is left of each kept entry starts with."""
+        """Returns `[S, slots]`: the longest student token that what is left of each kept entry starts with."""
         cells = np.where(is_kept, self._first_cells.take(ids) + (written[:, None] - SPACE_BEFORE), NO_CELL)
         student_ids = self._table.take(cells)
         is_new = student_ids == NOT_LOOKED_UP
@@ -176,8 +176,8 @@ class TopKMapper:
             student_ids = self._table.take(cells)
         return student_ids
 
-    def _continuations(self, entries: _Entries, real_ids: np.ndarray, overlap: Overlap) -> np.ndarray:
-        """`[S]` the probability of the rest of each student token, after the teacher's token in which it starts."""
+    def _continuations(self, entries: _Entries, real_ids: np.ndarray, overlap: TokenOverlap) -> np.ndarray:
+        """Returns `[S]`: the probability of each student token's rest, after the teacher's in which it starts."""
         is_partial = (overlap.last > overlap.first) & (overlap.reach > 0)
         sums = entries.real_logprobs.cumsum()
         probs = np.exp(sums[overlap.last - is_partial] - sums[overlap.first])  # of the whole tokens
@@ -187,8 +187,8 @@ class TopKMapper:
             probs[is_partial] *= (entries.probs[rows] * start_alike).sum(1)
         return np.minimum(probs, 1).astype(np.float32)
 
-    def map(self, teacher: TeacherRows, overlap: Overlap, labels: np.ndarray, stop_ids: np.ndarray) -> StudentRows:
-        """`labels` `[S]` are the student's tokens. At each, any of the teacher's stop tokens becomes `stop_ids`."""
+    def map(self, teacher: TeacherRows, overlap: TokenOverlap, labels: np.ndarray, stop_ids: np.ndarray) -> StudentRows:
+        """Returns the rows of the student's tokens `labels` `[S]`. A teacher's stop token becomes `stop_ids`."""
         top_k = teacher.ids.shape[1]
         entries = _with_real_tokens(teacher)
         first = overlap.first

@@ -26,7 +26,7 @@ SENTENCEPIECE_SPACE = "\u2581"
 
 
 def _byte_level_symbols() -> dict[int, int]:
-    """From GPT-2's alphabet to bytes. A printable byte stands for itself, and the others are numbered from 256."""
+    """Maps GPT-2's alphabet to bytes. A printable byte stands for itself, and the others are numbered from 256."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     others = [byte for byte in range(256) if byte not in printable]
     return {256 + number: byte for number, byte in enumerate(others)}
@@ -50,14 +50,14 @@ def _named_tokens(tokenizer: Any) -> dict[str, int]:
 
 
 def shared_symbols(first: Any, second: Any) -> dict[str, str]:
-    """A symbol for each token that both tokenizers have added, and that is special in either."""
+    """Returns a symbol for each token that both tokenizers have added, and that is special in either."""
     special = special_tokens(first).keys() | special_tokens(second).keys()
     names = sorted(special & _named_tokens(first).keys() & _named_tokens(second).keys())
     return {name: chr(ord(FOREIGN) + number) for number, name in enumerate(names, 1)}
 
 
 def _steps(component: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """The steps of a normalizer, a pre-tokenizer or a decoder in a `tokenizer.json`."""
+    """Yields the steps of a normalizer, a pre-tokenizer or a decoder in a `tokenizer.json`."""
     if component is None:
         return
     if component["type"] != "Sequence":
@@ -68,8 +68,10 @@ def _steps(component: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
 
 
 def _verbatim_tokenizer(description: dict[str, Any]) -> Any:
-    """The tokenizer for text that goes on from other text: it adds no space, changes no character, and reads the name
-    of a special token as text."""
+    """Returns a tokenizer for text that continues other text.
+
+    It adds no space, changes no character, and reads the name of a special token as text.
+    """
     from tokenizers import Tokenizer
 
     for step in _steps(description["pre_tokenizer"]):
@@ -149,7 +151,7 @@ class Spelling:
         return "".join(map(self.tokens.__getitem__, ids))
 
     def longest_prefix(self, spelling: str) -> int:
-        """The longest token that `spelling` starts with, or `NO_TOKEN`."""
+        """Returns the longest token that `spelling` starts with, or `NO_TOKEN`."""
         for length in range(min(len(spelling), self._longest), 0, -1):
             index = self.ids.get(spelling[:length])
             if index is not None:
@@ -161,7 +163,7 @@ class Spelling:
         return _verbatim_tokenizer(self._description)
 
     def encode(self, spelling: str) -> list[int]:
-        """Tokens that spell exactly this, with `NO_TOKEN` for each symbol that none spells.
+        """Returns tokens that spell exactly this, with `NO_TOKEN` for each symbol that none spells.
 
         Text gets the tokens that the tokenizer would choose. Bytes that are not UTF-8 get the longest that fit.
         """
@@ -176,7 +178,7 @@ class Spelling:
         return ids
 
     def _exact_ids(self, text: str) -> list[int] | None:
-        """None if the tokenizer's tokens spell something else."""
+        """Returns the tokenizer's ids for `text`, or None if they spell something else."""
         ids = self._verbatim.encode_batch_fast([text], add_special_tokens=False)[0].ids if text else []
         return ids if self.spell(ids) == spell_text(text) else None
 

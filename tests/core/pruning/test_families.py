@@ -12,8 +12,8 @@ from stillhouse.core.checkpoint.hf.convert import ONE_PROCESS, export_model
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.pruning.configs import ConfigCutter
-from stillhouse.core.pruning.expressible import nearest_sizes, shape_for
 from stillhouse.core.pruning.importance import measure_importance
+from stillhouse.core.pruning.search import nearest_sizes, shape_for
 from stillhouse.core.pruning.weights import WeightCutter
 from tests.support.families import cases
 from tests.support.models import DOCUMENTS, build_model, make_pack

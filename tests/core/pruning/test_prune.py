@@ -9,8 +9,8 @@ import torch
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.commands import prune as pruning
 from stillhouse.core.pruning.configs import ConfigCutter
-from stillhouse.core.pruning.expressible import shape_for
 from stillhouse.core.pruning.record import read_record
+from stillhouse.core.pruning.search import shape_for
 from stillhouse.tools import prune as tool
 from tests.support.commands import command
 from tests.support.models import edited

@@ -1,12 +1,14 @@
-"""How far a pruned model's predictions are from the original's."""
+"""Chooses the samples that rank a model's parts, and measures a pruned model's KL from the original on others."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.transformer import Transformer
@@ -14,9 +16,48 @@ from stillhouse.core.objectives.builtin_terms import distillation_term
 from stillhouse.core.objectives.interface import Counts, LossBatch
 from stillhouse.core.objectives.objective import Objective
 from stillhouse.core.teacher.interface import TeacherScores, TeacherStates
+from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.divergence import DistillationOptions
 from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.parallel.collectives import all_reduce
+
+DEFAULT_SAMPLES = 256
+DEFAULT_HELD_OUT = 32
+LEAST_HELD_OUT_SHARE = 1 / 4  # of a file that is too short for the defaults
+
+
+class CalibrationSamples(NamedTuple):
+    ranking: list[int]  # of the training split
+    measured_on: Dataset
+    measured: list[int]  # of `measured_on`
+    is_held_out: bool
+
+
+def _with_targets(dataset: Dataset, start: int, most: int) -> list[int]:
+    return (dataset.target_counts[start:].nonzero()[0][:most] + start).tolist()
+
+
+def choose_samples(datasets: Mapping[str, Dataset], samples: int | None, held_out: int) -> CalibrationSamples:
+    """Takes the data's first `samples` to rank. The KL is on `data.val`, or else on the samples that follow."""
+    train = datasets["train"]
+    if samples is None:
+        spared = 0 if "val" in datasets else min(held_out, int(len(train) * LEAST_HELD_OUT_SHARE))
+        samples = min(DEFAULT_SAMPLES, len(train) - spared)
+    elif samples > len(train):
+        log.warning("--samples is %d, but the data has only %d", samples, len(train))
+    ranking = list(range(min(samples, len(train))))
+
+    if "val" in datasets:
+        return CalibrationSamples(
+            ranking, datasets["val"], _with_targets(datasets["val"], 0, held_out), is_held_out=True
+        )
+    if following := _with_targets(train, len(ranking), held_out):
+        return CalibrationSamples(ranking, train, following, is_held_out=True)
+    log.warning(
+        "No sample is left to hold out, so the KL is on those that ranked, and will be too low. "
+        "Lower --samples, or pass data.val=FILE"
+    )
+    return CalibrationSamples(ranking, train, _with_targets(train, 0, held_out), is_held_out=False)
 
 
 class OriginalPredictions:
@@ -31,14 +72,14 @@ class OriginalPredictions:
 
         @cache
         def head() -> VocabShard:
-            """Under ZeRO-3 it is whole only during a pass."""
+            """Returns the head or, under ZeRO-3, a copy, since there it is whole only during a pass."""
             vocab = original.vocab()
             return vocab if original.sharded is None else replace(vocab, weight=vocab.weight.clone())
 
         self._states = forward_only(original, batches, lambda index, hidden: TeacherStates(hidden, head()))
 
     def kl(self, pruned: Transformer) -> float:
-        """The exact forward KL, in nats per target token: what training reports as `val_kl`. All ranks get the same."""
+        """Returns the exact forward KL in nats per target token, as training reports `val_kl`, on every rank."""
         options = DistillationOptions()
         objective = Objective(pruned, [distillation_term(1.0, options, is_exact=True, on_own_samples=False)], options)
         counts = Counts.of_one_sample(targets=self._targets)
