@@ -15,7 +15,7 @@ from stillhouse.core.build.model_files import carried_tensors, model_files
 from stillhouse.core.build.parts import StartingWeights, build_evaluator, build_parts
 from stillhouse.core.build.pretrained import Model, PathName, Teachers, checked_student, teacher_settings
 from stillhouse.core.build.samples import GivenPrompt, read_prompt
-from stillhouse.core.build.sizing import Demand, choose_sizes, show_decoder_limits
+from stillhouse.core.build.sizing import SamplerCapacity, choose_sizes, show_decoder_limits
 from stillhouse.core.checkpoint.index import is_checkpoint, open_verified
 from stillhouse.core.checkpoint.publishing import replacing
 from stillhouse.core.checkpoint.saver import Saver
@@ -114,7 +114,7 @@ class Engine(BaseEngine):
         mesh: Mesh,
         weights: StartingWeights,
         groups: dict[str, ParamGroup] | None = None,
-        capacity: Demand | None = None,
+        capacity: SamplerCapacity | None = None,
     ) -> "Engine":
         """Makes the engine of a command, which has read its config already. Without `groups` it trains nothing."""
         engine = cls.__new__(cls)
@@ -127,7 +127,7 @@ class Engine(BaseEngine):
         mesh: Mesh,
         weights: StartingWeights,
         groups: dict[str, ParamGroup],
-        capacity: Demand | None = None,
+        capacity: SamplerCapacity | None = None,
     ) -> None:
         self.inputs = inputs
         self._student = None
@@ -135,7 +135,7 @@ class Engine(BaseEngine):
         self._free_bytes = free_gpu_memory(mesh.device)  # before anything is loaded, as the planner counts
         self._carried = carried_tensors(inputs.student, weights.student)
         self._generators: dict[str, tuple[CompletionGenerator, int]] = {}  # by the keywords of `generate`
-        self._demand: Demand | None = None  # the most that `generate` has asked of `_sampler`
+        self._capacity: SamplerCapacity | None = None  # the most that `generate` has asked of `_sampler`
         self._sampler: LocalEngine | None = None
         self._generate_calls = (0, 0)  # the step of the last call, and how many that step has had
         super().__init__(build_parts(inputs, mesh, weights, groups, capacity))
@@ -219,7 +219,7 @@ class Engine(BaseEngine):
     def _sampler_for(self, samples: int, length: int, new_tokens: int) -> LocalEngine:
         """Returns the sampler of `generate`, which is made anew when a call asks more of it than any before."""
         check_sampled_length(self.model.spec, length)
-        before = self._demand
+        before = self._capacity
         if before is not None and self._sampler is not None and before.covers(samples, length):
             return self._sampler
         if self._sampler is not None:
@@ -230,8 +230,10 @@ class Engine(BaseEngine):
             length = max(length, before.length)
         # A run has shared the memory out already, so a callback's sampler keeps nothing between its calls.
         is_own = self.inputs.kind.command == "engine"
-        self._demand = Demand(samples, length, new_tokens, is_frequent=is_own)
-        sizes = choose_sizes(self.inputs, self.mesh, self.optimizer.groups, self.model, self._demand, self._free_bytes)
+        self._capacity = SamplerCapacity(samples, length, new_tokens, is_frequent=is_own)
+        sizes = choose_sizes(
+            self.inputs, self.mesh, self.optimizer.groups, self.model, self._capacity, self._free_bytes
+        )
         assert sizes.decoder is not None
         show_decoder_limits(sizes.decoder)
         self._sampler = LocalEngine(Decoder(self.model, sizes.decoder))

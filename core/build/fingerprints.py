@@ -82,7 +82,7 @@ def _digests_of_one(teacher: TeacherInputs) -> dict[str, str | None]:
     if teacher.reader_digest is not None:
         config_digest = digest_of([config_digest, teacher.reader_digest])
     digests = {"teacher_config": config_digest, "cache": cache}
-    if teacher.engine == "server":  # it tells nothing of its weights
+    if not teacher.has_local_weights:  # a server tells nothing of its weights
         return digests | {"teacher": digest_of(teacher_names(teacher.config)[0])}
     # A teacher that only the actors run is not downloaded for this.
     is_on_disk = model.folder is not None and model.folder.is_local and any(model.folder.path.glob("*model*"))

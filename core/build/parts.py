@@ -6,7 +6,7 @@ from functools import partial
 
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.models import build_batcher, build_model, load_reference
-from stillhouse.core.build.sizing import Demand, choose_sizes, sampling_demand, show_sizes
+from stillhouse.core.build.sizing import SamplerCapacity, choose_sizes, sampler_capacity, show_sizes
 from stillhouse.core.build.teacher_models import load_teachers
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.settings import AUTO
@@ -95,7 +95,11 @@ def _sample_checker(inputs: Inputs) -> SampleChecker:
 
 
 def build_parts(
-    inputs: Inputs, mesh: Mesh, weights: StartingWeights, groups: dict[str, ParamGroup], capacity: Demand | None
+    inputs: Inputs,
+    mesh: Mesh,
+    weights: StartingWeights,
+    groups: dict[str, ParamGroup],
+    capacity: SamplerCapacity | None,
 ) -> EngineParts:
     """Builds and loads the models. `groups` name the trainable weights, and without any the engine only runs them.
 
@@ -110,7 +114,7 @@ def build_parts(
     if rolls_out and mesh.device.type == "cuda" and not can_graph(model):
         cause = "ZeRO-3 gathers the weights" if model.sharded else "These experts need the host"
         log.warning("%s on each pass, so decode steps are not replayed as CUDA graphs", cause)
-    sizes = choose_sizes(inputs, mesh, groups, model, capacity or sampling_demand(inputs, mesh, rolls_out))
+    sizes = choose_sizes(inputs, mesh, groups, model, capacity or sampler_capacity(inputs, mesh, rolls_out))
     show_sizes(sizes, inputs)
     batcher = build_batcher(inputs, model, sizes.micro_batch_tokens)
 

@@ -46,7 +46,7 @@ CPU_CACHE_GIB = 4.0
 
 
 @dataclass(frozen=True)
-class Demand:
+class SamplerCapacity:
     """The most that one call asks of the sampler."""
 
     samples: int  # over all ranks
@@ -71,32 +71,34 @@ def _sampled_length(inputs: Inputs, split: str, new_tokens: int) -> int:
     return min(inputs.config.model.max_seq_len, int(inputs.datasets[split].prompt_lengths.max()) + new_tokens)
 
 
-def demand_of(inputs: Inputs, split: str, samples: int, new_tokens: int, is_frequent: bool) -> Demand:
+def capacity_for(inputs: Inputs, split: str, samples: int, new_tokens: int, is_frequent: bool) -> SamplerCapacity:
     length = _sampled_length(inputs, split, new_tokens)
     check_sampled_length(inputs.student.spec, length)  # now, and not at the first evaluation
-    return Demand(samples, length, new_tokens, is_frequent)
+    return SamplerCapacity(samples, length, new_tokens, is_frequent)
 
 
-def sampling_demand(inputs: Inputs, mesh: Mesh, rolls_out: bool) -> Demand | None:
+def sampler_capacity(inputs: Inputs, mesh: Mesh, rolls_out: bool) -> SamplerCapacity | None:
     """Returns what evaluation and, if this process makes them, its rollouts ask of the sampler."""
     config = inputs.config
     rollout = config.rollout
-    demands = []
+    capacities = []
     if rolls_out:
-        demands.append(demand_of(inputs, "train", config.train.batch_size, rollout.max_new_tokens, is_frequent=True))
+        capacities.append(
+            capacity_for(inputs, "train", config.train.batch_size, rollout.max_new_tokens, is_frequent=True)
+        )
     for split in inputs.generated_splits:
         by_source = samples_to_answer(inputs.datasets[split], config.eval, inputs.scoring, config.model.max_seq_len)
         samples = sum(map(len, by_source))
         if rolls_out and rollout.max_batch == AUTO:
             samples = min(samples, EVALUATION_MAX_ROWS * mesh.dp_cp.size)
         new_tokens = config.eval.max_new_tokens or rollout.max_new_tokens
-        demands.append(demand_of(inputs, split, samples, new_tokens, is_frequent=False))
-    if not demands:
+        capacities.append(capacity_for(inputs, split, samples, new_tokens, is_frequent=False))
+    if not capacities:
         return None
-    return Demand(
-        samples=max(demand.samples for demand in demands),
-        length=max(demand.length for demand in demands),
-        new_tokens=min(demand.new_tokens for demand in demands),
+    return SamplerCapacity(
+        samples=max(capacity.samples for capacity in capacities),
+        length=max(capacity.length for capacity in capacities),
+        new_tokens=min(capacity.new_tokens for capacity in capacities),
         is_frequent=rolls_out,
     )
 
@@ -105,16 +107,18 @@ def _given_or(setting: int | str, default: int) -> int:
     return default if isinstance(setting, str) else setting
 
 
-def _decoder_limits(inputs: Inputs, mesh: Mesh, demand: Demand, max_rows: int, cache_bytes: float) -> DecoderLimits:
+def _decoder_limits(
+    inputs: Inputs, mesh: Mesh, capacity: SamplerCapacity, max_rows: int, cache_bytes: float
+) -> DecoderLimits:
     """Returns the sampler's limits. `max_rows` and `cache_bytes` count only where the config says `auto`."""
     rollout = inputs.config.rollout
     return DecoderLimits(
-        rows=max(1, min(math.ceil(demand.samples / mesh.dp_cp.size), _given_or(rollout.max_batch, max_rows))),
-        length=demand.length,
-        new_tokens=demand.new_tokens,
+        rows=max(1, min(math.ceil(capacity.samples / mesh.dp_cp.size), _given_or(rollout.max_batch, max_rows))),
+        length=capacity.length,
+        new_tokens=capacity.new_tokens,
         cache_bytes=cache_bytes if rollout.cache_gib == AUTO else rollout.cache_gib * 2**30,
         prefill_tokens=min(_given_or(inputs.config.train.micro_batch_tokens, BUSY_TOKENS), BUSY_TOKENS),
-        keeps_cache=demand.is_frequent,
+        keeps_cache=capacity.is_frequent,
     )
 
 
@@ -135,12 +139,12 @@ def _config_for(leading: TeacherInputs | None, inputs: Inputs) -> Config:
     return inputs.config if teacher is None else teacher.config
 
 
-def _cpu_sizes(inputs: Inputs, mesh: Mesh, demand: Demand | None) -> Sizes:
+def _cpu_sizes(inputs: Inputs, mesh: Mesh, capacity: SamplerCapacity | None) -> Sizes:
     tokens = _given_or(inputs.config.train.micro_batch_tokens, CPU_MICRO_BATCH_TOKENS)
     teacher_tokens = _given_or(inputs.config.teacher.parallel.micro_batch_tokens, CPU_MICRO_BATCH_TOKENS)
-    if demand is None:
+    if capacity is None:
         return Sizes(tokens, teacher_tokens, None)
-    limits = _decoder_limits(inputs, mesh, demand, CPU_MAX_ROWS, CPU_CACHE_GIB * 2**30)
+    limits = _decoder_limits(inputs, mesh, capacity, CPU_MAX_ROWS, CPU_CACHE_GIB * 2**30)
     return Sizes(tokens, teacher_tokens, replace(limits, prefill_tokens=tokens))
 
 
@@ -148,13 +152,15 @@ class _GpuSizer:
     """Fits the sizes to a GPU's free memory. All ranks must call each method together, to agree on each answer."""
 
     def __init__(
-        self, inputs: Inputs, mesh: Mesh, trainable: Collection[str], demand: Demand | None, free: int
+        self, inputs: Inputs, mesh: Mesh, trainable: Collection[str], capacity: SamplerCapacity | None, free: int
     ) -> None:
         config = inputs.config
         self.inputs = inputs
         self.mesh = mesh
         lengths = [dataset.lengths for dataset in inputs.datasets.values()]
-        self.longest = max([demand.length if demand else 1, *(int(split_lengths.max()) for split_lengths in lengths)])
+        self.longest = max(
+            [capacity.length if capacity else 1, *(int(split_lengths.max()) for split_lengths in lengths)]
+        )
         if inputs.kind.command == "engine":  # a script's samples are not known yet
             self.longest = config.model.max_seq_len
         if inputs.kind.has_rollouts and "train" in inputs.datasets:  # a learner trains on what others sample
@@ -237,11 +243,11 @@ class _GpuSizer:
                 format_bytes(share),
             )
 
-    def decoder(self, demand: Demand, costs: CacheCosts) -> DecoderLimits:
+    def decoder(self, capacity: SamplerCapacity, costs: CacheCosts) -> DecoderLimits:
         """Returns the sampler's limits. Its cache stays between steps if a large enough micro-batch fits beside it."""
-        one_row = costs.total(CacheShape(1, demand.length, demand.length))
+        one_row = costs.total(CacheShape(1, capacity.length, capacity.length))
         budget = max(one_row, self._smallest(self.spare))
-        limits = _decoder_limits(self.inputs, self.mesh, demand, GPU_MAX_ROWS, budget)
+        limits = _decoder_limits(self.inputs, self.mesh, capacity, GPU_MAX_ROWS, budget)
         shape = costs.fit(limits.rows, limits.length, limits.new_tokens, limits.cache_bytes)
         cache_bytes = costs.total(shape)
 
@@ -252,7 +258,7 @@ class _GpuSizer:
         fits = cache_bytes + max(self._student_bytes(tokens), self._teacher_bytes(teacher_tokens)) <= self.spare
         # `generate` runs nothing between its calls, whatever the model of a training step says.
         is_alone = not self.estimator.trainable and self.estimator.teacher is None
-        keeps_cache = demand.is_frequent and bool(self._smallest(fits or is_alone))
+        keeps_cache = capacity.is_frequent and bool(self._smallest(fits or is_alone))
         return replace(
             limits, rows=shape.rows, cache_bytes=min(limits.cache_bytes, cache_bytes), keeps_cache=keeps_cache
         )
@@ -263,18 +269,18 @@ def choose_sizes(
     mesh: Mesh,
     trainable: Collection[str] = (),
     model: Transformer | None = None,
-    demand: Demand | None = None,
+    capacity: SamplerCapacity | None = None,
     free_at_start: int | None = None,
 ) -> Sizes:
-    """Returns the sizes. `model` and `demand` are for a job that samples.
+    """Returns the sizes. `model` and `capacity` are for a job that samples.
 
     Once weights are loaded, it needs `free_at_start`: the device's free bytes before that.
     """
     free = free_at_start or free_gpu_memory(mesh.device)
     if free is None:
-        return _cpu_sizes(inputs, mesh, demand)
-    sizer = _GpuSizer(inputs, mesh, trainable, demand, free)
-    limits = sizer.decoder(demand, CacheCosts.of(model)) if demand and model else None
+        return _cpu_sizes(inputs, mesh, capacity)
+    sizer = _GpuSizer(inputs, mesh, trainable, capacity, free)
+    limits = sizer.decoder(capacity, CacheCosts.of(model)) if capacity and model else None
     kept_cache = limits.cache_bytes if limits and limits.keeps_cache else 0
     tokens, teacher_tokens = sizer.micro_batches(sizer.spare - kept_cache)
     sizer.warn_if_host_is_short(tokens)

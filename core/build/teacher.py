@@ -108,10 +108,6 @@ class TeacherInputs(ABC):
     has_local_weights: ClassVar[bool] = False  # they can be read here, and they run in `run.precision`
 
     @property
-    def engine(self) -> str:
-        return {ServedFiles: "server", HFModel: "transformers"}.get(type(self.model), "native")
-
-    @property
     def settings(self) -> TeacherConfig:
         return self.config.teacher
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.core.build.checks import check_length
-from stillhouse.core.build.sizing import Demand
+from stillhouse.core.build.sizing import SamplerCapacity
 from stillhouse.core.checkpoint.index import newest_in
 from stillhouse.core.commands.generate import check_sampling, open_sampler, read_text_model
 from stillhouse.core.config.data_sources import sources_of
@@ -128,7 +128,7 @@ def open_chat(config: Config) -> Iterator[Chat]:
         context = min(context, spec.short_length or spec.max_positions)
     check_length(inputs.student, context)
     new_tokens = config.rollout.max_new_tokens
-    with open_sampler(inputs, Demand(1, context, new_tokens, is_frequent=True)) as sampler:
+    with open_sampler(inputs, SamplerCapacity(1, context, new_tokens, is_frequent=True)) as sampler:
         yield Chat(
             engine=sampler,
             text_format=inputs.text_format,

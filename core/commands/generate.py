@@ -21,7 +21,7 @@ from stillhouse.core.build.engine import SAMPLING_KEYS, Engine
 from stillhouse.core.build.inputs import Inputs, read_inputs
 from stillhouse.core.build.models import join_mesh
 from stillhouse.core.build.parts import StartingWeights
-from stillhouse.core.build.sizing import Demand, demand_of
+from stillhouse.core.build.sizing import SamplerCapacity, capacity_for
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.effects import unused_when_sampling
 from stillhouse.core.config.schema import Config, SourceConfig
@@ -126,7 +126,7 @@ def read_text_model(config: Config) -> Inputs:
 
 
 @contextmanager
-def open_sampler(inputs: Inputs, capacity: Demand) -> Iterator[LocalEngine]:
+def open_sampler(inputs: Inputs, capacity: SamplerCapacity) -> Iterator[LocalEngine]:
     """Loads the model into an engine that trains nothing and has no teacher, and yields that engine's sampler."""
     weights = StartingWeights(inputs.student.weights())
     inputs = replace(inputs, teachers=[])
@@ -184,7 +184,7 @@ class _LocalBackend:
         new_tokens = config.rollout.max_new_tokens
         length = min(config.model.max_seq_len, len(prompt.ids) + new_tokens)
         check_length(inputs.student, length)
-        with open_sampler(inputs, Demand(samples, length, new_tokens, is_frequent=True)) as sampler:
+        with open_sampler(inputs, SamplerCapacity(samples, length, new_tokens, is_frequent=True)) as sampler:
             (completions,) = inputs.generator.complete(sampler, [prompt], [(config.run.seed, 0)], samples).completions
         return [TextCompletion(inputs.generator.text(each.ids), [], each.truncated) for each in completions]
 
@@ -203,7 +203,7 @@ class _LocalBackend:
             "checks": inputs.scoring.names,
             **{key: value for key, value in asdict(config.rollout).items() if key not in SIZE_KEYS},
         }
-        capacity = demand_of(
+        capacity = capacity_for(
             inputs, "train", len(dataset) * per_prompt, config.rollout.max_new_tokens, is_frequent=True
         )
         with open_sampler(inputs, capacity) as sampler:

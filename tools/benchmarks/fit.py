@@ -127,7 +127,7 @@ def peak_of_dry_run(config: Config, world: int, rank: int) -> int:
     """
     with _as_rank(rank, world):
         stage = plan_stages(config)[0]
-        if any(teacher.engine == "transformers" for teacher in stage.inputs.teachers):
+        if any(teacher.has_local_weights and not teacher.native for teacher in stage.inputs.teachers):
             raise UserError("A dry run cannot take a teacher that transformers runs, which would load its weights")
         mesh = _fake_mesh(stage)
         tracker = _PeakTracker()

@@ -11,7 +11,7 @@ from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.monitoring.console import ProgressDisplay
 from stillhouse.core.teacher.cache.manifest import Manifest
 from stillhouse.core.teacher.cache.shards import ENTRY, Codec, EncodedScores, write_shard
-from stillhouse.core.teacher.live import SampleScores, LiveTeacher
+from stillhouse.core.teacher.live import LiveTeacher, SampleScores
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.logging import format_bytes, log
 from stillhouse.parallel.collectives import gather_objects

@@ -33,8 +33,8 @@ ROLLOUTS = {"rollout.mode": "colocated", "rollout.samples_per_prompt": 2, "rollo
 
 def sizes_of(stage, mesh):
     model = build_model(stage.inputs, mesh, stage.groups)
-    demand = sizing.sampling_demand(stage.inputs, mesh, rolls_out=stage.inputs.config.rollout.mode == "colocated")
-    return sizing.choose_sizes(stage.inputs, mesh, stage.groups, model, demand)
+    capacity = sizing.sampler_capacity(stage.inputs, mesh, rolls_out=stage.inputs.config.rollout.mode == "colocated")
+    return sizing.choose_sizes(stage.inputs, mesh, stage.groups, model, capacity)
 
 
 @pytest.fixture
