@@ -21,8 +21,8 @@ from stillhouse.kernels.head.logits import CHUNK_DIVISOR
 from stillhouse.kernels.head.vocabulary import CHUNK_ROWS
 
 # The fp32 tensors of whole rows that are alive at once, for a term that takes a model's logits: the head's own, the
-# term's copy and, as measured for a KL divergence, what the term makes of it in its forward and backward pass.
-WHOLE_ROW_COPIES = {"student_logits": 7, "teacher_logits": 4}
+# term's copy and, as counted for an entropy, what the term makes of it in its forward and backward pass.
+WHOLE_ROW_COPIES = {"student_logits": 7, "teacher_logits": 5}
 
 
 class MicroBatches(NamedTuple):

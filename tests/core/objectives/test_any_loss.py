@@ -148,15 +148,36 @@ def test_in_fp16_the_gradient_is_unscaled_and_holds_a_large_one(zoo, size):
         assert_close_tensors(gradients_of(engine), their_gradients(model), 0.02)
 
 
+def test_beside_dpo_which_sees_whole_pairs_the_logits_still_come_by_chunk(engine_of, monkeypatch):
+    sizes = []
+
+    def by_logits(student_logits, labels):
+        sizes.append(len(labels))
+        return torch.nn.functional.cross_entropy(student_logits, labels, reduction="none")
+
+    monkeypatch.setitem(vocabulary.CHUNK_ROWS, "cpu", CHUNK_ROWS)
+    engines = [engine_of(term, dpo_weight=1) for term in (by_logits, lambda logprobs: -logprobs)]
+    sizes.clear()  # of the trial
+    for engine in engines:
+        engine.forward_backward(as_samples(token_rows(4)))
+    assert_close_tensors(*map(gradients_of, engines))
+    assert max(sizes) == CHUNK_ROWS // 4
+
+
 def reverse_kl(student_logits, teacher_logits):
     log_q, log_p = student_logits.log_softmax(1), teacher_logits.log_softmax(1)
     return (log_q.exp() * (log_q - log_p)).sum(1)
 
 
-@pytest.mark.parametrize("teacher", [{}, {"teacher.engine": "transformers"}, {"teacher.system": "hi"}], ids=str)
+@pytest.mark.parametrize(
+    "teacher",
+    [{"teacher.engine": "transformers"}, {"teacher.system": "hi"}, {"teacher.path": "self", "teacher.ema": 0.5}],
+    ids=str,
+)
 def test_the_command_trains_on_rollouts_and_evaluates_as_with_the_exact_loss(bench, teacher):
     chats = bench.file([{"prompt": "two and two?", "response": "four"}, {"prompt": "why", "response": "so"}])
-    settings = teacher | {"teacher.path": bench.zoo(seed=1), "optim": SGD, "data.train": chats, "train.batch_size": 2}
+    settings = {"teacher.path": bench.zoo(seed=1), "optim": SGD, "data.train": chats, "train.batch_size": 2} | teacher
+    settings["loss.ce_weight"] = 1  # which moves the student away from its own average
     settings |= {"rollout": {"mode": "colocated", "max_new_tokens": 4, "temperature": 0.7}, "train.steps": 2}
     settings |= {"data.val": chats} if "teacher.system" in teacher else {}
     built_in = bench.train(settings | {"loss.divergence": "reverse_kl", "teacher.top_k": 0})

@@ -8,7 +8,7 @@ import torch
 from stillhouse.core.config.schema import GrpoConfig
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.objectives.builtin_terms import cross_entropy_term, distillation_term, grpo_terms, logprob_gap_term
-from stillhouse.core.objectives.interface import Counts, LossBatch
+from stillhouse.core.objectives.interface import Counts, LossBatch, Term
 from stillhouse.core.objectives.objective import Objective, metric_names
 from stillhouse.core.teacher.interface import TeacherScores, TeacherStates
 from stillhouse.kernels import backends
@@ -80,6 +80,31 @@ def test_a_stale_sampler_beside_distillation_and_cross_entropy(device, teacher, 
     assert relative_error(gradients.hidden, h.grad) < 2e-5 and relative_error(gradients.weight, w.grad) < 2e-5
 
 
+@pytest.mark.parametrize(("teacher", "cap"), [("topk", None), ("topk", 5.0), ("exact", 5.0)])
+def test_whole_rows_of_logits_beside_each_head_on_each_backend(device, teacher, cap):
+    def squared_error(student_logits, teacher_logits):
+        return (student_logits - teacher_logits).square().mean(1), {}
+
+    case = make_case(device=device)
+    labels = case.labels.clamp_min(0)
+    vocab, theirs = (VocabShard(weight, 0, 45, None, cap) for weight in (case.weight, case.teacher_weight))
+    passes, options = select_passes("auto", case.weight), DistillationOptions()
+    top = find_topk_with_labels(case.teacher_hidden, theirs, 5, 1.0, passes, None).top if teacher == "topk" else None
+    distillation = distillation_term(0.6, options, is_exact=teacher == "exact", on_own_samples=False)
+    terms = [cross_entropy_term(0.3), distillation, Term("error_loss", squared_error, 0.2)]
+    scores = TeacherScores(top, states=TeacherStates(case.teacher_hidden, theirs))
+    sums, gradients = run_objective(case.hidden, vocab, terms, options, 1.0, labels, scores)
+
+    h, w = case.hidden.double().requires_grad_(), case.weight.double().requires_grad_()
+    logits = capped(h @ w.T, cap)
+    teacher_logits = capped(case.teacher_hidden.double() @ case.teacher_weight.double().T, cap)
+    kd, ce = token_losses(logits, teacher_logits, labels, top and top.ids)
+    loss = (0.6 * kd + 0.3 * ce + 0.2 * squared_error(logits, teacher_logits)[0]).sum()
+    loss.backward()
+    assert sums["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert relative_error(gradients.hidden, h.grad) < 2e-5 and relative_error(gradients.weight, w.grad) < 2e-5
+
+
 @pytest.mark.parametrize(("sampled_at", "distilled_at"), [(1.0, 1.0), (0.7, 2.0)])
 def test_sparse_reverse_kl_is_unbiased_over_all_the_tokens_that_could_be_sampled(device, sampled_at, distilled_at):
     case = make_case(device=device)
@@ -100,7 +125,7 @@ def test_sparse_reverse_kl_is_unbiased_over_all_the_tokens_that_could_be_sampled
         def weighted(chance, function=term.function, **tensors):
             return function(**tensors)[0] * chance, {}
 
-        expectation = type(term)("kd_loss", weighted, 1.0, inputs=(*term.inputs, *term.sample_tensors, "chance"))
+        expectation = Term("kd_loss", weighted, 1.0, inputs=(*term.inputs, *term.sample_tensors, "chance"))
         sums, gradients = run_objective(
             case.hidden[3].repeat(45, 1), vocab, [expectation], options, sampled_at, labels, TeacherScores(*found),
             sampler_logprobs=chances.log(), chance=chances,

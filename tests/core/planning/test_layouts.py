@@ -31,3 +31,15 @@ def weight_bytes(settings, has_reference):
 )
 def test_a_reference_model_is_a_second_copy_of_the_weights(settings, has_reference, copies):
     assert weight_bytes(settings, has_reference) == copies * weight_bytes(settings, False)
+
+
+def test_only_a_term_that_takes_logits_adds_a_chunk_of_whole_rows_which_tp_does_not_divide():
+    spec = random_model("qwen3-1.7b", None, "model.path", {}, 0).spec
+
+    def head_bytes(term, tp):
+        config = make_config(MODEL | {"loss.terms": [term], "model.recompute": ["layer"]})
+        return Estimator(config, spec, None, tp).student_peak(Layout(tp=tp, recompute=("layer",)), 0).head
+
+    for tp in (1, 2):
+        added = head_bytes(lambda student_logits: 0, tp) - head_bytes(lambda logprobs, **others: 0, tp)
+        assert added == pytest.approx(7 * 1024 * spec.vocab * 4)
