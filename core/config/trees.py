@@ -52,7 +52,7 @@ def as_plain_data(value: Any, key: str = "", neighbors: dict[str, Function] | No
         if not f".{key}".endswith(tuple(f".{each}{entry}" for each in FUNCTION_KEYS for entry in ("", ".name"))):
             raise UserError(f"{key} cannot be a function. Only these keys take one: {', '.join(FUNCTION_KEYS)}")
         return name_function(value, {} if neighbors is None else neighbors)
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **as_plain_data(vars(value), key, neighbors))
     if isinstance(value, Mapping):
         return {name: as_plain_data(item, f"{key}.{name}".lstrip("."), neighbors) for name, item in value.items()}

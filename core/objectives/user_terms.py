@@ -159,7 +159,7 @@ def _trial_tensors(context: TermContext, from_samples: Mapping[str, Tensor]) -> 
 
 def _first_targets(samples: Collection[Sample], names: Sequence[str]) -> dict[str, Tensor]:
     """Returns the labels and these tensors at the first `TRIAL_TOKENS` targets, which are repeated if they are few."""
-    targets = ((sample, place) for sample in samples for place in np.flatnonzero(sample.labels != NO_TARGET))
+    targets = ((sample, int(place)) for sample in samples for place in np.flatnonzero(sample.labels != NO_TARGET))
     first = list(islice(targets, TRIAL_TOKENS)) or [(sample, 0) for sample in samples]
     rows = list(islice(cycle(first), TRIAL_TOKENS))
     arrays = {name: np.stack([sample.tensors[name][place] for sample, place in rows]) for name in names}

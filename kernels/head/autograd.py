@@ -29,7 +29,7 @@ def _fp16_magnitude(weights: Tensor, dtype: torch.dtype) -> Tensor:
 def _run_with_gradients(
     hidden: Tensor, head: Head, loss_function: LossFunction, needed: Sequence[bool], usual_size: float
 ) -> tuple[dict[str, Tensor], list[Tensor | None]]:
-    """The sums, and the fp32 gradients of those of the hidden states, the weight and the bias that are `needed`."""
+    """Returns the sums, and those fp32 gradients of the hidden states, the weight and the bias that are `needed`."""
     vocab = head.vocab
     dtype = accumulation_dtype(hidden.dtype)
     needs_hidden, needs_weight, needs_bias = needed

@@ -20,7 +20,7 @@ def check_shape(name: str, tensor: Tensor, *shape: int) -> None:
 
 
 def check_ids(name: str, ids: Tensor, vocab: VocabShard, empty: int) -> Tensor:
-    """`ids` as int64. On a GPU a stray id trips a device assertion, as it would in `F.cross_entropy`."""
+    """Returns `ids` as int64. On a GPU a stray id trips a device assertion, as it would in `F.cross_entropy`."""
     if ids.is_floating_point() or ids.dtype == torch.bool:
         raise ValueError(f"{name} must be integers, not {ids.dtype}")
     ids = ids.long()
