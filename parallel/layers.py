@@ -192,7 +192,7 @@ class ColumnParallelLinear(_Linear):
         return torch.cat([bias.tracked() for bias in self.biases])
 
     def __call__(self, x: Tensor, mode: ForwardMode, entered: Tensor | None = None) -> Tensor:
-        """`entered` is `enter_tensor_parallel_region(x)`, if the caller has it already."""
+        """Applies the layer. `entered` is `enter_tensor_parallel_region(x)`, if the caller has it already."""
         return self._project(x, entered, bias=self._fused_bias(), mode=mode, input_shards=Group())
 
 

@@ -13,6 +13,7 @@ def _add_direction(directions: Any, name: str, source_help: str) -> argparse.Arg
     parser.add_argument("source", metavar="SRC", help=source_help)
     parser.add_argument("target", metavar="DST", type=Path, help="a folder that is new or empty")
     parser.add_argument("--shard-mb", type=float, default=5000, help="the largest file (default: 5000)")
+    parser.add_argument("--family", metavar="FILE.py:FUNCTION", help="as model.family")
     return parser
 
 
@@ -36,9 +37,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(f"--shard-mb must be positive, not {arguments.shard_mb}")
         shard_bytes = round(arguments.shard_mb * 10**6)
         if arguments.direction == "to-hf":
-            convert_to_hf(arguments.source, arguments.target, shard_bytes, arguments.dtype, arguments.merge)
+            convert_to_hf(
+                arguments.source, arguments.target, shard_bytes, arguments.dtype, arguments.merge, arguments.family
+            )
         else:
-            convert_from_hf(arguments.source, arguments.target, shard_bytes)
+            convert_from_hf(arguments.source, arguments.target, shard_bytes, arguments.family)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,7 @@ from stillhouse.core.build.end_token import warn_about_frozen_end_token
 from stillhouse.core.build.hidden_loss import HiddenLossPlan, plan_hidden_loss
 from stillhouse.core.build.kind import Command, RunKind, decide_kind
 from stillhouse.core.build.losses import Losses, plan_losses
-from stillhouse.core.build.opening import Models, open_datasets, open_models
-from stillhouse.core.build.optional_vision import image_check, needs_vision
+from stillhouse.core.build.opening import Models, image_check, needs_vision, open_datasets, open_models
 from stillhouse.core.build.student import warn_about_unused_vision, with_stored_weights
 from stillhouse.core.build.teacher import (
     TeacherInputs,

@@ -1,19 +1,26 @@
-"""Opens a command's models and datasets. No weight is read."""
+"""Opens a command's models and datasets. No weight is read.
+
+An optional vision encoder is built only if the data has images. So a run on text spends no memory on one, and weight
+decay and `all-linear` do not reach it.
+"""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from stillhouse.core.build.kind import RunKind, teacher_kind
+from stillhouse.core.build.kind import Command, RunKind, decide_kind, teacher_kind
 from stillhouse.core.build.student import Student, open_student
-from stillhouse.core.build.teacher import TeacherInputs
+from stillhouse.core.build.teacher import TeacherInputs, with_cached_top_k
 from stillhouse.core.build.teacher_kinds import open_teacher_inputs
 from stillhouse.core.build.teacher_views import template_columns
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.surgery import with_vision
 from stillhouse.core.checkpoint.hf.tokenizer_files import TokenizerFiles
-from stillhouse.core.config.schema import Config
+from stillhouse.core.config.loading import stage_configs
+from stillhouse.core.config.schema import SPLITS, Config
 from stillhouse.core.config.teacher_rules import (
     about_teacher,
     check_sources_name_teachers,
@@ -21,10 +28,13 @@ from stillhouse.core.config.teacher_rules import (
     teacher_configs,
     teachers_of,
 )
+from stillhouse.core.config.validation import resolve
 from stillhouse.core.data.dataset import Dataset, load_datasets
 from stillhouse.core.data.tokens.images import ImageReader
 from stillhouse.core.data.tokens.prompts import TEACHER_COLUMN
 from stillhouse.core.data.tokens.text_format import TextFormat, choose_format
+from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import silenced
 
 
 class Models(NamedTuple):
@@ -101,3 +111,34 @@ def open_datasets(
         keeps_rows=needs_rows(config),
         read_columns=read_columns,
     )
+
+
+def _has_images(datasets: Mapping[str, Dataset]) -> bool:
+    return any(dataset.has_images for dataset in datasets.values())
+
+
+def _any_stage_has_images(run_config: Config, command: Command, scan_limit: int | None) -> bool:
+    if command in ("eval", "generate") or len(run_config.stages) < 2:
+        return False
+    for stage_config in stage_configs(run_config):
+        with suppress(UserError):  # it is reported when that stage is read, if this command has any use for it
+            with silenced():
+                config = with_cached_top_k(resolve(stage_config))
+                kind = decide_kind(config, command)
+                models = open_models(config, kind)
+            if _has_images(open_datasets(config, kind, list(SPLITS), models, scan_limit)):
+                return True
+    return False
+
+
+def image_check(run_config: Config, command: Command, scan_limit: int | None = None) -> Callable[[], bool]:
+    """Returns a function that says whether any of a run's stages has images. Only its first call reads the data."""
+    return cache(partial(_any_stage_has_images, run_config, command, scan_limit))
+
+
+def needs_vision(models: Models, datasets: Mapping[str, Dataset], run_has_images: Callable[[], bool]) -> bool:
+    """Whether `models` leave out an encoder that `datasets` need, or those of another stage: all have one model."""
+    natives = [models.student, *(teacher.native for teacher in models.teachers if teacher.native is not None)]
+    if models.text_format.images is None or not any(model.spec.leaves_out_vision for model in natives):
+        return False
+    return _has_images(datasets) or run_has_images()

@@ -12,7 +12,7 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import changed_keys
 from stillhouse.core.data.tokens.tokenizer import byte_tokenizer, load_tokenizer
 from stillhouse.core.model.families import read_spec
-from stillhouse.core.model.families.named_sizes import changed
+from stillhouse.core.model.families.named_sizes import with_config_changes
 from stillhouse.core.model.spec import Dropout, ModelSpec, has_selection_bias
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
@@ -163,7 +163,7 @@ def with_stored_weights(config: Config) -> Config:
     stored = open_model(settings.path, settings.revision, "model.path", family=settings.family)
 
     def spec_of(changes: dict[str, Any]) -> ModelSpec:
-        return read_spec(changed(stored.config, changes), settings.path, settings.family)
+        return read_spec(with_config_changes(stored.config, changes), settings.path, settings.family)
 
     for name, value in settings.config.items():
         if name not in ("vocab", "vocab_size") and spec_of({name: value}) != spec_of({}):

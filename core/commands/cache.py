@@ -11,7 +11,7 @@ import numpy as np
 from stillhouse.core.build.inputs import Inputs, read_inputs
 from stillhouse.core.build.mesh import meet_ranks
 from stillhouse.core.build.models import join_mesh
-from stillhouse.core.build.optional_vision import image_check
+from stillhouse.core.build.opening import image_check
 from stillhouse.core.build.sizing import choose_sizes, show_sizes
 from stillhouse.core.build.teacher import TeacherInputs, cache_folder
 from stillhouse.core.build.teacher_models import load_scorer

@@ -22,14 +22,16 @@ def _empty_folder(target: Path) -> Path:
     return folder
 
 
-def convert_to_hf(source: str, target: Path, shard_bytes: int, precision: str | None, merge: bool) -> None:
+def convert_to_hf(
+    source: str, target: Path, shard_bytes: int, precision: str | None, merge: bool, family: str | None = None
+) -> None:
     """Exports a checkpoint, or a run's newest. Without `precision`, the weights keep their stored dtype."""
     folder = _empty_folder(target)
     source_path = newest_in(Path(source).expanduser())
     files = missing_export_files(source_path)
     dtype = DTYPES[precision] if precision else None
     if merge:
-        model = open_model(str(source_path), None, "SRC")
+        model = open_model(str(source_path), None, "SRC", family=family)
         if not model.spec.adapters:
             raise UserError(f"{source} is not an adapter, so there is nothing to merge. Leave out --merge")
         merge_adapter(model, folder, dtype, shard_bytes, files)
@@ -38,12 +40,12 @@ def convert_to_hf(source: str, target: Path, shard_bytes: int, precision: str | 
             raise UserError(f"{source} is not a Stillhouse checkpoint. Give a run's folder, or its checkpoints/step-N")
         checkpoint = open_checkpoint(source_path)
         checkpoint.verify(checkpoint.model_files)
-        to_hugging_face(checkpoint, folder, dtype, shard_bytes, extra_files=files)
+        to_hugging_face(checkpoint, folder, dtype, shard_bytes, extra_files=files, family=family)
     log.info("Wrote %s", target)
 
 
-def convert_from_hf(source: str, target: Path, shard_bytes: int) -> None:
+def convert_from_hf(source: str, target: Path, shard_bytes: int, family: str | None = None) -> None:
     """Makes a checkpoint of a hub id or a model's folder."""
     folder = _empty_folder(target)
-    from_hugging_face(read_pretrained(find_folder(source, None, "SRC")), folder, shard_bytes)
+    from_hugging_face(read_pretrained(find_folder(source, None, "SRC"), family), folder, shard_bytes)
     log.info("Wrote %s", target)

@@ -8,7 +8,7 @@ import numpy as np
 
 from stillhouse.core.build.inputs import Inputs, read_inputs
 from stillhouse.core.build.kind import Command
-from stillhouse.core.build.optional_vision import image_check
+from stillhouse.core.build.opening import image_check
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import SPLITS, Config

@@ -16,7 +16,7 @@ from stillhouse.core.checkpoint.hf.pretrained import Pretrained, read_generation
 from stillhouse.core.checkpoint.initial import random_weights
 from stillhouse.core.config.schema import LoraConfig
 from stillhouse.core.model.families import read_spec
-from stillhouse.core.model.families.named_sizes import SIZES, changed
+from stillhouse.core.model.families.named_sizes import SIZES, with_config_changes
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.utils.errors import UserError
 
@@ -126,7 +126,7 @@ def random_model(
         source = read_pretrained(folder, family)
         config = source.config
         generation_config = source.generation_config
-    config = changed(config, changes)
+    config = with_config_changes(config, changes)
     spec = read_spec(config, name, family)
     _check_random_start(spec, name, key)
     return Pretrained(

@@ -9,7 +9,7 @@ from torch import Tensor
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained, check_tensor
 from stillhouse.core.checkpoint.index import CARRIED
 from stillhouse.core.checkpoint.tensors import ComputedPiece, StoredTensor, Tensors
-from stillhouse.core.model.families.named_sizes import changed
+from stillhouse.core.model.families.named_sizes import with_config_changes
 from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import weight_shapes
@@ -53,7 +53,7 @@ def with_vocabulary(model: Pretrained, rows: int) -> Pretrained:
         tensors = model.weights()
         return tensors | {name: _resized(tensors[name], rows) for name in names}
 
-    return replace(model, config=changed(model.config, changes), spec=spec, weights=weights)
+    return replace(model, config=with_config_changes(model.config, changes), spec=spec, weights=weights)
 
 
 def untied(model: Pretrained) -> Pretrained:
@@ -68,7 +68,7 @@ def untied(model: Pretrained) -> Pretrained:
 
     # A multimodal config states this twice: in its text part, where `changed` writes, and at its top.
     setting = {"tie_word_embeddings": False}
-    config = changed(model.config, setting) | setting
+    config = with_config_changes(model.config, setting) | setting
     return replace(model, config=config, spec=spec, weights=weights)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stillhouse.core.build.inputs import Inputs
-from stillhouse.core.build.optional_vision import image_check
+from stillhouse.core.build.opening import image_check
 from stillhouse.core.build.teacher import TeacherInputs, cache_folder
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.loading import stage_configs

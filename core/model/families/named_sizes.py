@@ -155,7 +155,7 @@ def _repeat_layer_patterns(text_config: dict[str, Any], depth: int) -> None:
         text_config["num_kv_shared_layers"] = max(0, depth - own_kv_layers)
 
 
-def changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def with_config_changes(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Returns a config.json with `changes`, whose keys are those of its language model, or their short names."""
     from transformers import AutoConfig
 

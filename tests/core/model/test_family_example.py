@@ -46,12 +46,15 @@ def test_a_family_serves_teachers_resumes_and_commands(bench, example, tmp_path,
     bench.check_parity(settings | {"teacher.engine": "native", "teacher.top_k": 0}, tolerance=5e-5)
 
     settings |= {"data.train": rows, "data.val": rows, "optim.schedule": "constant", "run.dir": tmp_path / "resumed"}
+    settings["run.export_dtype"] = "fp32"
     whole = bench.train(settings | {"train.steps": 2, "run.dir": tmp_path / "whole"})
     for steps in (1, 2):
         resumed = bench.train(settings | {"train.steps": steps})
     assert_same_weights(whole / "final", resumed / "final")
     assert evaluate_run(resumed)["val_loss"] == pytest.approx(metric_rows(whole, "val_loss")[-1]["val_loss"], rel=1e-4)
 
+    command("convert", "to-hf", resumed, tmp_path / "converted", "--family", example)
+    assert_same_weights(resumed / "final", tmp_path / "converted")
     command("plan", bench.config(settings), "--gpus", 2, "--memory", 80)
     capsys.readouterr()
     command("generate", resumed / "final", f"model.family={example}", "--prompt", "a b", "--max-new-tokens", 3)

@@ -10,5 +10,5 @@ def exit_after_step(metrics: dict[str, Any]) -> None:
 
 
 def share_of_even_ids(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    """A reward that takes no time, and that differs within a group."""
+    """Returns a reward that takes no time, and that differs within a group."""
     return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]

@@ -158,7 +158,7 @@ def _on_policy(inputs: CaseInputs) -> dict[str, Job]:
 
 def _exact_teacher(inputs: CaseInputs) -> dict[str, Job]:
     settings = {"teacher.path": inputs.teacher(), "teacher.top_k": 0}
-    loops = _loops(inputs, loss=partial(loop.ExactKL, inputs.teacher()))
+    loops = _loops(inputs, loss=partial(loop.FullVocabKL, inputs.teacher()))
     return _ours(inputs, settings) | loops | _trl(inputs, settings, ["padded"])
 
 

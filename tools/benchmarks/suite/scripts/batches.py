@@ -21,7 +21,7 @@ class ChatSample(NamedTuple):
 
 
 def load_model(folder: str, device: str, trains: bool = False, **options: Any) -> Any:
-    """On a GPU a frozen model is in bf16. One that trains keeps fp32 weights, for autocast."""
+    """Loads a model. On a GPU a frozen one is in bf16, and one that trains keeps fp32 weights for autocast."""
     from transformers import AutoModelForCausalLM
 
     dtype = torch.bfloat16 if device == "cuda" and not trains else torch.float32

@@ -80,7 +80,7 @@ class _LiveKL(LoopLoss):
         self.teacher = load_model(teacher, self.device.type)
 
 
-class ExactKL(_LiveKL):
+class FullVocabKL(_LiveKL):
     def summed(self, batch: Sequence[ChatSample]) -> Tensor:
         with torch.no_grad():
             teacher_logprobs = target_logits(self.teacher, batch).log_softmax(1)
