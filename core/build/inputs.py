@@ -36,6 +36,7 @@ from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.rollout_engine import Sampling
 from stillhouse.core.model.layout import split_layers
 from stillhouse.core.monitoring.callbacks import Callback, load_callbacks
+from stillhouse.core.optim.param_groups import OptimizerFunction, import_optimizers
 from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.teacher.cache.manifest import Manifest
 from stillhouse.core.teacher.interface import check_routes
@@ -62,6 +63,7 @@ class Inputs:
     scoring: Scoring
     losses: Losses
     callbacks: list[Callback]
+    optimizers: dict[str, OptimizerFunction]  # the user's, by the config's names for them
     datasets: dict[str, Dataset]
     hidden_loss: HiddenLossPlan | None = None  # when training with `loss.hidden_weight`
 
@@ -261,6 +263,7 @@ def read_inputs(
     scoring = _load_scoring(config, kind, splits)
     losses = plan_losses(config, kind, teachers, models.scored_rows, device)
     callbacks = load_callbacks(config.train.callbacks) if command == "train" else []
+    optimizers = import_optimizers(config.optim) if kind.trains else {}
     scorers = [reward.function for reward in scoring.metrics]
     datasets = open_datasets(config, kind, splits, models, scan_limit, scorers)
     if needs_vision(models, datasets, run_has_images):
@@ -284,6 +287,7 @@ def read_inputs(
         scoring=scoring,
         losses=losses,
         callbacks=callbacks,
+        optimizers=optimizers,
         datasets=datasets,
         hidden_loss=hidden_loss,
     )

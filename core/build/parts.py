@@ -24,14 +24,13 @@ from stillhouse.core.objectives.objective import Objective, needs_reference
 from stillhouse.core.objectives.step_loss import Loss
 from stillhouse.core.optim.loss_scaler import LossScaler
 from stillhouse.core.optim.optimizer import DistributedOptimizer
-from stillhouse.core.optim.param_groups import ParamGroup, import_optimizers
+from stillhouse.core.optim.param_groups import ParamGroup
 from stillhouse.core.rollout.actors.learner import RecordedTeacher
 from stillhouse.core.training.batches import BatchBuilder
 from stillhouse.core.training.engine import BaseEngine, EngineParts
 from stillhouse.core.training.out_of_memory import MemoryRetry
 from stillhouse.core.training.state import TrainState
 from stillhouse.core.utils.device import Stopwatch
-from stillhouse.core.utils.errors import on_every_rank
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
 
@@ -107,7 +106,6 @@ def build_parts(
     """
     config = inputs.config
     trains = bool(groups)
-    optimizers = on_every_rank(mesh.host, lambda: import_optimizers(config.optim)) if trains else {}
     _show_layout(inputs, mesh)
     model = build_model(inputs, mesh, groups)
     rolls_out = inputs.kind.rollout_engine == "local" and (trains or inputs.kind.command == "actor")
@@ -130,7 +128,7 @@ def build_parts(
     student_weights = weights.student
     if hidden_loss is not None:
         student_weights = hidden_loss.initial_projections | student_weights
-    optimizer = DistributedOptimizer(model, config.optim, groups, student_weights, optimizers)
+    optimizer = DistributedOptimizer(model, config.optim, groups, student_weights, inputs.optimizers)
     show_memory(mesh, "loading")
     for average in teachers.averages:
         average.begin(optimizer.buffers)

@@ -305,7 +305,15 @@ def test_bad_names_are_refused(bench):
     assert "Choose from: adamw, muon" in bench.refused({"optim.name": "lion"})
     assert "optim.groups.name cannot be" in bench.refused({"optim.groups": [{"pattern": "mlp", "name": "lion"}]})
     assert "has no function lion" in bench.refused({"optim.name": function("lion")})
+    later = [{"name": "a", "steps": 1}, {"name": "b", "steps": 1, "overrides": {"optim.name": function("lion")}}]
+    assert "has no function lion" in bench.refused({"stages": later, "run.dir": bench.folder / "unused"})
+    assert not (bench.folder / "unused/checkpoints").exists()
     assert "matches none" in bench.refused({"optim.groups": [{"pattern": "lm_head", "name": "muon"}]})
+
+
+def test_adamws_settings_beside_a_function_warn(zoo, caplog):
+    _train(zoo(), {}, {"name": optimizers.adafactor, "eps": 1e-4}, steps=[])
+    assert "optim.eps has no effect" in caplog.text
 
 
 def _on_fake_gpu(folder, saved):
