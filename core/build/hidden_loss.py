@@ -27,13 +27,15 @@ ROWS_PER_PIECE = 256
 
 @dataclass(frozen=True)
 class HiddenLossPlan:
+    """What the hidden-state loss needs, as far as that is known before any model is built."""
+
     weight: float
     pairs: list[LayerPair]
     student: Pretrained  # its spec has the projections, and its weights do not
     initial_projections: Tensors
 
     def projections(self, checkpoint: Checkpoint | None) -> Tensors:
-        """Those that the checkpoint lacks start anew, as in the first stage that has this loss."""
+        """Returns the checkpoint's projections. Those that it lacks start anew, as in a first stage with this loss."""
         saved = checkpoint.tensors if checkpoint else {}
         return {name: saved.get(name, initial) for name, initial in self.initial_projections.items()}
 
@@ -46,7 +48,7 @@ class HiddenLossPlan:
 
 
 def _record_of_pruning(student: Pretrained, teacher: ModelSpec) -> PruningRecord | None:
-    """If the student's folder was pruned from a model of the teacher's shape."""
+    """Returns the record of the student's pruning, if it was pruned from a model of the teacher's shape."""
     record = read_record(student.folder.path) if student.folder else None
     if record is None:
         return None
@@ -57,7 +59,7 @@ def _record_of_pruning(student: Pretrained, teacher: ModelSpec) -> PruningRecord
 
 
 def _corresponding_layers(student: ModelSpec, teacher: ModelSpec, record: PruningRecord | None) -> list[int]:
-    """The teacher's layer for each of the student's.
+    """Returns the teacher's layer for each of the student's.
 
     A pruned student's layer should give what the next one that stayed used to read. Otherwise they go by depth.
     """
@@ -81,7 +83,7 @@ def _pair_layers(config: Config, student: ModelSpec, teacher: ModelSpec, corresp
 
 
 def _back_to_original_channels(kept: list[int], teacher_hidden: int) -> StoredTensor:
-    """The matrix that puts each of a pruned student's channels where it was."""
+    """Returns the matrix that puts each of a pruned student's channels where it was."""
 
     def make(rows: range) -> torch.Tensor:
         return (torch.arange(rows.start, rows.stop)[:, None] == torch.tensor(kept)).float()
