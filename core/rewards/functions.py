@@ -6,7 +6,8 @@ A function may have no opinion of a completion. It then returns None, and the sc
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,7 +18,6 @@ from stillhouse.core.config.schema import RewardConfig
 from stillhouse.core.monitoring.metrics import is_built_in
 from stillhouse.core.rewards.builtin import CHECKS, THINK
 from stillhouse.core.rewards.event_loop import AwaitedError, await_all
-from stillhouse.core.rewards.notes import RewardNotes
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.user_code import (
     accepted_arguments,
@@ -34,6 +34,40 @@ from stillhouse.core.utils.user_code import (
 COMPLETION_ARGUMENTS = ("completions", "completion_ids")
 STANDARD_ARGUMENTS = ("prompts", *COMPLETION_ARGUMENTS, "trainer_state", "log_metric", "log_extra")
 ADVANTAGE_EPS = 1e-4  # added to a group's standard deviation
+
+
+@dataclass
+class RewardNotes:
+    """Holds what a function gave TRL's `log_metric` and `log_extra` in one call, on one rank or on all."""
+
+    answers: int = 0  # how many the call scored
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    columns: dict[str, list[Any]] = field(default_factory=dict)  # a value for each answer
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.setdefault(str(name), []).append(float(value))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        listed = values.tolist() if hasattr(values, "tolist") else values
+        plain = [value if value is None or type(value) in (bool, int, float) else str(value) for value in listed]
+        self.columns.setdefault(str(column), []).extend(plain)
+
+    def means(self) -> dict[str, float]:
+        return {name: statistics.fmean(values) for name, values in self.metrics.items()}
+
+    def become(self, parts: Sequence["RewardNotes"]) -> None:
+        """Replaces these notes by those of calls that scored consecutive runs of answers."""
+        metrics: dict[str, list[float]] = {}
+        columns: dict[str, list[Any]] = {name: [] for part in parts for name in part.columns}
+        for part in parts:
+            for name, values in part.metrics.items():
+                metrics.setdefault(name, []).extend(values)
+            for name, column in columns.items():
+                padded = part.columns.get(name, []) + [None] * part.answers
+                column += padded[: part.answers]
+        self.answers = sum(part.answers for part in parts)
+        self.metrics = metrics
+        self.columns = columns
 
 
 @dataclass(frozen=True)

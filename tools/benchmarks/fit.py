@@ -157,7 +157,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_needs_no_values(config: Config) -> None:
     has_outside_teacher = any(teacher.url or teacher.cache for teacher in teachers_of(config).values())
-    if config.stages or config.rollout.mode != "none" or config.loss.dpo_weight or has_outside_teacher:
+    if config.stages or config.rollout.is_on_policy or config.loss.dpo_weight or has_outside_teacher:
         raise UserError("A dry run takes one stage of plain samples: no stages, rollouts, DPO, teacher.url or cache")
 
 

@@ -99,7 +99,7 @@ class Heartbeat:
 
 @dataclass
 class HeartbeatStatus:
-    """What a watcher knows of one process."""
+    """Holds what a watcher knows of one process."""
 
     facts: dict[str, Any]  # the content of its file
     has_changed: bool = False  # until it has, the file may be what a killed process left

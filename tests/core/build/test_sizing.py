@@ -131,7 +131,7 @@ def test_packs_of_many_lengths_pin_what_the_planner_counts_for_the_longest(bench
     job = start_job(config)
     job.step()
     job.step()
-    pinned = len(job.state.optimizer.model.link._spare) * device.PINNED_BLOCK_BYTES
+    pinned = len(job.engine.model.link._spare) * device.PINNED_BLOCK_BYTES
     (estimator,) = estimators(config, 1, 8)
     assert pinned == pytest.approx(estimator.pinned_bytes(Layout.of(config, estimator.student, None), 0), rel=0.1)
 

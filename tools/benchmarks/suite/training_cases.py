@@ -92,7 +92,7 @@ def _trl(inputs: CaseInputs, settings: Settings, batchings: list[str], metric: s
     profiled = PROFILED_STEPS[inputs.device.type]  # a peer leaves these steps out
     config = _config(inputs, settings | {"train.steps": _steps(inputs) + profiled})
     peer_tokens = inputs.size.peer_tokens
-    if config.rollout.mode != "none":  # answers are short and alike in length, so a whole step is one batch
+    if config.rollout.is_on_policy:  # answers are short and alike in length, so a whole step is one batch
         peer_tokens = config.train.batch_size * config.model.max_seq_len
     return {f"TRL, {batching}": partial(_run_trl, config, batching, peer_tokens, metric) for batching in batchings}
 
