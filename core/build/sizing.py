@@ -10,16 +10,21 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from stillhouse.core.build.inputs import Inputs
+from stillhouse.core.build.kind import teacher_kind
+from stillhouse.core.build.student import open_student
 from stillhouse.core.build.teacher import TeacherInputs
-from stillhouse.core.config.schema import Config
+from stillhouse.core.build.teacher_kinds import family_we_lack, open_teacher
+from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.settings import AUTO
+from stillhouse.core.config.teacher_rules import SELF
 from stillhouse.core.evaluation.evaluator import samples_to_answer
 from stillhouse.core.inference.decoder import DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape
 from stillhouse.core.model.attention.rope import check_sampled_length
+from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.objective import needs_reference
-from stillhouse.core.planning.estimator import Estimator
+from stillhouse.core.planning.estimator import Estimator, PlannedTeacher
 from stillhouse.core.planning.layout import (
     BUSY_TOKENS,
     CPU_MICRO_BATCH_TOKENS,
@@ -31,7 +36,6 @@ from stillhouse.core.planning.layout import (
     USABLE,
     Layout,
 )
-from stillhouse.core.planning.teacher_memory import PlannedTeacher
 from stillhouse.core.rollout.actors.local_actors import device_sharers
 from stillhouse.core.utils.device import free_gpu_memory
 from stillhouse.core.utils.host_memory import host_memory_share
@@ -131,6 +135,28 @@ def _leading_teacher(inputs: Inputs) -> TeacherInputs | None:
 def _as_planned(teacher: TeacherInputs) -> PlannedTeacher:
     spec = teacher.native.spec if teacher.native and teacher.kind == "live" else None
     return PlannedTeacher(teacher.settings, spec, teacher.shares_student)
+
+
+def _runs_here(teacher: TeacherConfig, config: Config) -> bool:
+    """Returns whether the training ranks compute its scores: not for a cache, a server or the actors' teacher."""
+    return teacher_kind(teacher, config, "train") == "live" and teacher.url is None
+
+
+def is_unplanned(teacher: TeacherConfig, config: Config) -> bool:
+    """Returns whether transformers runs the teacher here, so that `stillhouse plan` cannot count it."""
+    return _runs_here(teacher, config) and (teacher.engine == "transformers" or family_we_lack(teacher) is not None)
+
+
+def plan_teacher(config: Config, student: ModelSpec) -> PlannedTeacher:
+    """Describes the config's one teacher for `stillhouse plan`, which needs no tokenizer, cache or server."""
+    teacher = config.teacher
+    if not _runs_here(teacher, config) or is_unplanned(teacher, config):
+        return PlannedTeacher(teacher, None)
+    if teacher.path != SELF:
+        return PlannedTeacher(teacher, open_teacher(config).spec)
+    if teacher.ema is not None or config.model.lora.rank or config.model.lora.path:
+        return PlannedTeacher(teacher, student, shares_student=True)
+    return PlannedTeacher(teacher, open_student(config).model.spec)
 
 
 def _config_for(leading: TeacherInputs | None, inputs: Inputs) -> Config:

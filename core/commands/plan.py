@@ -7,16 +7,14 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
-from stillhouse.core.build.kind import teacher_kind
+from stillhouse.core.build.sizing import is_unplanned, plan_teacher
 from stillhouse.core.build.student import open_student
-from stillhouse.core.build.teacher_kinds import family_we_lack, open_teacher
 from stillhouse.core.config.loading import load_config, stage_configs
-from stillhouse.core.config.schema import Config, TeacherConfig
-from stillhouse.core.config.teacher_rules import SELF, section_of, teacher_configs, teachers_of
+from stillhouse.core.config.schema import Config
+from stillhouse.core.config.teacher_rules import section_of, teacher_configs, teachers_of
 from stillhouse.core.config.validation import resolve
-from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import weight_shapes
-from stillhouse.core.planning.estimator import Estimator
+from stillhouse.core.planning.estimator import Estimator, PlannedTeacher
 from stillhouse.core.planning.job_time import JobTimer
 from stillhouse.core.planning.layout import USABLE, Layout
 from stillhouse.core.planning.search import (
@@ -27,7 +25,6 @@ from stillhouse.core.planning.search import (
     most_pinned_bytes,
     ranked_layouts,
 )
-from stillhouse.core.planning.teacher_memory import PlannedTeacher
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.gpu_specs import DEFAULT_DEVICE, DEVICES, GpuSpec
 from stillhouse.core.utils.logging import log
@@ -46,31 +43,6 @@ class _Stage(NamedTuple):
 
     estimator: Estimator
     teacher_section: str | None  # where the keys are of the teacher that a layout places
-    other_teachers: list[PlannedTeacher]
-
-    def timer(self, device: GpuSpec = DEVICES[DEFAULT_DEVICE]) -> JobTimer:
-        return JobTimer(self.estimator, device, self.other_teachers)
-
-
-def _runs_here(teacher: TeacherConfig, config: Config) -> bool:
-    """Whether the training ranks compute its scores. They do not for a cache, a server or the actors' teacher."""
-    return teacher_kind(teacher, config, "train") == "live" and teacher.url is None
-
-
-def _is_native(teacher: TeacherConfig) -> bool:
-    return teacher.path == SELF or (teacher.engine != "transformers" and family_we_lack(teacher) is None)
-
-
-def _planned_teacher(config: Config, student: ModelSpec) -> PlannedTeacher:
-    """The one that `config` has alone."""
-    teacher = config.teacher
-    if not _runs_here(teacher, config) or not _is_native(teacher):
-        return PlannedTeacher(teacher, None)
-    if teacher.path != SELF:
-        return PlannedTeacher(teacher, open_teacher(config).spec)
-    if teacher.ema is not None or config.model.lora.rank or config.model.lora.path:
-        return PlannedTeacher(teacher, student, shares_student=True)
-    return PlannedTeacher(teacher, open_student(config).model.spec)
 
 
 def _largest_with_own_layers(teachers: dict[str, PlannedTeacher]) -> str | None:
@@ -83,7 +55,7 @@ def _largest_with_own_layers(teachers: dict[str, PlannedTeacher]) -> str | None:
 def _warn_about_uncounted_teachers(config: Config) -> None:
     for stage_config in map(resolve, stage_configs(config)):
         for name, teacher in teachers_of(stage_config).items():
-            if _runs_here(teacher, stage_config) and not _is_native(teacher):
+            if is_unplanned(teacher, stage_config):
                 log.warning(
                     "The plan leaves out the memory and the time of %s, which transformers runs. "
                     "Take its memory off --memory",
@@ -94,13 +66,13 @@ def _warn_about_uncounted_teachers(config: Config) -> None:
 def _open_stage(config: Config, gpus: int, per_node: int) -> _Stage:
     student = open_student(config)[0].spec
     alone = teacher_configs(config)
-    teachers = {name: _planned_teacher(alone[name], student) for name in alone}
+    teachers = {name: plan_teacher(alone[name], student) for name in alone}
     placed = _largest_with_own_layers(teachers)
     others = [teacher for name, teacher in teachers.items() if name != placed]
     if placed is None:
-        return _Stage(Estimator(config, student, None, gpus, per_node, other_teachers=others), None, others)
+        return _Stage(Estimator(config, student, None, gpus, per_node, other_teachers=others), None)
     estimator = Estimator(alone[placed], student, teachers[placed].spec, gpus, per_node, other_teachers=others)
-    return _Stage(estimator, section_of(placed), others)
+    return _Stage(estimator, section_of(placed))
 
 
 def _open_stages(config: Config, gpus: int, per_node: int) -> list[_Stage]:
@@ -108,12 +80,12 @@ def _open_stages(config: Config, gpus: int, per_node: int) -> list[_Stage]:
 
 
 def estimators(config: Config, gpus: int, per_node: int) -> list[Estimator]:
-    """An estimator for each of the config's training stages."""
+    """Returns an estimator for each of the config's training stages."""
     return [stage.estimator for stage in _open_stages(config, gpus, per_node)]
 
 
-def _hungriest_stage(config: Config, gpus: int, per_node: int) -> _Stage:
-    """The training stage that needs the most memory."""
+def _largest_stage(config: Config, gpus: int, per_node: int) -> _Stage:
+    """Returns the training stage that needs the most memory."""
     stages = _open_stages(config, gpus, per_node)
     if len(stages) == 1:
         return stages[0]
@@ -121,7 +93,7 @@ def _hungriest_stage(config: Config, gpus: int, per_node: int) -> _Stage:
 
 
 def _overrides_for(layout: Layout, config: Config, teacher_section: str | None) -> list[str]:
-    """The `key=value` arguments that give `config` this layout."""
+    """Returns the `key=value` arguments that give `config` this layout."""
     keys: dict[str, Any] = {
         "parallel.tp": layout.tp,
         "parallel.pp": layout.pp,
@@ -209,7 +181,7 @@ def _launch_line(arguments: Sequence[str], gpus: int, per_node: int) -> str:
 
 
 def _shorter_sequences(config: Config) -> Iterator[list[str]]:
-    """Overrides that halve the tokens of a micro-batch, again and again."""
+    """Yields overrides that halve the tokens of a micro-batch, again and again."""
     budget = config.train.micro_batch_tokens
     max_seq_len = config.model.max_seq_len
     longest = max_seq_len if isinstance(budget, str) else max(budget, max_seq_len)
@@ -222,7 +194,7 @@ def _shorter_sequences(config: Config) -> Iterator[list[str]]:
 
 
 def _smaller_student(config: Config) -> Iterator[list[str]]:
-    """Overrides for LoRA, and then for LoRA on a quantized base."""
+    """Yields overrides for LoRA, and then for LoRA on a quantized base."""
     lora = config.model.lora
     has_lora = lora != replace(lora, rank=0, path=None)
     if has_lora:
@@ -238,16 +210,16 @@ def _smaller_teacher(stage: _Stage) -> Iterator[list[str]]:
 
 
 def _what_would_fit(source: str, overrides: list[str], stage: _Stage, room: float, device: GpuSpec) -> Iterator[str]:
-    """Of each kind of change, the mildest that is enough by itself."""
+    """Yields, of each kind of change, the mildest that is enough by itself."""
     gpus = stage.estimator.gpus
     per_node = stage.estimator.per_node
 
     def fits(more_overrides: list[str], gpu_count: int) -> bool:
         changed = load_config(source, overrides + more_overrides)
-        return any_fits(_hungriest_stage(changed, gpu_count, per_node).timer(device), room)
+        return any_fits(JobTimer(_largest_stage(changed, gpu_count, per_node).estimator, device), room)
 
     def fits_with_host_memory(gib: float) -> bool:
-        return any_fits(stage.timer(replace(device, host_memory=gib)), room)
+        return any_fits(JobTimer(stage.estimator, replace(device, host_memory=gib)), room)
 
     if fits_with_host_memory(math.inf):
         larger_hosts = (device.host_memory * 2**doublings for doublings in count(1))
@@ -267,12 +239,12 @@ def _what_would_fit(source: str, overrides: list[str], stage: _Stage, room: floa
 def plan(
     source: str, overrides: list[str], gpus: int, per_node: int, gib: float, device: GpuSpec = DEVICES[DEFAULT_DEVICE]
 ) -> Plan:
-    """For GPUs of `gib` GiB that are as fast as `device`."""
+    """Ranks the config's layouts for GPUs of `gib` GiB that are as fast as `device`."""
     config = load_config(source, overrides)
     _warn_about_uncounted_teachers(config)
     room = gib * GIB * USABLE
-    stage = _hungriest_stage(config, gpus, per_node)
-    timer = stage.timer(device)
+    stage = _largest_stage(config, gpus, per_node)
+    timer = JobTimer(stage.estimator, device)
     candidates = ranked_layouts(timer, room)
     if not candidates:
         needed_gib = least_bytes(timer) / USABLE / GIB * 1.005  # so that it is still enough when rounded

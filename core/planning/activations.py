@@ -13,7 +13,7 @@ from stillhouse.kernels.deltanet.rule_torch import CHUNK
 from stillhouse.parallel.groups import Group
 
 
-class _Heads(NamedTuple):
+class HeadCounts(NamedTuple):
     queries: int
     kv: int
 
@@ -58,20 +58,20 @@ class Activations:
         return self.whole_stream / self.tp if self.sequence_parallel else self.whole_stream
 
     def _local(self, features: int) -> float:
-        """This rank's part of features that tensor parallelism splits."""
+        """Returns this rank's part of features that tensor parallelism splits."""
         return features * self.element_bytes / self.tp
 
     def scores(self, layer: LayerSpec) -> float:
-        """Two fp32 matrices of attention scores, where no fused kernel spares them."""
+        """Returns two fp32 matrices of attention scores, where no fused kernel spares them."""
         if not (self.keeps_scores and isinstance(layer.mixer, AttentionSpec)):
             return 0
         return 2 * FP32_BYTES * self._mixed_heads(layer.mixer).queries * self.longest_document
 
-    def _mixed_heads(self, spec: AttentionSpec) -> _Heads:
-        """Those that the kernel runs. Under cp it runs them on all ranks' tokens, so each counts cp times."""
+    def _mixed_heads(self, spec: AttentionSpec) -> HeadCounts:
+        """Returns the heads that the kernel runs. Under cp they see all ranks' tokens, so each counts cp times."""
         local = share_heads(spec, Group(tuple(range(self.tp))))
         mixed = share_grouped_heads(len(local.queries), len(local.kv), Group(tuple(range(self.cp))))
-        return _Heads(queries=self.cp * len(mixed.queries), kv=self.cp * len(mixed.kv))
+        return HeadCounts(queries=self.cp * len(mixed.queries), kv=self.cp * len(mixed.kv))
 
     def _attention(self, spec: AttentionSpec, scores: float) -> dict[str, float]:
         local = share_heads(spec, Group(tuple(range(self.tp))))
@@ -134,7 +134,7 @@ class Activations:
         return self.on_gpu and self.element_bytes < FP32_BYTES
 
     def delta_net(self, spec: DeltaNetSpec) -> dict[str, float]:
-        """What the mixer keeps between its projections."""
+        """Returns what the mixer keeps between its projections."""
         widths = self._delta_net_widths(spec)
         exchanged = widths.qkv if self.cp > 1 else 0  # the convolution's inputs
         rule = widths.qkv + widths.states + 2 * widths.matrix  # it keeps a correction in place of each value
@@ -146,7 +146,7 @@ class Activations:
         }
 
     def delta_net_working(self, spec: DeltaNetSpec, *, backward: bool) -> float:
-        """What the mixer needs for a moment, inside the delta rule. PyTorch's twin works on many copies in fp32."""
+        """Returns what the mixer needs for a moment, inside the delta rule. PyTorch's twin makes fp32 copies."""
         widths = self._delta_net_widths(spec)
         key_and_value = widths.heads * (spec.key_dim + spec.value_dim)
         if backward and self._has_rule_kernels:  # the gradients of the gate, the output, q, k, v and the states
@@ -189,11 +189,11 @@ class Activations:
         return parts
 
     def _layer_input(self, layer: LayerSpec) -> float:
-        """This rank's part of one copy of the layer's own embedding of the token."""
+        """Returns this rank's part of one copy of the layer's own embedding of the token."""
         return 0 if layer.input_block is None else self.local_stream * layer.input_block.width / self.hidden
 
     def kept(self, layer: LayerSpec, recompute: Collection[str] = ()) -> float:
-        """What a layer keeps from forward until its backward."""
+        """Returns what a layer keeps from forward until its backward."""
         stream = self.local_stream
         if "layer" in recompute:
             return stream + 2 * self._layer_input(layer)  # as it was projected, and as the layer got it
@@ -219,12 +219,12 @@ class Activations:
         return always + sum(size for part, size in parts.items() if part not in freed)
 
     def compared(self, teacher_hidden: int) -> float:
-        """What `loss.hidden_weight` keeps of a layer: two copies of its output, and both models' states in fp32."""
+        """Returns what `loss.hidden_weight` keeps of a layer: two copies of its output, and both states in fp32."""
         local_share = self.local_stream / self.whole_stream
         return 2 * self.local_stream + 2 * FP32_BYTES * teacher_hidden * local_share
 
     def working(self, layer: LayerSpec, *, backward: bool) -> float:
-        """What a layer needs for a moment, beyond what it keeps."""
+        """Returns what a layer needs for a moment, beyond what it keeps."""
         parts = self._feed_forward(layer)
         features = 3 * parts["mlp_act"]  # gate, up and their product
         if not (self.on_gpu or backward) and self.element_bytes < FP32_BYTES:  # the CPU works on copies in fp32

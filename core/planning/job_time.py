@@ -2,15 +2,14 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
 from stillhouse.core.config.settings import AUTO
 from stillhouse.core.model.layout import misfit
-from stillhouse.core.planning.cluster import Cluster
-from stillhouse.core.planning.estimator import Estimator
+from stillhouse.core.planning.estimator import Estimator, PlannedTeacher
 from stillhouse.core.planning.layout import (
     BUSY_TOKENS,
     CPU_MICRO_BATCH_TOKENS,
@@ -21,32 +20,37 @@ from stillhouse.core.planning.layout import (
     PIPELINE_ROUNDS,
     Layout,
 )
-from stillhouse.core.planning.step_time import Packs, Rollouts, Time, forward_time, sampling_time, training_time
-from stillhouse.core.planning.teacher_memory import PlannedTeacher
-from stillhouse.core.planning.work import ModelWork, Split
+from stillhouse.core.planning.step_time import (
+    Cluster,
+    Packs,
+    SamplingLoad,
+    TimeBreakdown,
+    forward_time,
+    sampling_time,
+    training_time,
+)
+from stillhouse.core.planning.work import ModelWork, ParallelDims
 from stillhouse.core.utils.gpu_specs import GpuSpec
 
 
 class StepTime(NamedTuple):
-    """The three take turns."""
+    """The time of a step's three parts, which take turns."""
 
-    sampling: Time
-    teachers: Time  # with the reference model
-    student: Time
+    sampling: TimeBreakdown
+    teachers: TimeBreakdown  # with the reference model
+    student: TimeBreakdown
 
     @property
-    def total(self) -> Time:
+    def total(self) -> TimeBreakdown:
         return self.sampling + self.teachers + self.student
 
 
 class JobTimer:
-    """Times `estimator`'s job.
+    """Times `estimator`'s job on GPUs like `device`. All teachers are taken to score equal shares of a step."""
 
-    `others` are the teachers besides the one that a layout places. All teachers score equal shares of a step.
-    """
-
-    def __init__(self, estimator: Estimator, device: GpuSpec, others: Sequence[PlannedTeacher] = ()) -> None:
+    def __init__(self, estimator: Estimator, device: GpuSpec) -> None:
         config = estimator.config
+        others = estimator.other_teachers
         self.estimator = estimator
         self.config = config
         self.cluster = Cluster(device, estimator.gpus, estimator.per_node)
@@ -85,16 +89,16 @@ class JobTimer:
 
     # How each model is spread.
 
-    def student_split(self, layout: Layout) -> Split:
+    def student_split(self, layout: Layout) -> ParallelDims:
         gpus = self.cluster.gpus
-        return Split(gpus, layout.tp, layout.cp, layout.pp, layout.ep, layout.zero, layout.virtual_stages)
+        return ParallelDims(gpus, layout.tp, layout.cp, layout.pp, layout.ep, layout.zero, layout.virtual_stages)
 
-    def teacher_split(self, layout: Layout) -> Split:
+    def teacher_split(self, layout: Layout) -> ParallelDims:
         gpus = self.cluster.gpus
         cp = layout.teacher_cp(gpus)
-        return Split(gpus, layout.teacher_tp, cp, layout.pp, layout.teacher_ep, layout.teacher_zero)
+        return ParallelDims(gpus, layout.teacher_tp, cp, layout.pp, layout.teacher_ep, layout.teacher_zero)
 
-    def _other_split(self, other: PlannedTeacher, layout: Layout) -> Split:
+    def _other_split(self, other: PlannedTeacher, layout: Layout) -> ParallelDims:
         return self.student_split(layout) if other.shares_student else self.teacher_split(other.placed(layout))
 
     def suits_other_teachers(self, layout: Layout) -> bool:
@@ -111,9 +115,9 @@ class JobTimer:
     # The sizes that a config leaves at `auto`, by the rules of `core/build/sizing.py`.
 
     def _packs(
-        self, samples: int, split: Split, setting: int | str, fits: Callable[[int], bool] | None = None
+        self, samples: int, split: ParallelDims, setting: int | str, fits: Callable[[int], bool] | None = None
     ) -> Packs:
-        """The fewest micro-batches of which each `fits`, by its tokens."""
+        """Returns the fewest micro-batches of which each `fits`, by its tokens."""
         length = self.estimator.length
         local_samples = math.ceil(samples / split.dp)
         if not self.config.data.packing:
@@ -132,14 +136,14 @@ class JobTimer:
         return Packs(number, tokens=local_samples * length / number, length=length)
 
     def _spare_bytes(self, layout: Layout, room: float) -> dict[int, float]:
-        """On the stages at the two ends, one of which is the fullest."""
+        """Returns the spare bytes of the stages at the two ends, one of which is the fullest."""
         return {
             stage: (room - sum(self.estimator.resident_bytes(layout, stage).values())) * FILLED_SHARE
             for stage in {0, layout.pp - 1}
         }
 
-    def _rollouts(self, split: Split, spare: float) -> Rollouts:
-        """Every answer has the most tokens that it may, and its prompt the rest of the sample."""
+    def _rollouts(self, split: ParallelDims, spare: float) -> SamplingLoad:
+        """Returns what a rank samples, if every answer has the most tokens that it may, and its prompt the rest."""
         rollout = self.config.rollout
         length = self.estimator.length
         new_tokens = min(rollout.max_new_tokens, length - 1)
@@ -154,23 +158,23 @@ class JobTimer:
         row_bytes = max(self.student.cache_bytes(split, stage, own_tokens, windowed=False) for stage in stages)
         most_rows = GPU_MAX_ROWS if rollout.max_batch == AUTO else rollout.max_batch
         rows = max(1, int(min(most_rows, cache_room / row_bytes)))
-        return Rollouts(Packs(prefills, prompt_tokens / prefills, prompt_length), samples, rows, new_tokens)
+        return SamplingLoad(Packs(prefills, prompt_tokens / prefills, prompt_length), samples, rows, new_tokens)
 
     # The step.
 
-    def _teacher_time(self, layout: Layout, fits: Callable[[int], bool] | None) -> Time:
+    def _teacher_time(self, layout: Layout, fits: Callable[[int], bool] | None) -> TimeBreakdown:
         if self.estimator.teacher is None:
-            return Time()
+            return TimeBreakdown()
         split = self.teacher_split(layout)
         packs = self._packs(self.teacher_samples, split, self.config.teacher.parallel.micro_batch_tokens, fits)
         return self._forward_time(self.cluster, self._teacher, split, packs)
 
     def least_teacher_seconds(self, layout: Layout) -> float:
-        """Of the searched teacher, if memory did not limit its micro-batches."""
+        """Returns the placed teacher's time, if memory did not limit its micro-batches."""
         return self._teacher_time(layout, fits=None).seconds
 
     def step_time(self, layout: Layout, room: float) -> StepTime:
-        """On GPUs with `room` bytes to use."""
+        """Returns the time of a step on GPUs with `room` bytes to use."""
         estimator = self.estimator
         config = self.config
         cluster = self.cluster
@@ -199,7 +203,7 @@ class JobTimer:
         if estimator.has_reference:
             teachers += self._forward_time(cluster, self.student, split, packs)
 
-        sampling = Time()
+        sampling = TimeBreakdown()
         if config.rollout.is_colocated and config.rollout.url is None:
             sampler_split = split._replace(cp=1)
             rollouts = self._rollouts(sampler_split, min(spare.values()))

@@ -22,7 +22,7 @@ CPU_MICRO_BATCH_TOKENS = 1024  # what `auto` means there; docs/benchmarks.md has
 
 @dataclass(frozen=True)
 class Layout:
-    """The teacher shares the student's pipeline stages, and dp takes the rest."""
+    """The parallel degrees and memory savings of a job. The teacher has the student's pp, and dp takes the rest."""
 
     tp: int = 1
     pp: int = 1
@@ -43,7 +43,7 @@ class Layout:
 
     @staticmethod
     def of(config: Config, student: ModelSpec, teacher: ModelSpec | None) -> "Layout":
-        """The one that `config` sets."""
+        """Returns the layout that `config` sets."""
         parallel = config.parallel
         given = config.teacher.parallel
         return Layout(
@@ -66,7 +66,7 @@ class Layout:
         return gpus // (self.tp * self.cp * self.pp)
 
     def teacher_cp(self, gpus: int) -> int:
-        """As much of the student's as the teacher's tp leaves room for. `Mesh.regrouped` has the same rule."""
+        """Returns as much of the student's cp as the teacher's tp leaves room for, as `Mesh.regrouped` does."""
         return math.gcd(self.cp, gpus // (self.teacher_tp * self.pp))
 
     def teacher_dp(self, gpus: int) -> int:

@@ -59,7 +59,7 @@ def _divisors(number: int) -> list[int]:
 def _splits(
     estimator: Estimator, spec: ModelSpec, role: str, *, pp: int, virtual_stages: int, quantized: bool
 ) -> list[_WithinStage]:
-    """The splits that fit a model. Tensor parallelism stays within a node, and a quantized model has none."""
+    """Returns the splits that fit a model. Tensor parallelism stays within a node, and a quantized model has none."""
     stage_ranks = estimator.gpus // pp
     max_tp = 1 if quantized else estimator.per_node
     eps = _divisors(stage_ranks) if spec.experts else [1]
@@ -72,7 +72,7 @@ def _splits(
 
 
 def _context_degrees(estimator: Estimator, tp: int, pp: int) -> list[int]:
-    """Those that leave no rank without a head."""
+    """Returns the degrees of cp that leave no rank without a head."""
     mixers = [layer.mixer for layer in estimator.student.layer_specs]
     heads = min(mixer.value_heads if isinstance(mixer, DeltaNetSpec) else mixer.heads for mixer in mixers)
     return [cp for cp in _divisors(estimator.gpus // (tp * pp)) if cp <= min(MAX_CP, heads // tp)]
@@ -97,7 +97,7 @@ def _teacher_splits(estimator: Estimator, pp: int) -> list[_WithinStage]:
 
 
 def _layouts(timer: JobTimer) -> Iterator[list[Layout]]:
-    """For each layout of the student, its variants with each split of the teacher."""
+    """Yields, for each layout of the student, its variants with each split of the teacher."""
     estimator = timer.estimator
     for pp in _divisors(estimator.gpus):
         if pp > MAX_PP:
@@ -108,7 +108,7 @@ def _layouts(timer: JobTimer) -> Iterator[list[Layout]]:
 
 
 def most_pinned_bytes(estimator: Estimator, layout: Layout) -> float:
-    """The host memory of the rank that offloads the most."""
+    """Returns the host memory of the rank that offloads the most."""
     return max(estimator.pinned_bytes(layout, stage) for stage in range(layout.pp))
 
 
@@ -122,7 +122,7 @@ def _savings(timer: JobTimer, layout: Layout) -> Iterator[Layout]:
 
 
 def fullest_stage(estimator: Estimator, layout: Layout) -> dict[str, float]:
-    """The bytes of the fullest rank at its peak, by what takes them."""
+    """Returns the bytes of the fullest rank at its peak, by what takes them."""
     by_stage = (estimator.stage_memory(layout, stage) for stage in range(layout.pp))
     return max(by_stage, key=lambda parts: sum(parts.values()))
 
@@ -145,7 +145,7 @@ def _with_least_recompute(timer: JobTimer, layout: Layout, room: float) -> Layou
 
 
 def _fastest(timer: JobTimer, variants: list[Layout], room: float) -> Candidate | None:
-    """Of layouts that differ only in the teacher's split. Those with the fastest teacher are tried first."""
+    """Returns the fastest of layouts that differ only in the teacher's split, or None if none fits."""
     times: dict[Layout, StepTime] = {}
     best_seconds = math.inf
     others_seconds = 0.0  # the least that all but the teacher can take, which is with unlimited memory
@@ -167,7 +167,7 @@ def _fastest(timer: JobTimer, variants: list[Layout], room: float) -> Candidate 
 
 
 def ranked_layouts(timer: JobTimer, room: float) -> list[Candidate]:
-    """Each layout of the student that fits in `room` bytes, fastest first, with the teacher's split that suits it."""
+    """Returns the student's layouts that fit in `room` bytes, fastest first, each with its best teacher's split."""
     candidates = (_fastest(timer, variants, room) for variants in _layouts(timer))
     return sorted(filter(None, candidates), key=lambda candidate: candidate.seconds)
 
@@ -184,7 +184,7 @@ def any_fits(timer: JobTimer, room: float) -> bool:
 
 
 def least_bytes(timer: JobTimer) -> float:
-    """The least room in which some layout fits. Infinite if the models allow none."""
+    """Returns the least room in which some layout fits, which is infinite if the models allow none."""
     least = math.inf
     for layout in _leanest_layouts(timer):
         if _fits(timer.estimator, layout, least):

@@ -1,13 +1,21 @@
-"""Estimates the seconds of one model's part of a step, from its counts in `work.py` and a `Cluster`'s speeds."""
+"""Estimates the seconds of one model's part of a step, from its counts in `work.py` and a cluster's speeds.
+
+The speeds and efficiencies are assumptions: none was measured on a GPU.
+"""
 
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stillhouse.core.planning.cluster import HOST_BYTES_PER_SECOND, Cluster, Transfer
-from stillhouse.core.planning.work import ModelWork, PipelineStage, Split
+from stillhouse.core.planning.work import ModelWork, ParallelDims, PipelineStage, Transfer
+from stillhouse.core.utils.gpu_specs import GpuSpec
 
+ARITHMETIC_EFFICIENCY = 0.5  # of the peak, over a whole pass with its norms and activations
+BANDWIDTH_EFFICIENCY = 0.8  # of memory and of links
+NODE_LATENCY = 10e-6  # seconds for each transfer
+NETWORK_LATENCY = 30e-6
+HOST_BYTES_PER_SECOND = 25e9  # to and from pinned memory
 # However few its tokens, a layer's forward pass takes the host this long to launch. docs/benchmarks.md has 66 ms for
 # 28 layers, forward and backward.
 HOST_SECONDS_PER_LAYER = 0.7e-3
@@ -17,7 +25,38 @@ UPDATE_BYTES = 32  # that AdamW reads and writes for each element
 
 
 @dataclass(frozen=True)
-class Time:
+class Cluster:
+    device: GpuSpec
+    gpus: int
+    per_node: int
+
+    def arithmetic_seconds(self, flops: float) -> float:
+        return flops / (self.device.tflops * 1e12 * ARITHMETIC_EFFICIENCY)
+
+    def memory_seconds(self, size: float) -> float:
+        return size / (self.device.memory_bandwidth * 1e9 * BANDWIDTH_EFFICIENCY)
+
+    def share_between_nodes(self, transfer: Transfer) -> float:
+        """Returns the share of a transfer's bytes that leave the node."""
+        size, stride = transfer.peers
+        if self.gpus <= self.per_node or self.per_node % (size * stride) == 0:
+            return 0.0
+        in_node = max(1, min(self.per_node // stride, size - 1))
+        if transfer.is_ring:
+            # One hop in `in_node` leaves the node. NCCL runs several rings, so that the members' ports share those.
+            return 1 / in_node
+        return (size - in_node) / (size - 1)
+
+    def transfer_seconds(self, transfer: Transfer) -> float:
+        """Returns its time on the slower of two kinds of link, those in a node and those between nodes."""
+        between = self.share_between_nodes(transfer)
+        seconds_per_gigabyte = max((1 - between) / self.device.node_bandwidth, between / self.device.network_bandwidth)
+        latency = NETWORK_LATENCY if between else NODE_LATENCY
+        return transfer.calls * latency + transfer.bytes_sent / 1e9 * seconds_per_gigabyte / BANDWIDTH_EFFICIENCY
+
+
+@dataclass(frozen=True)
+class TimeBreakdown:
     """Seconds of the slowest pipeline stage, by what takes them, and the bytes that one of its ranks sends."""
 
     arithmetic: float = 0.0  # or reading memory, or launching kernels, where that takes longer
@@ -34,11 +73,11 @@ class Time:
     def bytes_sent(self) -> float:
         return self.sent_in_node + self.sent_between_nodes
 
-    def __add__(self, other: "Time") -> "Time":
-        return Time(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+    def __add__(self, other: "TimeBreakdown") -> "TimeBreakdown":
+        return TimeBreakdown(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
-    def __mul__(self, factor: float) -> "Time":
-        return Time(**{name: value * factor for name, value in vars(self).items()})
+    def __mul__(self, factor: float) -> "TimeBreakdown":
+        return TimeBreakdown(**{name: value * factor for name, value in vars(self).items()})
 
 
 class Packs(NamedTuple):
@@ -49,7 +88,7 @@ class Packs(NamedTuple):
     length: int  # of a sample
 
 
-class Rollouts(NamedTuple):
+class SamplingLoad(NamedTuple):
     """What one rank of dp × cp samples in a step."""
 
     prompts: Packs
@@ -58,28 +97,28 @@ class Rollouts(NamedTuple):
     new_tokens: int
 
 
-def _traffic(cluster: Cluster, transfers: Sequence[Transfer], beside: float) -> Time:
-    """Those that overlap can hide behind `beside` seconds of arithmetic."""
+def _traffic(cluster: Cluster, transfers: Sequence[Transfer], beside: float) -> TimeBreakdown:
+    """Returns the transfers' time. Those that overlap can hide behind `beside` seconds of arithmetic."""
     blocking = sum(cluster.transfer_seconds(transfer) for transfer in transfers if not transfer.overlaps)
     overlapped = sum(cluster.transfer_seconds(transfer) for transfer in transfers if transfer.overlaps)
     between_nodes = sum(transfer.bytes_sent * cluster.share_between_nodes(transfer) for transfer in transfers)
-    return Time(
+    return TimeBreakdown(
         traffic=blocking + max(overlapped - beside, UNHIDDEN_SHARE * overlapped),
         sent_in_node=sum(transfer.bytes_sent for transfer in transfers) - between_nodes,
         sent_between_nodes=between_nodes,
     )
 
 
-def _with_traffic(cluster: Cluster, arithmetic: float, transfers: Sequence[Transfer]) -> Time:
-    return Time(arithmetic=arithmetic) + _traffic(cluster, transfers, beside=arithmetic)
+def _with_traffic(cluster: Cluster, arithmetic: float, transfers: Sequence[Transfer]) -> TimeBreakdown:
+    return TimeBreakdown(arithmetic=arithmetic) + _traffic(cluster, transfers, beside=arithmetic)
 
 
-def _slowest(times: Sequence[Time]) -> Time:
+def _slowest(times: Sequence[TimeBreakdown]) -> TimeBreakdown:
     return max(times, key=lambda time: time.seconds)
 
 
-def _pipelined(by_stage: Sequence[Time], micro_batches: int, virtual_stages: int) -> Time:
-    """The slowest stage sets the pace, and waits for the others while the pipeline fills and drains.
+def _pipelined(by_stage: Sequence[TimeBreakdown], micro_batches: int, virtual_stages: int) -> TimeBreakdown:
+    """Returns a pipeline's time: the slowest stage sets the pace, and waits while the pipeline fills and drains.
 
     With equal stages this is the bubble of interleaved 1F1B (Narayanan et al., 2021, arXiv:2104.04473).
     """
@@ -87,11 +126,13 @@ def _pipelined(by_stage: Sequence[Time], micro_batches: int, virtual_stages: int
     others = sum(time.seconds for time in by_stage) - slowest.seconds
     if micro_batches < len(by_stage):  # a chunk's next turn comes only when the micro-batch has gone all the way round
         others += (virtual_stages - 1) * max(0.0, others - (micro_batches - 1) * slowest.seconds)
-    return slowest * micro_batches + Time(bubble=others / virtual_stages)
+    return slowest * micro_batches + TimeBreakdown(bubble=others / virtual_stages)
 
 
-def forward_time(cluster: Cluster, work: ModelWork, split: Split, packs: Packs, *, head: bool = True) -> Time:
-    """Of a teacher, a reference model or the sampler's prefills."""
+def forward_time(
+    cluster: Cluster, work: ModelWork, split: ParallelDims, packs: Packs, *, head: bool = True
+) -> TimeBreakdown:
+    """Returns the time of the forward passes of a teacher, a reference model or the sampler's prefills."""
     by_stage = []
     for stage in work.stages(split):
         on_device = cluster.arithmetic_seconds(packs.tokens * work.flops(split, stage, packs.length, head=head))
@@ -101,9 +142,14 @@ def forward_time(cluster: Cluster, work: ModelWork, split: Split, packs: Packs, 
 
 
 def _training_arithmetic(
-    cluster: Cluster, work: ModelWork, split: Split, stage: PipelineStage, packs: Packs, recompute: Collection[str]
+    cluster: Cluster,
+    work: ModelWork,
+    split: ParallelDims,
+    stage: PipelineStage,
+    packs: Packs,
+    recompute: Collection[str],
 ) -> float:
-    """Of one micro-batch."""
+    """Returns the seconds that one micro-batch's forward and backward passes compute for."""
     useful = work.flops(split, stage, packs.length, trains=True)
     repeated = work.recomputed_flops(split, stage, packs.length, recompute)
     on_device = cluster.arithmetic_seconds(packs.tokens * (useful + repeated))
@@ -115,12 +161,12 @@ def _training_arithmetic(
 def training_time(
     cluster: Cluster,
     work: ModelWork,
-    split: Split,
+    split: ParallelDims,
     packs: Packs,
     recompute: Collection[str] = (),
     offload: bool = False,
-) -> Time:
-    """Of the student's passes and its update. `offload` goes with recomputing `layer`."""
+) -> TimeBreakdown:
+    """Returns the time of the student's passes and its update. `offload` goes with recomputing `layer`."""
     passes = []
     updates = []
     for stage in work.stages(split):
@@ -129,16 +175,18 @@ def training_time(
         time = _with_traffic(cluster, arithmetic, transfers)
         if offload:  # each layer's input goes to the host and comes back
             inputs = stage.layers * packs.tokens / (split.tp * split.cp) * work.spec.hidden * work.element_bytes
-            time += Time(traffic=2 * inputs / HOST_BYTES_PER_SECOND)
+            time += TimeBreakdown(traffic=2 * inputs / HOST_BYTES_PER_SECOND)
         passes.append(time)
         # ZeRO-1's gradients travel beside the last backward pass, and its weights beside the next step's first pass.
         updates.append(_traffic(cluster, work.update_transfers(split, stage), beside=arithmetic))
-    optimizer = Time(arithmetic=cluster.memory_seconds(UPDATE_BYTES * work.trained_elements / split.gpus))
+    optimizer = TimeBreakdown(arithmetic=cluster.memory_seconds(UPDATE_BYTES * work.trained_elements / split.gpus))
     return _pipelined(passes, packs.number, split.virtual_stages) + _slowest(updates) + optimizer
 
 
-def _decode_step(cluster: Cluster, work: ModelWork, split: Split, stage: PipelineStage, rows: int, length: int) -> Time:
-    """One stage's time for one more token of `rows` samples that have `length` so far."""
+def _decode_step(
+    cluster: Cluster, work: ModelWork, split: ParallelDims, stage: PipelineStage, rows: int, length: int
+) -> TimeBreakdown:
+    """Returns one stage's time for one more token of `rows` samples that have `length` so far."""
     cache = rows * work.cache_bytes(split, stage, length, windowed=True)
     reading = cluster.memory_seconds(work.decode_weight_bytes(split, stage, rows) + cache)
     # The last token of a sample attends to as many tokens as the average one of a sample twice as long.
@@ -149,8 +197,8 @@ def _decode_step(cluster: Cluster, work: ModelWork, split: Split, stage: Pipelin
     return _with_traffic(cluster, arithmetic, work.pass_transfers(split, stage, rows))
 
 
-def sampling_time(cluster: Cluster, work: ModelWork, split: Split, rollouts: Rollouts) -> Time:
-    """The sampler treats context-parallel ranks as data-parallel ones, so `split` has no cp."""
+def sampling_time(cluster: Cluster, work: ModelWork, split: ParallelDims, rollouts: SamplingLoad) -> TimeBreakdown:
+    """Returns the time of a step's sampling. The sampler treats cp ranks as dp ranks, so `split` has no cp."""
     rounds = math.ceil(rollouts.samples / rollouts.rows)
     rows = math.ceil(rollouts.samples / rounds)
     batches = min(rows, split.pp)  # the rows are dealt out, so that each stage has a batch to work on
@@ -160,6 +208,6 @@ def sampling_time(cluster: Cluster, work: ModelWork, split: Split, rollouts: Rol
     ]
     busy = _slowest(by_stage) * batches
     # A sample's next token cannot start before its last one has passed every stage.
-    token = busy + Time(bubble=max(0.0, sum(time.seconds for time in by_stage) - busy.seconds))
+    token = busy + TimeBreakdown(bubble=max(0.0, sum(time.seconds for time in by_stage) - busy.seconds))
     prefill = forward_time(cluster, work, split, rollouts.prompts, head=False)
     return prefill + token * (rounds * rollouts.new_tokens)

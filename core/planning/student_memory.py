@@ -1,16 +1,80 @@
-"""The bytes that the student takes on one rank."""
+"""The bytes that the student and its optimizers take on one rank."""
 
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from stillhouse.core.config.teacher_rules import is_exact
 from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.model.layout import split_layers
+from stillhouse.core.model.transformer import weight_shapes
+from stillhouse.core.optim.matrices import expert_parts
+from stillhouse.core.optim.optimizer import ELEMENTWISE
+from stillhouse.core.optim.param_groups import assign_groups
 from stillhouse.core.planning.layout import Layout
-from stillhouse.core.planning.optimizer_memory import OptimizerMemory
 from stillhouse.core.planning.weights import FP32_BYTES, GatheredUnits, HeldWeights, ModelWeights, Sharding
 from stillhouse.core.planning.workload import Workload
 from stillhouse.parallel.pipeline import build_schedule
+from stillhouse.parallel.zero.owners import ROUND_ELEMENTS
+
+MOMENTS = {"adamw": 2, "muon": 1, "sgd": 0, "none": 0}  # fp32 values for each trained element
+USERS_MOMENTS = 2  # a user's optimizer is taken to keep as many as AdamW
+NEWTON_SCHULZ_COPIES = 3  # Muon's temporaries, as a multiple of one fp32 matrix
+
+
+class OptimizerMemory:
+    """Counts the optimizers' bytes, by the share of a pipeline stage's trained elements that each has.
+
+    In each method, `layers` are the stage's, with None for the weights outside the layers. `elements` is how many a
+    rank of the stage updates, and `ranks` how many ranks the stage has.
+    """
+
+    def __init__(self, job: Workload) -> None:
+        spec = job.student
+        optim = job.config.optim
+        if not job.trainable or not any(group.name for group in optim.groups):
+            optim = replace(optim, groups=[])
+        shapes = weight_shapes(spec)
+        parts = expert_parts(spec)
+        self._elements: dict[int | None, Counter[str]] = defaultdict(Counter)  # by layer, and then by optimizer
+        self._largest: Counter[str] = Counter()  # by optimizer: the elements of the largest tensor that it gets
+        for name, group in assign_groups(spec, job.trainable & shapes.keys(), optim).items():
+            elements = math.prod(shapes[name])
+            self._elements[spec.names.layer_of(name)][group.optimizer] += elements
+            one_part = elements // len(parts[name]) if name in parts else elements
+            self._largest[group.optimizer] = max(self._largest[group.optimizer], one_part)
+        self._has_masters = job.dtype.itemsize < FP32_BYTES and set(self._largest) != {"none"}
+
+    def _updated(self, layers: Collection[int | None], elements: float) -> dict[str, float]:
+        """Returns the elements that each optimizer updates on a rank. Some rank must own its largest tensor whole."""
+        on_stage = sum((self._elements[layer] for layer in layers), Counter[str]())
+        updated = {name: elements * (count / on_stage.total()) for name, count in on_stage.items()}
+        return {name: even if name in ELEMENTWISE else max(even, self._largest[name]) for name, even in updated.items()}
+
+    def resident_bytes(self, layers: Collection[int | None], elements: float, ranks: int) -> float:
+        values = elements if self._has_masters else 0.0
+        for name, updated in self._updated(layers, elements).items():
+            values += updated * MOMENTS.get(name, USERS_MOMENTS)
+            if name not in ELEMENTWISE and ranks > 1:
+                values += updated  # the owner's copy of the weights
+        return FP32_BYTES * values
+
+    def update_bytes(self, layers: Collection[int | None], elements: float, ranks: int) -> float:
+        """Returns what an update needs on top. Mapped optimizers take turns, and the others need nothing."""
+        most = 0.0
+        for name, owned in self._updated(layers, elements).items():
+            if name in ELEMENTWISE:
+                continue
+            one_round = min(owned, max(ROUND_ELEMENTS, self._largest[name]))
+            gradients = one_round if name == "muon" else owned
+            # On a GPU, torch.optim's `foreach` updates make a temporary for all their tensors at once.
+            temporaries = NEWTON_SCHULZ_COPIES * self._largest[name] if name == "muon" else owned
+            buffers = 2 * one_round if ranks > 1 else 0  # of the all-to-all
+            most = max(most, gradients + max(temporaries, buffers))
+        return FP32_BYTES * most
 
 
 class StudentPeak(NamedTuple):
@@ -24,13 +88,15 @@ class StudentPeak(NamedTuple):
 
 
 class _LayerBytes(NamedTuple):
-    """Per token."""
+    """The bytes that a layer needs for each token."""
 
     kept: float  # from forward until backward
     backward: float  # what backward needs on top for a moment, with all that it recomputes
 
 
 class StudentMemory:
+    """Counts the student's bytes on one rank of any layout."""
+
     def __init__(self, job: Workload) -> None:
         self.job = job
         self._trains_vision = any(is_visual(job.student, name) for name in job.trainable)
@@ -54,11 +120,11 @@ class StudentMemory:
         return Sharding(layout.zero, ranks=layout.dp(self.job.gpus) * layout.cp, ep=layout.ep)
 
     def on_stage(self, layout: Layout, stage: int) -> HeldWeights:
-        """Before ZeRO cuts them."""
+        """Returns the weights of a rank of the stage, before ZeRO cuts them."""
         return self.weights(layout.tp, layout.ep).on_stage(self._chunk_layers(layout), stage, layout.pp)
 
     def compared_on_stage(self, layout: Layout, stage: int) -> int:
-        """How many of the stage's layers `loss.hidden_weight` compares."""
+        """Returns how many of the stage's layers `loss.hidden_weight` compares."""
         if not self.job.compared_layers:
             return 0
         chunks = self._chunk_layers(layout)[stage :: layout.pp]
@@ -104,13 +170,13 @@ class StudentMemory:
         return layers
 
     def _kept_by_chunk(self, layout: Layout) -> list[float]:
-        """Per token: what a forward pass of each chunk of decoder layers keeps for backward."""
+        """Returns, per token, what a forward pass of each chunk of decoder layers keeps for backward."""
         layers = self._layer_bytes(layout.tp, layout.cp, layout.recompute)
         lowest = self.weights(layout.tp, layout.ep).lowest_backward_layer
         return [sum(layers[layer].kept for layer in chunk if layer >= lowest) for chunk in self._chunk_layers(layout)]
 
     def _at_fullest(self, by_chunk: list[float], layout: Layout, stage: int) -> float:
-        """The most that the stage's schedule holds at once, if each forward pass keeps its chunk's size."""
+        """Returns the most that the stage's schedule holds at once, if each forward pass keeps its chunk's size."""
         # With this many micro-batches a schedule has reached its steady state, so more would not raise the peak.
         scheduled = min(self.job.student_micro_batches(layout).number, 4 * layout.pp)
         held = 0.0
@@ -123,7 +189,7 @@ class StudentMemory:
         return fullest
 
     def _kept_bytes(self, layout: Layout, stage: int) -> float:
-        """Per token: what the forward passes keep on the device, at the fullest moment of the stage's schedule."""
+        """Returns, per token, what the forward passes keep on the device, at the schedule's fullest moment."""
         job = self.job
         by_chunk = [0.0 if layout.offload else size for size in self._kept_by_chunk(layout)]
         by_chunk[0] += job.vision_bytes(job.student, trains=self._trains_vision, recompute=layout.recompute)
@@ -133,7 +199,7 @@ class StudentMemory:
         return fullest
 
     def pinned_bytes(self, layout: Layout, stage: int) -> float:
-        """What offloading keeps in host memory, at the fullest moment of the stage's schedule."""
+        """Returns what offloading keeps in host memory, at the fullest moment of the stage's schedule."""
         job = self.job
         offloads_vision = self._trains_vision and job.config.model.visual_activation_offloading
         if not (job.trainable and (layout.offload or offloads_vision)):
@@ -145,7 +211,7 @@ class StudentMemory:
         return tokens * self._at_fullest(by_chunk, layout, stage)
 
     def _whole_gradients_in_a_layer(self, layout: Layout, units: GatheredUnits) -> float:
-        """The layer's own, and that of the unit above, which is being reduced."""
+        """Returns the bytes of a layer's gradient, and of that of the unit above, which is being reduced."""
         layer = units.layer.gradient_bytes
         head = units.head.gradient_bytes
         if self.job.student.tied and layout.pp == 1:  # the head's waits for the embedding's part
@@ -153,7 +219,7 @@ class StudentMemory:
         return layer + max(layer, head)
 
     def _bytes_beside_logits(self, tokens: float, tp: int) -> float:
-        """In the head: three copies of the last hidden states, and their fp32 gradient."""
+        """Returns what else the head needs: three copies of the last hidden states, and their fp32 gradient."""
         job = self.job
         element_bytes = job.dtype.itemsize
         total = tokens * job.student.hidden * (3 * element_bytes + FP32_BYTES)

@@ -59,14 +59,14 @@ class Sharding(NamedTuple):
         return self.zero == 3 and self.ranks > 1
 
     def slice_of(self, held: HeldWeights) -> HeldWeights:
-        """What a rank updates, in either stage."""
+        """Returns what a rank updates, under ZeRO-1 or ZeRO-3."""
         return held.scaled(dense=1 / self.ranks, experts=self.ep / self.ranks)
 
     def resident(self, held: HeldWeights) -> HeldWeights:
         return self.slice_of(held) if self.gathers else held
 
     def gathered(self, unit: HeldWeights) -> HeldWeights:
-        """What a pass holds of a unit on top of that, while it is there."""
+        """Returns what a pass holds of a unit, while it runs that, on top of the resident weights."""
         if not self.gathers:
             return HeldWeights()
         return unit.scaled(dense=1, experts=1 if self.ranks > self.ep else 0)

@@ -16,13 +16,13 @@ from stillhouse.core.model.skip_connections import StageBoundary
 from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.model.weight_names import is_expert
-from stillhouse.core.planning.cluster import Peers, Transfer
+from stillhouse.core.planning.activations import HeadCounts
 from stillhouse.core.planning.weights import FP32_BYTES, NF4_BYTES
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.mesh import Mesh
 
 
-class Split(NamedTuple):
+class ParallelDims(NamedTuple):
     """How one model is spread over the ranks, which are ordered (pp, dp, cp, tp)."""
 
     gpus: int
@@ -46,14 +46,27 @@ class Split(NamedTuple):
         return self.zero == 3 and self.dp_cp > 1
 
 
-class Weights(NamedTuple):
+class PeerGroup(NamedTuple):
+    """The ranks of one group."""
+
+    size: int
+    stride: int  # from one member's rank to the next one's
+
+
+class Transfer(NamedTuple):
+    """One rank's transfers of one kind, taken together."""
+
+    axis: str  # tp, cp, ep, pp or dp
+    peers: PeerGroup
+    calls: float
+    bytes_sent: float  # in all of them
+    is_ring: bool = True  # as gathers and reductions are. If not, an equal part goes straight to each peer
+    overlaps: bool = False  # it runs beside arithmetic
+
+
+class WeightSize(NamedTuple):
     size: float  # bytes
     trained: float  # elements
-
-
-class _Heads(NamedTuple):
-    queries: int
-    kv: int
 
 
 @dataclass(frozen=True)
@@ -64,34 +77,34 @@ class PipelineStage:
     kinds: list[tuple[LayerSpec, int]]  # each kind of layer, and how many of it
     is_first: bool
     is_last: bool
-    dense: Weights  # all but the experts
-    experts: Weights
+    dense: WeightSize  # all but the experts
+    experts: WeightSize
     embedding_bytes: float  # of `dense`, a table that is only looked up in
     forward_widths: list[int]  # of the messages that it sends to the next stage
     backward_widths: list[int]
 
 
 @cache
-def _most_heads(heads: int, kv_heads: int, ranks: int) -> _Heads:
-    """Of the rank that gets the most, when `ranks` share them out."""
+def _most_heads(heads: int, kv_heads: int, ranks: int) -> HeadCounts:
+    """Returns the heads of the rank that gets the most, when `ranks` share them out."""
     shares = [share_grouped_heads(heads, kv_heads, Group(tuple(range(ranks)), rank)) for rank in range(ranks)]
-    return _Heads(queries=max(len(share.queries) for share in shares), kv=max(len(share.kv) for share in shares))
+    return HeadCounts(queries=max(len(share.queries) for share in shares), kv=max(len(share.kv) for share in shares))
 
 
 def _mlp_features(layer: LayerSpec) -> int:
-    """The features that a token is projected to or from in the feed-forward block."""
+    """Returns the features that a token is projected to or from in the feed-forward block."""
     in_experts = 3 * layer.feed_forward.active_width if isinstance(layer.feed_forward, ExpertsSpec) else 0
     return in_experts + sum((3 if mlp.gated else 2) * mlp.width for mlp in layer.mlps)
 
 
-def _ring(axis: str, peers: Peers, calls: float, whole_bytes: float, overlaps: bool = False) -> Transfer:
-    """All-gathers or reduce-scatters of `whole_bytes` in all. An all-reduce counts as one of each."""
+def _ring(axis: str, peers: PeerGroup, calls: float, whole_bytes: float, overlaps: bool = False) -> Transfer:
+    """Returns all-gathers or reduce-scatters of `whole_bytes` in all. An all-reduce counts as one of each."""
     return Transfer(axis, peers, calls, whole_bytes * (peers.size - 1) / peers.size, overlaps=overlaps)
 
 
-def _farthest_stages(split: Split) -> Peers:
-    """A pipeline goes at the pace of its slowest link, which leaves the node as soon as the job does."""
-    return Peers(2, stride=split.gpus)
+def _farthest_stages(split: ParallelDims) -> PeerGroup:
+    """Returns the two ends of a pipeline's slowest link, which leaves the node as soon as the job does."""
+    return PeerGroup(2, stride=split.gpus)
 
 
 def _real(transfers: Iterator[Transfer]) -> list[Transfer]:
@@ -132,7 +145,7 @@ class ModelWork:
 
     # What a stage holds.
 
-    def stages(self, split: Split) -> list[PipelineStage]:
+    def stages(self, split: ParallelDims) -> list[PipelineStage]:
         return self._stages(split.tp, split.ep, split.pp, split.virtual_stages)
 
     def _count_stages(self, tp: int, ep: int, pp: int, virtual_stages: int) -> list[PipelineStage]:
@@ -158,8 +171,8 @@ class ModelWork:
                 kinds=[(spec.layer_specs[kind], n) for kind, n in Counter(self._kind_of[i] for i in layers).items()],
                 is_first=is_first,
                 is_last=is_last,
-                dense=Weights(dense_bytes / tp, dense_trained / tp),
-                experts=Weights(
+                dense=WeightSize(dense_bytes / tp, dense_trained / tp),
+                experts=WeightSize(
                     size=sum(self._sizes[layer, True] for layer in layers) / (tp * ep),
                     trained=sum(self._trained[layer, True] for layer in layers) / (tp * ep),
                 ),
@@ -173,12 +186,12 @@ class ModelWork:
     # Arithmetic and memory.
 
     def _count_attention_flops(self, length: int, trains: bool) -> float:
-        """Per token of samples of `length` tokens, in all layers."""
+        """Returns all layers' attention FLOPs per token, in samples of `length` tokens."""
         flops = replace(self._training if trains else self._forward, per_token=0.0)
         return flops.count(np.array([length]), 0) / length
 
-    def _attention_share(self, split: Split, stage: PipelineStage) -> float:
-        """The share of the model's attention that the stage's busiest rank does. Heads may not divide evenly."""
+    def _attention_share(self, split: ParallelDims, stage: PipelineStage) -> float:
+        """Returns the share of the model's attention on the stage's busiest rank. Heads may not divide evenly."""
         layers = 0.0
         for layer, count in stage.kinds:
             if isinstance(mixer := layer.mixer, AttentionSpec):
@@ -187,9 +200,9 @@ class ModelWork:
         return layers / len(self.spec.attention_specs) if layers else 0.0
 
     def flops(
-        self, split: Split, stage: PipelineStage, length: int, *, trains: bool = False, head: bool = True
+        self, split: ParallelDims, stage: PipelineStage, length: int, *, trains: bool = False, head: bool = True
     ) -> float:
-        """Per token of the whole micro-batch, whose samples have `length` tokens."""
+        """Returns a rank's FLOPs per token of the whole micro-batch, whose samples have `length` tokens."""
         rates = self._training if trains else self._forward
         matmuls = rates.per_token * stage.layers / self.spec.layers
         if head and stage.is_last:
@@ -197,8 +210,10 @@ class ModelWork:
         attention = self._attention_flops(length, trains) * self._attention_share(split, stage)
         return matmuls / (split.tp * split.cp) + attention
 
-    def recomputed_flops(self, split: Split, stage: PipelineStage, length: int, recompute: Collection[str]) -> float:
-        """Per token. Of the parts with a matmul, the planner tries only `layer` and `mlp`."""
+    def recomputed_flops(
+        self, split: ParallelDims, stage: PipelineStage, length: int, recompute: Collection[str]
+    ) -> float:
+        """Returns the recomputed FLOPs per token. Of the parts with a matmul, the search tries `layer` and `mlp`."""
         if "layer" in recompute:
             return self.flops(split, stage, length, head=False)
         if "mlp" in recompute:
@@ -206,8 +221,8 @@ class ModelWork:
             return 2 * self.spec.hidden * features / (split.tp * split.cp)
         return 0.0
 
-    def recomputed_bytes(self, split: Split, stage: PipelineStage, recompute: Collection[str]) -> float:
-        """Per token: what the recomputed parts that have no matmul read and write."""
+    def recomputed_bytes(self, split: ParallelDims, stage: PipelineStage, recompute: Collection[str]) -> float:
+        """Returns, per token, what the recomputed parts that have no matmul read and write."""
         elements = 0
         if "norm" in recompute:
             elements += 4 * self.spec.hidden * stage.layers  # two norms, each with an input and an output
@@ -215,8 +230,8 @@ class ModelWork:
             elements += sum(count * _mlp_features(layer) for layer, count in stage.kinds)
         return elements * self.element_bytes / (split.tp * split.cp)
 
-    def cache_bytes(self, split: Split, stage: PipelineStage, length: int, *, windowed: bool) -> float:
-        """The sampler's keys, values and recurrent states of one sample. With `windowed`, those that a step reads."""
+    def cache_bytes(self, split: ParallelDims, stage: PipelineStage, length: int, *, windowed: bool) -> float:
+        """Returns the bytes of one sample's KV cache and states or, with `windowed`, of those that a step reads."""
         total = 0.0
         for layer, count in stage.kinds:
             mixer = layer.mixer
@@ -231,8 +246,8 @@ class ModelWork:
             total += count * tokens * features * self.element_bytes
         return total
 
-    def decode_weight_bytes(self, split: Split, stage: PipelineStage, rows: int) -> float:
-        """The weights that a decode step reads. Few rows leave some experts out."""
+    def decode_weight_bytes(self, split: ParallelDims, stage: PipelineStage, rows: int) -> float:
+        """Returns the weights that a decode step reads. Few rows leave some experts out."""
         chosen_share = 0.0
         for layer, _ in stage.kinds:
             if isinstance(experts := layer.feed_forward, ExpertsSpec):
@@ -242,9 +257,9 @@ class ModelWork:
     # Traffic.
 
     def _over_tp(
-        self, split: Split, stage: PipelineStage, tokens: float, trains: bool, recompute: Collection[str]
+        self, split: ParallelDims, stage: PipelineStage, tokens: float, trains: bool, recompute: Collection[str]
     ) -> Iterator[Transfer]:
-        """Each block gathers the stream and scatters it. The embedding only scatters, and the head only gathers."""
+        """Yields tp's transfers. A block gathers and scatters; the embedding only scatters, the head only gathers."""
         ends = stage.is_first + stage.is_last
         blocking = 4 * stage.layers + ends
         overlapped = 0
@@ -261,12 +276,12 @@ class ModelWork:
             elif "mlp" in recompute:
                 blocking += stage.layers
         stream = tokens / split.cp * self.spec.hidden * self.element_bytes
-        peers = Peers(split.tp, stride=1)
+        peers = PeerGroup(split.tp, stride=1)
         yield _ring("tp", peers, blocking, blocking * stream)
         yield _ring("tp", peers, overlapped, overlapped * stream, overlaps=True)
 
-    def _over_cp(self, split: Split, stage: PipelineStage, tokens: float, passes: int) -> Iterator[Transfer]:
-        """Around each mixer, a rank sends each peer its own tokens of that peer's heads, and then the reverse."""
+    def _over_cp(self, split: ParallelDims, stage: PipelineStage, tokens: float, passes: int) -> Iterator[Transfer]:
+        """Yields cp's all-to-alls. Around each mixer, a rank sends each peer its tokens of that peer's heads."""
         features = 0.0  # that go to one peer
         for layer, count in stage.kinds:
             mixer = layer.mixer
@@ -277,10 +292,10 @@ class ModelWork:
                 heads = _most_heads(*_most_heads(mixer.heads, mixer.kv_heads, split.tp), split.cp)
                 features += count * (heads.queries + heads.kv) * (mixer.head_dim + mixer.value_dim)
         sent = passes * tokens / split.cp * features * self.element_bytes * (split.cp - 1)
-        yield Transfer("cp", Peers(split.cp, stride=split.tp), 4 * passes * stage.layers, sent, is_ring=False)
+        yield Transfer("cp", PeerGroup(split.cp, stride=split.tp), 4 * passes * stage.layers, sent, is_ring=False)
 
-    def _over_ep(self, split: Split, stage: PipelineStage, tokens: float, passes: int) -> Iterator[Transfer]:
-        """Tokens go to their experts and come back. Of two waves, one travels while the experts work on the other."""
+    def _over_ep(self, split: ParallelDims, stage: PipelineStage, tokens: float, passes: int) -> Iterator[Transfer]:
+        """Yields the tokens' trips to their experts and back. Of two waves, one travels while the other is run."""
         is_ring = self.parallel.token_dispatch == "allgather"
         layers = 0
         copies = 0  # of each token, with those that stay on this rank
@@ -289,22 +304,22 @@ class ModelWork:
                 layers += count
                 copies += count * (split.ep if is_ring else layer.feed_forward.per_token)
         one_way = tokens / split.cp * copies * self.spec.hidden * self.element_bytes * (split.ep - 1) / split.ep
-        peers = Peers(split.ep, stride=split.tp)
+        peers = PeerGroup(split.ep, stride=split.tp)
         for overlaps in (False, True):
             yield Transfer("ep", peers, 2 * passes * layers, passes * one_way, is_ring, overlaps)
 
-    def _over_pp(self, split: Split, stage: PipelineStage, tokens: float, trains: bool) -> Iterator[Transfer]:
+    def _over_pp(self, split: ParallelDims, stage: PipelineStage, tokens: float, trains: bool) -> Iterator[Transfer]:
         widths = stage.forward_widths + (stage.backward_widths if trains else [])
         local_tokens = tokens / split.cp / (split.tp if self.parallel.sequence_parallel else 1)
         sent = local_tokens * sum(widths) * self.element_bytes
         yield Transfer("pp", _farthest_stages(split), len(widths), sent)
 
-    def _weight_groups(self, split: Split, stage: PipelineStage) -> Iterator[tuple[Weights, Peers]]:
-        yield stage.dense, Peers(split.dp_cp, stride=split.tp)
-        yield stage.experts, Peers(split.dp_cp // split.ep, stride=split.tp * split.ep)
+    def _weight_groups(self, split: ParallelDims, stage: PipelineStage) -> Iterator[tuple[WeightSize, PeerGroup]]:
+        yield stage.dense, PeerGroup(split.dp_cp, stride=split.tp)
+        yield stage.experts, PeerGroup(split.dp_cp // split.ep, stride=split.tp * split.ep)
 
     def _pass_transfers(
-        self, split: Split, stage: PipelineStage, tokens: float, trains: bool, recompute: Collection[str]
+        self, split: ParallelDims, stage: PipelineStage, tokens: float, trains: bool, recompute: Collection[str]
     ) -> Iterator[Transfer]:
         passes = 2 if trains else 1
         replays_layer = "layer" in recompute
@@ -320,17 +335,17 @@ class ModelWork:
 
     def pass_transfers(
         self,
-        split: Split,
+        split: ParallelDims,
         stage: PipelineStage,
         tokens: float,
         *,
         trains: bool = False,
         recompute: Collection[str] = (),
     ) -> list[Transfer]:
-        """For one micro-batch of `tokens`: forward, and if it `trains` also backward."""
+        """Returns the transfers of one micro-batch of `tokens`: forward, and if it `trains` also backward."""
         return _real(self._pass_transfers(split, stage, tokens, trains, recompute))
 
-    def _update_transfers(self, split: Split, stage: PipelineStage) -> Iterator[Transfer]:
+    def _update_transfers(self, split: ParallelDims, stage: PipelineStage) -> Iterator[Transfer]:
         if split.zero == 1:  # fp32 gradients are reduce-scattered, and the updated weights are gathered
             for weights, peers in self._weight_groups(split, stage):
                 whole_bytes = weights.trained * (FP32_BYTES + self.element_bytes)
@@ -340,6 +355,6 @@ class ModelWork:
             slice_bytes = self.spec.vocab * self.spec.hidden * FP32_BYTES / (split.tp * split.dp_cp)
             yield Transfer("pp", _farthest_stages(split), 1, slice_bytes)
 
-    def update_transfers(self, split: Split, stage: PipelineStage) -> list[Transfer]:
-        """Those that a step makes only once."""
+    def update_transfers(self, split: ParallelDims, stage: PipelineStage) -> list[Transfer]:
+        """Returns the transfers that a step makes only once."""
         return _real(self._update_transfers(split, stage))

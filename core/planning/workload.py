@@ -26,14 +26,14 @@ WHOLE_ROW_COPIES = {"student_logits": 7, "teacher_logits": 5}
 
 
 class MicroBatches(NamedTuple):
-    """One data-parallel replica's, in a step."""
+    """One data-parallel replica's micro-batches in a step."""
 
     number: int
     tokens: int  # of each, before cp splits them
 
 
 def _implies_reference(config: Config) -> bool:
-    """Whether the loss compares the student with the model that it started as: DPO, or GRPO with a KL term."""
+    """Returns whether the loss compares the student with the model that it started as: DPO, or GRPO with a KL term."""
     loss = config.loss
     return bool(loss.dpo_weight or (loss.policy_weight and loss.grpo.kl_weight))
 
@@ -90,7 +90,7 @@ class Workload:
         return any(name in inputs for inputs in self.term_inputs)
 
     def local_samples(self, dp: int) -> int:
-        """The samples of a step that one of `dp` replicas works on."""
+        """Returns the samples of a step that one of `dp` replicas works on."""
         return math.ceil(self.config.train.batch_size / dp)
 
     def micro_batches(self, dp: int, budget: int | str) -> MicroBatches:
@@ -106,10 +106,6 @@ class Workload:
     def student_micro_batches(self, layout: Layout) -> MicroBatches:
         budget = layout.micro_batch_tokens or self.config.train.micro_batch_tokens
         return self.micro_batches(layout.dp(self.gpus), budget)
-
-    def teacher_micro_batches(self, layout: Layout) -> MicroBatches:
-        budget = layout.teacher_micro_batch_tokens or self.config.teacher.parallel.micro_batch_tokens
-        return self.micro_batches(layout.teacher_dp(self.gpus), budget)
 
     def activations(self, spec: ModelSpec, attention_path: str, *, tp: int = 1, cp: int = 1) -> Activations:
         has_softcap = any(attention.softcap is not None for attention in spec.attention_specs)
@@ -128,7 +124,7 @@ class Workload:
         )
 
     def vision_kept_bytes(self, spec: ModelSpec, recompute: Collection[str]) -> float:
-        """What a vision encoder that is trained keeps for backward. Per token, as in `vision_bytes`."""
+        """Returns what a vision encoder that is trained keeps for backward, per token."""
         if spec.vision is None or not self.has_images:
             return 0.0
         tower = spec.vision.tower
@@ -137,7 +133,7 @@ class Workload:
         return sum(sizes.kept(layer, tower_recompute) for layer in tower.layer_specs) * spec.vision.merge**2
 
     def vision_bytes(self, spec: ModelSpec, *, trains: bool, recompute: Collection[str] = ()) -> float:
-        """Per token of a micro-batch, if all are an image's. Tensor-parallel ranks may not share them evenly."""
+        """Returns the vision encoder's bytes per token, if all are an image's and tp does not share them out."""
         if spec.vision is None or not self.has_images:
             return 0.0
         tower = spec.vision.tower
@@ -149,7 +145,7 @@ class Workload:
         return total
 
     def forward_bytes(self, spec: ModelSpec, attention_path: str, tp: int, cp: int, is_first_stage: bool) -> float:
-        """Per token of a pass that keeps nothing for backward."""
+        """Returns the bytes per token of a pass that keeps nothing for backward."""
         sizes = self.activations(spec, attention_path, tp=tp, cp=cp)
         largest_layer = max(sizes.working(layer, backward=False) + sizes.scores(layer) for layer in spec.layer_specs)
         if is_first_stage:
@@ -157,7 +153,7 @@ class Workload:
         return largest_layer
 
     def logit_bytes(self, tokens: float, tp: int) -> float:
-        """The head makes its logits a chunk of rows at a time."""
+        """Returns the bytes of the logits, which the head makes a chunk of rows at a time."""
         rows = min(tokens, CHUNK_ROWS["cuda" if self.on_gpu else "cpu"])
         return rows * self.student.vocab / tp * self.dtype.itemsize
 
