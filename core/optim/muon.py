@@ -33,8 +33,8 @@ class Muon(torch.optim.Muon):
     def __init__(self, matrices: dict[str, nn.Parameter]) -> None:
         super().__init__(matrices.values(), weight_decay=0.0, adjust_lr_fn="match_rms_adamw")
 
-    def step(self, closure: None = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         if not self.param_groups[0]["params"][0].is_cpu:
-            return super().step()
+            return super().step(closure)
         with _MatmulsInFp32():
-            return super().step()
+            return super().step(closure)

@@ -103,7 +103,7 @@ def _changed(entries: Mapping[str, Any], initial: Mapping[str, Any]) -> dict[str
 
 
 class NamedState:
-    """The state of an optimizer that has not yet taken a step, and of those inside it, by parameter.
+    """Saves and loads the state of an optimizer, and of those inside it. It must be made before the first step.
 
     With each parameter go its entry in `optimizer.state`, and copies of what it shares with others: further entries of
     `optimizer.state`, and the entries of its group and the optimizer's numeric attributes that steps have changed.
