@@ -1,5 +1,6 @@
 """The docs' examples run as they are written, and the docs name only what exists."""
 
+import json
 import math
 import re
 from pathlib import Path
@@ -39,6 +40,15 @@ def test_the_loss(run_example):
     assert after["val_focal_loss"] < before["val_focal_loss"] and 0 < after["val_label_probability"] < 1
 
 
+def test_the_optimizer(run_example):
+    run = run_example("optimizer")
+    before, after = metric_rows(run, "val_loss")
+    assert after["val_loss"] < before["val_loss"]
+    saved = json.loads((run / "checkpoints/step-8/index.json").read_text())["tensors"]
+    with_state = "optimizer/model.embed_tokens.weight", "optimizer/model.layers.0.mlp.up_proj.weight"
+    assert {*with_state, "exp_avg/model.norm.weight"} <= saved.keys()
+
+
 def test_the_reward(run_example):
     (row,) = metric_rows(run_example("reward", "train.steps=1", "rollout.max_new_tokens=4"))
     assert row["reward/brevity"] == pytest.approx(-row["answer_length"] / 100) and "policy_loss" in row
@@ -56,10 +66,16 @@ def run_python(tmp_path, monkeypatch, zoo):
     monkeypatch.chdir(tmp_path)
     student, teacher = zoo(), zoo(seed=1)
     open_student, open_teacher, load_config = Model.from_pretrained, Teacher.from_pretrained, api.load_config
-    tiny = [f"model.path={student}", f"teacher.path={teacher}", "run.peak_tflops=1"]
+
+    def tiny_config(name, overrides):
+        given = overrides if isinstance(overrides, dict) else dict(override.split("=") for override in overrides)
+        return load_config(
+            name, {"model.path": str(student), "teacher.path": str(teacher), "run.peak_tflops": 1} | given
+        )
+
     monkeypatch.setattr(Model, "from_pretrained", lambda path, mesh, **keys: open_student(student, mesh, **keys))
     monkeypatch.setattr(Teacher, "from_pretrained", lambda path, mesh, **keys: open_teacher(teacher, mesh, **keys))
-    monkeypatch.setattr(api, "load_config", lambda name, overrides: load_config(name, tiny + overrides))
+    monkeypatch.setattr(api, "load_config", tiny_config)
 
     def run(page):
         variables = {}
@@ -82,6 +98,7 @@ def test_the_python_page(run_python):
     assert found["gradient"].any() and not found["update"].skipped
     assert [len(values) for values in found["logprobs"]] == [2, 2]  # a digit and the end of the turn
     assert len(found["rollouts"]) == 4 and found["advantages"].any()
+    assert found["result"].metrics["loss"] == pytest.approx(2 * found["result"].metrics["ce_loss"])
     assert not load_reference("model").lm_head.weight.equal(load_reference("final").lm_head.weight)
     assert found["metrics"]["val_loss"] == pytest.approx(found["last_metrics"]["val_loss"])
 
