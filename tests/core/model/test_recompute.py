@@ -134,7 +134,7 @@ def test_flags_reach_the_model_through_the_config(bench, monkeypatch):
     from stillhouse.core.model.memory import offload, recompute
 
     calls = []
-    for owner, name in ((recompute._Region, "replay"), (offload.Offloaded, "start_offload")):
+    for owner, name in ((recompute._Region, "replay"), (offload.OffloadedStorage, "start_offload")):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda self, f=original, name=name: (calls.append(name), f(self)))
     settings = {"model.recompute": ["norm", "mlp"], "model.activation_offloading": True, "model.freeze.vocab": True}
