@@ -4,7 +4,6 @@ import argparse
 import json
 import tempfile
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -130,12 +129,13 @@ def peak_of_dry_run(config: Config, world: int, rank: int) -> int:
         if any(teacher.has_local_weights and not teacher.native for teacher in stage.inputs.teachers):
             raise UserError("A dry run cannot take a teacher that transformers runs, which would load its weights")
         mesh = _fake_mesh(stage)
+        teacher_weights = {teacher.name: _NoValues() for teacher in stage.inputs.teachers}
         tracker = _PeakTracker()
         try:
             # Attention's tiles would take most of the time, and on a GPU they take no memory.
             without_tiles = patch.object(flash_torch, "_tiles", lambda *_: ())
             with FakeTensorMode(allow_non_fake_inputs=True), without_tiles, tracker:
-                start_stage(stage, mesh, StartingWeights(_NoValues(), defaultdict(_NoValues), _NoValues)).step()
+                start_stage(stage, mesh, StartingWeights(_NoValues(), teacher_weights, _NoValues)).step()
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise UserError(
                 f"A dry run has shapes and no values, and this job reads some, as experts do ({error.func})"
