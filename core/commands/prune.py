@@ -24,7 +24,7 @@ from stillhouse.core.config.validation import changed_keys
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.model.batch import MicroBatch
-from stillhouse.core.model.layout import misfit
+from stillhouse.core.model.layout import layout_error
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.console import ProgressDisplay
 from stillhouse.core.pruning.calibration import (
@@ -108,7 +108,7 @@ def _carried_parameters(original: Pretrained, is_cut: bool) -> int:
 
 def _layout_misfit(config: Config, shape: PrunedShape) -> str | None:
     parallel = config.parallel
-    return misfit(launched_world_size(), parallel.tp, parallel.pp, parallel.ep, 1, {"pruned model": shape.spec})
+    return layout_error(launched_world_size(), parallel.tp, parallel.pp, parallel.ep, 1, {"pruned model": shape.spec})
 
 
 def _runnable(config: Config, shapes: list[PrunedShape]) -> list[PrunedShape]:

@@ -14,7 +14,15 @@ from torch import Tensor
 
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.sample import Sequences
-from stillhouse.core.model.batch import Image, MicroBatch, TargetShare, joined, pack_documents, pack_ids, place
+from stillhouse.core.model.batch import (
+    Image,
+    MicroBatch,
+    TargetShare,
+    concatenate_ints,
+    pack_documents,
+    pack_ids,
+    to_mesh_device,
+)
 from stillhouse.core.utils.device import use_device
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.mesh import Mesh
@@ -199,12 +207,12 @@ class MicroBatcher:
         target_labels = None
         share = TargetShare()
         if mesh.is_last_stage or not self.by_stage:
-            labels = joined(dataset.labels(sample) for sample in samples)
+            labels = concatenate_ints(dataset.labels(sample) for sample in samples)
             targets = np.flatnonzero(labels != NO_TARGET)
             rows = targets - 1  # a token is predicted from the position before it
             share = TargetShare.of(rows, sum(packed.lengths), mesh.cp)
             held = share.held[mesh.cp.index]
-            target_rows = place(rows[held.start : held.stop] - packed.local_rows.start, mesh)
-            target_labels = place(labels[targets], mesh)
+            target_rows = to_mesh_device(rows[held.start : held.stop] - packed.local_rows.start, mesh)
+            target_labels = to_mesh_device(labels[targets], mesh)
         target_counts = dataset.target_counts[samples].tolist()
         return MicroBatch(samples, packed, ids, target_rows, target_labels, target_counts, step_indices, share)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stillhouse.core.inference.kv_cache import PADDING_SLOT, KVCache
 from stillhouse.core.model.attention.kv_views import Decode
-from stillhouse.core.model.batch import Pack, place
+from stillhouse.core.model.batch import Pack, to_mesh_device
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.decode.attention_torch import DecodeRows
@@ -79,10 +79,10 @@ class DecodeBatch:
         mesh = self._model.mesh
         self.size = size
         padding = [PADDING_ROW] * (size - len(rows))
-        self._inputs[:, :size] = place(np.array([*rows, *padding]), mesh).T
+        self._inputs[:, :size] = to_mesh_device(np.array([*rows, *padding]), mesh).T
         self._step.zero_()
         if mesh.is_last_stage:
-            self._uniforms[: uniforms.shape[1], : len(rows)] = place(uniforms, mesh, torch.float64).T
+            self._uniforms[: uniforms.shape[1], : len(rows)] = to_mesh_device(uniforms, mesh, torch.float64).T
             self._stopped.zero_()
             self._steps_after_stop.zero_()
 

@@ -19,7 +19,7 @@ from stillhouse.core.inference.decode_batch import DecodeBatch, RowInput
 from stillhouse.core.inference.graphs import CudaGraphRunner, can_graph
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape, KVCache
 from stillhouse.core.model.attention.kv_views import Prefill
-from stillhouse.core.model.batch import Image, MicroBatch, joined, pack_documents, pack_ids, place
+from stillhouse.core.model.batch import Image, MicroBatch, concatenate_ints, pack_documents, pack_ids, to_mesh_device
 from stillhouse.core.model.passes import forward_only, run_actions
 from stillhouse.core.model.transformer import Transformer, lockstep_group
 from stillhouse.core.utils.errors import UserError
@@ -156,7 +156,7 @@ class Decoder:
             raise UserError(f"Sampling {longest} tokens needs a cache of {needed}. Raise rollout.cache_gib")
         self._workspace = self._workspace or self._allocate()
         is_stop = np.isin(np.arange(self.model.scored_rows), list(stop_ids))
-        self._open.is_stop.copy_(place(is_stop, self.model.mesh, torch.bool))
+        self._open.is_stop.copy_(to_mesh_device(is_stop, self.model.mesh, torch.bool))
         for weight in self.model.weights:
             weight.before_read()  # a replayed graph would not wait for an update that is still in flight
         spare_bytes = self.limits.cache_bytes - self._costs.total(self.shape)
@@ -178,7 +178,7 @@ class Decoder:
         peers = lockstep_group(self.model)
         if peers.size == 1:
             return list(counts)
-        return all_gather(place(np.array([counts]), self.model.mesh), peers).amax(0).tolist()
+        return all_gather(to_mesh_device(np.array([counts]), self.model.mesh), peers).amax(0).tolist()
 
     def prefill(
         self, prompts: Sequence[PrefillInput], mode: ForwardMode, read_pixels: Callable[[Image], Tensor] | None
@@ -203,8 +203,8 @@ class Decoder:
         prompts = [all_prompts[index] for index in members]
         lengths = [len(prompt.ids) for prompt in prompts]
         packed = pack_documents(lengths, mesh, [prompt.images for prompt in prompts], read_pixels)
-        pages = place(joined(prompt.pages for prompt in prompts), mesh)
-        slots = place(np.array([prompt.slot for prompt in prompts]), mesh)
+        pages = to_mesh_device(concatenate_ints(prompt.pages for prompt in prompts), mesh)
+        slots = to_mesh_device(np.array([prompt.slot for prompt in prompts]), mesh)
         packed.mode = mode
         packed.cache = Prefill(self._open.cache.states, pages, slots)
         ids = pack_ids([prompt.ids for prompt in prompts], packed, mesh)

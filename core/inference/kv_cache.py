@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from stillhouse.core.model.attention.rope import check_sampled_length
-from stillhouse.core.model.batch import place
+from stillhouse.core.model.batch import to_mesh_device
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.collectives import gather_objects
 
@@ -100,8 +100,8 @@ class KVCache:
         for row, pages in zip(table, pages_by_slot.values(), strict=True):
             row[: len(pages)] = pages
         mesh = self._model.mesh
-        slots = place(np.array(list(pages_by_slot)), mesh)
-        self.page_table[slots, : table.shape[1]] = place(table, mesh, torch.int32)
+        slots = to_mesh_device(np.array(list(pages_by_slot)), mesh)
+        self.page_table[slots, : table.shape[1]] = to_mesh_device(table, mesh, torch.int32)
 
     def copy_recurrent_states(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copies recurrent states between slots. They change with every token, so samples cannot share them."""
@@ -110,7 +110,7 @@ class KVCache:
             if self._model.spec.is_recurrent(layer):
                 tensors.extend(state)
         if tensors and sources:
-            source = place(np.array(sources), self._model.mesh)
-            target = place(np.array(targets), self._model.mesh)
+            source = to_mesh_device(np.array(sources), self._model.mesh)
+            target = to_mesh_device(np.array(targets), self._model.mesh)
             for tensor in tensors:
                 tensor[target] = tensor[source]

@@ -194,12 +194,12 @@ class MicroBatch:
         return len(self.pack.local_rows)
 
 
-def place(array: np.ndarray, mesh: Mesh, dtype: torch.dtype = torch.long) -> Tensor:
+def to_mesh_device(array: np.ndarray, mesh: Mesh, dtype: torch.dtype = torch.long) -> Tensor:
     """Returns the array as a tensor on this rank's device."""
     return to_device(torch.from_numpy(array).to(dtype), mesh.device)
 
 
-def joined(arrays: Iterable[np.ndarray]) -> np.ndarray:
+def concatenate_ints(arrays: Iterable[np.ndarray]) -> np.ndarray:
     """Concatenates any number of arrays. An expert-parallel rank may have a micro-batch without samples."""
     return np.concatenate([np.empty(0, np.int64), *arrays])
 
@@ -231,8 +231,8 @@ def _pack_images(in_pack: list[Image], rows: range, mesh: Mesh, read_pixels: Cal
     pixels = None
     if local_images:
         pixels = to_device(torch.cat([read_pixels(image) for image in local_images]), mesh.device)
-    covered = joined(np.arange(max(image.start, 0), min(image.stop, len(rows))) for image in images)
-    return PackImages(place(covered, mesh), local_images, pixels)
+    covered = concatenate_ints(np.arange(max(image.start, 0), min(image.stop, len(rows))) for image in images)
+    return PackImages(to_mesh_device(covered, mesh), local_images, pixels)
 
 
 def pack_documents(
@@ -255,13 +255,15 @@ def pack_documents(
     lengths = lengths + [1] * filler
     positions = np.concatenate([np.arange(length) for length in lengths])
     cu_seqlens = np.cumsum([0, *lengths])
-    pack = Pack(lengths, place(positions, mesh), place(cu_seqlens, mesh, torch.int32), cp=cp, cp_filler=filler)
+    pack = Pack(
+        lengths, to_mesh_device(positions, mesh), to_mesh_device(cu_seqlens, mesh, torch.int32), cp=cp, cp_filler=filler
+    )
     if not any(images):
         return pack
 
     images = [*images, *[()] * (len(lengths) - len(images))]  # the filler has none
     coordinates = [image_coordinates(length, in_document) for length, in_document in zip(lengths, images, strict=True)]
-    pack.coordinates = place(np.concatenate(coordinates, 1), mesh)
+    pack.coordinates = to_mesh_device(np.concatenate(coordinates, 1), mesh)
     if mesh.pp.index == 0:
         assert read_pixels is not None
         in_pack = [
@@ -275,7 +277,7 @@ def pack_documents(
 
 def pack_ids(documents: list[np.ndarray], pack: Pack, mesh: Mesh) -> Tensor:
     """Returns this rank's ids, `[local tokens]`, with 0 for the pack's filler."""
-    ids = joined(documents)
+    ids = concatenate_ints(documents)
     ids = np.pad(ids, (0, sum(pack.lengths) - len(ids)))
     rows = pack.local_rows
-    return place(ids[rows.start : rows.stop], mesh)
+    return to_mesh_device(ids[rows.start : rows.stop], mesh)

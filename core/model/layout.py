@@ -138,7 +138,7 @@ def _split_over_tp(spec: ModelSpec) -> Iterator[tuple[str, int]]:
     yield from (("shared expert features", mixture.shared_width) for mixture in experts if mixture.shared_width)
 
 
-def misfit(
+def layout_error(
     world: int, tp: int, pp: int, ep: int, virtual_stages: int, specs: dict[str, ModelSpec], cp: int = 1
 ) -> str | None:
     """Returns why a layout does not fit, or None if it does. `specs` are by role: `model` or `teacher`."""
@@ -180,7 +180,7 @@ def _nearest_fits(world: int, wanted: _Degrees, virtual_stages: int, specs: dict
     fits = [
         _Degrees(tp, pp, ep, cp)
         for tp, pp, ep, cp in product(divisors, divisors, eps, cps)
-        if misfit(world, tp, pp, ep, virtual_stages, specs, cp) is None
+        if layout_error(world, tp, pp, ep, virtual_stages, specs, cp) is None
     ]
     return sorted(fits, key=distance)
 
@@ -199,7 +199,7 @@ def check_layout(
 
     `section` is where the config has this tp and ep.
     """
-    reason = misfit(world, tp, pp, ep, virtual_stages, specs, cp)
+    reason = layout_error(world, tp, pp, ep, virtual_stages, specs, cp)
     if reason is None:
         return
 

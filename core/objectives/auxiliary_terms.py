@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stillhouse.core.config.hidden_rules import hidden_layers_of
 from stillhouse.core.config.schema import Config, FreezeConfig
-from stillhouse.core.model.batch import Routing, place
+from stillhouse.core.model.batch import Routing, to_mesh_device
 from stillhouse.core.model.freezing import frozen_names
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.spec import ExpertLayers, ModelSpec, has_selection_bias, is_selection_bias
@@ -55,7 +55,7 @@ class RouterLosses(AuxiliaryTerm):
             samples = len(batch.samples)  # filler follows them
             shares = np.pad(batch.target_counts, (0, len(lengths) - samples)) / max(counts.all_targets, 1)
             batch.pack.routing = Routing(
-                place(shares, self.mesh, torch.float32),
+                to_mesh_device(shares, self.mesh, torch.float32),
                 real_tokens=sum(lengths[:samples]),
                 balance_scale=self.balance_weight * (scale / layers),
                 z_scale=self.z_weight * (scale / layers),
@@ -106,7 +106,7 @@ class SelectionBiasUpdate:
         tokens = totals.reshape(len(spec.experts.layers), -1)[:, LOSS_COLUMNS:]  # [layers with experts, experts]
         # The comparison is in whole numbers, so that an expert with exactly the mean stays where it is.
         directions = np.sign(tokens.sum(1, keepdims=True) - tokens * spec.experts.count)
-        steps = place(self.rate * directions, self.model.mesh, torch.float32)
+        steps = to_mesh_device(self.rate * directions, self.model.mesh, torch.float32)
         steps_by_layer = dict(zip(spec.experts.layers, steps, strict=True))
         for weight in self.model.weights:
             name = weight.boxes[0].name

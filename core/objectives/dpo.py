@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.core.model.batch import place
+from stillhouse.core.model.batch import to_mesh_device
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.interface import LossBatch, Term, TermResult
 from stillhouse.core.objectives.objective import label_logprobs
@@ -77,10 +77,10 @@ def with_pair_tensors(batches: list[LossBatch], target_counts: np.ndarray, mesh:
         is_chosen = step_indices % 2 == 0
         opens_sample = np.diff(step_indices, prepend=-1) != 0
         return loss_batch.with_tensors(
-            is_chosen=place(is_chosen, mesh, torch.bool),
-            opens_pair=place(is_chosen & opens_sample, mesh, torch.bool),
-            pair_indices=place(step_indices // 2, mesh),
-            pair_tokens=place(tokens_by_pair[step_indices // 2], mesh, torch.float32),
+            is_chosen=to_mesh_device(is_chosen, mesh, torch.bool),
+            opens_pair=to_mesh_device(is_chosen & opens_sample, mesh, torch.bool),
+            pair_indices=to_mesh_device(step_indices // 2, mesh),
+            pair_tokens=to_mesh_device(tokens_by_pair[step_indices // 2], mesh, torch.float32),
         )
 
     return [with_tensors(batch) for batch in batches]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.batch import MicroBatch, TargetShare, place
+from stillhouse.core.model.batch import MicroBatch, TargetShare, to_mesh_device
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.interface import LOGITS, Counts, LossBatch, Term
@@ -143,7 +143,7 @@ class Objective:
             known["labels"] = batch.labels
         if "sample_indices" in wanted:
             step_indices = np.array(batch.step_indices, np.int64)
-            known["sample_indices"] = place(step_indices.repeat(batch.target_counts), self.model.mesh)
+            known["sample_indices"] = to_mesh_device(step_indices.repeat(batch.target_counts), self.model.mesh)
         if teacher.label_logprobs is not None:
             known["teacher_logprobs"] = teacher.label_logprobs
 

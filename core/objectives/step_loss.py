@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.batch import place
+from stillhouse.core.model.batch import to_mesh_device
 from stillhouse.core.objectives.interface import AuxiliaryTerm, Counts, LossBatch, LossSums
 from stillhouse.core.objectives.objective import Objective, metric_names, takes
 from stillhouse.kernels.head.chunks import HeadGradients
@@ -94,7 +94,7 @@ class StepLoss:
         zeros = torch.zeros_like(rows["loss"])  # for the terms that do not apply, as to gold samples
         by_target = torch.stack([rows.get(name, zeros).double() for name in self._names], 1)  # [targets, names]
         owners = np.repeat(batch.batch.step_indices, batch.batch.target_counts)[batch.batch.target_share.rows]
-        self._term_sums.index_add_(0, place(owners, self._model.mesh), by_target)
+        self._term_sums.index_add_(0, to_mesh_device(owners, self._model.mesh), by_target)
         if not batch.is_gold:
             for term, sums in self._auxiliary:
                 term.at_head(batch, hidden, sums)

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from stillhouse.core.config.settings import AUTO
-from stillhouse.core.model.layout import misfit
+from stillhouse.core.model.layout import layout_error
 from stillhouse.core.planning.estimator import Estimator, PlannedTeacher
 from stillhouse.core.planning.layout import (
     BUSY_TOKENS,
@@ -106,7 +106,7 @@ class JobTimer:
             if other.spec is None or other.shares_student:
                 continue
             split = self._other_split(other, layout)
-            if misfit(split.gpus, split.tp, split.pp, split.ep, 1, {"teacher": other.spec}):
+            if layout_error(split.gpus, split.tp, split.pp, split.ep, 1, {"teacher": other.spec}):
                 return False
             if other.settings.quantize and split.tp > 1:
                 return False

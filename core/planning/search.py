@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from stillhouse.core.model.layout import misfit
+from stillhouse.core.model.layout import layout_error
 from stillhouse.core.model.spec import DeltaNetSpec, ModelSpec
 from stillhouse.core.planning.estimator import Estimator
 from stillhouse.core.planning.job_time import JobTimer, StepTime
@@ -66,7 +66,7 @@ def _splits(
     return [
         _WithinStage(tp, ep, zero)
         for tp, ep in product(_divisors(stage_ranks), eps)
-        if tp <= max_tp and misfit(estimator.gpus, tp, pp, ep, virtual_stages, {role: spec}) is None
+        if tp <= max_tp and layout_error(estimator.gpus, tp, pp, ep, virtual_stages, {role: spec}) is None
         for zero in ((1, 3) if tp < stage_ranks else (1,))  # one rank has nobody to shard with
     ]
 

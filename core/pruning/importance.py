@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.core.model.batch import MicroBatch, place
+from stillhouse.core.model.batch import MicroBatch, to_mesh_device
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.passes import forward_only
 from stillhouse.core.model.spec import ModelSpec
@@ -91,9 +91,9 @@ class _ActivationRecorder(Observer):
         self._documents = len(lengths)
         self._real_tokens = int(lengths[: len(batch.samples)].sum())
         # Each is [tokens].
-        self._document_of = place(np.arange(len(lengths)).repeat(lengths), self.mesh)
-        self._sample_of = place(np.array(batch.step_indices + [0] * fillers).repeat(lengths), self.mesh)
-        self._share_of_sample = place(1 / lengths.repeat(lengths), self.mesh, torch.float32)
+        self._document_of = to_mesh_device(np.arange(len(lengths)).repeat(lengths), self.mesh)
+        self._sample_of = to_mesh_device(np.array(batch.step_indices + [0] * fillers).repeat(lengths), self.mesh)
+        self._share_of_sample = to_mesh_device(1 / lengths.repeat(lengths), self.mesh, torch.float32)
         self._share_of_sample[self._real_tokens :] = 0
 
     def _squares(self, x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.sample import Sequences
-from stillhouse.core.model.batch import MicroBatch, joined, place
+from stillhouse.core.model.batch import MicroBatch, concatenate_ints, to_mesh_device
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.teacher.live import SampleExchange, SamplePlacement, joined_rows
@@ -43,7 +43,7 @@ class LayerStates:
 
 def _target_rows(dataset: Sequences, batch: MicroBatch) -> np.ndarray:
     """Returns what `MicroBatch.target_rows` is, but for the whole pack, and on any stage."""
-    return np.flatnonzero(joined(dataset.labels(sample) for sample in batch.samples) != NO_TARGET) - 1
+    return np.flatnonzero(concatenate_ints(dataset.labels(sample) for sample in batch.samples) != NO_TARGET) - 1
 
 
 def _stage_of(model: Transformer, layer: int) -> int:
@@ -87,7 +87,7 @@ class TeacherLayers:
         layers = {pair.teacher for pair in self.pairs}
 
         def recorder(dataset: Sequences, batch: MicroBatch) -> Observer:
-            return _LayerRecorder(layers, place(_target_rows(dataset, batch), mesh), batch, mesh, recorded)
+            return _LayerRecorder(layers, to_mesh_device(_target_rows(dataset, batch), mesh), batch, mesh, recorded)
 
         self.teacher.observer_of = recorder
         try:
@@ -135,7 +135,7 @@ class TeacherLayers:
         rows = _target_rows(dataset, batch) - batch.pack.local_rows.start
         first, stop = np.searchsorted(rows, [tokens.start, tokens.stop])
         return LayerStates(
-            rows=place(rows[first:stop] - tokens.start, mesh),
+            rows=to_mesh_device(rows[first:stop] - tokens.start, mesh),
             by_layer={  # copies, since a view would keep the other ranks' rows too
                 layer: joined_rows(states, batch.step_indices, self._no_rows())[first:stop].clone()
                 for layer, states in by_layer.items()

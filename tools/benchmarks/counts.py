@@ -18,7 +18,7 @@ from stillhouse.core.inference.rollout_engine import Request, Sampling
 from stillhouse.core.inference.sampler import sample
 from stillhouse.core.model.attention.kv_views import Decode
 from stillhouse.core.model.attention.paths import PATHS
-from stillhouse.core.model.batch import ForwardContext, MicroBatch, Routing, pack_documents, place
+from stillhouse.core.model.batch import ForwardContext, MicroBatch, Routing, pack_documents, to_mesh_device
 from stillhouse.core.model.blocks.deltanet import DeltaNet, documents_of
 from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.model.memory.recompute import SavedTensors
@@ -186,7 +186,7 @@ def meta_model(name: str, settings: dict[str, Any]) -> Transformer:
 def micro_batch_work(model: Transformer, tokens: int) -> Callable[[], None]:
     """Returns a function that runs forward, the head and backward, with every token a target."""
     pack = pack_documents([len(part) for part in split_evenly(tokens, min(tokens, DOCUMENTS))], model.mesh)
-    rows = place(np.arange(tokens), model.mesh)
+    rows = to_mesh_device(np.arange(tokens), model.mesh)
     batch = MicroBatch([], pack, ids=rows, target_rows=rows, labels=rows, target_counts=[tokens], step_indices=[0])
     objective = Objective(model, [cross_entropy_term(1.0)], DistillationOptions())
     loss = StepLoss(Loss(objective), [LossBatch(batch)], Counts.of_one_sample(targets=tokens))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stillhouse.core.model.attention.paths import PATHS, choose_path
 from stillhouse.core.model.attention.rope import RopeTables
-from stillhouse.core.model.batch import ForwardContext, Image, Pack, pack_documents, place
+from stillhouse.core.model.batch import ForwardContext, Image, Pack, pack_documents, to_mesh_device
 from stillhouse.core.model.blocks.norm import Norm
 from stillhouse.core.model.layer import Layer, run_layers
 from stillhouse.core.model.memory.recompute import SavedTensors
@@ -68,7 +68,10 @@ def _stretched_positions(table: Tensor, fractions: np.ndarray, mesh: Mesh) -> Te
     weights = (row_weights[:, :, None] * column_weights[:, None]).reshape(-1, 4)
     # In fp32, since a row's gradient is a sum over many patches.
     positions = F.embedding_bag(
-        place(corners, mesh), table.float(), mode="sum", per_sample_weights=place(weights, mesh, torch.float32)
+        to_mesh_device(corners, mesh),
+        table.float(),
+        mode="sum",
+        per_sample_weights=to_mesh_device(weights, mesh, torch.float32),
     )
     return positions.to(table.dtype)
 
@@ -141,7 +144,7 @@ class VisionEncoder:
         windows = _arrange_windows(images, self.vision)
 
         def attending_within(lengths: list[int]) -> ForwardContext:
-            coordinates = place(windows.patch_coordinates, self.mesh)
+            coordinates = to_mesh_device(windows.patch_coordinates, self.mesh)
             patches = replace(pack_documents(lengths, self.mesh), causal=False, mode=pack.mode, coordinates=coordinates)
             return ForwardContext(
                 pack=patches,
@@ -167,14 +170,14 @@ class VisionEncoder:
         saved_tensors.finish()
 
         pack_rows = np.concatenate([np.arange(image.start, image.stop) for image in images])
-        return torch.cat(features, 1), place(pack_rows[windows.token_order], self.mesh)
+        return torch.cat(features, 1), to_mesh_device(pack_rows[windows.token_order], self.mesh)
 
     def _embed_patches(self, pixels: Tensor, images: Sequence[Image], windows: _Windows) -> Tensor:
         merge = self.vision.merge
         self.patch_unit.enter()
         weight = self.patch_embedding.tracked().flatten(1)  # [tower hidden, values of a patch]
         pixels = pixels.to(weight.dtype).unflatten(0, (-1, merge**2))
-        pixels = pixels[place(windows.token_order, self.mesh)].flatten(0, 1)  # [patches, values of a patch]
+        pixels = pixels[to_mesh_device(windows.token_order, self.mesh)].flatten(0, 1)  # [patches, values of a patch]
         x = F.linear(pixels, weight, None if self.patch_bias is None else self.patch_bias.tracked())
         if self.position_grid is None:
             return x

@@ -14,7 +14,7 @@ from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.config.schema import RolloutConfig
 from stillhouse.core.data.sample import Rollout, SampleList
-from stillhouse.core.model.batch import MicroBatch, place
+from stillhouse.core.model.batch import MicroBatch, to_mesh_device
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.rollout.actors.folder import POLL_SECONDS, RolloutDir, read_verified, version_of
 from stillhouse.core.rollout.actors.heartbeat import (
@@ -420,7 +420,7 @@ class RecordedTeacher(BaseTeacher):
 
         def column(name: str, dtype: torch.dtype = torch.float32) -> Tensor:
             no_rows = recorded[0][name][:0]  # a micro-batch may have no samples
-            return place(
+            return to_mesh_device(
                 np.concatenate([no_rows, *(recorded[index][name] for index in batch.samples)]), self.mesh, dtype
             )
 

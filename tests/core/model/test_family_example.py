@@ -13,7 +13,7 @@ import pytest
 from stillhouse.core.api import Engine, Model, evaluate_run, open_mesh
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.model.families import common, read_spec
-from stillhouse.core.model.layout import misfit
+from stillhouse.core.model.layout import layout_error
 from stillhouse.core.model.spec import AttentionSpec, Rope
 from tests.support.commands import command
 from tests.support.oracle import load_reference
@@ -88,8 +88,8 @@ def test_layers_of_different_shapes_take_the_same_step_on_any_layout(bench):
 
 def test_a_layout_must_fit_the_smallest_layer(zoo):
     spec = open_model(str(zoo()), None, "model.path", family=UNEVEN).spec
-    assert misfit(4, 4, 1, 1, 1, {"model": spec}) is None
-    assert "only 4 attention heads" in misfit(5, 5, 1, 1, 1, {"model": spec})
+    assert layout_error(4, 4, 1, 1, 1, {"model": spec}) is None
+    assert "only 4 attention heads" in layout_error(5, 5, 1, 1, 1, {"model": spec})
 
 
 @pytest.mark.parametrize(
