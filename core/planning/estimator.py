@@ -234,7 +234,7 @@ class Estimator(Workload):
     def _kv_cache_bytes(self) -> float:
         """Returns the size of a KV cache that the config sets. An automatic one takes only what is spare."""
         rollout = self.config.rollout
-        if rollout.mode != "colocated" or rollout.cache_gib == AUTO:
+        if not rollout.is_colocated or rollout.cache_gib == AUTO:
             return 0.0
         return float(rollout.cache_gib) * 2**30
 
