@@ -10,8 +10,8 @@ from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.index import Checkpoint
 from stillhouse.core.checkpoint.initial import uniform
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
-from stillhouse.core.config.hidden_rules import hidden_layers_of
 from stillhouse.core.config.schema import Config
+from stillhouse.core.config.teacher_rules import hidden_layers_of
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.auxiliary_terms import HiddenStateLoss, compared_layers, layer_index

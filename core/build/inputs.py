@@ -22,7 +22,7 @@ from stillhouse.core.build.teacher import (
     with_cached_top_k,
     with_view,
 )
-from stillhouse.core.build.teacher_views import Side
+from stillhouse.core.build.teacher_views import ModelVocabulary
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.tokenizer_files import TokenizerFiles
 from stillhouse.core.checkpoint.tensors import Tensors
@@ -147,7 +147,7 @@ def _check_models(config: Config, kind: RunKind, device: torch.device, models: M
             checks.check_attention(teacher.native.spec, device, precision, wanted, "teacher.attention")
 
 
-def _with_views(teachers: list[TeacherInputs], student: Side) -> list[TeacherInputs]:
+def _with_views(teachers: list[TeacherInputs], student: ModelVocabulary) -> list[TeacherInputs]:
     viewed = []
     for teacher in teachers:
         with about_teacher(teacher.name):
@@ -258,7 +258,7 @@ def read_inputs(
 
     # The user's functions are imported before the data is tokenized, which may take long.
     generator = build_generator(config, text_format, stop_ids)
-    student_side = Side(text_format.tokenizer, sorted(generator.sampling.stop_ids), models.scored_rows)
+    student_side = ModelVocabulary(text_format.tokenizer, sorted(generator.sampling.stop_ids), models.scored_rows)
     teachers = _with_views(models.teachers, student_side)
     scoring = _load_scoring(config, kind, splits)
     losses = plan_losses(config, kind, teachers, models.scored_rows, device)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from stillhouse.core.build.kind import RunKind, TeacherKind
-from stillhouse.core.build.teacher_views import Side, check_view, open_view
+from stillhouse.core.build.teacher_views import ModelVocabulary, check_view, open_view
 from stillhouse.core.checkpoint.fingerprint import digest_of
 from stillhouse.core.checkpoint.hf.folders import Folder
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
@@ -162,10 +162,10 @@ class TeacherInputs(ABC):
         """Loads its weights, or connects to it. All ranks must call it together."""
 
 
-def with_view(teacher: TeacherInputs, student: Side) -> TeacherInputs:
+def with_view(teacher: TeacherInputs, student: ModelVocabulary) -> TeacherInputs:
     if teacher.model is None:  # a cache holds what the view gave
         return teacher
-    side = Side(teacher.tokenizer, teacher.model.stop_ids, teacher.vocab)
+    side = ModelVocabulary(teacher.tokenizer, teacher.model.stop_ids, teacher.vocab)
     return replace(teacher, view=open_view(teacher.settings, student, side, teacher.is_aligned))
 
 

@@ -26,7 +26,7 @@ FORMS_READ = 512
 CHARACTERS_PER_TOKEN = 4  # only to rank samples by length
 
 
-class Side(NamedTuple):
+class ModelVocabulary(NamedTuple):
     """The vocabulary of the student, or of the teacher."""
 
     tokenizer: Any
@@ -68,7 +68,7 @@ def _own_format(tokenizer: Any, owner: str) -> TextFormat:
     return TextFormat(tokenizer, template, tokenizer.eos_token_id, end_of_turn_id)
 
 
-def _byte_view(prompt: OwnPrompt, student: Side, teacher: Side) -> ByteView:
+def _byte_view(prompt: OwnPrompt, student: ModelVocabulary, teacher: ModelVocabulary) -> ByteView:
     shared = shared_symbols(student.tokenizer, teacher.tokenizer)
     teacher_format = _own_format(teacher.tokenizer, "teacher.path")
     if teacher_format.eos_id is None:
@@ -81,7 +81,9 @@ def _byte_view(prompt: OwnPrompt, student: Side, teacher: Side) -> ByteView:
     return ByteView(student_spelling, teacher_spelling, teacher_format, prompt)
 
 
-def open_view(settings: TeacherConfig, student: Side, teacher: Side, is_aligned: bool) -> View | None:
+def open_view(
+    settings: TeacherConfig, student: ModelVocabulary, teacher: ModelVocabulary, is_aligned: bool
+) -> View | None:
     """Returns the teacher's view, or None if it reads the student's tokens as they are."""
     prompt = OwnPrompt(settings.prompt_template, settings.system)
     if is_aligned:

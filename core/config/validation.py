@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from omegaconf import MISSING
 
 from stillhouse.core.config.data_sources import sources_of
-from stillhouse.core.config.hidden_rules import check_hidden_loss
 from stillhouse.core.config.schema import (
     BUILT_IN_OPTIMIZERS,
     MAX_BLOCKS,
@@ -25,7 +24,7 @@ from stillhouse.core.config.schema import (
 )
 from stillhouse.core.config.server_rules import check_servers
 from stillhouse.core.config.settings import as_list, as_single_teachers_key, parse_sizes, walk_keys
-from stillhouse.core.config.teacher_rules import check_teachers, fill_in_top_k, teachers_of
+from stillhouse.core.config.teacher_rules import check_hidden_loss, check_teachers, fill_in_top_k, teachers_of
 from stillhouse.core.config.trees import flatten
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.user_code import is_object_name

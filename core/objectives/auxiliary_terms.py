@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.core.config.hidden_rules import hidden_layers_of
 from stillhouse.core.config.schema import Config, FreezeConfig
+from stillhouse.core.config.teacher_rules import hidden_layers_of
 from stillhouse.core.model.batch import Routing, to_mesh_device
 from stillhouse.core.model.freezing import frozen_names
 from stillhouse.core.model.observer import Observer

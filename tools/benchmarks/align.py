@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stillhouse.core.build.teacher_views import Side, open_view
+from stillhouse.core.build.teacher_views import ModelVocabulary, open_view
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.config.schema import TeacherConfig
 from stillhouse.core.data.dataset import Dataset, load_datasets
@@ -33,11 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-k", type=int, nargs="+", default=[20, 64])
 
 
-def _side(name: str, option: str) -> Side:
+def _side(name: str, option: str) -> ModelVocabulary:
     tokenizer = load_tokenizer(find_folder(name, None, option).path, trust_remote_code=False)
     if tokenizer is None:
         raise UserError(f"{option}: {name} has no tokenizer")
-    return Side(tokenizer, stop_ids=[], rows=len(tokenizer))
+    return ModelVocabulary(tokenizer, stop_ids=[], rows=len(tokenizer))
 
 
 def _made_up_scores(sequence: TeacherSequence, rows: int, k: int, rng: np.random.Generator) -> SequenceScores:

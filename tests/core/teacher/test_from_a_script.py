@@ -1,12 +1,17 @@
 """Every kind of teacher through the public engine, with gradients against transformers and float64 losses."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from stillhouse.core.api import Engine, Model, Sample, Teacher, load_config, open_mesh, read_samples
+from stillhouse.core.build import teacher_kinds
 from stillhouse.core.commands.cache import fill_cache
+from stillhouse.core.teacher.data_parallel import SequenceScorer
+from stillhouse.core.teacher.view import SequenceScores
+from stillhouse.kernels.head.topk import TopK
 from tests.core.teacher.alignment import test_aligned_runs as aligned
 from tests.core.teacher.test_own_prompt import ROWS as HINTED_ROWS
 from tests.core.teacher.test_own_prompt import token_row
@@ -167,3 +172,37 @@ def test_a_sample_that_is_too_long_for_the_server_is_refused_and_the_next_is_sco
         found = engine.forward(as_samples([short])).metrics["kd_loss"]
     expected = sample_losses(load_reference(zoo()), short, Lesson(load_reference(zoo(seed=1)), 20)).mean()
     assert found == pytest.approx(expected.item(), 1e-4)
+
+
+class BigramScorer(SequenceScorer):
+    """Takes each target's logits from a table, by the token before it."""
+
+    def __init__(self, table, options):
+        self.table, self.options = table, options
+
+    def score(self, sequences, with_states=False):
+        scores = []
+        for sequence in sequences:
+            logprobs = self.table[sequence.ids[sequence.targets - 1].tolist()].log_softmax(1)
+            values, ids = logprobs.topk(self.options.top_k)
+            tail = logprobs.scatter(1, ids, -torch.inf).logsumexp(1)
+            labels = torch.tensor(sequence.labels[sequence.targets].tolist())
+            scores.append(SequenceScores(TopK(ids, values, tail), logprobs.gather(1, labels[:, None])[:, 0]))
+        return scores
+
+
+def test_a_new_kind_needs_only_a_scorer_and_its_inputs(zoo, mesh, monkeypatch):
+    model = load_reference(zoo())
+    table = torch.randn(2 * [model.config.vocab_size], generator=torch.Generator().manual_seed(0))
+
+    class BigramInputs(teacher_kinds.DataParallelInputs):
+        def load_scorer(self, options, context):
+            return BigramScorer(table, options)
+
+    monkeypatch.setattr(teacher_kinds, "HFInputs", BigramInputs)
+    teacher = Teacher.from_pretrained(zoo(), mesh, engine="transformers", top_k=8)
+    engine = Engine(Model.from_pretrained(zoo(), mesh), teacher)
+    engine.forward_backward(as_samples(STEPS[0]))
+    lesson = Lesson(lambda input_ids: SimpleNamespace(logits=table[input_ids]), 8)
+    distil(model, STEPS[:1], lambda _: lesson)
+    assert_close_tensors(gradients_of(engine), their_gradients(model))

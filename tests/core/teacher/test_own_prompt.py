@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from stillhouse.core.api import load_config
-from stillhouse.core.build.teacher_views import Side, open_view
+from stillhouse.core.build.teacher_views import ModelVocabulary, open_view
 from stillhouse.core.commands.cache import fill_cache
 from stillhouse.core.config.schema import TeacherConfig
 from stillhouse.core.teacher.view import StudentSample
@@ -96,7 +96,7 @@ def test_what_the_teacher_reads(tmp_path, caplog, row, settings, data, is_rollou
         sampled = loader.tokenizer.convert_tokens_to_ids("z")
         ids, labels = np.array([*prompt, sampled]), np.array([-100] * len(prompt) + [sampled])
         expected = expected.replace("CUT", "b" * prompt.count(loader.tokenizer.convert_tokens_to_ids("b")))
-    side = Side(loader.tokenizer, [], len(loader.tokenizer))
+    side = ModelVocabulary(loader.tokenizer, [], len(loader.tokenizer))
     view = open_view(TeacherConfig(**settings), side, side, is_aligned=False)
     sequence = view.read(StudentSample(ids, labels, row=dataset.row(0), is_rollout=is_rollout)).sequence
     pieces = loader.tokenizer.convert_ids_to_tokens(torch.from_numpy(sequence.ids))

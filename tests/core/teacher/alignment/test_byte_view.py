@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from stillhouse.core.build.teacher_views import Side, aligns, check_view, open_view
+from stillhouse.core.build.teacher_views import ModelVocabulary, aligns, check_view, open_view
 from stillhouse.core.config.schema import RowConfig, TeacherConfig
 from stillhouse.core.data.rows.types import AnswerSpan, Conversation
 from stillhouse.core.data.tokens.prompts import SourceRow
@@ -49,7 +49,7 @@ def tokenizer(name):
 
 @cache
 def view_of(student, teacher, **settings):
-    sides = [Side(tokenizer(name), [], len(tokenizer(name)) + PADDING) for name in (student, teacher)]
+    sides = [ModelVocabulary(tokenizer(name), [], len(tokenizer(name)) + PADDING) for name in (student, teacher)]
     return open_view(TeacherConfig(align="bytes", **settings), *sides, is_aligned=True)
 
 
@@ -246,7 +246,12 @@ def test_an_added_token_keeps_its_meaning_where_only_one_side_calls_it_special()
     student, teacher = byte_level(), byte_level(seed=1, merges=50)
     student.add_tokens(["<think>"], special_tokens=True)
     teacher.add_tokens(["<think>"])
-    view = open_view(TeacherConfig(), Side(student, [], len(student)), Side(teacher, [], len(teacher)), is_aligned=True)
+    view = open_view(
+        TeacherConfig(),
+        ModelVocabulary(student, [], len(student)),
+        ModelVocabulary(teacher, [], len(teacher)),
+        is_aligned=True,
+    )
     reading = view.read(rollout("bytes", student.encode("<think>")))
     assert reading.sequence.ids[-1:].tolist() == teacher.encode("<think>")
     mapped = reading.to_student(scored(reading.sequence, len(teacher), k=1, real_bonus=40.0)[1])
@@ -259,7 +264,7 @@ def test_a_short_chat_that_the_teachers_template_refuses_is_found_before_the_fir
     short = {"messages": [{"role": "system", "content": "a"}, user("a"), assistant("a")]}
     dataset = loader.load([{"prompt": "a", "completion": "12 " * 40}] * 40 + [short], keeps_rows=True)["train"]
     teacher = sentencepiece(template="{{ raise_exception('no') if messages[0].role == 'system' else '' }}" + INSTRUCT)
-    sides = [Side(each, [], len(each)) for each in (loader.tokenizer, teacher)]
+    sides = [ModelVocabulary(each, [], len(each)) for each in (loader.tokenizer, teacher)]
     view = open_view(TeacherConfig(), *sides, is_aligned=True)
     assert "cannot be shown sample 41 of" in refusal(check_view, view, dataset, range(41), False)
 
@@ -275,6 +280,6 @@ def test_only_another_vocabulary_or_template_is_aligned():
 def test_a_vocabulary_that_drops_spaces_is_refused():
     backend = Tokenizer(models.WordLevel({"1": 0, "</s>": 1}, unk_token="</s>"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    words = Side(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>"), [], rows=2)
-    teacher = Side(tokenizer("bytes"), [], len(tokenizer("bytes")))
+    words = ModelVocabulary(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>"), [], rows=2)
+    teacher = ModelVocabulary(tokenizer("bytes"), [], len(tokenizer("bytes")))
     assert "those of the student leave out its spaces" in refusal(open_view, TeacherConfig(), words, teacher, True)
