@@ -1,6 +1,5 @@
 """`stillhouse eval`: scores the model that a config names, or one that a run has trained, under its settings."""
 
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG, with_stored_a
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.checkpoint.hf.surgery import with_vision
-from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint, saved_steps, step_folder
+from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint, saved_steps
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import Overrides, make_config, stage_configs
 from stillhouse.core.config.schema import Config, ParallelConfig, TeacherParallelConfig
@@ -37,17 +36,11 @@ from stillhouse.parallel.mesh import launched_world_size
 SPLITS = ["val", "test"]
 
 
-def _evaluate(
-    inputs: Inputs,
-    weights: Tensors,
-    teacher_weights: dict[str, Tensors],
-    reference: Callable[[], Tensors] | None,
-    step: int,
-) -> Metrics:
+def _evaluate(inputs: Inputs, weights: StartingWeights, step: int) -> Metrics:
     digests = [stage.digests for stage in fingerprint_stages([inputs])] if launched_world_size() > 1 else []
     with join_mesh(inputs) as mesh:
         check_ranks_agree(digests, mesh.host)
-        with Engine.from_inputs(inputs, mesh, StartingWeights(weights, teacher_weights, reference)) as engine:
+        with Engine.from_inputs(inputs, mesh, weights) as engine:
             return {name: value for split in inputs.datasets for name, value in engine.evaluate(split, step).items()}
 
 
@@ -58,7 +51,7 @@ def evaluate(config: Config) -> Metrics:
     config = as_plain_data(config)  # the caller may have put callables in it
     with meet_ranks(config):
         inputs = read_inputs(config, SPLITS, "eval")
-        return _evaluate(inputs, inputs.student.weights(), inputs.teacher_weights(), reference=None, step=0)
+        return _evaluate(inputs, StartingWeights(inputs.student.weights(), inputs.teacher_weights()), step=0)
 
 
 def _find_checkpoint(run: RunFolder, name: str) -> Path:
@@ -66,14 +59,14 @@ def _find_checkpoint(run: RunFolder, name: str) -> Path:
     steps = saved_steps(run.checkpoints)
     number = name.removeprefix("step-")
     if steps and name in ("last", "best"):
-        last = step_folder(run.checkpoints, steps[-1])
+        last = run.checkpoint(steps[-1])
         if name == "last":
             return last
         best = open_checkpoint(last).state.get("best")
         if not best:
             raise UserError(f"--checkpoint: {run.path} has no best checkpoint. Only eval.best_metric keeps one")
         number = str(best[0])
-    candidates = [step_folder(run.checkpoints, int(number))] if number.isdecimal() else []
+    candidates = [run.checkpoint(int(number))] if number.isdecimal() else []
     for folder in (*candidates, run.path / name, Path(name).expanduser()):
         is_export = any((folder / file_name).is_file() for file_name in ("config.json", ADAPTER_CONFIG))
         if is_checkpoint(folder) or is_export:
@@ -193,7 +186,7 @@ def evaluate_run(run_dir: str | Path, overrides: Overrides = (), checkpoint: str
         inputs = read_inputs(config, SPLITS, "eval", has_trained_weights=True)
         _check_inputs(inputs, trained.digests, uses_base)
         weights = _trained_weights(trained.folder, inputs) if uses_base else inputs.student.weights()
-        saved = trained.folder if is_checkpoint(trained.folder) else step_folder(run.checkpoints, trained.step)
+        saved = trained.folder if is_checkpoint(trained.folder) else run.checkpoint(trained.step)
         teacher_weights = evaluated_teacher_weights(inputs, weights, saved)
         reference = partial(_reference_weights, run, trained, inputs)
-        return _evaluate(inputs, weights, teacher_weights, reference, trained.step)
+        return _evaluate(inputs, StartingWeights(weights, teacher_weights, reference), trained.step)

@@ -10,11 +10,12 @@ import torch
 from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.fingerprints import check_ranks_agree, check_ranks_share, fingerprint_stages
 from stillhouse.core.build.mesh import meet_ranks
+from stillhouse.core.build.model_files import carried_tensors, model_files
 from stillhouse.core.build.models import join_mesh
 from stillhouse.core.build.parts import StartingWeights
 from stillhouse.core.build.teacher_models import evaluated_teacher_weights
-from stillhouse.core.checkpoint.index import Checkpoint, open_checkpoint, step_folder
-from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.checkpoint.index import Checkpoint, open_checkpoint
+from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.trees import as_plain_data
 from stillhouse.core.monitoring.callbacks import Callbacks
@@ -26,9 +27,9 @@ from stillhouse.core.rollout.actors.folder import RolloutDir
 from stillhouse.core.rollout.actors.heartbeat import Heartbeat
 from stillhouse.core.run.actors import learner_heartbeat
 from stillhouse.core.run.folder import RunFolder
-from stillhouse.core.run.history import RunHistory
+from stillhouse.core.run.history import RunState
 from stillhouse.core.run.migration import replace_config
-from stillhouse.core.run.resume import RunRequest, StartingPoint, find_starting_point
+from stillhouse.core.run.resume import resume_run
 from stillhouse.core.run.saved_settings import decides_results, settings_of
 from stillhouse.core.run.stages import Stage, plan_stages
 from stillhouse.core.run.training import build_loop_config, build_source, build_trainer, start_engine
@@ -58,15 +59,12 @@ def _show_data(stage: Stage, mesh: Mesh) -> None:
         show_sample(dataset, stage.inputs.text_format.tokenizer)
 
 
-class _Run:
-    """Takes a run from its starting point through the stages that are left."""
+class _StageRunner:
+    """Takes a run through the stages that it has left."""
 
-    def __init__(self, request: RunRequest, start: StartingPoint, weights: Tensors, heartbeat: Heartbeat) -> None:
+    def __init__(self, run: RunState, heartbeat: Heartbeat) -> None:
+        self.run = run
         self.heartbeat = heartbeat
-        self.config = request.config
-        self.folder = request.folder
-        self.mesh = request.mesh
-        self.history = RunHistory(request, start, weights)
         self.has_begun = False
         self.trackers: list[Tracker] = []  # only the first rank has any
 
@@ -76,84 +74,79 @@ class _Run:
             self._train_stages()
             failed = False
         except torch.OutOfMemoryError as error:
-            raise UserError(out_of_memory_advice(self.config, self.mesh, error)) from None
+            raise UserError(out_of_memory_advice(self.run.config, self.run.mesh, error)) from None
         finally:
             for tracker in self.trackers:
                 tracker.close(failed)
 
     def _train_stages(self) -> None:
-        history = self.history
-        for stage in history.stages:
-            if stage.steps[-1] < history.step:
+        run = self.run
+        for stage in run.stages:
+            if stage.steps[-1] < run.step:
                 continue
-            if self._has_steps_left(stage) or history.is_branching or self._lacks_evaluation(stage):
+            if self._has_steps_left(stage) or run.is_branching or self._lacks_evaluation(stage):
                 outcome = self._train_stage(stage)
-                if history.step == 0 and outcome is Outcome.ENDED_EARLY:
+                if run.step == 0 and outcome is Outcome.ENDED_EARLY:
                     log.info("The run ended before its first step, so there is nothing to export")
                     return
-                if outcome is Outcome.INTERRUPTED and history.step < history.last_step:
-                    log.info(
-                        "Stopped and saved at step %d of %d. The same command resumes", history.step, history.last_step
-                    )
+                if outcome is Outcome.INTERRUPTED and run.step < run.last_step:
+                    log.info("Stopped and saved at step %d of %d. The same command resumes", run.step, run.last_step)
                     return
             self._begin()
-            history.export_stage(stage)
-            if history.has_ended:
+            run.export_stage(stage)
+            if run.has_ended:
                 break
-        self._finish(history.stage_of(history.step))
+        self._finish(run.stage_of(run.step))
 
     def _has_steps_left(self, stage: Stage) -> bool:
-        return self.history.step < stage.steps[-1] and not self.history.has_ended
+        return self.run.step < stage.steps[-1] and not self.run.has_ended
 
     def _lacks_evaluation(self, stage: Stage) -> bool:
         """Returns whether the last evaluation is missing, as it is if a run now ends at a periodic checkpoint."""
-        return not evaluated_splits(self.history.rows_of_step()).issuperset(build_loop_config(stage).splits)
-
-    def _starting_weights(self, stage: Stage) -> StartingWeights:
-        history = self.history
-        reference = partial(history.reference_weights, stage)
-        return StartingWeights(history.starting_weights, stage.inputs.teacher_weights(), reference)
+        return not evaluated_splits(self.run.rows_of_step()).issuperset(build_loop_config(stage).splits)
 
     def _train_stage(self, stage: Stage) -> Outcome:
         """Trains a stage, or only makes its last evaluation if it has no step left."""
-        history = self.history
-        checkpoint = history.checkpoint
+        run = self.run
         if stage.name:
             log.info("Stage %s: steps %d to %d", stage.name, stage.steps[0], stage.steps[-1])
-        if checkpoint is not None:
-            log.info("%s from %s", "Branching" if history.is_branching else "Resuming", checkpoint.folder)
-        history.reference_digest = None
-        with start_engine(stage, self.mesh, self._starting_weights(stage), checkpoint) as engine:
+        if run.checkpoint is not None:
+            log.info("%s from %s", "Branching" if run.is_branching else "Resuming", run.checkpoint.folder)
+        run.reference = None
+        reference = partial(run.reference_weights, stage)
+        weights = StartingWeights(run.starting_weights, stage.inputs.teacher_weights(), reference)
+        with start_engine(stage, run.mesh, weights, run.checkpoint) as engine:
             outcome = self._run_loop(stage, engine)
-            step = engine.step
-        if step > 0:
-            history.checkpoint = open_checkpoint(step_folder(self.folder.checkpoints, step))
+            if engine.step > 0:
+                run.checkpoint = open_checkpoint(run.folder.checkpoint(engine.step))
         return outcome
 
     def _run_loop(self, stage: Stage, engine: Engine) -> Outcome:
-        history = self.history
+        run = self.run
         inputs = stage.inputs
         state = engine.parts.state
-        state.best = history.best_for(stage)
-        saver = history.saver(stage)
-        callbacks = Callbacks(inputs.callbacks, self.folder.path, engine, on_end=partial(history.note_end, state))
+        state.best = run.best_for(stage)
+        carried = carried_tensors(inputs.student, run.starting_weights)
+        saver = Saver(run.mesh, model_files(inputs, stage.run_config), carried)
+        on_end = partial(run.amend_checkpoint, state, ends_run=True)
+        callbacks = Callbacks(inputs.callbacks, run.folder.path, engine, on_end)
         has_steps = self._has_steps_left(stage)
-        loop_config = replace(build_loop_config(stage), evaluated=evaluated_splits(history.rows_of_step()))
+        loop_config = replace(build_loop_config(stage), evaluated=evaluated_splits(run.rows_of_step()))
         if not has_steps:
             loop_config = replace(loop_config, last_step=state.step)
-        _show_data(stage, self.mesh)
+        _show_data(stage, run.mesh)
 
         with stop_on_sigterm() as sigterm:
             self._begin()
-            if history.is_branching:  # from here on the run needs nothing of its source
-                history.save(stage, state, saver, wait=True)
+            if run.is_branching:  # from here on the run needs nothing of its source
+                run.save(stage, state, saver, wait=True)
             source = build_source(engine, stage, saver, self.heartbeat) if has_steps else NoSteps()
             with closing(source):
 
                 def save() -> Path:
-                    history.has_ended |= source.exhausted
+                    run.has_ended |= source.exhausted
                     # A callback is told of a checkpoint only when it is whole.
-                    return history.save(stage, state, saver, wait=bool(callbacks))
+                    return run.save(stage, state, saver, wait=bool(callbacks))
 
                 hooks = Hooks(
                     evaluate=engine.evaluate,
@@ -161,51 +154,50 @@ class _Run:
                     record=self._record,
                     callbacks=callbacks,
                     wants_stop=lambda: sigterm.is_set() or saver.error is not None,
-                    profile=lambda step: tracing(inputs.config.run, step, self.mesh, state.optimizer.buffers),
+                    profile=lambda step: tracing(inputs.config.run, step, run.mesh, state.optimizer.buffers),
                 )
                 try:
                     outcome = Loop(build_trainer(engine, stage, source), loop_config, hooks).run()
                 except BaseException as error:
                     # The checkpoint in flight is finished, unless that needs other ranks, which may be gone.
-                    if isinstance(error, DivergedError) or self.mesh.world.size == 1:
+                    if isinstance(error, DivergedError) or run.mesh.world.size == 1:
                         with suppress(UserError):
                             saver.wait()
                     raise
                 saver.wait()
         if outcome is Outcome.ENDED_EARLY or not has_steps:
-            history.has_ended |= outcome is Outcome.ENDED_EARLY
-            history.amend_checkpoint(state)
+            run.amend_checkpoint(state, ends_run=outcome is Outcome.ENDED_EARLY)
         for fault in (source.fault, callbacks.fault):
             if fault is not None:
                 raise fault
         if source.exhausted and state.step == 0:
             raise UserError("Every actor is done, and none of them left a usable record")
-        history.best = state.best
+        run.best = state.best
         return outcome
 
     def _begin(self) -> None:
         """Prepares the run's folder, trackers and log, once. It writes, so it comes after every check."""
-        history = self.history
-        folder = self.folder
-        own_step = 0 if history.is_branching else history.step  # a branch has no rows or exports of the steps before it
-        has_steps = history.step < history.last_step and not history.has_ended
+        run = self.run
+        folder = run.folder
+        own_step = 0 if run.is_branching else run.step  # a branch has no rows or exports of the steps before it
 
         def begin() -> None:
             folder.remove_partial_checkpoints()
-            if has_steps:
-                folder.set_final_aside(history.export_dtype)
-                folder.remove_stages_but([str(stage.name) for stage in history.stages if stage.steps[-1] <= own_step])
-            replace_config(folder, self.config)
-            if history.start.source_reference is not None:
-                folder.keep_reference(history.start.source_reference)
-            self.trackers = open_trackers(self.config, folder.path, own_step)
-            self.trackers.append(ProgressDisplay("step", history.step, history.last_step))
+            if run.has_steps_left:
+                folder.set_final_aside(run.export_dtype)
+                folder.remove_stages_but([str(stage.name) for stage in run.stages if stage.steps[-1] <= own_step])
+            replace_config(folder, run.config)
+            if run.source_reference is not None:
+                folder.keep_reference(run.source_reference)
+            for tracker in open_trackers(run.config, folder.path, own_step):
+                self.trackers.append(tracker)  # at once, so that it is closed if the next fails to start
+            self.trackers.append(ProgressDisplay("step", run.step, run.last_step))
 
         if not self.has_begun:
             self.has_begun = True
-            on_main_rank(self.mesh.host, begin)
-            open_log(folder.path, self.mesh)
-            warn_about_late_traces(self.config.run, history.last_step)
+            on_main_rank(run.mesh.host, begin)
+            open_log(folder.path, run.mesh)
+            warn_about_late_traces(run.config.run, run.last_step)
 
     def _record(self, metrics: Metrics) -> None:
         for tracker in self.trackers:
@@ -213,41 +205,41 @@ class _Run:
 
     def _finish(self, stage: Stage) -> None:
         """Removes old checkpoints, releases the actors and exports. After a kill, each part can be done again."""
-        history = self.history
-        checkpoint = history.checkpoint
+        run = self.run
+        checkpoint = run.checkpoint
         assert checkpoint is not None
-        best_step = history.best.step if history.best else None
-        on_main_rank(self.mesh.host, partial(history.remove_old_checkpoints, stage, best_step))
-        if self.mesh.is_main:
-            RolloutDir.in_run(self.folder.path).finish(checkpoint.step)
-        if self.config.eval.export_best:
-            checkpoint = history.open_best()
+        best_step = run.best.step if run.best else None
+        on_main_rank(run.mesh.host, partial(run.remove_old_checkpoints, stage, best_step))
+        if run.mesh.is_main:
+            RolloutDir.in_run(run.folder.path).finish(checkpoint.step)
+        if run.config.eval.export_best:
+            checkpoint = run.open_best()
             self._test_best(stage, checkpoint)
-        history.export_final(checkpoint)
+        run.export_final(checkpoint)
 
     def _test_best(self, stage: Stage, best: Checkpoint) -> None:
         """Scores the best checkpoint on `data.test`. The loop has skipped that split, since it describes the export."""
-        history = self.history
+        run = self.run
         inputs = stage.inputs
-        if "test" not in inputs.datasets or any(row.get("best_step") == best.step for row in history.rows_of_step()):
+        if "test" not in inputs.datasets or any(row.get("best_step") == best.step for row in run.rows_of_step()):
             return
-        weights = history.starting_weights | best.weights
+        weights = run.starting_weights | best.weights
         teachers = evaluated_teacher_weights(inputs, weights, best.folder)
-        reference = partial(history.reference_weights, stage)
-        with Engine.from_inputs(inputs, self.mesh, StartingWeights(weights, teachers, reference)) as engine:
-            metrics = {"step": history.step, "best_step": best.step} | engine.evaluate("test", best.step)
-            callbacks = Callbacks(inputs.callbacks, self.folder.path, engine)
-            self._record(metrics | callbacks.after("evaluation", history.step, metrics))
+        reference = partial(run.reference_weights, stage)
+        with Engine.from_inputs(inputs, run.mesh, StartingWeights(weights, teachers, reference)) as engine:
+            metrics = {"step": run.step, "best_step": best.step} | engine.evaluate("test", best.step)
+            callbacks = Callbacks(inputs.callbacks, run.folder.path, engine)
+            self._record(metrics | callbacks.after("evaluation", run.step, metrics))
         if callbacks.fault is not None:
             raise callbacks.fault
 
 
-def _check_ranks(request: RunRequest) -> None:
+def _check_ranks(run: RunState) -> None:
     """Refuses ranks that do not share the run's folder, or that differ in their settings or inputs."""
-    host = request.mesh.host
-    check_ranks_share(request.folder.path, host, "run.dir")
+    host = run.mesh.host
+    check_ranks_share(run.folder.path, host, "run.dir")
     stages = []
-    for settings, fingerprints in zip(settings_of(request.config), request.inputs, strict=True):
+    for settings, fingerprints in zip(settings_of(run.config), run.inputs, strict=True):
         stages.append({key: value for key, value in settings.items() if decides_results(key)} | fingerprints.digests)
     check_ranks_agree(stages, host)
 
@@ -271,12 +263,11 @@ def _train(config: Config, heartbeat: Heartbeat) -> Metrics:
     fingerprints = fingerprint_stages([stage.inputs for stage in stages])
 
     with join_mesh(first_inputs) as mesh, claim_folder(folder.path, mesh, "run.dir"):
-        request = RunRequest(config, stages, fingerprints, folder, mesh)
-        _check_ranks(request)
-        start = find_starting_point(request)
-        if start.is_finished:
-            log.info("This run has already finished: its model is in %s", folder.final)
-        else:
+        requested = RunState(config, folder, mesh, stages, fingerprints, weights)
+        _check_ranks(requested)
+        if run := resume_run(requested):
             on_main_rank(mesh.host, RolloutDir.in_run(folder.path).reopen)
-            _Run(request, start, weights, heartbeat).train()
+            _StageRunner(run, heartbeat).train()
+        else:
+            log.info("This run has already finished: its model is in %s", folder.final)
         return on_main_rank(mesh.host, lambda: last_metrics(folder.path))

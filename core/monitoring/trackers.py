@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from numbers import Real
 from pathlib import Path
@@ -117,14 +117,8 @@ def check_trackers(config: Config) -> None:
             import_extra(name, name, f"run.log_to={name}")
 
 
-def open_trackers(config: Config, folder: Path, resumed_step: int) -> list[Tracker]:
+def open_trackers(config: Config, folder: Path, resumed_step: int) -> Iterator[Tracker]:
     """Opens `metrics.jsonl`, and then each tracker of `run.log_to` once."""
-    trackers: list[Tracker] = [MetricsFile(folder, resumed_step)]
-    try:
-        for name in dict.fromkeys(config.run.log_to):
-            trackers.append(TRACKERS[name](config, folder, resumed_step))
-    except BaseException:
-        for tracker in trackers:  # or their servers would show the run as running for ever
-            tracker.close(failed=True)
-        raise
-    return trackers
+    yield MetricsFile(folder, resumed_step)
+    for name in dict.fromkeys(config.run.log_to):
+        yield TRACKERS[name](config, folder, resumed_step)

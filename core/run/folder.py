@@ -10,8 +10,6 @@ import torch
 
 from stillhouse.core.checkpoint.checksums import DamagedError
 from stillhouse.core.checkpoint.index import open_checkpoint, saved_steps, step_folder
-from stillhouse.core.config.loading import save_config
-from stillhouse.core.config.schema import Config
 from stillhouse.core.run.record import is_export_of, read_note
 from stillhouse.core.run.saved_settings import Settings, read_settings
 from stillhouse.core.utils.errors import UserError
@@ -52,6 +50,9 @@ class RunFolder:
     def final(self) -> Path:
         return self.path / "final"
 
+    def checkpoint(self, step: int) -> Path:
+        return step_folder(self.checkpoints, step)
+
     def earlier_final(self, step: int) -> Path:
         return self.path / f"final-step-{step}"
 
@@ -72,9 +73,6 @@ class RunFolder:
 
     # The methods below are for the main rank, once nothing can refuse the run.
 
-    def save_config(self, config: Config) -> None:
-        save_config(config, self.config, HEADER)
-
     def remove_partial_checkpoints(self) -> None:
         """Removes what a run left that was killed while it saved."""
         with writing(self.checkpoints):
@@ -92,10 +90,10 @@ class RunFolder:
         """Renames `final` after the step whose weights it holds."""
         if not self.final.exists():
             return
-        step = self._step_of_final(dtype)
+        note = read_note(self.final)
+        step = note.step if note else self._step_of_final(dtype)
         name = "final-earlier" if step is None else self.earlier_final(step).name
         names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-        note = read_note(self.final)
         with writing(self.final):
             for kept in (self.path / name for name in names):
                 kept_note = read_note(kept)
@@ -107,12 +105,10 @@ class RunFolder:
                     return
 
     def _step_of_final(self, dtype: torch.dtype) -> int | None:
-        """Returns the step of the weights in `final`. Without a note, it compares them with each checkpoint's."""
-        if note := read_note(self.final):
-            return note.step
+        """Returns the step of an export that has no note, by comparing its weights with each checkpoint's."""
         for step in reversed(saved_steps(self.checkpoints)):
             try:
-                if is_export_of(self.final, open_checkpoint(step_folder(self.checkpoints, step)), dtype):
+                if is_export_of(self.final, open_checkpoint(self.checkpoint(step)), dtype):
                     return step
             except (DamagedError, OSError, ValueError):  # an older checkpoint has not been verified
                 continue

@@ -1,72 +1,83 @@
-"""Writes a run's checkpoints and exports, with what it carries from stage to stage and from one command to the next."""
+"""A run's state from stage to stage and from one command to the next, and the checkpoints and exports that keep it."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.build.model_files import carried_tensors, model_files
+import torch
+
+from stillhouse.core.build.fingerprints import Fingerprints
 from stillhouse.core.build.models import reference_export
 from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.hf.convert import to_hugging_face
-from stillhouse.core.checkpoint.index import Checkpoint, open_verified, remove_old, replace_state, step_folder
+from stillhouse.core.checkpoint.index import Checkpoint, open_verified, remove_old, replace_state
 from stillhouse.core.checkpoint.publishing import Files
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.schema import Config
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.monitoring.metrics import Metrics, read_rows, stage_summary
-from stillhouse.core.run.folder import REFERENCE, discard
+from stillhouse.core.run.folder import REFERENCE, RunFolder, discard
 from stillhouse.core.run.migration import missing_export_files
-from stillhouse.core.run.record import ExportNote, RunRecord, is_export_of
-from stillhouse.core.run.resume import RunRequest, StartingPoint
+from stillhouse.core.run.record import ExportNote, Origin, RunRecord, is_export_of
 from stillhouse.core.run.stages import Stage
 from stillhouse.core.training.state import Best, TrainState
 from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.errors import UserError, on_main_rank
 from stillhouse.core.utils.logging import log
+from stillhouse.parallel.mesh import Mesh
 
 
-class RunHistory:
-    """Tracks a run's newest checkpoint, best score and reference model, and writes its checkpoints and exports.
+@dataclass
+class RunState:
+    """A run, and how far it has come. The defaults are those of a new one, and `RunRecord` describes what it shares.
 
     Every rank has one, with the same values. All ranks must call the methods that read or write files together.
-
-    Args:
-        request: The run that is asked for.
-        start: Where it starts.
-        starting_weights: The weights of `model.path`.
     """
 
-    def __init__(self, request: RunRequest, start: StartingPoint, starting_weights: Tensors) -> None:
-        self.config = request.config
-        self.folder = request.folder
-        self.mesh = request.mesh
-        self.export_dtype = DTYPES[request.config.run.export_dtype]
-        self.start = start
-        self.stages = start.stages
-        self.last_step = start.stages[-1].steps[-1]
-        self.starting_weights = starting_weights
-        self.checkpoint = start.checkpoint  # the newest, as of the last stage's end
-        self.has_ended = start.has_ended
-        self.best = start.best
-        self.reference_digest = start.reference
-        self._best_on = start.best_on
-        self._fingerprints = request.inputs
+    config: Config
+    folder: RunFolder
+    mesh: Mesh
+    stages: list[Stage]  # with the data's position, and the length that follows from it
+    inputs: list[Fingerprints]  # by stage
+    starting_weights: Tensors  # those of `model.path`
+    checkpoint: Checkpoint | None = None  # the newest, as of the last stage's end
+    has_ended: bool = False  # early, and it has not been lengthened since
+    best: Best | None = None
+    best_on: str | None = None
+    reference: str | None = None
+    accepted: list[dict[str, Any]] = field(default_factory=list)
+    origin: Origin | None = None
+    source_reference: Path | None = None  # the export that a run which is branching takes as its reference model
 
     @property
     def step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
 
     @property
+    def last_step(self) -> int:
+        return self.stages[-1].steps[-1]
+
+    @property
+    def has_steps_left(self) -> bool:
+        return self.step < self.last_step and not self.has_ended
+
+    @property
+    def export_dtype(self) -> torch.dtype:
+        return DTYPES[self.config.run.export_dtype]
+
+    @property
     def is_branching(self) -> bool:
         """Whether the newest checkpoint is still that of `run.branch_from`."""
-        return self.start.is_branching and self.checkpoint is self.start.checkpoint
+        return self.checkpoint is not None and self.checkpoint.folder != self.folder.checkpoint(self.step)
+
+    def index_of(self, step: int) -> int:
+        """Returns the index of the stage that takes `step`. The last stage stands for any step past the end."""
+        return sum(stage.steps.stop <= step for stage in self.stages[:-1])
 
     def stage_of(self, step: int) -> Stage:
-        return next(stage for stage in self.stages if step in stage.steps)
-
-    def _index_of(self, stage: Stage) -> int:
-        return [other.name for other in self.stages].index(stage.name)
+        return self.stages[self.index_of(step)]
 
     def rows_of_step(self) -> list[Metrics]:
         """Returns the rows of metrics that have been written at the checkpoint's step."""
@@ -77,19 +88,18 @@ class RunHistory:
 
     def best_for(self, stage: Stage) -> Best | None:
         """Returns the best evaluation so far. It is forgotten if `stage` has another validation set."""
-        val = self._fingerprints[self._index_of(stage)].digests["val"]
-        if val is not None and val != self._best_on:
+        val = self.inputs[self.index_of(stage.steps.start)].digests["val"]
+        if val is not None and val != self.best_on:
             if self.best is not None:
                 log.info("The best was scored on another validation set, so it is chosen anew from here")
             self.best = None
-            self._best_on = val
+            self.best_on = val
         return self.best
 
     def _reference_folder(self, stage: Stage) -> str | None:
         """Returns the export in the run's folder from which a stage's optimizer started, or None for `model.path`."""
-        origin = self.start.origin
-        if origin is not None and origin.step in stage.optimizer_steps:
-            return REFERENCE if origin.has_reference else None
+        if self.origin is not None and self.origin.step in stage.optimizer_steps:
+            return REFERENCE if self.origin.has_reference else None
         for earlier in self.stages:
             if earlier.steps.stop == stage.optimizer_steps.start:
                 return f"stages/{earlier.name}"
@@ -100,31 +110,27 @@ class RunHistory:
         name = self._reference_folder(stage)
         if name is None:
             return self.starting_weights
-        source = self.start.source_reference if self.is_branching else None
+        source = self.source_reference if self.is_branching else None
         weights = reference_export(source or self.folder.path / name)
-        self.reference_digest = weights_digest(weights)
+        self.reference = weights_digest(weights)
         return weights
 
     def record(self, step: int) -> RunRecord:
         """Returns what a checkpoint or an export says of the run at `step`."""
         stage = self.stage_of(step)
         return RunRecord(
-            stage=self._index_of(stage),
+            stage=self.index_of(step),
             last_step=self.last_step,
             ended=self.has_ended,
             lr=stage.lr(step),
             position=stage.position_after(step),
-            inputs=self._fingerprints,
-            best_on=self._best_on,
+            inputs=self.inputs,
+            best_on=self.best_on,
             reference_folder=self._reference_folder(stage),
-            reference=self.reference_digest,
-            accepted=self.start.accepted,
-            origin=self.start.origin,
+            reference=self.reference,
+            accepted=self.accepted,
+            origin=self.origin,
         )
-
-    def saver(self, stage: Stage) -> Saver:
-        carried = carried_tensors(stage.inputs.student, self.starting_weights)
-        return Saver(self.mesh, model_files(stage.inputs, stage.run_config), carried)
 
     def remove_old_checkpoints(self, stage: Stage, best_step: int | None) -> None:
         if self.mesh.is_main:
@@ -135,21 +141,17 @@ class RunHistory:
 
     def save(self, stage: Stage, state: TrainState, saver: Saver, wait: bool) -> Path:
         """Starts to write the present step's checkpoint, and returns its folder. Older ones go once it is whole."""
-        folder = step_folder(self.folder.checkpoints, state.step)
+        folder = self.folder.checkpoint(state.step)
         remove_old_ones = partial(self.remove_old_checkpoints, stage, state.best.step if state.best else None)
         saver.save(folder, state.step, state.views(), state.scalars() | self._run_state(state.step), remove_old_ones)
         if wait:
             saver.wait()
         return folder
 
-    def note_end(self, state: TrainState) -> None:
-        """Records that a callback has ended the run, so that a kill during the last evaluation cannot undo that."""
-        self.has_ended = True
-        self.amend_checkpoint(state)
-
-    def amend_checkpoint(self, state: TrainState) -> None:
-        """Adds the end of the run and the best score to the present step's checkpoint, if it has been saved."""
-        folder = step_folder(self.folder.checkpoints, state.step)
+    def amend_checkpoint(self, state: TrainState, ends_run: bool) -> None:
+        """Adds the best score and any early end to the present step's checkpoint, so that no kill can undo them."""
+        self.has_ended |= ends_run
+        folder = self.folder.checkpoint(state.step)
 
         def amend() -> None:
             if folder.exists():
@@ -162,7 +164,7 @@ class RunHistory:
         step = self.best.step if self.best else self.step
         log.info("The best %s was at step %d", self.config.eval.best_metric, step)
         try:
-            return open_verified(step_folder(self.folder.checkpoints, step), self.mesh, model_only=True)
+            return open_verified(self.folder.checkpoint(step), self.mesh, model_only=True)
         except UserError as error:
             raise UserError(f"{error}. Restore it, or export the last step with eval.export_best=false") from None
 
@@ -189,13 +191,7 @@ class RunHistory:
         return on_main_rank(self.mesh.host, partial(is_export_of, target, checkpoint, self.export_dtype))
 
     def _export(self, checkpoint: Checkpoint, target: Path, notes: Files) -> None:
-        note = ExportNote(
-            step=checkpoint.step,
-            weights=checkpoint.identity,
-            data_rules=TOKENIZATION_VERSION,
-            run_step=self.step,
-            run=self.record(self.step),
-        )
+        note = ExportNote(checkpoint.step, checkpoint.identity, TOKENIZATION_VERSION, self.step, self.record(self.step))
         files = {**missing_export_files(checkpoint.folder), **notes, **note.as_files()}
         family = self.config.model.family
         to_hugging_face(checkpoint, target, self.export_dtype, ranks=self.mesh.host, extra_files=files, family=family)

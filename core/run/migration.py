@@ -18,12 +18,12 @@ from stillhouse.core.checkpoint.hf.models import has_weights
 from stillhouse.core.checkpoint.hf.tokenizer_files import portable_settings
 from stillhouse.core.checkpoint.index import Checkpoint, is_checkpoint, newest_in, open_checkpoint
 from stillhouse.core.config.fragments import file_fragments
-from stillhouse.core.config.loading import checked_config
+from stillhouse.core.config.loading import checked_config, save_config
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.data.tokens.tokenizer import SETTINGS_FILE
 from stillhouse.core.monitoring.metrics import read_rows
-from stillhouse.core.run.folder import RunFolder
+from stillhouse.core.run.folder import HEADER, RunFolder
 from stillhouse.core.run.record import RunRecord, read_note
 from stillhouse.core.run.saved_settings import (
     LOCATION_KEYS,
@@ -129,7 +129,7 @@ def replace_config(folder: RunFolder, config: Config) -> None:
     copy = folder.checkpoints / FORMAT_1_CONFIG
     if is_checkpoint(newest) and _is_format_1(open_checkpoint(newest)) and not copy.exists():
         write_text(copy, read_text(folder.config))
-    folder.save_config(config)
+    save_config(config, folder.config, HEADER)
 
 
 def missing_export_files(path: Path) -> dict[str, Any]:
@@ -182,15 +182,13 @@ def _batch_rows(settings: Settings) -> int:
     return settings["train.batch_size"] // samples_per_row
 
 
-def _is_same_place(old: object, new: object) -> bool:
-    if not isinstance(old, str) or not isinstance(new, str):
-        return old == new
-    return Path(old).expanduser().resolve() == Path(new).expanduser().resolve()
+def _place(path: str | None) -> Path | None:
+    return None if path is None else Path(path).expanduser().resolve()
 
 
 def _doubtful_inputs(old: Settings, new: Settings, is_same_data: bool) -> list[str]:
     """Returns the inputs that may have changed. No content was recorded, so only the settings can tell."""
-    names = [name for key, name in LOCATION_KEYS.items() if not _is_same_place(old[key], new[key])]
+    names = [name for key, name in LOCATION_KEYS.items() if _place(old[key]) != _place(new[key])]
     has_val = bool(old["data.val"] or old["data.val_fraction"])
     # What corrected the training data's ids will have corrected those of the validation set.
     if (has_val and not is_same_data) or any(key.startswith(VAL_KEYS) for key in changed_settings(old, new)):

@@ -1,11 +1,11 @@
 """Decides where a run starts: at step 1, at its own newest checkpoint, or at another run's. It writes nothing."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.build.fingerprints import DESCRIPTIONS, UNKNOWN, Fingerprints, changed_digests
+from stillhouse.core.build.fingerprints import DESCRIPTIONS, UNKNOWN, changed_digests
 from stillhouse.core.build.models import reference_export, uses_own_reference, uses_reference
 from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG
@@ -19,22 +19,20 @@ from stillhouse.core.checkpoint.index import (
     open_verified,
     saved_steps,
 )
-from stillhouse.core.config.schema import Config
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.evaluation.evaluator import BestMetric
 from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.run.folder import RunFolder
+from stillhouse.core.run.history import RunState
 from stillhouse.core.run.migration import SavedRun, is_of_run, open_saved_run
 from stillhouse.core.run.record import DataPosition, Origin, RunRecord, is_export_of, read_note
-from stillhouse.core.run.saved_settings import Settings, conflicts, has_same_work, settings_of, stage_holding
+from stillhouse.core.run.saved_settings import Settings, conflicts, has_same_work, settings_of
 from stillhouse.core.run.stages import Stage, resume_from
 from stillhouse.core.training.state import Best
-from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.errors import UserError, on_every_rank, on_main_rank
 from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
-from stillhouse.parallel.mesh import Mesh
 
 LR_JUMP = 0.01  # a smaller relative change gets no warning
 # The entries of an adapter's config that change what the same weights compute.
@@ -45,43 +43,15 @@ CORRECTED_IDS = (
 )
 
 
-@dataclass(frozen=True)
-class RunRequest:
-    """The run that is asked for."""
-
-    config: Config
-    stages: list[Stage]  # as from step 1
-    inputs: list[Fingerprints]  # by stage
-    folder: RunFolder
-    mesh: Mesh
-
-
-@dataclass(frozen=True)
-class StartingPoint:
-    """Where a run starts, and what it takes over from its earlier steps. `RunRecord` describes the shared fields."""
-
-    stages: list[Stage]  # with the data's position, and the length that follows from it
-    checkpoint: Checkpoint | None = None  # None: the run starts from the beginning
-    is_finished: bool = False
-    has_ended: bool = False  # early, and it has not been lengthened since
-    best: Best | None = None
-    best_on: str | None = None
-    reference: str | None = None
-    accepted: list[dict[str, Any]] = field(default_factory=list)
-    origin: Origin | None = None
-    is_branching: bool = False  # `checkpoint` is another run's
-    source_reference: Path | None = None  # the export that a run which is branching takes as its reference model
-
-
-def _changed_inputs(request: RunRequest, index: int, saved: SavedRun, saved_index: int) -> dict[str, str]:
+def _changed_inputs(run: RunState, index: int, saved: SavedRun, saved_index: int) -> dict[str, str]:
     """Returns a phrase for each input of the stage at `index` that differs from the saved stage's.
 
     The keys are the names that `run.accept_changed` takes.
     """
-    stage = request.stages[index]
+    stage = run.stages[index]
     fingerprints = saved.record.inputs[saved_index]
     changes = {}
-    for digest in changed_digests(fingerprints, request.inputs[index], stage.inputs):
+    for digest in changed_digests(fingerprints, run.inputs[index], stage.inputs):
         name = digest.removesuffix("_config")
         phrase = f"there is a change in {DESCRIPTIONS[digest]}"
         if name == "data" and saved.tokenization < TOKENIZATION_VERSION:
@@ -90,18 +60,18 @@ def _changed_inputs(request: RunRequest, index: int, saved: SavedRun, saved_inde
             phrase = f"there may be a change in {DESCRIPTIONS[digest]}, of which the checkpoint has no fingerprint"
         if name == "model" and uses_reference(stage.inputs):
             phrase += ", which is also the reference model"
-            if "reference" in request.config.run.accept_changed:
+            if "reference" in run.config.run.accept_changed:
                 name = "reference"
         changes[name] = f"stage {stage.name}: {phrase}" if stage.name else phrase
     changes.pop("test", None)  # nothing is compared with an earlier score of it
     return changes
 
 
-def _changed_reference(request: RunRequest, saved: SavedRun, owner: RunFolder) -> dict[str, str]:
+def _changed_reference(run: RunState, saved: SavedRun, owner: RunFolder) -> dict[str, str]:
     """Returns a phrase under `reference`, if steps are left that use an export of `owner` which has changed."""
     step = saved.step
     record = saved.record
-    is_still_used = any(step in stage.optimizer_steps and step < stage.steps[-1] for stage in request.stages)
+    is_still_used = any(step in stage.optimizer_steps and step < stage.steps[-1] for stage in run.stages)
     if record.reference is None or record.reference_folder is None or not is_still_used:
         return {}
     export = owner.path / record.reference_folder
@@ -110,9 +80,9 @@ def _changed_reference(request: RunRequest, saved: SavedRun, owner: RunFolder) -
     return {"reference": f"there is a change in {DESCRIPTIONS['reference']} ({export})"}
 
 
-def _accept(changes: dict[str, str], request: RunRequest, saved: SavedRun) -> list[dict[str, Any]]:
+def _accept(changes: dict[str, str], run: RunState, saved: SavedRun) -> list[dict[str, Any]]:
     """Refuses the changes unless the config accepts them all. Returns their entries for the record."""
-    accepted = request.config.run.accept_changed
+    accepted = run.config.run.accept_changed
     refused = [name for name in changes if name not in accepted]
     if refused:
         reasons = "; ".join(changes[name] for name in refused)
@@ -121,8 +91,8 @@ def _accept(changes: dict[str, str], request: RunRequest, saved: SavedRun) -> li
         if "data" in refused and saved.tokenization < TOKENIZATION_VERSION:
             fix = f"resume with {override}, which keeps the weights, the optimizer and the place in the data"
         elif "data" in refused:
-            fix += f". {_as_it_was(request.folder)}"
-        raise request.folder.refusal(f"cannot resume from step {saved.step}: {reasons}", fix)
+            fix += f". {_as_it_was(run.folder)}"
+        raise run.folder.refusal(f"cannot resume from step {saved.step}: {reasons}", fix)
     for phrase in changes.values():
         log.warning("After step %d %s. run.accept_changed accepts that", saved.step, phrase)
     return [{"input": name, "step": saved.step} for name in changes]
@@ -139,12 +109,12 @@ def _in_changed_data(position: DataPosition, stage: Stage) -> DataPosition:
     return replace(position, rows=epoch * epoch_rows + min(offset, epoch_rows), epoch_rows=epoch_rows)
 
 
-def _warn_about_lr_jump(stages: list[Stage], record: RunRecord, step: int) -> None:
-    holder = next(stage for stage in stages if step in stage.steps)
-    following = next((stage for stage in stages if step + 1 in stage.steps), None)
-    if record.lr is None or following is None:
+def _warn_about_lr_jump(run: RunState, record: RunRecord) -> None:
+    if record.lr is None:
         return
-    is_as_planned = step < record.last_step and math.isclose(holder.lr(step), record.lr, rel_tol=1e-9)
+    step = run.step
+    following = run.stage_of(step + 1)
+    is_as_planned = step < record.last_step and math.isclose(run.stage_of(step).lr(step), record.lr, rel_tol=1e-9)
     next_lr = following.lr(step + 1)
     if is_as_planned or math.isclose(next_lr, record.lr, rel_tol=LR_JUMP):
         return
@@ -157,67 +127,68 @@ def _warn_about_lr_jump(stages: list[Stage], record: RunRecord, step: int) -> No
     )
 
 
-def _best_so_far(request: RunRequest, checkpoint: Checkpoint, val_changed: bool) -> Best | None:
+def _best_so_far(run: RunState, checkpoint: Checkpoint, val_changed: bool) -> Best | None:
     """Returns the best evaluation. The last one may have come after the save, so that step's metrics count too."""
     best = Best(*checkpoint.state["best"]) if checkpoint.state.get("best") else None
-    metric = BestMetric.of(request.config.eval)
+    metric = BestMetric.of(run.config.eval)
     if metric is None or val_changed:
         return best
-    for row in on_main_rank(request.mesh.host, lambda: read_rows(request.folder.path)):
+    for row in on_main_rank(run.mesh.host, lambda: read_rows(run.folder.path)):
         is_scored = row["step"] == checkpoint.step and row.get(metric.name) is not None
         if is_scored and metric.improves(row, best.value if best else None):
             best = Best(checkpoint.step, row[metric.name])
     return best
 
 
-def _check_branch_source(request: RunRequest, origin: Origin | None, saved: Settings) -> None:
+def _check_branch_source(run: RunState, origin: Origin | None, saved: Settings) -> None:
     """Refuses a changed `run.branch_from` that names another checkpoint. An unchanged one may be gone by now."""
-    name = request.config.run.branch_from
+    name = run.config.run.branch_from
     if name is None or name == saved["run.branch_from"]:
         return
     source = newest_in(Path(name).expanduser())
     if origin is None or (is_checkpoint(source) and open_checkpoint(source).identity != origin.weights):
-        raise request.folder.refusal(f"holds a different run: it did not branch from {name}")
+        raise run.folder.refusal(f"holds a different run: it did not branch from {name}")
 
 
-def _check_resume(request: RunRequest, settings: list[Settings], saved: SavedRun) -> StartingPoint:
-    """Checks the request against what its own run had saved, and returns where that leaves it."""
-    folder = request.folder
+def _check_resume(run: RunState, settings: list[Settings], saved: SavedRun) -> RunState:
+    """Checks the run that is asked for against what it had saved, and returns where that leaves it."""
+    folder = run.folder
     step = saved.step
     record = saved.record
-    _check_branch_source(request, record.origin, settings[0])
-    planned_end = request.stages[-1].steps[-1]
-    if step > planned_end and (request.config.stages or request.config.train.steps):
+    _check_branch_source(run, record.origin, settings[0])
+    planned_end = run.last_step
+    if step > planned_end and (run.config.stages or run.config.train.steps):
         raise folder.refusal(f"holds a run that is at step {step}, past this one's {planned_end} steps")
-    index = stage_holding(settings_of(request.config), step)
+    index = run.index_of(step)
 
-    changes = _changed_reference(request, saved, folder)
+    changes = _changed_reference(run, saved, folder)
     position = record.position
-    for number in range(min(len(record.inputs), len(request.stages))):
-        stage_changes = _changed_inputs(request, number, saved, number)
+    for number in range(min(len(record.inputs), len(run.stages))):
+        stage_changes = _changed_inputs(run, number, saved, number)
         if "data" in stage_changes and number == index:
-            position = _in_changed_data(position, request.stages[index])
+            position = _in_changed_data(position, run.stages[index])
         changes |= stage_changes
     val_change = changes.pop("val", None)  # it changes no weight, so it is not refused
-    accepted = _accept(changes, request, saved)
+    accepted = _accept(changes, run, saved)
     if val_change is not None:
         accepted.append({"input": "val", "step": step})
-        report = log.info if "val" in request.config.run.accept_changed else log.warning
+        report = log.info if "val" in run.config.run.accept_changed else log.warning
         report(
             "After step %d %s. Later scores cannot be compared with earlier ones, so any best checkpoint is chosen "
             "anew. run.accept_changed=[val] says that this is meant",
             *(step, val_change),
         )
 
-    stages = resume_from(request.stages, index, step, position)
+    stages = resume_from(run.stages, index, step, position)
     order = stages[index].order
     if order.rows_read(step) > order.total_rows:
         read = f"has read {order.rows_read(step):,} rows by step {step}"
         raise folder.refusal(
             f"holds a run that {read}, past this one's {planned_end} steps of {order.total_rows:,} rows"
         )
-    return StartingPoint(
-        stages,
+    return replace(
+        run,
+        stages=stages,
         has_ended=record.ended and stages[-1].steps[-1] <= record.last_step,
         best_on=record.best_on,
         reference=record.reference,
@@ -226,25 +197,24 @@ def _check_resume(request: RunRequest, settings: list[Settings], saved: SavedRun
     )
 
 
-def _is_exported(request: RunRequest, start: StartingPoint, checkpoint: Checkpoint) -> bool:
+def _is_exported(run: RunState, checkpoint: Checkpoint) -> bool:
     """Returns whether the last stage's export and `final` hold the weights that they should."""
-    folder = request.folder
-    dtype = DTYPES[request.config.run.export_dtype]
-    stage = next(stage for stage in start.stages if checkpoint.step in stage.steps)
-    if stage.name and not is_export_of(folder.stage(stage.name), checkpoint, dtype):
+    folder = run.folder
+    name = run.stage_of(checkpoint.step).name
+    if name and not is_export_of(folder.stage(name), checkpoint, run.export_dtype):
         return False
-    if request.config.eval.export_best and start.best is not None:
-        best = checkpoint.folder.with_name(f"step-{start.best.step}")
+    if run.config.eval.export_best and run.best is not None:
+        best = folder.checkpoint(run.best.step)
         if not best.exists():  # deleted since, so the note is all that there is to go by
             note = read_note(folder.final)
-            return folder.final.exists() and (note is None or note.step == start.best.step)
+            return folder.final.exists() and (note is None or note.step == run.best.step)
         checkpoint = open_checkpoint(best)
-    return is_export_of(folder.final, checkpoint, dtype)
+    return is_export_of(folder.final, checkpoint, run.export_dtype)
 
 
-def _check_keeps_vision(request: RunRequest, checkpoint: Checkpoint) -> None:
+def _check_keeps_vision(run: RunState, checkpoint: Checkpoint) -> None:
     """Refuses to drop a trained vision encoder, since the export would carry that of `model.path` in its place."""
-    student = request.stages[0].inputs.student
+    student = run.stages[0].inputs.student
     if not student.spec.leaves_out_vision:
         return
     whole = student.spec.with_vision()
@@ -255,34 +225,32 @@ def _check_keeps_vision(request: RunRequest, checkpoint: Checkpoint) -> None:
         )
 
 
-def _resume(request: RunRequest, settings: list[Settings], checkpoint: Checkpoint) -> StartingPoint:
-    host = request.mesh.host
-    step = checkpoint.step
-    _check_keeps_vision(request, checkpoint)
-    saved = on_every_rank(host, lambda: open_saved_run(checkpoint, request.folder, request.config, request.stages))
-    start = on_every_rank(host, lambda: _check_resume(request, settings, saved))
-    record = saved.record
-    val = request.inputs[stage_holding(settings_of(request.config), step)].digests["val"]
-    best_on = record.best_on or val
-    best = _best_so_far(request, checkpoint, val_changed=best_on != val)
-    start = replace(start, checkpoint=checkpoint, best=best, best_on=best_on)
-    if step < start.stages[-1].steps[-1] and not start.has_ended:
-        _warn_about_lr_jump(start.stages, record, step)
-        return start
-    return replace(start, is_finished=on_main_rank(host, lambda: _is_exported(request, start, checkpoint)))
+def _resume(run: RunState, settings: list[Settings], checkpoint: Checkpoint) -> RunState | None:
+    host = run.mesh.host
+    _check_keeps_vision(run, checkpoint)
+    saved = on_every_rank(host, lambda: open_saved_run(checkpoint, run.folder, run.config, run.stages))
+    resumed = on_every_rank(host, lambda: _check_resume(run, settings, saved))
+    val = run.inputs[run.index_of(checkpoint.step)].digests["val"]
+    resumed.checkpoint = checkpoint
+    resumed.best_on = resumed.best_on or val
+    resumed.best = _best_so_far(run, checkpoint, val_changed=resumed.best_on != val)
+    if resumed.has_steps_left:
+        _warn_about_lr_jump(resumed, saved.record)
+    elif on_main_rank(host, lambda: _is_exported(resumed, checkpoint)):
+        return None
+    return resumed
 
 
-def _finished_without_checkpoints(request: RunRequest, settings: list[Settings]) -> StartingPoint:
-    """Accepts a run that has only its export left, if that is of all that is asked for."""
-    note = read_note(request.folder.final)
+def _check_finished(run: RunState, settings: list[Settings]) -> None:
+    """Refuses a run that has only its export left, unless that is of all that is asked for."""
+    note = read_note(run.folder.final)
     if note is None:
-        is_finished = has_same_work(settings, settings_of(request.config))
+        is_finished = has_same_work(settings, settings_of(run.config))
     else:
-        start = _check_resume(request, settings, SavedRun(note.run_step, note.run, note.data_rules))
-        is_finished = start.has_ended or note.run_step == start.stages[-1].steps[-1]
+        resumed = _check_resume(run, settings, SavedRun(note.run_step, note.run, note.data_rules))
+        is_finished = resumed.has_ended or note.run_step == resumed.last_step
     if not is_finished:
-        raise request.folder.refusal("holds a finished run, and no checkpoint to resume from")
-    return StartingPoint(request.stages, is_finished=True)
+        raise run.folder.refusal("holds a finished run, and no checkpoint to resume from")
 
 
 def _check_same_shape(checkpoint: Checkpoint, stage: Stage) -> None:
@@ -300,9 +268,9 @@ def _check_same_shape(checkpoint: Checkpoint, stage: Stage) -> None:
         )
 
 
-def _open_source(request: RunRequest) -> Checkpoint:
+def _open_source(run: RunState) -> Checkpoint:
     """Returns the verified checkpoint that `run.branch_from` names."""
-    name = str(request.config.run.branch_from)
+    name = str(run.config.run.branch_from)
 
     def find() -> Path:
         source = newest_in(Path(name).expanduser())
@@ -311,25 +279,25 @@ def _open_source(request: RunRequest) -> Checkpoint:
                 f"run.branch_from: {name} is not a training run's checkpoint. Give a run's folder or its "
                 "checkpoints/step-N. To start from weights alone, give them as model.path"
             )
-        if request.folder.path.resolve().is_relative_to(source.resolve().parent):
-            raise request.folder.refusal("lies among the checkpoints that it would branch from")
+        if run.folder.path.resolve().is_relative_to(source.resolve().parent):
+            raise run.folder.refusal("lies among the checkpoints that it would branch from")
         return source
 
-    return open_verified(on_main_rank(request.mesh.host, find), request.mesh)
+    return open_verified(on_main_rank(run.mesh.host, find), run.mesh)
 
 
-def _branch(request: RunRequest, checkpoint: Checkpoint) -> StartingPoint:
+def _branch(run: RunState, checkpoint: Checkpoint) -> RunState:
     step = checkpoint.step
     source = RunFolder.of_checkpoint(checkpoint.folder)
-    index = stage_holding(settings_of(request.config), step)
-    _check_same_shape(checkpoint, request.stages[index])
-    saved = open_saved_run(checkpoint, source, request.config, request.stages)
+    index = run.index_of(step)
+    _check_same_shape(checkpoint, run.stages[index])
+    saved = open_saved_run(checkpoint, source, run.config, run.stages)
     record = saved.record
-    changes = _changed_inputs(request, index, saved, record.stage)
+    changes = _changed_inputs(run, index, saved, record.stage)
 
     position: DataPosition | None = record.position
-    if "data" in changes and "data" in request.config.run.accept_changed:
-        position = _in_changed_data(record.position, request.stages[index])
+    if "data" in changes and "data" in run.config.run.accept_changed:
+        position = _in_changed_data(record.position, run.stages[index])
     elif "data" in changes:
         position = None
         log.warning(
@@ -337,47 +305,46 @@ def _branch(request: RunRequest, checkpoint: Checkpoint) -> StartingPoint:
             "With run.accept_changed=[data] it resumes from the same position",
             *(checkpoint.folder, changes["data"]),
         )
-    stages = resume_from(request.stages, index, step, position)
-    if stages[-1].steps.stop <= step + 1:
+    branch = replace(run, stages=resume_from(run.stages, index, step, position), checkpoint=checkpoint)
+    if branch.stages[-1].steps.stop <= step + 1:
         raise UserError(
             f"run.branch_from is at step {step}, which leaves this run no step to take. "
             "Step numbers continue, so raise train.steps or train.epochs"
         )
 
     reference = None
-    needs_it = any(step in stage.optimizer_steps and uses_own_reference(stage.inputs) for stage in stages)
+    needs_it = any(step in stage.optimizer_steps and uses_own_reference(stage.inputs) for stage in branch.stages)
     if needs_it and record.reference_folder is not None:
         reference = source.path / record.reference_folder
-        changes |= _changed_reference(replace(request, stages=stages), saved, source)
+        changes |= _changed_reference(branch, saved, source)
     # Another teacher or validation set is a changed setting. Another base changes what the weights mean.
-    accepted = _accept({name: changes[name] for name in ("model", "reference") if name in changes}, request, saved)
-    _warn_about_lr_jump(stages, record, step)
-    return StartingPoint(
-        stages,
-        checkpoint,
-        accepted=accepted,
-        origin=Origin(str(checkpoint.folder.resolve()), step, checkpoint.identity, has_reference=reference is not None),
-        is_branching=True,
-        source_reference=reference,
-    )
+    accepted = _accept({name: changes[name] for name in ("model", "reference") if name in changes}, run, saved)
+    origin = Origin(str(checkpoint.folder.resolve()), step, checkpoint.identity, has_reference=reference is not None)
+    branch = replace(branch, accepted=accepted, origin=origin, source_reference=reference)
+    _warn_about_lr_jump(branch, record)
+    return branch
 
 
-def find_starting_point(request: RunRequest) -> StartingPoint:
-    """Returns where the run starts, and refuses a folder that holds a different run. All ranks call it together."""
-    folder = request.folder
-    host = request.mesh.host
+def resume_run(run: RunState) -> RunState | None:
+    """Takes a `run` at step 0 to where it starts, and returns None if it has finished. All ranks call it together.
+
+    A folder that holds a different run is refused.
+    """
+    folder = run.folder
+    host = run.mesh.host
     settings = on_main_rank(host, folder.saved_settings)
-    if settings is None and request.config.run.branch_from is None:
-        return StartingPoint(request.stages)
+    if settings is None and run.config.run.branch_from is None:
+        return run
     if settings is None:
-        source = _open_source(request)
-        return on_every_rank(host, lambda: _branch(request, source))
+        source = _open_source(run)
+        return on_every_rank(host, lambda: _branch(run, source))
 
     newest_step = on_main_rank(host, lambda: max(saved_steps(folder.checkpoints), default=0))
-    if differences := conflicts(settings, settings_of(request.config), newest_step):
+    if differences := conflicts(settings, settings_of(run.config), newest_step):
         fix = "choose another run.dir, where run.branch_from can start from a checkpoint of this one"
         raise folder.refusal(f"holds a different run: {'; '.join(differences)}", f"{fix}. {_as_it_was(folder)}")
-    checkpoint = newest_whole_checkpoint(folder.checkpoints, request.mesh)
+    checkpoint = newest_whole_checkpoint(folder.checkpoints, run.mesh)
     if checkpoint is None:
-        return on_every_rank(host, lambda: _finished_without_checkpoints(request, settings))
-    return _resume(request, settings, checkpoint)
+        on_every_rank(host, lambda: _check_finished(run, settings))
+        return None
+    return _resume(run, settings, checkpoint)

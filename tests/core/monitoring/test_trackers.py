@@ -2,8 +2,6 @@
 
 import math
 
-import pytest
-
 from stillhouse.core.api import UserError, load_config
 from stillhouse.core.monitoring import trackers
 from stillhouse.core.monitoring.metrics import read_rows
@@ -57,8 +55,6 @@ def test_a_tracker_that_does_not_start_ends_those_before_it(bench, monkeypatch):
     def refuses(*_):
         raise UserError("No")
 
-    monkeypatch.setattr(trackers, "TRACKERS", {"mlflow": lambda *_: Started(), "wandb": refuses})
-    config = load_config(bench.config({"run.log_to": ["mlflow", "wandb"]}))
-    with pytest.raises(UserError):
-        trackers.open_trackers(config, bench.folder, resumed_step=0)
+    monkeypatch.setattr(trackers, "TRACKERS", {"tensorboard": lambda *_: Started(), "wandb": refuses})
+    assert bench.refused({"run.log_to": ["tensorboard", "wandb"]}) == "No"
     assert endings == [True]
