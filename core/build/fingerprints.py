@@ -49,12 +49,10 @@ class Fingerprints:
     window: int | None
 
 
-def _config_digest(model_config: dict[str, Any]) -> str:
-    def essential(config: dict[str, Any]) -> dict[str, Any]:
-        kept = {key: value for key, value in config.items() if key not in INCIDENTAL_KEYS}
-        return {key: essential(value) if isinstance(value, dict) else value for key, value in kept.items()}
-
-    return digest_of(essential(model_config))
+def _essential(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a model's config without the keys that say nothing of its logits."""
+    kept = {key: value for key, value in config.items() if key not in INCIDENTAL_KEYS}
+    return {key: _essential(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _weights_digest(model: Pretrained, weights: Tensors, init: str) -> str:
@@ -68,7 +66,7 @@ def _weights_digest(model: Pretrained, weights: Tensors, init: str) -> str:
 def model_digests(inputs: Inputs) -> dict[str, str | None]:
     student = inputs.student
     weights = _weights_digest(student, student.weights(), inputs.config.model.init)
-    return {"model": weights, "model_config": _config_digest(student.config)}
+    return {"model": weights, "model_config": digest_of(_essential(student.config))}
 
 
 def _digests_of_one(teacher: TeacherInputs) -> dict[str, str | None]:
@@ -78,7 +76,7 @@ def _digests_of_one(teacher: TeacherInputs) -> dict[str, str | None]:
     cache = digest_of([manifest.identity.hex(), manifest.precision, manifest.quantize]) if manifest else None
     if model is None:
         return {"teacher": None, "teacher_config": None, "cache": cache}
-    config_digest = _config_digest(model.config)
+    config_digest = digest_of(_essential(model.config))
     if teacher.reader_digest is not None:
         config_digest = digest_of([config_digest, teacher.reader_digest])
     digests = {"teacher_config": config_digest, "cache": cache}
@@ -186,20 +184,10 @@ def check_ranks_share(folder: Path, ranks: Group, key: str) -> None:
     if ranks.size == 1:
         return
 
-    def remove_probes() -> None:
-        with writing(folder):
-            for probe in folder.glob(".shared-*"):
-                probe.unlink()
-
-    def make_probe() -> str:
-        name = f".shared-{uuid.uuid4().hex}"
-        with writing(folder):
-            (folder / name).touch()
-        return name
-
-    name = on_main_rank(ranks, make_probe)
-    is_seen = gather_objects((folder / name).exists(), ranks)
-    on_main_rank(ranks, remove_probes)
+    probe = folder / gather_objects(f".shared-{uuid.uuid4().hex}", ranks)[0]
+    on_main_rank(ranks, writing(folder)(probe.touch))
+    is_seen = gather_objects(probe.exists(), ranks)
+    on_main_rank(ranks, writing(folder)(probe.unlink))
     if not all(is_seen):
         raise UserError(
             f"{key} {folder} is not shared: rank {is_seen.index(False)} does not see what rank 0 writes there. "
