@@ -142,7 +142,7 @@ class Engine(BaseEngine):
 
     @property
     def _text_format(self) -> TextFormat:
-        """That in which the student's samples were read, if any were."""
+        """The format in which `read_samples` read the student's samples, or else the config's."""
         return (self._student and self._student.text_format) or self.inputs.text_format
 
     def _learning_rates(self, lr: float | None, lr_factor: float) -> tuple[float, float]:

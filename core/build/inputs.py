@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from stillhouse.core.build import checks
-from stillhouse.core.build.end_token import warn_about_frozen_end_token
 from stillhouse.core.build.hidden_loss import HiddenLossPlan, plan_hidden_loss
 from stillhouse.core.build.kind import Command, RunKind, decide_kind
 from stillhouse.core.build.losses import Losses, plan_losses
 from stillhouse.core.build.opening import Models, image_check, needs_vision, open_datasets, open_models
-from stillhouse.core.build.student import warn_about_unused_vision, with_stored_weights
+from stillhouse.core.build.student import warn_about_frozen_end_token, warn_about_unused_vision, with_stored_weights
 from stillhouse.core.build.teacher import (
     TeacherInputs,
     TeachersData,
@@ -48,7 +47,7 @@ from stillhouse.kernels.decode.draw_torch import SamplingParams
 
 @dataclass(frozen=True)
 class Inputs:
-    """Only `setup/` and the commands themselves read this. They hand each part what it needs."""
+    """All that a command was given, read and checked. `build/` and the commands hand each part what it needs."""
 
     config: Config  # resolved, down to the device and the precision
     kind: RunKind
@@ -82,7 +81,7 @@ class Inputs:
 
     @property
     def manifest(self) -> Manifest | None:
-        """That of a run's only teacher, when training from its cache."""
+        """The cache's manifest, if the run's only teacher is cached."""
         return self.teachers[0].manifest if len(self.teachers) == 1 else None
 
     @property
@@ -90,7 +89,7 @@ class Inputs:
         return TeachersData(self.datasets, [teacher.name for teacher in self.teachers], self.kind.has_rollouts)
 
     def teacher_weights(self) -> dict[str, Tensors]:
-        """By name, for the teachers that this process runs. Downloads them."""
+        """Downloads and returns the weights of the teachers that this process runs, by the teachers' names."""
         running = (teacher for teacher in self.teachers if teacher.kind == "live")
         return {teacher.name: teacher.model.weights() for teacher in running if teacher.model is not None}
 
@@ -102,7 +101,7 @@ def _on_device(run: RunConfig, device: torch.device) -> RunConfig:
 
 
 def _stop_token_id(token: Any, tokenizer: Any) -> int:
-    """An entry of `rollout.stop_tokens` is an id, a token as the vocabulary spells it, or a token's text."""
+    """Reads an entry of `rollout.stop_tokens`: an id, a token as the vocabulary spells it, or a token's text."""
     if type(token) is int:
         return token
     ids: list[int] = []
@@ -224,8 +223,9 @@ def read_inputs(
     run_has_images: Callable[[], bool] | None = None,
     has_trained_weights: bool = False,
 ) -> Inputs:
-    """Of `splits`, those that the config provides are loaded. The stages of a run share one `run_has_images`.
+    """Opens the models, imports the user's functions, and tokenizes those of `splits` that the config provides.
 
+    The stages of a run share one `run_has_images`.
     With `has_trained_weights`, the caller evaluates a run, and loads that run's weights itself.
     With `scan_limit`, a dry run tokenizes only so many rows of each source.
     """

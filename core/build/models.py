@@ -74,7 +74,7 @@ def uses_reference(inputs: Inputs) -> bool:
 
 
 def uses_own_reference(inputs: Inputs) -> bool:
-    """Whether training compares with a copy of its starting weights. An adapter has its base instead."""
+    """Returns whether training compares with a copy of its starting weights. An adapter has its base instead."""
     return uses_reference(inputs) and not inputs.student.spec.adapters
 
 

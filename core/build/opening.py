@@ -137,7 +137,7 @@ def image_check(run_config: Config, command: Command, scan_limit: int | None = N
 
 
 def needs_vision(models: Models, datasets: Mapping[str, Dataset], run_has_images: Callable[[], bool]) -> bool:
-    """Whether `models` leave out an encoder that `datasets` need, or those of another stage: all have one model."""
+    """Returns whether `models` leave out a vision encoder that this stage's data needs, or another stage's."""
     natives = [models.student, *(teacher.native for teacher in models.teachers if teacher.native is not None)]
     if models.text_format.images is None or not any(model.spec.leaves_out_vision for model in natives):
         return False

@@ -106,7 +106,7 @@ def _default_name(path: str) -> str:
 
 
 def _check_columns(source: SourceConfig, split_key: str) -> None:
-    """A source finds its prompt in one way at most, and its response too. Plain text has neither."""
+    """Refuses a source that has two ways to find its prompt or its response. Plain text has neither."""
 
     def those_set(*names: str) -> list[str]:
         return [name for name in names if getattr(source, name) is not None]

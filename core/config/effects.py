@@ -40,7 +40,7 @@ class Requirement(NamedTuple):
 
 
 def unused_settings(config: Config) -> list[str]:
-    """A sentence for each key that was set but has no effect beside the others."""
+    """Returns a sentence for each key that was set but has no effect beside the others."""
     changed = changed_keys(config)
     config = resolve(config)
     requirements = [
@@ -63,7 +63,7 @@ def unused_settings(config: Config) -> list[str]:
 
 
 def unused_when_sampling(config: Config) -> list[str]:
-    """As `unused_settings`, for a command that only samples."""
+    """Returns a sentence for each training key that was given to a command that only samples."""
     prefixes = tuple(f"{key}." for key in TRAINING_KEYS)
     unused = [key for key in changed_keys(config) if f"{key}.".startswith(prefixes) and key not in SAMPLING_TOO]
     return [f"{key} has no effect without training" for key in unused]
@@ -186,7 +186,7 @@ def _sampling_requirements(config: Config) -> list[Requirement]:
 
 
 def _unmet_needs(config: Config, split: str, source: SourceConfig) -> dict[str, str]:
-    """By name, the keys that do nothing for this source, each with what it would need."""
+    """Returns the names of the keys that do nothing for this source, each with what it would need."""
     is_task = source.path.startswith("task:")
     is_cut = source.cut != "none"
     needs = {}
@@ -227,7 +227,7 @@ def _sources(config: Config) -> list[_Source]:
 
 
 def _row_requirements(config: Config) -> list[Requirement]:
-    """A row setting under `data` must reach a source, and do something there."""
+    """Returns the requirements that a row setting under `data` must reach a source, and do something there."""
     sources = _sources(config)
     if not sources:
         return []

@@ -24,13 +24,43 @@ from stillhouse.core.config.fragments import (
 )
 from stillhouse.core.config.schema import SPLITS, Config, TrainConfig
 from stillhouse.core.config.settings import parse_sizes
-from stillhouse.core.config.stage_rules import check_stages
-from stillhouse.core.config.trees import escaped
+from stillhouse.core.config.trees import escaped, flatten
 from stillhouse.core.config.validation import check_losses_have_samples, resolve
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import write_text
 
 Overrides = Sequence[str] | Mapping[str, Any]
+
+# The keys, and whole sections, that no stage can change.
+RUN_WIDE_KEYS = (
+    # Where the run goes, and how long it is.
+    "run",
+    "parallel",
+    "stages",
+    "train.steps",
+    "train.epochs",
+    "train.stage_mode",
+    # Which model and adapter it trains.
+    "model.path",
+    "model.revision",
+    "model.family",
+    "model.init",
+    "model.config",
+    "model.quantize",
+    "model.tokenizer",
+    "model.add_tokens",
+    "model.pad_token",
+    "model.lora.rank",
+    "model.lora.alpha",
+    "model.lora.targets",
+    "model.lora.path",
+    # How its best checkpoint is chosen.
+    "eval.best_metric",
+    "eval.best_mode",
+    "eval.export_best",
+)
+# These decide what state the optimizer has, so they are run-wide too when all stages share one optimizer.
+OPTIMIZER_STATE_KEYS = ("model.freeze", "optim.name")
 
 
 def load_config(source: str | Path, overrides: Overrides = ()) -> Config:
@@ -75,7 +105,7 @@ def make_config(settings: dict[str, Any], overrides: Overrides = (), base: str |
 
 def stage_configs(config: Config) -> list[Config]:
     """Returns the run's configuration with each stage's overrides. A run without stages is one stage."""
-    check_stages(config)
+    _check_stages(config)
     if not config.stages:
         return [config]
     # A stage has no stages of its own, and so no `stage_mode`.
@@ -157,3 +187,30 @@ def _register_bundled_resolver() -> None:
     # OmegaConf 2.4 warns that this function has a new name, but in 2.3 that name is another function's.
     with warnings.catch_warnings(action="ignore"):
         OmegaConf.register_new_resolver("bundled", lambda name: str(BUNDLED / "data" / name), replace=True)
+
+
+def _check_stages(config: Config) -> None:
+    if config.stages and (config.train.steps or config.train.epochs):
+        raise UserError("With stages, each has its own steps. Set train.steps and train.epochs to null")
+    run_wide = list(RUN_WIDE_KEYS)
+    if config.train.stage_mode == "continuous":
+        run_wide += OPTIMIZER_STATE_KEYS
+
+    run_groups = [asdict(group) for group in config.optim.groups]
+    folders = [stage.name.lower() for stage in config.stages]  # some file systems ignore case
+    for stage in config.stages:
+        if not re.fullmatch(r"\w[\w.-]*", stage.name) or folders.count(stage.name.lower()) > 1:
+            raise UserError(f"stages: {stage.name!r} will name a folder, so it must be a plain word, used once")
+        for key in flatten(stage.overrides):
+            if any(key == fixed or key.startswith(f"{fixed}.") for fixed in run_wide):
+                raise UserError(f"stage {stage.name}: {key} holds for the whole run. Set it outside the stages")
+        groups = flatten(stage.overrides).get("optim.groups")
+        if config.train.stage_mode == "continuous" and groups is not None and _named(groups) != _named(run_groups):
+            raise UserError(
+                f"stage {stage.name}: all stages share one optimizer, so optim.groups must name the same optimizers "
+                "for the same patterns as outside the stages. Or set train.stage_mode=fresh"
+            )
+
+
+def _named(groups: list[dict[str, Any]]) -> list[tuple[Any, Any]]:
+    return [(group.get("pattern"), group["name"]) for group in groups if group.get("name")]

@@ -38,7 +38,7 @@ WeightedEntry = TypeVar("WeightedEntry", RewardConfig, TermConfig)
 
 
 def resolve(config: Config) -> Config:
-    """A checked copy of `config`, in which the loss weights and top-k are concrete. Nothing may change it later."""
+    """Returns a checked copy of `config` with concrete loss weights and top-k. Nothing may change it later."""
     config = copy.deepcopy(config)
     parse_sizes(config)
     _check_each_key(config)
@@ -58,25 +58,25 @@ def resolve(config: Config) -> Config:
 
 
 def changed_keys(config: Config) -> list[str]:
-    """The dotted keys whose values are not their defaults."""
+    """Returns the dotted keys whose values are not their defaults."""
     defaults = flatten(asdict(Config()))
     values = flatten(asdict(config))
     return [key for key, value in values.items() if value != defaults.get(as_single_teachers_key(key))]
 
 
 def generates(config: Config) -> bool:
-    """Whether evaluation samples answers."""
+    """Returns whether evaluation samples answers."""
     return bool(config.eval.metrics or config.rollout.rewards or config.eval.show_samples)
 
 
 def rewards_of(config: Config) -> list[RewardConfig]:
-    """The entries of `rollout.rewards`, each with its name and weight."""
+    """Returns the entries of `rollout.rewards`, each with its name and weight."""
     name_forms = "built in or as package.module:function"
     return _weighted_entries(config.rollout.rewards, RewardConfig, "rollout.rewards", name_forms)
 
 
 def terms_of(config: Config) -> list[TermConfig]:
-    """The entries of `loss.terms`, each with its name and weight."""
+    """Returns the entries of `loss.terms`, each with its name and weight."""
     name_forms = "as file.py:function or package.module:function"
     return _weighted_entries(config.loss.terms, TermConfig, "loss.terms", name_forms)
 

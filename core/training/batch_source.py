@@ -30,7 +30,7 @@ class BatchSource(ABC):
         """Returns a step's samples, or None if the source has ended, has failed, or was stopped while it waited."""
 
     def after_step(self, step: int) -> None:
-        """Is told that the weights have been updated."""
+        """Does what follows an update of the weights, such as publishing them."""
         return
 
     def close(self) -> None:
