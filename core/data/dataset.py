@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -190,176 +190,124 @@ def load_datasets(
         read_columns: The columns that those teachers read.
     """
     assert not (prompt_only and pairs), "rows are read as prompts or as preference pairs, not as both"
-    loader = _DatasetLoader(
-        config,
-        text_format=text_format,
-        vocab_rows=vocab_rows,
-        prompt_only=prompt_only,
-        pairs=pairs,
-        scan_limit=scan_limit,
-        scored_columns=columns_of_scorers(scorers) | set(read_columns),
-        keeps_rows=keeps_rows,
-    )
-    from_train = loader.load_train_and_val() if config.data.val_fraction else {}
-    datasets = {}
-    for split in splits:
-        if split in from_train:
-            datasets[split] = from_train[split]
-        elif getattr(config.data, split) is not None:
-            datasets[split] = loader.load(split)
-    return datasets
+    data = config.data
+    used_columns = columns_of_scorers(scorers) | set(read_columns)
 
-
-@dataclass(frozen=True)
-class _DatasetLoader:
-    """Opens the stores of a run's sources, and picks the samples that each split uses."""
-
-    config: Config
-    text_format: TextFormat
-    vocab_rows: int
-    prompt_only: bool
-    pairs: bool
-    scan_limit: int | None
-    scored_columns: set[str]  # those that rewards or teachers read
-    keeps_rows: bool
-
-    def load(self, split: str) -> Dataset:
-        parts = tuple(self._load_part(source, split) for source in sources_of(self.config.data, split))
-        return Dataset(parts, samples_per_row=2 if self.pairs else 1)
-
-    def load_train_and_val(self) -> dict[str, Dataset]:
-        """Divides each training source by `data.val_fraction`."""
-        if self.config.data.train is None:
-            raise UserError("data.val_fraction holds out a part of data.train, which is not set")
-        whole = self.load("train")
-        held_out = [self._held_out(part) for part in whole.parts]
-        if len(whole.parts) > 1:
-            # Each source has its own highest hash, so one may hold out a sample that another would train on.
-            keys = np.concatenate([self._keys(part)[mask] for part, mask in zip(whole.parts, held_out, strict=True)])
-            held_out = [np.isin(self._keys(part), keys) for part in whole.parts]
-        train_parts = []
-        val_parts = []
-        for part, is_held_out in zip(whole.parts, held_out, strict=True):
-            self._check_remainder(part, is_held_out)
-            train_parts.append(replace(part, store_indices=part.store_indices[~is_held_out]))
-            val_parts.append(replace(part, store_indices=part.store_indices[is_held_out]))
-        return {"train": replace(whole, parts=tuple(train_parts)), "val": replace(whole, parts=tuple(val_parts))}
-
-    def _load_part(self, source: SourceConfig, split: str) -> SourcePart:
-        if self.pairs:
+    def load_part(source: SourceConfig, split: str) -> SourcePart:
+        if pairs:
             check_pair_settings(source, split)
-        text_format = self._format_of(source)
-        source = with_applicable_filter(source, split, self.config.data, self._parser_of(source, text_format).is_header)
+        own_format = text_format
+        if source.chat_template != data.chat_template or source.chat_template_kwargs != data.chat_template_kwargs:
+            own_format = text_format.for_source(source)
+        parser_of = partial(RowParser, prompt_only=prompt_only, pairs=pairs, has_template=bool(own_format.template))
+        source = with_applicable_filter(source, split, data, parser_of(source).is_header)
+        served_splits = {split, "val"} if split == "train" and data.val_fraction else {split}
         builder = SampleBuilder(
             source=source,
-            text_format=text_format,
-            parser=self._parser_of(source, text_format),
-            max_length=self.config.model.max_seq_len,
-            vocab_rows=self.vocab_rows,
-            keeps_prompts=self.prompt_only or self._evaluation_generates_from(split),
-            shots=read_shots(source, self.pairs),
-            keeps_rows=self.keeps_rows,
+            parser=parser_of(source),
+            text_format=own_format,
+            max_length=config.model.max_seq_len,
+            vocab_rows=vocab_rows,
+            keeps_prompts=prompt_only or (generates(config) and not served_splits.isdisjoint(config.eval.splits)),
+            shots=read_shots(source, pairs),
+            keeps_rows=keeps_rows,
         )
-        store = load_store(builder, split, self.config.data, self.scan_limit)
-        self._report_notices(source, store)
-        return SourcePart(source, store, self._select_samples(source, store, split), text_format)
+        store = load_store(builder, split, data, scan_limit)
+        _report_notices(source, store, used_columns)
+        return SourcePart(source, store, _select_samples(builder, store, split), own_format)
 
-    def _parser_of(self, source: SourceConfig, text_format: TextFormat) -> RowParser:
-        has_template = text_format.template is not None
-        return RowParser(source, prompt_only=self.prompt_only, pairs=self.pairs, has_template=has_template)
+    def load(split: str) -> Dataset:
+        parts = tuple(load_part(source, split) for source in sources_of(data, split))
+        return Dataset(parts, samples_per_row=2 if pairs else 1)
 
-    def _report_notices(self, source: SourceConfig, store: TokenStore) -> None:
-        used_columns = self.scored_columns
-        if source.path.startswith("task:"):  # a task's other columns are for its rewards
-            used_columns = {notice.column for notice in store.stats.notices.values()}
-        out_of = f" of the {store.scan.rows_read:,} that were read" if store.scan else ""
-        for warning in store.stats.warnings(used_columns, out_of):
-            log.warning("%s: %s", source.path, warning)
+    divided = {}
+    if data.val_fraction:
+        if data.train is None:
+            raise UserError("data.val_fraction holds out a part of data.train, which is not set")
+        divided = _train_and_val(load("train"), data.val_fraction, prompt_only)
+    provided = [split for split in splits if split in divided or getattr(data, split) is not None]
+    return {split: divided[split] if split in divided else load(split) for split in provided}
 
-    def _format_of(self, source: SourceConfig) -> TextFormat:
-        """Returns the run's text format, unless the source has a chat template or template variables of its own."""
-        data = self.config.data
-        if source.chat_template == data.chat_template and source.chat_template_kwargs == data.chat_template_kwargs:
-            return self.text_format
-        return self.text_format.for_source(source)
 
-    def _evaluation_generates_from(self, split: str) -> bool:
-        served_splits = {split}
-        if split == "train" and self.config.data.val_fraction:
-            served_splits.add("val")
-        return generates(self.config) and not served_splits.isdisjoint(self.config.eval.splits)
+def _report_notices(source: SourceConfig, store: TokenStore, used_columns: set[str]) -> None:
+    if source.path.startswith("task:"):  # a task's other columns are for its rewards
+        used_columns = {notice.column for notice in store.stats.notices.values()}
+    out_of = f" of the {store.scan.rows_read:,} that were read" if store.scan else ""
+    for warning in store.stats.warnings(used_columns, out_of):
+        log.warning("%s: %s", source.path, warning)
 
-    def _select_samples(self, source: SourceConfig, store: TokenStore, split: str) -> np.ndarray:
-        """Returns the indices of the store's samples that the split uses, and logs what was left out or truncated."""
-        samples = store.samples
-        max_length = self.config.model.max_seq_len
-        if self.prompt_only:
-            # Truncating a prompt would take away its end, where the answer is asked for.
-            is_unusable = samples["prompt_length"] >= max_length
-            fault = f"prompts were left out for filling model.max_seq_len={max_length}"
-            indices = np.flatnonzero(~is_unusable)
-        elif self.pairs:
-            is_unusable = (samples["targets"] == 0).reshape(-1, 2).any(axis=1)  # [pairs]
-            fault = "pairs were left out because one side has no targets"
-            indices = np.flatnonzero(np.repeat(~is_unusable, 2))
-        else:
-            is_unusable = samples["targets"] == 0
-            fault = "samples have no targets"
-            indices = np.arange(len(samples))  # they stay, and add nothing to the loss
 
-        counts = store.stats.counts
-        notes = {
-            f"rows were skipped as broken (the first: {store.stats.first_fault})": counts["skipped"],
-            "rows were filtered out": counts["filtered"],
-            f"samples were truncated at model.max_seq_len={max_length}": counts["truncated"],
-            fault: int(is_unusable.sum()),
-        }
-        summary = "; ".join(f"{count:,} {what}" for what, count in notes.items() if count)
-        if is_unusable.all():
-            raise self._nothing_usable(source, store, split, summary)
-        if summary:
-            size = f"{len(indices) // 2:,} pairs" if self.pairs else f"{len(samples):,} samples"
-            if store.scan is not None:
-                size += f" from {store.scan.rows_read:,} of its {store.scan.unit}"
-            only_filtered = sum(notes.values()) == counts["filtered"]
-            report = log.info if only_filtered else log.warning
-            report("%s gives %s: %s", source.path, size, summary)
-        return indices
+def _select_samples(builder: SampleBuilder, store: TokenStore, split: str) -> np.ndarray:
+    """Returns the indices of the store's samples that the split uses, and logs what was left out or truncated."""
+    samples = store.samples
+    path = builder.source.path
+    limit = f"model.max_seq_len={builder.max_length}"
+    fix = "Rows need an assistant turn, a response or labels"
+    if builder.parser.prompt_only:
+        # Truncating a prompt would take away its end, where the answer is asked for.
+        is_unusable = samples["prompt_length"] >= builder.max_length
+        fault = f"prompts were left out for filling {limit}"
+        indices = np.flatnonzero(~is_unusable)
+    elif builder.parser.pairs:
+        is_unusable = (samples["targets"] == 0).reshape(-1, 2).any(axis=1)  # [pairs]
+        fault = "pairs were left out because one side has no targets"
+        fix = "Rows need a prompt, and an assistant's answer in both chosen and rejected"
+        indices = np.flatnonzero(np.repeat(~is_unusable, 2))
+    else:
+        is_unusable = samples["targets"] == 0
+        fault = "samples have no targets"
+        indices = np.arange(len(samples))  # they stay, and add nothing to the loss
 
-    def _nothing_usable(self, source: SourceConfig, store: TokenStore, split: str, summary: str) -> UserError:
-        too_long = store.stats.counts["truncated"] > 0 or (self.prompt_only and len(store.samples) > 0)
-        if too_long:
+    counts = store.stats.counts
+    notes = {
+        f"rows were skipped as broken (the first: {store.stats.first_fault})": counts["skipped"],
+        "rows were filtered out": counts["filtered"],
+        f"samples were truncated at {limit}": counts["truncated"],
+        fault: int(is_unusable.sum()),
+    }
+    summary = "; ".join(f"{count:,} {what}" for what, count in notes.items() if count)
+    if is_unusable.all():
+        if counts["truncated"] or (builder.parser.prompt_only and len(samples)):
             fix = "Raise model.max_seq_len"
-        elif self.pairs:
-            fix = "Rows need a prompt, and an assistant's answer in both chosen and rejected"
-        else:
-            fix = "Rows need an assistant turn, a response or labels"
-        lacks = "usable prompt" if self.prompt_only else "target tokens"
+        lacks = "usable prompt" if builder.parser.prompt_only else "target tokens"
         summary = summary or ("all its rows were left out" if store.stats.notices else "it has no rows")
-        return UserError(f"data.{split}: {source.path} has no {lacks}: {summary}. {fix}")
+        raise UserError(f"data.{split}: {path} has no {lacks}: {summary}. {fix}")
+    if summary:
+        size = f"{len(indices) // 2:,} pairs" if builder.parser.pairs else f"{len(samples):,} samples"
+        if store.scan is not None:
+            size += f" from {store.scan.rows_read:,} of its {store.scan.unit}"
+        only_filtered = sum(notes.values()) == counts["filtered"]
+        report = log.info if only_filtered else log.warning
+        report("%s gives %s: %s", path, size, summary)
+    return indices
 
-    def _held_out(self, part: SourcePart) -> np.ndarray:
-        """Returns which of the part's samples go to `val`, `[samples]`: those with the lowest hashes.
 
-        So the split does not depend on the seed, and copies of a sample never end up on both sides. Preference pairs go
-        by the hash of their prompt, which keeps all answers to one prompt together.
-        """
-        keys = self._keys(part)
-        is_usable = self._is_usable(part)
-        row_keys = keys[::2] if self.pairs else keys[is_usable]
-        count = max(1, round(self.config.data.val_fraction * len(row_keys)))
-        highest_key = np.partition(row_keys, count - 1)[count - 1]
-        return is_usable & (keys <= highest_key)
+def _train_and_val(whole: Dataset, fraction: float, prompt_only: bool) -> dict[str, Dataset]:
+    """Holds out the `fraction` of each source's samples that have the lowest hashes.
 
-    def _keys(self, part: SourcePart) -> np.ndarray:
-        keys = part.store.arrays["pair_keys"] if self.pairs else part.store.samples["key"]
-        return keys[part.store_indices]
+    So the split does not depend on the seed, and copies of a sample never end up on both sides. Preference pairs go
+    by the hash of their prompt, which keeps all answers to one prompt together.
+    """
+    pairs = whole.samples_per_row == 2
+    keys = whole.keys
+    if pairs:
+        keys = np.concatenate([part.store.arrays["pair_keys"][part.store_indices] for part in whole.parts])
+    is_usable = (whole.target_counts > 0) | prompt_only
+    is_held_out = is_usable.copy()
+    spans = [slice(span.start, span.stop) for span in whole.spans]
+    for span in spans:
+        row_keys = keys[span][is_usable[span]][:: whole.samples_per_row]
+        count = max(1, round(fraction * len(row_keys)))
+        is_held_out[span] &= keys[span] <= np.partition(row_keys, count - 1)[count - 1]
+    if len(spans) > 1:  # each source has its own highest hash, so one may hold out what another would train on
+        is_held_out = np.isin(keys, keys[is_held_out])
 
-    def _is_usable(self, part: SourcePart) -> np.ndarray:
-        return (part.store.samples["targets"][part.store_indices] > 0) | self.prompt_only
-
-    def _check_remainder(self, part: SourcePart, is_held_out: np.ndarray) -> None:
-        if not (self._is_usable(part) & ~is_held_out).any():
-            fraction = self.config.data.val_fraction
-            fix = "Pairs with the same prompt stay together. Lower it, or set data.val" if self.pairs else "Lower it"
+    train_parts = []
+    val_parts = []
+    for part, span in zip(whole.parts, spans, strict=True):
+        if is_held_out[span][is_usable[span]].all():
+            fix = "Pairs with the same prompt stay together. Lower it, or set data.val" if pairs else "Lower it"
             raise UserError(f"data.val_fraction={fraction} leaves nothing of {part.source.path} to train on. {fix}")
+        train_parts.append(replace(part, store_indices=part.store_indices[~is_held_out[span]]))
+        val_parts.append(replace(part, store_indices=part.store_indices[is_held_out[span]]))
+    return {"train": replace(whole, parts=tuple(train_parts)), "val": replace(whole, parts=tuple(val_parts))}
