@@ -12,8 +12,6 @@ import numpy as np
 
 from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.chat.rendering import render_chat, render_prompt
-from stillhouse.core.data.chat.spans import Span
-from stillhouse.core.data.chat.template import ChatTemplate
 from stillhouse.core.data.chat.template_warnings import lost_without_template
 from stillhouse.core.data.readers.records import TextBlock
 from stillhouse.core.data.rows.parsing import RowParser
@@ -66,7 +64,7 @@ KEY_BYTES = 16  # of a sample's key, and of a pair's
 NO_TOKENIZER = "this is text, but the model has no tokenizer. Set model.tokenizer"
 
 
-@dataclass(frozen=True)
+@dataclass
 class EncodedSample:
     """One sequence to train on, as it goes into the token store."""
 
@@ -78,7 +76,6 @@ class EncodedSample:
     prompt: bytes = b""  # `Prompt.to_bytes()`, if the run generates from this source
     pathless_prompt: bytes = b""  # for the fingerprint, in place of a prompt with images: the data may be moved
     pair_key: bytes = b""  # in a preference pair, a hash of the prompt
-    notices: tuple[Notice, ...] = ()  # about its row
     row: bytes = b""  # `SourceRow.to_bytes()`, if a teacher needs it
     teacher: str = ""  # the one that its row names, likewise
 
@@ -113,45 +110,41 @@ class SampleBuilder:
         if row is None:
             return [], notices
         images = inspect_images(by_name(raw), folder, self.text_format.images)
-        if isinstance(row, PreferencePair):
-            samples = self._pair_samples(row, raw, images)
-        else:
-            samples = [self._row_sample(row, raw, images, is_cut)]
-        return samples, notices + [notice for sample in samples for notice in sample.notices]
+        if not isinstance(row, PreferencePair):
+            return [self._row_sample(row, raw, images, notices, is_cut)], notices
 
-    def _pair_samples(self, pair: PreferencePair, raw: dict[str, Any], images: list[Image]) -> list[EncodedSample]:
-        if pair.is_raw_text and self.text_format.template is not None:
+        if row.is_raw_text and self.text_format.template is not None:
             raise RowError(
                 f"the row has no prompt; it has {', '.join(raw)}. Set data.prompt_key to the prompt's column or, "
                 "if chosen and rejected are whole texts that start with their prompt, set data.chat_template=none"
             )
-        prompt = json.dumps([pair.prompt, [image.digest for image in images]], sort_keys=True, default=str)
+        prompt = json.dumps([row.prompt, [image.digest for image in images]], sort_keys=True, default=str)
         pair_key = hashlib.sha256(prompt.encode()).digest()[:KEY_BYTES]
-        samples = [self._row_sample(side, raw, images) for side in (pair.chosen, pair.rejected)]
-        return [replace(sample, pair_key=pair_key) for sample in samples]
+        samples = [self._row_sample(side, raw, images, notices) for side in (row.chosen, row.rejected)]
+        return [replace(sample, pair_key=pair_key) for sample in samples], notices
 
-    def _row_sample(self, row: Row, raw: dict[str, Any], images: list[Image], is_cut: bool = False) -> EncodedSample:
+    def _row_sample(
+        self, row: Row, raw: dict[str, Any], images: list[Image], notices: list[Notice], is_cut: bool = False
+    ) -> EncodedSample:
+        """Applies the source's settings to a row, and tokenizes it. Adds to `notices`."""
         check_placeholders(row, images, self.text_format.images)
         row = with_images_first(row, len(images))
         has_template = self.text_format.template is not None
         row = with_shots(row, self.shots, as_turns=has_template)
-        row, notices = with_settings(row, self.source, has_template)
-        sample = self._build(row, raw, images, is_cut)
-        return replace(sample, notices=(*notices, *sample.notices)) if notices else sample
+        row, setting_notices = with_settings(row, self.source, has_template)
 
-    def _encode(self, row: Row, max_length: int | None, is_cut: bool) -> Tokens:
-        if isinstance(row, Conversation):
-            return encode_row(replace(row, is_cut=True) if is_cut else row, self.text_format, max_length)
-        tokens = encode_row(row, self.text_format, max_length)
-        end_ids = (self.text_format.eos_id, self.text_format.end_of_turn_id)
-        if is_cut and len(tokens.ids) > 1 and tokens.ids[-1] in end_ids:
-            return replace(tokens, ids=tokens.ids[:-1], labels=tokens.labels[:-1])
-        return tokens
-
-    def _build(self, row: Row, raw: dict[str, Any], images: Sequence[Image], is_cut: bool = False) -> EncodedSample:
-        """Tokenizes and truncates a row, and keeps its prompt and its columns if the run needs them."""
         max_length = None if images else self.max_length  # each image must find its placeholder, also past the end
-        encoded = self._encode(row, max_length, is_cut)
+        is_chat = isinstance(row, Conversation)
+        marked_row = replace(row, is_cut=True) if is_cut and isinstance(row, Conversation) else row
+        tokens = encode_row(marked_row, self.text_format, max_length)
+        end_ids = (self.text_format.eos_id, self.text_format.end_of_turn_id)
+        if is_cut and not is_chat and len(tokens.ids) > 1 and tokens.ids[-1] in end_ids:
+            tokens = Tokens(tokens.ids[:-1], tokens.labels[:-1])
+        notices += [*setting_notices, *tokens.notices]
+        return self._sample(row, tokens, raw, images)
+
+    def _sample(self, row: Row, encoded: Tokens, raw: dict[str, Any], images: Sequence[Image]) -> EncodedSample:
+        """Truncates an encoded row, and keeps its prompt and its columns if the run needs them."""
         tokens, placed_images = self._place_images(encoded, images)
         # Neither truncation nor `data.cut` may fall inside an image.
         limit = max(1, outside_images(self.max_length, placed_images))
@@ -162,38 +155,30 @@ class SampleBuilder:
             cut = max(1, outside_images(cut, placed_images))
 
         labels = self._labels(kept, kept_images, first_target=cut or 1)
-        sample = EncodedSample(
-            self._id_array(kept.ids),
-            labels,
-            truncated=len(tokens.ids) > limit,
-            images=kept_images,
-            notices=encoded.notices,
-        )
+        sample = EncodedSample(self._id_array(kept.ids), labels, truncated=len(tokens.ids) > limit, images=kept_images)
         if self.keeps_prompts:
-            prompt = find_prompt(row, tokens, cut, raw, self.source, self.text_format, max_length=max_length)
+            max_length = None if images else self.max_length
+            prompt = find_prompt(row, tokens, cut, raw, self.source, self.text_format, max_length)
             prompt = self._with_prompt_images(prompt, images, placed_images)
             self._check_vocabulary(prompt.ids)
-            sample = replace(sample, prompt_length=len(prompt.ids), prompt=prompt.to_bytes())
+            sample.prompt_length = len(prompt.ids)
+            sample.prompt = prompt.to_bytes()
             if prompt.images:
-                pathless = replace(prompt, images=[replace(image, path="") for image in prompt.images])
-                sample = replace(sample, pathless_prompt=pathless.to_bytes())
+                pathless = [replace(image, path="") for image in prompt.images]
+                sample.pathless_prompt = replace(prompt, images=pathless).to_bytes()
         if not tokens.ids:
             raise RowError("the row has no tokens")
         if self.keeps_rows:
-            answers = place_answers(encoded.answers, placed_images, limit)
-            kept_row = self._source_row(row, raw, answers, sample.prompt_length, has_cut=cut is not None)
-            sample = replace(sample, row=kept_row.to_bytes(), teacher=kept_row.teacher)
+            kept_row = SourceRow(kept_columns(raw), chat=None)
+            if isinstance(row, Conversation):
+                # A teacher's own template is given the source's variables too.
+                chat = replace(row, template_variables=self.source.chat_template_kwargs | row.template_variables)
+                answers = place_answers(encoded.answers, placed_images, limit)
+                sampled = sampled_answer(chat, answers, sample.prompt_length, is_cut=cut is not None)
+                kept_row = SourceRow(kept_row.columns, chat, answers, sampled if self.parser.prompt_only else None)
+            sample.row = kept_row.to_bytes()
+            sample.teacher = kept_row.teacher
         return sample
-
-    def _source_row(
-        self, row: Row, raw: dict[str, Any], answers: list[AnswerSpan], prompt_length: int, has_cut: bool
-    ) -> SourceRow:
-        if not isinstance(row, Conversation):
-            return SourceRow(kept_columns(raw), chat=None)
-        # A teacher's own template is given the source's variables too.
-        chat = replace(row, template_variables=self.source.chat_template_kwargs | row.template_variables)
-        sampled = sampled_answer(chat, answers, prompt_length, has_cut) if self.parser.prompt_only else None
-        return SourceRow(kept_columns(raw), chat, answers, sampled)
 
     def _labels(self, tokens: Tokens, images: list[Image], first_target: int) -> np.ndarray:
         targets = tokens.ids if self.source.train_on == "all" else tokens.labels
@@ -239,8 +224,8 @@ class SampleBuilder:
         tokenizer = self.text_format.tokenizer
         if tokenizer is None:
             raise RowError(NO_TOKENIZER)
-        context_ids = tokenizer.encode(block.context, add_special_tokens=False, verbose=False)
-        ids = tokenizer.encode(block.context + block.text, add_special_tokens=False, verbose=False)
+        context_ids = plain_ids(block.context, tokenizer)
+        ids = plain_ids(block.context + block.text, tokenizer)
         return self._id_array(ids[len(context_ids) :])
 
     def window_layout(self) -> WindowLayout:
@@ -262,13 +247,10 @@ class SampleBuilder:
             raise UserError(f"data.window must be from {shortest} to model.max_seq_len={self.max_length}")
         return WindowLayout(opening, text_length=window - special_count, closing=closing)
 
-    def window_notices(self) -> list[Notice]:
-        """Returns notices about the settings that have no meaning for plain text."""
-        return with_settings(Text(""), self.source, has_template=False)[1]
-
     def window_sample(self, text_ids: np.ndarray, layout: WindowLayout) -> EncodedSample:
         ids = [*layout.opening, *text_ids.tolist(), *layout.closing]
-        return self._build(Tokens(ids, labels=ids), raw={}, images=())
+        tokens = Tokens(ids, labels=ids)
+        return self._sample(tokens, tokens, raw={}, images=())
 
 
 def encode_row(row: Row, text_format: TextFormat, max_length: int | None = None) -> Tokens:
@@ -288,12 +270,24 @@ def encode_row(row: Row, text_format: TextFormat, max_length: int | None = None)
     if template is None:
         return _encode_without_template(row, text_format, max_length)
 
-    sample = render_chat(row, template)
-    spans = [(turn, span) for turn, place in sample.turns.items() for span in place.spans]
-    tokens = _encode_spans(needed_text(sample.text, template.tokenizer, max_length), spans, template)
-    extra = count_extra_bos(tokens.ids, template.tokenizer)
-    answers = tuple(AnswerSpan(turn, max(0, start - extra), stop - extra) for turn, start, stop in tokens.answers)
-    return Tokens(tokens.ids[extra:], tokens.labels[extra:], tuple(sample.notices), answers)
+    if not template.tokenizer.is_fast:
+        raise RowError("finding a chat's targets needs a tokenizer with a tokenizer.json")
+    chat = render_chat(row, template)
+    text = needed_text(chat.text, template.tokenizer, max_length)
+    check_unicode(text)
+    encoded = template.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    ids = encoded["input_ids"]
+    offsets = encoded["offset_mapping"]  # each token's characters, as (start, end)
+    extra = count_extra_bos(ids, template.tokenizer)
+    labels = [NO_TARGET] * len(ids)
+    answers = []
+    for turn, place in chat.turns.items():
+        for span in place.spans:  # a token that straddles a span's edge counts as inside it
+            first = bisect_right(offsets, span.start, key=lambda offset: offset[1])
+            stop = bisect_left(offsets, span.end, key=lambda offset: offset[0])
+            labels[first:stop] = ids[first:stop]
+            answers.append(AnswerSpan(turn, max(0, first - extra), stop - extra))
+    return Tokens(ids[extra:], labels[extra:], tuple(chat.notices), tuple(answers))
 
 
 def encode_history(
@@ -337,24 +331,6 @@ def _encode_without_template(conversation: Conversation, text_format: TextFormat
     targets = response if is_target else [NO_TARGET] * len(response)
     answers = (AnswerSpan(turn=1, start=len(prompt), stop=len(prompt) + len(response)),) if is_target else ()
     return Tokens(prompt + response, [NO_TARGET] * len(prompt) + targets, notices, answers)
-
-
-def _encode_spans(text: str, spans: list[tuple[int, Span]], template: ChatTemplate) -> Tokens:
-    """Tokenizes a rendering, with the tokens in `spans` as targets. Each span is paired with its turn's index."""
-    if not template.tokenizer.is_fast:
-        raise RowError("finding a chat's targets needs a tokenizer with a tokenizer.json")
-    check_unicode(text)
-    encoded = template.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    ids = encoded["input_ids"]
-    offsets = encoded["offset_mapping"]  # each token's characters, as (start, end)
-    labels = [NO_TARGET] * len(ids)
-    answers = []
-    for turn, span in spans:  # a token that straddles a span's edge counts as inside it
-        first = bisect_right(offsets, span.start, key=lambda offset: offset[1])
-        stop = bisect_left(offsets, span.end, key=lambda offset: offset[0])
-        labels[first:stop] = ids[first:stop]
-        answers.append(AnswerSpan(turn, first, stop))
-    return Tokens(ids, labels, answers=tuple(answers))
 
 
 def find_prompt(

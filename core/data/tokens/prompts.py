@@ -38,22 +38,14 @@ class Prompt:
     images: list[Image] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
-        fields = vars(self) | {"images": images_to_json(self.images)}
+        fields = vars(self) | {"images": [astuple(image) for image in self.images]}
         return json.dumps(fields, default=str, separators=(",", ":")).encode()
 
     @staticmethod
     def from_bytes(content: bytes) -> "Prompt":
         fields = json.loads(content)
-        fields["images"] = images_from_json(fields["images"])
+        fields["images"] = [Image(*image) for image in fields["images"]]
         return Prompt(**fields)
-
-
-def images_to_json(images: Sequence[Image]) -> list[tuple[Any, ...]]:
-    return [astuple(image) for image in images]
-
-
-def images_from_json(entries: list[list[Any]]) -> list[Image]:
-    return [Image(*fields) for fields in entries]
 
 
 def cut_point(tokens: Tokens, source: SourceConfig) -> int | None:

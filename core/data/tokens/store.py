@@ -24,10 +24,10 @@ import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -37,8 +37,8 @@ from stillhouse.core.data.readers.records import Record
 from stillhouse.core.data.readers.scanning import Scan, scan_source
 from stillhouse.core.data.readers.source import SourceReader, file_identity, open_source
 from stillhouse.core.data.rows.types import NO_TARGET
-from stillhouse.core.data.tokens.encoding import KEY_BYTES, EncodedSample, SampleBuilder
-from stillhouse.core.data.tokens.prompts import Prompt, images_from_json, images_to_json
+from stillhouse.core.data.tokens.encoding import KEY_BYTES, SampleBuilder
+from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.data.tokens.tokenizing import RowStats, tokenize
 from stillhouse.core.model.batch import Image
@@ -64,16 +64,16 @@ ROW_ENTRY = np.dtype(
         ("teacher", "<i4"),  # an index into the store's `teacher_names`
     ]
 )
-Layout = dict[str, np.dtype]  # the files that are memory-mapped, with the type of their elements
-LAYOUT: Layout = {
+FILE_TYPES: dict[str, Any] = {  # the files that are memory-mapped, with the type of their elements
     "samples": SAMPLE_ENTRY,
-    "ids": np.dtype("<i4"),
-    "labels": np.dtype("<i4"),
-    "prompts": np.dtype("u1"),
-    "images": np.dtype("u1"),
+    "ids": "<i4",
+    "labels": "<i4",
+    "prompts": "u1",
+    "images": "u1",
+    "pair_keys": f"S{KEY_BYTES}",
+    "rows": "u1",
+    "row_entries": ROW_ENTRY,
 }
-PAIR_LAYOUT: Layout = LAYOUT | {"pair_keys": np.dtype(f"S{KEY_BYTES}")}
-ROW_FILES: Layout = {"rows": np.dtype("u1"), "row_entries": ROW_ENTRY}
 MAX_WORKERS = 16
 HEAD_START_SECONDS = 10.0
 
@@ -86,8 +86,8 @@ class TokenStore:
     fingerprint: str  # of all ids, labels and images
     prompt_fingerprint: str
     stats: RowStats
+    teacher_names: Sequence[str]  # the distinct values of `EncodedSample.teacher`
     scan: Scan | None = None  # set if a dry run has tokenized only some of the rows
-    teacher_names: Sequence[str] = ()  # the distinct values of `EncodedSample.teacher`
 
     @property
     def samples(self) -> np.ndarray:
@@ -98,7 +98,7 @@ class TokenStore:
 
     def images(self, index: int) -> list[Image]:
         content = self._entry("images", self.samples["images_end"], index)
-        return images_from_json(json.loads(content)) if content else []
+        return [Image(*fields) for fields in json.loads(content or b"[]")]
 
     def row_bytes(self, index: int) -> bytes:
         return self._entry("rows", self.arrays["row_entries"]["end"], index)
@@ -134,15 +134,13 @@ def load_store(builder: SampleBuilder, split: str, data: DataConfig, scan_limit:
 
     With `scan_limit`, a source that has no store yet gives a temporary one, of about that many of its rows.
     """
-    opened = open_source(builder.source, split, builder.parser.is_header)
-    folder = _root(data) / _store_name(builder, opened)
-    layout = PAIR_LAYOUT if builder.parser.pairs else LAYOUT
-    if builder.keeps_rows:
-        layout = layout | ROW_FILES
-    store = _open(folder, layout)
+    reader = open_source(builder.source, split, builder.parser.is_header)
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    folder = Path(data.store_dir or cache_home / "stillhouse" / "tokens").expanduser() / _store_name(builder, reader)
     workers = data.workers or min(MAX_WORKERS, usable_cores())
+    store = _open(folder)
     if store is None and scan_limit is not None:
-        store = _scanned_store(layout, opened, builder, workers, scan_limit)
+        store = _scanned_store(reader, builder, workers, scan_limit)
     if store is not None:
         return store
 
@@ -152,38 +150,28 @@ def load_store(builder: SampleBuilder, split: str, data: DataConfig, scan_limit:
         _let_the_first_rank_build(begun)
         with FileLock(folder.with_suffix(".lock")):
             begun.touch()
-            if _open(folder, layout) is None:  # or else the process that had the lock before has built it
-                _build(folder, layout, opened, builder, workers)
-    store = _open(folder, layout)
+            if _open(folder) is None:  # or else the process that had the lock before has built it
+                _build(folder, reader, builder, workers)
+    store = _open(folder)
     if store is None:
-        raise UserError(
-            f"The images of {builder.source.path} changed while they were being read. Run the command again"
-        )
+        raise UserError(f"The images of {builder.source.path} changed while they were read. Run the command again")
     return store
 
 
-def _scanned_store(
-    layout: Layout, opened: SourceReader, builder: SampleBuilder, workers: int, limit: int
-) -> TokenStore | None:
+def _scanned_store(reader: SourceReader, builder: SampleBuilder, workers: int, limit: int) -> TokenStore | None:
     """Returns a temporary store of some rows, or None if they give no sample and only the whole source can tell."""
     source = builder.source
-    keeps_every_row = source.filter is None and not source.skip_bad_rows and not opened.is_plain_text
-    records, scan = scan_source(opened, limit, last_row=source.max_samples if keeps_every_row else None)
-    is_whole = scan.rows_read == scan.total_rows
+    keeps_every_row = source.filter is None and not source.skip_bad_rows and not reader.is_plain_text
+    records, scan = scan_source(reader, limit, last_row=source.max_samples if keeps_every_row else None)
     with writing("a temporary folder (TMPDIR)"), tempfile.TemporaryDirectory() as name:
-        _tokenize_into(Path(name), layout, records, builder, workers)
-        store = _open(Path(name), layout)  # mapped files outlive their names
-    if is_whole or store is None:
+        _write(Path(name), records, builder, workers)
+        store = _open(Path(name))  # mapped files outlive their names
+    if store is None or scan.rows_read == scan.total_rows:
         return store
     return replace(store, scan=scan) if len(store.samples) else None
 
 
-def _root(data: DataConfig) -> Path:
-    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(data.store_dir or cache_home / "stillhouse" / "tokens").expanduser()
-
-
-def _store_name(builder: SampleBuilder, opened: SourceReader) -> str:
+def _store_name(builder: SampleBuilder, reader: SourceReader) -> str:
     """Returns a hash of all that decides a store's content. A change to the keys or their order renames every store."""
     settings: dict[str, Any] = asdict(builder.source)
     settings["name"] = None  # these two do not affect the tokens
@@ -193,22 +181,15 @@ def _store_name(builder: SampleBuilder, opened: SourceReader) -> str:
         del settings["system"]
     settings["prompts"] = [builder.keeps_prompts, builder.parser.prompt_only]
     settings["shots"] = builder.shots
-    settings["images"] = None
-    reader = builder.text_format.images
-    if reader is not None:  # an image's path may start from the working directory
-        settings["images"] = [reader.settings, reader.vision.image_token, Path.cwd()]
+    images = builder.text_format.images
+    # An image's path may start from the working directory.
+    settings["images"] = [images.settings, images.vision.image_token, Path.cwd()] if images else None
     if builder.parser.pairs:
         settings["pairs"] = True
     if builder.keeps_rows:
         settings["rows"] = True
-    recipe = [
-        TOKENIZATION_VERSION,
-        opened.identity,
-        settings,
-        builder.text_format.fingerprint,
-        builder.max_length,
-        builder.vocab_rows,
-    ]
+    rules = [builder.text_format.fingerprint, builder.max_length, builder.vocab_rows]
+    recipe = [TOKENIZATION_VERSION, reader.identity, settings, *rules]
     return hashlib.sha256(json.dumps(recipe, default=str).encode()).hexdigest()[:32]
 
 
@@ -224,127 +205,87 @@ def _let_the_first_rank_build(begun: Path) -> None:
         time.sleep(0.02)
 
 
-def _open(folder: Path, layout: Layout) -> TokenStore | None:
+def _open(folder: Path) -> TokenStore | None:
     """Returns the store in `folder`, or None if it is absent, incomplete, or older than one of its images."""
     try:
         manifest = read_json(folder / "store.json")
-        if _an_image_has_changed(folder) or manifest["sizes"] != _file_sizes(folder, layout):
+        if any((folder / name).stat().st_size != size for name, size in manifest["sizes"].items()):
             return None
+        with (folder / "watched").open() as lines:
+            if any(identity != file_identity(path=identity[0]) for identity in map(json.loads, lines)):
+                return None
     except (UserError, OSError, KeyError, ValueError):
         return None
     arrays = {}
-    for name, dtype in layout.items():
-        if manifest["sizes"][name]:
-            arrays[name] = np.asarray(np.memmap(folder / name, dtype, mode="r"))
-        else:  # an empty file cannot be mapped
-            arrays[name] = np.empty(0, dtype)
+    for name, size in manifest["sizes"].items():
+        dtype = FILE_TYPES[name]
+        # An empty file cannot be mapped.
+        arrays[name] = np.asarray(np.memmap(folder / name, dtype, mode="r")) if size else np.empty(0, dtype)
     fingerprint, prompt_fingerprint = manifest["digests"]
-    teacher_names = manifest.get("teacher_names", ())
-    return TokenStore(
-        arrays, fingerprint, prompt_fingerprint, RowStats.from_json(manifest), teacher_names=teacher_names
-    )
+    stats = RowStats.from_json(manifest)
+    return TokenStore(arrays, fingerprint, prompt_fingerprint, stats, manifest.get("teacher_names", ()))
 
 
-def _an_image_has_changed(folder: Path) -> bool:
-    with (folder / "watched").open() as lines:
-        return any(identity != file_identity(path=identity[0]) for identity in map(json.loads, lines))
-
-
-def _file_sizes(folder: Path, layout: Layout) -> dict[str, int]:
-    return {name: (folder / name).stat().st_size for name in layout}
-
-
-def _build(folder: Path, layout: Layout, opened: SourceReader, builder: SampleBuilder, workers: int) -> None:
+def _build(folder: Path, reader: SourceReader, builder: SampleBuilder, workers: int) -> None:
     log.info("Tokenizing %s", builder.source.path)
     if folder.exists():
         remove_folder(folder)
     partial = partial_path(folder)
     partial.mkdir(exist_ok=True)
     try:
-        _tokenize_into(partial, layout, opened.records(), builder, workers)
+        _write(partial, reader.records(), builder, workers)
         publish(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _tokenize_into(
-    folder: Path, layout: Layout, records: Iterable[Record], builder: SampleBuilder, workers: int
-) -> None:
+def _write(folder: Path, records: Iterable[Record], builder: SampleBuilder, workers: int) -> None:
+    """Tokenizes the records into a store's files, and hashes the samples on the way."""
     limit = builder.source.max_samples
-    if limit is not None and builder.parser.pairs:
-        limit *= 2
+    sizes = dict.fromkeys(["samples", "ids", "labels", "prompts", "images"], 0)  # in bytes
+    if builder.parser.pairs:
+        sizes["pair_keys"] = 0
+        limit = limit and 2 * limit
+    if builder.keeps_rows:
+        sizes |= {"rows": 0, "row_entries": 0}
     stats = RowStats()
-    with closing(tokenize(records, builder, workers, stats)) as samples:
-        _write(folder, layout, islice(samples, limit), stats)
-
-
-def _write(folder: Path, layout: Layout, samples: Iterable[EncodedSample], stats: RowStats) -> None:
+    token_digest = hashlib.sha256()
+    prompt_digest = hashlib.sha256()
+    teacher_numbers: dict[str, int] = {}
     with ExitStack() as stack:
-        writer = _Writer({name: stack.enter_context((folder / name).open("wb")) for name in (*layout, "watched")})
-        for sample in samples:
-            writer.append(sample)
-    manifest = {
-        "digests": [writer.token_digest.hexdigest(), writer.prompt_digest.hexdigest()],
-        "sizes": _file_sizes(folder, layout),
-        "teacher_names": list(writer.teacher_numbers),
-        **stats.to_json(),
-    }
-    write_json(folder / "store.json", manifest)
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in (*sizes, "watched")}
+        samples = stack.enter_context(closing(tokenize(records, builder, workers, stats)))
 
+        def append(name: str, content: bytes) -> int:
+            """Returns the byte at which the content ends in that file."""
+            sizes[name] += files[name].write(content)
+            return sizes[name]
 
-class _Writer:
-    """Appends samples to a store's open files, and hashes them on the way."""
+        for sample in islice(samples, limit):
+            ids = sample.ids.tobytes()
+            labels = sample.labels.tobytes()
+            token_digest.update(ids + labels + _image_digests(sample.images))
+            prompt_digest.update(sample.pathless_prompt or sample.prompt)
+            start = sizes["ids"] // sample.ids.itemsize
+            append("ids", ids)
+            append("labels", labels)
+            prompts_end = append("prompts", sample.prompt)
+            if sample.images:
+                append("images", json.dumps([astuple(image) for image in sample.images]).encode())
+            for image in sample.images:
+                files["watched"].write(json.dumps(file_identity(image.path)).encode() + b"\n")
 
-    def __init__(self, files: dict[str, BinaryIO]) -> None:
-        self.token_digest = hashlib.sha256()
-        self.prompt_digest = hashlib.sha256()
-        self.teacher_numbers: dict[str, int] = {}
-        self._files = files
-        self._token_count = 0
-        self._prompt_bytes = 0
-        self._image_bytes = 0
-        self._row_bytes = 0
-
-    def append(self, sample: EncodedSample) -> None:
-        ids = sample.ids.tobytes()
-        labels = sample.labels.tobytes()
-        self._files["ids"].write(ids)
-        self._files["labels"].write(labels)
-        self.token_digest.update(ids + labels + _image_digests(sample.images))
-
-        self._prompt_bytes += self._files["prompts"].write(sample.prompt)
-        self.prompt_digest.update(sample.pathless_prompt or sample.prompt)
-        if sample.images:
-            self._append_images(sample.images)
-        if sample.pair_key:
-            self._files["pair_keys"].write(sample.pair_key)
-
-        is_target = sample.labels != NO_TARGET
-        key = sample_key(sample.ids, is_target, sample.images)
-        if sample.row:
-            self._append_row(sample, key)
-        entry = (  # in the order of SAMPLE_ENTRY
-            self._token_count,
-            len(sample.ids),
-            np.count_nonzero(is_target),
-            key,
-            sample.prompt_length,
-            self._prompt_bytes,
-            self._image_bytes,
-        )
-        self._files["samples"].write(np.array(entry, SAMPLE_ENTRY).tobytes())
-        self._token_count += len(sample.ids)
-
-    def _append_row(self, sample: EncodedSample, key: bytes) -> None:
-        self._row_bytes += self._files["rows"].write(sample.row)
-        entry = (  # in the order of ROW_ENTRY
-            self._row_bytes,
-            row_key(key, sample.row),
-            self.teacher_numbers.setdefault(sample.teacher, len(self.teacher_numbers)),
-        )
-        self._files["row_entries"].write(np.array(entry, ROW_ENTRY).tobytes())
-
-    def _append_images(self, images: Sequence[Image]) -> None:
-        self._image_bytes += self._files["images"].write(json.dumps(images_to_json(images)).encode())
-        for image in images:
-            self._files["watched"].write(json.dumps(file_identity(image.path)).encode() + b"\n")
+            is_target = sample.labels != NO_TARGET
+            key = sample_key(sample.ids, is_target, sample.images)
+            targets = np.count_nonzero(is_target)
+            entry = (start, len(sample.ids), targets, key, sample.prompt_length, prompts_end, sizes["images"])
+            append("samples", np.array(entry, SAMPLE_ENTRY).tobytes())
+            if sample.pair_key:
+                append("pair_keys", sample.pair_key)
+            if sample.row:
+                teacher = teacher_numbers.setdefault(sample.teacher, len(teacher_numbers))
+                row_entry = (append("rows", sample.row), row_key(key, sample.row), teacher)
+                append("row_entries", np.array(row_entry, ROW_ENTRY).tobytes())
+    digests = [token_digest.hexdigest(), prompt_digest.hexdigest()]
+    manifest = {"digests": digests, "sizes": sizes, "teacher_names": list(teacher_numbers)}
+    write_json(folder / "store.json", manifest | stats.to_json())

@@ -10,13 +10,13 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import astuple, dataclass, field
 from itertools import chain
-from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stillhouse.core.data.readers.records import ROWS_PER_TEXT_BLOCK, Record, TextBlock
-from stillhouse.core.data.rows.types import Notice, RowError
+from stillhouse.core.data.rows.settings import with_settings
+from stillhouse.core.data.rows.types import Notice, RowError, Text
 from stillhouse.core.data.tokens.encoding import EncodedSample, SampleBuilder
 from stillhouse.core.utils.errors import UserError, dead_worker
 
@@ -62,9 +62,9 @@ class RowStats:
                 notice = OTHER_KINDS._replace(example=notice.what)
             kind = (notice.what, notice.fix)
             if kind not in self.notices:
-                self.notices[kind] = CountedNotice(
-                    notice.what, notice.fix, where, _shortened(notice.example), notice.column, unit
-                )
+                is_long = len(notice.example) > EXAMPLE_CHARACTERS
+                example = f"{notice.example[:EXAMPLE_CHARACTERS]}…" if is_long else notice.example
+                self.notices[kind] = CountedNotice(notice.what, notice.fix, where, example, notice.column, unit)
             kinds.add(kind)
         for kind in kinds:
             self.notices[kind].rows += 1
@@ -82,9 +82,8 @@ class RowStats:
         if unread:
             first, *others = unread
             names = ", ".join(f"`{notice.column}` ({notice.rows:,} rows)" for notice in others)
-            lines.append(
-                first.describe(out_of, more=f"; nor {'is' if len(others) == 1 else 'are'} {names}" if others else "")
-            )
+            verb = "is" if len(others) == 1 else "are"
+            lines.append(first.describe(out_of, more=f"; nor {verb} {names}" if others else ""))
         return lines
 
     def to_json(self) -> dict[str, Any]:
@@ -98,32 +97,19 @@ class RowStats:
         return RowStats(Counter(fields["counts"]), fields["first_fault"], by_kind)
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= EXAMPLE_CHARACTERS else f"{text[:EXAMPLE_CHARACTERS]}…"
-
-
-@dataclass(frozen=True)
-class _TokenizedRow:
+class _TokenizedRow(NamedTuple):
     samples: list[EncodedSample]  # none if the row was left out: by the filter, unless a notice tells of it
-    where: str
-    notices: tuple[Notice, ...]
+    notices: list[Notice]
 
 
-@dataclass(frozen=True)
-class _TokenizedBlock:
+class _TokenizedBlock(NamedTuple):
     """A tokenized block of plain text. Windows span blocks, so only the parent process can cut them."""
 
     ids: np.ndarray
     ends_file: bool
-    where: str
 
 
-@dataclass(frozen=True)
-class _BrokenRow:
-    message: str
-
-
-_Outcome = _TokenizedRow | _TokenizedBlock | _BrokenRow  # of one record
+_Outcome = tuple[str, _TokenizedRow | _TokenizedBlock | RowError]  # where a record is, and what became of it
 
 
 def tokenize(
@@ -131,26 +117,27 @@ def tokenize(
 ) -> Generator[EncodedSample]:
     """Yields the records' samples, in order. `stats` counts along as they are taken."""
     pending_ids = np.empty(0, np.int32)  # plain text that has not filled a window yet
-    for outcome in _outcomes(records, builder, workers):
-        if isinstance(outcome, _BrokenRow):
+    for where, result in _outcomes(records, builder, workers):
+        if isinstance(result, RowError):
             if not builder.source.skip_bad_rows:
-                raise UserError(f"{outcome.message}. To pass over such rows, set data.skip_bad_rows=true")
+                raise UserError(f"{where}: {result}. To pass over such rows, set data.skip_bad_rows=true")
             stats.counts["skipped"] += 1
-            stats.first_fault = stats.first_fault or outcome.message
-        elif isinstance(outcome, _TokenizedBlock):
-            stats.add_notices(builder.window_notices(), outcome.where, unit="blocks of text")
+            stats.first_fault = stats.first_fault or f"{where}: {result}"
+        elif isinstance(result, _TokenizedBlock):
+            _, notices = with_settings(Text(""), builder.source, has_template=False)  # none has a meaning here
+            stats.add_notices(notices, where, unit="blocks of text")
             layout = builder.window_layout()
-            pending_ids = np.concatenate([pending_ids, outcome.ids])
-            shortest = 1 if outcome.ends_file else layout.text_length
+            pending_ids = np.concatenate([pending_ids, result.ids])
+            shortest = 1 if result.ends_file else layout.text_length
             while len(pending_ids) >= shortest:
                 yield builder.window_sample(pending_ids[: layout.text_length], layout)
                 pending_ids = pending_ids[layout.text_length :]
-        elif not outcome.samples and not outcome.notices:
+        elif not result.samples and not result.notices:
             stats.counts["filtered"] += 1
         else:
-            stats.counts["truncated"] += sum(sample.truncated for sample in outcome.samples)
-            stats.add_notices(outcome.notices, outcome.where)
-            yield from outcome.samples
+            stats.counts["truncated"] += sum(sample.truncated for sample in result.samples)
+            stats.add_notices(result.notices, where)
+            yield from result.samples
 
 
 def _outcomes(records: Iterable[Record], builder: SampleBuilder, workers: int) -> Iterator[_Outcome]:
@@ -180,51 +167,33 @@ def _split_into_tasks(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 
 def _outcome_of(record: Record, builder: SampleBuilder) -> _Outcome:
+    if isinstance(record.value, RowError):
+        return record.where, record.value
     try:
-        if isinstance(record.value, RowError):
-            raise record.value
         if isinstance(record.value, TextBlock):
-            return _TokenizedBlock(builder.block_ids(record.value), record.value.ends_file, record.where)
+            return record.where, _TokenizedBlock(builder.block_ids(record.value), record.value.ends_file)
         samples, notices = builder.row_samples(record.value, record.folder)
-        return _TokenizedRow(samples, record.where, (*record.notices, *notices) if samples else tuple(notices))
+        return record.where, _TokenizedRow(samples, [*record.notices, *notices] if samples else notices)
     except RowError as error:
-        return _BrokenRow(f"{record.where}: {error}")
+        return record.where, RowError(str(error))  # without the traceback, which holds the row
 
 
 def _run_in_workers(tasks: Iterable[list[Record]], builder: SampleBuilder, workers: int) -> Iterator[_Outcome]:
     """Yields the tasks' outcomes in order. `Executor.map` would read all tasks into memory first."""
     # Forked, so that workers inherit the tokenizer and a user's script needs no main guard. They never use PyTorch.
-    pool = ProcessPoolExecutor(
-        max_workers=workers,
-        mp_context=multiprocessing.get_context("fork"),
-        initializer=_start_worker,
-        initargs=(builder,),
-    )
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, initargs=(builder,))
     queued: deque[Future[list[_Outcome]]] = deque()
-    other_children = set(multiprocessing.active_children())
-    processes: set[BaseProcess] = set()
     try:
         for task in tasks:
             queued.append(pool.submit(_run_task_in_worker, task))
-            processes = processes or set(multiprocessing.active_children()) - other_children  # all start at once
             if len(queued) > QUEUED_TASKS_PER_WORKER * workers:
                 yield from queued.popleft().result()
         while queued:
             yield from queued.popleft().result()
     except BrokenProcessPool:
-        pool.shutdown()  # after which the exit codes are known
-        raise dead_worker(f"A tokenizer worker for {builder.source.path}{_ending_of(processes)}") from None
+        raise dead_worker(f"A tokenizer worker for {builder.source.path}") from None
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _ending_of(processes: set[BaseProcess]) -> str:
-    """Returns how the first worker to die ended, in brackets, if that is known. The others got the pool's SIGTERM."""
-    codes = [process.exitcode for process in processes if process.exitcode]
-    code = next((code for code in codes if code != -signal.SIGTERM), None)
-    if code is None:
-        return ""
-    return f" (signal {-code}, {signal.strsignal(-code)})" if code < 0 else f" (exit status {code})"
 
 
 _worker_builder: SampleBuilder  # set in worker processes only

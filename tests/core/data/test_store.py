@@ -136,7 +136,7 @@ def test_a_killed_worker_ends_in_one_message(rows, monkeypatch, capfd, number):
     monkeypatch.setattr(tokenizing, "_outcome_of", dying)
     path = rows.write("a.jsonl", NUMBERED[:100])
     message = refusal(rows.load, path, {"workers": 3})
-    assert "A tokenizer worker" in message and f"(signal {number.value}, " in message
+    assert "A tokenizer worker" in message and "it was killed" in message
     assert "Traceback" not in capfd.readouterr().err
     assert len(rows.load(path)["train"]) == 100
 
