@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from stillhouse.core.config.schema import SourceConfig
@@ -36,13 +37,13 @@ NAMES_SHOWN = 5
 DESCRIPTIONS = "that describe the data or belong to a tool"  # the one reason that is no cause for a warning
 UNKNOWN_FORMAT = "that are in no data format. To read them, set the source's format"
 HIDDEN = "that are hidden. To read one, rename it or make it a source of its own"
-DANGLING = "that are links to nothing. Fix the links, or remove them"
-NOT_A_FILE = "that are pipes or devices. Save their content as files"
+NOT_A_FILE = "that are links to nothing, pipes or devices. Put files in their place, or remove them"
 UNREADABLE = "that are folders which cannot be listed. Check their permissions"
-REPEATED = "that are links to folders which are read anyway"
-ENCLOSING = "that are links to a folder around one that is read. Link to the folders within it"
+LOOP = "that are links into or around a folder that is read. If rows are missing, link to their own folder"
 NAMED_AS_README = "that are named as a readme or a licence. To read one, rename it or make it a source of its own"
 MATCHED_FOLDER = "that are folders. To read what is in them, use ** in the pattern"
+
+Entry = tuple[Path, str | None]  # a path, and the reason to leave it out, if there is one
 
 
 def format_of(path: Path) -> str | None:
@@ -60,22 +61,30 @@ def find_files(source: SourceConfig, split: str) -> list[Path]:
     path = Path(source.path).expanduser()
     if path.is_file():
         return [path]
-    finder = _Finder(source)
     if path.is_dir():
         if has_saved_splits(source):
             path = _saved_split(path, source, split)
-        files = finder.in_folder(path)
+        entries = _walk(path, source.format is not None, folders_read={path.resolve()})
         fault = "holds no data files"
     elif path.is_symlink():
-        files = []
-        fault = f"is a link to {path.readlink()}, which does not exist"
+        raise UserError(f"data.{split}: {path} is a link to {path.readlink()}, which does not exist. Fix the link")
     else:
-        files = finder.matching(path)
+        entries = _matches(path)
         fault = "matches no file" if "*" in source.path else "does not exist"
-    finder.report(path)
+
+    by_reason: dict[str | None, list[Path]] = defaultdict(list)
+    for entry, reason in entries:
+        by_reason[reason].append(entry)
+    files = by_reason.pop(None, [])
+    for reason, paths in by_reason.items():
+        names = [str(entry.relative_to(path) if path.is_dir() else entry) for entry in paths[:NAMES_SHOWN]]
+        if len(paths) > NAMES_SHOWN:
+            names.append("…")
+        report = log.info if reason == DESCRIPTIONS else log.warning
+        report("%s: left out %d files (%s) %s", path, len(paths), ", ".join(names), reason)
     if not files:
         raise UserError(f"data.{split}: {path} {fault}. Check the path; a relative one starts from {Path.cwd()}")
-    return files
+    return sorted(files)
 
 
 def _saved_split(folder: Path, source: SourceConfig, split: str) -> Path:
@@ -90,111 +99,65 @@ def _saved_split(folder: Path, source: SourceConfig, split: str) -> Path:
     return folder / name
 
 
-class _Finder:
-    """Lists a source's files, and keeps the reason for each that it leaves out."""
+def _matches(pattern: Path) -> Iterator[Entry]:
+    # The part of the pattern that is an existing folder is escaped, since its name may have brackets.
+    folder = next((parent for parent in pattern.parents if os.path.isdir(parent)), Path())
+    matches = glob.glob(str(glob.escape(str(folder)) / pattern.relative_to(folder)), recursive=True)
+    if not matches:  # as in "rows [v2]*.jsonl"
+        matches = glob.glob(str(pattern).replace("[", "[[]"), recursive=True)
+    saved_files_in = cache(_files_of_saved_dataset)
+    for path in sorted(map(Path, matches)):
+        if not path.is_dir():
+            yield path, _reason_to_skip_file(path, saved_files_in(path.parent))
+        elif "**" not in pattern.parts:
+            yield path, MATCHED_FOLDER
 
-    def __init__(self, source: SourceConfig) -> None:
-        self._has_format = source.format is not None
-        self._left_out: dict[str, list[Path]] = defaultdict(list)  # by reason
-        self._linked_folders: set[Path] = set()  # resolved
-        self._saved_files: dict[Path, set[str] | None] = {}  # by folder
 
-    def in_folder(self, folder: Path) -> list[Path]:
-        self._linked_folders.add(folder.resolve())
-        files = []
-        for path in self._walk(folder):
-            reason = self._reason_to_skip_file(path) or self._reason_to_skip_name(path)
-            if reason:
-                self._left_out[reason].append(path)
-            else:
-                files.append(path)
-        return sorted(files)
+def _walk(folder: Path, has_format: bool, folders_read: set[Path]) -> Iterator[Entry]:
+    """Yields all that a folder and its subfolders hold. `folders_read` gains the targets of the links it follows."""
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError:
+        yield folder, UNREADABLE
+        return
+    saved_files = _files_of_saved_dataset(folder)
+    for path in paths:
+        if path.name.startswith("."):
+            yield path, DESCRIPTIONS if TOOLS_OWN.fullmatch(path.name) else HIDDEN
+        elif not path.is_dir():
+            yield path, _reason_to_skip_file(path, saved_files) or _reason_to_skip_name(path, has_format)
+        else:
+            if path.is_symlink():
+                target = path.resolve()
+                if any(target.is_relative_to(read) or read.is_relative_to(target) for read in folders_read):
+                    yield path, LOOP
+                    continue
+                folders_read.add(target)
+            yield from _walk(path, has_format, folders_read)
 
-    def matching(self, pattern: Path) -> list[Path]:
-        matches = glob.glob(self._escaped(pattern), recursive=True)
-        if not matches:  # as in "rows [v2]*.jsonl"
-            matches = glob.glob(str(pattern).replace("[", "[[]"), recursive=True)
-        files = []
-        for path in sorted(map(Path, matches)):
-            if path.is_dir():
-                if "**" not in pattern.parts:
-                    self._left_out[MATCHED_FOLDER].append(path)
-            elif reason := self._reason_to_skip_file(path):
-                self._left_out[reason].append(path)
-            else:
-                files.append(path)
-        return files
 
-    def report(self, source_path: Path) -> None:
-        for reason, paths in self._left_out.items():
-            names = [
-                str(path.relative_to(source_path) if source_path.is_dir() else path) for path in paths[:NAMES_SHOWN]
-            ]
-            if len(paths) > NAMES_SHOWN:
-                names.append("…")
-            report = log.info if reason == DESCRIPTIONS else log.warning
-            report("%s: left out %d files (%s) %s", source_path, len(paths), ", ".join(names), reason)
+def _reason_to_skip_file(path: Path, saved_files: set[str] | None) -> str | None:
+    """Returns why a path is no data: it is no file, or `stillhouse generate` or `datasets` wrote it beside the data."""
+    if not path.is_file():
+        return NOT_A_FILE
+    if path.name.endswith(GENERATE_SETTINGS):
+        is_sidecar = path.with_name(path.name.removesuffix(GENERATE_SETTINGS) or path.name).exists()
+    elif path.name == "state.json" or path.match("cache-*.arrow"):  # the cache of a `map` over a saved dataset
+        is_sidecar = saved_files is not None and path.name not in saved_files
+    else:
+        is_sidecar = path.name in ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+    return DESCRIPTIONS if is_sidecar else None
 
-    def _escaped(self, pattern: Path) -> str:
-        """Escapes the part of the pattern that is an existing folder, whose name may have brackets."""
-        folder = next((parent for parent in pattern.parents if os.path.isdir(parent)), Path())
-        return str(glob.escape(str(folder)) / pattern.relative_to(folder))
 
-    def _walk(self, folder: Path) -> Iterator[Path]:
-        """Yields all files in the folder and its subfolders, except hidden ones."""
-        try:
-            paths = sorted(folder.iterdir())
-        except OSError:
-            self._left_out[UNREADABLE].append(folder)
-            return
-        for path in paths:
-            if path.name.startswith("."):
-                self._left_out[DESCRIPTIONS if TOOLS_OWN.fullmatch(path.name) else HIDDEN].append(path)
-            elif not path.is_dir():
-                yield path
-            elif reason := path.is_symlink() and self._reason_to_skip_link(path):
-                self._left_out[reason].append(path)
-            else:
-                yield from self._walk(path)
-
-    def _reason_to_skip_link(self, link: Path) -> str | None:
-        target = link.resolve()
-        if any(target.is_relative_to(folder) for folder in self._linked_folders):
-            return REPEATED
-        if any(folder.is_relative_to(target) for folder in self._linked_folders):
-            return ENCLOSING
-        self._linked_folders.add(target)
-        return None
-
-    def _reason_to_skip_file(self, path: Path) -> str | None:
-        """Returns why a file is no data, though a folder holds it or a pattern matches it."""
-        if not path.is_file():
-            return NOT_A_FILE if path.exists() else DANGLING
-        if self._is_sidecar(path):
-            return DESCRIPTIONS
-        return None
-
-    def _reason_to_skip_name(self, path: Path) -> str | None:
-        file_format = format_of(path)
-        if README_OR_LICENSE.fullmatch(path.name) and file_format in (None, "text"):
-            # Only the usual ones go without a warning: license_terms.txt may well be meant as data.
-            is_usual = not path.name.partition(".")[0].islower() or path.stem.isalpha()
-            return DESCRIPTIONS if is_usual else NAMED_AS_README
-        if file_format is None and not self._has_format:
-            return DESCRIPTIONS if TOOLS_OWN.fullmatch(path.name) else UNKNOWN_FORMAT
-        return None
-
-    def _is_sidecar(self, path: Path) -> bool:
-        """Returns whether `stillhouse generate` or `datasets` wrote the file beside the data."""
-        if path.name.endswith(GENERATE_SETTINGS):
-            return path.with_name(path.name.removesuffix(GENERATE_SETTINGS) or path.name).exists()
-        if path.name in ("dataset_info.json", "dataset_infos.json", "dataset_dict.json"):
-            return True
-        if path.parent not in self._saved_files:
-            self._saved_files[path.parent] = _files_of_saved_dataset(path.parent)
-        saved = self._saved_files[path.parent]
-        is_cache = path.name.startswith("cache-") and path.suffix == ".arrow"  # of a `map` over the saved dataset
-        return saved is not None and path.name not in saved and (is_cache or path.name == "state.json")
+def _reason_to_skip_name(path: Path, has_format: bool) -> str | None:
+    file_format = format_of(path)
+    if README_OR_LICENSE.fullmatch(path.name) and file_format in (None, "text"):
+        # Only the usual ones go without a warning: license_terms.txt may well be meant as data.
+        is_usual = not path.name.partition(".")[0].islower() or path.stem.isalpha()
+        return DESCRIPTIONS if is_usual else NAMED_AS_README
+    if file_format is None and not has_format:
+        return DESCRIPTIONS if TOOLS_OWN.fullmatch(path.name) else UNKNOWN_FORMAT
+    return None
 
 
 def _files_of_saved_dataset(folder: Path) -> set[str] | None:

@@ -8,7 +8,6 @@ from typing import Any, TextIO
 
 from stillhouse.core.data.readers import records
 from stillhouse.core.data.readers.records import (
-    EVERY_ROW,
     Record,
     RowPicker,
     bounded_lines,
@@ -26,7 +25,7 @@ NOT_SPACE = re.compile(r"[^ \t\r\n]")
 SHOWN_CHARACTERS = 12  # on each side of a syntax error
 
 
-def read_json_rows(path: Path, encoding: str | None, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
+def read_json_rows(path: Path, encoding: str | None, picker: RowPicker) -> Iterator[Record]:
     with open_text(path, encoding) as file:
         read = _read_lines if _is_json_lines(file, path) else _read_document
     with open_text(path, encoding, picker) as file:
@@ -88,15 +87,12 @@ def _read_document(file: TextIO, path: Path, picker: RowPicker) -> Iterator[Reco
     cursor = _Cursor(file, path)
     is_keyed = cursor.take("[{") == "{"
     closing = "}" if is_keyed else "]"
-    if cursor.peek() == closing:
-        cursor.take(closing)
-    else:
-        separator = ","
-        while separator == ",":
-            record = _read_keyed_row(cursor) if is_keyed else cursor.take_record()
-            if picker.takes_next():
-                yield record
-            separator = cursor.take("," + closing)
+    separator = cursor.take(closing) if cursor.peek() == closing else ","
+    while separator == ",":
+        record = _read_keyed_row(cursor) if is_keyed else cursor.take_record()
+        if picker.takes_next():
+            yield record
+        separator = cursor.take("," + closing)
     if cursor.peek():
         raise cursor.error("not valid JSON (more follows the end of the document)")
 
@@ -134,14 +130,12 @@ class _Cursor:
 
     def peek(self) -> str:
         """Moves up to the next character that is not white space, and returns it, or "" at the end of the file."""
-        while True:
-            found = NOT_SPACE.search(self._buffer, self._position)
-            if found:
-                self._move_to(found.start())
-                return found[0]
+        while not (found := NOT_SPACE.search(self._buffer, self._position)):
             self._move_to(len(self._buffer))
             if not self._read_more():
                 return ""
+        self._move_to(found.start())
+        return found[0]
 
     def take(self, expected: str) -> str:
         """Moves past the next character, which must be one of `expected`."""

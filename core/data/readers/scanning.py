@@ -1,5 +1,6 @@
 """Reads a source quickly, for a dry run: a random sample of its rows, and their count. The others are not parsed."""
 
+import math
 import random
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ FIRST_ROWS = 8  # always picked: a dry run shows them, and they are the ones tha
 
 READING_SECONDS = 6.0  # of CPU time. The rows beyond are estimated from the sizes of the files
 SPREAD_OVER_FILES = 16  # of a source's files, at least so many share that time
+ROWS_BETWEEN_CHECKS = 256
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,12 @@ class EnoughReadError(Exception):
 class Reservoir(RowPicker):
     """An even draw of `size` rows from a stream of unknown length (Vitter, 1985, Algorithm R)."""
 
-    ROWS_BETWEEN_CHECKS = 256
-
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, last_row: int | None) -> None:
         self.size = max(size, FIRST_ROWS + 1)
+        self.last_row = last_row  # reading ends after so many rows
+        self.deadline = math.inf  # or at this CPU time, once there are `size` rows
         self.rows_seen = 0
         self.slot = 0  # of the row that was taken last, which replaces the one before it there
-        self.last_row: int | None = None  # reading ends after so many rows
-        self.is_out_of_time: Callable[[], bool] = lambda: False
         self.share_read = 1.0  # of the file in which reading was ended
         self._progress: Callable[[], float] = lambda: 1.0
         self._random = random.Random(0).random
@@ -48,8 +48,8 @@ class Reservoir(RowPicker):
 
     def takes_next(self) -> bool:
         seen = self.rows_seen
-        is_check_due = seen >= self.size and seen % self.ROWS_BETWEEN_CHECKS == 0
-        if seen == self.last_row or (is_check_due and self.is_out_of_time()):
+        is_check_due = seen >= self.size and seen % ROWS_BETWEEN_CHECKS == 0
+        if seen == self.last_row or (is_check_due and time.process_time() > self.deadline):
             self.share_read = self._progress()
             raise EnoughReadError
         self.rows_seen += 1
@@ -62,8 +62,7 @@ class Reservoir(RowPicker):
 
 def scan_source(opened: SourceReader, limit: int, last_row: int | None) -> tuple[list[Record], Scan]:
     """Returns about `limit` records in the source's order, drawn evenly from those up to `last_row`."""
-    reservoir = Reservoir(limit // ROWS_PER_TEXT_BLOCK if opened.is_plain_text else limit)
-    reservoir.last_row = last_row
+    reservoir = Reservoir(limit // ROWS_PER_TEXT_BLOCK if opened.is_plain_text else limit, last_row)
     order = list(range(len(opened.files)))
     if last_row is None:  # time may run out, and neighbouring files are often alike
         order[1:] = random.Random(0).sample(order[1:], len(order) - 1)
@@ -77,8 +76,7 @@ def scan_source(opened: SourceReader, limit: int, last_row: int | None) -> tuple
         if now > deadline and reservoir.rows_seen >= reservoir.size:
             is_whole = False
             break
-        file_deadline = now + (deadline - now) / min(len(order) - position, SPREAD_OVER_FILES)
-        reservoir.is_out_of_time = lambda end=file_deadline: time.process_time() > end  # type: ignore[misc]
+        reservoir.deadline = now + (deadline - now) / min(len(order) - position, SPREAD_OVER_FILES)
         file = opened.files[number]
         try:
             for record in file.read(reservoir):

@@ -50,7 +50,9 @@ def open_source(source: SourceConfig, split: str, is_header: IsHeader) -> Source
     """Finds a source's files, hub dataset or task, and picks the reader for each. `is_header` finds a CSV's header."""
     if source.path.startswith("task:"):
         return SourceReader(identity=split, files=[SourceFile(partial(read_task, source, split))])
-    if source.format == "hub" or _is_hub_dataset(source):
+    path = Path(source.path)
+    looks_local = source.format is not None or path.exists() or format_of(path) is not None or path.parent.is_dir()
+    if source.format == "hub" or (not looks_local and is_hub_id(source.path)):
         return _open_hub(source, split)
     return _open_files(source, split, is_header)
 
@@ -59,12 +61,6 @@ def file_identity(path: str) -> list[Any]:
     """Returns a file's path, size and times. A copy can keep the modification time, but not the change time."""
     status = os.stat(path)
     return [path, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def _is_hub_dataset(source: SourceConfig) -> bool:
-    path = Path(source.path)
-    looks_local = path.exists() or format_of(path) is not None or path.parent.is_dir()
-    return source.format is None and not looks_local and is_hub_id(source.path)
 
 
 def _open_hub(source: SourceConfig, split: str) -> SourceReader:
@@ -139,7 +135,7 @@ def _check_settings(source: SourceConfig, key: str, formats: dict[Path, str | No
         )
 
 
-def _read_plain_text(path: Path, encoding: str | None, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
+def _read_plain_text(path: Path, encoding: str | None, picker: RowPicker) -> Iterator[Record]:
     """Yields a text file in blocks that can be tokenized apart, on several processes."""
     line = 1  # on which the next block starts
     context = ""

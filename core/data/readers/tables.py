@@ -57,7 +57,7 @@ class _CsvHeader:
     has_quotes: bool
 
 
-def read_csv(path: Path, encoding: str | None, is_header: IsHeader, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
+def read_csv(path: Path, encoding: str | None, is_header: IsHeader, picker: RowPicker) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
     with open_text(path, encoding) as file:
         lines = bounded_lines(file)
@@ -109,14 +109,12 @@ def _quoting_notices(cells: list[str], header: _CsvHeader, is_unquoted: bool) ->
     for cell in cells:
         if is_unquoted and cell.startswith('"'):
             return (QUOTES_AS_TEXT._replace(example=cell),)
-        if "\n" in cell and "\t" in cell and "\t".join(cells).count("\t") == _tabs_if_lines_were_rows(cells, header):
-            return (SWALLOWED_ROWS._replace(example=cell),)
+        if "\n" in cell and "\t" in cell:
+            text = "\t".join(cells)
+            lines = sum(bool(line.strip()) for line in text.split("\n"))
+            if text.count("\t") == lines * (len(header.names) - 1):
+                return (SWALLOWED_ROWS._replace(example=cell),)
     return ()
-
-
-def _tabs_if_lines_were_rows(cells: list[str], header: _CsvHeader) -> int:
-    lines = "\t".join(cells).split("\n")
-    return (len(header.names) - 1) * sum(bool(line.strip()) for line in lines)
 
 
 def _find_header(lines: Iterator[str | None], path: Path, is_header: IsHeader) -> _CsvHeader:
@@ -134,7 +132,8 @@ def _find_header(lines: Iterator[str | None], path: Path, is_header: IsHeader) -
             cells = next(csv.reader([text], delimiter=delimiter), [])
             names = [column_name(cell).strip('"') for cell in cells]
             if is_header(names):
-                _check_unique(names, where=f"{path}:{number}")
+                if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+                    raise UserError(f"{path}:{number}: two columns are called {repeated[0]!r}. Rename one")
                 # Where the header has no such spaces, one that opens a cell is part of its text.
                 is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
                 return _CsvHeader(number, names, delimiter, space_follows_delimiter=is_spaced, has_quotes='"' in text)
@@ -142,12 +141,6 @@ def _find_header(lines: Iterator[str | None], path: Path, is_header: IsHeader) -
         f"{path}:1: no header with the columns to train on; the file begins {beginning!r}. "
         "Name the columns in a header, and set data.prompt_key and data.response_key to them"
     )
-
-
-def _check_unique(names: list[str], where: str) -> None:
-    for name, count in Counter(names).items():
-        if name and count > 1:
-            raise UserError(f"{where}: two columns are called {name!r}. Rename one")
 
 
 def _split_rows(
@@ -182,7 +175,7 @@ def _name_cells(names: list[str], cells: list[str]) -> CsvRow | RowError:
     return within_limits(CsvRow({name: cell or None for name, cell in zip(names, cells, strict=False) if name}))
 
 
-def read_parquet(path: Path, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
+def read_parquet(path: Path, picker: RowPicker) -> Iterator[Record]:
     try:
         # Buffered, and without reading ahead, so that memory does not grow with the size of a row group.
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
@@ -192,7 +185,7 @@ def read_parquet(path: Path, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}") from error
 
 
-def read_arrow(path: Path, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
+def read_arrow(path: Path, picker: RowPicker) -> Iterator[Record]:
     try:
         with pyarrow.memory_map(str(path)) as file:
             is_stream = file.read(len(ARROW_FILE_MAGIC)) != ARROW_FILE_MAGIC
@@ -238,7 +231,7 @@ def _decoder(kind: Any) -> Decoder | None:
     if getattr(kind, "extension_name", None) == "arrow.json":  # `datasets` uses it where objects have different keys
         return _unless_null(lambda text: json.loads(text, object_hook=VerbatimObject))
     if pyarrow.types.is_map(kind):
-        decode_item = _decoder(kind.item_type) or _unchanged
+        decode_item = _decoder(kind.item_type) or (lambda item: item)
         return _unless_null(lambda pairs: VerbatimObject({key: decode_item(item) for key, item in pairs}))
     if pyarrow.types.is_struct(kind):
         decoders = {field.name: decode for field in kind if (decode := _decoder(field.type))}
@@ -253,7 +246,3 @@ def _decoder(kind: Any) -> Decoder | None:
 
 def _unless_null(decode: Decoder) -> Decoder:
     return lambda value: None if value is None else decode(value)
-
-
-def _unchanged(value: Any) -> Any:
-    return value

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from stillhouse.core.config.schema import SourceConfig
-from stillhouse.core.data.readers.records import EVERY_ROW, Record, RowPicker
+from stillhouse.core.data.readers.records import Record, RowPicker
 from stillhouse.core.utils.errors import UserError
 
 DEFAULT_ROWS = {"train": 10_000, "val": 200, "test": 200}
@@ -126,7 +126,7 @@ TASKS = {
 }
 
 
-def read_task(source: SourceConfig, split: str, picker: RowPicker = EVERY_ROW) -> Iterator[Record]:
+def read_task(source: SourceConfig, split: str, picker: RowPicker) -> Iterator[Record]:
     """Yields distinct rows of the task that `source.path` names, all of which belong to `split`."""
     name = source.path.removeprefix("task:")
     if name not in TASKS:
@@ -163,7 +163,9 @@ def _read_options(source: SourceConfig, task: Task) -> TaskOptions:
     for name, value in given.items():
         if name not in task.option_names:
             raise UserError(f"{source.path} has no option {name}. It takes length, {', '.join(task.option_names)}")
-        if not _is_valid_option(name, value):
+        is_count = type(value) is int and 0 < value <= MAX_OPTION_VALUE
+        is_text = isinstance(value, str) and value != ""
+        if not (is_text if name == "symbols" else is_count):
             raise UserError(f"{source.path}: the option {name} cannot be {value!r}")
     options = replace(task.defaults, **given)
     if options.min_length > options.max_length:
@@ -171,9 +173,3 @@ def _read_options(source: SourceConfig, task: Task) -> TaskOptions:
     if "max_value" in given and "symbols" in task.option_names and options.symbols != "integers":
         raise UserError(f"{source.path}: max_value needs symbols: integers")
     return options
-
-
-def _is_valid_option(name: str, value: Any) -> bool:
-    if name == "symbols":
-        return isinstance(value, str) and value != ""
-    return type(value) is int and 0 < value <= MAX_OPTION_VALUE

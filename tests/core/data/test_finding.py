@@ -30,9 +30,9 @@ def test_no_file_of_a_folder_is_left_out_without_a_word(rows, caplog):
     (folder / "gone.jsonl").symlink_to(rows.folder / "absent")
 
     assert letters(rows, folder) == "ablr"
-    for name in (".hidden.jsonl", "license_terms.txt", "notes.xlsx", "loop", "up", "gone.jsonl"):
+    for name in (".hidden.jsonl", "license_terms.txt", "notes.xlsx", "loop, up", "gone.jsonl"):
         assert sum(f"({name})" in warning for warning in rows.warnings) == 1
-    assert len(rows.warnings) == 6
+    assert len(rows.warnings) == 5
     assert "(.git, LICENSE.txt, README.md)" in caplog.text
 
 
