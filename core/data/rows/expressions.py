@@ -122,9 +122,8 @@ def with_applicable_filter(source: SourceConfig, split: str, data: DataConfig, i
     """
     if split == "train" or not source.filter or source.filter != data.filter:
         return source
-    unfiltered = replace(source, filter=None)
     present: set[str] = set()
-    for record in islice(open_source(unfiltered, split, is_header).records(), ROWS_LOOKED_AT):
+    for record in islice(open_source(replace(source, filter=None), split, is_header).records(), ROWS_LOOKED_AT):
         if isinstance(record.value, dict):
             present.update(map(column_name, record.value))
 
@@ -136,12 +135,8 @@ def with_applicable_filter(source: SourceConfig, split: str, data: DataConfig, i
         fitting = None
     if not absent:
         return source
-    log.warning(
-        "data.%s: %s has no column %s, so it is not filtered by that. data.train.filter is for training rows alone",
-        split,
-        source.path,
-        ", ".join(absent),
-    )
+    fault = f"data.{split}: {source.path} has no column {', '.join(absent)}, so it is not filtered by that"
+    log.warning("%s. data.train.filter is for training rows alone", fault)
     return replace(source, filter=fitting)
 
 

@@ -69,22 +69,19 @@ class MessageNormalizer:
         row = {column: self._value(value) for column, value in self._row.items()}
         is_sharegpt = "conversations" in row and "messages" not in row
         if isinstance(row.get("functions"), list) and not row.get("tools"):  # OpenAI's first form
-            row["tools"] = self._tools(row.pop("functions"), wrap=True)
+            row["tools"] = [self._tool(tool, wrap=True) for tool in row.pop("functions")]
         elif isinstance(row.get("tools"), list):
-            row["tools"] = self._tools(row["tools"], wrap=is_sharegpt)
+            row["tools"] = [self._tool(tool, wrap=is_sharegpt) for tool in row["tools"]]
         return row
 
-    def _tools(self, tools: list[Any], wrap: bool) -> list[Any]:
-        tools = [parsed_if_json(tool) for tool in tools]
+    def _tool(self, given: Any, wrap: bool) -> Any:
+        tool = parsed_if_json(given)
         if self._is_padded:
-            tools = list(map(self._unpadded_tool, tools))
-        return list(map(_as_function, tools)) if wrap else tools
-
-    def _unpadded_tool(self, tool: Any) -> Any:
-        unpadded = without_null_padding(tool)
-        if 1 < len(_properties_of(unpadded)) < len(_properties_of(tool)):
-            self.notices.append(KEYS_MERGED._replace(example=", ".join(_properties_of(unpadded))))
-        return _in_usual_order(unpadded)
+            unpadded = without_null_padding(tool)
+            if 1 < len(_properties_of(unpadded)) < len(_properties_of(tool)):
+                self.notices.append(KEYS_MERGED._replace(example=", ".join(_properties_of(unpadded))))
+            tool = _in_usual_order(unpadded)
+        return _as_function(tool) if wrap else tool
 
     def _value(self, value: Any) -> Any:
         if _is_message(value):
@@ -263,7 +260,8 @@ def _as_message(raw: Any, what: str) -> Message:
     sharegpt_content = fields.pop("value", None)
     content = fields.pop("content", sharegpt_content)
     if speaker == "function_call":  # ShareGPT keeps the call in the turn's text
-        fields["tool_calls"] = _as_tool_calls(content, what)
+        calls = _as_list(json_if_text(content, what))
+        fields["tool_calls"] = [{"type": "function", "function": call} for call in calls]
         content = ""
     if not fields.get("tool_calls"):
         fields.pop("tool_calls", None)  # templates test for the key
@@ -271,13 +269,6 @@ def _as_message(raw: Any, what: str) -> Message:
             raise RowError(f"{what} has no content")
     content = "" if content is None else _as_content(content, what)
     return {"role": ROLES[speaker], "content": content, **fields}
-
-
-def _as_tool_calls(value: Any, what: str) -> list[dict[str, Any]]:
-    calls = json_if_text(value, what)
-    if not isinstance(calls, list):
-        calls = [calls]
-    return [{"type": "function", "function": call} for call in calls]
 
 
 def _as_content(value: Any, what: str) -> str | list[dict[str, Any]]:

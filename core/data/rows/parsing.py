@@ -1,6 +1,7 @@
 """Parses a file's row into ids, a text, a conversation or a preference pair, by the source's settings or columns."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple
@@ -84,12 +85,7 @@ class RowParser:
     """Finds the prompt, the response or the text in each row of one source."""
 
     def __init__(
-        self,
-        source: SourceConfig,
-        *,
-        prompt_only: bool = False,
-        pairs: bool = False,
-        has_template: bool = True,
+        self, source: SourceConfig, *, prompt_only: bool = False, pairs: bool = False, has_template: bool = True
     ) -> None:
         self.prompt_only = prompt_only  # a row may lack a response
         self.pairs = pairs  # rows are preference pairs
@@ -118,31 +114,28 @@ class RowParser:
     def is_header(self, names: Collection[str]) -> bool:
         """Returns whether a table's line with these cells names the columns in use."""
         if not self._header_names:
-            return _has_known_form(names, self.prompt_only)
+            enough_alone = {"input_ids", "text", *CHAT_COLUMNS, *(PROMPT_COLUMNS if self.prompt_only else ())}
+            return not enough_alone.isdisjoint(names) or _has_both(names, PROMPT_RESPONSE_COLUMNS + PREFERENCE_COLUMNS)
         # A template's columns may be optional, so any two will do. One alone could be a title.
         required = min(2, len(self._header_names - {"row"}))
         return len(self._header_names.intersection(names)) >= required and any(names)
 
     def parse(self, raw: Any) -> ParsedRow:
         """Returns what a file's row gives to train on, or raises a `RowError`."""
+        if isinstance(raw, RowError):  # in place of a row that could not be read
+            raise raw
         if not isinstance(raw, dict):
             raise RowError(f"a row must be an object, not {type(raw).__name__}")
         try:
             return self._parse(raw)
         except RowError as error:
-            if not self._has_columns(raw):
-                raise
-            return ParsedRow(None, [LEFT_OUT._replace(example=str(error))])
-
-    def _has_columns(self, raw: dict[str, Any]) -> bool:
-        """Returns whether a faulty row has a known form, so that only a value is at fault, such as a NaN."""
-        row = TrackedRow(by_name(raw), columns_read=set())
-        try:
-            if self._passes_filter(row):
-                self._find(row, row)
-        except RowError:
-            return False
-        return True
+            # If the row has a known form all the same, only a value is at fault, such as a NaN.
+            row = TrackedRow(by_name(raw), columns_read=set())
+            with suppress(RowError):
+                if self._passes_filter(row):
+                    self._find(row, row)
+                return ParsedRow(None, [LEFT_OUT._replace(example=str(error))])
+            raise
 
     def _parse(self, raw: dict[str, Any]) -> ParsedRow:
         values = {column: value for column, value in by_name(raw).items() if not is_nan(value)}
@@ -158,14 +151,16 @@ class RowParser:
 
         notices = normalizer.notices
         if isinstance(found, PreferencePair):
-            chosen = self._with_fields(found.chosen, row, notices)
-            found = replace(found, chosen=chosen, rejected=self._with_fields(found.rejected, row, notices))
-        else:
-            found = self._with_fields(found, row, notices)
-        is_cut = not self.pairs and not self.prompt_only and _is_marked_cut(row)
+            sides = [self._with_fields(side, row, notices) for side in (found.chosen, found.rejected)]
+            if not self._prompt:  # whole chats bring their own prompt, which may be another
+                row.columns_read.discard("prompt")
+            pair = PreferencePair(sides[0], sides[1], found.is_raw_text)
+            return ParsedRow(pair, notices + unread_notices(row, sides, self.prompt_only))
+        content = self._with_fields(found, row, notices)
+        is_cut = not self.prompt_only and _is_marked_cut(row)
         if is_cut:
             notices.append(CUT)
-        return ParsedRow(found, notices + self._unread(row, found), is_cut)
+        return ParsedRow(content, notices + unread_notices(row, [content], self.prompt_only), is_cut)
 
     def _find(self, row: NamedRow, given: NamedRow) -> Row | PreferencePair:
         """Returns the row's content. `given` is the row as its file has it, which the user's templates read."""
@@ -189,16 +184,7 @@ class RowParser:
             return found
         if self._has_template:
             found = _with_chat_fields(found, row, self.pairs)
-        found, weight_notices = _with_turn_weights(found)
-        notices += weight_notices
-        return found
-
-    def _unread(self, row: TrackedRow, found: Row | PreferencePair) -> list[Notice]:
-        if not isinstance(found, PreferencePair):
-            return unread_notices(row, [found], self.prompt_only)
-        if not self._prompt:  # whole chats bring their own prompt, which may be another
-            row.columns_read.discard("prompt")
-        return unread_notices(row, [found.chosen, found.rejected], self.prompt_only)
+        return _with_turn_weights(found, notices)
 
 
 def _join_strings(value: Any) -> Any:
@@ -206,16 +192,6 @@ def _join_strings(value: Any) -> Any:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n".join(value)
     return value
-
-
-def _has_known_form(columns: Collection[str], prompt_only: bool) -> bool:
-    """Returns whether rows with these columns can be read without any column setting."""
-    enough_alone = ["input_ids", "text", *CHAT_COLUMNS]
-    if prompt_only:
-        enough_alone += PROMPT_COLUMNS
-    if any(name in columns for name in enough_alone):
-        return True
-    return _has_both(columns, PROMPT_RESPONSE_COLUMNS + PREFERENCE_COLUMNS)
 
 
 def _has_both(columns: Collection[str], candidates: list[tuple[str, str]]) -> bool:
@@ -310,11 +286,10 @@ def _history_turns(value: Any) -> list[Message]:
         return []
 
 
-def _with_turn_weights(chat: Conversation) -> tuple[Conversation, list[Notice]]:
+def _with_turn_weights(chat: Conversation, notices: list[Notice]) -> Conversation:
     """Returns the chat with its turns' `weight` fields, and the like, turned into `untrained_turns`."""
     if all(TURN_SWITCHES.keys().isdisjoint(message) for message in chat.messages):
-        return chat, []
-    notices = []
+        return chat
     untrained = set()
     for turn, message in enumerate(chat.messages):
         is_answer = message["role"] == "assistant"
@@ -329,7 +304,7 @@ def _with_turn_weights(chat: Conversation) -> tuple[Conversation, list[Notice]]:
             elif not is_answer and flag is not off:
                 notices.append(TRAINED_QUESTION._replace(example=f"{message['role']}, {name}: {message[name]}"))
     messages = [{key: value for key, value in turn.items() if key not in TURN_SWITCHES} for turn in chat.messages]
-    return replace(chat, messages=messages, untrained_turns=frozenset(untrained)), notices
+    return replace(chat, messages=messages, untrained_turns=frozenset(untrained))
 
 
 def _with_token_masks(tokens: Tokens, row: TrackedRow) -> Tokens:
@@ -341,8 +316,7 @@ def _with_token_masks(tokens: Tokens, row: TrackedRow) -> Tokens:
         if len(mask) != len(as_integers(row["input_ids"], "input_ids")):
             raise RowError(f"{name} must have an entry for each of input_ids")
         if "attention_mask" in row:  # the padding is gone from `tokens`
-            is_token = as_integers(row["attention_mask"], "attention_mask")
-            mask = [entry for entry, kept in zip(mask, is_token, strict=True) if kept]
+            mask = list(compress(mask, as_integers(row["attention_mask"], "attention_mask")))
         labels = [label if entry else NO_TARGET for label, entry in zip(tokens.labels, mask, strict=True)]
         tokens = replace(tokens, labels=labels)
     return tokens

@@ -88,8 +88,6 @@ def read_shots(source: SourceConfig, pairs: bool) -> list[Message]:
 
 def _last_exchange(value: Any, parser: RowParser) -> list[Message]:
     """Returns a row's last user turn and its answer. It is empty if the filter drops the row."""
-    if isinstance(value, RowError):
-        raise value
     row = parser.parse(value).row
     if row is None:
         return []

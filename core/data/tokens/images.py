@@ -66,8 +66,8 @@ class ImageReader:
             )
         return processor
 
-    def _process(self, path: Path) -> tuple[bytes, Any]:
-        """Returns the file's content, and what the processor makes of it."""
+    def _read(self, path: Path) -> tuple[Image, np.ndarray]:
+        """Returns the image's description, and its pixels as `[patches, values of a patch]`."""
         processor = self._processor
         from PIL import Image as Pillow
         from PIL import ImageOps
@@ -77,7 +77,7 @@ class ImageReader:
             with warnings.catch_warnings(action="ignore"), Pillow.open(io.BytesIO(content)) as opened:
                 if opened.width * opened.height > MAX_PIXELS:  # known from the header, before any decoding
                     raise Pillow.DecompressionBombError
-                return content, processor(ImageOps.exif_transpose(opened), return_tensors="np")
+                processed = processor(ImageOps.exif_transpose(opened), return_tensors="np")
         except Pillow.DecompressionBombError:
             raise RowError(f"the image {path} has more than the limit of {MAX_PIXELS:,} pixels") from None
         except Pillow.UnidentifiedImageError:
@@ -86,14 +86,10 @@ class ImageReader:
             reason = getattr(error, "strerror", None) or first_line(error)
             raise RowError(f"cannot read the image {path}: {reason}") from None
 
-    def _read(self, path: Path) -> tuple[Image, np.ndarray]:
-        """Returns the image's description, and its pixels as `[patches, values of a patch]`."""
-        content, processed = self._process(path)
         _, patch_rows, patch_columns = processed["image_grid_thw"][0]
         height = int(patch_rows) // self.vision.merge
         width = int(patch_columns) // self.vision.merge
         # What a teacher scores depends on the normalization too. The grid stands for the resizing.
-        processor = self._processor
         preprocessing = (height, width, list(processor.image_mean), list(processor.image_std), int(processor.resample))
         digest = hashlib.sha256(content + repr(preprocessing).encode()).hexdigest()[:32]
         return Image(path=str(path), digest=digest, height=height, width=width), processed["pixel_values"]

@@ -139,15 +139,18 @@ def format_for(tokenizer: Any, eos_id: int | None, rows: RowConfig) -> TextForma
             raise UserError(f"data.chat_template: {rows.chat_template} is empty. To use no template, set it to none")
         if tokenizer is None:
             raise UserError("data.chat_template needs a tokenizer, and the model has none. Set model.tokenizer")
-    template_text = None
-    if rows.chat_template != "none" and tokenizer is not None:
-        template_text = file_template or tokenizer.chat_template
+    uses_template = rows.chat_template != "none" and tokenizer is not None
+    template_text = (file_template or tokenizer.chat_template) if uses_template else None
     if not template_text:
         if rows.chat_template_kwargs:
             raise UserError("data.chat_template_kwargs is set, but no chat template is in use. Remove it")
         return TextFormat(tokenizer, template=None, eos_id=eos_id)
 
-    _check_template_variables(rows.chat_template_kwargs, str(template_text))
+    for name in rows.chat_template_kwargs:
+        if name in RESERVED_VARIABLES:
+            raise UserError(f"data.chat_template_kwargs cannot set {name}. Remove it")
+        if name not in str(template_text):
+            log.warning("data.chat_template_kwargs.%s has no effect: the chat template never mentions it", name)
     template = ChatTemplate(tokenizer, text=file_template, variables=rows.chat_template_kwargs)
     try:
         end_token = template.end_token
@@ -155,14 +158,6 @@ def format_for(tokenizer: Any, eos_id: int | None, rows: RowConfig) -> TextForma
         raise UserError(f"data.chat_template={rows.chat_template}: {error}") from error
     end_of_turn_id = tokenizer.convert_tokens_to_ids(end_token) if end_token else None
     return TextFormat(tokenizer, template=template, eos_id=eos_id, end_of_turn_id=end_of_turn_id)
-
-
-def _check_template_variables(variables: dict[str, Any], template_text: str) -> None:
-    for name in variables:
-        if name in RESERVED_VARIABLES:
-            raise UserError(f"data.chat_template_kwargs cannot set {name}. Remove it")
-        if name not in template_text:
-            log.warning("data.chat_template_kwargs.%s has no effect: the chat template never mentions it", name)
 
 
 def check_unicode(text: str) -> None:

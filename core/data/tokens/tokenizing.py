@@ -167,8 +167,6 @@ def _split_into_tasks(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 
 def _outcome_of(record: Record, builder: SampleBuilder) -> _Outcome:
-    if isinstance(record.value, RowError):
-        return record.where, record.value
     try:
         if isinstance(record.value, TextBlock):
             return record.where, _TokenizedBlock(builder.block_ids(record.value), record.value.ends_file)
