@@ -6,7 +6,6 @@ moved them, and even if a user's turn quotes the answer. No mark reaches a sampl
 """
 
 import re
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -80,18 +79,13 @@ def split_answer(content: str) -> SplitAnswer:
     return SplitAnswer(reasoning + tag, answer)
 
 
-@dataclass(init=False)
 class MarkedChat:
     """A conversation with a mark in each part that is not blank. A part's number is its index in `parts`."""
 
-    messages: list[Message]
-    tools: list[Any] | None
-    parts: list[ChatPart]
-
     def __init__(self, conversation: Conversation, *, marks_preamble: bool = True) -> None:
         """Marks system prompts and tools only with `marks_preamble`, since some templates examine their text."""
-        self.parts = []
-        self.messages = []
+        self.parts: list[ChatPart] = []
+        self.messages: list[Message] = []
         for turn, message in enumerate(conversation.messages):
             is_marked = marks_preamble or message["role"] not in SYSTEM_ROLES
             self.messages.append(self._mark_message(message, turn) if is_marked else message)

@@ -42,16 +42,15 @@ def render_chat(conversation: Conversation, template: ChatTemplate) -> RenderedC
     conversation = _prepared(conversation, template)
     text = template.render(conversation.messages, conversation.tools, variables=conversation.template_variables)
     sample = RenderedChat(text, turns={}, notices=list(template_warnings.unread_settings(conversation, template)))
-    trained = [
-        turn
-        for turn in range(conversation.first_target, len(conversation.messages))
-        if conversation.messages[turn]["role"] == "assistant" and turn not in conversation.untrained_turns
-    ]
 
     marked = MarkedChat(conversation)
     whole = _render_marked(marked, conversation, template)
     found = set(whole.places)
-    trained = _without_dropped_turns(trained, marked, found)
+    # A turn that has text, but of which nothing reached the rendering, is no target.
+    with_text = {part.turn for part in marked.parts if part.kind is PartKind.ANSWER}
+    untrained = conversation.untrained_turns | (with_text - {marked.parts[number].turn for number in found})
+    turns = range(conversation.first_target, len(conversation.messages))
+    trained = [turn for turn in turns if conversation.messages[turn]["role"] == "assistant" and turn not in untrained]
     locator = _locator(text, marked, whole, conversation, template)
     for turn in trained:
         place = None if locator is None else locator.locate(turn)
@@ -73,22 +72,7 @@ def render_chat(conversation: Conversation, template: ChatTemplate) -> RenderedC
     sample.notices += template_warnings.lost_parts(marked, found)
     sample.notices += _duplicate_think_warnings(sample, conversation)
     _finish_turns(sample, conversation, template)
-    sample.notices = _first_of_each_kind(sample.notices)
     return sample
-
-
-def _without_dropped_turns(turns: list[int], marked: MarkedChat, found: set[int]) -> list[int]:
-    """Leaves out the turns that have text, but of which nothing reached the rendering."""
-    with_text = {part.turn for part in marked.parts if part.kind is PartKind.ANSWER}
-    dropped = with_text - {marked.parts[number].turn for number in found}
-    return [turn for turn in turns if turn not in dropped]
-
-
-def _first_of_each_kind(notices: list[Notice]) -> list[Notice]:
-    firsts: dict[str, Notice] = {}
-    for notice in notices:
-        firsts.setdefault(notice.what, notice)
-    return list(firsts.values())
 
 
 def render_prompt(conversation: Conversation, template: ChatTemplate) -> str:
@@ -140,7 +124,7 @@ def _locator(
         whole = _render_marked(marked, conversation, template)
     if whole.text != text:
         return None
-    return TurnLocator(template, conversation, marked, whole._replace(text=text))
+    return TurnLocator(template, conversation, marked, whole)
 
 
 def _locate_by_diff(

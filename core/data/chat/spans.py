@@ -59,8 +59,8 @@ class TurnLocator:
         self._conversation = conversation
         self._marked = marked
         self._whole = whole
-        self._questions = self._turns_of("user")
-        self._answers = self._turns_of("assistant")
+        self._questions = [turn for turn, message in enumerate(marked.messages) if message["role"] == "user"]
+        self._answers = [turn for turn, message in enumerate(marked.messages) if message["role"] == "assistant"]
 
         count = len(marked.messages)
         self._numbers: list[list[int]] = [[] for _ in range(count)]  # each message's marks, in the order of the text
@@ -74,15 +74,12 @@ class TurnLocator:
             if self._numbers[turn] and marked.messages[turn]["role"] not in SYSTEM_ROLES:
                 self._limits[turn - 1] = min(self._limits[turn], whole.places[self._numbers[turn][0]])
 
-    def _turns_of(self, role: str) -> list[int]:
-        return [turn for turn, message in enumerate(self._marked.messages) if message["role"] == role]
-
     def locate(self, turn: int) -> TurnSpans | None:
         """Returns the turn's spans, or None if the template refuses every trial rendering that would find them."""
         start = self._start(turn)
         if start is None:
             return None
-        message = self._conversation.messages[turn]
+        words = text_of(self._conversation.messages[turn])
         places = self._whole.places
         # Gemma 4 prints a call, its result, and only then the text that came with the call.
         inside = [number for number in self._numbers[turn] if not self._follows_result(number, turn)]
@@ -92,12 +89,12 @@ class TurnLocator:
 
         text_end = start if last is None else places[last]
         if last is not None and self._marked.parts[last].kind is PartKind.ANSWER:
-            text_end = self._skip(text_end, _trailing_space(text_of(message)))
+            text_end = self._skip(text_end, words[len(words.rstrip()) :])  # its mark precedes any trailing space
         end = self._end(turn, last, text_end)
         spans = [Span(start, max(start, end))]
         for number in self._numbers[turn][len(inside) :]:
             if self._marked.parts[number].kind is PartKind.ANSWER:
-                length = len(split_answer(text_of(message)).answer.strip())
+                length = len(split_answer(words).answer.strip())
                 spans.append(Span(places[number] - length, self._skip(places[number], self._template.end_marker)))
         return TurnSpans(spans, text_end)
 
@@ -207,7 +204,8 @@ class TurnLocator:
         if last_mark is not None and self._marked.parts[last_mark].kind is not PartKind.ANSWER:
             tail = self._tail(turn, last_mark)
         if tail is not None and self._whole.text.startswith(tail.text, tail.place):
-            return self._skip_opener(tail.place + len(tail.text))
+            openers = (self._template.tool_turn_opener, self._template.user_turn_opener)
+            return max(self._skip(tail.place + len(tail.text), opener) for opener in openers)
         marker_end = self._first_marker_end(text_end, self._limits[turn])
         if marker_end is not None:
             return marker_end
@@ -232,10 +230,6 @@ class TurnLocator:
         first = min(found, key=lambda marker: (places[marker], -len(marker)), default=None)
         return None if first is None else places[first] + len(first)
 
-    def _skip_opener(self, end: int) -> int:
-        openers = (self._template.tool_turn_opener, self._template.user_turn_opener)
-        return max(self._skip(end, opener) for opener in openers)
-
     def _end_of_last_turn(self, text: str) -> int:
         closing = self._template.closing
         if not text.endswith(closing):  # as after a tool call
@@ -257,16 +251,8 @@ class TurnLocator:
         return TrialSuffix(self._whole.places[last_mark], tail)
 
 
-def _trailing_space(text: str) -> str:
-    return text[len(text.rstrip()) :]
-
-
 def _common_prefix_length(first: str, second: str) -> int:
     return len(commonprefix([first, second]))  # noqa: RUF071  (characters are meant)
-
-
-def _common_suffix_length(first: str, second: str) -> int:
-    return _common_prefix_length(first[::-1], second[::-1])
 
 
 @dataclass
@@ -280,13 +266,9 @@ class DiffLocator:
     conversation: Conversation
     whole: str
 
-    def _render(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
-        return self.template.render(
-            messages,
-            self.conversation.tools,
-            add_generation_prompt=add_generation_prompt,
-            variables=self.conversation.template_variables,
-        )
+    def _render(self, messages: list[Message], **options: Any) -> str:
+        variables = self.conversation.template_variables
+        return self.template.render(messages, self.conversation.tools, variables=variables, **options)
 
     @cached_property
     def _closing(self) -> str:
@@ -319,7 +301,7 @@ class DiffLocator:
         if start is None:
             start = _common_prefix_length(whole, before)
         if end is None:
-            unchanged = min(_common_suffix_length(whole, after), len(whole) - start)
+            unchanged = min(_common_prefix_length(whole[::-1], after[::-1]), len(whole) - start)
             # Only the end marker itself may differ, as it does after Llama 3's tool calls.
             if len(after) - unchanged > len(self._end_marker):
                 raise RowError(f"cannot tell where message {turn + 1} ends: the chat template changes later turns")

@@ -18,7 +18,7 @@ from stillhouse.core.data.chat.sandbox import run_template
 from stillhouse.core.data.rows.types import Message, RowError
 from stillhouse.core.utils.errors import first_line
 
-DEFAULT_DATE = datetime.date(2024, 7, 26)  # the day that Llama 3's templates print when they have no clock
+DEFAULT_DATE = "2024-07-26"  # the day that Llama 3's templates print when they have no clock
 DATE_VARIABLE = "strftime_now"  # the function that templates call. As a variable, it gives the day
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # each template reads one of these
 OPENING_TAG = re.compile(r"\s*<[^<>\s]+>")  # like a special token, for a tokenizer that lacks the template's
@@ -57,14 +57,6 @@ class ChatTemplate:
         """Returns the template's text. A tokenizer may have a second one, for conversations with tools."""
         return self.tokenizer.get_chat_template(self.text, tools)
 
-    def _today(self, variables: dict[str, Any]) -> datetime.date:
-        if DATE_VARIABLE not in variables:
-            return DEFAULT_DATE
-        try:
-            return datetime.datetime.fromisoformat(str(variables[DATE_VARIABLE]))
-        except ValueError:
-            raise RowError(f"chat_template_kwargs.{DATE_VARIABLE} must be a date, such as 2026-01-31") from None
-
     def _run(
         self,
         messages: list[Message],
@@ -73,7 +65,10 @@ class ChatTemplate:
         row_variables: dict[str, Any] | None = None,
     ) -> str:
         variables = self.variables | (row_variables or {})
-        today = self._today(variables)
+        try:
+            today = datetime.datetime.fromisoformat(str(variables.get(DATE_VARIABLE, DEFAULT_DATE)))
+        except ValueError:
+            raise RowError(f"chat_template_kwargs.{DATE_VARIABLE} must be a date, such as 2026-01-31") from None
         request: dict[str, Any] = {"tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
             if self._renders_by_itself:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from stillhouse.core.data.chat.marks import EXAMPLE_LENGTH, ChatPart, MarkedChat, PartKind
+from stillhouse.core.data.chat.marks import EXAMPLE_LENGTH, MarkedChat, PartKind
 from stillhouse.core.data.chat.template import DATE_VARIABLE, REASONING_FIELDS, ChatTemplate
 from stillhouse.core.data.rows.types import Conversation, Notice, text_of
 
@@ -97,13 +97,9 @@ def lost_parts(marked: MarkedChat, found: Collection[int]) -> Iterator[Notice]:
     """Yields a notice for each part whose number is not among those `found` in the rendering."""
     for number, part in enumerate(marked.parts):
         if number not in found:
-            yield _notice_of(part, marked)._replace(example=part.example)
-
-
-def _notice_of(part: ChatPart, marked: MarkedChat) -> Notice:
-    if part.kind is PartKind.REASONING and part.turn < len(marked.messages) - 1:
-        return LOST_EARLIER_REASONING
-    return LOST[part.kind]
+            is_earlier_reasoning = part.kind is PartKind.REASONING and part.turn < len(marked.messages) - 1
+            notice = LOST_EARLIER_REASONING if is_earlier_reasoning else LOST[part.kind]
+            yield notice._replace(example=part.example)
 
 
 def unread_settings(conversation: Conversation, template: ChatTemplate) -> Iterator[Notice]:

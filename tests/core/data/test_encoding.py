@@ -28,7 +28,7 @@ def sample(template, messages, **fields):
     """The sample as text, and what its notices say."""
     text_format = make_format(TEMPLATES.get(template, template))
     tokens = encode_row(Conversation(messages, **fields), text_format)
-    return shown(tokens, text_format), [notice._replace(example="") for notice in tokens.notices]
+    return shown(tokens, text_format), list(dict.fromkeys(notice._replace(example="") for notice in tokens.notices))
 
 
 def prompt_of(template, row):
