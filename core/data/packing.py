@@ -85,37 +85,29 @@ def pack(items: Sequence[int], lengths: np.ndarray, budget: int) -> list[list[in
     return packs
 
 
-@dataclass(frozen=True, eq=False)
-class _PendingWork(Generic[T]):
-    dataset: Sequences
-    samples: list[int]
-    future: Future[T]
-
-
 class Prefetcher(Generic[T]):
     """Runs `prepare(dataset, samples)` ahead of time, on one thread of its own, so that it needs no lock."""
 
     def __init__(self, prepare: Callable[[Any, Sequence[int]], T], device: torch.device) -> None:
         self._prepare = prepare
         self._thread = ThreadPoolExecutor(1, initializer=use_device, initargs=(device,))
-        self._started: list[_PendingWork[T]] = []  # a step with several teachers comes in as many parts
+        # A step with several teachers comes in as many parts. Each holds its dataset, whose id is thus not reused.
+        self._started: dict[tuple[int, ...], tuple[Sequences, Future[T]]] = {}
 
-    def start(self, dataset: Sequences, samples: Sequence[int]) -> _PendingWork[T]:
+    def start(self, dataset: Sequences, samples: Sequence[int]) -> None:
         """Starts preparing these samples, unless that has been started already."""
-        for started in self._started:
-            if started.dataset is dataset and started.samples == list(samples):
-                return started
-        self._started.append(_PendingWork(dataset, list(samples), self._thread.submit(self._prepare, dataset, samples)))
-        return self._started[-1]
+        key = (id(dataset), *samples)
+        if key not in self._started:
+            self._started[key] = (dataset, self._thread.submit(self._prepare, dataset, samples))
 
     def discard(self) -> None:
         self._started.clear()
 
     def take(self, dataset: Sequences, samples: Sequence[int]) -> T:
         """Waits for the result for these samples, and starts it first if no one has."""
-        started = self.start(dataset, samples)
-        self._started.remove(started)
-        return started.future.result()
+        self.start(dataset, samples)
+        _, future = self._started.pop((id(dataset), *samples))
+        return future.result()
 
 
 @dataclass

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.tokens.encoding import KEY_BYTES
 from stillhouse.core.data.tokens.prompts import Prompt, SourceRow
@@ -92,32 +93,8 @@ class Sequences(Protocol):
     def images(self, index: int) -> Sequence[Image]: ...
 
 
-class Samples(Sequences, Protocol):
-    """Numbered samples with all that a teacher may ask about them: a `Dataset` on disk, or a `SampleList`."""
-
-    @property
-    def keys(self) -> np.ndarray:
-        """[samples] The hash by which a teacher cache finds each sample."""
-
-    @property
-    def row_keys(self) -> np.ndarray:
-        """[samples] Like `keys`, for a teacher whose scores also depend on the row."""
-
-    @property
-    def teacher_names(self) -> np.ndarray:
-        """[samples] The teacher that each sample names, or an empty string."""
-
-    def row(self, index: int) -> SourceRow: ...
-
-    def is_rollout(self, index: int) -> bool:
-        """Says whether the sample's targets were sampled, and so are not its row's answer."""
-
-    def describe(self, index: int) -> str:
-        """Returns the sample's name for a message."""
-
-
 class SampleList:
-    """Samples in memory, whose ids, labels and tensors are NumPy arrays."""
+    """Samples in memory, read as a `Dataset` is. Their ids, labels and tensors are NumPy arrays."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         self.samples = samples
@@ -161,6 +138,7 @@ class SampleList:
         return row
 
     def is_rollout(self, index: int) -> bool:
+        """Says whether the sample's targets were sampled, and so are not its row's answer."""
         return "sampler_logprobs" in self.samples[index].tensors
 
     def describe(self, index: int) -> str:
@@ -179,6 +157,9 @@ class SampleList:
                 checksum = zlib.crc32(values.tobytes(), checksum)
             checksums.append(checksum)
         return checksums
+
+
+Samples = Dataset | SampleList  # numbered samples, with all that a teacher may ask about them
 
 
 class Selection(NamedTuple):
