@@ -143,8 +143,9 @@ class GenerationMetrics:
         prompt = answer.prompt if isinstance(answer.prompt, str) else text_of(answer.prompt[-1])
         example = {"prompt": prompt, "answer": answer.text, "reference": answer.columns["reference"]}
         for metric in self.scoring.metrics:
-            for name, values in metric.notes.columns.items():
-                example[f"{metric.name}/{name}" if name in example else name] = values[index]
+            extras = metric.notes.extras
+            for name in dict.fromkeys(name for extra in extras for name in extra):
+                example[f"{metric.name}/{name}" if name in example else name] = extras[index].get(name)
         return example
 
     def _metrics(self, answers: list[Answer], scores: np.ndarray) -> dict[str, float]:

@@ -67,14 +67,10 @@ def _bertscore(settings: EvalConfig) -> TextMetric:
     def score(answers: list[str], references: list[str]) -> list[float]:
         # The library gives an empty text 0, but fails on the way under transformers 5. So such pairs are left out
         # of the call, and still count in the mean.
-        kept_answers = []
-        kept_references = []
-        for answer, reference in zip(answers, references, strict=True):
-            if answer.strip() and reference.strip():
-                kept_answers.append(answer)
-                kept_references.append(reference)
-        if not kept_answers:
+        pairs = [pair for pair in zip(answers, references, strict=True) if all(map(str.strip, pair))]
+        if not pairs:
             return [0.0]
+        kept_answers, kept_references = map(list, zip(*pairs, strict=True))
         _precision, _recall, f1 = bert_score.score(kept_answers, kept_references, model_type=name, num_layers=layer)
         return [float(f1.sum()) / len(answers)]
 

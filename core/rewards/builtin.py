@@ -32,14 +32,18 @@ ARITHMETIC = re.compile(r"[0-9+\-*/() ]+")
 OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 
 
+def _last_answer(text: str) -> str | None:
+    """Returns what the last `<answer>…</answer>` holds."""
+    _, opened, rest = text.rpartition("<answer>")
+    answer, closed, _ = rest.partition("</answer>")
+    return answer if opened and closed else None
+
+
 def conclusion(text: str) -> str:
     """Returns what follows the reasoning, or the part of that in `<answer>` tags. Unfinished reasoning has none."""
     text = text.rpartition("</think>")[2]
-    _, opened, rest = text.rpartition("<answer>")
-    answer, closed, _ = rest.partition("</answer>")
-    if opened and closed:
-        return answer.strip()
-    return text.partition(THINK)[0].strip()
+    answer = _last_answer(text)
+    return (text.partition(THINK)[0] if answer is None else answer).strip()
 
 
 def exact_match(text: str, reference: str) -> float | None:
@@ -127,8 +131,9 @@ def countdown_proximity(text: str, nums: list[int], target: int) -> float:
 
 def _countdown_value(text: str, nums: list[int]) -> Fraction | None:
     """Returns what the last answer comes to, if it is arithmetic on exactly the given numbers."""
-    expression = _last_answer_expression(text)
-    if expression is None or len(expression) > MAX_CHARACTERS or not ARITHMETIC.fullmatch(expression):
+    left_side, _, _ = (_last_answer(text) or "").partition("=")
+    expression = " ".join(left_side.split())
+    if len(expression) > MAX_CHARACTERS or not ARITHMETIC.fullmatch(expression):
         return None
     used_numbers: list[int] = []
     try:
@@ -136,16 +141,6 @@ def _countdown_value(text: str, nums: list[int]) -> Fraction | None:
     except (SyntaxError, ValueError, ZeroDivisionError):
         return None
     return value if sorted(used_numbers) == sorted(map(int, nums)) else None
-
-
-def _last_answer_expression(text: str) -> str | None:
-    """Returns what the last `<answer>…</answer>` holds before any "=", on one line."""
-    _, opened, rest = text.rpartition("<answer>")
-    answer, closed, _ = rest.partition("</answer>")
-    if not (opened and closed):
-        return None
-    left_side, _, _ = answer.partition("=")
-    return " ".join(left_side.split())
 
 
 def _evaluate(node: ast.AST, used_numbers: list[int]) -> Fraction:

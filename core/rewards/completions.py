@@ -10,7 +10,7 @@ from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.inference.rollout_engine import Generations, Request, RolloutEngine, Sampling
 from stillhouse.core.rewards.builtin import TAGS
-from stillhouse.core.rewards.functions import Answer, Reward, score_answers, with_opened_tag
+from stillhouse.core.rewards.functions import Answer, Reward, RewardNotes, score_answers, with_opened_tag
 from stillhouse.core.utils.errors import on_every_rank
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
@@ -86,8 +86,7 @@ def score_groups(rewards: Sequence[Reward], groups: Sequence[Sequence[Answer]], 
     """
     local_answers = [answer for index in mesh.world.share(len(groups)) for answer in groups[index]]
     local_scores = on_every_rank(mesh.host, lambda: score_answers(rewards, local_answers, step))
-    if not all(reward.built_in for reward in rewards):
-        notes_by_rank = gather_objects([reward.notes for reward in rewards], mesh.host)
-        for reward, notes in zip(rewards, zip(*notes_by_rank, strict=True), strict=True):
-            reward.notes.become(notes)
-    return np.concatenate(gather_objects(local_scores, mesh.host))
+    by_rank = gather_objects((local_scores, [reward.notes for reward in rewards]), mesh.host)
+    for index, reward in enumerate(rewards):
+        reward.notes = sum((notes[index] for _, notes in by_rank), RewardNotes())
+    return np.concatenate([scores for scores, _ in by_rank])

@@ -3,11 +3,16 @@
 A function may have no opinion of a completion. It then returns None, and the score is NaN from there on.
 """
 
+import asyncio
 import copy
+import functools
 import inspect
 import math
+import os
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import as_completed
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,7 +22,6 @@ import numpy as np
 from stillhouse.core.config.schema import RewardConfig
 from stillhouse.core.monitoring.metrics import is_built_in
 from stillhouse.core.rewards.builtin import CHECKS, THINK
-from stillhouse.core.rewards.event_loop import AwaitedError, await_all
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.user_code import (
     accepted_arguments,
@@ -40,34 +44,19 @@ ADVANTAGE_EPS = 1e-4  # added to a group's standard deviation
 class RewardNotes:
     """Holds what a function gave TRL's `log_metric` and `log_extra` in one call, on one rank or on all."""
 
-    answers: int = 0  # how many the call scored
-    metrics: dict[str, list[float]] = field(default_factory=dict)
-    columns: dict[str, list[Any]] = field(default_factory=dict)  # a value for each answer
+    extras: list[dict[str, Any]] = field(default_factory=list)  # for each answer, by column
+    metrics: list[tuple[str, float]] = field(default_factory=list)
 
     def log_metric(self, name: str, value: float) -> None:
-        self.metrics.setdefault(str(name), []).append(float(value))
+        self.metrics.append((str(name), float(value)))
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        listed = values.tolist() if hasattr(values, "tolist") else values
-        plain = [value if value is None or type(value) in (bool, int, float) else str(value) for value in listed]
-        self.columns.setdefault(str(column), []).extend(plain)
+        unfilled = (extra for extra in self.extras if str(column) not in extra)  # a function may give a column in parts
+        for extra, value in zip(unfilled, _listed(values), strict=False):
+            extra[str(column)] = value if value is None or type(value) in (bool, int, float) else str(value)
 
-    def means(self) -> dict[str, float]:
-        return {name: statistics.fmean(values) for name, values in self.metrics.items()}
-
-    def become(self, parts: Sequence["RewardNotes"]) -> None:
-        """Replaces these notes by those of calls that scored consecutive runs of answers."""
-        metrics: dict[str, list[float]] = {}
-        columns: dict[str, list[Any]] = {name: [] for part in parts for name in part.columns}
-        for part in parts:
-            for name, values in part.metrics.items():
-                metrics.setdefault(name, []).extend(values)
-            for name, column in columns.items():
-                padded = part.columns.get(name, []) + [None] * part.answers
-                column += padded[: part.answers]
-        self.answers = sum(part.answers for part in parts)
-        self.metrics = metrics
-        self.columns = columns
+    def __add__(self, later: "RewardNotes") -> "RewardNotes":
+        return RewardNotes(self.extras + later.extras, self.metrics + later.metrics)
 
 
 @dataclass(frozen=True)
@@ -103,7 +92,7 @@ class TrainerState:
     max_steps: int = 0  # of the whole run; 0 outside training
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reward:
     """A reward function, with the name that it is logged by and its weight in the total."""
 
@@ -240,11 +229,29 @@ def score_answers(rewards: Sequence[Reward], answers: Sequence[Answer], step: in
     """Returns the unweighted scores, `[answers, rewards]`. Without answers, no function is called."""
     scores = np.empty((len(rewards), len(answers)), np.float64)
     for reward in rewards:
-        reward.notes.become([RewardNotes(len(answers))])
+        reward.notes = RewardNotes([{} for _ in answers])
     if answers:
         for index, result in enumerate(_call_all(rewards, answers, step)):
             scores[index] = rewards[index].read_scores(result, len(answers))
     return scores.T
+
+
+@functools.cache
+def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
+    """Returns the one loop of a process's `async` rewards, so that their semaphores and connections outlast a call.
+
+    It has a thread of its own, since the caller's may be running a loop already. A forked process lacks that thread.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
+    return loop
+
+
+async def _result_or_error(awaitable: Awaitable[Any]) -> Any:
+    try:
+        return await awaitable
+    except BaseException as error:  # a `SystemExit` would end the loop, and leave the caller waiting
+        return error
 
 
 def _call_all(rewards: Sequence[Reward], answers: Sequence[Answer], step: int) -> list[Any]:
@@ -257,13 +264,19 @@ def _call_all(rewards: Sequence[Reward], answers: Sequence[Answer], step: int) -
         for coroutine in filter(inspect.iscoroutine, results):
             coroutine.close()  # or Python would add a warning that it was never awaited
         raise
-    pending = [index for index, result in enumerate(results) if inspect.isawaitable(result)]
+    pending = {
+        asyncio.run_coroutine_threadsafe(_result_or_error(result), _event_loop(os.getpid())): index
+        for index, result in enumerate(results)
+        if inspect.isawaitable(result)
+    }
     try:
-        awaited = await_all([results[index] for index in pending])
-    except AwaitedError as failed:
-        raise rewards[pending[failed.index]].failure(failed.error) from failed.error
-    for index, result in zip(pending, awaited, strict=True):
-        results[index] = result
+        for future in as_completed(pending):
+            result = results[pending[future]] = future.result()
+            if isinstance(result, BaseException):
+                raise rewards[pending[future]].failure(result) from result
+    finally:
+        for future in pending:
+            future.cancel()
     return results
 
 
@@ -272,7 +285,8 @@ def logged_metrics(rewards: Sequence[Reward]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     reward_names = {reward.name for reward in rewards}
     for reward in rewards:
-        for name, mean in reward.notes.means().items():
+        for name in dict(reward.notes.metrics):
+            mean = statistics.fmean(value for logged, value in reward.notes.metrics if logged == name)
             is_taken = (
                 is_built_in(name) or name in metrics or name in reward_names or name.startswith(("val_", "test_"))
             )
