@@ -3,7 +3,6 @@
 import hashlib
 import shutil
 import socket
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,11 +21,10 @@ from stillhouse.core.inference.served.client import (
     names_of,
 )
 from stillhouse.core.inference.served.sampling import ServedSampler
-from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.rollout.served import weight_sync
 from stillhouse.core.rollout.served.engine import RolloutServer, ServedEngine
 from stillhouse.core.rollout.served.weight_sync import AdapterLoader, Loader, WeightsLoader
-from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.logging import log
 
 PROBE_SOURCE_PROMPTS = 8
@@ -62,9 +60,13 @@ def _probe(inputs: Inputs, context: int | None) -> Request:
     return weight_sync.probe_request(text_ids, length if context is None else min(length, context - 1))
 
 
-def _connect(inputs: Inputs, address: Address) -> RolloutServer:
+def _connect(inputs: Inputs) -> RolloutServer:
     config = inputs.config
     spec = inputs.student.spec
+    assert config.rollout.url is not None
+    if inputs.datasets["train"].has_images:
+        raise UserError("rollout.url samples from text alone, and data.train has images. Unset rollout.url")
+    address = Address.of_section("rollout", config.rollout.url, config.rollout.api_key_env)
     client = ServerClient(address, config.rollout.timeout_seconds)
     model = _base_model(inputs, client)
     loader: Loader
@@ -84,7 +86,7 @@ def _connect(inputs: Inputs, address: Address) -> RolloutServer:
     sync_check.check_logprob_mode(model.name, inputs.generator.sampling.params)
     form = "an adapter" if spec.adapters else "full weights"
     log.info("rollouts: from %s at %s, which is sent each version as %s", model.name, address.url, form)
-    return RolloutServer(sampler, loader, sync_check)
+    return RolloutServer(sampler, loader, sync_check, _versions_folder(inputs, address))
 
 
 def _versions_folder(inputs: Inputs, address: Address) -> Path:
@@ -96,35 +98,12 @@ def _versions_folder(inputs: Inputs, address: Address) -> Path:
     return folder
 
 
-def _served_engine(inputs: Inputs, model: Transformer) -> ServedEngine:
-    rollout = inputs.config.rollout
-    host = model.mesh.host
-    assert rollout.url is not None
-    if inputs.datasets["train"].has_images:
-        raise UserError("rollout.url samples from text alone, and data.train has images. Unset rollout.url")
-    address = Address.of_section("rollout", rollout.url, rollout.api_key_env)
-    server = None
-
-    def connect() -> Request:
-        nonlocal server
-        server = _connect(inputs, address)
-        return server.sync_check.probe
-
-    probe = on_main_rank(host, connect)
-    return ServedEngine(
-        model=model,
-        batcher=build_batcher(inputs, model, weight_sync.PROBE_LENGTH),
-        is_trained=inputs.kind.trains,
-        server=server,
-        probe=probe,
-        versions_folder=on_main_rank(host, partial(_versions_folder, inputs, address)),
-        model_files=model_files(inputs),
-    )
-
-
 def build_rollout_engine(engine: Engine) -> RolloutEngine:
     """Returns what samples this process's rollouts from the engine's student. The caller releases it."""
-    if engine.inputs.kind.rollout_engine == "server":
-        return _served_engine(engine.inputs, engine.model)
-    assert engine.parts.sampler is not None
-    return engine.parts.sampler
+    inputs = engine.inputs
+    if inputs.kind.rollout_engine != "server":
+        assert engine.parts.sampler is not None
+        return engine.parts.sampler
+    server = on_every_rank(engine.mesh.host, lambda: _connect(inputs) if engine.mesh.is_main else None)
+    batcher = build_batcher(inputs, engine.model, weight_sync.PROBE_LENGTH)
+    return ServedEngine(engine.model, batcher, inputs.kind.trains, server, model_files(inputs))

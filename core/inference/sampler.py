@@ -164,7 +164,7 @@ class _Scheduler:
 
 
 @torch.no_grad()
-def sample(decoder: Decoder, requests: Sequence[Request], settings: Sampling) -> tuple[list[list[Completion]], int]:
+def sample(decoder: Decoder, requests: Sequence[Request], settings: Sampling) -> Generations:
     """Returns each request's completions, and the number of decode steps that they took.
 
     Every rank gives all requests and gets all completions. Each data-parallel rank decodes a share of them. So does
@@ -190,7 +190,7 @@ def sample(decoder: Decoder, requests: Sequence[Request], settings: Sampling) ->
         [completions[SampleId(index, number)] for number in range(len(request.seeds))]
         for index, request in enumerate(requests)
     ]
-    return by_request, total_steps
+    return Generations(by_request, total_steps)
 
 
 @dataclass(frozen=True)
@@ -203,7 +203,7 @@ class LocalEngine:
         load_weights(self.decoder.model, weights)
 
     def generate(self, requests: Sequence[Request], settings: Sampling) -> Generations:
-        return Generations(*sample(self.decoder, requests, settings))
+        return sample(self.decoder, requests, settings)
 
     def release(self) -> None:
         self.decoder.release()

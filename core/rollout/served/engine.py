@@ -3,11 +3,12 @@
 import secrets
 import shutil
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -17,17 +18,19 @@ from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.publishing import Files
 from stillhouse.core.checkpoint.tensors import Snapshot, Tensors
 from stillhouse.core.data.packing import MicroBatcher
-from stillhouse.core.data.sample import Selection
+from stillhouse.core.data.rows.types import NO_TARGET
+from stillhouse.core.data.sample import Sample, Selection
 from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, SampleId, Sampling
 from stillhouse.core.inference.served.client import ServerError
 from stillhouse.core.inference.served.sampling import ServedSampler
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.objective import label_logprobs
-from stillhouse.core.rollout.on_policy import PromptGroup
 from stillhouse.core.rollout.served.weight_sync import Loader, WeightSyncCheck
 from stillhouse.core.training.state import weight_views
 from stillhouse.core.utils.errors import on_main_rank
 from stillhouse.parallel.collectives import gather_objects
+
+T = TypeVar("T")
 
 REQUESTS_AT_ONCE = 256  # each is a prompt with all its samples
 
@@ -39,18 +42,23 @@ class RolloutServer:
     sampler: ServedSampler
     loader: Loader
     sync_check: WeightSyncCheck
+    versions_folder: Path
     model_name: str = ""  # of the version that is loaded
     folder: Path | None = None
 
-    def load(self, folder: Path) -> Completion:
-        """Replaces the server's version, and returns its answer to the probe."""
+    def new_folder(self) -> Path:
+        # The name is also an adapter's on the server, where no run or actor may ever have used it before.
+        return self.versions_folder / f"stillhouse-{secrets.token_hex(8)}"
+
+    def load(self, folder: Path) -> tuple[Sequence[int], Completion]:
+        """Replaces the server's version, and returns the probe with its answer."""
         previous = self.folder
         self.folder = folder
         try:
             self.model_name = self.loader.load(folder)
         finally:
             self._remove(previous)
-        return self.sync_check.sample(self.model_name)
+        return self.sync_check.probe.prompt, self.sync_check.sample(self.model_name)
 
     def _remove(self, folder: Path | None) -> None:
         if folder is not None:
@@ -98,8 +106,6 @@ class ServedEngine:
     batcher: MicroBatcher
     is_trained: bool  # `model` then changes between any two calls, and not only by `update_weights`
     server: RolloutServer | None  # on the first rank
-    probe: Request
-    versions_folder: Path
     model_files: Files
     _is_sent: bool = False
     _checksums: list[int] = field(default_factory=list)  # of the last version, by rank
@@ -112,33 +118,29 @@ class ServedEngine:
         assert settings.adapters, "a server cannot switch its adapter off"
         if self.is_trained or not self._is_sent:
             self._send_version()
-        completions = on_main_rank(self.model.mesh.host, lambda: self._server().sample(requests, settings))
+        completions = self._on_server(lambda server: server.sample(requests, settings))
         # The server does not tell its decode steps. No batch can take fewer than its longest answer.
         return Generations(completions, max(len(completion.ids) for group in completions for completion in group))
 
-    def _server(self) -> RolloutServer:
-        assert self.server is not None
-        return self.server
+    def _on_server(self, work: Callable[[RolloutServer], T]) -> T:
+        return on_main_rank(self.model.mesh.host, lambda: work(cast(RolloutServer, self.server)))
 
     def _send_version(self) -> None:
         host = self.model.mesh.host
-        # The name is also an adapter's on the server, where no run or actor may ever have used it before.
-        folder = self.versions_folder / on_main_rank(host, lambda: f"stillhouse-{secrets.token_hex(8)}")
+        folder = self._on_server(RolloutServer.new_folder)
         snapshot = _snapshot(self.model)
         checksums = gather_objects(_checksum(snapshot), host)
         export_snapshot(snapshot, folder, self.model.spec, {}, self.model_files, self.model.dtype, host)
-        served = on_main_rank(host, lambda: self._server().load(folder))
-        own_logprobs = self._own_logprobs(served)
-        on_main_rank(
-            host, lambda: self._server().sync_check.check_update(served, own_logprobs, checksums != self._checksums)
-        )
+        prompt, served = self._on_server(lambda server: server.load(folder))
+        own = self._own_logprobs(prompt, served.ids)
+        self._on_server(lambda server: server.sync_check.check_update(served, own, checksums != self._checksums))
         self._checksums = checksums
         self._is_sent = True
 
-    def _own_logprobs(self, served: Completion) -> np.ndarray:
-        """Returns the model's log-probabilities of the probe's answer, `[probe tokens]`, on every rank."""
-        group = PromptGroup(list(self.probe.prompt), [served], rewards=np.empty((1, 0)))
-        batches = self.batcher.micro_batches(*Selection.of(group.rollouts(temperature=1.0)))
+    def _own_logprobs(self, prompt: Sequence[int], answer: list[int]) -> np.ndarray:
+        """Returns the model's log-probabilities of an answer's tokens, on every rank."""
+        sample = Sample(np.array([*prompt, *answer]), np.array([NO_TARGET] * len(prompt) + answer))
+        batches = self.batcher.micro_batches(*Selection.of([sample]))
         local = [rows.cpu().numpy() for rows in label_logprobs(self.model, batches, temperature=1.0)]
         return next(rows for found in gather_objects(local, self.model.mesh.host) for rows in found if len(rows))
 

@@ -9,7 +9,6 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +21,7 @@ from stillhouse.core.utils.logging import log
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 
 SHARED_FOLDER = "The server must see run.dir under the same path"
+NOT_UPDATED = "accepted the new weights, but does not sample from them"
 
 PROBE_TOKENS = 24
 PROBE_LENGTH = 296  # with its prompt, which then fills two of the prefix cache's blocks even where they hold 128 tokens
@@ -31,10 +31,6 @@ LARGEST_FIRST_GAP = 0.25  # the server may have a lower precision than the run
 LARGEST_QUANTIZED_GAP = 1.0  # the server has the base as it is, and the run has it quantized
 GAP_GROWTH = 4  # how many times its first size the gap may become
 SMALLEST_MOVE = 1e-5
-
-
-def _post(client: ServerClient, url: str, body: Any = None) -> None:
-    client.request(url, body, lambda reply: None)
 
 
 def _read_reset(reply: bytes) -> None:
@@ -52,7 +48,7 @@ class WeightsLoader:
     def resume(self) -> None:
         """Unpauses the server. A run calls this at its start too, since a killed one may have left it paused."""
         try:
-            _post(self.client, f"{self.client.address.root}/resume")
+            self.client.request(f"{self.client.address.root}/resume", None, bytes)
         except RefusedError as error:
             if error.status != 404:
                 raise
@@ -65,9 +61,9 @@ class WeightsLoader:
         client = self.client
         root = client.address.root
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        _post(client, f"{root}/pause?mode=wait")  # by default it would cut running requests short
+        client.request(f"{root}/pause?mode=wait", None, bytes)  # by default it would cut running requests short
         try:
-            _post(client, f"{root}/collective_rpc", reload)
+            client.request(f"{root}/collective_rpc", reload, bytes)
             client.request(f"{root}/reset_prefix_cache", None, _read_reset)
         except ServerError as error:
             with suppress(ServerError):
@@ -87,11 +83,9 @@ class AdapterLoader:
     client: ServerClient
 
     def load(self, folder: Path) -> str:
-        client = self.client
+        body = {"lora_name": folder.name, "lora_path": str(folder)}
         try:
-            _post(
-                client, f"{client.address.api}/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)}
-            )
+            self.client.request(f"{self.client.address.api}/load_lora_adapter", body, bytes)
         except RefusedError as error:
             if "already been loaded" in error.reason:  # by an attempt whose reply was lost
                 return folder.name
@@ -105,7 +99,7 @@ class AdapterLoader:
 
     def unload(self, folder: Path) -> None:
         with suppress(RefusedError):  # an attempt whose reply was lost has done it
-            _post(self.client, f"{self.client.address.api}/unload_lora_adapter", {"lora_name": folder.name})
+            self.client.request(f"{self.client.address.api}/unload_lora_adapter", {"lora_name": folder.name}, bytes)
 
 
 Loader = WeightsLoader | AdapterLoader
@@ -122,11 +116,6 @@ def _median_gap(first: ArrayLike, second: ArrayLike) -> float:
     return float(np.median(np.abs(np.subtract(first, second))))
 
 
-class _ProbeResult(NamedTuple):
-    served: Completion
-    own_logprobs: np.ndarray  # [probe tokens], by the trainer's model
-
-
 @dataclass
 class WeightSyncCheck:
     """Compares the server's log-probabilities with the trainer's. Only the first rank has one."""
@@ -137,7 +126,7 @@ class WeightSyncCheck:
     largest_first_gap: float
     has_experts: bool
     _allowed_gap: float | None = None
-    _last: _ProbeResult | None = None
+    _last: tuple[Completion, np.ndarray] | None = None  # the probe's answer, and the trainer's scores of it
 
     def _gap(self, first: ArrayLike, second: ArrayLike) -> float:
         """Returns the root mean square of the differences, since a stale head may show in only a few tokens."""
@@ -184,19 +173,14 @@ class WeightSyncCheck:
             self._allowed_gap = max(self.rounding_gap, GAP_GROWTH * gap)
         if gap > self._allowed_gap:
             raise ServerError(
-                f"{name} accepted the new weights, but does not sample from them: its log-probabilities are {gap:.2g} "
-                f"from the trainer's, where rounding explains {self._allowed_gap:.2g}. It may have kept its old head, "
-                "a layer or its prefix cache. See its log"
+                f"{name} {NOT_UPDATED}: its log-probabilities are {gap:.2g} from the trainer's, where rounding "
+                f"explains {self._allowed_gap:.2g}. It may have kept its old head, a layer or its prefix cache"
             )
         # A small update hides within the rounding, but it still changes the last digits of what the server computes.
-        last = self._last
-        is_as_before = last is not None and served == last.served
-        if last and is_as_before and weights_changed and _median_gap(own_logprobs, last.own_logprobs) > SMALLEST_MOVE:
-            raise ServerError(
-                f"{name} accepted the new weights, but does not sample from them: it answers exactly as it did before. "
-                "See its log"
-            )
-        self._last = _ProbeResult(served, own_logprobs)
+        last_served, last_own = self._last or (None, own_logprobs)
+        if served == last_served and weights_changed and _median_gap(own_logprobs, last_own) > SMALLEST_MOVE:
+            raise ServerError(f"{name} {NOT_UPDATED}: it answers exactly as it did before. See its log")
+        self._last = served, own_logprobs
 
     def _check_first_gap(self, first_gap: float) -> None:
         name = self.sampler.client.name
@@ -216,9 +200,9 @@ class WeightSyncCheck:
     def check_kept(self, model: str) -> None:
         """Checks after sampling that the server was not restarted, which would have restored its original weights."""
         assert self._last is not None and self._allowed_gap is not None
-        ids = self._last.served.ids
-        scores = self.sampler.score(model, [*self.probe.prompt, *ids])[-len(ids) :]
-        if self._gap(scores, self._last.own_logprobs) > self._allowed_gap:
+        served, own_logprobs = self._last
+        scores = self.sampler.score(model, [*self.probe.prompt, *served.ids])[-len(served.ids) :]
+        if self._gap(scores, own_logprobs) > self._allowed_gap:
             raise ServerError(
                 f"{self.sampler.client.name} no longer has the weights that it was sent: it was restarted, or another "
                 "run or actor has sent it its own. Give each a server to itself, and run the same command again"

@@ -41,11 +41,11 @@ def test_each_metric_equals_its_librarys_value_from_one_generation(bench, monkey
     sample = sampler.sample
 
     def fixed(*arguments):
-        completions, steps = sample(*arguments)
-        for (done,), text in zip(completions, answers, strict=True):
+        generations = sample(*arguments)
+        for (done,), text in zip(generations.completions, answers, strict=True):
             done.ids = [*make_tokenizer().encode(text, add_special_tokens=False), 4]
-        calls.append(steps)
-        return completions, steps
+        calls.append(generations.decode_steps)
+        return generations
 
     monkeypatch.setattr(sampler, "sample", fixed)
     encoder = str(bench.folder / "encoder")
