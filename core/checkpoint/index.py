@@ -14,12 +14,11 @@ import torch
 from stillhouse.core.checkpoint.checksums import DamagedError, file_digest, file_digests, read_sealed, write_sealed
 from stillhouse.core.checkpoint.fingerprint import digest_of
 from stillhouse.core.checkpoint.tensors import DTYPE_CODES, DTYPES_BY_CODE, FilePiece, StoredTensor, Tensors
-from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.files import remove_folder, writing
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.collectives import gather_objects
-from stillhouse.parallel.init import without_timeout
 from stillhouse.parallel.mesh import Mesh
 
 INDEX_NAME = "index.json"
@@ -98,24 +97,16 @@ def _tensor_entries(shards: Sequence[ShardFile]) -> dict[str, Any]:
     return entries
 
 
-def _file_digests(folder: Path, shards: Sequence[ShardFile]) -> dict[str, str]:
-    """Returns the index's `files`. The shards were hashed as they were written, so only the others are read."""
-    digests = {shard.name: shard.sha256 for shard in shards}
-    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    for name in sorted(names):
-        if name not in digests:
-            digests[name] = file_digest(folder / name)
-    return digests
-
-
 def write_index(folder: Path, step: int, state: dict[str, Any], shards: Sequence[ShardFile]) -> None:
     """Writes the index of `folder`, whose other files must all be there already."""
+    digests = {shard.name: shard.sha256 for shard in shards}  # these were hashed as they were written
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     content = {
         "format": FORMAT,
         "version": VERSION,
         "step": step,
         "state": state,
-        "files": _file_digests(folder, shards),
+        "files": digests | {name: file_digest(folder / name) for name in names if name not in digests},
         "tensors": _tensor_entries(shards),
     }
     write_sealed(folder / INDEX_NAME, content)
@@ -142,13 +133,8 @@ def _stored_tensor(folder: Path, entry: dict[str, Any]) -> StoredTensor:
 def open_checkpoint(folder: Path) -> Checkpoint:
     """Reads and checks the index alone. `Checkpoint.verify` checks the other files."""
     content = read_sealed(folder / INDEX_NAME, FORMAT, VERSION)
-    return Checkpoint(
-        folder=folder,
-        step=content["step"],
-        state=content["state"],
-        tensors={name: _stored_tensor(folder, entry) for name, entry in content["tensors"].items()},
-        files=content["files"],
-    )
+    tensors = {name: _stored_tensor(folder, entry) for name, entry in content["tensors"].items()}
+    return Checkpoint(folder, content["step"], content["state"], tensors, content["files"])
 
 
 def step_folder(root: Path, step: int) -> Path:
@@ -179,18 +165,14 @@ def newest_in(folder: Path) -> Path:
 
 def open_verified(folder: Path, mesh: Mesh, model_only: bool = False) -> Checkpoint:
     """Opens a checkpoint, and has each rank verify its share of the files. On damage, all raise `DamagedError`."""
-    local_damage = None
-    with without_timeout(mesh.host):
-        try:
-            checkpoint = open_checkpoint(folder)
-            names = sorted(checkpoint.model_files if model_only else checkpoint.files)
-            checkpoint.verify(names[mesh.rank :: mesh.world.size])
-        except DamagedError as error:
-            local_damage = str(error)
-    for damage in gather_objects(local_damage, mesh.host):
-        if damage is not None:
-            raise DamagedError(damage)
-    return checkpoint
+
+    def open_and_verify_share() -> Checkpoint:
+        checkpoint = open_checkpoint(folder)
+        names = sorted(checkpoint.model_files if model_only else checkpoint.files)
+        checkpoint.verify(names[mesh.rank :: mesh.world.size])
+        return checkpoint
+
+    return on_every_rank(mesh.host, open_and_verify_share)
 
 
 def _set_aside(folder: Path) -> None:

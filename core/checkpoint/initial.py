@@ -32,15 +32,7 @@ def constant(shape: Shape, value: float) -> StoredTensor:
 
 
 def uniform(name: str, shape: Shape, seed: int, bound: float) -> StoredTensor:
-    return _drawn(name, shape, seed, lambda block, generator: block.uniform_(-bound, bound, generator=generator))
-
-
-def _normal(name: str, shape: Shape, seed: int, std: float) -> StoredTensor:
-    return _drawn(name, shape, seed, lambda block, generator: block.normal_(0, std, generator=generator))
-
-
-def _log_decay_rates(name: str, shape: Shape, seed: int) -> StoredTensor:
-    return _drawn(name, shape, seed, lambda block, generator: block.uniform_(0.01, 16, generator=generator).log_())
+    return _drawn(name, shape, seed, lambda block, rng: block.uniform_(-bound, bound, generator=rng))
 
 
 def _matrix_std(spec: ModelSpec, name: str) -> float:
@@ -59,12 +51,13 @@ def random_weights(spec: ModelSpec, seed: int) -> Tensors:
 
     def initial(name: str, shape: Shape) -> StoredTensor:
         if delta_net is not None and name.endswith(f".{delta_net.log_rate}"):
-            return _log_decay_rates(name, shape, seed)
+            return _drawn(name, shape, seed, lambda block, rng: block.uniform_(0.01, 16, generator=rng).log_())
         if is_stacked_bias(name) or is_selection_bias(name):
             return constant(shape, 0.0)
         is_router_bias = name.endswith(f".{spec.names.moe}.{spec.names.router}.bias")
         if len(shape) > 1 or is_router_bias or name.endswith(f".{spec.names.sinks}"):
-            return _normal(name, shape, seed, _matrix_std(spec, name))
+            std = _matrix_std(spec, name)
+            return _drawn(name, shape, seed, lambda block, rng: block.normal_(0, std, generator=rng))
         if name.endswith(".bias") or name in zero_centered:
             return constant(shape, 0.0)
         return constant(shape, 1.0)

@@ -65,11 +65,6 @@ def from_hugging_face(source: Pretrained, target: Path, shard_bytes: int) -> Non
     _write_checkpoint(target, 0, {}, shards, small_files(source.folder.path), ONE_PROCESS)
 
 
-def _copy_to_host(views: Iterable[tuple[Box, Tensor]]) -> Snapshot:
-    # Not `.cpu()`, which would not copy a tensor that is there already, while the next step goes on to change it.
-    return [(box, torch.empty(view.shape, dtype=view.dtype).copy_(view)) for box, view in views]
-
-
 class Saver:
     """The background writer. Every rank has one, and all ranks call its methods in the same order.
 
@@ -119,15 +114,12 @@ class Saver:
 
         self.wait()
         views = list(views)
-        if self._hosts_have_room(views):
+        room = COPIED_SHARE * host_memory_share(self.mesh.saver)
+        if all(gather_objects(sum(view.nbytes for _, view in views) <= room, self.mesh.saver)):
             self._start(views, write)
             return
         log.info("The host has too little free memory for a copy of the state, so training waits for this checkpoint")
         self._write(write, [(box, view.detach()) for box, view in views])
-
-    def _hosts_have_room(self, views: list[tuple[Box, Tensor]]) -> bool:
-        room = COPIED_SHARE * host_memory_share(self.mesh.saver)
-        return all(gather_objects(sum(view.nbytes for _, view in views) <= room, self.mesh.saver))
 
     def export(
         self, target: Path, views: Iterable[tuple[Box, Tensor]], spec: ModelSpec, dtype: torch.dtype, notes: Files
@@ -149,7 +141,9 @@ class Saver:
 
     def _start(self, views: Iterable[tuple[Box, Tensor]], write: Callable[[Snapshot], None]) -> None:
         self.wait()
-        self._thread = threading.Thread(target=self._write, args=(write, _copy_to_host(views)), daemon=True)
+        # Not `.cpu()`, which would not copy a tensor that is there already, while the next step goes on to change it.
+        snapshot = [(box, torch.empty(view.shape, dtype=view.dtype).copy_(view)) for box, view in views]
+        self._thread = threading.Thread(target=self._write, args=(write, snapshot), daemon=True)
         self._thread.start()
 
     def _write(self, write: Callable[[Snapshot], None], snapshot: Snapshot) -> None:

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,18 +45,47 @@ HEADER_LENGTH = struct.Struct("<Q")
 DATA_ALIGNMENT = 8  # bytes
 
 
-class TensorPiece(Protocol):
-    """A block of a lazy tensor. It lies in a file (`FilePiece`), or is a `ComputedPiece` or a `DerivedPiece`."""
+@lru_cache(maxsize=64)
+def _read_header(path: Path, inode: int, modified_ns: int) -> tuple[dict[str, Any], int]:
+    """Returns a safetensors file's entries by key, and the place from which their `data_offsets` count.
 
-    @property
-    def offset(self) -> Shape:
-        """Where the piece starts in the whole tensor."""
+    The library would parse the header again for each read, and a file of experts lists tens of thousands of tensors.
+    `inode` and `modified_ns` keep the cache from serving a replaced file.
+    """
+    with path.open("rb") as file:
+        (length,) = HEADER_LENGTH.unpack(file.read(HEADER_LENGTH.size))
+        return json.loads(file.read(length)), HEADER_LENGTH.size + length
 
-    @property
-    def size(self) -> Shape: ...
+
+def _load_pickled(path: Path) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"  # PyTorch's older layout is not a zip archive, and cannot be mapped
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+
+
+@dataclass(frozen=True)
+class FilePiece:
+    """A piece of a lazy tensor that is stored under `key` in a file."""
+
+    file: Path
+    key: str
+    offset: Shape
+    size: Shape
 
     def copy_to(self, target: Tensor, region: tuple[slice, ...]) -> None:
-        """Copies `region`, which is counted from the piece's own start, into `target`."""
+        # The file is mapped anew for each read: one that stayed mapped would count towards resident memory.
+        target.copy_(self._map()[region])
+
+    def _map(self) -> Tensor:
+        if self.file.suffix == ".bin":
+            return _load_pickled(self.file)[self.key]
+        status = self.file.stat()
+        entries, data_start = _read_header(self.file, status.st_ino, status.st_mtime_ns)
+        entry = entries[self.key]
+        start, stop = entry["data_offsets"]
+        # Copy-on-write, because PyTorch has no read-only tensors. numpy would resolve a `Path`, which is slow.
+        raw = np.memmap(str(self.file), np.uint8, mode="c", offset=data_start + start, shape=stop - start)
+        return torch.from_numpy(raw).view(DTYPES_BY_CODE[entry["dtype"]]).view(self.size)
 
 
 @dataclass(frozen=True)
@@ -85,6 +114,10 @@ class DerivedPiece:
     def copy_to(self, target: Tensor, region: tuple[slice, ...]) -> None:
         starts = (span.start for span in region)
         self.fill(target, tuple(origin + start for origin, start in zip_longest(self.offset, starts, fillvalue=0)))
+
+
+# A block of a lazy tensor, which starts at `offset` in the whole. Its `copy_to` counts `region` from its own start.
+TensorPiece = FilePiece | ComputedPiece | DerivedPiece
 
 
 def _row_ranges(total_rows: int, rows_per_range: int) -> Iterator[range]:
@@ -185,76 +218,21 @@ def load_boxes(tensors: Tensors, views: Iterable[tuple[Box, Tensor]]) -> None:
         tensors[box.name].read_into(view, box.offset)
 
 
-class _Header(NamedTuple):
-    entries: dict[str, Any]  # by key: `dtype`, `shape`, and `data_offsets`, which count from `data_start`
-    data_start: int
-
-
-@lru_cache(maxsize=64)
-def _read_header(path: Path, inode: int, modified_ns: int) -> _Header:
-    """Returns a safetensors file's header. `inode` and `modified_ns` keep the cache from serving a replaced file.
-
-    The library would parse the header again for each read, and a file of experts lists tens of thousands of tensors.
-    """
-    with path.open("rb") as file:
-        (length,) = HEADER_LENGTH.unpack(file.read(HEADER_LENGTH.size))
-        return _Header(entries=json.loads(file.read(length)), data_start=HEADER_LENGTH.size + length)
-
-
-def _load_pickled(path: Path) -> dict[str, Tensor]:
-    with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"  # PyTorch's older layout is not a zip archive, and cannot be mapped
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
-
-
-@dataclass(frozen=True)
-class FilePiece:
-    """A piece of a lazy tensor that is stored under `key` in a file."""
-
-    file: Path
-    key: str
-    offset: Shape
-    size: Shape
-
-    def copy_to(self, target: Tensor, region: tuple[slice, ...]) -> None:
-        # The file is mapped anew for each read: one that stayed mapped would count towards resident memory.
-        target.copy_(self._map()[region])
-
-    def _map(self) -> Tensor:
-        if self.file.suffix == ".bin":
-            return _load_pickled(self.file)[self.key]
-        status = self.file.stat()
-        header = _read_header(self.file, status.st_ino, status.st_mtime_ns)
-        entry = header.entries[self.key]
-        start, stop = entry["data_offsets"]
-        # Copy-on-write, because PyTorch has no read-only tensors. numpy would resolve a `Path`, which is slow.
-        raw = np.memmap(str(self.file), np.uint8, mode="c", offset=header.data_start + start, shape=stop - start)
-        return torch.from_numpy(raw).view(DTYPES_BY_CODE[entry["dtype"]]).view(self.size)
-
-
-def _whole_tensor(path: Path, key: str, shape: Shape, dtype: torch.dtype) -> StoredTensor:
-    piece = FilePiece(path, key, offset=(0,) * len(shape), size=shape)
-    return StoredTensor(shape, dtype, (piece,))
-
-
-def _list_pickled(path: Path) -> Tensors:
-    loaded = _load_pickled(path)
-    return {key: _whole_tensor(path, key, tuple(tensor.shape), tensor.dtype) for key, tensor in loaded.items()}
-
-
-def _list_safetensors(path: Path) -> Tensors:
-    tensors = {}
+def _shapes_and_dtypes(path: Path) -> dict[str, tuple[Shape, torch.dtype]]:
+    if path.suffix == ".bin":
+        return {key: (tuple(tensor.shape), tensor.dtype) for key, tensor in _load_pickled(path).items()}
     with safe_open(path, "pt") as file:
-        for key in file.keys():  # noqa: SIM118
-            entry = file.get_slice(key)
-            tensors[key] = _whole_tensor(path, key, tuple(entry.get_shape()), DTYPES_BY_CODE[entry.get_dtype()])
-    return tensors
+        entries = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        return {key: (tuple(entry.get_shape()), DTYPES_BY_CODE[entry.get_dtype()]) for key, entry in entries.items()}
 
 
 def list_tensors(path: Path) -> Tensors:
     """Returns the tensors of a safetensors or `pytorch_model.bin` file, without their values."""
     try:
-        return _list_pickled(path) if path.suffix == ".bin" else _list_safetensors(path)
+        return {
+            key: StoredTensor(shape, dtype, (FilePiece(path, key, offset=(0,) * len(shape), size=shape),))
+            for key, (shape, dtype) in _shapes_and_dtypes(path).items()
+        }
     except KeyError as dtype_code:
         raise UserError(f"{path} holds {dtype_code} tensors. That kind of quantization is not supported") from None
     except pickle.UnpicklingError:
