@@ -60,23 +60,15 @@ def is_adapter(folder: Folder) -> bool:
     return (folder.path / ADAPTER_CONFIG).is_file()
 
 
-def _first_unsupported_key(peft_config: dict[str, Any]) -> str | None:
-    for key, supported in SUPPORTED_VALUES.items():
-        if key in peft_config and peft_config[key] not in supported:
-            return key
-    for key in UNSUPPORTED_KEYS:
-        if peft_config.get(key):
-            return key
-    return None
-
-
 def read_adapter_config(folder: Folder) -> dict[str, Any]:
     """Returns an adapter's config, with PEFT's default rank and alpha. An unsupported method is refused by name."""
     if not is_adapter(folder):
         raise UserError(f"{folder.key}: {folder.name} has no {ADAPTER_CONFIG}. Give a PEFT adapter's folder")
     peft_config = PEFT_DEFAULTS | read_json(folder.path / ADAPTER_CONFIG)
-    key = _first_unsupported_key(peft_config)
-    if key is not None:
+    unsupported = [key for key, values in SUPPORTED_VALUES.items() if peft_config.get(key, values[0]) not in values]
+    unsupported += [key for key in UNSUPPORTED_KEYS if peft_config.get(key)]
+    if unsupported:
+        key = unsupported[0]
         raise UserError(
             f"{folder.key}: {folder.name} has {key}={peft_config[key]!r}, which is not supported. "
             "Merge it with PEFT, and train on the result"
@@ -153,11 +145,6 @@ def _spec_with_adapters(
     return replace(spec, adapters=adapters)
 
 
-def _has_two_namings(spec: ModelSpec) -> bool:
-    """Returns whether transformers loads this checkpoint both as a multimodal model and as a causal LM."""
-    return spec.names.class_with_two_namings is not None
-
-
 def _for_both_namings(peft_config: dict[str, Any]) -> dict[str, Any]:
     """Returns `peft_config`, with the modules that it lists named by their ends."""
     peft_config = dict(peft_config)
@@ -182,15 +169,12 @@ def _attach(
         "revision": None if folder is None else folder.revision,
         "lora_dropout": dropout,
     }
-    if _has_two_namings(spec):
+    if base_class := spec.names.class_with_two_namings:
         peft_config["target_modules"] = [without_body(module) for module in spec.adapters]
-        base_class = spec.names.class_with_two_namings
         peft_config["auto_mapping"] = {"base_model_class": base_class, "parent_library": "transformers"}
-
-    def weights() -> Tensors:
-        return base.weights() | adapter_weights
-
-    return replace(base, spec=spec, weights=weights, adapter_config=peft_config, base=base)
+    return replace(
+        base, spec=spec, weights=lambda: base.weights() | adapter_weights, adapter_config=peft_config, base=base
+    )
 
 
 def target_modules(base: Pretrained, targets: str | list[str]) -> list[str]:
@@ -305,7 +289,7 @@ def with_stored_adapter(base: Pretrained, folder: Folder, dropout: float = 0.0) 
     """Returns `base` with the adapter in `folder`. Its tensors, not its `target_modules`, say what is adapted."""
     peft_config = read_adapter_config(folder)
     stored = stored_weights(folder)
-    if _has_two_namings(base.spec):
+    if base.spec.names.class_with_two_namings:
         peft_config = _for_both_namings(peft_config)
         stored = with_multimodal_names(stored)
     whole = base.spec.with_vision()

@@ -4,6 +4,7 @@ A card is meant to be published. So it has only the last part of a path, and no 
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path, PurePath
 from typing import Any
@@ -93,7 +94,14 @@ def _stage_lines(config: Config, cached_teacher: str | None) -> list[str]:
     return [*lines, "", "Settings, where all others had their defaults:", "", "```yaml", settings.rstrip(), "```", ""]
 
 
-def _front_matter(metadata: dict[str, Any]) -> str:
+def _front_matter(library: str, base: str | None, datasets: Iterable[str] = ()) -> str:
+    """Returns the card's metadata. It names only hub ids, since the Hub refuses a card whose base is anything else."""
+    metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation"}
+    if base is not None and _can_link(base):
+        metadata["base_model"] = base
+    if linked := [name for name in dict.fromkeys(datasets) if _can_link(name)]:
+        metadata["datasets"] = linked
+    metadata["tags"] = ["stillhouse"]
     return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n"
 
 
@@ -106,14 +114,8 @@ def model_card(config: Config, adapter_base: str | None, cached_teacher: str | N
     model = config.model
     is_from_scratch = model.init == "random"
     base = adapter_base or model.path
-    metadata: dict[str, Any] = {"library_name": "peft" if adapter_base else "transformers"}
-    metadata["pipeline_tag"] = "text-generation"
-    if _can_link(base) and not is_from_scratch:  # the Hub refuses a card whose base is anything else
-        metadata["base_model"] = base
-    paths = dict.fromkeys(source.path for stage in stages for source in sources_of(stage.data, "train"))
-    if datasets := [path for path in paths if _can_link(path)]:
-        metadata["datasets"] = datasets
-    metadata["tags"] = ["stillhouse"]
+    paths = [source.path for stage in stages for source in sources_of(stage.data, "train")]
+    front_matter = _front_matter("peft" if adapter_base else "transformers", None if is_from_scratch else base, paths)
 
     origin = _model_name(base, model.revision if base == model.path else None)
     if is_from_scratch:
@@ -125,15 +127,11 @@ def model_card(config: Config, adapter_base: str | None, cached_teacher: str | N
         if config.stages:
             lines += ["", f"## Stage {number + 1}: {config.stages[number].name}", ""]
         lines += _stage_lines(stage, cached_teacher)
-    return _front_matter(metadata) + "\n" + "\n".join(lines)
+    return front_matter + "\n" + "\n".join(lines)
 
 
 def merged_card(adapter_card: str, adapter: str, base: str) -> str:
     """Returns the card of an adapter that was merged into its base. It quotes the adapter's own, if any."""
-    metadata: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation"}
-    if _can_link(base):
-        metadata["base_model"] = base
-    metadata["tags"] = ["stillhouse"]
     body = re.sub(r"\A---\n.*?\n---\n", "", adapter_card, flags=re.DOTALL)
     summary = f"The adapter {_model_name(adapter)}, merged into its base model {_model_name(base)}."
-    return f"{_front_matter(metadata)}\n{summary}\n{body}"
+    return f"{_front_matter('transformers', base)}\n{summary}\n{body}"

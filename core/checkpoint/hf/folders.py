@@ -104,7 +104,9 @@ class Folder:
         """Returns every stored weight, under its stored name. They come from the first of `files` that is there."""
         if is_checkpoint(self.path):
             return _checkpoint_weights(self.path)
-        path = self._fetch_first(files)
+        # What is already here comes first, so that a cached model needs no network.
+        present = [name for name in files if (self.path / name).is_file()]
+        path = next(filter(None, map(self._fetch, present or files)), None)
         if path is None:
             where = "" if self.is_local else ", or they are not cached and the Hugging Face Hub is out of reach"
             raise UserError(f"{self.key}: {self.name} has no weights{where}. Expected one of {', '.join(files)}")
@@ -118,14 +120,6 @@ class Folder:
         if not path.is_file():
             self.download(file_name)
         return path if path.is_file() else None
-
-    def _fetch_first(self, file_names: Sequence[str]) -> Path | None:
-        # What is already here comes first, so that a cached model needs no network.
-        present = [name for name in file_names if (self.path / name).is_file()]
-        for name in present or file_names:
-            if path := self._fetch(name):
-                return path
-        return None
 
     def _indexed_tensors(self, index_path: Path) -> Tensors:
         weight_map = read_json(index_path).get("weight_map", {})  # each tensor's file

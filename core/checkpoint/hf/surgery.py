@@ -1,6 +1,6 @@
 """Derives one `Pretrained` from another, lazily: resized, untied, with its vision encoder, or with LoRA merged."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -106,34 +106,6 @@ def with_vision_carried(weights: Tensors, spec: ModelSpec) -> Tensors:
     return {CARRIED + name if is_built(name) else name: tensor for name, tensor in weights.items()}
 
 
-@dataclass(frozen=True)
-class _AdaptedMatrix:
-    base: StoredTensor  # W: [out, in], or [in, out] if `input_major`
-    lora_a: StoredTensor  # [rank, in]
-    lora_b: StoredTensor  # [out, rank]
-    magnitude: StoredTensor | None  # DoRA's: [out]
-    scale: float
-    input_major: bool
-
-    def merged_rows(self, rows: range) -> Tensor:
-        """Returns those rows of the merged matrix, in fp32. Under DoRA they must be all of its rows."""
-        # LoRA (Hu et al., 2021, arXiv:2106.09685): W + scale * B A, or its transpose.
-        if self.input_major:
-            left = self.lora_a.read_rows().T  # [in, rank]
-            right = self.lora_b.read_rows().T  # [rank, out]
-        else:
-            left = self.lora_b.read_rows()  # [out, rank]
-            right = self.lora_a.read_rows()  # [rank, in]
-        values = self.base.read_rows(rows)
-        values.addmm_(left[rows.start : rows.stop], right, alpha=self.scale)
-
-        # DoRA (Liu et al., 2024, arXiv:2402.09353): each output's weights are rescaled to a learned length.
-        if self.magnitude is not None:
-            by_output = values.T if self.input_major else values  # a view: [out, in]
-            by_output *= (self.magnitude.read_rows() / by_output.norm(dim=1))[:, None]
-        return values
-
-
 def _merge_module(tensors: Tensors, name: str, module: str, adapter: Adapter, spec: ModelSpec) -> None:
     """Takes `module`'s adapter out of `tensors`, and puts the merged matrix in place of its base weight, `name`."""
     if name == spec.embedding_name:
@@ -144,17 +116,25 @@ def _merge_module(tensors: Tensors, name: str, module: str, adapter: Adapter, sp
         a_name = module + LORA_DOWN
         b_name = module + LORA_UP
         input_major = spec.names.input_major and name != spec.head_name  # a head is [out, in] in every family
-    base = tensors[name]
-    matrix = _AdaptedMatrix(
-        base=base,
-        lora_a=tensors.pop(a_name),
-        lora_b=tensors.pop(b_name),
-        magnitude=tensors.pop(module + LORA_MAGNITUDE, None),
-        scale=adapter.scale,
-        input_major=input_major,
-    )
-    rows_per_piece = base.shape[0] if adapter.dora else ROWS_PER_PIECE
-    tensors[name] = StoredTensor.computed(base.shape, base.dtype, matrix.merged_rows, rows_per_piece)
+    base = tensors[name]  # W: [out, in], or [in, out] if `input_major`
+    lora_a = tensors.pop(a_name)  # [rank, in]
+    lora_b = tensors.pop(b_name)  # [out, rank]
+    magnitude = tensors.pop(module + LORA_MAGNITUDE, None)  # DoRA's: [out]
+
+    def merged_rows(rows: range) -> Tensor:
+        # LoRA (Hu et al., 2021, arXiv:2106.09685): W + scale * B A, or its transpose.
+        a, b = lora_a.read_rows(), lora_b.read_rows()
+        left, right = (a.T, b.T) if input_major else (b, a)
+        values = base.read_rows(rows).addmm_(left[rows.start : rows.stop], right, alpha=adapter.scale)
+
+        # DoRA (Liu et al., 2024, arXiv:2402.09353): each output's weights are rescaled to a learned length.
+        if magnitude is not None:
+            by_output = values.T if input_major else values  # a view: [out, in]
+            by_output *= (magnitude.read_rows() / by_output.norm(dim=1))[:, None]
+        return values
+
+    rows_per_piece = base.shape[0] if adapter.dora else ROWS_PER_PIECE  # DoRA's lengths may need every row
+    tensors[name] = StoredTensor.computed(base.shape, base.dtype, merged_rows, rows_per_piece)
 
 
 def _as_plain_model(model: Pretrained) -> Pretrained:

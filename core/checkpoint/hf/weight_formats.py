@@ -9,7 +9,7 @@ expert's gate above its up projection. Its `down_proj` is `[experts, hidden, int
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -33,51 +33,36 @@ SCALE_BIAS = 127
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the three low bits. The fourth is the sign
 
 
-def _scaled(weight: StoredTensor, scales_of: Callable[[Tensor, Shape], Tensor]) -> StoredTensor:
-    """Returns `weight` times its scales, multiplied in fp32. `scales_of` gives them for values at an offset."""
+def _scales_at(scales: StoredTensor, block_shape: list[int] | None, values: Tensor, offset: Shape) -> Tensor:
+    """Returns the scale of each of the `values` at `offset`: its block's, or without blocks the tensor's only one."""
+    if block_shape is None:
+        return scales.read_block((0,) * len(scales.shape), scales.shape, values.device).reshape(())
+    *experts, rows, columns = values.shape
+    *first_expert, first_row, first_column = offset
+    # A matrix has few scales, so all of them are read.
+    by_block = scales.read_block((*first_expert, 0, 0), (*experts, *scales.shape[-2:]), values.device)
+    block_of_row = torch.arange(first_row, first_row + rows, device=values.device) // block_shape[0]
+    block_of_column = torch.arange(first_column, first_column + columns, device=values.device) // block_shape[1]
+    return by_block.index_select(-1, block_of_column).index_select(-2, block_of_row)
+
+
+def _dequantized(name: str, weight: StoredTensor, scales: StoredTensor, block_shape: list[int] | None) -> StoredTensor:
+    """Returns each FP8 value times its scale, multiplied in fp32. The last block of each side may be cut short."""
+    stack_shape = weight.shape[:-2]  # [experts], or nothing for one matrix
+    if block_shape is None:
+        fits = math.prod(scales.shape) == 1
+    else:
+        height, width = weight.shape[-2:]
+        fits = scales.shape == (*stack_shape, math.ceil(height / block_shape[0]), math.ceil(width / block_shape[1]))
+    if not fits or not scales.dtype.is_floating_point:
+        blocks = f"in blocks of {block_shape}" if block_shape else "without a weight_block_size"
+        raise UserError(f"{name} is {list(weight.shape)}, so its scales cannot be {list(scales.shape)} {blocks}")
 
     def fill(target: Tensor, offset: Shape) -> None:
         values = weight.read_block(offset, tuple(target.shape), target.device).float()
-        target.copy_(values.mul_(scales_of(values, offset)))
+        target.copy_(values.mul_(_scales_at(scales, block_shape, values, offset)))
 
-    is_stack = len(weight.shape) > 2
-    return StoredTensor.derived(weight.shape, torch.bfloat16, fill, rows=1 if is_stack else ROWS_PER_PIECE)
-
-
-def _dequantized(name: str, weight: StoredTensor, scales: StoredTensor, block_shape: list[int]) -> StoredTensor:
-    """Returns each FP8 value times the scale of its block. The last block of each side may be cut short.
-
-    `weight` is `[height, width]`, or `[experts, height, width]` for a stack of experts.
-    """
-    *stack_shape, height, width = weight.shape
-    block_height = block_shape[0]
-    block_width = block_shape[1]
-    scales_shape = (*stack_shape, math.ceil(height / block_height), math.ceil(width / block_width))
-    if scales.shape != scales_shape or not scales.dtype.is_floating_point:
-        raise UserError(
-            f"{name} is {list(weight.shape)}, so its scales cannot be {list(scales.shape)} in blocks of {block_shape}"
-        )
-
-    def scales_of(values: Tensor, offset: Shape) -> Tensor:
-        *experts, rows, columns = values.shape
-        *first_expert, first_row, first_column = offset
-        # A matrix has few scales, so all of them are read.
-        by_block = scales.read_block((*first_expert, 0, 0), (*experts, *scales.shape[-2:]), values.device)
-        block_of_row = torch.arange(first_row, first_row + rows, device=values.device) // block_height
-        block_of_column = torch.arange(first_column, first_column + columns, device=values.device) // block_width
-        return by_block.index_select(-1, block_of_column).index_select(-2, block_of_row)
-
-    return _scaled(weight, scales_of)
-
-
-def _scaled_whole(name: str, weight: StoredTensor, scale: StoredTensor) -> StoredTensor:
-    if math.prod(scale.shape) != 1 or not scale.dtype.is_floating_point:
-        raise UserError(f"{name} has {list(scale.shape)} scales, but the checkpoint has no weight_block_size")
-
-    def scale_of(values: Tensor, offset: Shape) -> Tensor:
-        return scale.read_block((0,) * len(scale.shape), scale.shape, values.device).reshape(())
-
-    return _scaled(weight, scale_of)
+    return StoredTensor.derived(weight.shape, torch.bfloat16, fill, rows=1 if stack_shape else ROWS_PER_PIECE)
 
 
 def dequantize(stored: Tensors, block_shape: list[int] | None) -> Tensors:
@@ -89,11 +74,7 @@ def dequantize(stored: Tensors, block_shape: list[int] | None) -> Tensors:
         scales_name = f"{name}_scale_inv"
         if scales_name not in stored:
             raise UserError(f"{name} is FP8, but the checkpoint has no {scales_name}")
-        scales = tensors.pop(scales_name)
-        if block_shape is None:
-            tensors[name] = _scaled_whole(name, weight, scales)
-        else:
-            tensors[name] = _dequantized(name, weight, scales, block_shape)
+        tensors[name] = _dequantized(name, weight, tensors.pop(scales_name), block_shape)
         tensors.pop(f"{name.removesuffix('.weight')}.activation_scale", None)  # activations are never quantized here
     return tensors
 
