@@ -23,6 +23,7 @@ from stillhouse.core.config.teacher_rules import VIEW_KEYS, about_teacher, has_o
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.teacher.cache.manifest import Manifest, fingerprint_weights, read_manifest, teacher_names
+from stillhouse.core.teacher.cache.reading import uncached
 from stillhouse.core.teacher.cache.shards import (
     ENTRY,
     MAX_TOP_K,
@@ -34,7 +35,7 @@ from stillhouse.core.teacher.cache.shards import (
 )
 from stillhouse.core.teacher.cache.writing import ShardWriter, score_into_cache
 from stillhouse.core.utils.device import release_memory
-from stillhouse.core.utils.errors import UserError, on_every_rank
+from stillhouse.core.utils.errors import UserError, on_every_rank, on_main_rank
 from stillhouse.core.utils.files import claim_folder, writing
 from stillhouse.core.utils.logging import format_bytes, log, log_to_console, rank_log
 from stillhouse.core.utils.signals import stop_on_sigterm
@@ -149,14 +150,13 @@ def _missing_samples(
 ) -> np.ndarray:
     """Returns those of `samples` that are still to be scored. Of identical ones, it returns only the first."""
     keys = manifest.keys_of(dataset)
-    is_cached = shards.holds(keys)
     distinct = samples[np.sort(np.unique(keys[samples], return_index=True)[1])]
-    missing = distinct[~is_cached[distinct] & (dataset.target_counts[distinct] > 0)]
+    missing = uncached(shards, manifest, dataset, distinct)
     targets = int(dataset.target_counts[missing].sum())
     words = targets * (1 + top_k)  # a target takes one, and one more for each entry
     log.info(
         "%s samples are cached and %s are to be scored: %s targets, at most %s",
-        f"{is_cached[distinct].sum():,}",
+        f"{shards.holds(keys[distinct]).sum():,}",
         f"{len(missing):,}",
         f"{targets:,}",
         format_bytes(words * WORD.itemsize + len(missing) * ENTRY.itemsize),
@@ -172,10 +172,9 @@ def _fill_one(
     folder = cache_folder(config)
     with claim_folder(folder, mesh, "teacher.cache"):
         new = _new_manifest(inputs, teacher, weights, mesh)
-        manifest = on_every_rank(
-            mesh.host, lambda: _merged_manifest(new, folder, teacher, inputs.text_format.tokenizer)
-        )
-        on_every_rank(mesh.host, lambda: manifest.write(folder) if mesh.is_main else None)
+        tokenizer = inputs.text_format.tokenizer
+        manifest = on_every_rank(mesh.host, lambda: _merged_manifest(new, folder, teacher, tokenizer))
+        on_main_rank(mesh.host, lambda: manifest.write(folder))
         shards = ShardSet(_whole_shards(folder, mesh), manifest.identity)
         samples = inputs.teachers_data.samples(teacher, dataset)
         missing = _missing_samples(dataset, samples, shards, manifest, teacher.top_k(inputs.scored_rows))

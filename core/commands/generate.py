@@ -8,7 +8,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -378,15 +378,13 @@ def answer_file(config: Config, output: Path, server: Address | None = None) -> 
     per_prompt = config.rollout.samples_per_prompt
     with backend.open_job(output) as job, claim_file(output, job.ranks, "--output"):
         written = on_main_rank(job.ranks, partial(_resume_file, output, job.settings))
-        is_main = job.ranks.index == 0
-        display = ProgressDisplay("prompt", written // per_prompt, job.prompts) if is_main else None
-        with closing(display) if display else nullcontext():
+        with closing(ProgressDisplay("prompt", written // per_prompt, job.prompts)) as display:
             for rows in job.rows_after(written):
                 on_main_rank(job.ranks, partial(_append_rows, output, rows))
                 written += len(rows)
-                if display and written % per_prompt == 0:
+                if written % per_prompt == 0:
                     display.update(written // per_prompt, "")
-        if is_main:
+        if job.ranks.index == 0:
             log.info("%s has all %s rows", output, f"{written:,}")
             with output.open("rb") as file:  # earlier calls may have written a part of it
                 _warn_about_truncation([json.loads(line)["truncated"] for line in file], backend)

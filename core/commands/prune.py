@@ -136,13 +136,11 @@ def _load(inputs: Inputs, model: Pretrained, mesh: Mesh) -> Transformer:
 
 def _rounds(batcher: MicroBatcher, dataset: Dataset, samples: Sequence[int]) -> Iterator[list[MicroBatch]]:
     size = ROUND_SAMPLES * batcher.mesh.dp.size
-    display = ProgressDisplay("sample", 0, len(samples)) if batcher.mesh.is_main else None
+    display = ProgressDisplay("sample", 0, len(samples))
     for start in range(0, len(samples), size):
         yield batcher.micro_batches(dataset, samples[start : start + size])
-        if display is not None:
-            display.update(min(start + size, len(samples)), "")
-    if display is not None:
-        display.close()
+        display.update(min(start + size, len(samples)), "")
+    display.close()
 
 
 def _study_original(inputs: Inputs, samples: CalibrationSamples, mesh: Mesh) -> tuple[Importance, OriginalPredictions]:

@@ -23,7 +23,7 @@ from stillhouse.core.utils.logging import format_bytes, log, printable, rank_log
 from stillhouse.core.utils.run_log import log_to_file
 from stillhouse.kernels.deltanet.ops import rule_backend
 from stillhouse.parallel.boxes import Box
-from stillhouse.parallel.mesh import Mesh
+from stillhouse.parallel.mesh import Mesh, launched_rank
 
 TARGET_COLOUR = "\x1b[32;4m"  # green, and underlined so that spaces show
 PLAIN = "\x1b[0m"
@@ -167,7 +167,7 @@ def _describe_row(row: Metrics) -> str:
 class ProgressDisplay:
     """Shows progress through steps, samples or prompts: a bar on a terminal, and a line per update anywhere else.
 
-    It is also a `Tracker`, which is how a run's rows reach the console.
+    Only the first rank shows it. It is also a `Tracker`, which is how a run's rows reach the console.
 
     Args:
         unit: What is counted, such as `step`.
@@ -181,7 +181,7 @@ class ProgressDisplay:
         self.total = total
         self.began = time.monotonic()
         self.bar = None
-        if sys.stdout.isatty():
+        if launched_rank() == 0 and sys.stdout.isatty():
             status = TextColumn("{task.description}", markup=False)
             self.bar = Progress(TextColumn(unit), MofNCompleteColumn(), BarColumn(), status)
             self.task = self.bar.add_task("", total=total, completed=done)

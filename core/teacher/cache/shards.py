@@ -15,6 +15,7 @@ import struct
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -167,13 +168,6 @@ def _read_index(path: Path, identity: bytes) -> np.ndarray:
         return np.fromfile(file, ENTRY, sample_count)
 
 
-def _first_words(index: np.ndarray) -> np.ndarray:
-    """Returns where each sample of one shard starts, counted in words from the start of the file."""
-    data_start = (HEADER.size + index.nbytes) // WORD.itemsize
-    word_counts = index["words"].astype(np.int64)
-    return data_start + word_counts.cumsum() - word_counts
-
-
 class ShardSet:
     """Finds samples by key in shards that have been verified. Only the indices are read; the words are mapped.
 
@@ -183,22 +177,22 @@ class ShardSet:
     """
 
     def __init__(self, paths: Sequence[Path], identity: bytes) -> None:
-        self._paths = paths
-        self._mapped: dict[int, np.ndarray] = {}  # by shard number, oldest first
-
-        indices = [_read_index(path, identity) for path in paths]
-        # The empty arrays are for a cache that has no shard yet.
-        entries = np.concatenate([np.empty(0, ENTRY), *indices])
-        first_words = np.concatenate([np.empty(0, np.int64), *map(_first_words, indices)])
-        shard_numbers = np.repeat(np.arange(len(paths)), [len(index) for index in indices])
+        keys = [np.empty(0, ENTRY["key"])]  # these empty arrays are for a cache that has no shard yet
+        places = [np.empty((0, 4), np.int64)]
+        for number, path in enumerate(paths):
+            index = _read_index(path, identity)
+            # Both count words from the start of the file.
+            stops = (HEADER.size + index.nbytes) // WORD.itemsize + index["words"].cumsum(dtype=np.int64)
+            starts = stops - index["words"]
+            keys.append(index["key"])
+            places.append(np.column_stack([np.full(len(index), number), starts, stops, index["tokens"]]))
 
         # One table of all shards' samples, sorted by key for binary search.
-        order = np.argsort(entries["key"], kind="stable")
-        self._keys = entries["key"][order]
-        self._token_counts = entries["tokens"][order]
-        self._word_counts = entries["words"][order]
-        self._first_words = first_words[order]
-        self._shard_numbers = shard_numbers[order]
+        all_keys = np.concatenate(keys)
+        order = np.argsort(all_keys, kind="stable")
+        self._keys = all_keys[order]  # [samples]
+        self._places = np.concatenate(places)[order]  # [samples, 4]
+        self._words_of = lru_cache(MAX_MAPPED_SHARDS)(lambda number: np.asarray(np.memmap(paths[number], WORD, "r")))
 
     def holds(self, keys: np.ndarray) -> np.ndarray:
         """Returns, for each key, whether some shard has its sample."""
@@ -208,24 +202,7 @@ class ShardSet:
         """Returns the scores of each key. All of them must be there."""
         rows = np.searchsorted(self._keys, keys)
         assert (self._keys[rows] == keys).all()
-        locations = zip(
-            self._shard_numbers[rows].tolist(),
-            self._first_words[rows].tolist(),
-            self._word_counts[rows].tolist(),
-            self._token_counts[rows].tolist(),
-            strict=True,
-        )
-        samples = []
-        for shard_number, first_word, word_count, token_count in locations:
-            words = self._map_shard(shard_number)[first_word : first_word + word_count]
-            samples.append(EncodedScores(token_count, words.copy()))  # a view would keep the mapping open
-        return samples
-
-    def _map_shard(self, number: int) -> np.ndarray:
-        """Returns a whole shard file as words."""
-        if number not in self._mapped:
-            if len(self._mapped) >= MAX_MAPPED_SHARDS:
-                oldest = next(iter(self._mapped))
-                del self._mapped[oldest]
-            self._mapped[number] = np.asarray(np.memmap(self._paths[number], WORD, mode="r"))
-        return self._mapped[number]
+        return [
+            EncodedScores(tokens, self._words_of(number)[start:stop].copy())  # a view would keep the mapping open
+            for number, start, stop, tokens in self._places[rows].tolist()
+        ]

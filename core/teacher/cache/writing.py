@@ -2,8 +2,8 @@
 
 import threading
 import time
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,6 @@ class ShardWriter:
     def add(self, dataset: Dataset, sample: int, scores: SampleScores) -> None:
         ids, logprobs, tail_logprob = (scores[name].cpu().numpy() for name in ("ids", "logprobs", "tail_logprob"))
         if np.isnan(logprobs).any() or np.isnan(tail_logprob).any():
-            self.flush()
             raise UserError(f"The teacher gives NaN for {dataset.describe(sample)}. Try run.precision=bf16 or fp32")
         words = self._codec.encode(ids, logprobs, tail_logprob)
         self._samples[self._manifest.keys_of(dataset)[sample]] = EncodedScores(len(ids), words)
@@ -60,11 +59,6 @@ class ShardWriter:
         self._flushed_at = time.monotonic()
 
 
-class _RankProgress(NamedTuple):
-    total_bytes: int
-    wants_stop: bool
-
-
 def score_into_cache(
     teacher: LiveTeacher,
     dataset: Dataset,
@@ -76,44 +70,40 @@ def score_into_cache(
     """Scores `samples`, `per_round` at a time, and writes them. Returns how many were done before `stop` was set."""
     mesh = teacher.mesh
     targets_so_far = dataset.target_counts[samples].cumsum()
-    display = ProgressDisplay("sample", 0, len(samples)) if mesh.is_main else None
+    display = ProgressDisplay("sample", 0, len(samples))
     began = time.monotonic()
     metric_sums = dict.fromkeys(teacher.columns.metrics, 0.0)  # this rank's; the cache does not keep them
 
-    def score_round(members: list[int], following: list[int]) -> None:
-        scores = teacher.score_samples(dataset, members).local
-        if following:
-            teacher.prefetch(dataset, following)
-
-        def store() -> None:
-            if mesh.speaks_for_replica:
-                for index, sample_scores in scores.items():
-                    writer.add(dataset, members[index], sample_scores)
-                    for name in metric_sums:
-                        metric_sums[name] += float(sample_scores[name].sum())
-
-        on_every_rank(mesh.host, store)
+    def store(members: list[int], scores: dict[int, SampleScores]) -> None:
+        if mesh.speaks_for_replica:
+            for index, sample_scores in scores.items():
+                writer.add(dataset, members[index], sample_scores)
+                for name in metric_sums:
+                    metric_sums[name] += float(sample_scores[name].sum())
 
     done = 0
     try:
         while done < len(samples):
             members = samples[done : done + per_round].tolist()
-            score_round(members, following=samples[done + per_round : done + 2 * per_round].tolist())
+            scores = teacher.score_samples(dataset, members).local
             done += len(members)
-            ranks = gather_objects(_RankProgress(writer.total_bytes, stop.is_set()), mesh.host)
-            if display is not None:
-                targets = targets_so_far[done - 1]
-                speed = targets / (time.monotonic() - began)
-                final_bytes = sum(rank.total_bytes for rank in ranks) / targets * targets_so_far[-1]
-                display.update(done, f"{speed:,.0f} targets/s  about {format_bytes(final_bytes)} in all")
-            if any(rank.wants_stop for rank in ranks):
+            if following := samples[done : done + per_round].tolist():
+                teacher.prefetch(dataset, following)
+            on_every_rank(mesh.host, partial(store, members, scores))
+            del scores  # the next round needs their memory
+
+            byte_counts, stops = zip(*gather_objects((writer.total_bytes, stop.is_set()), mesh.host), strict=True)
+            targets = targets_so_far[done - 1]
+            speed = targets / (time.monotonic() - began)
+            final_bytes = sum(byte_counts) / targets * targets_so_far[-1]
+            display.update(done, f"{speed:,.0f} targets/s  about {format_bytes(final_bytes)} in all")
+            if any(stops):
                 break
-    except UserError:  # such as a server that has gone. What has been scored stays
+    except UserError:  # such as a NaN, or a server that has gone. What has been scored stays
         writer.flush()
         raise
     finally:
-        if display is not None:
-            display.close()
+        display.close()
     on_every_rank(mesh.host, writer.flush)
     for name, local_sum in metric_sums.items():
         log.info("%s: %.4f", name, sum(gather_objects(local_sum, mesh.host)) / targets_so_far[done - 1])
