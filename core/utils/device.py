@@ -175,17 +175,13 @@ class OffloadStream:
             torch.cuda.current_stream(self.device).wait_event(event)
 
 
-class _Lap(NamedTuple):
-    name: str
-    end: Any  # a CUDA event or, on the CPU, the time in seconds
-
-
 class Stopwatch:
     """Splits time among named parts, by the device's own clock and without waiting for it."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        self._laps: deque[_Lap] = deque()  # the first has been read, and only marks the start of the second
+        # Each lap's name and end: a CUDA event, or else the time. The first has been read, and starts the second.
+        self._laps: deque[tuple[str, Any]] = deque()
         self.lap("")
 
     def lap(self, name: str) -> None:
@@ -193,22 +189,19 @@ class Stopwatch:
         if self._on_gpu:
             event = torch.cuda.Event(enable_timing=True)
             event.record()
-            self._laps.append(_Lap(name, end=event))
+            self._laps.append((name, event))
         else:
-            self._laps.append(_Lap(name, end=time.perf_counter()))
+            self._laps.append((name, time.perf_counter()))
 
     def read(self) -> dict[str, float]:
         """Returns the seconds by name, for the laps that the device has finished since the last reading."""
         seconds: defaultdict[str, float] = defaultdict(float)
         while len(self._laps) > 1:
-            lap = self._laps[1]
-            if self._on_gpu and not lap.end.query():
+            name, end = self._laps[1]
+            if self._on_gpu and not end.query():
                 break
-            start = self._laps.popleft().end
-            if self._on_gpu:
-                seconds[lap.name] += start.elapsed_time(lap.end) / 1000
-            else:
-                seconds[lap.name] += lap.end - start
+            _, start = self._laps.popleft()
+            seconds[name] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
         return dict(seconds)
 
 

@@ -36,19 +36,8 @@ SYSTEM_FIXES = {
     errno.ESTALE: f"The network file system has lost the file: check the mount, {_AGAIN}",
     errno.ENOLCK: "This file system has no locks: choose a place on another",
 }
-# The fix for each fault of a path that the user chose. Anywhere else, these point to a bug.
-PATH_FIXES = {
-    errno.EPERM: f"Check the permissions there, {_AGAIN}",
-    errno.ENOENT: "Check the path, that nothing removes the folder meanwhile, and that every node sees it",
-    errno.ENOTDIR: "A part of the path is a file: move it, or choose another path",
-    errno.EEXIST: "Something else has that name: move it, or choose another path",
-    errno.ENOTEMPTY: "Something else has that name: move it, or choose another path",
-    errno.EISDIR: "A folder has that name: move it, or choose another path",
-    errno.ENAMETOOLONG: "Choose a shorter name",
-    errno.ELOOP: "Check the links in the path",
-    errno.ENOSYS: "This file system lacks that operation: choose a place on another",
-    errno.EOPNOTSUPP: "This file system lacks that operation: choose a place on another",
-}
+# Any other fault is one of a path that the user chose. Anywhere but in a write to such a path, it points to a bug.
+PATH_FIX = f"Check the path, what is there already, and that every node sees it, {_AGAIN}"
 LESS_MEMORY = (
     "lower train.micro_batch_tokens or model.max_seq_len, or set model.recompute=[layer] or model.lora.rank=16"
 )
@@ -98,8 +87,7 @@ def describe_os_error(error: OSError, named: object = None) -> str:
     cause = error.strerror or first_line(error)
     if error.filename is not None and str(error.filename) != str(named):
         cause += f" ({error.filename})"
-    fix = (SYSTEM_FIXES | PATH_FIXES).get(error.errno or 0, f"Remove that cause, {_AGAIN}")
-    return f"{cause}. {fix}"
+    return f"{cause}. {SYSTEM_FIXES.get(error.errno or 0, PATH_FIX)}"
 
 
 def dead_worker(what: str = "A worker process", fewer: str = "lower data.workers") -> MachineError:
