@@ -105,12 +105,10 @@ def show_model(role: str, name: str, model: Transformer, trainable: Sequence[str
     if model.spec.has_recurrent_layers:
         kernels += f"; DeltaNet: {rule_backend(model.kernels.backend, model.mesh.device, model.dtype)}"
     log.info("%s: %s (%s), %s; attention: %s", role, name, model.spec.family, counts, kernels)
-    if model.mesh.world.size > 1:
-        _show_local_shard(role, model)
+    if model.mesh.world.size == 1:
+        return
 
-
-def _show_local_shard(role: str, model: Transformer) -> None:
-    """Logs what each rank holds: the layers of its pipeline chunks, and its tensor-parallel slice of each."""
+    # A rank holds the layers of its pipeline chunks, and its tensor-parallel slice of each.
     spans = [model.chunk_layers[chunk] for chunk in model.chunks]
     layers = ", ".join(f"{span.start}-{span.stop - 1}" for span in spans if span) or "none"
     local_count = sum(weight.numel for weight in model.weights)
@@ -152,11 +150,8 @@ def _describe_row(row: Metrics) -> str:
         if value is None or NOT_SHOWN.fullmatch(name):
             continue
         if is_sample_table(value):
-            for sample in value:
-                cells = {column: text for column, text in sample.items() if text is not None}
-                sample_lines += [
-                    f"  {column}: {shortened(str(text), SHOWN_CHARACTERS)}" for column, text in cells.items()
-                ]
+            cells = [(column, text) for sample in value for column, text in sample.items() if text is not None]
+            sample_lines += [f"  {column}: {shortened(str(text), SHOWN_CHARACTERS)}" for column, text in cells]
         elif isinstance(value, Real):
             metrics.append(f"{name} {value:.4f}")
         else:

@@ -102,25 +102,17 @@ def evaluated_splits(rows: list[Metrics]) -> set[str]:
     return {split for split in ("val", "test") if any(name.startswith(f"{split}_") for name in names)}
 
 
-def _json_value(value: Any) -> Any:
-    """Returns None for NaN and infinity, which JSON lacks, and any other value as it is."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
-
-
 class MetricsFile:
     """Writes `metrics.jsonl`. Opening it drops the rows of the steps that are about to be run again."""
 
     def __init__(self, folder: Path, resumed_step: int) -> None:
         self.path = folder / "metrics.jsonl"
-        kept = []
-        if resumed_step > 0:
-            kept = [row for row in read_rows(folder) if row["step"] <= resumed_step]
+        kept = [row for row in read_rows(folder) if row["step"] <= resumed_step] if resumed_step else []
         write_text(self.path, "".join(json.dumps(row) + "\n" for row in kept))
 
     def write(self, row: Metrics) -> None:
-        line = json.dumps({name: _json_value(value) for name, value in row.items()})
+        not_finite = [name for name, value in row.items() if isinstance(value, float) and not math.isfinite(value)]
+        line = json.dumps(row | dict.fromkeys(not_finite))  # as null, since JSON has no NaN and no infinity
         with writing(self.path), self.path.open("a") as file:
             file.write(line + "\n")
 
@@ -133,10 +125,9 @@ def stage_summary(run_dir: Path, name: str, steps: range, wall_seconds: float) -
     rows = [row for row in read_rows(run_dir) if row["step"] in steps and "loss" in row]
     summary: Metrics = {"name": name, "first_step": steps[0], "last_step": steps[-1], "wall_seconds": wall_seconds}
     for key in dict.fromkeys(key for row in rows for key in row):
-        if key in ("loss", "reward") or key.startswith("reward/"):
-            values = [row[key] for row in rows if row.get(key) is not None]
-            if values:
-                summary[f"mean_{key}"] = statistics.fmean(values)
+        is_averaged = key in ("loss", "reward") or key.startswith("reward/")
+        if is_averaged and (values := [row[key] for row in rows if row.get(key) is not None]):
+            summary[f"mean_{key}"] = statistics.fmean(values)
     return summary
 
 

@@ -137,15 +137,6 @@ def _legal_name(name: str) -> str:
     return "/".join(parts)[:MAX_NAME_LENGTH].rstrip("/.") or "_"
 
 
-def _tags(settings: TrackerConfig) -> dict[str, str]:
-    """Returns the run's tags with the values that MLflow requires: `key=value` gives one, and any other is `true`."""
-    tags = {}
-    for tag in settings.tags:
-        key, has_value, value = tag.partition("=")
-        tags[_legal_name(key)] = value if has_value else "true"
-    return tags
-
-
 class MlflowTracker:
     """Logs through the client's asynchronous queue, so that a slow or lost server never holds up a step."""
 
@@ -221,7 +212,10 @@ class MlflowTracker:
         from mlflow.entities import Param, RunTag
 
         params = {}
-        tags = _tags(config.run.tracker)
+        given_tags = (tag.partition("=") for tag in config.run.tracker.tags)
+        tags = {
+            _legal_name(key): value if equals else "true" for key, equals, value in given_tags
+        }  # each needs a value
         for dotted_key, setting in flatten(redacted_settings(asdict(config))).items():
             key = _legal_name(dotted_key)
             value = str(setting)[:MAX_PARAM_LENGTH]
@@ -281,12 +275,9 @@ class MlflowTracker:
     def _mlflow_name(self, name: str) -> str:
         """Returns a legal name that no other metric has: `a@b` and `a+b` become `a_b` and `a_b_2`."""
         if name not in self._mlflow_names:
-            candidate = _legal_name(name)
-            number = 1
-            while candidate in self._mlflow_names.values():
-                number += 1
-                candidate = f"{_legal_name(name)}_{number}"
-            self._mlflow_names[name] = candidate
+            legal = _legal_name(name)
+            candidates = itertools.chain([legal], (f"{legal}_{number}" for number in itertools.count(2)))
+            self._mlflow_names[name] = next(each for each in candidates if each not in self._mlflow_names.values())
         return self._mlflow_names[name]
 
     def _log_table(self, name: str, samples: list[dict[str, Any]], step: int) -> None:

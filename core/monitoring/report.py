@@ -41,10 +41,10 @@ td { white-space: pre-wrap; overflow-wrap: anywhere; max-width: 32em }
 </style></head><body>
 <h1>{{ title }}</h1>
 <img alt="Losses, learning rate, throughput, evaluations and time, by step" src="data:image/png;base64,{{ picture }}">
-{% for table in tables if table.rows %}
-<h2>{{ table.heading }}</h2>
-<table><tr>{% for cell in table.header %}<th>{{ cell }}</th>{% endfor %}</tr>
-{% for row in table.rows %}<tr>{% for cell in row %}<td>{{ format_cell(cell) }}</td>{% endfor %}</tr>
+{% for heading, header, rows in tables if rows %}
+<h2>{{ heading }}</h2>
+<table><tr>{% for cell in header %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% for row in rows %}<tr>{% for cell in row %}<td>{{ format_cell(cell) }}</td>{% endfor %}</tr>
 {% endfor %}</table>
 {% endfor %}</body></html>
 """
@@ -94,13 +94,9 @@ def read_runs(folders: Sequence[Path]) -> list[ReportedRun]:
     for folder, name in zip(folders, names, strict=True):
         if not (folder / "metrics.jsonl").is_file():
             raise UserError(f"{folder} has no metrics.jsonl. Give the run.dir of a run that has begun")
-        run = ReportedRun(
-            name=name if names.count(name) == 1 else str(folder),
-            config=_read_config(folder / "config.yaml"),
-            rows=read_rows(folder),
-            finished=(folder / "final").exists(),
-        )
-        runs.append(run)
+        shown = name if names.count(name) == 1 else str(folder)
+        config = _read_config(folder / "config.yaml")
+        runs.append(ReportedRun(shown, config, read_rows(folder), finished=(folder / "final").exists()))
     return runs
 
 
@@ -111,12 +107,8 @@ def _is_breakdown(name: str, run: ReportedRun) -> bool:
 
 def user_metrics(run: ReportedRun) -> list[str]:
     """Returns the names that loss terms and callbacks chose, other than those of an evaluation."""
-    names = []
-    for name in run.metric_names:
-        is_built_in = name in MAIN_METRICS or name in DETAILS or name.startswith(("val_", "test_"))
-        if not is_built_in and not _is_breakdown(name, run):
-            names.append(name)
-    return names
+    names = [name for name in run.metric_names if name not in MAIN_METRICS and name not in DETAILS]
+    return [name for name in names if not name.startswith(("val_", "test_")) and not _is_breakdown(name, run)]
 
 
 def _is_informative(name: str, run: ReportedRun) -> bool:
@@ -142,16 +134,11 @@ def plotted_metrics(runs: Sequence[ReportedRun]) -> list[str]:
     return [name for name in names if any(_is_informative(name, run) for run in runs)]
 
 
-def _thinned(values: Sequence[float]) -> list[float]:
-    """Returns at most MAX_POINTS values, for which a long run is averaged in equal stretches."""
-    if not values:
-        return []
-    return [stretch.mean() for stretch in np.array_split(values, min(len(values), MAX_POINTS))]
-
-
 def _plot_series(axes: Any, series: Series, **style: Any) -> Any:
-    marker = "o" if len(series.steps) < MARKED_BELOW else ""
-    (line,) = axes.plot(_thinned(series.steps), _thinned(series.values), marker=marker, markersize=3, **style)
+    """Draws at most `MAX_POINTS`, for which a long run is averaged in equal stretches."""
+    stretches = np.array_split(np.column_stack(series), MAX_POINTS)
+    points = np.reshape([stretch.mean(0) for stretch in stretches if len(stretch)], (-1, 2))  # a step and a value each
+    (line,) = axes.plot(*points.T, marker="o" if len(points) < MARKED_BELOW else "", markersize=3, **style)
     return line
 
 
@@ -219,12 +206,6 @@ def _draw(runs: Sequence[ReportedRun]) -> bytes:
     return picture.getvalue()
 
 
-class Table(NamedTuple):
-    heading: str
-    header: list[str]
-    rows: list[list[Any]]
-
-
 def _format_cell(value: Any) -> str:
     if value is None:
         return ""
@@ -256,26 +237,14 @@ def _latest_metrics(run: ReportedRun) -> dict[str, Any]:
     return latest
 
 
-def _differing_settings(runs: Sequence[ReportedRun]) -> list[list[Any]]:
-    rows = []
-    for key, *values in _side_by_side([run.config for run in runs]):
-        if key != "run.dir" and any(value != values[0] for value in values[1:]):
-            rows.append([key, *values])
-    return rows
-
-
 def _sample_rows(run: ReportedRun) -> list[list[Any]]:
     """Returns the generated samples of the first evaluation and of the last."""
-    evaluations = [row for row in run.rows if any(map(is_sample_table, row.values()))]
-    if not evaluations:
-        return []
-    shown_steps = (evaluations[0]["step"], evaluations[-1]["step"])
+    tables = [(row["step"], name, value) for row in run.rows for name, value in row.items() if is_sample_table(value)]
     rows = []
-    for evaluation in evaluations:
-        for name, samples in evaluation.items():
-            if evaluation["step"] in shown_steps and is_sample_table(samples):
-                origin = [run.name, evaluation["step"], name.removesuffix("_samples")]
-                rows += [origin + [sample.get(column) for column in SAMPLE_COLUMNS] for sample in samples]
+    for step, name, samples in tables:
+        if step in (tables[0][0], tables[-1][0]):
+            origin = [run.name, step, name.removesuffix("_samples")]
+            rows += [origin + [sample.get(column) for column in SAMPLE_COLUMNS] for sample in samples]
     return rows
 
 
@@ -283,18 +252,16 @@ def _render(runs: Sequence[ReportedRun], picture: bytes) -> str:
     """Returns the page's HTML. Every name and sample is escaped, so it shows as the text that it is."""
     names = [run.name for run in runs]
     samples = [row for run in runs for row in _sample_rows(run)]
+    settings = _side_by_side([run.config for run in runs])
+    differing = [row for row in settings if row[0] != "run.dir" and any(value != row[1] for value in row[2:])]
     tables = [
-        Table("Latest metrics", header=["", *names], rows=_side_by_side([_latest_metrics(run) for run in runs])),
-        Table("Settings that differ", header=["", *names], rows=_differing_settings(runs)),
-        Table("Generated samples", header=["run", "step", "split", *SAMPLE_COLUMNS], rows=samples),
+        ("Latest metrics", ["", *names], _side_by_side([_latest_metrics(run) for run in runs])),
+        ("Settings that differ", ["", *names], differing),
+        ("Generated samples", ["run", "step", "split", *SAMPLE_COLUMNS], samples),
     ]
     template = jinja2.Environment(autoescape=True).from_string(TEMPLATE)
-    return template.render(
-        title=", ".join(names),
-        picture=base64.b64encode(picture).decode(),
-        tables=tables,
-        format_cell=_format_cell,
-    )
+    encoded = base64.b64encode(picture).decode()
+    return template.render(title=", ".join(names), picture=encoded, tables=tables, format_cell=_format_cell)
 
 
 def write_report(folders: Sequence[Path], page_path: Path) -> None:
