@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.core.build.inputs import Inputs
-from stillhouse.core.build.opening import Models, open_datasets
+from stillhouse.core.build.opening import open_datasets
 from stillhouse.core.build.teacher import TeacherInputs
 from stillhouse.core.checkpoint.fingerprint import digest_of, is_in_files, weights_digest
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
@@ -152,8 +152,7 @@ def training_data_at(inputs: Inputs, max_seq_len: int, window: int | None) -> Da
     earlier = replace(
         config, model=replace(config.model, max_seq_len=max_seq_len), data=replace(config.data, window=window)
     )
-    models = Models(inputs.student, inputs.tokenizer_files, inputs.teachers, inputs.scored_rows, inputs.text_format)
-    return open_datasets(earlier, inputs.kind, ["train"], models)["train"]
+    return open_datasets(replace(inputs, config=earlier), ["train"])["train"]
 
 
 def changed_digests(saved: Fingerprints, present: Fingerprints, inputs: Inputs) -> list[str]:

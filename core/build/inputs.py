@@ -6,38 +6,35 @@ from typing import Any
 
 import torch
 
-from stillhouse.core.build import checks
+from stillhouse.core.build.checks import check_length, check_models
 from stillhouse.core.build.hidden_loss import HiddenLossPlan, plan_hidden_loss
-from stillhouse.core.build.kind import Command, RunKind, decide_kind
+from stillhouse.core.build.kind import Command, RunKind
 from stillhouse.core.build.losses import Losses, plan_losses
-from stillhouse.core.build.opening import Models, image_check, needs_vision, open_datasets, open_models
+from stillhouse.core.build.opening import Models, needs_vision, open_datasets, open_models
 from stillhouse.core.build.student import warn_about_frozen_end_token, warn_about_unused_vision, with_stored_weights
 from stillhouse.core.build.teacher import (
-    TeacherInputs,
     TeachersData,
     check_teacher_fits_data,
     warn_about_sparsity,
     warn_about_stop_tokens,
-    with_cached_top_k,
     with_view,
 )
 from stillhouse.core.build.teacher_views import ModelVocabulary
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
-from stillhouse.core.checkpoint.hf.tokenizer_files import TokenizerFiles
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.effects import unused_settings
-from stillhouse.core.config.schema import Config, RolloutConfig, RunConfig
-from stillhouse.core.config.teacher_rules import about_teacher, is_exact, without_alignment
-from stillhouse.core.config.validation import check_losses_have_samples, resolve
+from stillhouse.core.config.schema import Config, RolloutConfig
+from stillhouse.core.config.teacher_rules import about_teacher
+from stillhouse.core.config.validation import check_losses_have_samples, generates_on, resolve
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.tokens.text_format import TextFormat
+from stillhouse.core.evaluation.evaluator import held_out_metric_names, parts_by_suffix
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.rollout_engine import Sampling
 from stillhouse.core.model.layout import split_layers
 from stillhouse.core.monitoring.callbacks import Callback, load_callbacks
 from stillhouse.core.optim.param_groups import OptimizerFunction, import_optimizers
 from stillhouse.core.rewards.completions import CompletionGenerator
-from stillhouse.core.teacher.cache.manifest import Manifest
 from stillhouse.core.teacher.interface import check_routes
 from stillhouse.core.utils.device import DTYPES, select_device, select_precision
 from stillhouse.core.utils.errors import UserError
@@ -46,25 +43,18 @@ from stillhouse.kernels.decode.draw_torch import SamplingParams
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """All that a command was given, read and checked. `build/` and the commands hand each part what it needs."""
+class Inputs(Models):
+    """All that a command was given, read and checked. Its config is resolved down to the device and the precision."""
 
-    config: Config  # resolved, down to the device and the precision
-    kind: RunKind
     device: torch.device
-    student: Pretrained
-    tokenizer_files: TokenizerFiles | None  # those that the student's tokenizer came from
-    teachers: list[TeacherInputs]
     chunk_layers: list[range]  # the student's, by pipeline chunk
-    scored_rows: int  # the rows of the vocabulary that the student and its teachers all have
-    text_format: TextFormat
     generator: CompletionGenerator
     scoring: Scoring
     losses: Losses
     callbacks: list[Callback]
     optimizers: dict[str, OptimizerFunction]  # the user's, by the config's names for them
+    hidden_loss: HiddenLossPlan | None  # when training with `loss.hidden_weight`
     datasets: dict[str, Dataset]
-    hidden_loss: HiddenLossPlan | None = None  # when training with `loss.hidden_weight`
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,17 +62,12 @@ class Inputs:
 
     @property
     def generated_splits(self) -> list[str]:
-        return [split for split in self.datasets if checks.generates_on(self.config, split)]
+        return [split for split in self.datasets if generates_on(self.config, split)]
 
     @property
     def teacher(self) -> Pretrained | None:
         """The model of a run's only teacher, if Stillhouse's layers run that."""
         return self.teachers[0].native if len(self.teachers) == 1 else None
-
-    @property
-    def manifest(self) -> Manifest | None:
-        """The cache's manifest, if the run's only teacher is cached."""
-        return self.teachers[0].manifest if len(self.teachers) == 1 else None
 
     @property
     def teachers_data(self) -> TeachersData:
@@ -92,12 +77,6 @@ class Inputs:
         """Downloads and returns the weights of the teachers that this process runs, by the teachers' names."""
         running = (teacher for teacher in self.teachers if teacher.kind == "live")
         return {teacher.name: teacher.model.weights() for teacher in running if teacher.model is not None}
-
-
-def _on_device(run: RunConfig, device: torch.device) -> RunConfig:
-    precision = select_precision(run.precision, device)
-    export_dtype = precision if run.export_dtype == "auto" else run.export_dtype
-    return replace(run, device=device.type, precision=precision, export_dtype=export_dtype)
 
 
 def _stop_token_id(token: Any, tokenizer: Any) -> int:
@@ -126,52 +105,10 @@ def build_generator(config: Config, text_format: TextFormat, model_stop_ids: Col
     return CompletionGenerator(text_format, sampling, rollout.max_new_tokens, config.model.max_seq_len)
 
 
-def _check_has_data(config: Config, splits: list[str]) -> None:
-    if splits and all(getattr(config.data, split) is None for split in splits) and not config.data.val_fraction:
-        raise UserError(f"There is no data for this command. Set {' or '.join(f'data.{split}' for split in splits)}")
-
-
-def _check_models(config: Config, kind: RunKind, device: torch.device, models: Models) -> None:
-    student = models.student
-    teachers = [teacher for teacher in models.teachers if teacher.kind == "live" and teacher.has_own_layers]
-    checks.check_layouts(config, student.spec, teachers, kind.is_dry_run)
-    if kind.is_dry_run and device.type == "cpu":  # the run itself may have a GPU, and other attention paths with it
-        return
-    precision = config.run.precision
-    checks.check_attention(student.spec, device, precision, config.model.attention, "model.attention")
-    for teacher in teachers:
-        assert teacher.native is not None
-        wanted = teacher.settings.attention
-        with about_teacher(teacher.name):
-            checks.check_attention(teacher.native.spec, device, precision, wanted, "teacher.attention")
-
-
-def _with_views(teachers: list[TeacherInputs], student: ModelVocabulary) -> list[TeacherInputs]:
-    viewed = []
-    for teacher in teachers:
-        with about_teacher(teacher.name):
-            viewed.append(with_view(teacher, student))
-    return viewed
-
-
-def _fitted_to_data(inputs: Inputs) -> list[TeacherInputs]:
-    if inputs.kind.command == "generate":  # it asks no teacher
-        return inputs.teachers
-    if inputs.config.teachers:
-        for dataset in inputs.datasets.values():
-            check_routes(dataset, inputs.config.teachers)
-    fitted = []
-    for teacher in inputs.teachers:
-        with about_teacher(teacher.name):
-            longest = check_teacher_fits_data(teacher, inputs.student, inputs.teachers_data)
-        fitted.append(replace(teacher, longest=longest))
-    return fitted
-
-
 def _load_scoring(config: Config, kind: RunKind, splits: list[str]) -> Scoring:
     """Imports only the functions that this command may call."""
     has_held_out = [split for split in splits if getattr(config.data, split) or config.data.val_fraction]
-    evaluates = any(checks.generates_on(config, split) for split in has_held_out)
+    evaluates = any(generates_on(config, split) for split in has_held_out)
     calls_rewards = kind.command != "cache" and (kind.command != "eval" or evaluates)
     if not calls_rewards:
         config = replace(config, rollout=replace(config.rollout, rewards=[]))
@@ -180,39 +117,108 @@ def _load_scoring(config: Config, kind: RunKind, splits: list[str]) -> Scoring:
     return Scoring.of(config)
 
 
-def _check_data(inputs: Inputs) -> None:
+def _read_without_data(given: Config, splits: list[str], command: Command, for_images: bool = False) -> Inputs:
+    """Opens and checks the models, and imports the user's functions."""
+    lacks_gpu = command == "inspect" and not torch.cuda.is_available()
+    device = select_device("cpu" if lacks_gpu else given.run.device)
+    precision = select_precision(given.run.precision, device)
+    export_dtype = precision if given.run.export_dtype == "auto" else given.run.export_dtype
+    run = replace(given.run, device=device.type, precision=precision, export_dtype=export_dtype)
+
+    models = open_models(replace(given, run=run), command, for_images)
+    config = models.config
+    kind = models.kind
+    student = models.student
+    warn_about_sparsity(config, kind)
+    check_models(config, kind, device, student.spec, models.teachers)
+    hidden_loss = None
+    if config.loss.hidden_weight and kind.trains:
+        hidden_loss = plan_hidden_loss(config, student, models.teachers[0])
+        student = hidden_loss.student
+
+    stop_ids = student.stop_ids
+    for teacher in models.teachers:
+        warn_about_stop_tokens(student, teacher.chat_format, models.text_format)
+        stop_ids = stop_ids + teacher.chat_format.stop_ids
+    generator = build_generator(config, models.text_format, stop_ids)
+    vocabulary = ModelVocabulary(models.text_format.tokenizer, sorted(generator.sampling.stop_ids), models.scored_rows)
+    teachers = []
+    for teacher in models.teachers:
+        with about_teacher(teacher.name):
+            teachers.append(with_view(teacher, vocabulary))
+
+    parallel = config.parallel
+    chunks = parallel.pp * parallel.virtual_stages
+    return Inputs(
+        **vars(replace(models, student=student, teachers=teachers)),
+        device=device,
+        chunk_layers=split_layers(student.spec, chunks, parallel.first_stage_layers, parallel.last_stage_layers),
+        generator=generator,
+        scoring=_load_scoring(config, kind, splits),
+        losses=plan_losses(config, kind, teachers, models.scored_rows, device),
+        callbacks=load_callbacks(config.train.callbacks) if command == "train" else [],
+        optimizers=import_optimizers(config.optim) if kind.trains else {},
+        hidden_loss=hidden_loss,
+        datasets={},
+    )
+
+
+def _check_split(inputs: Inputs, split: str, dataset: Dataset) -> int:
+    """Checks a split, and returns the length of its longest sample, with the answer that may be generated."""
     config = inputs.config
-    longest = 0
-    for split, dataset in inputs.datasets.items():
-        longest = max(
-            longest, checks.check_split(config, inputs.kind, split, dataset, inputs.generator, inputs.scoring)
-        )
-    checks.check_length(inputs.student, longest)
-    if inputs.kind.command == "train" and "train" in inputs.datasets:
-        val = inputs.datasets.get("val")
+    longest = int(dataset.lengths.max())
+    is_train = split == "train"
+    if generates_on(config, split) or (is_train and inputs.kind.rows_are_prompts):
+        max_length = config.model.max_seq_len
+        new_tokens = config.rollout.max_new_tokens
+        if not is_train and config.eval.max_new_tokens:
+            new_tokens = config.eval.max_new_tokens
+        longest = max(longest, min(max_length, int(dataset.prompt_lengths.max()) + new_tokens))
+        if dataset.prompt_lengths.min() >= max_length:
+            raise UserError(f"Every prompt of data.{split} fills model.max_seq_len. Raise it")
+        with_metrics = not is_train or inputs.kind.command == "generate"
+        inputs.scoring.check_fit(split, dataset, inputs.generator, with_metrics=with_metrics)
+    elif not is_train and not dataset.target_counts.any():
+        raise UserError(f"data.{split} has prompts but no answers, so nothing can be measured. Set eval.metrics")
+    if is_train and config.loss.gold_ce_weight and not dataset.target_counts.any():
+        raise UserError("loss.gold_ce_weight needs rows with an answer, and data.train has only prompts")
+    return longest
+
+
+def _check_best_metric(inputs: Inputs, wanted: str) -> None:
+    """Refuses an `eval.best_metric` that evaluation will not report."""
+    val = inputs.datasets.get("val")
+    if val is None:
+        raise UserError("eval.best_metric needs data.val or data.val_fraction")
+    names = inputs.scoring.names if "val" in inputs.generated_splits else []
+    if val.target_counts.any():
         compares = inputs.kind.runs_teacher and all(teacher.may_give_states for teacher in inputs.teachers)
-        checks.check_best_metric(config, val, inputs.losses.evaluation, inputs.scoring, compares)
+        names += held_out_metric_names(inputs.losses.evaluation, compares)
+    known = [f"val_{name}{suffix}" for suffix in parts_by_suffix(val) for name in names]
+    if wanted not in known:
+        raise UserError(f"eval.best_metric cannot be {wanted!r}. Evaluation gives: {', '.join(known)}")
 
 
-def _resolve_and_open(given: Config, command: Command, device: torch.device) -> tuple[Config, RunKind, Models]:
-    config = resolve(given)
-    config = with_cached_top_k(replace(config, run=_on_device(config.run, device)))
-    kind = decide_kind(config, command)
-    models = open_models(config, kind)
+def _with_data(inputs: Inputs, datasets: dict[str, Dataset]) -> Inputs:
+    """Returns `inputs` with its datasets, after it has checked them against the settings and the models."""
+    inputs = replace(inputs, datasets=datasets)
+    config = inputs.config
+    lengths = [_check_split(inputs, split, dataset) for split, dataset in datasets.items()]
+    check_length(inputs.student, max(lengths, default=0))
+    if inputs.kind.command == "train" and "train" in datasets and config.eval.best_metric is not None:
+        _check_best_metric(inputs, config.eval.best_metric)
+    if inputs.kind.command == "generate":  # it asks no teacher
+        return inputs
 
-    # `teacher.align` rules out the exact loss as a default. Only the tokenizers tell whether it had to.
-    unaligned = without_alignment(given, [teacher.name for teacher in models.teachers if not teacher.is_aligned])
-    if is_exact(config) or not is_exact(resolve(unaligned)):
-        return config, kind, models
-    with silenced():
-        return _resolve_and_open(unaligned, command, device)
-
-
-def _with_hidden_loss(config: Config, kind: RunKind, models: Models) -> tuple[Pretrained, HiddenLossPlan | None]:
-    if not config.loss.hidden_weight or not kind.trains:
-        return models.student, None
-    plan = plan_hidden_loss(config, models.student, models.teachers[0])
-    return plan.student, plan
+    if config.teachers:
+        for dataset in datasets.values():
+            check_routes(dataset, config.teachers)
+    teachers = []
+    for teacher in inputs.teachers:
+        with about_teacher(teacher.name):
+            longest = check_teacher_fits_data(teacher, inputs.student, inputs.teachers_data)
+        teachers.append(replace(teacher, longest=longest))
+    return replace(inputs, teachers=teachers)
 
 
 def read_inputs(
@@ -220,7 +226,7 @@ def read_inputs(
     splits: list[str],
     command: Command = "train",
     scan_limit: int | None = None,
-    run_has_images: Callable[[], bool] | None = None,
+    run_has_images: Callable[[], bool] = lambda: False,
     has_trained_weights: bool = False,
 ) -> Inputs:
     """Opens the models, imports the user's functions, and tokenizes those of `splits` that the config provides.
@@ -231,68 +237,24 @@ def read_inputs(
     """
     if command != "engine":
         check_losses_have_samples(config)
+    resolve(config)  # a script may have changed it since it was loaded
     if command != "generate":
         # A script samples when it chooses to, so its sampling keys always have an effect.
         for sentence in unused_settings(replace(config, rollout=RolloutConfig()) if command == "engine" else config):
             log.warning("%s", sentence)
+    if splits and all(getattr(config.data, split) is None for split in splits) and not config.data.val_fraction:
+        raise UserError(f"There is no data for this command. Set {' or '.join(f'data.{split}' for split in splits)}")
     if command in ("eval", "generate") and not has_trained_weights:
         config = with_stored_weights(config)
-    run_has_images = run_has_images or image_check(config, command, scan_limit)
-    _check_has_data(resolve(config), splits)
-    lacks_gpu = command == "inspect" and not torch.cuda.is_available()
-    device = select_device("cpu" if lacks_gpu else config.run.device)
-    config, kind, models = _resolve_and_open(config, command, device)
-    student = models.student
-    text_format = models.text_format
-    checks.check_adapters(config, kind, student.spec)
-    warn_about_sparsity(config, kind)
-    _check_models(config, kind, device, models)
-    student, hidden_loss = _with_hidden_loss(config, kind, models)
-    parallel = config.parallel
-    chunks = parallel.pp * parallel.virtual_stages
-    chunk_layers = split_layers(student.spec, chunks, parallel.first_stage_layers, parallel.last_stage_layers)
-    stop_ids = student.stop_ids
-    for teacher in models.teachers:
-        warn_about_stop_tokens(student, teacher.chat_format, text_format)
-        stop_ids = stop_ids + teacher.chat_format.stop_ids
 
-    # The user's functions are imported before the data is tokenized, which may take long.
-    generator = build_generator(config, text_format, stop_ids)
-    student_side = ModelVocabulary(text_format.tokenizer, sorted(generator.sampling.stop_ids), models.scored_rows)
-    teachers = _with_views(models.teachers, student_side)
-    scoring = _load_scoring(config, kind, splits)
-    losses = plan_losses(config, kind, teachers, models.scored_rows, device)
-    callbacks = load_callbacks(config.train.callbacks) if command == "train" else []
-    optimizers = import_optimizers(config.optim) if kind.trains else {}
-    scorers = [reward.function for reward in scoring.metrics]
-    datasets = open_datasets(config, kind, splits, models, scan_limit, scorers)
-    if needs_vision(models, datasets, run_has_images):
+    # Tokenizing may take long, so all else is checked first.
+    inputs = _read_without_data(config, splits, command)
+    datasets = open_datasets(inputs, splits, scan_limit, [reward.function for reward in inputs.scoring.metrics])
+    if needs_vision(inputs, datasets, run_has_images):
         with silenced():
-            models = open_models(config, kind, for_images=True)
-            _check_models(config, kind, device, models)
-            student, hidden_loss = _with_hidden_loss(config, kind, models)
-            teachers = _with_views(models.teachers, student_side)
-    warn_about_unused_vision(config, student.spec)
-    inputs = Inputs(
-        config=config,
-        kind=kind,
-        device=device,
-        student=student,
-        tokenizer_files=models.tokenizer_files,
-        teachers=teachers,
-        chunk_layers=chunk_layers,
-        scored_rows=models.scored_rows,
-        text_format=text_format,
-        generator=generator,
-        scoring=scoring,
-        losses=losses,
-        callbacks=callbacks,
-        optimizers=optimizers,
-        datasets=datasets,
-        hidden_loss=hidden_loss,
-    )
-    _check_data(inputs)
-    inputs = replace(inputs, teachers=_fitted_to_data(inputs))
-    if kind.trains:
-        warn_about_frozen_end_token(student, text_format, kind.is_dry_run)
+            inputs = _read_without_data(config, splits, command, for_images=True)
+    warn_about_unused_vision(inputs.config, inputs.student.spec)
+    inputs = _with_data(inputs, datasets)
+    if inputs.kind.trains:
+        warn_about_frozen_end_token(inputs.student, inputs.text_format, inputs.kind.is_dry_run)
     return inputs

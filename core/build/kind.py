@@ -19,6 +19,8 @@ RolloutEngineKind = Literal["none", "local", "server"]
 
 @dataclass(frozen=True)
 class RunKind:
+    """What this process does in its run."""
+
     command: Command  # never "inspect", which is a dry run of "train"
     steps: StepKind
     teacher: TeacherKind  # of several, live if any is
@@ -47,10 +49,6 @@ class RunKind:
         return 2 if self.steps == "pairs" else 1
 
     @property
-    def has_teacher(self) -> bool:
-        return self.teacher != "none"
-
-    @property
     def runs_teacher(self) -> bool:
         """Whether this process runs a teacher, or asks its server."""
         return self.teacher == "live"
@@ -58,14 +56,6 @@ class RunKind:
     @property
     def evaluates_with_teacher(self) -> bool:
         return self.teacher in ("live", "cache")
-
-
-def _step_kind(config: Config, command: Command) -> StepKind:
-    if config.rollout.is_colocated:
-        return "colocated"
-    if config.rollout.has_actors:
-        return "async"
-    return "pairs" if config.loss.dpo_weight and command != "generate" else "samples"
 
 
 def teacher_kind(teacher: TeacherConfig, config: Config, command: Command) -> TeacherKind:
@@ -84,7 +74,9 @@ def decide_kind(config: Config, command: Command) -> RunKind:
         return replace(decide_kind(config, "train"), is_dry_run=True)
     kinds = [teacher_kind(teacher, config, command) for teacher in teachers_of(config).values()]
     teacher: TeacherKind = "live" if "live" in kinds else next(iter(kinds), "none")
-    steps = _step_kind(config, command)
+    steps: StepKind = "pairs" if config.loss.dpo_weight and command != "generate" else "samples"
+    if config.rollout.is_on_policy:
+        steps = "async" if config.rollout.has_actors else "colocated"
     rollout_engine: RolloutEngineKind = "none"
     if (command, steps) in (("train", "colocated"), ("actor", "async")):
         rollout_engine = "local" if config.rollout.url is None else "server"

@@ -48,7 +48,7 @@ def _terms_on_any_answer(
     ce_weight = loss.ce_weight or 0.0
     # Cross-entropy is reported even at weight 0.
     terms = [chosen_cross_entropy_term(ce_weight) if kind.steps == "pairs" else cross_entropy_term(ce_weight)]
-    if kind.has_teacher:
+    if teachers:
         term = distillation_term(loss.kd_weight or 0.0, options, is_exact(config), on_own_samples)
         # Neither a cache nor a rollout record keeps a view's metrics.
         view_metrics = {
@@ -59,14 +59,6 @@ def _terms_on_any_answer(
         terms.append(with_teacher_metrics(term, view_metrics, infix="teacher/" if is_evaluation else ""))
     if kind.steps == "pairs":
         terms.append(dpo_term(loss.dpo_weight, loss.dpo.beta))
-    return terms
-
-
-def _rollout_terms(config: Config) -> list[Term]:
-    loss = config.loss
-    terms = grpo_terms(loss.policy_weight, loss.grpo) if loss.policy_weight else []
-    if loss.gold_ce_weight:
-        terms.append(gold_cross_entropy_term(loss.gold_ce_weight))
     return terms
 
 
@@ -101,11 +93,6 @@ def _lacking_inputs(config: Config, kind: RunKind, teachers: Sequence[TeacherInp
     return lacking
 
 
-def _applies_to_held_out_rows(term: Term) -> bool:
-    """Returns whether a term of a run with rollouts needs neither the sampler nor the reference model."""
-    return not term.sample_tensors and {"policy_logprobs", "reference_logprobs"}.isdisjoint(term.inputs)
-
-
 def plan_losses(
     config: Config, kind: RunKind, teachers: Sequence[TeacherInputs], scored_rows: int, device: torch.device
 ) -> Losses:
@@ -118,14 +105,19 @@ def plan_losses(
         top_k = min(largest_top_k(config), scored_rows)
         context = TermContext(lacking, scored_rows, top_k, device, is_script=kind.command == "engine")
         user_terms = load_user_terms(terms_of(config), context)
-    others = _rollout_terms(config) + user_terms
+    others = grpo_terms(loss.policy_weight, loss.grpo) if loss.policy_weight else []
+    if loss.gold_ce_weight:
+        others.append(gold_cross_entropy_term(loss.gold_ce_weight))
+    others += user_terms
     fixed = _terms_on_any_answer(config, kind, teachers, options)
     rollouts = [*_terms_on_any_answer(config, kind, teachers, options, on_own_samples=True), logprob_gap_term()]
     evaluation = _terms_on_any_answer(config, kind, teachers, options, is_evaluation=True)
     if not kind.has_rollouts:
         evaluation += user_terms
     elif kind.evaluates_with_teacher:
-        evaluation += filter(_applies_to_held_out_rows, user_terms)
+        # Held-out rows have neither the sampler's tensors nor the reference model's.
+        absent = {"policy_logprobs", "reference_logprobs"}
+        evaluation += [term for term in user_terms if not term.sample_tensors and absent.isdisjoint(term.inputs)]
     else:
         evaluation = [cross_entropy_term(1.0)]
     return Losses(fixed + others, rollouts + others, evaluation, options, config.rollout.temperature or 1.0)

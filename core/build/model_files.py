@@ -59,5 +59,6 @@ def model_files(inputs: Inputs, run_config: Config | None = None) -> Files:
         files |= inputs.tokenizer_files.export(inputs.text_format.tokenizer, keeps_model_config)
     # A run without stages is described by its resolved config, which also knows the precision.
     config = run_config if run_config and run_config.stages else inputs.config
-    cached_teacher = inputs.manifest.teacher_names[0] if inputs.manifest else None
+    manifest = inputs.teachers[0].manifest if len(inputs.teachers) == 1 else None
+    cached_teacher = manifest.teacher_names[0] if manifest else None
     return files | {CARD_FILE: model_card(config, student.base.name if student.base else None, cached_teacher)}

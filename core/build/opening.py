@@ -7,9 +7,9 @@ decay and `all-linear` do not reach it.
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cache, partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 from stillhouse.core.build.kind import Command, RunKind, decide_kind, teacher_kind
 from stillhouse.core.build.student import Student, open_student
@@ -24,6 +24,8 @@ from stillhouse.core.config.schema import SPLITS, Config
 from stillhouse.core.config.teacher_rules import (
     about_teacher,
     check_sources_name_teachers,
+    is_exact,
+    map_teachers,
     needs_rows,
     teacher_configs,
     teachers_of,
@@ -37,13 +39,16 @@ from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import silenced
 
 
-class Models(NamedTuple):
-    """What the models' small files say. `Inputs` describes the fields."""
+@dataclass(frozen=True)
+class Models:
+    """A command's models, as their small files describe them."""
 
+    config: Config  # resolved
+    kind: RunKind
     student: Pretrained
-    tokenizer_files: TokenizerFiles | None
+    tokenizer_files: TokenizerFiles | None  # those that the student's tokenizer came from
     teachers: list[TeacherInputs]
-    scored_rows: int
+    scored_rows: int  # the rows of the vocabulary that the student and its teachers all have
     text_format: TextFormat
 
 
@@ -57,18 +62,24 @@ def _open_teachers(config: Config, kind: RunKind, student: Student) -> list[Teac
     return teachers
 
 
-def _switch_off_hub_kernels(config: Config) -> None:
-    """Keeps transformers from downloading kernels for a quantized teacher. It reads this switch only once."""
-    if not any(teacher.trust_remote_code for teacher in teachers_of(config).values()):
-        os.environ.setdefault("USE_HUB_KERNELS", "NO")
-
-
-def open_models(config: Config, kind: RunKind, for_images: bool = False) -> Models:
+def open_models(given: Config, command: Command, for_images: bool = False) -> Models:
     """Opens the student, the teachers and the tokenizer. With `for_images`, the models have their vision encoders."""
-    _switch_off_hub_kernels(config)
+    config = with_cached_top_k(resolve(given))
+    kind = decide_kind(config, command)
+    if not any(teacher.trust_remote_code for teacher in teachers_of(config).values()):
+        # transformers would download kernels for a quantized teacher. It reads this switch only once.
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")
     opened = open_student(config, for_images)
     student, tokenizer, tokenizer_files = opened
     teachers = _open_teachers(config, kind, opened)
+
+    # `teacher.align` rules out the exact loss as a default. Only the tokenizers tell whether it had to.
+    if not is_exact(config) and not any(teacher.is_aligned for teacher in teachers):
+        unaligned = map_teachers(given, lambda alone: replace(alone.teacher, align=None))
+        if is_exact(resolve(unaligned)):
+            with silenced():
+                return open_models(unaligned, command, for_images)
+
     if for_images:
         teachers = [replace(each, model=with_vision(each.native)) if each.native else each for each in teachers]
     scored_rows = min([student.spec.vocab, *(teacher.vocab for teacher in teachers if not teacher.is_aligned)])
@@ -82,19 +93,14 @@ def open_models(config: Config, kind: RunKind, for_images: bool = False) -> Mode
     if vision and student.folder:
         reader = ImageReader(vision, student.folder.path, is_optional=student.spec.optional_vision is not None)
         text_format = replace(text_format, images=reader)
-    return Models(student, tokenizer_files, teachers, scored_rows, text_format)
+    return Models(config, kind, student, tokenizer_files, teachers, scored_rows, text_format)
 
 
 def open_datasets(
-    config: Config,
-    kind: RunKind,
-    splits: list[str],
-    models: Models,
-    scan_limit: int | None = None,
-    scorers: Sequence[Callable[..., Any]] = (),
+    models: Models, splits: list[str], scan_limit: int | None = None, scorers: Sequence[Callable[..., Any]] = ()
 ) -> dict[str, Dataset]:
     """Returns the tokenized data of each of `splits` that the config provides."""
-    pairs = kind.steps == "pairs"
+    config = models.config
     read_columns = {TEACHER_COLUMN} if config.teachers else set()
     for teacher in models.teachers:
         with about_teacher(teacher.name):
@@ -104,8 +110,8 @@ def open_datasets(
         splits,
         models.text_format,
         models.scored_rows,
-        kind.rows_are_prompts,
-        pairs,
+        prompt_only=models.kind.rows_are_prompts,
+        pairs=models.kind.steps == "pairs",
         scan_limit=scan_limit,
         scorers=scorers,
         keeps_rows=needs_rows(config),
@@ -113,27 +119,22 @@ def open_datasets(
     )
 
 
-def _has_images(datasets: Mapping[str, Dataset]) -> bool:
-    return any(dataset.has_images for dataset in datasets.values())
-
-
-def _any_stage_has_images(run_config: Config, command: Command, scan_limit: int | None) -> bool:
-    if command in ("eval", "generate") or len(run_config.stages) < 2:
-        return False
-    for stage_config in stage_configs(run_config):
-        with suppress(UserError):  # it is reported when that stage is read, if this command has any use for it
-            with silenced():
-                config = with_cached_top_k(resolve(stage_config))
-                kind = decide_kind(config, command)
-                models = open_models(config, kind)
-            if _has_images(open_datasets(config, kind, list(SPLITS), models, scan_limit)):
-                return True
-    return False
-
-
 def image_check(run_config: Config, command: Command, scan_limit: int | None = None) -> Callable[[], bool]:
     """Returns a function that says whether any of a run's stages has images. Only its first call reads the data."""
-    return cache(partial(_any_stage_has_images, run_config, command, scan_limit))
+
+    @cache
+    def any_stage_has_images() -> bool:
+        if len(run_config.stages) < 2:
+            return False
+        for config in stage_configs(run_config):
+            with suppress(UserError):  # it is reported when that stage is read, if this command has any use for it
+                with silenced():
+                    models = open_models(config, command)
+                if any(dataset.has_images for dataset in open_datasets(models, list(SPLITS), scan_limit).values()):
+                    return True
+        return False
+
+    return any_stage_has_images
 
 
 def needs_vision(models: Models, datasets: Mapping[str, Dataset], run_has_images: Callable[[], bool]) -> bool:
@@ -141,4 +142,4 @@ def needs_vision(models: Models, datasets: Mapping[str, Dataset], run_has_images
     natives = [models.student, *(teacher.native for teacher in models.teachers if teacher.native is not None)]
     if models.text_format.images is None or not any(model.spec.leaves_out_vision for model in natives):
         return False
-    return _has_images(datasets) or run_has_images()
+    return any(dataset.has_images for dataset in datasets.values()) or run_has_images()

@@ -9,14 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stillhouse.core.build.keywords import Settings, section_settings
-from stillhouse.core.build.kind import decide_kind
 from stillhouse.core.build.opening import open_models
 from stillhouse.core.build.pretrained import Model, Teachers, checked_student, teacher_settings
-from stillhouse.core.build.teacher import with_cached_top_k
 from stillhouse.core.build.teacher_views import template_columns
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import RowConfig, SourceConfig
-from stillhouse.core.config.validation import resolve
 from stillhouse.core.data.dataset import Dataset, load_datasets
 from stillhouse.core.data.rows.parsing import RowParser
 from stillhouse.core.data.rows.types import RowError, last_answer
@@ -106,11 +103,10 @@ def _write_rows(rows: Any, path: Path) -> Path:
 
 
 def _load_dataset(settings: Settings, student: Model, pairs: bool, prompts: bool) -> Dataset:
-    config = with_cached_top_k(resolve(make_config(settings)))
     with silenced():  # the engine opens them again, and warns then
-        models = open_models(config, decide_kind(config, "engine"))
+        models = open_models(make_config(settings), "engine")
     (dataset,) = load_datasets(
-        config,
+        models.config,
         ["train"],
         models.text_format,
         models.scored_rows,

@@ -1,12 +1,13 @@
 """Opens the student and its tokenizer, as the config describes them, and warns of settings that cannot work on it."""
 
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from stillhouse.core.checkpoint.hf.folders import Folder, find_folder
+from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.models import has_weights, open_model, random_model, with_lora
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.surgery import with_vision, with_vocabulary
@@ -27,36 +28,28 @@ VISION_KEYS = (
     "model.freeze.visual_encoder", "model.freeze.visual_aligner", "model.visual_activation_offloading",
     "optim.visual_lr", "model.recompute=visual",
 )  # fmt: skip
-ALIKE_DISTANCE = 0.02  # as a share of a row's mean length; unused rows drift apart a little, by rounding
+DUPLICATE_DISTANCE = 0.02  # as a share of a row's mean length; unused rows drift apart a little, by rounding
 EXPERT_KEYS = ("loss.router_z_weight", "loss.router_balance_weight", "model.recompute=dispatch")
 
 
 class Student(NamedTuple):
+    """The student, as its small files describe it."""
+
     model: Pretrained
     tokenizer: Any  # None if the model has none
     tokenizer_files: TokenizerFiles | None
-
-
-def tokenizer_in(folder: Folder | None, config: Config) -> Any:
-    """Returns the folder's tokenizer, or None if there is no folder or it holds none."""
-    if folder is None:
-        return None
-    if config.model.trust_remote_code:
-        folder.download("*.py")
-    return load_tokenizer(folder.path, config.model.trust_remote_code)
 
 
 def _student_tokenizer(config: Config, model: Pretrained) -> tuple[Any, TokenizerFiles | None]:
     """Returns the tokenizer with the tokens that the config adds, and its files without them."""
     settings = config.model
     name = settings.tokenizer
-    if name is None:
-        folder = model.folder
-    elif name == "bytes":
-        folder = None
-    else:
-        folder = find_folder(name, None, "model.tokenizer")
-    tokenizer = byte_tokenizer() if folder is None else tokenizer_in(folder, config)
+    folder = model.folder
+    if name is not None:
+        folder = None if name == "bytes" else find_folder(name, None, "model.tokenizer")
+    if folder is not None and settings.trust_remote_code:
+        folder.download("*.py")
+    tokenizer = byte_tokenizer() if folder is None else load_tokenizer(folder.path, settings.trust_remote_code)
     if tokenizer is None:
         if name or settings.add_tokens or settings.pad_token:
             raise UserError(f"{'model.tokenizer' if name else 'model.path'}: {name or model.name} holds no tokenizer")
@@ -110,31 +103,28 @@ def _fit_to_tokenizer(model: Pretrained, tokenizer: Any, config: Config) -> Pret
     return model
 
 
-def _given_keys(config: Config) -> set[str]:
-    return {*changed_keys(config), *(f"model.recompute={part}" for part in config.model.recompute)}
+def _warn_without_effect(config: Config, keys: Sequence[str], reason: str) -> None:
+    given = {*changed_keys(config), *(f"model.recompute={part}" for part in config.model.recompute)}
+    for key in keys:
+        if key in given:
+            log.warning("%s has no effect: %s", key, reason)
 
 
 def warn_about_unused_vision(config: Config, spec: ModelSpec) -> None:
     """Warns about settings for a vision encoder, once the data has turned out to have no images."""
     if spec.leaves_out_vision:
-        for key in sorted(_given_keys(config) & set(VISION_KEYS)):
-            log.warning("%s has no effect: the data has no images, so no vision encoder is built", key)
+        _warn_without_effect(config, VISION_KEYS, "the data has no images, so no vision encoder is built")
 
 
 def _warn_about_missing_parts(config: Config, spec: ModelSpec) -> None:
     """Warns about settings for parts that the model does not have."""
-    given = _given_keys(config)
-    keys_of_missing: dict[str, tuple[str, ...]] = {}
+    lacks = f"{config.model.path} is not trained with"
     if not spec.with_vision().vision:
-        keys_of_missing["a vision encoder"] = VISION_KEYS
+        _warn_without_effect(config, VISION_KEYS, f"{lacks} a vision encoder")
     if not spec.experts:
-        keys_of_missing["experts"] = EXPERT_KEYS
+        _warn_without_effect(config, EXPERT_KEYS, f"{lacks} experts")
     if not has_selection_bias(spec.expert_specs.values()):
-        keys_of_missing["a router that has a selection bias"] = ("loss.router_bias_rate",)
-    for part, keys in keys_of_missing.items():
-        for key in keys:
-            if key in given:
-                log.warning("%s has no effect: %s is not trained with %s", key, config.model.path, part)
+        _warn_without_effect(config, ["loss.router_bias_rate"], f"{lacks} a router that has a selection bias")
 
 
 def open_student(config: Config, for_images: bool = True) -> Student:
@@ -161,11 +151,9 @@ def with_stored_weights(config: Config) -> Config:
     """Returns the config for a command that only runs a model, where stored weights override `init: random`."""
     settings = config.model
     # An adapter may well have been trained on the random base.
-    if (
-        settings.init != "random"
-        or settings.lora.path
-        or not has_weights(settings.path, settings.revision, "model.path")
-    ):
+    if settings.init != "random" or settings.lora.path:
+        return config
+    if not has_weights(settings.path, settings.revision, "model.path"):
         return config
     stored = open_model(settings.path, settings.revision, "model.path", family=settings.family)
 
@@ -182,7 +170,7 @@ def with_stored_weights(config: Config) -> Config:
     return replace(config, model=replace(settings, init="pretrained", config={}))
 
 
-def _count_alike_rows(head: StoredTensor, token: int) -> int:
+def _count_duplicate_rows(head: StoredTensor, token: int) -> int:
     """Returns how many other rows of `head`, `[vocab, hidden]`, are nearly the same as the token's."""
     row = head.read_rows(range(token, token + 1))  # [1, hidden]
     distances = []
@@ -190,23 +178,7 @@ def _count_alike_rows(head: StoredTensor, token: int) -> int:
     for block in head.blocks(torch.float32):
         distances.append((block - row).norm(dim=1))
         lengths.append(block.norm(dim=1))
-    return int((torch.cat(distances) <= ALIKE_DISTANCE * torch.cat(lengths).mean()).sum()) - 1
-
-
-def _warn_if_row_is_untrained(student: Pretrained, text_format: TextFormat, token: int) -> None:
-    spec = student.spec
-    weights = student.weights()
-    alike = _count_alike_rows(weights[spec.replaced.get(spec.head_name, spec.head_name)], token)
-    if alike:
-        log.warning(
-            "This adapter cannot learn to stop: in the frozen head of %s, the row of the end token %r is the same as "
-            "those of %d other tokens, which the model never learned. Set 'model.lora.targets=[all-linear,%s]', train "
-            "without LoRA, or use a chat template that ends on a token which the model knows",
-            student.name,
-            text_format.tokenizer.convert_ids_to_tokens(token),
-            alike,
-            spec.names.module_name(spec.names.head),
-        )
+    return int((torch.cat(distances) <= DUPLICATE_DISTANCE * torch.cat(lengths).mean()).sum()) - 1
 
 
 def warn_about_frozen_end_token(student: Pretrained, text_format: TextFormat, is_dry_run: bool) -> None:
@@ -222,8 +194,17 @@ def warn_about_frozen_end_token(student: Pretrained, text_format: TextFormat, is
     trains_whole_head = spec.head_name in spec.replaced and spec.replaced[spec.head_name] not in spec.replaced_frozen
     if spec.adapter_on(spec.names.head) or trains_whole_head or launched_rank() != 0:  # only the first rank warns
         return
-    if not is_dry_run:
-        _warn_if_row_is_untrained(student, text_format, token)
-    elif student.base.folder is not None and student.base.folder.has_weights_here:
-        with suppress(UserError):  # a dry run does not depend on the weights
-            _warn_if_row_is_untrained(student, text_format, token)
+    if is_dry_run and not (student.base.folder and student.base.folder.has_weights_here):
+        return
+    with suppress(UserError) if is_dry_run else nullcontext():  # a dry run does not depend on the weights
+        head = student.weights()[spec.replaced.get(spec.head_name, spec.head_name)]
+        if duplicates := _count_duplicate_rows(head, token):
+            log.warning(
+                "This adapter cannot learn to stop: in the frozen head of %s, the row of the end token %r is the same "
+                "as those of %d other tokens, which the model never learned. Set 'model.lora.targets=[all-linear,%s]', "
+                "train without LoRA, or use a chat template that ends on a token which the model knows",
+                student.name,
+                text_format.tokenizer.convert_ids_to_tokens(token),
+                duplicates,
+                spec.names.module_name(spec.names.head),
+            )

@@ -1,7 +1,7 @@
 """Reads `teacher` and `teachers` as one list, and refuses the keys that a teacher cannot serve."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -34,13 +34,6 @@ def map_teachers(config: Config, change: Callable[[Config], TeacherConfig]) -> C
     """Returns `config` with the teacher that `change` makes of each of `teacher_configs`."""
     changed = {name: change(alone) for name, alone in teacher_configs(config).items()}
     return replace(config, teacher=changed[""]) if "" in changed else replace(config, teachers=changed)
-
-
-def without_alignment(config: Config, names: Collection[str]) -> Config:
-    """Returns `config` with `align` unset for the teachers called `names`."""
-    teacher = replace(config.teacher, align=None) if "" in names else config.teacher
-    teachers = {name: replace(each, align=None) if name in names else each for name, each in config.teachers.items()}
-    return replace(config, teacher=teacher, teachers=teachers)
 
 
 def section_of(name: str) -> str:

@@ -69,6 +69,10 @@ def generates(config: Config) -> bool:
     return bool(config.eval.metrics or config.rollout.rewards or config.eval.show_samples)
 
 
+def generates_on(config: Config, split: str) -> bool:
+    return generates(config) and split in config.eval.splits
+
+
 def rewards_of(config: Config) -> list[RewardConfig]:
     """Returns the entries of `rollout.rewards`, each with its name and weight."""
     name_forms = "built in or as package.module:function"
