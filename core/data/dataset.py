@@ -87,7 +87,7 @@ class Dataset:
     @cached_property
     def row_keys(self) -> np.ndarray:
         """[samples] Hashes like `keys`, for a teacher whose scores also depend on the row."""
-        return np.concatenate([part.store.arrays["row_entries"]["key"][part.store_indices] for part in self.parts])
+        return self._entries("key", "row_entries")
 
     @cached_property
     def teacher_names(self) -> np.ndarray:
@@ -106,6 +106,11 @@ class Dataset:
     @cached_property
     def has_images(self) -> bool:
         return any(len(part.store.arrays["images"]) for part in self.parts)
+
+    @property
+    def is_scanned(self) -> bool:
+        """Whether a dry run has read only some of the samples that a run would get."""
+        return any(part.store.scan for part in self.parts)
 
     def fingerprint(self, with_prompts: bool) -> str:
         """Returns a hash of the samples and the mixture, by which a resumed run knows that its data is the same."""
@@ -142,13 +147,15 @@ class Dataset:
     def describe(self, index: int) -> str:
         """Returns a sample's name in messages."""
         part, store_index = self._locate(index)
-        if self.samples_per_row == 2:
-            side = "rejected" if store_index % 2 else "chosen"
-            return f"the {side} answer of pair {store_index // 2 + 1} of {part.source.path}"
-        return f"sample {store_index + 1} of {part.source.path}"
+        row = "pair" if self.samples_per_row == 2 else "sample"
+        # Its number among the rows that a dry run happened to read would mislead.
+        name = f"a {row}" if part.store.scan else f"{row} {store_index // self.samples_per_row + 1}"
+        if row == "pair":
+            name = f"the {'rejected' if store_index % 2 else 'chosen'} answer of {name}"
+        return f"{name} of {part.source.path}"
 
-    def _entries(self, field: str) -> np.ndarray:
-        return np.concatenate([part.store.samples[field][part.store_indices] for part in self.parts])
+    def _entries(self, field: str, array: str = "samples") -> np.ndarray:
+        return np.concatenate([part.store.arrays[array][field][part.store_indices] for part in self.parts])
 
     def _locate(self, index: int) -> tuple[SourcePart, int]:
         """Returns the part that holds a sample, and the sample's index in that part's store."""

@@ -42,9 +42,10 @@ class SampleOrder:
     start: Start = BEGINNING  # earlier steps may have had another batch size
 
     @staticmethod
-    def for_run(config: Config, dataset: Dataset) -> "SampleOrder":
+    def for_run(config: Config, dataset: Dataset, sizes: tuple[int, ...] | None = None) -> "SampleOrder":
+        """Returns the order of a run on `dataset`. A dry run gives the `sizes` that it expects of the sources."""
         train = config.train
-        sizes = tuple(len(span) // dataset.samples_per_row for span in dataset.spans)
+        sizes = sizes or tuple(len(span) // dataset.samples_per_row for span in dataset.spans)
         weights = tuple(part.source.weight for part in dataset.parts if part.source.weight is not None)
         batch_size = train.batch_size
         if config.rollout.is_on_policy:  # train.batch_size counts the completions

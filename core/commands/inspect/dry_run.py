@@ -1,10 +1,9 @@
 """Reads and checks all that `train` would, short of the weights, and compares tokenizers with each teacher."""
 
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from stillhouse.core.build.inputs import Inputs
@@ -14,7 +13,6 @@ from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.teacher_rules import SELF, map_teachers, usual_top_k
-from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.monitoring.trackers import check_trackers
 from stillhouse.core.run.stages import Stage, read_stage, resume_from
 from stillhouse.core.teacher.cache.manifest import read_manifest
@@ -31,33 +29,6 @@ TRIAL_CHAT = [
     {"role": "user", "content": "Who are you?"},
     {"role": "assistant", "content": "A model."},
 ]
-
-
-@dataclass(frozen=True)
-class DryRunStage:
-    """A stage with its inputs, and the size that it would have in a real run."""
-
-    name: str | None  # None in a run without stages
-    inputs: Inputs
-    rows_per_step: int  # samples, pairs or prompts
-    total_rows: int  # in all its steps; an estimate if the run is in epochs and only some rows were read
-
-    @property
-    def steps(self) -> int:
-        return math.ceil(self.total_rows / self.rows_per_step)
-
-    @property
-    def steps_are_estimate(self) -> bool:
-        return not self.inputs.config.train.steps and is_scanned(self.inputs.datasets["train"])
-
-
-def is_scanned(dataset: Dataset) -> bool:
-    """Returns whether the dataset holds only some of the samples that a run would get."""
-    return any(part.store.scan for part in dataset.parts)
-
-
-def expected_rows(dataset: Dataset) -> int:
-    return sum(part.expected_samples for part in dataset.parts) // dataset.samples_per_row
 
 
 @contextmanager
@@ -79,7 +50,7 @@ def collect_warnings() -> Iterator[list[str]]:
         log.removeFilter(hold)
 
 
-def dry_run_stages(config: Config, scan_limit: int | None) -> Iterator[DryRunStage]:
+def dry_run_stages(config: Config, scan_limit: int | None) -> Iterator[Stage]:
     """Yields each stage. A source without a token store gives about `scan_limit` rows, or all if that is None."""
     check_trackers(config)
     run_has_images = image_check(config, "inspect", scan_limit)
@@ -87,20 +58,16 @@ def dry_run_stages(config: Config, scan_limit: int | None) -> Iterator[DryRunSta
     stages = []
     for name, stage_config in zip(names, stage_configs(config), strict=True):
         stage_config = map_teachers(stage_config, _reachable_teacher)
-        stages.append(read_stage(name, config, stage_config, "inspect", run_has_images, scan_limit))
-        _warn_about_offloading(stage_config, stages[-1].inputs)
-        for teacher in stages[-1].inputs.teachers:
-            _warn_about_uncached_samples(stages[-1].inputs, teacher)
-        yield DryRunStage(name, stages[-1].inputs, stages[-1].order.batch_size, _total_rows(stages[-1]))
+        stage = read_stage(name, config, stage_config, "inspect", run_has_images, scan_limit)
+        offloads = stage_config.model.activation_offloading or stage_config.model.visual_activation_offloading
+        if offloads and stage.inputs.device.type == "cpu" and stage_config.run.device != "cuda":
+            log.warning("On the CPU, offloading copies activations but frees no memory")
+        for teacher in stage.inputs.teachers:
+            _warn_about_uncached_samples(stage.inputs, teacher)
+        stages.append(stage)
+        yield stage
     for stage in resume_from(stages, index=0, step=0, position=None):
         _warn_about_order(stage)
-
-
-def _total_rows(stage: Stage) -> int:
-    train = stage.inputs.config.train
-    if train.steps or not is_scanned(stage.dataset):
-        return stage.order.total_rows
-    return max(1, round((train.epochs or 1) * expected_rows(stage.dataset)))
 
 
 def _reachable_teacher(config: Config) -> TeacherConfig:
@@ -112,12 +79,6 @@ def _reachable_teacher(config: Config) -> TeacherConfig:
     return replace(teacher, cache=None, min_prob=TeacherConfig().min_prob, top_k=teacher.top_k or usual_top_k(teacher))
 
 
-def _warn_about_offloading(config: Config, inputs: Inputs) -> None:
-    offloads = config.model.activation_offloading or config.model.visual_activation_offloading
-    if offloads and inputs.device.type == "cpu" and config.run.device != "cuda":
-        log.warning("On the CPU, offloading copies activations but frees no memory")
-
-
 def _warn_about_uncached_samples(inputs: Inputs, teacher: TeacherInputs) -> None:
     if teacher.manifest is None:
         return
@@ -126,14 +87,8 @@ def _warn_about_uncached_samples(inputs: Inputs, teacher: TeacherInputs) -> None
     for split, dataset in inputs.datasets.items():
         missing = len(uncached(shards, teacher.manifest, dataset, inputs.teachers_data.samples(teacher, dataset)))
         if missing:
-            log.warning(
-                "%s is missing %s of the %s samples of data.%s that were read, so train would refuse it. %s",
-                folder,
-                f"{missing:,}",
-                f"{len(dataset):,}",
-                split,
-                advice_on_missing(teacher.manifest),
-            )
+            fault = f"{folder} is missing {missing:,} of the {len(dataset):,} samples of data.{split} that were read"
+            log.warning("%s, so train would refuse it. %s", fault, advice_on_missing(teacher.manifest))
 
 
 def _warn_about_order(stage: Stage) -> None:
@@ -144,7 +99,7 @@ def _warn_about_order(stage: Stage) -> None:
             "that epoch ends, some may come again and others not at all. To avoid that, change where an epoch ends",
             stage.name,
         )
-    if stage.inputs.kind.steps != "samples" or is_scanned(dataset) or dataset.target_counts.all():
+    if stage.inputs.kind.steps != "samples" or dataset.is_scanned or dataset.target_counts.all():
         return
     steps = stage.steps[: ROWS_FOLLOWED // stage.order.batch_size]
     empty = [step for step in steps if not dataset.target_counts[stage.order.samples(step)].any()]
@@ -159,10 +114,15 @@ def describe_agreement(inputs: Inputs, teacher: TeacherInputs) -> str:
         return "The teacher is the student's own model, so vocabularies and chat templates agree."
     if teacher.is_aligned:
         return "Each model reads in its own tokens and chat template, and teacher.align maps the scores by their bytes."
-    return f"{_describe_vocabularies(inputs, teacher)}\n{_describe_templates(inputs, teacher)}"
+    lines = [_compare_vocabularies(inputs, teacher), _compare_templates(inputs, teacher)]
+    data = inputs.config.data
+    for source in sources_of(data, "train"):
+        if source.chat_template != data.chat_template:
+            lines.append(f"{source.path} has its own chat_template, {source.chat_template}, which was not compared.")
+    return "\n".join(lines)
 
 
-def _describe_vocabularies(inputs: Inputs, teacher: TeacherInputs) -> str:
+def _compare_vocabularies(inputs: Inputs, teacher: TeacherInputs) -> str:
     student_tokenizer = inputs.text_format.tokenizer
     if student_tokenizer is None:
         return "The vocabularies cannot be compared: the student has no tokenizer."
@@ -170,19 +130,16 @@ def _describe_vocabularies(inputs: Inputs, teacher: TeacherInputs) -> str:
         if not teacher.manifest.vocabularies:
             return "The vocabularies cannot be compared: the cache records none."
         return "The vocabularies agree: the cache was scored for this tokenizer."
-    teacher_tokenizer = teacher.tokenizer
-    if teacher_tokenizer is None:
+    if teacher.tokenizer is None:
         return "The vocabularies cannot be compared: the teacher has no tokenizer."
 
-    student_tokens = student_tokenizer.get_vocab().keys()
-    teacher_tokens = teacher_tokenizer.get_vocab().keys()
-    if student_tokens == teacher_tokens:
-        sentence = f"The vocabularies agree: both have the same {len(student_tokens):,} tokens."
-    else:
+    ours = student_tokenizer.get_vocab().keys()
+    theirs = teacher.tokenizer.get_vocab().keys()
+    sentence = f"The vocabularies agree: both have the same {len(ours):,} tokens."
+    if ours != theirs:
         sentence = (
-            f"The vocabularies agree on the {len(student_tokens & teacher_tokens):,} tokens that they share. "
-            f"{len(student_tokens - teacher_tokens):,} are only the student's, "
-            f"and {len(teacher_tokens - student_tokens):,} only the teacher's."
+            f"The vocabularies agree on the {len(ours & theirs):,} tokens that they share. "
+            f"{len(ours - theirs):,} are only the student's, and {len(theirs - ours):,} only the teacher's."
         )
     if inputs.student.spec.vocab != teacher.vocab:
         sentence += f" The heads differ in size, so the loss covers their first {inputs.scored_rows:,} rows."
@@ -195,15 +152,6 @@ def _rendering(tokenizer: Any, variables: dict[str, Any], template: str | dict[s
         return repr(tokenizer.apply_chat_template(TRIAL_CHAT, chat_template=text, tokenize=False, **variables))
     except Exception as error:  # a template can raise anything
         return f"fails: {first_line(error)}"
-
-
-def _describe_templates(inputs: Inputs, teacher: TeacherInputs) -> str:
-    sentences = _compare_templates(inputs, teacher)
-    data = inputs.config.data
-    for source in sources_of(data, "train"):
-        if source.chat_template != data.chat_template:
-            sentences += f"\n{source.path} has its own chat_template, {source.chat_template}, which was not compared."
-    return sentences
 
 
 def _compare_templates(inputs: Inputs, teacher: TeacherInputs) -> str:

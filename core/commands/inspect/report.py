@@ -1,6 +1,5 @@
 """Prints the report of `stillhouse inspect`: each stage's samples and numbers, and then every warning."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 
@@ -8,24 +7,17 @@ import numpy as np
 from rich.console import Console
 
 from stillhouse.core.build.inputs import Inputs
-from stillhouse.core.commands.inspect.dry_run import (
-    DryRunStage,
-    collect_warnings,
-    describe_agreement,
-    dry_run_stages,
-    expected_rows,
-    is_scanned,
-)
+from stillhouse.core.commands.inspect.dry_run import collect_warnings, describe_agreement, dry_run_stages
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.dataset import Dataset, SourcePart
+from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.monitoring.console import Stretch, marked, shortened, stretches_of
+from stillhouse.core.run.stages import Stage
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log, markdown_table, printable
 
 SAMPLED_ANSWER = Stretch("<the model's own answer>", is_target=True)
-
-TableRow = dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -39,7 +31,7 @@ def _section(title: str, *paragraphs: str) -> None:
     print(printable(f"\n== {title} ==\n" + "\n\n".join(paragraphs)))
 
 
-def _show_stage(stage: DryRunStage, style: ExampleStyle) -> None:
+def _show_stage(stage: Stage, style: ExampleStyle) -> None:
     inputs = stage.inputs
     prefix = f"Stage {stage.name}: " if stage.name else ""
     if style.count:
@@ -49,16 +41,10 @@ def _show_stage(stage: DryRunStage, style: ExampleStyle) -> None:
             for example in _examples(inputs, split, style):
                 print(f"\n{example}")
 
-    scans = _describe_scans(inputs.datasets)
-    basis = "Every row was read, so the numbers are exact."
-    if scans:
-        basis = "\n  ".join(["Numbers with ~ are estimates, from a part of the rows. --all reads them all.", *scans])
-    _section(f"{prefix}Sizes, and lengths in tokens", basis, markdown_table(_size_table(inputs)))
-    _section(
-        f"{prefix}Rows that are lost or cut, at model.max_seq_len={inputs.config.model.max_seq_len}",
-        markdown_table(_loss_table(inputs)),
-    )
-    _section(f"{prefix}Mixture and steps", markdown_table(_mixture_table(stage)), _describe_steps(stage))
+    _section(f"{prefix}Sizes, and lengths in tokens", _describe_basis(inputs.datasets), _size_table(inputs))
+    max_length = inputs.config.model.max_seq_len
+    _section(f"{prefix}Rows that are lost or cut, at model.max_seq_len={max_length}", _loss_table(inputs))
+    _section(f"{prefix}Mixture and steps", _describe_mixture(stage))
     for teacher in inputs.teachers:
         _section(f"{prefix}Teacher {teacher.name}".strip(), describe_agreement(inputs, teacher))
 
@@ -83,8 +69,8 @@ def show_dry_run(config: Config, samples: int, characters: int | None, scanned_r
         with collect_warnings() as warnings:
             for stage in dry_run_stages(config, scanned_rows):
                 _show_stage(stage, style)
-                steps += stage.steps
-                is_partial |= any(map(is_scanned, stage.inputs.datasets.values()))
+                steps += _expected_order(stage).steps
+                is_partial |= any(dataset.is_scanned for dataset in stage.inputs.datasets.values())
     except UserError:
         if warnings:  # they may explain it
             _show_warnings(warnings, is_partial)
@@ -101,39 +87,27 @@ def _holds_prompts(inputs: Inputs, split: str) -> bool:
     return not inputs.datasets[split].target_counts.any()
 
 
-def _examples(inputs: Inputs, split: str, style: ExampleStyle) -> Iterator[str]:
-    """Yields a few samples as the model will see them. The sources take turns, and one without targets is added."""
+def _examples(inputs: Inputs, split: str, style: ExampleStyle) -> list[str]:
+    """Returns a few samples as the model will see them. The sources take turns, and one without targets is added."""
     dataset = inputs.datasets[split]
-    count = style.count if split == "train" else min(style.count, 1)
+    count = style.count if split == "train" else 1
     size = dataset.samples_per_row
     in_turns = chain.from_iterable(zip_longest(*(span[::size] for span in dataset.spans)))
     firsts = islice((first for first in in_turns if first is not None), count)
     indices = [first + side for first in firsts for side in range(size)]
     if _holds_prompts(inputs, split):
-        yield from (_prompt(inputs, dataset, index, style) for index in indices)
-        return
+        return [_prompt(inputs, dataset, index, style) for index in indices]
     without_targets = np.flatnonzero(dataset.target_counts == 0)
-    if count and len(without_targets) and without_targets[0] not in indices:
+    if len(without_targets) and without_targets[0] not in indices:
         indices.append(int(without_targets[0]))
-    yield from (_sample(inputs, dataset, index, style) for index in indices)
-
-
-def _name(dataset: Dataset, index: int) -> str:
-    (part,) = (part for part, span in zip(dataset.parts, dataset.spans, strict=True) if index in span)
-    if part.store.scan is None:
-        return dataset.describe(index)
-    # Its number among the rows that happened to be read would mislead.
-    if dataset.samples_per_row == 2:
-        return f"the {'rejected' if index % 2 else 'chosen'} answer of a pair of {part.source.path}"
-    return f"a sample of {part.source.path}"
+    return [_sample(inputs, dataset, index, style) for index in indices]
 
 
 def _sample(inputs: Inputs, dataset: Dataset, index: int, style: ExampleStyle) -> str:
     is_target = (dataset.labels(index) != NO_TARGET).tolist()
-    stretches = stretches_of(
-        dataset.ids(index).tolist(), is_target, inputs.text_format.tokenizer, dataset.images(index)
-    )
-    heading = f"--- {_name(dataset, index)}: {len(is_target):,} tokens, {sum(is_target):,} targets"
+    ids = dataset.ids(index).tolist()
+    stretches = stretches_of(ids, is_target, inputs.text_format.tokenizer, dataset.images(index))
+    heading = f"--- {dataset.describe(index)}: {len(is_target):,} tokens, {sum(is_target):,} targets"
     if len(is_target) == inputs.config.model.max_seq_len:
         heading += "; it fills model.max_seq_len"
     return f"{printable(heading)}\n{marked(stretches, style.limit, style.in_colour)}"
@@ -143,7 +117,7 @@ def _prompt(inputs: Inputs, dataset: Dataset, index: int, style: ExampleStyle) -
     prompt = dataset.prompt(index)
     stretches = stretches_of(prompt.ids, [False] * len(prompt.ids), inputs.text_format.tokenizer, prompt.images)
     lines = [
-        printable(f"--- the prompt of {_name(dataset, index)}: {len(prompt.ids):,} tokens"),
+        printable(f"--- the prompt of {dataset.describe(index)}: {len(prompt.ids):,} tokens"),
         marked([*stretches, SAMPLED_ANSWER], style.limit, style.in_colour),
     ]
     reference = inputs.generator.answer(prompt, []).columns["reference"]
@@ -152,13 +126,13 @@ def _prompt(inputs: Inputs, dataset: Dataset, index: int, style: ExampleStyle) -
     return "\n".join(lines)
 
 
-def _count(value: float, is_estimate: bool) -> str:
-    return f"{'~' if is_estimate else ''}{round(value):,}"
+def _count(value: float, part: SourcePart) -> str:
+    return f"{'~' if part.store.scan else ''}{round(value):,}"
 
 
-def _scale(part: SourcePart) -> float:
-    """Returns the ratio of the samples that a run gets to those that were read."""
-    return part.expected_samples / max(len(part.store_indices), 1)
+def _total(count: int, part: SourcePart) -> str:
+    """Scales a count from the samples that were read to those that a run gets."""
+    return _count(count * part.expected_samples / max(len(part.store_indices), 1), part)
 
 
 def _row_unit(inputs: Inputs) -> str:
@@ -167,31 +141,25 @@ def _row_unit(inputs: Inputs) -> str:
     return "pairs" if inputs.kind.steps == "pairs" else "samples"
 
 
-def _label(split: str, part: SourcePart) -> TableRow:
-    return {"split": split, "source": str(part.source.name)}
-
-
-def _size_table(inputs: Inputs) -> list[TableRow]:
-    """Returns a table row for each source of each split. For prompts, it counts only their own tokens."""
+def _size_table(inputs: Inputs) -> str:
+    """Returns a table with a row for each source of each split. For prompts, it counts only their own tokens."""
     rows = []
     for split, dataset in inputs.datasets.items():
         is_prompts = _holds_prompts(inputs, split)
         all_lengths = dataset.prompt_lengths if is_prompts else dataset.lengths
         for part, span in zip(dataset.parts, dataset.spans, strict=True):
-            is_estimate = part.store.scan is not None
             lengths = all_lengths[span.start : span.stop]
-            targets = dataset.target_counts[span.start : span.stop]
-            row = _label(split, part)
-            row[_row_unit(inputs)] = _count(part.expected_samples / dataset.samples_per_row, is_estimate)
-            row["tokens"] = _count(lengths.sum() * _scale(part), is_estimate)
-            row["targets"] = "" if is_prompts else _count(targets.sum() * _scale(part), is_estimate)
+            row = {"split": split, "source": str(part.source.name)}
+            row[_row_unit(inputs)] = _count(part.expected_samples // dataset.samples_per_row, part)
+            row["tokens"] = _total(lengths.sum(), part)
+            row["targets"] = "" if is_prompts else _total(dataset.target_counts[span.start : span.stop].sum(), part)
             for name, percentile in (("shortest", 0), ("median", 50), ("p95", 95), ("longest", 100)):
-                row[name] = _count(float(np.percentile(lengths, percentile)), is_estimate) if len(span) else ""
+                row[name] = _count(float(np.percentile(lengths, percentile)), part) if len(span) else ""
             rows.append(row)
-    return rows
+    return markdown_table(rows)
 
 
-def _loss_table(inputs: Inputs) -> list[TableRow]:
+def _loss_table(inputs: Inputs) -> str:
     """Returns how many rows of each source are left out or truncated, before `data.val_fraction` divides it."""
     max_length = inputs.config.model.max_seq_len
     rows = []
@@ -208,49 +176,52 @@ def _loss_table(inputs: Inputs) -> list[TableRow]:
                 has_no_target = (samples["targets"] == 0).reshape(-1, dataset.samples_per_row).any(axis=1)  # [rows]
                 counts["cut"] = stats["truncated"]
                 counts["no target"] = int(np.count_nonzero(has_no_target))
-            is_estimate = part.store.scan is not None
-            cells = {name: _count(count * _scale(part), is_estimate) for name, count in counts.items()}
-            rows.append(_label(split, part) | cells)
-    return rows
+            cells = {name: _total(count, part) for name, count in counts.items()}
+            rows.append({"split": split, "source": str(part.source.name)} | cells)
+    return markdown_table(rows)
 
 
-def _mixture_table(stage: DryRunStage) -> list[TableRow]:
-    """Returns what each training source contributes, and how often the run goes through it."""
-    dataset = stage.inputs.datasets["train"]
-    mark = "~" if is_scanned(dataset) else ""
-    sizes = np.array([part.expected_samples / dataset.samples_per_row for part in dataset.parts])
-    weights = np.array([part.source.weight or size for part, size in zip(dataset.parts, sizes, strict=True)])
+def _expected_order(stage: Stage) -> SampleOrder:
+    """Returns the order of a real run, whose sizes are estimates if only some rows were read."""
+    dataset = stage.dataset
+    sizes = tuple(part.expected_samples // dataset.samples_per_row for part in dataset.parts)
+    return SampleOrder.for_run(stage.inputs.config, dataset, sizes)
+
+
+def _describe_mixture(stage: Stage) -> str:
+    """Returns a table of what each training source contributes and how often it is read, and the number of steps."""
+    inputs = stage.inputs
+    dataset = stage.dataset
+    mark = "~" if dataset.is_scanned else ""
+    order = _expected_order(stage)
+    weights = np.array(order.weights or order.sizes)
     shares = weights / weights.sum()
     targets = shares * [dataset.target_counts[span.start : span.stop].mean() for span in dataset.spans]
     rows = []
     for index, part in enumerate(dataset.parts):
         row = {"source": str(part.source.name)}
-        row[f"share of {_row_unit(stage.inputs)}"] = f"{'' if part.source.weight else mark}{shares[index]:.1%}"
-        if not stage.inputs.kind.has_rollouts:
+        row[f"share of {_row_unit(inputs)}"] = f"{'' if part.source.weight else mark}{shares[index]:.1%}"
+        if not inputs.kind.has_rollouts:
             row["share of targets"] = f"{mark}{targets[index] / targets.sum():.1%}"
-        row["epochs"] = f"{mark}{stage.total_rows * shares[index] / sizes[index]:,.2f}"
+        row["epochs"] = f"{mark}{order.total_rows * shares[index] / order.sizes[index]:,.2f}"
         rows.append(row)
-    return rows
 
-
-def _describe_steps(stage: DryRunStage) -> str:
-    inputs = stage.inputs
-    dataset = inputs.datasets["train"]
-    steps = _count(stage.steps, stage.steps_are_estimate)
-    step_size = f"{stage.rows_per_step:,} {_row_unit(inputs)}"
+    steps = f"{'' if inputs.config.train.steps else mark}{order.steps:,}"
+    step_size = f"{order.batch_size:,} {_row_unit(inputs)}"
     if inputs.kind.has_rollouts:
         step_size += f", each answered {inputs.config.rollout.samples_per_prompt:,} times"
-    epochs = f"{'~' if is_scanned(dataset) else ''}{stage.total_rows / expected_rows(dataset):,.2f}"
-    return f"{steps} steps of {step_size}; {epochs} epochs"
+    epochs = order.total_rows / sum(order.sizes)
+    return f"{markdown_table(rows)}\n\n{steps} steps of {step_size}; {mark}{epochs:,.2f} epochs"
 
 
-def _describe_scans(datasets: dict[str, Dataset]) -> list[str]:
-    """Returns a line for each source of which only a part was read."""
+def _describe_basis(datasets: dict[str, Dataset]) -> str:
+    """Says whether the numbers are exact, and how much was read of each source where they are not."""
     lines = []
-    for dataset in datasets.values():
-        for part in dataset.parts:
-            scan = part.store.scan
-            if scan is not None:
-                total = _count(scan.total_rows, scan.is_estimate)
-                lines.append(f"{scan.rows_read:,} of the {total} {scan.unit} of {part.source.path}")
-    return list(dict.fromkeys(lines))
+    for part in chain.from_iterable(dataset.parts for dataset in datasets.values()):
+        if scan := part.store.scan:
+            total = f"{'~' if scan.is_estimate else ''}{scan.total_rows:,}"
+            lines.append(f"\n  {scan.rows_read:,} of the {total} {scan.unit} of {part.source.path}")
+    if not lines:
+        return "Every row was read, so the numbers are exact."
+    sources = "".join(dict.fromkeys(lines))
+    return f"Numbers with ~ are estimates, from a part of the rows. --all reads them all.{sources}"
