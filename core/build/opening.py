@@ -32,6 +32,7 @@ from stillhouse.core.config.teacher_rules import (
 )
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.data.dataset import Dataset, load_datasets
+from stillhouse.core.data.rows.unread import columns_of_scorers
 from stillhouse.core.data.tokens.images import ImageReader
 from stillhouse.core.data.tokens.prompts import TEACHER_COLUMN
 from stillhouse.core.data.tokens.text_format import TextFormat, choose_format
@@ -113,9 +114,8 @@ def open_datasets(
         prompt_only=models.kind.rows_are_prompts,
         pairs=models.kind.steps == "pairs",
         scan_limit=scan_limit,
-        scorers=scorers,
         keeps_rows=needs_rows(config),
-        read_columns=read_columns,
+        read_columns=read_columns | columns_of_scorers(scorers),
     )
 
 

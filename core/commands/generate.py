@@ -27,8 +27,8 @@ from stillhouse.core.config.effects import unused_when_sampling
 from stillhouse.core.config.schema import Config, SourceConfig
 from stillhouse.core.config.validation import changed_keys, resolve
 from stillhouse.core.data.rows.messages import prompt_response_row
-from stillhouse.core.data.rows.types import NO_TARGET, RowError, Tokens, column_name
-from stillhouse.core.data.tokens.encoding import encode_history, find_prompt
+from stillhouse.core.data.rows.types import NO_TARGET, RowError, column_name
+from stillhouse.core.data.tokens.encoding import encode_history, encode_prompt
 from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.sampler import LocalEngine
@@ -175,7 +175,7 @@ class _LocalBackend:
         inputs = read_text_model(config)
         try:
             row = prompt_response_row({"system": config.data.system}, text, None)
-            prompt = find_prompt(row, Tokens([], []), None, {}, SourceConfig(), inputs.text_format)
+            prompt = encode_prompt(row, inputs.text_format)
         except RowError as error:
             raise UserError(f"--prompt: {error}") from None
         if len(prompt.ids) >= config.model.max_seq_len:

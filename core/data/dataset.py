@@ -1,11 +1,11 @@
 """A split's dataset: the samples of its sources, each read from that source's token store."""
 
 import hashlib
-from collections.abc import Callable, Collection, Sequence
+import json
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from stillhouse.core.data.rows.expressions import with_applicable_filter
 from stillhouse.core.data.rows.parsing import RowParser
 from stillhouse.core.data.rows.preferences import check_pair_settings
 from stillhouse.core.data.rows.settings import read_shots
-from stillhouse.core.data.rows.unread import columns_of_scorers
 from stillhouse.core.data.tokens.encoding import SampleBuilder
 from stillhouse.core.data.tokens.prompts import Prompt, SourceRow
 from stillhouse.core.data.tokens.store import TokenStore, load_store
@@ -129,17 +128,17 @@ class Dataset:
 
     def prompt(self, index: int) -> Prompt:
         part, store_index = self._locate(index)
-        return part.store.prompt(store_index)
+        return Prompt.from_bytes(part.store.entry("prompts", store_index))
 
     def row(self, index: int) -> SourceRow:
         part, store_index = self._locate(index)
-        return SourceRow.from_bytes(part.store.row_bytes(store_index), part.text_format)
+        return SourceRow.from_bytes(part.store.entry("rows", store_index), part.text_format)
 
     def images(self, index: int) -> Sequence[Image]:
         if not self.has_images:
             return ()
         part, store_index = self._locate(index)
-        return part.store.images(store_index)
+        return [Image(*fields) for fields in json.loads(part.store.entry("images", store_index) or b"[]")]
 
     def is_rollout(self, index: int) -> bool:
         return False
@@ -178,7 +177,6 @@ def load_datasets(
     prompt_only: bool,
     pairs: bool = False,
     scan_limit: int | None = None,
-    scorers: Sequence[Callable[..., Any]] = (),
     keeps_rows: bool = False,
     read_columns: Collection[str] = (),
 ) -> dict[str, Dataset]:
@@ -192,13 +190,11 @@ def load_datasets(
         prompt_only: Reads rows as prompts, which need no answer.
         pairs: Reads rows as preference pairs.
         scan_limit: For a dry run, about how many rows to tokenize of a source that has no store yet.
-        scorers: The run's reward functions. A column that one of them reads is not reported as unread.
         keeps_rows: Stores each sample's row, for teachers that need it.
-        read_columns: The columns that those teachers read.
+        read_columns: The columns that teachers or reward functions read, which are not reported as unread.
     """
     assert not (prompt_only and pairs), "rows are read as prompts or as preference pairs, not as both"
     data = config.data
-    used_columns = columns_of_scorers(scorers) | set(read_columns)
 
     def load_part(source: SourceConfig, split: str) -> SourcePart:
         if pairs:
@@ -220,7 +216,7 @@ def load_datasets(
             keeps_rows=keeps_rows,
         )
         store = load_store(builder, split, data, scan_limit)
-        _report_notices(source, store, used_columns)
+        _report_notices(source, store, read_columns)
         return SourcePart(source, store, _select_samples(builder, store, split), own_format)
 
     def load(split: str) -> Dataset:
@@ -236,7 +232,7 @@ def load_datasets(
     return {split: divided[split] if split in divided else load(split) for split in provided}
 
 
-def _report_notices(source: SourceConfig, store: TokenStore, used_columns: set[str]) -> None:
+def _report_notices(source: SourceConfig, store: TokenStore, used_columns: Collection[str]) -> None:
     if source.path.startswith("task:"):  # a task's other columns are for its rewards
         used_columns = {notice.column for notice in store.stats.notices.values()}
     out_of = f" of the {store.scan.rows_read:,} that were read" if store.scan else ""

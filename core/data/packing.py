@@ -129,26 +129,22 @@ class MicroBatcher:
     def _row_lengths(self, dataset: Sequences, samples: Sequence[int]) -> np.ndarray:
         return dataset.lengths[list(samples)].reshape(-1, self.samples_per_row).sum(1)
 
-    def _step_indices(self, row: int) -> list[int]:
-        return list(range(row * self.samples_per_row, (row + 1) * self.samples_per_row))
-
-    def _row_shares(self, row_lengths: np.ndarray) -> list[list[int]]:
-        return spread(range(len(row_lengths)), row_lengths, self.mesh.dp.size)
-
     def shares(self, dataset: Sequences, samples: Sequence[int]) -> list[list[int]]:
         """Returns the step indices of each data-parallel rank. They do not depend on the budget."""
-        row_shares = self._row_shares(self._row_lengths(dataset, samples))
-        return [[index for row in rows for index in self._step_indices(row)] for rows in row_shares]
+        row_lengths = self._row_lengths(dataset, samples)
+        step_indices = np.arange(len(samples)).reshape(-1, self.samples_per_row)  # [rows, samples in a row]
+        row_shares = spread(range(len(row_lengths)), row_lengths, self.mesh.dp.size)
+        return [step_indices[rows].ravel().tolist() for rows in row_shares]
 
     def splits_a_row(self, dataset: Sequences, samples: Sequence[int]) -> bool:
         """Returns whether any rank has a row whose samples may be in different micro-batches."""
         return self.samples_per_row > 1 and bool((self._row_lengths(dataset, samples) > self.budget).any())
 
-    def _pack_rows(self, rows: list[int], lengths: np.ndarray) -> list[list[int]]:
-        """Returns the step indices in each micro-batch of one rank's rows. `lengths` is by step index."""
+    def _pack_share(self, share: list[int], lengths: np.ndarray) -> list[list[int]]:
+        """Returns the step indices in each micro-batch of one rank's share. `lengths` is by step index."""
         units: list[list[int]] = []  # step indices that stay together
-        for row in rows:
-            indices = self._step_indices(row)
+        for first in range(0, len(share), self.samples_per_row):
+            indices = share[first : first + self.samples_per_row]
             if lengths[indices].sum() <= self.budget:
                 units.append(indices)
             else:
@@ -162,10 +158,10 @@ class MicroBatcher:
         cp = self.mesh.cp.size
         peers = math.lcm(self.lockstep.size, cp) // cp  # the data-parallel ranks that must keep in step
         lengths = dataset.lengths[list(samples)]
-        row_shares = self._row_shares(self._row_lengths(dataset, samples))
         peer_index = self.mesh.dp.index % peers
         first_peer = self.mesh.dp.index - peer_index
-        peer_plans = [self._pack_rows(rows, lengths) for rows in row_shares[first_peer : first_peer + peers]]
+        peer_shares = self.shares(dataset, samples)[first_peer : first_peer + peers]
+        peer_plans = [self._pack_share(share, lengths) for share in peer_shares]
         local_plan = peer_plans[peer_index]
         return local_plan + [[] for _ in range(max(map(len, peer_plans)) - len(local_plan))]
 

@@ -9,8 +9,8 @@ import re
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from stillhouse.core.data.chat.template import REASONING_FIELDS, function_of, with_function
-from stillhouse.core.data.rows.types import SYSTEM_ROLES, Conversation, Message
+from stillhouse.core.data.chat.template import REASONING_FIELDS, ChatTemplate, function_of, with_function
+from stillhouse.core.data.rows.types import SYSTEM_ROLES, Conversation, Message, RowError
 
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
@@ -84,6 +84,7 @@ class MarkedChat:
 
     def __init__(self, conversation: Conversation, *, marks_preamble: bool = True) -> None:
         """Marks system prompts and tools only with `marks_preamble`, since some templates examine their text."""
+        self.original = conversation
         self.parts: list[ChatPart] = []
         self.messages: list[Message] = []
         for turn, message in enumerate(conversation.messages):
@@ -92,6 +93,15 @@ class MarkedChat:
         self.tools = conversation.tools
         if self.tools and marks_preamble:
             self.tools = [self._mark_name(tool, PartKind.TOOL, turn=-1) for tool in self.tools]
+
+    def render(self, template: ChatTemplate) -> Rendering:
+        try:
+            rendered = template.render(self.messages, self.tools, variables=self.original.template_variables)
+        except RowError:  # it checks a name or a text, so nothing is known to be lost
+            return Rendering("", dict.fromkeys(range(len(self.parts)), 0))
+        text, places = take_out_marks(rendered)
+        # A row's own digits may look like a mark. The text then differs from the real one, and is not relied on.
+        return Rendering(text, {number: place for number, place in places.items() if number < len(self.parts)})
 
     def _new_mark(self, kind: PartKind, turn: int, text: str) -> str:
         self.parts.append(ChatPart(kind, turn, text[:EXAMPLE_LENGTH].strip()))

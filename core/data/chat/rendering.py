@@ -9,19 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stillhouse.core.data.chat import template_warnings
-from stillhouse.core.data.chat.marks import (
-    EXAMPLE_LENGTH,
-    THINK_CLOSE,
-    THINK_OPEN,
-    MarkedChat,
-    PartKind,
-    Rendering,
-    split_answer,
-    take_out_marks,
-)
+from stillhouse.core.data.chat.marks import EXAMPLE_LENGTH, THINK_CLOSE, THINK_OPEN, MarkedChat, PartKind, split_answer
 from stillhouse.core.data.chat.spans import LONGEST_TAG, DiffLocator, Span, TrialSuffix, TurnLocator, TurnSpans
 from stillhouse.core.data.chat.template import REASONING_FIELDS, ChatTemplate
-from stillhouse.core.data.rows.types import Conversation, Message, Notice, RowError, text_of
+from stillhouse.core.data.rows.types import Conversation, Message, Notice, text_of
 
 
 @dataclass
@@ -44,14 +35,19 @@ def render_chat(conversation: Conversation, template: ChatTemplate) -> RenderedC
     sample = RenderedChat(text, turns={}, notices=list(template_warnings.unread_settings(conversation, template)))
 
     marked = MarkedChat(conversation)
-    whole = _render_marked(marked, conversation, template)
+    whole = marked.render(template)
     found = set(whole.places)
     # A turn that has text, but of which nothing reached the rendering, is no target.
     with_text = {part.turn for part in marked.parts if part.kind is PartKind.ANSWER}
     untrained = conversation.untrained_turns | (with_text - {marked.parts[number].turn for number in found})
     turns = range(conversation.first_target, len(conversation.messages))
     trained = [turn for turn in turns if conversation.messages[turn]["role"] == "assistant" and turn not in untrained]
-    locator = _locator(text, marked, whole, conversation, template)
+
+    locating = marked
+    if whole.text != text:  # the marks change what the template does
+        locating = MarkedChat(conversation, marks_preamble=False)
+        whole = locating.render(template)
+    locator = TurnLocator(template, locating, whole) if whole.text == text else None
     for turn in trained:
         place = None if locator is None else locator.locate(turn)
         if place is None:
@@ -66,7 +62,7 @@ def render_chat(conversation: Conversation, template: ChatTemplate) -> RenderedC
         }
         is_lost = bool(reasoning) and not reasoning & found
         if is_lost or _is_cut_while_thinking(conversation):
-            suffix = locator.generation_suffix(last)
+            suffix = locator.last_generation_suffix()
             if suffix is not None and _restore_reasoning(sample, suffix, conversation, template):
                 found |= reasoning
     sample.notices += template_warnings.lost_parts(marked, found)
@@ -103,28 +99,6 @@ def _prepared_message(message: Message, template: ChatTemplate) -> Message:
 def _as_json(value: Any) -> Any:
     """Turns a table's dates and decimals into text, since `tojson` cannot print them."""
     return value and json.loads(json.dumps(value, default=str))
-
-
-def _render_marked(marked: MarkedChat, conversation: Conversation, template: ChatTemplate) -> Rendering:
-    try:
-        rendered = template.render(marked.messages, marked.tools, variables=conversation.template_variables)
-    except RowError:  # it checks a name or a text, so nothing is known to be lost
-        return Rendering("", dict.fromkeys(range(len(marked.parts)), 0))
-    whole = take_out_marks(rendered)
-    # A row's own digits may look like a mark. The text then differs from the real one, and is not relied on.
-    return whole._replace(places={number: at for number, at in whole.places.items() if number < len(marked.parts)})
-
-
-def _locator(
-    text: str, marked: MarkedChat, whole: Rendering, conversation: Conversation, template: ChatTemplate
-) -> TurnLocator | None:
-    """Returns a locator for `text`, or None if the marks change what the template does."""
-    if whole.text != text:
-        marked = MarkedChat(conversation, marks_preamble=False)
-        whole = _render_marked(marked, conversation, template)
-    if whole.text != text:
-        return None
-    return TurnLocator(template, conversation, marked, whole)
 
 
 def _locate_by_diff(

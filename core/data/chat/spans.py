@@ -13,8 +13,7 @@ If marks would disturb the template, `DiffLocator` compares renderings instead.
 
 import re
 from bisect import bisect_left
-from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -52,11 +51,8 @@ class TurnSpans(NamedTuple):
 class TurnLocator:
     """Locates the assistant's turns in `whole`, the rendering of `marked`."""
 
-    def __init__(
-        self, template: ChatTemplate, conversation: Conversation, marked: MarkedChat, whole: Rendering
-    ) -> None:
+    def __init__(self, template: ChatTemplate, marked: MarkedChat, whole: Rendering) -> None:
         self._template = template
-        self._conversation = conversation
         self._marked = marked
         self._whole = whole
         self._questions = [turn for turn, message in enumerate(marked.messages) if message["role"] == "user"]
@@ -79,7 +75,7 @@ class TurnLocator:
         start = self._start(turn)
         if start is None:
             return None
-        words = text_of(self._conversation.messages[turn])
+        words = text_of(self._marked.original.messages[turn])
         places = self._whole.places
         # Gemma 4 prints a call, its result, and only then the text that came with the call.
         inside = [number for number in self._numbers[turn] if not self._follows_result(number, turn)]
@@ -111,7 +107,7 @@ class TurnLocator:
 
     def _try(self, messages: list[Message], **options: Any) -> str | None:
         """Returns a trial rendering, or None if the template refuses it. That is no fault of the row's."""
-        variables = self._conversation.template_variables
+        variables = self._marked.original.template_variables
         try:
             return self._template.render(messages, self._marked.tools, variables=variables, **options)
         except RowError:
@@ -144,15 +140,15 @@ class TurnLocator:
         text = self._whole.text
         if text.startswith(suffix.text, suffix.place):
             return suffix.place + len(suffix.text)
-        shared = commonprefix([suffix.text, text[suffix.place : suffix.place + len(suffix.text)]])  # noqa: RUF071
-        tag = UNFINISHED_TAG.search(shared, max(0, len(shared) - LONGEST_TAG))
-        return suffix.place + (tag.start() if tag else len(shared))
+        shared = _common_prefix_length(suffix.text, text[suffix.place : suffix.place + len(suffix.text)])
+        tag = UNFINISHED_TAG.search(suffix.text[:shared], max(0, shared - LONGEST_TAG))
+        return suffix.place + (tag.start() if tag else shared)
 
     # The start.
 
-    def generation_suffix(self, turn: int) -> TrialSuffix | None:
-        """Returns the end of the generation prompt that the model is given before it writes this turn."""
-        return self._generation_suffix(self._marked.messages[:turn])
+    def last_generation_suffix(self) -> TrialSuffix | None:
+        """Returns the end of the generation prompt that the model is given before it writes the last turn."""
+        return self._generation_suffix(self._marked.messages[:-1])
 
     def _generation_suffix(self, history: list[Message]) -> TrialSuffix | None:
         prompt = self._try(history, add_generation_prompt=True) if history else None
@@ -169,7 +165,7 @@ class TurnLocator:
     def _is_in_header_number(self, place: int, turn: int) -> bool:
         """Returns whether a shortened history may have gone wrong because the template numbers the turns."""
         text = self._whole.text
-        words = text_of(self._conversation.messages[turn]).strip()
+        words = text_of(self._marked.original.messages[turn]).strip()
         is_at_words = bool(words) and text.startswith(words, place)
         return not is_at_words and any(map(str.isdigit, text[place - 1 : place + 1]))
 
@@ -219,12 +215,8 @@ class TurnLocator:
     def _first_marker_end(self, start: int, limit: int) -> int | None:
         """Returns the end of the first end marker from `start` on, and of the longest of those that begin there."""
         template = self._template
-        markers = (
-            template.end_marker,
-            template.earlier_end_marker,
-            template.user_turn_opener,
-            template.tool_turn_opener,
-        )
+        openers = (template.user_turn_opener, template.tool_turn_opener)
+        markers = (template.end_marker, template.earlier_end_marker, *openers)
         places = {marker: self._whole.text.find(marker, start, limit) for marker in markers if marker}
         found = [marker for marker, place in places.items() if place >= 0]
         first = min(found, key=lambda marker: (places[marker], -len(marker)), default=None)
@@ -255,41 +247,22 @@ def _common_prefix_length(first: str, second: str) -> int:
     return len(commonprefix([first, second]))  # noqa: RUF071  (characters are meant)
 
 
-@dataclass
 class DiffLocator:
     """Locates the assistant's turns in `whole`, the rendering of `conversation`, by comparing renderings.
 
     That takes time with the square of the number of turns, so `TurnLocator` is tried first.
     """
 
-    template: ChatTemplate
-    conversation: Conversation
-    whole: str
-
-    def _render(self, messages: list[Message], **options: Any) -> str:
-        variables = self.conversation.template_variables
-        return self.template.render(messages, self.conversation.tools, variables=variables, **options)
-
-    @cached_property
-    def _closing(self) -> str:
-        """The text that follows a conversation's last answer, under this row's template variables."""
-        rendered = self.template.render([QUESTION_TURN, PROBE_TURN], variables=self.conversation.template_variables)
-        _, found, closing = rendered.rpartition(PROBE_TEXT)
-        if not found:
-            raise RowError("the chat template leaves out the assistant's text")
-        return closing
-
-    @cached_property
-    def _end_marker(self) -> str:
-        """The closing up to its first special token, which the model must learn to write."""
-        token = self.template.special_token.search(self._closing)
-        if token is None:
-            return self._closing.rstrip() or self._closing
-        return self._closing[: token.end()]
+    def __init__(self, template: ChatTemplate, conversation: Conversation, whole: str) -> None:
+        self._messages = conversation.messages
+        self._whole = whole
+        self._render = partial(template.render, tools=conversation.tools, variables=conversation.template_variables)
+        self._closing = template.closing_under(conversation.template_variables)
+        self._end_marker = template.through_first_token(self._closing)
 
     def locate(self, turn: int) -> Span:
         """Returns the span of the assistant's message at index `turn`, with its end marker."""
-        whole = self.whole
+        whole = self._whole
         start = self._start_by_prefix(turn)
         end = self._end_by_prefix(turn)
         if start is not None and end is not None:
@@ -297,7 +270,10 @@ class DiffLocator:
 
         # The template treats a conversation's beginning differently from the same turns within the
         # whole. Swap this one turn for the probe, so that all around it renders as it does in the whole.
-        before, after = self._render_around(turn)
+        rendered = self._render([*self._messages[:turn], PROBE_TURN, *self._messages[turn + 1 :]])
+        if rendered.count(PROBE_TEXT) != 1:
+            raise RowError(f"the chat template does not render message {turn + 1} exactly once")
+        before, after = rendered.split(PROBE_TEXT)
         if start is None:
             start = _common_prefix_length(whole, before)
         if end is None:
@@ -311,29 +287,15 @@ class DiffLocator:
 
     def _start_by_prefix(self, turn: int) -> int | None:
         """Returns where generating this turn would begin, or None unless `whole` starts with that very prompt."""
-        history = self.conversation.messages[:turn]
+        history = self._messages[:turn]
         if not history:
             return None
         prompt = self._render(history, add_generation_prompt=True)
-        if not self.whole.startswith(prompt):
-            return None
-        has_generation_prompt = prompt != self._render(history)
-        return len(prompt) if has_generation_prompt else None
+        return len(prompt) if self._whole.startswith(prompt) and prompt != self._render(history) else None
 
     def _end_by_prefix(self, turn: int) -> int | None:
         """Returns where this turn's end marker ends, or None unless `whole` starts with the rendering up to there."""
-        messages = self.conversation.messages
-        prefix = self.whole if turn == len(messages) - 1 else self._render(messages[: turn + 1])
-        if self.whole.startswith(prefix) and prefix.endswith(self._closing):
+        prefix = self._whole if turn == len(self._messages) - 1 else self._render(self._messages[: turn + 1])
+        if self._whole.startswith(prefix) and prefix.endswith(self._closing):
             return len(prefix) - len(self._closing) + len(self._end_marker)
         return None
-
-    def _render_around(self, turn: int) -> tuple[str, str]:
-        """Returns the rendering before and after a probe that takes this turn's place."""
-        messages = list(self.conversation.messages)
-        messages[turn] = PROBE_TURN
-        rendered = self._render(messages)
-        if rendered.count(PROBE_TEXT) != 1:
-            raise RowError(f"the chat template does not render message {turn + 1} exactly once")
-        before, after = rendered.split(PROBE_TEXT)
-        return before, after

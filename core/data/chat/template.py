@@ -10,6 +10,7 @@ Both are learned once, from a few trial renderings. With ChatML, the pieces that
 import datetime
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -28,6 +29,8 @@ PROBE_TEXT = "StillhouseAnswerMark"
 PROBE_TURN = {"role": "assistant", "content": PROBE_TEXT}
 QUESTION_TEXT = "StillhouseQuestionMark"
 QUESTION_TURN = {"role": "user", "content": QUESTION_TEXT}
+EXCHANGE = [QUESTION_TURN, PROBE_TURN]
+SYSTEM_TURN = {"role": "system", "content": "Hello"}
 CALL_ID = "call00001"  # Mistral's templates demand nine letters or digits
 CALL_ARGUMENTS = {"place": PROBE_TEXT}
 RESULT_TURN = {"role": "tool", "name": "probe", "tool_call_id": CALL_ID, "content": QUESTION_TEXT}
@@ -112,10 +115,8 @@ class ChatTemplate:
     @cached_property
     def wants_parts(self) -> bool:
         """Whether content must be a list of parts, as under the templates of some vision models."""
-        exchange = [QUESTION_TURN, PROBE_TURN]
-        if _prints_both(self._try(exchange)):
-            return False
-        return _prints_both(self._try([_with_parts(message) for message in exchange]))
+        as_parts = [_with_parts(message) for message in EXCHANGE]
+        return not _prints_both(self._try(EXCHANGE)) and _prints_both(self._try(as_parts))
 
     @cached_property
     def knows_developer(self) -> bool:
@@ -141,63 +142,59 @@ class ChatTemplate:
         visible = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, visible)) or "(?!)")
 
-    def _probe(self, messages: list[Message]) -> str:
-        try:
-            return self.render(messages)
-        except RowError as error:
-            try:  # some templates insist on a system prompt
-                return self.render([{"role": "system", "content": "Hello"}, *messages])
-            except RowError:
-                raise error from None
+    def _probe(self, messages: list[Message], variables: dict[str, Any] | None = None) -> str:
+        """Returns a trial rendering of adapted messages, or an empty text. Some templates insist on a system prompt."""
+        for trial in (messages, [SYSTEM_TURN, *messages]):
+            with suppress(RowError):
+                return self.render(trial, variables=variables)
+        return ""
 
     def _text_between(self, messages: list[Message], first: str, second: str) -> str:
         """Returns what lies between `first` and the next `second` in a trial rendering, or an empty text."""
-        try:
-            _, _, rest = self._probe(messages).partition(first)
-        except RowError:
-            return ""
+        _, _, rest = self._probe(messages).partition(first)
         between, found, _ = rest.partition(second)
         return between if found else ""
 
-    @cached_property
-    def _exchange(self) -> str:
-        return self._probe([QUESTION_TURN, PROBE_TURN])
-
-    @cached_property
-    def closing(self) -> str:
-        """The text that follows a conversation's last answer."""
-        _, found, closing = self._exchange.rpartition(PROBE_TEXT)
+    def closing_under(self, variables: dict[str, Any]) -> str:
+        """Returns the text that follows a conversation's last answer, under a row's own variables."""
+        _, found, closing = self._probe(EXCHANGE, variables).rpartition(PROBE_TEXT)
         if not found:
+            self.render(EXCHANGE, variables=variables)  # if the template fails, its own error says more
             raise RowError("the chat template leaves out the assistant's text")
         return closing
 
     @cached_property
+    def closing(self) -> str:
+        return self.closing_under({})
+
+    @cached_property
     def _before_question(self) -> str:
         """The text between an answer and the user's next words."""
-        return self._text_between([QUESTION_TURN, PROBE_TURN, QUESTION_TURN], PROBE_TEXT, QUESTION_TEXT)
+        return self._text_between([*EXCHANGE, QUESTION_TURN], PROBE_TEXT, QUESTION_TEXT)
 
     @cached_property
     def end_marker(self) -> str:
         """The part of the closing that the model must learn to write."""
         closing = self.closing
         token = self.special_token.search(closing)
-        if token is None:
-            return closing.rstrip() or closing
-        # Cohere's templates end every turn on two tokens, and generation stops at the second.
-        end = token.end()
-        while token is not None:
+        while token is not None:  # Cohere's templates end every turn on two tokens, and generation stops at the second
             is_last = token[0] == self.tokenizer.eos_token or not closing[token.end() :].strip()
             if is_last and self._before_question.startswith(closing[: token.end()]):
                 return closing[: token.end()]
             token = self.special_token.match(closing, token.end())
-        return closing[:end]
+        return self.through_first_token(closing)
+
+    def through_first_token(self, closing: str) -> str:
+        """Returns a closing up to the end of its first special token, or else without its trailing space."""
+        token = self.special_token.search(closing)
+        return closing[: token.end()] if token else closing.rstrip() or closing
 
     @cached_property
     def earlier_end_marker(self) -> str:
         """The end marker of an answer that is not the last. gpt-oss closes those as it closes a user's turn."""
         if self._before_question.startswith(self.end_marker):
             return self.end_marker
-        after_question = self._text_between([QUESTION_TURN, PROBE_TURN], QUESTION_TEXT, PROBE_TEXT)
+        after_question = self._text_between(EXCHANGE, QUESTION_TEXT, PROBE_TEXT)
         tag = OPENING_TAG.match(self._before_question)
         marker = self._opening_token(self._before_question) or (tag[0] if tag else "")
         return marker if after_question.startswith(marker) else ""
@@ -215,12 +212,9 @@ class ChatTemplate:
         if not self.user_turn_opener:
             return ""
         call = [QUESTION_TURN, _call_turn(CALL_ARGUMENTS)]
-        try:
-            before = self._probe(call).removesuffix(self.closing)
-            after = self._probe([*call, RESULT_TURN])
-        except RowError:
-            return ""
-        return self._opening_token(after[len(before) :]) if after.startswith(before) else ""
+        before = self._probe(call).removesuffix(self.closing)
+        after = self._probe([*call, RESULT_TURN])
+        return self._opening_token(after[len(before) :]) if before and after.startswith(before) else ""
 
     def _opening_token(self, text: str) -> str:
         """Returns the special token that a text starts with, if any, and the spaces before it."""
@@ -244,7 +238,8 @@ class ChatTemplate:
     def opens_with_bos(self) -> bool:
         """Whether the template prints BOS, and only at the start. SmolLM2's BOS opens every turn."""
         bos = self.tokenizer.bos_token
-        return bool(bos) and self._exchange.startswith(bos) and bos not in self._exchange[len(bos) :]
+        rendered = self._probe(EXCHANGE)
+        return bool(bos) and rendered.startswith(bos) and bos not in rendered[len(bos) :]
 
 
 def _prints_both(rendered: str) -> bool:

@@ -59,12 +59,10 @@ class RowTemplate:
             raise UserError(f"{section}.{setting} uses no column. A template names one as {{{{ question }}}}")
         self.columns = {variable: column_name(variable) for variable in variables}
 
-    def __call__(self, row: NamedRow, **extra: Any) -> Any:
+    def __call__(self, row: TrackedRow, **extra: Any) -> Any:
         """Evaluates the template on a row. `extra` are further variables, which hide columns of their names."""
-        values = {variable: row[column] for variable, column in self.columns.items() if column in row}
-        if isinstance(row, TrackedRow):
-            empty = (variable for variable, column in self.columns.items() if column in row.empty_columns)
-            values = {variable: _EmptyCell(name=variable) for variable in empty} | values
+        values = {name: _EmptyCell(name=name) for name, column in self.columns.items() if column in row.empty_columns}
+        values |= {name: row[column] for name, column in self.columns.items() if column in row}
         try:
             result = self._evaluate({"row": row, **values, **extra})
             # An undefined column raises only when its value is used, so that too must happen in here.
@@ -75,29 +73,28 @@ class RowTemplate:
             raise RowError(f"{self._setting} failed: {first_line(error)}; the row has {', '.join(row)}") from error
 
 
-def compile_filter(rule: str | dict[str, Any] | None) -> Callable[[NamedRow], bool]:
+def compile_filter(rule: str | dict[str, Any] | None) -> Callable[[TrackedRow], bool]:
     """Returns `data.filter` as a function. The rule is a Jinja expression, or columns with the values to keep."""
     if isinstance(rule, str):
         return RowTemplate(rule, "filter", is_condition=True)
-    wanted: dict[str, set[str]] = {}
-    wanted_numbers: dict[str, set[float]] = {}  # a config keeps 0.50 and 007 as text
-    for column, values in (rule or {}).items():
-        choices = values if isinstance(values, list) else [values]
-        wanted[str(column)] = {spelling for choice in choices for spelling in _spellings(choice)}
-        wanted_numbers[str(column)] = set()
-        for choice in choices:
-            with suppress(ValueError):
-                if isinstance(choice, str):
-                    wanted_numbers[str(column)].add(int(choice) if choice.isdecimal() else float(choice))
+    wanted = {str(column): _accepted_values(choices) for column, choices in (rule or {}).items()}
 
-    def matches(value: Any, column: str) -> bool:
+    def matches(value: Any, accepted: set[str | float]) -> bool:
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        return bool(_spellings(value) & wanted[column]) or (is_number and value in wanted_numbers[column])
+        return bool(_spellings(value) & accepted) or (is_number and value in accepted)
 
-    def passes(row: NamedRow) -> bool:
-        return all(matches(column_value(row, column), column) for column in wanted)
+    return lambda row: all(matches(column_value(row, column), accepted) for column, accepted in wanted.items())
 
-    return passes
+
+def _accepted_values(choices: Any) -> set[str | float]:
+    """Returns the texts and the numbers that match one value of a filter, or any of a list."""
+    accepted: set[str | float] = set()
+    for choice in choices if isinstance(choices, list) else [choices]:
+        accepted |= _spellings(choice)
+        if isinstance(choice, str):  # a config keeps 0.50 and 007 as text
+            with suppress(ValueError):
+                accepted.add(int(choice) if choice.isdecimal() else float(choice))
+    return accepted
 
 
 def _spellings(value: Any) -> set[str]:

@@ -17,7 +17,7 @@ from stillhouse.core.data.rows.messages import (
     prompt_response_row,
     without_null_padding,
 )
-from stillhouse.core.data.rows.preferences import PreferencePair, preference_row
+from stillhouse.core.data.rows.preferences import preference_row
 from stillhouse.core.data.rows.types import (
     CHAT_COLUMNS,
     NO_TARGET,
@@ -46,7 +46,7 @@ from stillhouse.core.data.rows.types import (
 from stillhouse.core.data.rows.unread import unread_notices
 from stillhouse.core.utils.errors import UserError
 
-Getter = Callable[[NamedRow], Any]
+Getter = Callable[[TrackedRow], Any]
 LEFT_OUT = Notice("were left out for an empty or faulty value", "Fix those rows, or remove them.")
 PROMPT_RESPONSE_COLUMNS = [
     ("prompt", "completion"),
@@ -60,7 +60,7 @@ PREFERENCE_COLUMNS = [("chosen", "rejected"), ("chosen_ids", "rejected_ids")]
 
 # The fields by which trainers' formats leave a turn out of the loss, each with the value that does so.
 TURN_SWITCHES = {"weight": False, "train": False, "training": False, "loss": False, "loss_mask": False, "masked": True}
-TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # as TRL's prepared datasets have them
 
 CUT = Notice(
     "are marked as truncated, so their answers are trained without an end token",
@@ -76,7 +76,7 @@ TRAINED_QUESTION = Notice(
 
 
 class ParsedRow(NamedTuple):
-    row: Row | PreferencePair | None  # None if the filter drops it, or if a notice says why it is left out
+    sides: list[Row]  # one, or a pair's two. It has none if the filter drops it, or a notice says why it is left out
     notices: list[Notice]
     is_cut: bool = False  # its answer stops short of its end
 
@@ -134,7 +134,7 @@ class RowParser:
             with suppress(RowError):
                 if self._passes_filter(row):
                     self._find(row, row)
-                return ParsedRow(None, [LEFT_OUT._replace(example=str(error))])
+                return ParsedRow([], [LEFT_OUT._replace(example=str(error))])
             raise
 
     def _parse(self, raw: dict[str, Any]) -> ParsedRow:
@@ -142,49 +142,41 @@ class RowParser:
         empty = [column_name(key) for key, value in raw.items() if value is None or is_nan(value)]
         given = TrackedRow(values, columns_read=set(), empty_columns=empty)
         if not self._passes_filter(given):
-            return ParsedRow(None, [])
+            return ParsedRow([], [])
         if isinstance(raw, CsvRow) and not (self._prompt or self._text or self.pairs):
             _check_header_form(given, raw, self.prompt_only)
         normalizer = MessageNormalizer(values, has_struct_types=isinstance(raw, ArrowRow))
         row = TrackedRow(normalizer.row(), given.columns_read)
-        found = self._find(row, given)
-
         notices = normalizer.notices
-        if isinstance(found, PreferencePair):
-            sides = [self._with_fields(side, row, notices) for side in (found.chosen, found.rejected)]
-            if not self._prompt:  # whole chats bring their own prompt, which may be another
-                row.columns_read.discard("prompt")
-            pair = PreferencePair(sides[0], sides[1], found.is_raw_text)
-            return ParsedRow(pair, notices + unread_notices(row, sides, self.prompt_only))
-        content = self._with_fields(found, row, notices)
-        is_cut = not self.prompt_only and _is_marked_cut(row)
+        sides = [self._with_fields(side, row, notices) for side in self._find(row, given)]
+        if self.pairs and not self._prompt:  # whole chats bring their own prompt, which may be another
+            row.columns_read.discard("prompt")
+        is_cut = not (self.pairs or self.prompt_only) and _is_marked_cut(row)
         if is_cut:
             notices.append(CUT)
-        return ParsedRow(content, notices + unread_notices(row, [content], self.prompt_only), is_cut)
+        return ParsedRow(sides, notices + unread_notices(row, sides, self.prompt_only), is_cut)
 
-    def _find(self, row: NamedRow, given: NamedRow) -> Row | PreferencePair:
+    def _find(self, row: TrackedRow, given: TrackedRow) -> list[Row]:
         """Returns the row's content. `given` is the row as its file has it, which the user's templates read."""
 
         def read(getter: Getter | None) -> Any:
             return getter and getter(given if isinstance(getter, RowTemplate) else row)
 
         if self.pairs:
-            return preference_row(row, read(self._prompt))
+            return preference_row(row, read(self._prompt), self._has_template)
         if self._prompt:
-            return prompt_response_row(row, read(self._prompt), read(self._response))
+            return [prompt_response_row(row, read(self._prompt), read(self._response))]
         if self._text:
-            return Text(as_text(read(self._text), "text"))
-        return _detect_row(row, self.prompt_only)
+            return [Text(as_text(read(self._text), "text"))]
+        return [_detect_row(row, self.prompt_only)]
 
-    def _with_fields(self, found: Any, row: TrackedRow, notices: list[Notice]) -> Any:
-        """Applies the row's other fields (masks, history, turn weights) to its content, and adds to `notices`."""
-        if isinstance(found, Tokens) and not self.pairs:
-            return _with_token_masks(found, row)
-        if not isinstance(found, Conversation):
-            return found
+    def _with_fields(self, side: Row, row: TrackedRow, notices: list[Notice]) -> Row:
+        """Applies the row's other fields, such as its history and turn weights, to a chat. Adds to `notices`."""
+        if not isinstance(side, Conversation):
+            return side
         if self._has_template:
-            found = _with_chat_fields(found, row, self.pairs)
-        return _with_turn_weights(found, notices)
+            side = _with_chat_fields(side, row, self.pairs)
+        return _with_turn_weights(side, notices)
 
 
 def _join_strings(value: Any) -> Any:
@@ -237,13 +229,20 @@ def _detect_row(row: NamedRow, prompt_only: bool) -> Row:
 
 def _token_row(row: NamedRow) -> Tokens:
     ids = as_integers(row["input_ids"], "input_ids")
-    labels = as_integers(row["labels"], "labels") if "labels" in row else ids
-    mask = as_integers(row["attention_mask"], "attention_mask") if "attention_mask" in row else [1] * len(ids)
-    for column, values in (("labels", labels), ("attention_mask", mask)):
+
+    def by_token(column: str) -> list[int]:
+        values = as_integers(row[column], column)
         if len(values) != len(ids):
             raise RowError(f"{column} has {len(values)} entries and input_ids has {len(ids)}; they must match")
+        return values
+
+    labels = by_token("labels") if "labels" in row else ids
+    mask = by_token("attention_mask") if "attention_mask" in row else [1] * len(ids)
     if not any(mask):
         raise RowError("attention_mask hides every token")
+    for column in TARGET_MASKS:
+        if column in row:
+            labels = [label if entry else NO_TARGET for label, entry in zip(labels, by_token(column), strict=True)]
     if all(mask):
         return Tokens(ids, labels)
     # The masked tokens are padding, which packing has no use for.
@@ -305,21 +304,6 @@ def _with_turn_weights(chat: Conversation, notices: list[Notice]) -> Conversatio
                 notices.append(TRAINED_QUESTION._replace(example=f"{message['role']}, {name}: {message[name]}"))
     messages = [{key: value for key, value in turn.items() if key not in TURN_SWITCHES} for turn in chat.messages]
     return replace(chat, messages=messages, untrained_turns=frozenset(untrained))
-
-
-def _with_token_masks(tokens: Tokens, row: TrackedRow) -> Tokens:
-    """Returns the row of ids without the targets that its masks switch off, as TRL's prepared datasets have them."""
-    for name in TOKEN_MASKS:
-        if name not in row:
-            continue
-        mask = as_integers(row[name], name)
-        if len(mask) != len(as_integers(row["input_ids"], "input_ids")):
-            raise RowError(f"{name} must have an entry for each of input_ids")
-        if "attention_mask" in row:  # the padding is gone from `tokens`
-            mask = list(compress(mask, as_integers(row["attention_mask"], "attention_mask")))
-        labels = [label if entry else NO_TARGET for label, entry in zip(tokens.labels, mask, strict=True)]
-        tokens = replace(tokens, labels=labels)
-    return tokens
 
 
 def _is_marked_cut(row: TrackedRow) -> bool:

@@ -4,7 +4,6 @@ Each side becomes the row that the same prompt and answer would be in SFT data.
 """
 
 import re
-from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
@@ -14,9 +13,9 @@ from stillhouse.core.data.rows.types import (
     CHAT_COLUMNS,
     NO_TARGET,
     PROMPT_COLUMNS,
-    Conversation,
     Message,
     NamedRow,
+    Row,
     RowError,
     Tokens,
     as_integers,
@@ -37,20 +36,6 @@ UNPAIRED_SETTINGS: dict[str, tuple[Any, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class PreferencePair:
-    chosen: Conversation | Tokens
-    rejected: Conversation | Tokens
-    is_raw_text: bool = False  # the prompt is the start that two texts share, and no turn of a chat
-
-    @property
-    def prompt(self) -> list[Message] | list[int]:
-        """The messages or the ids that both answers follow."""
-        if isinstance(self.chosen, Conversation):
-            return self.chosen.messages[: self.chosen.first_target]
-        return self.chosen.ids[: self.chosen.labels.count(NO_TARGET)]
-
-
 def check_pair_settings(source: SourceConfig, split: str) -> None:
     for name, off in UNPAIRED_SETTINGS.items():
         value = getattr(source, name)
@@ -61,14 +46,21 @@ def check_pair_settings(source: SourceConfig, split: str) -> None:
             )
 
 
-def preference_row(row: NamedRow, named_prompt: Any = None) -> PreferencePair:
-    """Returns the pair in a row. `named_prompt` is from the source's `prompt_key` or `prompt_template`, if any."""
+def preference_row(row: NamedRow, named_prompt: Any, has_template: bool) -> list[Row]:
+    """Returns a row's chosen side, and then its rejected one.
+
+    `named_prompt` is from the source's `prompt_key` or `prompt_template`, and None without those.
+    """
     if named_prompt is None and ("chosen_ids" in row or "rejected_ids" in row):
-        return _pair_of_ids(row)
+        _require(row, "prompt_ids", "chosen_ids", "rejected_ids")
+        ids = as_integers(row["prompt_ids"], "prompt_ids")
+        answers = [as_integers(row[column], column) for column in ("chosen_ids", "rejected_ids")]
+        return [Tokens(ids + answer, labels=[NO_TARGET] * len(ids) + answer) for answer in answers]
+
     _require(row, "chosen", "rejected")
     prompt = _find_prompt(row) if named_prompt is None else named_prompt
     if prompt is None and isinstance(row["chosen"], str) and isinstance(row["rejected"], str):
-        return _pair_of_texts(row)
+        return _pair_of_texts(row, has_template)
 
     chosen = _side(row, "chosen")
     rejected = _side(row, "rejected")
@@ -79,7 +71,7 @@ def preference_row(row: NamedRow, named_prompt: Any = None) -> PreferencePair:
         chosen = chosen[len(shared) :]
         rejected = rejected[len(shared) :]
         prompt = shared if named_prompt is None else _with_named_prompt(shared, prompt)
-    return PreferencePair(prompt_response_row(row, prompt, chosen), prompt_response_row(row, prompt, rejected))
+    return [prompt_response_row(row, prompt, side) for side in (chosen, rejected)]
 
 
 def _require(row: NamedRow, *columns: str) -> None:
@@ -92,30 +84,19 @@ def _require(row: NamedRow, *columns: str) -> None:
         )
 
 
-def _pair_of_ids(row: NamedRow) -> PreferencePair:
-    _require(row, "prompt_ids", "chosen_ids", "rejected_ids")
-    prompt = as_integers(row["prompt_ids"], "prompt_ids")
-
-    def side(column: str) -> Tokens:
-        answer = as_integers(row[column], column)
-        return Tokens(ids=prompt + answer, labels=[NO_TARGET] * len(prompt) + answer)
-
-    return PreferencePair(side("chosen_ids"), side("rejected_ids"))
-
-
-def _pair_of_texts(row: NamedRow) -> PreferencePair:
+def _pair_of_texts(row: NamedRow, has_template: bool) -> list[Row]:
     """Splits two whole texts, as Anthropic's HH-RLHF has them. The prompt is the words that both start with."""
     shared = commonprefix([row["chosen"], row["rejected"]])  # noqa: RUF071  (characters are meant)
     # Prompt and answer are tokenized apart, so the cut goes before a space, where no token straddles it.
     whole_words = re.match(r"(?s).*\S(?=\s)", shared)
     prompt = whole_words[0] if whole_words else shared
+    fault = f"the row has no prompt; it has {', '.join(row)}. Set data.prompt_key to the prompt's column"
     if not prompt:
-        raise RowError(f"the row has no prompt; it has {', '.join(row)}. Set data.prompt_key to the prompt's column")
-    return PreferencePair(
-        chosen=prompt_response_row(row, prompt, row["chosen"].removeprefix(prompt)),
-        rejected=prompt_response_row(row, prompt, row["rejected"].removeprefix(prompt)),
-        is_raw_text=True,
-    )
+        raise RowError(fault)
+    if has_template:  # the start that two texts share is no turn of a chat
+        fix = "if chosen and rejected are whole texts that start with their prompt, set data.chat_template=none"
+        raise RowError(f"{fault} or, {fix}")
+    return [prompt_response_row(row, prompt, row[column].removeprefix(prompt)) for column in ("chosen", "rejected")]
 
 
 def _find_prompt(row: NamedRow) -> Any:

@@ -6,7 +6,6 @@ from typing import Any
 from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.readers.source import open_source
 from stillhouse.core.data.rows.parsing import RowParser
-from stillhouse.core.data.rows.preferences import PreferencePair
 from stillhouse.core.data.rows.types import (
     NO_TARGET,
     SYSTEM_ROLES,
@@ -73,7 +72,7 @@ def read_shots(source: SourceConfig, pairs: bool) -> list[Message]:
         return []
     origin = replace(source, **source.shots_from)
     parser = RowParser(origin, prompt_only=pairs)  # a source of pairs names its prompt, but no response
-    pair_parser = RowParser(origin, pairs=pairs)
+    pair_parser = RowParser(origin, pairs=pairs, has_template=False)  # so that it takes whole texts too
     turns: list[Message] = []
     for record in open_source(origin, "train", parser.is_header).records():
         try:
@@ -88,12 +87,10 @@ def read_shots(source: SourceConfig, pairs: bool) -> list[Message]:
 
 def _last_exchange(value: Any, parser: RowParser) -> list[Message]:
     """Returns a row's last user turn and its answer. It is empty if the filter drops the row."""
-    row = parser.parse(value).row
-    if row is None:
+    sides = parser.parse(value).sides
+    if not sides:
         return []
-    if isinstance(row, PreferencePair):
-        row = row.chosen
-    exchange = row.messages[-2:] if isinstance(row, Conversation) else []
+    exchange = sides[0].messages[-2:] if isinstance(sides[0], Conversation) else []
     if [message["role"] for message in exchange] != ["user", "assistant"]:
         raise RowError("a shot needs a prompt and a response")
     return exchange

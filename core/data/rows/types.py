@@ -110,6 +110,12 @@ class Conversation:
     is_cut: bool = False  # the last answer was cut short, so its end marker is no target
     template_variables: dict[str, Any] = field(default_factory=dict)  # the row's own, over the source's
 
+    @property
+    def prompt(self) -> list[Message]:
+        """The messages after which a model generates: all but the row's own answer, if it ends on one."""
+        has_own_answer = self.messages[-1]["role"] == "assistant" and len(self.messages) > self.first_target
+        return self.messages[:-1] if has_own_answer else self.messages
+
 
 Row = Tokens | Text | Conversation
 

@@ -5,8 +5,9 @@ import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from stillhouse.core.data.chat.rendering import render_chat, render_prompt
 from stillhouse.core.data.chat.template_warnings import lost_without_template
 from stillhouse.core.data.readers.records import TextBlock
 from stillhouse.core.data.rows.parsing import RowParser
-from stillhouse.core.data.rows.preferences import PreferencePair
 from stillhouse.core.data.rows.settings import with_settings, with_shots
 from stillhouse.core.data.rows.types import (
     NO_TARGET,
@@ -80,14 +80,6 @@ class EncodedSample:
     teacher: str = ""  # the one that its row names, likewise
 
 
-class WindowLayout(NamedTuple):
-    """A sample of plain text: `opening`, then `text_length` tokens of the text, then `closing`."""
-
-    opening: list[int]
-    text_length: int
-    closing: list[int]
-
-
 @dataclass(frozen=True)
 class SampleBuilder:
     """Makes the samples of one source. Its fields are all that decides their tokens."""
@@ -106,25 +98,17 @@ class SampleBuilder:
 
         `folder` holds the row's file, and relative paths of images start from it.
         """
-        row, notices, is_cut = self.parser.parse(raw)
-        if row is None:
+        sides, notices, is_cut = self.parser.parse(raw)
+        if not sides:
             return [], notices
         images = inspect_images(by_name(raw), folder, self.text_format.images)
-        if not isinstance(row, PreferencePair):
-            return [self._row_sample(row, raw, images, notices, is_cut)], notices
-
-        if row.is_raw_text and self.text_format.template is not None:
-            raise RowError(
-                f"the row has no prompt; it has {', '.join(raw)}. Set data.prompt_key to the prompt's column or, "
-                "if chosen and rejected are whole texts that start with their prompt, set data.chat_template=none"
-            )
-        prompt = json.dumps([row.prompt, [image.digest for image in images]], sort_keys=True, default=str)
-        pair_key = hashlib.sha256(prompt.encode()).digest()[:KEY_BYTES]
-        samples = [self._row_sample(side, raw, images, notices) for side in (row.chosen, row.rejected)]
-        return [replace(sample, pair_key=pair_key) for sample in samples], notices
+        samples = [self._row_sample(side, raw, images, notices, is_cut) for side in sides]
+        if self.parser.pairs:
+            samples[0].pair_key = samples[1].pair_key = _pair_key(sides[0], images)
+        return samples, notices
 
     def _row_sample(
-        self, row: Row, raw: dict[str, Any], images: list[Image], notices: list[Notice], is_cut: bool = False
+        self, row: Row, raw: dict[str, Any], images: list[Image], notices: list[Notice], is_cut: bool
     ) -> EncodedSample:
         """Applies the source's settings to a row, and tokenizes it. Adds to `notices`."""
         check_placeholders(row, images, self.text_format.images)
@@ -157,9 +141,7 @@ class SampleBuilder:
         labels = self._labels(kept, kept_images, first_target=cut or 1)
         sample = EncodedSample(self._id_array(kept.ids), labels, truncated=len(tokens.ids) > limit, images=kept_images)
         if self.keeps_prompts:
-            max_length = None if images else self.max_length
-            prompt = find_prompt(row, tokens, cut, raw, self.source, self.text_format, max_length)
-            prompt = self._with_prompt_images(prompt, images, placed_images)
+            prompt = self._prompt(row, tokens, cut, raw, images, placed_images)
             self._check_vocabulary(prompt.ids)
             sample.prompt_length = len(prompt.ids)
             sample.prompt = prompt.to_bytes()
@@ -195,15 +177,27 @@ class SampleBuilder:
             return tokens, []
         return place_images(tokens, images, reader.vision.image_token)
 
-    def _with_prompt_images(self, prompt: Prompt, images: Sequence[Image], placed_images: list[Image]) -> Prompt:
-        """Adds the images that lie in the prompt. `placed_images` have their positions in the whole sample."""
-        if prompt.given is not None:  # it was rendered anew, with one placeholder for each image
-            tokens, placed_images = self._place_images(Tokens(prompt.ids, labels=prompt.ids), images)
-            prompt = replace(prompt, ids=tokens.ids)
+    def _prompt(
+        self, row: Row, tokens: Tokens, cut: int | None, raw: Any, images: Sequence[Image], placed_images: list[Image]
+    ) -> Prompt:
+        """Returns a row's prompt, with its images: its first `cut` tokens, or else all before its last answer."""
+        if isinstance(row, Conversation) and cut is None:
+            prompt = encode_prompt(row, self.text_format, max_length=None if images else self.max_length)
+            # It was rendered anew, with one placeholder for each image.
+            widened, placed_images = self._place_images(Tokens(prompt.ids, labels=prompt.ids), images)
+            prompt = replace(prompt, ids=widened.ids)
+        else:
+            answer = last_answer(tokens.labels)
+            length = cut or answer.start
+            if not length:  # all is target, so nothing marks a prompt
+                longest = answer.stop - 1 if isinstance(row, Text) else answer.stop  # text has had an EOS added
+                length = max(1, min(self.source.prompt_tokens or longest, longest))
+            reference = tokens.ids[length : answer.stop]
+            prompt = Prompt(tokens.ids[:length], given=None, reference=reference or None, columns={})
         prompt_images = [image for image in placed_images if image.start < len(prompt.ids)]
         if prompt_images and prompt_images[-1].stop >= len(prompt.ids):
             raise RowError("the prompt ends inside an image")
-        return replace(prompt, images=prompt_images)
+        return replace(prompt, columns=raw, images=prompt_images)
 
     def _check_vocabulary(self, ids: list[int]) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):
@@ -228,27 +222,32 @@ class SampleBuilder:
         ids = plain_ids(block.context + block.text, tokenizer)
         return self._id_array(ids[len(context_ids) :])
 
-    def window_layout(self) -> WindowLayout:
-        """Returns how `data.window`, `data.bos` and `data.eos` cut plain text into samples."""
-        source = self.source
+    @cached_property
+    def _window_ends(self) -> tuple[list[int], list[int]]:
+        """The ids that `data.bos` and `data.eos` put before and after each window of plain text."""
         tokenizer = self.text_format.tokenizer
-        wants_bos = source.bos
+        wants_bos = self.source.bos
         if wants_bos is None:  # do as the tokenizer does
             wants_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         opening: list[Any] = [tokenizer.bos_token_id] if wants_bos else []
-        closing: list[Any] = [self.text_format.eos_id] if source.eos else []
+        closing: list[Any] = [self.text_format.eos_id] if self.source.eos else []
         if None in opening + closing:
-            raise UserError(f"data.bos or data.eos asks for a token that the tokenizer lacks, for {source.path}")
+            raise UserError(f"data.bos or data.eos asks for a token that the tokenizer lacks, for {self.source.path}")
+        return opening, closing
 
-        window = source.window or self.max_length
-        special_count = len(opening) + len(closing)
+    @cached_property
+    def window_text_length(self) -> int:
+        """How many tokens of plain text a sample of `data.window` tokens holds."""
+        window = self.source.window or self.max_length
+        special_count = sum(map(len, self._window_ends))
         shortest = max(1, special_count) + 1
         if not shortest <= window <= self.max_length:
             raise UserError(f"data.window must be from {shortest} to model.max_seq_len={self.max_length}")
-        return WindowLayout(opening, text_length=window - special_count, closing=closing)
+        return window - special_count
 
-    def window_sample(self, text_ids: np.ndarray, layout: WindowLayout) -> EncodedSample:
-        ids = [*layout.opening, *text_ids.tolist(), *layout.closing]
+    def window_sample(self, text_ids: np.ndarray) -> EncodedSample:
+        opening, closing = self._window_ends
+        ids = [*opening, *text_ids.tolist(), *closing]
         tokens = Tokens(ids, labels=ids)
         return self._sample(tokens, tokens, raw={}, images=())
 
@@ -333,42 +332,25 @@ def _encode_without_template(conversation: Conversation, text_format: TextFormat
     return Tokens(prompt + response, [NO_TARGET] * len(prompt) + targets, notices, answers)
 
 
-def find_prompt(
-    row: Row,
-    tokens: Tokens,
-    cut: int | None,
-    columns: dict[str, Any],
-    source: SourceConfig,
-    text_format: TextFormat,
-    max_length: int | None = None,
-) -> Prompt:
-    """Returns the prompt of an encoded row: its first `cut` tokens, or else all before its last answer."""
-    if isinstance(row, Conversation) and cut is None:
-        return _conversation_prompt(row, columns, text_format, max_length)
-    answer = last_answer(tokens.labels)
-    if cut is not None:
-        length = cut
-    elif answer.start > 0:
-        length = answer.start
-    else:  # all is target, so nothing marks a prompt
-        longest = answer.stop - 1 if isinstance(row, Text) else answer.stop  # text has had an EOS added
-        length = max(1, min(source.prompt_tokens or longest, longest))
-    reference = tokens.ids[length : answer.stop]
-    return Prompt(tokens.ids[:length], given=None, reference=reference or None, columns=columns)
-
-
-def _conversation_prompt(
-    row: Conversation, columns: dict[str, Any], text_format: TextFormat, max_length: int | None
-) -> Prompt:
-    history = row.messages
-    reference = None
-    if history[-1]["role"] == "assistant" and len(history) > row.first_target:
-        reference = reference_answer(row, text_format)
-        history = history[:-1]
+def encode_prompt(row: Conversation, text_format: TextFormat, max_length: int | None = None) -> Prompt:
+    """Returns all before a chat's own last answer as a prompt, with that answer as its reference."""
+    history = row.prompt
     if not history:
         raise RowError("the conversation has no prompt: it is only an assistant's turn")
+    reference = reference_answer(row, text_format) if len(history) < len(row.messages) else None
     ids = encode_history(history, row.tools, text_format, max_length, row.template_variables)
     if not ids:
         raise RowError("the prompt is empty")
     is_text = row.given_as_text and history[-1]["role"] == "user"
-    return Prompt(ids, given=text_of(history[-1]) if is_text else history, reference=reference, columns=columns)
+    return Prompt(ids, given=text_of(history[-1]) if is_text else history, reference=reference, columns={})
+
+
+def _pair_key(side: Row, images: Sequence[Image]) -> bytes:
+    """Returns a hash of the messages or the ids that both answers of a preference pair follow."""
+    if isinstance(side, Tokens):
+        prompt: list[Any] = side.ids[: side.labels.count(NO_TARGET)]
+    else:
+        assert isinstance(side, Conversation)
+        prompt = side.messages[: side.first_target]
+    text = json.dumps([prompt, [image.digest for image in images]], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).digest()[:KEY_BYTES]

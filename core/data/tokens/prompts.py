@@ -151,6 +151,4 @@ def sampled_answer(
     if is_cut:
         begun = (answer for answer in answers if answer.start <= prompt_length < answer.stop)
         return next((answer._replace(stop=prompt_length) for answer in begun), None)
-    turns = len(chat.messages)
-    has_own_answer = chat.messages[-1]["role"] == "assistant" and turns > chat.first_target
-    return AnswerSpan(turns - 1 if has_own_answer else turns, prompt_length, prompt_length)
+    return AnswerSpan(len(chat.prompt), prompt_length, prompt_length)

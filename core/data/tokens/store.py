@@ -38,7 +38,6 @@ from stillhouse.core.data.readers.scanning import Scan, scan_source
 from stillhouse.core.data.readers.source import SourceReader, file_identity, open_source
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.tokens.encoding import KEY_BYTES, SampleBuilder
-from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.data.tokens.tokenizing import RowStats, tokenize
 from stillhouse.core.model.batch import Image
@@ -93,17 +92,9 @@ class TokenStore:
     def samples(self) -> np.ndarray:
         return self.arrays["samples"]
 
-    def prompt(self, index: int) -> Prompt:
-        return Prompt.from_bytes(self._entry("prompts", self.samples["prompts_end"], index))
-
-    def images(self, index: int) -> list[Image]:
-        content = self._entry("images", self.samples["images_end"], index)
-        return [Image(*fields) for fields in json.loads(content or b"[]")]
-
-    def row_bytes(self, index: int) -> bytes:
-        return self._entry("rows", self.arrays["row_entries"]["end"], index)
-
-    def _entry(self, name: str, ends: np.ndarray, index: int) -> bytes:
+    def entry(self, name: str, index: int) -> bytes:
+        """Returns a sample's JSON in the file `prompts`, `images` or `rows`."""
+        ends = self.arrays["row_entries"]["end"] if name == "rows" else self.samples[f"{name}_end"]
         start = ends[index - 1] if index > 0 else 0
         return self.arrays[name][start : ends[index]].tobytes()
 

@@ -17,7 +17,7 @@ TOKENIZER_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
 TEKKEN_FILE = "tekken.json"  # Mistral's own format
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"
-VOCABULARY_FILES = (TOKENIZER_FILE, "tokenizer.model", "vocab.json", "vocab.txt")
+VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "vocab.txt")
 SPECIAL_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 # In transformers 4, for which most published files were written, these classes added BOS and EOS as `add_bos_token`
 # and `add_eos_token` said, whatever `tokenizer.json` did. The other classes ignored both keys.
@@ -73,14 +73,6 @@ def _load_as_written(folder: Path, settings: dict[str, Any]) -> Any:
     return tokenizer
 
 
-def _load_tekken(folder: Path, settings: dict[str, Any]) -> Any:
-    """Loads Mistral's own format, with Llama's special tokens and, as in mistral-common, a BOS before each sample."""
-    tokenizer = _load_as_written(folder, settings)
-    _name_usual_special_tokens(tokenizer, "LlamaTokenizer", settings)
-    tokenizer.add_bos_token = settings.get("add_bos_token", True)
-    return tokenizer
-
-
 def load_by_class(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
@@ -90,19 +82,23 @@ def load_by_class(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _load(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> Any:
-    has_code = "auto_map" in settings
-    has_vocabulary = any((folder / name).is_file() for name in VOCABULARY_FILES)
     has_tokenizer_file = (folder / TOKENIZER_FILE).is_file()
-    if has_code:
+    if "auto_map" in settings:
         tokenizer = load_by_class(folder, trust_remote_code)
         runs_its_code = not type(tokenizer).__module__.startswith("transformers.")
         if runs_its_code or not has_tokenizer_file:
             return tokenizer
     if has_tokenizer_file:
         return _load_as_written(folder, settings)
-    if has_vocabulary:  # a bare vocabulary, for which only the class knows the rules
+    if any((folder / name).is_file() for name in VOCABULARY_FILES):  # only the class knows the rules for those
         return load_by_class(folder, trust_remote_code)
-    return _load_tekken(folder, settings) if (folder / TEKKEN_FILE).is_file() else None
+    if not (folder / TEKKEN_FILE).is_file():
+        return None
+    # Mistral's own format has Llama's special tokens and, as in mistral-common, a BOS before each sample.
+    tokenizer = _load_as_written(folder, settings)
+    _name_usual_special_tokens(tokenizer, "LlamaTokenizer", settings)
+    tokenizer.add_bos_token = settings.get("add_bos_token", True)
+    return tokenizer
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:

@@ -126,12 +126,12 @@ def tokenize(
         elif isinstance(result, _TokenizedBlock):
             _, notices = with_settings(Text(""), builder.source, has_template=False)  # none has a meaning here
             stats.add_notices(notices, where, unit="blocks of text")
-            layout = builder.window_layout()
+            length = builder.window_text_length
             pending_ids = np.concatenate([pending_ids, result.ids])
-            shortest = 1 if result.ends_file else layout.text_length
+            shortest = 1 if result.ends_file else length
             while len(pending_ids) >= shortest:
-                yield builder.window_sample(pending_ids[: layout.text_length], layout)
-                pending_ids = pending_ids[layout.text_length :]
+                yield builder.window_sample(pending_ids[:length])
+                pending_ids = pending_ids[length:]
         elif not result.samples and not result.notices:
             stats.counts["filtered"] += 1
         else:

@@ -62,12 +62,9 @@ def chat_prompt(chat: Conversation, raw: dict[str, Any], source: SourceConfig, w
     if count_image_parts(chat) or (images and not is_nan(images)):
         raise RowError("the row has images, and --url sends text alone")
     chat = with_system(chat, source.system)
-    messages = chat.messages
-    reference = None
-    if messages[-1]["role"] == "assistant" and len(messages) > chat.first_target:
-        if len(messages) - 1 not in chat.untrained_turns:
-            reference = text_of(messages[-1])
-        messages = messages[:-1]
+    messages = chat.prompt
+    has_reference = len(messages) < len(chat.messages) and len(messages) not in chat.untrained_turns
+    reference = text_of(chat.messages[-1]) if has_reference else None
     if not messages:
         raise RowError("the conversation has no prompt: it is only an assistant's turn")
     if not is_chat and [message["role"] for message in messages] != ["user"]:
@@ -98,11 +95,12 @@ def _all_prompts(source: SourceConfig) -> Iterator[ChatPrompt]:
         try:
             if isinstance(record.value, RowError):
                 raise record.value
-            row, notices, _ = parser.parse(record.value)
-            if row is None:
+            sides, notices, _ = parser.parse(record.value)
+            if not sides:
                 if notices:  # it was not the filter that dropped it
                     log.warning("%s is among the rows that %s", record.where, notices[0].what)
                 continue
+            (row,) = sides
             if not isinstance(row, Conversation):
                 raise RowError(NEEDS_PROMPT)
             chat = with_shots(row, shots, as_turns=is_chat)

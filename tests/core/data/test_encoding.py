@@ -8,12 +8,11 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from stillhouse.core.config.schema import SourceConfig
 from stillhouse.core.data.chat import template as chat
 from stillhouse.core.data.chat import template_warnings as named
 from stillhouse.core.data.chat.marks import PartKind
 from stillhouse.core.data.rows.types import Conversation, RowError, Text
-from stillhouse.core.data.tokens.encoding import encode_history, encode_row, find_prompt
+from stillhouse.core.data.tokens.encoding import encode_history, encode_prompt, encode_row
 from stillhouse.core.data.tokens.text_format import TextFormat
 from tests.support.chats import TEMPLATES, TOOLS, answer, ask, call, make_format, result, say, shown, thinking_answer
 from tests.support.data import texts
@@ -33,7 +32,7 @@ def sample(template, messages, **fields):
 
 def prompt_of(template, row):
     text_format = make_format(TEMPLATES.get(template, template))
-    prompt = find_prompt(row, encode_row(row, text_format), None, {}, SourceConfig(), text_format)
+    prompt = encode_prompt(row, text_format)
     return text_format.tokenizer.decode(prompt.ids), prompt.reference
 
 
@@ -191,6 +190,13 @@ def test_calls_under_a_template_without_a_generation_prompt_that_moves_the_syste
 def test_a_template_that_examines_the_text_is_still_located():
     template = PLAIN.replace("{{ m.content }}", "{{ m.content }}{{ m.content | length if m.role == 'user' }}")
     assert sample(template, [ask(1), answer(1)]) == ("<s><|user|>Question1x10<|end|><|assistant|>«Answer1x<|end|>»", [])
+
+
+def test_a_template_may_both_examine_the_text_and_insist_on_a_system_prompt():
+    strict = "{{ raise_exception('no') if messages[0].role != 'system' }}"
+    template = PLAIN.replace("{{ m.content }}", "{{ m.content }}{{ m.content | length if m.role == 'user' }}")
+    messages = [say("system", "Hi."), ask(1), answer(1)]
+    assert sample(strict + template, messages) == sample(template, messages)
 
 
 def test_numbered_turns_of_a_long_chat():

@@ -178,6 +178,7 @@ def test_a_tokenizers_own_code_runs_only_on_request(bench, monkeypatch):
         ({"messages": []}, "at least one message"),
         ({"prompt": {"a": 1}, "completion": "b"}, "must be text"),
         ({"input_ids": [1, 2], "labels": [1]}, "they must match"),
+        ({"input_ids": [1, 2], "loss_mask": [1]}, "loss_mask has 1 entries"),
         ({"input_ids": [1, 61]}, "token id 61 is outside"),
         ({"input_ids": [1, 2], "labels": [1, -1]}, "token id -1 is outside"),
         ({"title": "a"}, "the row has title"),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from stillhouse.core.data.rows.unread import columns_of_scorers
 from stillhouse.core.data.tokens.tokenizing import MAX_KINDS
 from tests.support.rows import assistant, user
 
@@ -77,9 +78,9 @@ def test_a_column_that_a_reward_reads_is_not_named(rows):
         return kwargs["rubric"]
 
     path = rows.write("a.jsonl", [{"prompt": "a", "tests": "b", "rubric": "c", "solution": "d"}])
-    rows.load(path, prompt_only=True, scorers=[by_name, by_key])
+    rows.load(path, prompt_only=True, read_columns=columns_of_scorers([by_name, by_key]))
     assert not rows.warnings
-    rows.load(path, prompt_only=True, scorers=[by_name])
+    rows.load(path, prompt_only=True, read_columns=columns_of_scorers([by_name]))
     assert "`rubric`" in rows.warning and "`tests`" not in rows.warning
 
 
