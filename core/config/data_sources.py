@@ -56,15 +56,10 @@ def _read_source(data: DataConfig, split: str, entry: Any) -> SourceConfig:
     source = SourceConfig(**values)
     source.name = source.name or _default_name(source.path)
 
-    for key in walk_keys(source):
-        key.setting.check(f"{split_key}: {key.name}", key.value)
     if source.weight is not None and split != "train":
         raise UserError(f"{split_key}: only training sources have a weight; evaluation counts each sample once")
+    _check_values(source, split_key)
     _check_columns(source, split_key)
-    _check_free_form_keys(source, split_key)
-    _check_encoding(source, split_key)
-    if source.path.startswith("task:") and (source.max_samples or 0) > MAX_TASK_ROWS:
-        raise UserError(f"{split_key}: a built-in task makes at most {MAX_TASK_ROWS:,} rows. Lower max_samples")
     shots_key = f"{split_key}.shots_from"
     source.shots_from = {name: _to_field_type(shots_key, name, value) for name, value in source.shots_from.items()}
     return source
@@ -87,9 +82,7 @@ def _inherited_values(data: DataConfig, split: str, given: dict[str, Any]) -> di
 
 def _to_field_type(split_key: str, name: str, value: Any) -> Any:
     """Converts a source's value to its field's type. OmegaConf has not done so, since a split is `Any` to it."""
-    if name in FREE_FORM_KEYS:
-        return value
-    if isinstance(value, str) and name in TEXT_KEYS:
+    if name in FREE_FORM_KEYS or (name in TEXT_KEYS and isinstance(value, str)):
         return value
     try:
         # Interpolations were resolved on loading, so a `${` that is left is literal, and must not be read again.
@@ -112,35 +105,34 @@ def _check_columns(source: SourceConfig, split_key: str) -> None:
         return [name for name in names if getattr(source, name) is not None]
 
     for keys in (PROMPT_KEYS, RESPONSE_KEYS):
-        rivals = those_set(*keys, "text_key")
-        if len(rivals) > 1:
-            raise UserError(f"{split_key}: {' and '.join(rivals)} are both set. Keep one")
+        alternatives = those_set(*keys, "text_key")
+        if len(alternatives) > 1:
+            raise UserError(f"{split_key}: {' and '.join(alternatives)} are both set. Keep one")
     if those_set(*RESPONSE_KEYS) and not those_set(*PROMPT_KEYS):
         raise UserError(f"{split_key}: {GO_TOGETHER}")
 
 
-def _check_free_form_keys(source: SourceConfig, split_key: str) -> None:
+def _check_values(source: SourceConfig, split_key: str) -> None:
+    for key in walk_keys(source):
+        key.setting.check(f"{split_key}: {key.name}", key.value)
+
     is_task = source.path.startswith("task:")
     if not isinstance(source.options, dict) or (source.options and not is_task):
         raise UserError(f"{split_key}: options are the settings of a built-in task, such as task:sort")
+    if is_task and (source.max_samples or 0) > MAX_TASK_ROWS:
+        raise UserError(f"{split_key}: a built-in task makes at most {MAX_TASK_ROWS:,} rows. Lower max_samples")
 
     for name in ("shots_from", "chat_template_kwargs"):
         if not isinstance(getattr(source, name), dict):
             raise UserError(f"{split_key}: {name} must be a section of keys, not {getattr(source, name)!r}")
-    has_examples = bool(source.shots_from)
-    if source.shots < 0 or (source.shots and not has_examples):
-        raise UserError(
-            f"{split_key}: shots is a count, and needs shots_from, such as {{path: dev.jsonl}} or {{split: dev}}"
-        )
+    if source.shots and not source.shots_from:
+        raise UserError(f"{split_key}: shots needs shots_from, such as {{path: dev.jsonl}} or {{split: dev}}")
     unknown = set(source.shots_from) - {source_field.name for source_field in fields(SourceConfig)}
     if unknown:
         raise UserError(f"{split_key}: shots_from takes the keys of a source, and {min(unknown)} is not one")
 
     if not isinstance(source.filter, str | dict | None):
         raise UserError(f"{split_key}: filter must be an expression, or columns with the values to keep")
-
-
-def _check_encoding(source: SourceConfig, split_key: str) -> None:
     try:
         codecs.lookup(source.encoding or "utf-8")
     except LookupError:

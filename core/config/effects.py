@@ -7,7 +7,8 @@ from typing import NamedTuple
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.schema import SPLITS, Config, RowConfig, SourceConfig
 from stillhouse.core.config.settings import as_list
-from stillhouse.core.config.teacher_rules import is_exact, teachers_of
+from stillhouse.core.config.teacher_rules import is_exact, section_of, teachers_of
+from stillhouse.core.config.trees import is_within
 from stillhouse.core.config.validation import changed_keys, generates, resolve
 
 # Keys of the `rollout` section: those that evaluation samples by too, and those of actors and their learner.
@@ -43,6 +44,7 @@ def unused_settings(config: Config) -> list[str]:
     """Returns a sentence for each key that was set but has no effect beside the others."""
     changed = changed_keys(config)
     config = resolve(config)
+    sources = _sources(config)
     requirements = [
         *_teacher_requirements(config),
         *_loss_requirements(config),
@@ -50,48 +52,49 @@ def unused_settings(config: Config) -> list[str]:
         *_run_requirements(config),
         *_layout_requirements(config),
         *_sampling_requirements(config),
-        *_row_requirements(config),
+        *_row_requirements(config, sources),
     ]
     needs: dict[str, str] = {}  # by key, the first thing that it lacks
     for requirement in requirements:
         for name in requirement.names:
             key = f"{requirement.section}.{name}"
-            if not requirement.met and any(f"{given}.".startswith(f"{key}.") for given in changed):
+            if not requirement.met and any(is_within(given, [key]) for given in changed):
                 needs.setdefault(key, requirement.needs)
-    needs |= _unused_source_keys(config)
+    defaults = SourceConfig()
+    for source in sources:
+        for name in source.own_keys:
+            if name in source.unmet_needs and getattr(source.settings, name) != getattr(defaults, name):
+                needs[f"data.{source.split}.{name} of {source.settings.path}"] = source.unmet_needs[name]
     return [f"{key} has no effect without {what}" for key, what in needs.items()]
 
 
 def unused_when_sampling(config: Config) -> list[str]:
     """Returns a sentence for each training key that was given to a command that only samples."""
-    prefixes = tuple(f"{key}." for key in TRAINING_KEYS)
-    unused = [key for key in changed_keys(config) if f"{key}.".startswith(prefixes) and key not in SAMPLING_TOO]
+    unused = [key for key in changed_keys(config) if is_within(key, TRAINING_KEYS) and key not in SAMPLING_TOO]
     return [f"{key} has no effect without training" for key in unused]
 
 
 def _teacher_requirements(config: Config) -> list[Requirement]:
     # With a cache, `stillhouse cache` runs the teacher by these keys, if the config names one.
     running_keys = ["family", "init", "quantize", "attention", "parallel", "engine", "trust_remote_code"]
-    packs = config.data.packing
     requirements = []
     for name, teacher in teachers_of(config).items():
-        section = f"teachers.{name}" if name else "teacher"
+        section = section_of(name)
         requirements += [
             Requirement(section, ["min_prob"], needs=f"{section}.cache", met=teacher.cache is not None),
             Requirement(section, running_keys, needs=f"{section}.path", met=teacher.path is not None),
-            Requirement(f"{section}.parallel", ["micro_batch_tokens"], needs="data.packing", met=packs),
+            Requirement(f"{section}.parallel", ["micro_batch_tokens"], needs="data.packing", met=config.data.packing),
         ]
     return requirements
 
 
 def _loss_requirements(config: Config) -> list[Requirement]:
     loss = config.loss
-    has_policy_loss = bool(loss.policy_weight)
     has_tail = not is_exact(config)
     return [
         Requirement("loss", ["tail"], needs="a teacher.top_k above 0: the exact loss has no tail", met=has_tail),
         Requirement("loss", ["jsd_beta"], needs="loss.divergence=jsd", met=loss.divergence == "jsd"),
-        Requirement("loss.grpo", list(asdict(loss.grpo)), needs="a policy loss", met=has_policy_loss),
+        Requirement("loss.grpo", list(asdict(loss.grpo)), needs="a policy loss", met=bool(loss.policy_weight)),
         Requirement("loss.dpo", ["beta"], needs="loss.dpo_weight", met=loss.dpo_weight > 0),
     ]
 
@@ -120,7 +123,7 @@ def _evaluation_samples(config: Config) -> bool:
 
 
 def _samples_at_all(config: Config) -> bool:
-    return config.rollout.mode != "none" or _evaluation_samples(config)
+    return config.rollout.is_on_policy or _evaluation_samples(config)
 
 
 def _run_requirements(config: Config) -> list[Requirement]:
@@ -159,7 +162,7 @@ def _layout_requirements(config: Config) -> list[Requirement]:
 def _sampling_requirements(config: Config) -> list[Requirement]:
     rollout = config.rollout
     evaluation = config.eval
-    has_rollouts = rollout.mode != "none"
+    has_rollouts = rollout.is_on_policy
     evaluation_samples = _evaluation_samples(config)
     draws = (has_rollouts and rollout.temperature > 0) or (evaluation_samples and evaluation.temperature > 0)
     async_keys = [key for key in ASYNC_KEYS if key != "timeout_seconds" or rollout.url is None]
@@ -176,7 +179,7 @@ def _sampling_requirements(config: Config) -> list[Requirement]:
         ),
         Requirement("rollout", ["temperature", "samples_per_prompt", "url"], needs="rollout.mode", met=has_rollouts),
         Requirement("rollout", ["max_batch", "cache_gib"], needs="eval.metrics, beside rollout.url", met=samples_here),
-        Requirement("rollout", async_keys, needs="rollout.mode=async", met=rollout.mode == "async"),
+        Requirement("rollout", async_keys, needs="rollout.mode=async", met=rollout.has_actors),
         Requirement("rollout", ["expected_actors"], needs="a value above rollout.actors", met=waits_for_more),
         Requirement("rollout", ["drain_threshold"], needs="rollout.strict_versions", met=rollout.strict_versions),
         Requirement("eval", generation_keys, needs="eval.metrics", met=generates(config)),
@@ -212,7 +215,7 @@ def _unmet_needs(config: Config, split: str, source: SourceConfig) -> dict[str, 
 class _Source(NamedTuple):
     split: str
     own_keys: dict[str, object]  # those that it sets itself
-    filled_in: SourceConfig
+    settings: SourceConfig
     unmet_needs: dict[str, str]
 
 
@@ -226,27 +229,16 @@ def _sources(config: Config) -> list[_Source]:
     return sources
 
 
-def _row_requirements(config: Config) -> list[Requirement]:
+def _row_requirements(config: Config, sources: list[_Source]) -> list[Requirement]:
     """Returns the requirements that a row setting under `data` must reach a source, and do something there."""
-    sources = _sources(config)
     if not sources:
         return []
     requirements = []
     for name in (row_field.name for row_field in fields(RowConfig)):
-        heirs = [source for source in sources if getattr(source.filled_in, name) == getattr(config.data, name)]
-        if not heirs:
+        inheriting = [source for source in sources if getattr(source.settings, name) == getattr(config.data, name)]
+        if not inheriting:
             is_exported = name == "chat_template"  # whatever the sources use
             requirements.append(Requirement("data", [name], needs="a source that takes it over", met=is_exported))
-        elif all(name in source.unmet_needs for source in heirs):
-            requirements.append(Requirement("data", [name], needs=heirs[0].unmet_needs[name], met=False))
+        elif all(name in source.unmet_needs for source in inheriting):
+            requirements.append(Requirement("data", [name], needs=inheriting[0].unmet_needs[name], met=False))
     return requirements
-
-
-def _unused_source_keys(config: Config) -> dict[str, str]:
-    defaults = SourceConfig()
-    needs = {}
-    for source in _sources(config):
-        for name in source.own_keys:
-            if name in source.unmet_needs and getattr(source.filled_in, name) != getattr(defaults, name):
-                needs[f"data.{source.split}.{name} of {source.filled_in.path}"] = source.unmet_needs[name]
-    return needs

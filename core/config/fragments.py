@@ -6,7 +6,6 @@ too, but without the file's line or the nearest valid key, and it does not look 
 
 import difflib
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -16,8 +15,8 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from stillhouse.core.config.schema import Config
-from stillhouse.core.config.settings import as_list, setting_of
-from stillhouse.core.config.spelling import TEXT_TYPES, Takes, as_typed, spellings_in, what_key_takes
+from stillhouse.core.config.settings import as_list, setting_of, walk_keys
+from stillhouse.core.config.spelling import TEXT_TYPES, ValueKind, restore_spelling, value_kind
 from stillhouse.core.config.trees import as_plain_data, escaped
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import read_text
@@ -98,7 +97,7 @@ def _find_file(name: str, folder: Path) -> Path:
 
 def _parse_file(path: Path, text: str) -> dict[Any, Any]:
     try:
-        tree = as_typed(OmegaConf.to_container(OmegaConf.create(text)), spellings_in(text))
+        tree = restore_spelling(OmegaConf.to_container(OmegaConf.create(text)), text)
     except PARSE_ERRORS as error:
         origin = str(path)
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
@@ -126,12 +125,16 @@ def override_fragment(override: str) -> Fragment:
         raise UserError(f"{origin}: {MISSING} stands for a value that is still missing. Give the value, or null")
     try:
         names = _names_in(key)
-        tree = _override_value(".".join(names), text)
+        value = _override_value(".".join(names), text)
     except PARSE_ERRORS as error:
         raise _parse_error(origin, error) from None
-    for name in reversed(names):
-        tree = {name: tree}
-    return Fragment(origin, tree)
+    return Fragment(origin, _nested(names, value))
+
+
+def _nested(names: list[str], value: Any) -> dict[str, Any]:
+    """Returns `{"a": {"b": value}}` for the names `a` and `b`."""
+    first, *rest = names
+    return {first: _nested(rest, value) if rest else value}
 
 
 def _names_in(key: str) -> list[str]:
@@ -146,21 +149,21 @@ def _names_in(key: str) -> list[str]:
 
 def _override_value(key: str, text: str) -> Any:
     """Parses a value. The shell has said where it ends, so text needs no quotes, and a `#` starts no comment."""
-    takes = what_key_takes(key)
-    if takes is not Takes.NO_TEXT and not _is_meant_as_yaml(text, takes):
+    kind = value_kind(key)
+    if kind is not ValueKind.NO_TEXT and not _is_meant_as_yaml(text, kind):
         return text
     tree: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-    return as_typed(tree["value"], spellings_in(text), key)
+    return restore_spelling(tree["value"], text, key)
 
 
-def _is_meant_as_yaml(text: str, takes: Takes) -> bool:
+def _is_meant_as_yaml(text: str, kind: ValueKind) -> bool:
     if text in NULLS or QUOTED.fullmatch(text) or BLOCK_SCALAR.match(text):
         return True
-    if takes is Takes.TEXT:
+    if kind is ValueKind.TEXT:
         return False
     if BRACKETED.fullmatch(text):
         return True
-    if takes in (Takes.CELL, Takes.ANYTHING):
+    if kind in (ValueKind.CELL, ValueKind.ANYTHING):
         return ONE_WORD.fullmatch(text) is not None  # which may be a number or a switch
     return BLOCK_COLLECTION.match(text) is not None
 
@@ -174,13 +177,8 @@ def _parse_error(origin: str, error: Exception) -> UserError:
 
 def dotted_fragments(settings: dict[str, Any], origin: str) -> list[Fragment]:
     """Returns a fragment for each dotted key. The values are neither parsed nor interpolated."""
-    fragments = []
-    for key, value in settings.items():
-        tree = escaped(as_plain_data(value, key))
-        for name in reversed(key.split(".")):
-            tree = {name: tree}
-        fragments.append(Fragment(origin, tree))
-    return fragments
+    values = {key: escaped(as_plain_data(value, key)) for key, value in settings.items()}
+    return [Fragment(origin, _nested(key.split("."), value)) for key, value in values.items()]
 
 
 def check_structure(fragment: Fragment) -> None:
@@ -237,21 +235,11 @@ def _check_section(fragment: Fragment, prefix: str, tree: dict[Any, Any], sectio
 def _fix_for(unknown: str, section_names: list[str], prefix: str) -> str:
     if "." in unknown:
         return "In a file, nest it under its section"
-    return f"Did you mean {_nearest_key(unknown.lower(), section_names, prefix)}?"
-
-
-def _nearest_key(unknown: str, section_names: list[str], prefix: str) -> str:
-    """Returns the section's closest key or, if none is close, another section's key of that very name."""
+    unknown = unknown.lower()
     if not difflib.get_close_matches(unknown, section_names, n=1, cutoff=LIKELY_TYPO):
-        for key in _keys_and_sections(Config):
-            if key.rpartition(".")[2] == unknown:
-                return key
+        for key in walk_keys(Config()):  # it may be the very name of another section's key, or of a subsection
+            names = key.dotted.split(".")
+            if unknown in names:
+                return f"Did you mean {'.'.join(names[: names.index(unknown) + 1])}?"
     (closest,) = difflib.get_close_matches(unknown, section_names, n=1, cutoff=0)
-    return prefix + closest
-
-
-def _keys_and_sections(section: Any, prefix: str = "") -> Iterator[str]:
-    for key_field in fields(section):
-        yield prefix + key_field.name
-        if is_dataclass(key_field.type):
-            yield from _keys_and_sections(key_field.type, f"{prefix}{key_field.name}.")
+    return f"Did you mean {prefix}{closest}?"

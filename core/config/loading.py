@@ -24,7 +24,7 @@ from stillhouse.core.config.fragments import (
 )
 from stillhouse.core.config.schema import SPLITS, Config, TrainConfig
 from stillhouse.core.config.settings import parse_sizes
-from stillhouse.core.config.trees import escaped, flatten
+from stillhouse.core.config.trees import escaped, flatten, is_within
 from stillhouse.core.config.validation import check_losses_have_samples, resolve
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import write_text
@@ -61,6 +61,11 @@ RUN_WIDE_KEYS = (
 )
 # These decide what state the optimizer has, so they are run-wide too when all stages share one optimizer.
 OPTIMIZER_STATE_KEYS = ("model.freeze", "optim.name")
+
+# `${bundled:NAME}` is the path of a sample data file, wherever the package is installed.
+# OmegaConf 2.4 warns that this function has a new name, but in 2.3 that name is another function's.
+with warnings.catch_warnings(action="ignore"):
+    OmegaConf.register_new_resolver("bundled", lambda name: str(BUNDLED / "data" / name), replace=True)
 
 
 def load_config(source: str | Path, overrides: Overrides = ()) -> Config:
@@ -152,7 +157,6 @@ def _merge(fragments: Sequence[Fragment], origin: str) -> Config:
             key = str(error.full_key or "")
             raise UserError(f"{fragment.locate(key)}: {key} has the wrong type. {first_line(error)}") from None
 
-    _register_bundled_resolver()
     try:
         config = cast(Config, OmegaConf.to_object(merged))  # resolves the interpolations
     except MissingMandatoryValue as error:
@@ -182,35 +186,26 @@ def _prepare_splits(merged: DictConfig, fragment: Fragment) -> None:
             merged.data[split] = {"path": old}
 
 
-def _register_bundled_resolver() -> None:
-    """Makes `${bundled:NAME}` the path of a sample data file, wherever the package is installed."""
-    # OmegaConf 2.4 warns that this function has a new name, but in 2.3 that name is another function's.
-    with warnings.catch_warnings(action="ignore"):
-        OmegaConf.register_new_resolver("bundled", lambda name: str(BUNDLED / "data" / name), replace=True)
-
-
 def _check_stages(config: Config) -> None:
     if config.stages and (config.train.steps or config.train.epochs):
         raise UserError("With stages, each has its own steps. Set train.steps and train.epochs to null")
-    run_wide = list(RUN_WIDE_KEYS)
-    if config.train.stage_mode == "continuous":
-        run_wide += OPTIMIZER_STATE_KEYS
-
-    run_groups = [asdict(group) for group in config.optim.groups]
+    shares_optimizer = config.train.stage_mode == "continuous"
+    run_wide = RUN_WIDE_KEYS + OPTIMIZER_STATE_KEYS if shares_optimizer else RUN_WIDE_KEYS
+    run_optimizers = _named_optimizers([asdict(group) for group in config.optim.groups])
     folders = [stage.name.lower() for stage in config.stages]  # some file systems ignore case
     for stage in config.stages:
         if not re.fullmatch(r"\w[\w.-]*", stage.name) or folders.count(stage.name.lower()) > 1:
             raise UserError(f"stages: {stage.name!r} will name a folder, so it must be a plain word, used once")
         for key in flatten(stage.overrides):
-            if any(key == fixed or key.startswith(f"{fixed}.") for fixed in run_wide):
+            if is_within(key, run_wide):
                 raise UserError(f"stage {stage.name}: {key} holds for the whole run. Set it outside the stages")
         groups = flatten(stage.overrides).get("optim.groups")
-        if config.train.stage_mode == "continuous" and groups is not None and _named(groups) != _named(run_groups):
+        if shares_optimizer and groups is not None and _named_optimizers(groups) != run_optimizers:
             raise UserError(
                 f"stage {stage.name}: all stages share one optimizer, so optim.groups must name the same optimizers "
                 "for the same patterns as outside the stages. Or set train.stage_mode=fresh"
             )
 
 
-def _named(groups: list[dict[str, Any]]) -> list[tuple[Any, Any]]:
+def _named_optimizers(groups: list[dict[str, Any]]) -> list[tuple[Any, Any]]:
     return [(group.get("pattern"), group["name"]) for group in groups if group.get("name")]

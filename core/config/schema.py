@@ -87,7 +87,7 @@ class RunConfig:
     )
     profile_steps: list[int] = setting([], "The steps of which each rank writes a trace to `profile/`.", range=POSITIVE)
     branch_from: str | None = setting(
-        None, "Another run's checkpoint, whose weights, optimizer and data position a new run goes on from."
+        None, "Another run's checkpoint, whose weights, optimizer and data position a new run starts from."
     )
     accept_changed: list[str] = setting(
         [],
@@ -337,7 +337,7 @@ class RowConfig:
     prompt_tokens: int | None = setting(
         None, "How many tokens of plain text are the prompt, when sampling. If unset, all.", range=POSITIVE
     )
-    shots: int = setting(0, "How many few-shot examples go before each row.")
+    shots: int = setting(0, "How many few-shot examples go before each row.", range=NON_NEGATIVE)
     shots_from: dict[str, Any] = setting(
         {}, "The keys that turn this source into that of the examples, such as `{split: dev}`."
     )

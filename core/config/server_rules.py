@@ -4,6 +4,7 @@ import re
 from urllib.parse import urlsplit
 
 from stillhouse.core.config.schema import Config
+from stillhouse.core.config.teacher_rules import section_of, teachers_of
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.redaction import hide_variable
 
@@ -35,23 +36,21 @@ def server_root(url: str) -> str:
 
 
 def check_servers(config: Config) -> None:
-    teachers = {"teacher": config.teacher} | {f"teachers.{name}": one for name, one in config.teachers.items()}
+    """Checks the addresses of the teachers and of the rollout server, and what the run asks of the latter."""
     teacher_urls = {}
-    for section, teacher in teachers.items():
+    for name, teacher in teachers_of(config).items():
         if teacher.url is not None:
+            section = section_of(name)
             check_address(teacher.url, teacher.api_key_env, f"{section}.url", f"{section}.api_key_env")
             teacher_urls[server_root(teacher.url)] = f"{section}.url"
-    _check_rollout_server(config, teacher_urls)
 
-
-def _check_rollout_server(config: Config, teacher_urls: dict[str, str]) -> None:
     rollout = config.rollout
     if rollout.url is None:
         if rollout.api_key_env is not None:
             raise UserError("rollout.api_key_env needs a server. Set rollout.url, or remove the key")
         return
     check_address(rollout.url, rollout.api_key_env, "rollout.url", "rollout.api_key_env")
-    if rollout.mode == "none":
+    if not rollout.is_on_policy:
         return
     if rollout.temperature not in (0, 1) and (rollout.top_k or rollout.top_p < 1):
         raise UserError(
@@ -65,7 +64,7 @@ def _check_rollout_server(config: Config, teacher_urls: dict[str, str]) -> None:
             f"rollout.url and {teacher_urls[server_root(rollout.url)]} are one server, whose weights the student's "
             "would replace. Start a second server, or set model.lora.rank"
         )
-    if rollout.mode == "async" and rollout.actors > 1:
+    if rollout.has_actors and rollout.actors > 1:
         raise UserError(
             "The server at rollout.url holds one set of full weights, so only one actor can use it. "
             "Set rollout.actors=1, or start each actor yourself with a rollout.url of its own"

@@ -106,6 +106,15 @@ def walk_keys(section: Any, prefix: str = "") -> Iterator[Key]:
             yield Key(dotted, section, key_field.name, setting_of(key_field))
 
 
+def all_keys(config: Any) -> Iterator[Key]:
+    """Yields the keys of a whole config, with those of its named teachers and its parameter groups."""
+    yield from walk_keys(config)
+    for name, teacher in config.teachers.items():
+        yield from walk_keys(teacher, f"teachers.{name}.")
+    for group in config.optim.groups:
+        yield from walk_keys(group, "optim.groups.")
+
+
 def as_single_teachers_key(key: str) -> str:
     """Returns `teacher.path` for `teachers.NAME.path`. Any other key stays as it is."""
     return re.sub(r"^teachers\.[^.]+\.", "teacher.", key)
@@ -113,10 +122,7 @@ def as_single_teachers_key(key: str) -> str:
 
 def parse_sizes(config: Any) -> None:
     """Turns the value of each `auto_size` key into `auto` or a number of its type, in place."""
-    keys = list(walk_keys(config))
-    for name, teacher in config.teachers.items():
-        keys += walk_keys(teacher, f"teachers.{name}.")
-    for key in keys:
+    for key in all_keys(config):
         if key.setting.size_type is not None:
             setattr(key.section, key.name, _parse_size(key.dotted, key.value, key.setting.size_type))
 

@@ -41,22 +41,16 @@ def section_of(name: str) -> str:
     return f"teachers.{name}" if name else "teacher"
 
 
-def with_teachers_keys(message: str, name: str) -> str:
-    """Rewrites a message that speaks of `teacher.KEY` for the teacher called `name`."""
-    if not name:
-        return message
-    keys = "|".join(vars(TeacherConfig()))
-    renamed = re.sub(rf"(?<![\w./-])teacher\.(?=({keys})\b)", f"teachers.{name}.", message)
-    return renamed if f"teachers.{name}" in renamed else f"teachers.{name}: {message}"
-
-
 @contextmanager
 def about_teacher(name: str) -> Iterator[None]:
-    """Makes the block's errors name the keys that the user wrote."""
+    """Rewrites the block's errors, which speak of `teacher.KEY`, for the teacher called `name`."""
     try:
         yield
     except UserError as error:
-        error.args = (with_teachers_keys(str(error), name),)
+        if name:
+            keys = "|".join(vars(TeacherConfig()))
+            renamed = re.sub(rf"(?<![\w./-])teacher\.(?=({keys})\b)", f"teachers.{name}.", str(error))
+            error.args = (renamed if f"teachers.{name}" in renamed else f"teachers.{name}: {error}",)
         raise
 
 
@@ -82,7 +76,7 @@ def largest_top_k(config: Config) -> int:
 def actors_score(config: Config) -> bool:
     """Returns whether actors run the teachers. Hidden states are too large to send, and an EMA is the learner's."""
     has_average = any(settings.ema is not None for settings in teachers_of(config).values())
-    return config.rollout.mode == "async" and not is_exact(config) and not has_average
+    return config.rollout.has_actors and not is_exact(config) and not has_average
 
 
 def refuse_keys(settings: TeacherConfig, names: tuple[str, ...], reason: str) -> None:
@@ -134,10 +128,6 @@ def _check_self(settings: TeacherConfig) -> None:
 
 
 def _check_one(settings: TeacherConfig, config: Config) -> None:
-    for key in walk_keys(settings, "teacher."):
-        key.setting.check(key.dotted, key.value)
-        if key.value == "":
-            raise UserError(f"{key.dotted} is empty. Give it a value, or leave it out")
     if settings.path is None and settings.cache is None:
         raise UserError("teacher.path is not set. Name a model, or a teacher.cache")
     _check_self(settings)
@@ -160,11 +150,12 @@ def _check_one(settings: TeacherConfig, config: Config) -> None:
     reason = _why_only_top_k(settings)
     if settings.top_k == 0 and reason is not None:
         raise UserError(f"teacher.top_k=0 needs {reason}. Unset one of them")
-    if settings.cache is not None and config.rollout.mode != "none":
+    if settings.cache is not None and config.rollout.is_on_policy:
         raise UserError("A cache cannot score new samples. Unset teacher.cache, or set rollout.mode=none")
 
 
-def _check_several(config: Config) -> None:
+def check_teachers(config: Config) -> None:
+    """Refuses teachers that do not go together, and then the keys that each cannot serve."""
     teachers = config.teachers
     if teachers and config.teacher != TeacherConfig():
         raise UserError("teacher and teachers are both set. Move the keys of teacher under teachers.NAME")
@@ -182,6 +173,9 @@ def _check_several(config: Config) -> None:
             f"teachers.{exact[0]}.top_k=0 asks for the exact loss, but teachers.{sparse[0]} gives a top k, and a run "
             "has one distillation loss. Give every teacher a top_k, or none"
         )
+    for name, settings in teachers_of(config).items():
+        with about_teacher(name):
+            _check_one(settings, config)
 
 
 def check_sources_name_teachers(config: Config) -> None:
@@ -196,13 +190,6 @@ def check_sources_name_teachers(config: Config) -> None:
             else:
                 known = f"Choose from: {', '.join(teachers)}" if teachers else "Define it under teachers"
                 raise UserError(f"data.{split}: {source.path} names the teacher {source.teacher!r}. {known}")
-
-
-def check_teachers(config: Config) -> None:
-    _check_several(config)
-    for name, settings in teachers_of(config).items():
-        with about_teacher(name):
-            _check_one(settings, config)
 
 
 def usual_top_k(settings: TeacherConfig) -> int:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass, replace
 from typing import Any
 
@@ -35,15 +35,22 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def is_within(key: str, sections: Iterable[str]) -> bool:
+    """Returns whether the dotted `key` is one of `sections`, or lies under one."""
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def _replace_text(value: Any, pattern: re.Pattern[str], replacement: str) -> Any:
+    if isinstance(value, dict):
+        return {name: _replace_text(item, pattern, replacement) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_replace_text(item, pattern, replacement) for item in value]
+    return pattern.sub(replacement, value) if isinstance(value, str) else value
+
+
 def escaped(value: Any) -> Any:
     """Returns a copy of `value` in which no literal `${` would be read back as an interpolation."""
-    if isinstance(value, dict):
-        return {name: escaped(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [escaped(item) for item in value]
-    if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # backslashes before it are escaped too
-    return value
+    return _replace_text(value, re.compile(r"(\\*)\$\{"), r"\1\1\\${")  # backslashes before it are escaped too
 
 
 def as_plain_data(value: Any, key: str = "", neighbors: dict[str, Function] | None = None) -> Any:
@@ -66,8 +73,4 @@ def as_plain_data(value: Any, key: str = "", neighbors: dict[str, Function] | No
 
 def without_object_places(value: Any) -> Any:
     """Returns `value` with each callable known by its short name alone, since a script's lines may move."""
-    if isinstance(value, dict):
-        return {name: without_object_places(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [without_object_places(item) for item in value]
-    return OBJECT_PLACE.sub("<object>", value) if isinstance(value, str) else value
+    return _replace_text(value, OBJECT_PLACE, "<object>")

@@ -23,14 +23,14 @@ from stillhouse.core.config.schema import (
     TermConfig,
 )
 from stillhouse.core.config.server_rules import check_servers
-from stillhouse.core.config.settings import as_list, as_single_teachers_key, parse_sizes, walk_keys
+from stillhouse.core.config.settings import all_keys, as_list, as_single_teachers_key, parse_sizes
 from stillhouse.core.config.teacher_rules import check_hidden_loss, check_teachers, fill_in_top_k, teachers_of
-from stillhouse.core.config.trees import flatten
+from stillhouse.core.config.trees import flatten, is_within
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.user_code import is_object_name
 
-NON_EMPTY_PATHS = ("run.dir", "model.path", "model.tokenizer", "teacher.path", "teacher.cache", "data.store_dir")
-TEACHER_LOSS_KEYS = ("loss.divergence", "loss.jsd_beta", "loss.temperature", "loss.tail")
+NON_EMPTY_KEYS = ("run.dir", "model.path", "model.tokenizer", "teacher", "teachers", "data.store_dir")
+TEACHER_KEYS = ("teacher", "loss.divergence", "loss.jsd_beta", "loss.temperature", "loss.tail")
 PIPELINE_KEYS = ("parallel.virtual_stages", "parallel.first_stage_layers", "parallel.last_stage_layers")
 BLOCK_COUNTS = ("depth", "num_hidden_layers", "n_layer", "experts", "num_experts", "num_local_experts")
 
@@ -42,12 +42,12 @@ def resolve(config: Config) -> Config:
     config = copy.deepcopy(config)
     parse_sizes(config)
     _check_each_key(config)
-    _check_teacher(config)
-    _check_pipeline(config)
+    _check_prerequisites(config)
+    check_teachers(config)
+    check_servers(config)
     _check_training(config)
     _check_data(config)
     _check_model(config)
-    _check_evaluation(config)
     _check_rollouts(config)
 
     _fill_in_loss_weights(config)
@@ -101,10 +101,6 @@ def _weighted_entries(
     return entries
 
 
-def _has_teacher(config: Config) -> bool:
-    return bool(teachers_of(config))
-
-
 def _has_weighted_term(config: Config) -> bool:
     return any(term.weight for term in terms_of(config))
 
@@ -113,32 +109,20 @@ def _check_each_key(config: Config) -> None:
     """Holds each key to the range or the choices on its field."""
     # A source may replace these, so `sources_of` checks them as each source has them.
     row_keys = {f"data.{row_field.name}" for row_field in fields(RowConfig)}
-    keys = [key for key in walk_keys(config) if key.dotted not in row_keys]
-    for group in config.optim.groups:
-        keys += walk_keys(group, "optim.groups.")
-
-    for key in keys:
-        key.setting.check(key.dotted, key.value)
-        if key.dotted in NON_EMPTY_PATHS and key.value == "":
-            raise UserError(f"{key.dotted} is empty. Give it a path, or leave it out")
+    for key in all_keys(config):
+        if key.dotted not in row_keys:
+            key.setting.check(key.dotted, key.value)
+        if key.value == "" and is_within(key.dotted, NON_EMPTY_KEYS):
+            raise UserError(f"{key.dotted} is empty. Give it a value, or leave it out")
 
 
-def _check_teacher(config: Config) -> None:
-    if not _has_teacher(config):
-        for key in changed_keys(config):
-            is_teacher_key = key.startswith("teacher.") or key in TEACHER_LOSS_KEYS
-            asks_for_distillation = key == "loss.kd_weight" and config.loss.kd_weight
-            if is_teacher_key or asks_for_distillation:
-                raise UserError(f"{key} needs a teacher. Set teacher.path, or remove {key}")
-    check_teachers(config)
-    check_servers(config)
-
-
-def _check_pipeline(config: Config) -> None:
-    if config.parallel.pp > 1:
-        return
+def _check_prerequisites(config: Config) -> None:
+    """Refuses the keys of a teacher or a pipeline that the run does not have."""
     for key in changed_keys(config):
-        if key in PIPELINE_KEYS:
+        asks_for_distillation = key == "loss.kd_weight" and config.loss.kd_weight
+        if not teachers_of(config) and (is_within(key, TEACHER_KEYS) or asks_for_distillation):
+            raise UserError(f"{key} needs a teacher. Set teacher.path, or remove {key}")
+        if config.parallel.pp == 1 and key in PIPELINE_KEYS:
             raise UserError(f"{key} needs a pipeline. Set parallel.pp to 2 or more, or remove the key")
 
 
@@ -159,6 +143,8 @@ def _check_training(config: Config) -> None:
             )
     if len(optim.betas) != 2:
         raise UserError(f"optim.betas must be two numbers, not {optim.betas}")
+    if config.eval.export_best and config.eval.best_metric is None:
+        raise UserError("eval.export_best needs eval.best_metric, such as val_loss")
 
 
 def _check_data(config: Config) -> None:
@@ -182,16 +168,11 @@ def _check_model(config: Config) -> None:
         raise UserError("model.lora.targets must be all-linear or a list of names, such as [q_proj, v_proj]")
 
 
-def _check_evaluation(config: Config) -> None:
-    if config.eval.export_best and config.eval.best_metric is None:
-        raise UserError("eval.export_best needs eval.best_metric, such as val_loss")
-
-
 def check_losses_have_samples(config: Config) -> None:
     """Refuses a loss for which a command would make no samples. The caller of an `Engine` brings their own."""
     if config.loss.policy_weight and not config.rollout.rewards:
         raise UserError("loss.policy_weight needs rewards. Set rollout.rewards, or remove the weight")
-    if config.loss.gold_ce_weight and config.rollout.mode == "none":
+    if config.loss.gold_ce_weight and not config.rollout.is_on_policy:
         raise UserError("loss.gold_ce_weight needs rollouts. Set rollout.mode=colocated, or remove loss.gold_ce_weight")
 
 
@@ -199,15 +180,15 @@ def _check_rollouts(config: Config) -> None:
     rollout = config.rollout
     loss = config.loss
     rewards = rewards_of(config)
-    if loss.dpo_weight and (loss.policy_weight or loss.gold_ce_weight) and rollout.mode == "none":
-        raise UserError("DPO learns from pairs, so it cannot go with loss.policy_weight or loss.gold_ce_weight")
-    if rollout.mode == "none":
+    if not rollout.is_on_policy:
+        if loss.dpo_weight and (loss.policy_weight or loss.gold_ce_weight):
+            raise UserError("DPO learns from pairs, so it cannot go with loss.policy_weight or loss.gold_ce_weight")
         if rewards:
             raise UserError("rollout.rewards needs rollouts. Set rollout.mode=colocated, or remove rollout.rewards")
         return
 
     for reward in rewards:
-        if rollout.mode == "async" and is_object_name(reward.name):
+        if rollout.has_actors and is_object_name(reward.name):
             raise UserError(
                 f"rollout.rewards: the actors are other processes, and cannot import {reward.name}. Define it at the "
                 "top level of a module that the script imports, or name it as file.py:function"
@@ -216,7 +197,7 @@ def _check_rollouts(config: Config) -> None:
         raise UserError("DPO learns from the data's own pairs of answers. Set rollout.mode=none, or loss.dpo_weight=0")
     if config.train.batch_size % rollout.samples_per_prompt:
         raise UserError("train.batch_size counts completions, so rollout.samples_per_prompt must divide it")
-    if not (rewards or _has_teacher(config) or loss.ce_weight or loss.gold_ce_weight or _has_weighted_term(config)):
+    if not (rewards or teachers_of(config) or loss.ce_weight or loss.gold_ce_weight or _has_weighted_term(config)):
         raise UserError("Nothing scores the rollouts. Set teacher.path or rollout.rewards")
 
     uses_grpo = bool(rewards) and loss.policy_weight != 0  # an unset weight will become 1
@@ -226,26 +207,20 @@ def _check_rollouts(config: Config) -> None:
             "GRPO compares different answers to one prompt. "
             "Set rollout.samples_per_prompt to 2 or more, and rollout.temperature above 0"
         )
-    _check_actor_devices(rollout.actor_devices, rollout.actors)
-
-
-def _check_actor_devices(devices: Sequence[str], actors: int) -> None:
-    if not devices:
-        return
-    all_named_well = all(re.fullmatch(r"cpu|cuda:\d+", device) for device in devices)
-    if len(devices) != actors or not all_named_well:
-        raise UserError(f"rollout.actor_devices must name cpu or cuda:N for each of rollout.actors={actors}")
+    are_devices = all(re.fullmatch(r"cpu|cuda:\d+", device) for device in rollout.actor_devices)
+    if rollout.actor_devices and (len(rollout.actor_devices) != rollout.actors or not are_devices):
+        raise UserError(f"rollout.actor_devices must name cpu or cuda:N for each of rollout.actors={rollout.actors}")
 
 
 def _fill_in_loss_weights(config: Config) -> None:
     loss = config.loss
     if loss.kd_weight is None:
-        loss.kd_weight = 1.0 if _has_teacher(config) else 0.0
+        loss.kd_weight = 1.0 if teachers_of(config) else 0.0
     if loss.policy_weight is None and config.rollout.rewards:
         loss.policy_weight = 1.0
     if loss.ce_weight is None:
-        has_other_objective = _has_teacher(config) or config.rollout.mode != "none" or loss.dpo_weight > 0
-        has_other_objective = has_other_objective or bool(loss.policy_weight or loss.gold_ce_weight)
+        has_other_weight = loss.dpo_weight or loss.policy_weight or loss.gold_ce_weight
+        has_other_objective = has_other_weight or teachers_of(config) or config.rollout.is_on_policy
         loss.ce_weight = 0.0 if has_other_objective else 1.0
 
 
