@@ -12,16 +12,6 @@ from typing import Any, NoReturn
 
 GRACE_SECONDS = 2  # for the first rank to close its trackers: `torchrun` ends all ranks once one has failed
 FULL_COLLECTION_INTERVAL = 1000  # in collections of the middle generation; Python's own is 10
-# The config key that each sampling option sets.
-SAMPLING_KEYS = {
-    "system": "data.system",
-    "max_new_tokens": "rollout.max_new_tokens",
-    "temperature": "rollout.temperature",
-    "top_p": "rollout.top_p",
-    "top_k": "rollout.top_k",
-    "stop": "rollout.stop_tokens",
-    "seed": "run.seed",
-}
 
 
 def config_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -33,20 +23,21 @@ def config_parser(name: str, description: str | None) -> argparse.ArgumentParser
 
 
 def add_sampling_options(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
-    """Adds the options that `generate` and `chat` share."""
-    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
-    parser.add_argument("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
-    parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
-    parser.add_argument("--top-p", type=float)
-    parser.add_argument("--top-k", type=int)
-    parser.add_argument("--stop", action="append", metavar="TOKEN", help="also stop on this")
-    parser.add_argument("--seed", type=int)
+    """Adds the options that `generate` and `chat` share. Each `dest` is the config key that the option sets."""
+    add = parser.add_argument
+    add("--system", dest="data.system", metavar="TEXT", help="a system prompt")
+    add("--max-new-tokens", dest="rollout.max_new_tokens", type=int, metavar="N", help=f"default: {max_new_tokens}")
+    add("--temperature", dest="rollout.temperature", type=float, metavar="T", help="default: 0, which is greedy")
+    add("--top-p", dest="rollout.top_p", type=float, metavar="P")
+    add("--top-k", dest="rollout.top_k", type=int, metavar="K")
+    add("--stop", dest="rollout.stop_tokens", action="append", metavar="TOKEN", help="also stop on this")
+    add("--seed", dest="run.seed", type=int, metavar="N")
+    parser.set_defaults(**{"rollout.max_new_tokens": max_new_tokens, "rollout.temperature": 0.0})
 
 
-def given_settings(arguments: argparse.Namespace, keys: dict[str, str]) -> dict[str, Any]:
-    """Returns the options that have a value, by dotted config key."""
-    values = {key: getattr(arguments, option) for option, key in keys.items()}
-    return {key: value for key, value in values.items() if value is not None}
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the values of the options whose `dest` is a dotted config key."""
+    return {key: value for key, value in vars(arguments).items() if "." in key and value is not None}
 
 
 @contextmanager

@@ -6,18 +6,10 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
-from stillhouse.tools.command import SAMPLING_KEYS, add_sampling_options, given_settings, plain_errors
+from stillhouse.tools.command import add_sampling_options, given_settings, plain_errors
 
 MAX_NEW_TOKENS = 256
-# The config key that each option sets.
-CONFIG_KEYS = SAMPLING_KEYS | {
-    "samples": "rollout.samples_per_prompt",
-    "judge": "eval.metrics",
-    "prompts": "data.train",
-    "model": "model.path",
-}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,48 +18,43 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="such as parallel.tp=2 or data.prompt_key=q")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="a user's turn, if the model has a chat template")
-    source.add_argument("--prompts", metavar="FILE", help="any data source; needs --output")
+    source.add_argument("--prompts", dest="data.train", metavar="FILE", help="any data source; needs --output")
     parser.add_argument("--output", type=Path, metavar="FILE", help="JSON Lines; the same command resumes after a kill")
     parser.add_argument("--config", help="take the data section's templates and columns from this file or recipe")
     add_sampling_options(parser, MAX_NEW_TOKENS)
-    parser.add_argument("--samples", type=int, metavar="N", help="for each prompt (default: 1)")
-    parser.add_argument("--judge", action="append", metavar="REWARD", help="adds a column with this reward's score")
+    parser.add_argument(
+        "--samples", dest="rollout.samples_per_prompt", type=int, metavar="N", help="for each prompt (default: 1)"
+    )
+    parser.add_argument(
+        "--judge", dest="eval.metrics", action="append", metavar="REWARD", help="adds a column with this reward's score"
+    )
     parser.add_argument("--url", help="an OpenAI-compatible server that answers, in place of a model on this machine")
     parser.add_argument("--api-key-env", metavar="NAME", help="the environment variable that holds that server's key")
     return parser
 
 
-def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Returns the options that were given, by dotted config key."""
-    from stillhouse.core.config.loading import load_config
-    from stillhouse.core.config.schema import RowConfig
-
-    settings = {}
-    if arguments.config:
-        data = load_config(arguments.config).data
-        for field in fields(RowConfig):
-            settings[f"data.{field.name}"] = getattr(data, field.name)
-    return settings | given_settings(arguments, CONFIG_KEYS)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
-    reads_file = arguments.prompts is not None
+    settings = given_settings(arguments) | {"model.path": arguments.model}
     writes_file = arguments.output is not None
-    if reads_file != writes_file or (arguments.judge and not writes_file):
+    if ("data.train" in settings) != writes_file or ("eval.metrics" in settings and not writes_file):
         parser.error("--prompts and --output go together, and --judge needs them")
     if arguments.api_key_env is not None and arguments.url is None:
         parser.error("--api-key-env needs --url")
     with plain_errors():
         from stillhouse.core.build.mesh import meet_ranks
         from stillhouse.core.commands.generate import answer_file, answer_prompt
-        from stillhouse.core.config.loading import make_config
+        from stillhouse.core.config.loading import load_config, make_config
+        from stillhouse.core.config.schema import RowConfig
         from stillhouse.core.inference.served.client import Address
         from stillhouse.core.utils.logging import only_warnings, printable
         from stillhouse.parallel.mesh import launched_rank
 
-        config = make_config(_settings(arguments), arguments.overrides)
+        if arguments.config:
+            data = load_config(arguments.config).data
+            settings = {f"data.{field.name}": getattr(data, field.name) for field in fields(RowConfig)} | settings
+        config = make_config(settings, arguments.overrides)
         server = None
         if arguments.url is not None:
             server = Address(arguments.url, arguments.api_key_env, "--url", "--api-key-env")

@@ -12,7 +12,7 @@ import numpy as np
 from stillhouse.core.build.inputs import Inputs, build_generator, read_inputs
 from stillhouse.core.build.keywords import Settings, section_settings
 from stillhouse.core.build.model_files import carried_tensors, model_files
-from stillhouse.core.build.parts import StartingWeights, build_evaluator, build_parts
+from stillhouse.core.build.parts import StartingWeights, build_parts, evaluate_split
 from stillhouse.core.build.pretrained import Model, PathName, Teachers, checked_student, teacher_settings
 from stillhouse.core.build.samples import GivenPrompt, read_prompt
 from stillhouse.core.build.sizing import SamplerCapacity, choose_sizes, show_decoder_limits
@@ -249,7 +249,7 @@ class Engine(BaseEngine):
         """Returns the metrics of a command's `val` or `test` data. A script has `forward` and `generate` instead."""
         if split not in self.inputs.datasets:
             raise UserError(f"This engine has no data.{split}. Pass your samples to `forward`")
-        return self.parts.memory_retry.run(partial(build_evaluator(self.inputs, self).run, split, step))
+        return self.parts.memory_retry.run(partial(evaluate_split, self.inputs, self, split, step))
 
     def save(self, folder: PathName) -> None:
         """Writes a checkpoint with the weights, the optimizer's state and the step. It loads on any layout.

@@ -1,4 +1,4 @@
-"""Builds an engine's parts from a command's inputs, and the evaluator that runs on an engine."""
+"""Builds an engine's parts from a command's inputs, and evaluates a split on an engine."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,12 +12,13 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import DEFAULT_TOP_K
 from stillhouse.core.data.sample import SampleChecker
-from stillhouse.core.evaluation.evaluator import Evaluator, GenerationMetrics, HeldOutLoss, evaluation_generator
+from stillhouse.core.evaluation.evaluator import generation_metrics, held_out_metrics
 from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.inference.graphs import can_graph
 from stillhouse.core.inference.sampler import LocalEngine
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.console import show_memory
+from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.objectives.auxiliary_terms import ExactKL, RouterLosses, TopKOverlap, selection_bias_updates
 from stillhouse.core.objectives.interface import AuxiliaryTerm
 from stillhouse.core.objectives.objective import Objective, needs_reference
@@ -155,7 +156,8 @@ def build_parts(
     )
 
 
-def build_evaluator(inputs: Inputs, engine: BaseEngine) -> Evaluator:
+def evaluate_split(inputs: Inputs, engine: BaseEngine, split: str, step: int) -> Metrics:
+    """Returns a split's metrics. All ranks must call it together, and all get the same."""
     config = inputs.config
     parts = engine.parts
     teachers = parts.batches.teachers if inputs.kind.evaluates_with_teacher else {}
@@ -163,16 +165,11 @@ def build_evaluator(inputs: Inputs, engine: BaseEngine) -> Evaluator:
     model = engine.model
     comparisons = [ExactKL(model), TopKOverlap(model, _overlap_k(inputs), stride=1)] if compares_with_teacher else []
     loss = Loss(Objective(model, inputs.losses.evaluation, inputs.losses.distillation), comparisons)
-    held_out = HeldOutLoss(
-        loss,
-        partial(engine.measure, adapters=config.eval.adapters, with_teachers=bool(teachers)),
-        batch_size=config.train.batch_size * inputs.kind.samples_per_row,
-    )
-    generation = None
-    if parts.sampler is not None:
-        generator = evaluation_generator(inputs.generator, config.eval)
-        generation = GenerationMetrics(
-            parts.sampler, generator, inputs.scoring, config.eval, engine.mesh, config.run.seed
+    measure = partial(engine.measure, adapters=config.eval.adapters, with_teachers=bool(teachers))
+    dataset = inputs.datasets[split]
+    metrics = held_out_metrics(dataset, loss, measure, config.train.batch_size * inputs.kind.samples_per_row)
+    if parts.sampler is not None and split in inputs.generated_splits:
+        metrics |= generation_metrics(
+            dataset, parts.sampler, inputs.generator, inputs.scoring, config, step, engine.mesh
         )
-    datasets = {split: dataset for split, dataset in inputs.datasets.items() if split != "train"}
-    return Evaluator(datasets, held_out, generation, inputs.generated_splits)
+    return {f"{split}_{name}": value for name, value in metrics.items()}

@@ -12,14 +12,7 @@ from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.model_files import model_files
 from stillhouse.core.build.models import build_batcher
 from stillhouse.core.inference.rollout_engine import Request, RolloutEngine
-from stillhouse.core.inference.served.client import (
-    Address,
-    ServedModel,
-    ServerClient,
-    find_model,
-    list_models,
-    names_of,
-)
+from stillhouse.core.inference.served.client import Address, ServedModel, ServerClient, find_model
 from stillhouse.core.inference.served.sampling import ServedSampler
 from stillhouse.core.rollout.served import weight_sync
 from stillhouse.core.rollout.served.engine import RolloutServer, ServedEngine
@@ -32,13 +25,13 @@ PROBE_SOURCE_PROMPTS = 8
 
 def _base_model(inputs: Inputs, client: ServerClient) -> ServedModel:
     """Returns the served model. Its name need not be the student's, since its weights are checked after each update."""
-    models = [model for model in list_models(client) if not model.is_adapter]
+    models = [model for model in client.list_models() if not model.is_adapter]
     path = (inputs.student.base or inputs.student).name
     model = find_model(models, path)
     if model is None and len({model.root or model.name for model in models}) == 1:
         model = models[0]
     if model is None:
-        raise UserError(f"{client.name} serves {names_of(models, client)}, and not {path}. Serve that model there")
+        raise UserError(f"{client.name} serves {client.names_of(models)}, and not {path}. Serve that model there")
     longest_prompt = int(inputs.datasets["train"].prompt_lengths.max())
     longest = min(inputs.config.model.max_seq_len, longest_prompt + inputs.config.rollout.max_new_tokens)
     if model.context is not None and model.context < longest:
@@ -50,14 +43,17 @@ def _base_model(inputs: Inputs, client: ServerClient) -> ServedModel:
 
 
 def _probe(inputs: Inputs, context: int | None) -> Request:
+    """Returns a prompt of shuffled tokens. No model is sure what follows, so each score depends on the weights."""
     dataset = inputs.datasets["train"]
     text_ids = np.concatenate([dataset.prompt(sample).ids for sample in range(len(dataset))[:PROBE_SOURCE_PROMPTS]])
     # The probe is no shorter than the run's prompts, so that it hits the prefix cache if they do.
-    length = min(
-        max(int(dataset.prompt_lengths.max()), weight_sync.PROBE_TOKENS) + weight_sync.PROBE_TOKENS,
-        weight_sync.PROBE_LENGTH,
-    )
-    return weight_sync.probe_request(text_ids, length if context is None else min(length, context - 1))
+    length = max(int(dataset.prompt_lengths.max()), weight_sync.PROBE_TOKENS) + weight_sync.PROBE_TOKENS
+    length = min(length, weight_sync.PROBE_LENGTH)
+    if context is not None:
+        length = min(length, context - 1)
+    new_tokens = min(weight_sync.PROBE_TOKENS, length // 2)
+    prompt = np.random.default_rng(0).choice(text_ids, length - new_tokens)
+    return Request(prompt.tolist(), new_tokens, seeds=[(0,)])
 
 
 def _connect(inputs: Inputs) -> RolloutServer:

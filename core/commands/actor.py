@@ -62,7 +62,7 @@ def run_actor(config: Config, name: str | None = None) -> None:
     timeouts = async_timeouts(config)
     if not timeouts:
         raise UserError("Actors serve a learner. Set rollout.mode=async")
-    rollout_dir = RolloutDir.in_run(config.run.dir)
+    rollout_dir = RolloutDir(config.run.dir)
     heartbeat = Heartbeat(rollout_dir.actors / f"{name or new_actor_name()}.alive", min(timeouts))
     with heartbeat if launched_rank() == 0 else nullcontext(), meet_ranks(config):  # the first rank beats for all
         _serve(config, rollout_dir, heartbeat)

@@ -18,8 +18,10 @@ from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.rows.types import Message, RowError
 from stillhouse.core.data.tokens.encoding import encode_history
-from stillhouse.core.data.tokens.text_format import TextFormat, TextStream
-from stillhouse.core.inference.rollout_engine import Request, RolloutEngine, SampleId, Sampling
+from stillhouse.core.data.tokens.prompts import Prompt
+from stillhouse.core.data.tokens.text_format import TextStream
+from stillhouse.core.inference.rollout_engine import RolloutEngine
+from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.migration import load_saved_config
 from stillhouse.core.utils.errors import UserError
@@ -41,10 +43,7 @@ class Chat:
     """Holds a conversation. It is rendered anew for each answer, since a template may rewrite earlier turns."""
 
     engine: RolloutEngine
-    text_format: TextFormat
-    sampling: Sampling
-    max_new_tokens: int
-    context: int  # the most tokens in a prompt with its answer
+    generator: CompletionGenerator  # its `max_length` is the context
     seed: int
     system: str | None
     turns: list[Message] = field(default_factory=list)  # the user's and the model's, in turn
@@ -55,12 +54,12 @@ class Chat:
 
         If this is interrupted, what has been shown stays in the conversation as the answer.
         """
+        generator = self.generator
         question = {"role": "user", "content": text}
-        prompt = self._fitting_prompt(question, note)
-        room = min(self.max_new_tokens, self.context - len(prompt))
-        request = Request(prompt, room, seeds=[(self.seed, self.answers_given, 0)])
+        prompt = Prompt(self._fitting_ids(question, note), given=None, reference=None, columns={})
+        seed = (self.seed, self.answers_given)
         self.answers_given += 1
-        stream = TextStream(self.text_format.decode)
+        stream = TextStream(generator.text_format.decode)
         pieces: list[str] = []
 
         def emit(piece: str) -> None:
@@ -68,48 +67,48 @@ class Chat:
                 pieces.append(piece)
                 show(piece)
 
-        def on_tokens(sample: SampleId, ids: Sequence[int]) -> None:
+        def on_tokens(ids: Sequence[int]) -> None:
             for token in ids:
-                if token not in self.sampling.stop_ids:
+                if token not in generator.sampling.stop_ids:
                     emit(stream.add(token))
 
         try:
-            generations = self.engine.generate([request], replace(self.sampling, on_tokens=on_tokens))
+            generations = generator.reporting_to(on_tokens).complete(self.engine, [prompt], [seed], samples=1)
             emit(stream.finish())
         finally:
-            if self.text_format.template is not None:
+            if generator.text_format.template is not None:
                 self.turns += [question, {"role": "assistant", "content": "".join(pieces)}]
-        if not generations.completions[0][0].truncated:
-            return
-        if room == self.max_new_tokens:
-            note(f"The answer was cut at {room:,} tokens. A larger --max-new-tokens allows more")
-        else:
-            note(f"The answer was cut, since the context of {self.context:,} tokens is full")
+        ((completion,),) = generations.completions
+        if completion.truncated and len(completion.ids) == generator.max_new_tokens:
+            note(f"The answer was cut at {generator.max_new_tokens:,} tokens. A larger --max-new-tokens allows more")
+        elif completion.truncated:
+            note(f"The answer was cut, since the context of {generator.max_length:,} tokens is full")
 
     def _encode(self, turns: list[Message]) -> list[int]:
         opening = [{"role": "system", "content": self.system}] if self.system else []
         try:
-            return encode_history(opening + turns, None, self.text_format)
+            return encode_history(opening + turns, None, self.generator.text_format)
         except RowError as error:
             raise MessageError(str(error)) from None
 
-    def _fitting_prompt(self, question: Message, note: Show) -> list[int]:
+    def _fitting_ids(self, question: Message, note: Show) -> list[int]:
         """Forgets the oldest exchanges until an answer has room. The system prompt stays."""
-        longest = self.context - min(self.max_new_tokens, self.context // 2)
+        context = self.generator.max_length
+        longest = context - min(self.generator.max_new_tokens, context // 2)
         kept = self.turns
         prompt = self._encode([*kept, question])
         while len(prompt) > longest and kept:
             kept = kept[2:]
             prompt = self._encode([*kept, question])
-        if len(prompt) >= self.context:
+        if len(prompt) >= context:
             raise MessageError(
-                f"with {len(prompt):,} tokens, it fills the context of {self.context:,}. "
+                f"with {len(prompt):,} tokens, it fills the context of {context:,}. "
                 "Shorten it, or start again with a larger model.max_seq_len"
             )
         forgotten = (len(self.turns) - len(kept)) // 2
         if forgotten:
             what = "exchange" if forgotten == 1 else f"{forgotten} exchanges"
-            note(f"The context of {self.context:,} tokens is full, so the model no longer sees the oldest {what}")
+            note(f"The context of {context:,} tokens is full, so the model no longer sees the oldest {what}")
         self.turns = kept
         return prompt
 
@@ -127,17 +126,9 @@ def open_chat(config: Config) -> Iterator[Chat]:
         spec = inputs.student.spec
         context = min(context, spec.short_length or spec.max_positions)
     check_length(inputs.student, context)
-    new_tokens = config.rollout.max_new_tokens
-    with open_sampler(inputs, SamplerCapacity(1, context, new_tokens, is_frequent=True)) as sampler:
-        yield Chat(
-            engine=sampler,
-            text_format=inputs.text_format,
-            sampling=inputs.generator.sampling,
-            max_new_tokens=new_tokens,
-            context=context,
-            seed=config.run.seed,
-            system=config.data.system,
-        )
+    capacity = SamplerCapacity(1, context, config.rollout.max_new_tokens, is_frequent=True)
+    with open_sampler(inputs, capacity) as sampler:
+        yield Chat(sampler, replace(inputs.generator, max_length=context), config.run.seed, config.data.system)
 
 
 def model_settings(name: str) -> dict[str, Any]:
@@ -220,10 +211,11 @@ class _Terminal:
 
 
 def _talk(chat: Chat, terminal: _Terminal) -> None:
-    if chat.text_format.template is None:
+    if chat.generator.text_format.template is None:
         terminal.note("No chat template is in use, so the model continues each message as plain text, on its own")
     if terminal.is_interactive:
-        terminal.note(f"The context holds {chat.context:,} tokens. Ctrl-C stops an answer, and Ctrl-D leaves")
+        context = chat.generator.max_length
+        terminal.note(f"The context holds {context:,} tokens. Ctrl-C stops an answer, and Ctrl-D leaves")
     for number, message in enumerate(terminal.messages(), start=1):
         # Where no person can try again, continuing would put the answers out of step with the messages.
         try:

@@ -1,18 +1,18 @@
 """`stillhouse generate`: answers for one prompt, or for a file of them as a training file.
 
-The model runs here, on an `Engine`, or on a server that exchanges only text. `answer_prompt` and `answer_file` are the
-same for both, and take their completions from a `_Backend`.
+The model runs here, on an `Engine`, or on a server that exchanges only text. The file is written and resumed in
+the same way for both, from a `_FileJob`.
 """
 
 import json
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,10 +40,7 @@ from stillhouse.core.inference.served.chat import (
     check_source,
     read_chat_prompts,
 )
-from stillhouse.core.inference.served.client import (
-    Address,
-    ServerClient,
-)
+from stillhouse.core.inference.served.client import Address, ServerClient
 from stillhouse.core.monitoring.console import ProgressDisplay
 from stillhouse.core.rewards.completions import score_groups
 from stillhouse.core.rewards.functions import Answer, Reward, score_answers
@@ -71,17 +68,6 @@ class _FileJob(NamedTuple):
     settings: dict[str, Any]  # all that decides the rows. It is kept beside the file, for a later call to compare
     rows_after: Callable[[int], Iterator[list[OutputRow]]]  # given how many are written, it yields the others in order
     ranks: Group
-
-
-class _Backend(Protocol):
-    """Runs the model."""
-
-    config: Config
-    length_limit: str  # names what cuts an answer short, beside --max-new-tokens
-
-    def complete(self, text: str) -> list[TextCompletion]: ...
-
-    def open_job(self, output: Path) -> AbstractContextManager[_FileJob]: ...
 
 
 def check_sampling(config: Config) -> None:
@@ -163,87 +149,77 @@ def _with_scores(rows: list[OutputRow], judges: Sequence[Reward], scores: np.nda
     return rows
 
 
-class _LocalBackend:
-    """Samples on this machine's ranks."""
+def _complete_locally(config: Config, text: str) -> list[TextCompletion]:
+    inputs = read_text_model(config)
+    try:
+        row = prompt_response_row({"system": config.data.system}, text, None)
+        prompt = encode_prompt(row, inputs.text_format)
+    except RowError as error:
+        raise UserError(f"--prompt: {error}") from None
+    if len(prompt.ids) >= config.model.max_seq_len:
+        raise UserError(f"The prompt has {len(prompt.ids)} tokens. Pass a larger model.max_seq_len")
+    samples = config.rollout.samples_per_prompt
+    new_tokens = config.rollout.max_new_tokens
+    length = min(config.model.max_seq_len, len(prompt.ids) + new_tokens)
+    check_length(inputs.student, length)
+    with open_sampler(inputs, SamplerCapacity(samples, length, new_tokens, is_frequent=True)) as sampler:
+        (completions,) = inputs.generator.complete(sampler, [prompt], [(config.run.seed, 0)], samples).completions
+    return [TextCompletion(inputs.generator.text(each.ids), [], each.truncated) for each in completions]
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.length_limit = f"model.max_seq_len ({config.model.max_seq_len})"
 
-    def complete(self, text: str) -> list[TextCompletion]:
-        config = self.config
-        inputs = read_text_model(config)
-        try:
-            row = prompt_response_row({"system": config.data.system}, text, None)
-            prompt = encode_prompt(row, inputs.text_format)
-        except RowError as error:
-            raise UserError(f"--prompt: {error}") from None
-        if len(prompt.ids) >= config.model.max_seq_len:
-            raise UserError(f"The prompt has {len(prompt.ids)} tokens. Pass a larger model.max_seq_len")
-        samples = config.rollout.samples_per_prompt
-        new_tokens = config.rollout.max_new_tokens
-        length = min(config.model.max_seq_len, len(prompt.ids) + new_tokens)
-        check_length(inputs.student, length)
-        with open_sampler(inputs, SamplerCapacity(samples, length, new_tokens, is_frequent=True)) as sampler:
-            (completions,) = inputs.generator.complete(sampler, [prompt], [(config.run.seed, 0)], samples).completions
-        return [TextCompletion(inputs.generator.text(each.ids), [], each.truncated) for each in completions]
+def _sample_rows(inputs: Inputs, sampler: LocalEngine, judges: list[Reward], samples: range) -> list[OutputRow]:
+    """Returns the rows that answer these samples of `data.train`. A prompt that is known only as ids gets ids."""
+    dataset = inputs.datasets["train"]
+    prompts = [dataset.prompt(sample) for sample in samples]
+    seeds = [(inputs.config.run.seed, sample) for sample in samples]
+    generations = inputs.generator.complete(sampler, prompts, seeds, inputs.config.rollout.samples_per_prompt)
+    rows = []
+    answers = []
+    for sample, prompt, completions in zip(samples, prompts, generations.completions, strict=True):
+        (source,) = (part.source for part, span in zip(dataset.parts, dataset.spans, strict=True) if sample in span)
+        for completion in completions:
+            answer = inputs.generator.answer(prompt, completion.ids)
+            if prompt.given is None or inputs.text_format.tokenizer is None:
+                row = _kept_columns(answer)
+                row["input_ids"] = prompt.ids + completion.ids
+                row["labels"] = [NO_TARGET] * len(prompt.ids) + completion.ids
+            else:
+                row = _text_row(answer, source.system)
+            if prompt.images:
+                row["images"] = [image.path for image in prompt.images]
+            rows.append(row | {"truncated": completion.truncated})
+            answers.append(answer)
+    scores = score_groups(judges, [[answer] for answer in answers], 0, sampler.decoder.model.mesh)
+    return _with_scores(rows, judges, scores)
 
-    @contextmanager
-    def open_job(self, output: Path) -> Iterator[_FileJob]:
-        inputs = read_inputs(self.config, ["train"], "generate")
-        config = inputs.config
-        judges = _judges(inputs.scoring)
-        dataset = inputs.datasets["train"]
-        per_prompt = config.rollout.samples_per_prompt
-        settings = {
-            "model": config.model.path,
-            "adapter": config.model.lora.path,
-            "seed": config.run.seed,
-            "data": dataset.fingerprint(with_prompts=True),
-            "checks": inputs.scoring.names,
-            **{key: value for key, value in asdict(config.rollout).items() if key not in SIZE_KEYS},
-        }
-        capacity = capacity_for(
-            inputs, "train", len(dataset) * per_prompt, config.rollout.max_new_tokens, is_frequent=True
-        )
-        with open_sampler(inputs, capacity) as sampler:
-            mesh = sampler.decoder.model.mesh
-            round_size = max(1, BATCHES_PER_ROUND * sampler.decoder.limits.rows // per_prompt) * mesh.dp_cp.size
 
-            def rows_after(written: int) -> Iterator[list[OutputRow]]:
-                for start in range(written // per_prompt, len(dataset), round_size):
-                    rows, answers = self._sample_rows(inputs, sampler, range(len(dataset))[start : start + round_size])
-                    scores = score_groups(judges, [[answer] for answer in answers], 0, mesh)
-                    already_written = max(0, written - start * per_prompt)  # a kill may come within a prompt's rows
-                    yield _with_scores(rows, judges, scores)[already_written:]
+@contextmanager
+def _local_job(given: Config) -> Iterator[_FileJob]:
+    inputs = read_inputs(given, ["train"], "generate")
+    config = inputs.config
+    judges = _judges(inputs.scoring)
+    dataset = inputs.datasets["train"]
+    per_prompt = config.rollout.samples_per_prompt
+    settings = {
+        "model": config.model.path,
+        "adapter": config.model.lora.path,
+        "seed": config.run.seed,
+        "data": dataset.fingerprint(with_prompts=True),
+        "checks": inputs.scoring.names,
+        **{key: value for key, value in asdict(config.rollout).items() if key not in SIZE_KEYS},
+    }
+    capacity = capacity_for(inputs, "train", len(dataset) * per_prompt, config.rollout.max_new_tokens, is_frequent=True)
+    with open_sampler(inputs, capacity) as sampler:
+        mesh = sampler.decoder.model.mesh
+        round_size = max(1, BATCHES_PER_ROUND * sampler.decoder.limits.rows // per_prompt) * mesh.dp_cp.size
 
-            yield _FileJob(len(dataset), settings, rows_after, mesh.host)
+        def rows_after(written: int) -> Iterator[list[OutputRow]]:
+            for start in range(written // per_prompt, len(dataset), round_size):
+                rows = _sample_rows(inputs, sampler, judges, range(len(dataset))[start : start + round_size])
+                already_written = max(0, written - start * per_prompt)  # a kill may come within a prompt's rows
+                yield rows[already_written:]
 
-    def _sample_rows(
-        self, inputs: Inputs, sampler: LocalEngine, samples: range
-    ) -> tuple[list[OutputRow], list[Answer]]:
-        dataset = inputs.datasets["train"]
-        generator = inputs.generator
-        prompts = [dataset.prompt(sample) for sample in samples]
-        seeds = [(self.config.run.seed, sample) for sample in samples]
-        generations = generator.complete(sampler, prompts, seeds, self.config.rollout.samples_per_prompt)
-        rows = []
-        answers = []
-        for sample, prompt, completions in zip(samples, prompts, generations.completions, strict=True):
-            (source,) = (part.source for part, span in zip(dataset.parts, dataset.spans, strict=True) if sample in span)
-            for completion in completions:
-                answer = generator.answer(prompt, completion.ids)
-                if prompt.given is None or inputs.text_format.tokenizer is None:
-                    row = _kept_columns(answer)
-                    row["input_ids"] = prompt.ids + completion.ids
-                    row["labels"] = [NO_TARGET] * len(prompt.ids) + completion.ids
-                else:
-                    row = _text_row(answer, source.system)
-                if prompt.images:
-                    row["images"] = [image.path for image in prompt.images]
-                rows.append(row | {"truncated": completion.truncated})
-                answers.append(answer)
-        return rows, answers
+        yield _FileJob(len(dataset), settings, rows_after, mesh.host)
 
 
 def _as_json(value: Any) -> Any:
@@ -251,102 +227,94 @@ def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-class _ServedBackend:
-    """Samples on an OpenAI-compatible server."""
-
-    length_limit = "the server's context"
-
-    def __init__(self, config: Config, address: Address) -> None:
-        if launched_world_size() > 1:
-            raise UserError("With --url the server does the work, so run the command without torchrun")
-        for key in changed_keys(config):
-            if key.startswith(LOCAL_PREFIXES) and key not in SERVED_KEYS:
-                raise UserError(f"{key} is for a model on this machine, and cannot be used with --url. Remove it")
-        if not all(isinstance(stop, str) for stop in config.rollout.stop_tokens):
-            raise UserError("With --url, rollout.stop_tokens takes text, and no ids")
-        self.config = resolve(config)
-        self._address = address
-
-    @contextmanager
-    def _connect(self) -> Iterator[ChatSampler]:
-        config = self.config
-        with closing(ServerClient(self._address, config.rollout.timeout_seconds)) as client:
-            yield ChatSampler(client, config.model.path, config.rollout, config.run.seed)
-
-    def complete(self, text: str) -> list[TextCompletion]:
-        data = self.config.data
-        source = SourceConfig(system=data.system, chat_template=data.chat_template)
-        source = replace(source, chat_template_kwargs=data.chat_template_kwargs)
-        check_source(source)
-        try:
-            prompt = chat_prompt(prompt_response_row({}, text, None), {}, source, "--prompt")
-        except RowError as error:
-            raise UserError(f"--prompt: {error}") from None
-        with self._connect() as sampler:
-            return list(sampler.complete([prompt]))
-
-    @contextmanager
-    def open_job(self, output: Path) -> Iterator[_FileJob]:
-        config = self.config
-        sources = sources_of(config.data, "train")
-        prompts = [prompt for source in sources for prompt in read_chat_prompts(source)]
-        judges = _judges(Scoring.of(config))
-        for judge in judges:
-            for name in judge.needed_columns:
-                if all(prompt.columns.get(name) is None for prompt in prompts):
-                    raise UserError(f"{judge.name} needs the column {name}, which --prompts lacks")
-        prompting = ("system", "shots", "shots_from", "chat_template", "chat_template_kwargs")
-        settings = {  # the server may move, so its address is left out
-            "served model": config.model.path,
-            "seed": config.run.seed,
-            "checks": [judge.name for judge in judges],
-            **{f"data.{key}": _as_json([getattr(source, key) for source in sources]) for key in prompting},
-            **{key: getattr(config.rollout, key) for key in SAMPLING_KEYS},
-        }
-        with self._connect() as sampler:
-
-            def rows_after(written: int) -> Iterator[list[OutputRow]]:
-                self._check_written_prompts(output, prompts)
-                for index, completion in enumerate(sampler.complete(prompts, skip=written), written):
-                    prompt = prompts[index // config.rollout.samples_per_prompt]
-                    answer = Answer(prompt.given, completion.text, ids=[], columns=_as_json(prompt.columns))
-                    row = _text_row(answer, prompt.system) | {"truncated": completion.truncated}
-                    if completion.tool_calls:
-                        message = {"role": "assistant", "content": completion.text, "tool_calls": completion.tool_calls}
-                        row["completion"] = [message]
-                    yield _with_scores([row], judges, score_answers(judges, [answer], step=0))
-
-            yield _FileJob(len(prompts), settings, rows_after, Group())
-
-    def _check_written_prompts(self, output: Path, prompts: Sequence[ChatPrompt]) -> None:
-        """Compares only the answered prompts, so that the user can fix one that the server refuses and resume."""
-        with output.open("rb") as file:
-            for row, line in enumerate(file):
-                index = row // self.config.rollout.samples_per_prompt
-                if index >= len(prompts) or json.loads(line)["prompt"] != _as_json(prompts[index].given):
-                    raise UserError(
-                        f"{output} was begun with other data: its line {row + 1} answers another prompt. "
-                        "Give the same prompts, or another --output"
-                    )
+def _served_config(config: Config) -> Config:
+    """Refuses the keys that a server has no use for, and resolves the others."""
+    if launched_world_size() > 1:
+        raise UserError("With --url the server does the work, so run the command without torchrun")
+    for key in changed_keys(config):
+        if key.startswith(LOCAL_PREFIXES) and key not in SERVED_KEYS:
+            raise UserError(f"{key} is for a model on this machine, and cannot be used with --url. Remove it")
+    if not all(isinstance(stop, str) for stop in config.rollout.stop_tokens):
+        raise UserError("With --url, rollout.stop_tokens takes text, and no ids")
+    return resolve(config)
 
 
-def _choose_backend(config: Config, server: Address | None) -> _Backend:
-    check_sampling(config)
-    return _LocalBackend(config) if server is None else _ServedBackend(config, server)
+def _complete_on_server(config: Config, text: str, server: Address) -> list[TextCompletion]:
+    data = config.data
+    source = SourceConfig(system=data.system, chat_template=data.chat_template)
+    source = replace(source, chat_template_kwargs=data.chat_template_kwargs)
+    check_source(source)
+    try:
+        prompt = chat_prompt(prompt_response_row({}, text, None), {}, source, "--prompt")
+    except RowError as error:
+        raise UserError(f"--prompt: {error}") from None
+    with closing(ServerClient(server, config.rollout.timeout_seconds)) as client:
+        return list(ChatSampler(client, config).complete([prompt]))
 
 
-def _warn_about_truncation(truncated: list[bool], backend: _Backend) -> None:
+def _check_written_prompts(output: Path, prompts: Sequence[ChatPrompt], per_prompt: int) -> None:
+    """Compares only the answered prompts, so that the user can fix one that the server refuses and resume."""
+    with output.open("rb") as file:
+        for row, line in enumerate(file):
+            index = row // per_prompt
+            if index >= len(prompts) or json.loads(line)["prompt"] != _as_json(prompts[index].given):
+                raise UserError(
+                    f"{output} was begun with other data: its line {row + 1} answers another prompt. "
+                    "Give the same prompts, or another --output"
+                )
+
+
+@contextmanager
+def _served_job(config: Config, output: Path, server: Address) -> Iterator[_FileJob]:
+    per_prompt = config.rollout.samples_per_prompt
+    sources = sources_of(config.data, "train")
+    prompts = [prompt for source in sources for prompt in read_chat_prompts(source)]
+    judges = _judges(Scoring.of(config))
+    for judge in judges:
+        for name in judge.needed_columns:
+            if all(prompt.columns.get(name) is None for prompt in prompts):
+                raise UserError(f"{judge.name} needs the column {name}, which --prompts lacks")
+    prompting = ("system", "shots", "shots_from", "chat_template", "chat_template_kwargs")
+    settings = {  # the server may move, so its address is left out
+        "served model": config.model.path,
+        "seed": config.run.seed,
+        "checks": [judge.name for judge in judges],
+        **{f"data.{key}": _as_json([getattr(source, key) for source in sources]) for key in prompting},
+        **{key: getattr(config.rollout, key) for key in SAMPLING_KEYS},
+    }
+    with closing(ServerClient(server, config.rollout.timeout_seconds)) as client:
+        sampler = ChatSampler(client, config)
+
+        def rows_after(written: int) -> Iterator[list[OutputRow]]:
+            _check_written_prompts(output, prompts, per_prompt)
+            for index, completion in enumerate(sampler.complete(prompts, skip=written), written):
+                prompt = prompts[index // per_prompt]
+                answer = Answer(prompt.given, completion.text, ids=[], columns=_as_json(prompt.columns))
+                row = _text_row(answer, prompt.system) | {"truncated": completion.truncated}
+                if completion.tool_calls:
+                    message = {"role": "assistant", "content": completion.text, "tool_calls": completion.tool_calls}
+                    row["completion"] = [message]
+                yield _with_scores([row], judges, score_answers(judges, [answer], step=0))
+
+        yield _FileJob(len(prompts), settings, rows_after, Group())
+
+
+def _warn_about_truncation(truncated: list[bool], config: Config, server: Address | None) -> None:
     if any(truncated):
         count = f"{sum(truncated):,} of {len(truncated):,}"
-        limits = f"--max-new-tokens ({backend.config.rollout.max_new_tokens}) or {backend.length_limit}"
+        context = "the server's context" if server else f"model.max_seq_len ({config.model.max_seq_len})"
+        limits = f"--max-new-tokens ({config.rollout.max_new_tokens}) or {context}"
         log.warning("%s answers were truncated. Raise %s", count, limits)
 
 
 def answer_prompt(config: Config, text: str, server: Address | None = None) -> list[str]:
     """Returns the answers to one prompt."""
-    backend = _choose_backend(config, server)
-    completions = backend.complete(text)
-    _warn_about_truncation([completion.truncated for completion in completions], backend)
+    check_sampling(config)
+    if server is None:
+        completions = _complete_locally(config, text)
+    else:
+        completions = _complete_on_server(_served_config(config), text, server)
+    _warn_about_truncation([completion.truncated for completion in completions], config, server)
     return [completion.text for completion in completions]
 
 
@@ -374,9 +342,10 @@ def _append_rows(output: Path, rows: Sequence[OutputRow]) -> None:
 
 def answer_file(config: Config, output: Path, server: Address | None = None) -> None:
     """Answers `data.train` into `output`. Each row is seeded by its place, so a resumed call writes the same file."""
-    backend = _choose_backend(config, server)
+    check_sampling(config)
     per_prompt = config.rollout.samples_per_prompt
-    with backend.open_job(output) as job, claim_file(output, job.ranks, "--output"):
+    opening = _local_job(config) if server is None else _served_job(_served_config(config), output, server)
+    with opening as job, claim_file(output, job.ranks, "--output"):
         written = on_main_rank(job.ranks, partial(_resume_file, output, job.settings))
         with closing(ProgressDisplay("prompt", written // per_prompt, job.prompts)) as display:
             for rows in job.rows_after(written):
@@ -387,4 +356,4 @@ def answer_file(config: Config, output: Path, server: Address | None = None) -> 
         if job.ranks.index == 0:
             log.info("%s has all %s rows", output, f"{written:,}")
             with output.open("rb") as file:  # earlier calls may have written a part of it
-                _warn_about_truncation([json.loads(line)["truncated"] for line in file], backend)
+                _warn_about_truncation([json.loads(line)["truncated"] for line in file], config, server)

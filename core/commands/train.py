@@ -211,7 +211,7 @@ class _StageRunner:
         best_step = run.best.step if run.best else None
         on_main_rank(run.mesh.host, partial(run.remove_old_checkpoints, stage, best_step))
         if run.mesh.is_main:
-            RolloutDir.in_run(run.folder.path).finish(checkpoint.step)
+            RolloutDir(run.folder.path).finish(checkpoint.step)
         if run.config.eval.export_best:
             checkpoint = run.open_best()
             self._test_best(stage, checkpoint)
@@ -266,7 +266,7 @@ def _train(config: Config, heartbeat: Heartbeat) -> Metrics:
         requested = RunState(config, folder, mesh, stages, fingerprints, weights)
         _check_ranks(requested)
         if run := resume_run(requested):
-            on_main_rank(mesh.host, RolloutDir.in_run(folder.path).reopen)
+            on_main_rank(mesh.host, RolloutDir(folder.path).reopen)
             _StageRunner(run, heartbeat).train()
         else:
             log.info("This run has already finished: its model is in %s", folder.final)

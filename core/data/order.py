@@ -1,6 +1,7 @@
 """Chooses the samples of each step. They depend only on the seed and on how many rows have been read."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -75,7 +76,7 @@ class SampleOrder:
         rows = self.start.rows + (step - self.start.step) * self.batch_size
         return min(rows, max(self.total_rows, self.start.rows))
 
-    def at(self, positions: range) -> list[int]:
+    def at(self, positions: Iterable[int]) -> list[int]:
         """Returns the dataset's indices at these positions. A pair gives its chosen sample, then its rejected one."""
         epoch_size = sum(self.sizes)
         samples: list[int] = []

@@ -11,7 +11,7 @@ from stillhouse.core.config.schema import Config, EvalConfig, RewardConfig
 from stillhouse.core.config.validation import rewards_of
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.rewards.completions import CompletionGenerator
-from stillhouse.core.rewards.functions import Answer, Reward, load_rewards
+from stillhouse.core.rewards.functions import Answer, Reward, load_rewards, mean_of_known, total_rewards
 from stillhouse.core.utils.errors import UserError, import_extra
 from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
@@ -115,6 +115,20 @@ class Scoring:
         """Sets what the functions read as `trainer_state.max_steps`."""
         for metric in self.metrics:
             metric.state.max_steps = steps
+
+    def summarize(self, answers: list[Answer], scores: np.ndarray) -> dict[str, float]:
+        """Returns the means of `scores`, `[answers, metrics]`, and the text metrics."""
+        metrics = {metric.name: mean_of_known(scores[:, index]) for index, metric in enumerate(self.metrics)}
+        if self.rewards:
+            weights = [reward.weight for reward in self.rewards]
+            metrics["reward"] = mean_of_known(total_rewards(scores[:, : len(weights)], weights))
+        with_reference = [answer for answer in answers if answer.columns["reference"] is not None]
+        if with_reference:
+            texts = [answer.text for answer in with_reference]
+            references = [str(answer.columns["reference"]) for answer in with_reference]
+            for metric in self.text_metrics:
+                metrics.update(zip(metric.names, metric.score(texts, references), strict=True))
+        return metrics
 
     def check_fit(self, split: str, dataset: Dataset, generator: CompletionGenerator, with_metrics: bool) -> None:
         """Refuses functions that cannot score some rows' own answers. In a mixture, one source is enough."""

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.core.inference.kv_cache import PADDING_SLOT, KVCache
+from stillhouse.core.inference.rollout_engine import Sampling
 from stillhouse.core.model.attention.kv_views import Decode
 from stillhouse.core.model.batch import Pack, to_mesh_device
 from stillhouse.core.model.transformer import Transformer
@@ -16,7 +17,6 @@ from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.decode.attention_torch import DecodeRows
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.collectives import all_gather, gather_sequence
-from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.groups import split_evenly
 
 
@@ -94,18 +94,18 @@ class DecodeBatch:
         local_rows = self.size // mesh.tp.size if mesh.sequence_parallel else self.size
         return self._streams[chunk][:local_rows]
 
-    def advance(self, chunk: int, params: SamplingParams, mode: ForwardMode, longest: int) -> Tensor:
+    def advance(self, chunk: int, settings: Sampling, longest: int) -> Tensor:
         """Runs one step through one chunk, with no host sync. Returns the residual stream or, at the end, tokens."""
         model = self._model
         size = self.size
         positions = torch.minimum(self._positions[:size] + self._step, self._last_positions[:size])
         rows = DecodeRows(self._cache.page_table, self._slots[:size], positions, longest)
-        pack = Pack([1] * size, positions, self._cu_seqlens[: size + 1], mode=mode)
+        pack = Pack([1] * size, positions, self._cu_seqlens[: size + 1], mode=settings.mode)
         pack.coordinates = positions - self._rope_lags[:size]
         pack.cache = Decode(self._cache.states, rows)
         out = model.forward(chunk, self.input_of(chunk), pack)
         if chunk == model.last_chunk:
-            out = self._draw(out, positions, params)
+            out = self._draw(out, positions, settings.params)
         if chunk == max(model.chunks):  # this stage's last
             self._step += 1
         return out

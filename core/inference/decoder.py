@@ -4,7 +4,7 @@ One decoder serves a model for as long as that lives, and keeps its cache and it
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,15 +18,14 @@ from stillhouse.core.data.packing import pack
 from stillhouse.core.inference.decode_batch import DecodeBatch, RowInput
 from stillhouse.core.inference.graphs import CudaGraphRunner, can_graph
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape, KVCache
+from stillhouse.core.inference.rollout_engine import Completion, Sampling
 from stillhouse.core.model.attention.kv_views import Prefill
 from stillhouse.core.model.batch import Image, MicroBatch, concatenate_ints, pack_documents, pack_ids, to_mesh_device
 from stillhouse.core.model.passes import forward_only, run_actions
 from stillhouse.core.model.transformer import Transformer, lockstep_group
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import format_bytes
-from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.collectives import all_gather, broadcast
-from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.groups import split_evenly
 from stillhouse.parallel.pipeline import Pass, build_schedule
 
@@ -59,20 +58,13 @@ class PrefillInput(NamedTuple):
     slot: int
 
 
-class DrawnTokens(NamedTuple):
-    """Holds one row's tokens from a burst, up to and including its stop token."""
-
-    ids: list[int]
-    logprobs: list[float]
-
-
-def _unpack_results(results: np.ndarray, steps: int) -> list[DrawnTokens]:
-    """Returns each row's tokens, from what `DecodeBatch.results` gives."""
+def _unpack_results(results: np.ndarray, steps: int) -> list[Completion]:
+    """Returns each row's tokens, up to and including its stop token, from what `DecodeBatch.results` gives."""
     ids = results[:steps].T.astype(np.int64).tolist()  # [rows, steps]
     logprobs = results[steps:-1].T.tolist()
     steps_after_stop = results[-1]
     counts = (steps - steps_after_stop).astype(np.int64).tolist()
-    return [DrawnTokens(ids[row][:count], logprobs[row][:count]) for row, count in enumerate(counts)]
+    return [Completion(ids[row][:count], logprobs[row][:count]) for row, count in enumerate(counts)]
 
 
 def _round_up(count: int, multiple: int) -> int:
@@ -180,39 +172,29 @@ class Decoder:
             return list(counts)
         return all_gather(to_mesh_device(np.array([counts]), self.model.mesh), peers).amax(0).tolist()
 
-    def prefill(
-        self, prompts: Sequence[PrefillInput], mode: ForwardMode, read_pixels: Callable[[Image], Tensor] | None
-    ) -> None:
+    def prefill(self, prompts: Sequence[PrefillInput], settings: Sampling) -> None:
         """Runs the prompts through the model in packs, which writes their keys, values and states to the cache."""
         lengths = np.array([len(prompt.ids) for prompt in prompts], np.int64)
         packs = pack(np.flatnonzero(lengths).tolist(), lengths, self.limits.prefill_tokens)
         (passes,) = self.most_among_peers(len(packs))
         packs += [[] for _ in range(passes - len(packs))]
-        batches = [self._prefill_batch(prompts, members, mode, read_pixels) for members in packs]
+        batches = [self._prefill_batch(prompts, members, settings) for members in packs]
         if batches:
             forward_only(self.model, batches, lambda batch, hidden: None)
 
-    def _prefill_batch(
-        self,
-        all_prompts: Sequence[PrefillInput],
-        members: list[int],
-        mode: ForwardMode,
-        read_pixels: Callable[[Image], Tensor] | None,
-    ) -> MicroBatch:
+    def _prefill_batch(self, all_prompts: Sequence[PrefillInput], members: list[int], settings: Sampling) -> MicroBatch:
         mesh = self.model.mesh
         prompts = [all_prompts[index] for index in members]
         lengths = [len(prompt.ids) for prompt in prompts]
-        packed = pack_documents(lengths, mesh, [prompt.images for prompt in prompts], read_pixels)
+        packed = pack_documents(lengths, mesh, [prompt.images for prompt in prompts], settings.read_pixels)
         pages = to_mesh_device(concatenate_ints(prompt.pages for prompt in prompts), mesh)
         slots = to_mesh_device(np.array([prompt.slot for prompt in prompts]), mesh)
-        packed.mode = mode
+        packed.mode = settings.mode
         packed.cache = Prefill(self._open.cache.states, pages, slots)
         ids = pack_ids([prompt.ids for prompt in prompts], packed, mesh)
         return MicroBatch(members, packed, ids, target_rows=slots[:0])  # none: a prefill gives no logits
 
-    def decode(
-        self, rows: Sequence[RowInput], uniforms: np.ndarray, params: SamplingParams, mode: ForwardMode
-    ) -> list[DrawnTokens]:
+    def decode(self, rows: Sequence[RowInput], uniforms: np.ndarray, settings: Sampling) -> list[Completion]:
         """Runs a burst: a step for each column of `uniforms` `[rows, steps]`, and then one sync with the host."""
         mesh = self.model.mesh
         workspace = self._open
@@ -227,16 +209,14 @@ class Decoder:
         if not workspace.graphs.enabled:
             furthest_position = max((row.position for row in rows), default=0)
             longest = min(longest, furthest_position + steps)
-        self._run_burst(batches, steps, params, mode, longest)
+        self._run_burst(batches, steps, settings, longest)
 
         # Only the last stage has drawn tokens, and every stage's scheduler needs them.
         by_batch = [batch.results(len(share), steps) for batch, share in zip(batches, shares, strict=True)]
         results = broadcast(torch.cat(by_batch, dim=1), mesh.pp, source=-1)
         return _unpack_results(results.cpu().numpy(), steps)
 
-    def _run_burst(
-        self, batches: list[DecodeBatch], steps: int, params: SamplingParams, mode: ForwardMode, longest: int
-    ) -> None:
+    def _run_burst(self, batches: list[DecodeBatch], steps: int, settings: Sampling, longest: int) -> None:
         """Takes each batch through `steps` decode steps.
 
         To the pipeline, that is one forward pass through the model `steps` times over. The last stage passes its tokens
@@ -253,8 +233,8 @@ class Decoder:
             chunk = work.chunk % chunks
             if received is not None:
                 batch.input_of(chunk).copy_(received)
-            graph_key = (work.micro_batch, chunk, batch.size, params, mode)
-            out = self._open.graphs.run(graph_key, partial(batch.advance, chunk, params, mode, longest))
+            graph_key = (work.micro_batch, chunk, batch.size, settings.params, settings.mode)
+            out = self._open.graphs.run(graph_key, partial(batch.advance, chunk, settings, longest))
             # Without a pipeline, the new tokens are already where the next step reads them.
             if chunks == 1 or work.chunk == burst_chunks - 1:
                 return None

@@ -21,7 +21,7 @@ def can_graph(model: Transformer) -> bool:
     return model.spec.experts is None or model.mesh.ep.size == 1
 
 
-class Graph(NamedTuple):
+class CapturedGraph(NamedTuple):
     replay: Callable[[], None]
     result: Tensor  # which each replay writes again
 
@@ -36,15 +36,15 @@ class CudaGraphRunner:
         self.enabled = enabled
         self._pool: Any = None
         self._warm: set[Hashable] = set()
-        self._graphs: dict[Hashable, Graph] = {}
+        self._graphs: dict[Hashable, CapturedGraph] = {}
 
-    def _capture(self, work: Callable[[], Tensor]) -> Graph:
+    def _capture(self, work: Callable[[], Tensor]) -> CapturedGraph:
         graph = torch.cuda.CUDAGraph()
         # Other threads go on preparing data and saving meanwhile.
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             result = work()
         self._pool = graph.pool()
-        return Graph(graph.replay, result)
+        return CapturedGraph(graph.replay, result)
 
     def run(self, key: Hashable, work: Callable[[], Tensor]) -> Tensor:
         """Returns the result of `work`. The graphs share their memory, so it is valid only until the next call."""

@@ -10,11 +10,7 @@ import torch
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.model.batch import Image, image_coordinates
 from stillhouse.kernels.decode.draw_torch import SamplingParams
-
-
-class SampleId(NamedTuple):
-    request: int  # its index
-    number: int  # among that request's samples
+from stillhouse.parallel.dropout import ForwardMode
 
 
 @dataclass(frozen=True)
@@ -23,10 +19,10 @@ class Sampling:
 
     params: SamplingParams = field(default_factory=SamplingParams)
     stop_ids: frozenset[int] = frozenset()
-    adapters: bool = True  # whether LoRA is switched on
+    mode: ForwardMode = field(default_factory=ForwardMode)  # it says whether LoRA is switched on
     read_pixels: Callable[[Image], torch.Tensor] | None = None
     # This gets a sample's new tokens as they come, on the ranks that decode it or talk to the server.
-    on_tokens: Callable[[SampleId, Sequence[int]], None] | None = None
+    on_tokens: Callable[[Sequence[int]], None] = lambda ids: None
 
 
 @dataclass(frozen=True)
@@ -52,6 +48,8 @@ class Request:
 
 @dataclass
 class Completion:
+    """Holds the tokens that were sampled after a prompt."""
+
     ids: list[int] = field(default_factory=list)  # with the stop token, if one came
     logprobs: list[float] = field(default_factory=list)
     truncated: bool = False  # it reached `max_new_tokens` without a stop token

@@ -8,6 +8,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,15 +18,19 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.inference.decode_batch import RowInput
 from stillhouse.core.inference.decoder import Decoder, PrefillInput
 from stillhouse.core.inference.kv_cache import SPARE_SLOT, KVCache
-from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, SampleId, Sampling
+from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, Sampling
 from stillhouse.core.utils.errors import DivergedError
 from stillhouse.parallel.collectives import gather_objects
-from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.init import without_timeout
 
 # A prefill takes as long as several decode steps, so new prompts wait until this share of the rows has finished.
 REFILL_SHARE = 1 / 8
+
+
+class SampleId(NamedTuple):
+    request: int  # its index
+    number: int  # among that request's samples
 
 
 def share_samples(requests: Sequence[Request], dp: Group) -> list[SampleId]:
@@ -38,7 +43,7 @@ def share_samples(requests: Sequence[Request], dp: Group) -> list[SampleId]:
 
 @dataclass(frozen=True)
 class _Row:
-    """A sample that is being decoded."""
+    """Holds a sample that is being decoded."""
 
     sample: SampleId
     request: Request
@@ -71,7 +76,6 @@ class _Scheduler:
         self.cache = cache
         self.requests = requests
         self.settings = settings
-        self.mode = ForwardMode(adapters=settings.adapters)
         self.waiting = deque(share_samples(requests, decoder.model.mesh.dp_cp))
         self.running: list[_Row] = []
         self.completions: dict[SampleId, Completion] = {}
@@ -127,7 +131,7 @@ class _Scheduler:
         if self.waiting and self.waiting[0].request in prefill_slots:
             state_sources[SPARE_SLOT] = prefill_slots[self.waiting[0].request]
         self.cache.assign(pages_by_slot)
-        self.decoder.prefill(prompts, self.mode, self.settings.read_pixels)
+        self.decoder.prefill(prompts, self.settings)
         self.cache.copy_recurrent_states(sources=list(state_sources.values()), targets=list(state_sources))
 
     def _decode(self) -> None:
@@ -136,7 +140,7 @@ class _Scheduler:
         (most_left,) = self.decoder.most_among_peers(max((row.tokens_left for row in rows), default=0))
         steps = min(self.decoder.burst_steps, most_left)
         uniforms = np.array([row.generator.random_sample(steps) for row in rows]).reshape(len(rows), steps)
-        results = self.decoder.decode([row.next_input() for row in rows], uniforms, self.settings.params, self.mode)
+        results = self.decoder.decode([row.next_input() for row in rows], uniforms, self.settings)
         self.steps += max((len(drawn.ids) for drawn in results), default=0)
         self.running = []
         for row, drawn in zip(rows, results, strict=True):
@@ -146,8 +150,8 @@ class _Scheduler:
             stopped = drawn.ids[-1] in self.settings.stop_ids
             completion.truncated = not stopped and row.tokens_left == 0
             has_diverged = math.isnan(drawn.logprobs[-1])
-            if self.settings.on_tokens is not None and not has_diverged:
-                self.settings.on_tokens(row.sample, drawn.ids)
+            if not has_diverged:
+                self.settings.on_tokens(drawn.ids)
             if stopped or completion.truncated or has_diverged:
                 self._finish(row)
             else:
@@ -195,7 +199,7 @@ def sample(decoder: Decoder, requests: Sequence[Request], settings: Sampling) ->
 
 @dataclass(frozen=True)
 class LocalEngine:
-    """The `RolloutEngine` of the built-in sampler. If its model is being trained, it needs no `update_weights`."""
+    """Serves the built-in sampler as a `RolloutEngine`. A model that is being trained needs no `update_weights`."""
 
     decoder: Decoder
 

@@ -1,7 +1,7 @@
 """Samples completions of prompts, decodes them for the reward functions, and shares their scoring among the ranks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -41,6 +41,15 @@ class CompletionGenerator:
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
         return engine.generate(requests, self.sampling)
+
+    def answers(self, prompts: Sequence[Prompt], generations: Generations) -> list[list[Answer]]:
+        """Returns each prompt's completions as the reward functions see them."""
+        groups = zip(prompts, generations.completions, strict=True)
+        return [[self.answer(prompt, completion.ids) for completion in group] for prompt, group in groups]
+
+    def reporting_to(self, on_tokens: Callable[[Sequence[int]], None]) -> "CompletionGenerator":
+        """Returns a generator that gives `on_tokens` each sample's new tokens as they come."""
+        return replace(self, sampling=replace(self.sampling, on_tokens=on_tokens))
 
     def text(self, ids: list[int]) -> str:
         """Returns the text of a completion, without its stop token."""

@@ -61,7 +61,7 @@ class RewardNotes:
 
 @dataclass(frozen=True)
 class Answer:
-    """A completion, as rewards and metrics see it."""
+    """Holds a completion, as rewards and metrics see it."""
 
     prompt: str | list[dict[str, Any]]  # text, or chat messages
     text: str
@@ -86,7 +86,7 @@ def with_opened_tag(prompt: str, text: str) -> str:
 
 @dataclass
 class TrainerState:
-    """The fields of TRL's `trainer_state` that have a meaning here."""
+    """Holds the fields of TRL's `trainer_state` that have a meaning here."""
 
     global_step: int = 0  # the steps that are done
     max_steps: int = 0  # of the whole run; 0 outside training
@@ -94,7 +94,7 @@ class TrainerState:
 
 @dataclass
 class Reward:
-    """A reward function, with the name that it is logged by and its weight in the total."""
+    """Holds a reward function, with the name that it is logged by and its weight in the total."""
 
     name: str
     weight: float

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -29,11 +30,11 @@ class PromptGroup:
     prompt: list[int]
     completions: list[Completion]
     rewards: np.ndarray  # [completions, functions]; NaN where one had no opinion
-    gold: tuple[np.ndarray, np.ndarray] | None = None  # the ids and labels of the row with its own answer
+    gold: Sample | None = None  # the row with its own answer
     teacher: dict[str, np.ndarray] = field(default_factory=dict)  # a row per sampled token, if an actor scored them
     images: Sequence[Image] = ()  # the prompt's
-    gold_images: Sequence[Image] = ()
     version: int = 0  # of the weights that sampled it, if an actor did
+    identity: Any = None  # its record's `id`, which tells equal groups apart
     decode_steps: float = math.nan  # its share of those that its batch took
     # The prompt's row and teacher, if the teachers need them. A record holds neither, so a learner looks them up.
     row: SourceRow | None = None
@@ -52,12 +53,11 @@ class PromptGroup:
         for completion in self.completions:
             rows = slice(first_row, first_row + len(completion.ids))
             first_row = rows.stop
+            sampler_logprobs = np.array([0.0] * len(self.prompt) + list(completion.logprobs), np.float32)
             rollout = Rollout(
                 input_ids=np.array(self.prompt + completion.ids),
                 labels=np.array([NO_TARGET] * len(self.prompt) + completion.ids),
-                tensors={
-                    "sampler_logprobs": np.array([0.0] * len(self.prompt) + list(completion.logprobs), np.float32)
-                },
+                tensors={"sampler_logprobs": sampler_logprobs},
                 teacher=self.teacher_name,
                 images=self.images,
                 row=self.row,
@@ -88,33 +88,27 @@ class RolloutCollector:
     ) -> list[PromptGroup]:
         """Returns a group for each of these positions in the stream of prompts. Every rank gets them all.
 
-        `report` gets the name of each part of the work as it begins.
+        `report` gets the name of each part of the work as it begins, and again after each burst of decode steps.
         """
+        dataset = self.dataset
         report("sampling")
-        samples = [sample for position in positions for sample in self.order.at(range(position, position + 1))]
-        prompts = [self.dataset.prompt(sample) for sample in samples]
+        generator = self.generator.reporting_to(lambda ids: report("sampling"))
+        samples = self.order.at(positions)
+        prompts = [dataset.prompt(sample) for sample in samples]
         seeds = [(self.seed, self.order.steps_before, position) for position in positions]
-        generations = self.generator.complete(self.engine, prompts, seeds, self.samples_per_prompt)
-        answers = [
-            [self.generator.answer(prompt, completion.ids) for completion in completions]
-            for prompt, completions in zip(prompts, generations.completions, strict=True)
-        ]
+        generations = generator.complete(self.engine, prompts, seeds, self.samples_per_prompt)
+        answers = self.generator.answers(prompts, generations)
         report("computing rewards")
         scores = np.split(score_groups(self.rewards, answers, steps_done, self.mesh), len(prompts))
 
         groups = []
-        for index, sample in enumerate(samples):
-            group = PromptGroup(
-                prompts[index].ids,
-                generations.completions[index],
-                scores[index],
-                images=prompts[index].images,
-                decode_steps=generations.decode_steps / len(samples),
-            )
-            if self.keeps_gold and self.dataset.target_counts[sample]:
-                group.gold = self.dataset.ids(sample), self.dataset.labels(sample)
-                group.gold_images = self.dataset.images(sample)
-            groups.append(group.with_row(self.dataset, sample))
+        decode_steps = generations.decode_steps / len(samples)
+        for sample, prompt, completions, rewards in zip(samples, prompts, generations.completions, scores, strict=True):
+            group = PromptGroup(prompt.ids, completions, rewards, images=prompt.images, decode_steps=decode_steps)
+            if self.keeps_gold and dataset.target_counts[sample]:
+                images = dataset.images(sample)
+                group.gold = Sample(dataset.ids(sample), dataset.labels(sample), is_gold=True, images=images)
+            groups.append(group.with_row(dataset, sample))
         return groups
 
 
@@ -136,8 +130,7 @@ class RolloutSteps:
                 "Write the prompt's position as the id, as `stillhouse actor` does"
             )
         rollouts = [rollout for group in groups for rollout in group.rollouts(self.temperature)]
-        gold = [Sample(*group.gold, is_gold=True, images=group.gold_images) for group in groups if group.gold]
-        samples = Selection.of([*rollouts, *gold])
+        samples = Selection.of([*rollouts, *(group.gold for group in groups if group.gold)])
 
         lengths = samples.target_counts[: len(rollouts)]  # [completions], like the next four
         truncated = np.array([rollout.truncated for rollout in rollouts])
@@ -147,17 +140,15 @@ class RolloutSteps:
         in_policy_loss = ~np.isnan(advantages)
         if self.mask_truncated:
             in_policy_loss &= ~truncated
-        for rollout, advantage, counts in zip(rollouts, np.nan_to_num(advantages), in_policy_loss, strict=True):
+        for rollout, advantage, is_kept in zip(rollouts, np.nan_to_num(advantages), in_policy_loss, strict=True):
             ones = np.ones(len(rollout.input_ids), np.float32)
-            rollout.tensors = {**rollout.tensors, "advantages": ones * float(advantage), "policy_mask": ones * counts}
+            rollout.tensors = {**rollout.tensors, "advantages": ones * float(advantage), "policy_mask": ones * is_kept}
 
         # The terms differ in the tokens that they count.
         tokens = {"ce": lengths, "kd": lengths, "policy": lengths[in_policy_loss]}
         tokens["gold_ce"] = samples.target_counts[len(rollouts) :]
-        metrics = {
-            f"{term}_tokens": int(tokens[term].sum()) for term in tokens if f"{term}_loss" in self.terms
-        } | metrics
-        metrics |= self._reward_metrics(groups, np.concatenate(group_totals))
+        counts = {f"{term}_tokens": int(tokens[term].sum()) for term in tokens if f"{term}_loss" in self.terms}
+        metrics = counts | metrics | self._reward_metrics(groups, np.concatenate(group_totals))
         metrics["answer_length"] = float(lengths.mean())
         metrics["truncated_share"] = float(truncated.mean())
         metrics["rollout_tokens_per_pass"] = int(lengths.sum()) / max(sum(group.decode_steps for group in groups), 1e-9)
@@ -178,12 +169,11 @@ class ColocatedSource(BatchSource):
     """Samples each step's answers with the very weights that the step will train."""
 
     collector: RolloutCollector
-    order: SampleOrder
     steps: RolloutSteps
     stopwatch: Stopwatch
 
     def take(self, step: int, wants_stop: Callable[[], bool]) -> Step:
-        groups = self.collector.collect(self.order.positions(step), steps_done=step - 1)
+        groups = self.collector.collect(self.collector.order.positions(step), steps_done=step - 1)
         self.stopwatch.lap("rollout")
         return self.steps.build(groups, logged_metrics(self.collector.rewards))
 

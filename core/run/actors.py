@@ -121,13 +121,10 @@ def actor_weights(inputs: Inputs) -> StartingWeights:
 
 def build_actor(engine: Engine, stage: Stage, rollout_dir: RolloutDir, heartbeat: Heartbeat) -> Actor:
     rollout = stage.inputs.config.rollout
-    collector = build_collector(engine, stage)
-    # Each burst of decode steps is progress, so that a round of sampling may take any time.
-    sampling = replace(collector.generator.sampling, on_tokens=lambda sample, ids: heartbeat.report("sampling"))
     return Actor(
         rollout_dir=rollout_dir,
         record_spec=_record_spec(stage.inputs),
-        collector=replace(collector, generator=replace(collector.generator, sampling=sampling)),
+        collector=build_collector(engine, stage),
         batches=engine.parts.batches,
         actors=max(rollout.expected_actors, rollout.actors),
         heartbeat=heartbeat,
@@ -143,7 +140,7 @@ def async_timeouts(config: Config) -> list[float]:
 def learner_heartbeat(config: Config) -> Iterator[Heartbeat]:
     """Shows actors that the run is alive, from its start to its last export. Without actors it writes nothing."""
     timeouts = async_timeouts(config)
-    path = RolloutDir.in_run(config.run.dir).root / f"{LEARNER_HEARTBEAT}.alive"
+    path = RolloutDir(config.run.dir).root / f"{LEARNER_HEARTBEAT}.alive"
     heartbeat = Heartbeat(path, min(timeouts, default=config.rollout.timeout_seconds))
     heartbeat.report("training", cpu_use_is_progress=True)
     with heartbeat if timeouts and launched_rank() == 0 else nullcontext():
@@ -153,7 +150,7 @@ def learner_heartbeat(config: Config) -> Iterator[Heartbeat]:
 def start_learner(engine: Engine, stage: Stage, steps: RolloutSteps, saver: Saver, heartbeat: Heartbeat) -> Learner:
     """Starts the learner, which keeps the state's `source_state` up to date for the next checkpoint."""
     config = stage.inputs.config
-    rollout_dir = RolloutDir.in_run(config.run.dir)
+    rollout_dir = RolloutDir(config.run.dir)
     learner = Learner(
         rollout_dir=rollout_dir,
         handshake=handshake_of(stage),

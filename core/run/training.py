@@ -88,4 +88,4 @@ def build_source(
     if inputs.kind.has_actors:
         assert saver is not None and heartbeat is not None
         return start_learner(engine, stage, steps, saver, heartbeat)
-    return ColocatedSource(build_collector(engine, stage), stage.order, steps, parts.stopwatch)
+    return ColocatedSource(build_collector(engine, stage), steps, parts.stopwatch)

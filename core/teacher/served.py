@@ -16,8 +16,6 @@ from stillhouse.core.inference.served.client import (
     ServedModel,
     ServerClient,
     find_model,
-    list_models,
-    names_of,
 )
 from stillhouse.core.inference.served.prompt_logprobs import NoPromptLogprobs, PromptLogprobs, read_prompt_logprobs
 from stillhouse.core.teacher.data_parallel import ScoreOptions, SequenceScorer
@@ -201,13 +199,13 @@ def connect(address: Address, path: str, options: ScoreOptions, tokenizer: Any) 
     """Returns the scorer of the model at `teacher.path`, after every check that needs no data."""
     client = ServerClient(address, TIMEOUT_SECONDS)
     try:
-        models = list_models(client)
+        models = client.list_models()
         model = find_model(models, path)
         if any(model.owner == "llamacpp" for model in models):
             raise _cannot_score(client, "llama.cpp gives log-probabilities only for the tokens that it generates")
         if model is None:
             raise UserError(
-                f"{client.name} serves {names_of(models, client)}, and teacher.path is {path}. "
+                f"{client.name} serves {client.names_of(models)}, and teacher.path is {path}. "
                 f"Set teacher.path to the served model, or start the server with --served-model-name {path}"
             )
         scorer = ServedScorer(client, model, options)

@@ -47,7 +47,7 @@ def record_instead_of_capturing(patch):
     def capture(self, work):
         with Recorder() as recorder:
             captures.append(work())
-        return graphs.Graph(recorder.replay, captures[-1])
+        return graphs.CapturedGraph(recorder.replay, captures[-1])
 
     patch.setattr(matmul_torch, "multiply", multiply_without_the_host)
     patch.setattr(graphs, "GRAPHED_DEVICES", ("cpu",))

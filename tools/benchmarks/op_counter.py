@@ -120,7 +120,7 @@ class OpCounter(TorchDispatchMode):
 
         return launch
 
-    def _capture(self, work: Callable[[], Tensor]) -> graphs.Graph:
+    def _capture(self, work: Callable[[], Tensor]) -> graphs.CapturedGraph:
         """Stands in for a capture: `work` is counted apart, and each replay adds that count."""
         outer = self.counts
         self.counts = OpCounts()
@@ -136,7 +136,7 @@ class OpCounter(TorchDispatchMode):
             self.counts.moved_bytes += captured.moved_bytes
             self.counts.host_launches += 1
 
-        return graphs.Graph(replay, result)
+        return graphs.CapturedGraph(replay, result)
 
     def count(self, work: Callable[[], object]) -> OpCounts:
         """Runs `work` and returns its counts. Graphs that it captures can be replayed in later calls."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
-from stillhouse.core.config.schema import RolloutConfig, SourceConfig
+from stillhouse.core.config.schema import Config, SourceConfig
 from stillhouse.core.config.settings import AUTO
 from stillhouse.core.data.readers.records import TextBlock
 from stillhouse.core.data.readers.source import open_source
@@ -21,14 +21,7 @@ from stillhouse.core.data.rows.types import (
     text_of,
     with_system,
 )
-from stillhouse.core.inference.served.client import (
-    RefusedError,
-    ServedModel,
-    ServerClient,
-    find_model,
-    list_models,
-    names_of,
-)
+from stillhouse.core.inference.served.client import RefusedError, ServerClient, find_model
 from stillhouse.core.inference.served.sampling import NO_OTHER_RULES, NO_PENALTIES, finished_choices, request_seed
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
@@ -41,7 +34,7 @@ EXTENDED_SERVERS = ("vllm", "llamacpp")
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    """A row's prompt, as messages."""
+    """Holds a row's prompt, as messages."""
 
     chat: Conversation  # up to where the answer begins
     is_chat: bool  # if not, it is one message, whose text is continued
@@ -142,26 +135,23 @@ def _read_reply(reply: bytes) -> TextCompletion:
     return TextCompletion(text, message.get("tool_calls") or [], is_truncated)
 
 
-def _listed_models(client: ServerClient) -> list[ServedModel]:
-    try:
-        return list_models(client)
-    except RefusedError as error:
-        if error.status not in (404, 405):  # a provider need not list its models
-            raise
-        return []
-
-
 class ChatSampler:
-    """Samples text from the model that a server calls `name`, with the sampling keys of `rollout`."""
+    """Samples text from the model that a server calls `model.path`, with the sampling keys of `rollout`."""
 
-    def __init__(self, client: ServerClient, name: str, rollout: RolloutConfig, seed: int) -> None:
+    def __init__(self, client: ServerClient, config: Config) -> None:
         self._client = client
-        self._rollout = rollout
-        self._seed = seed
-        models = _listed_models(client)
+        self._config = config
+        name = config.model.path
+        rollout = config.rollout
+        try:
+            models = client.list_models()
+        except RefusedError as error:
+            if error.status not in (404, 405):  # a provider need not list its models
+                raise
+            models = []
         model = find_model(models, name)
         if models and model is None:  # llama.cpp answers under any name
-            log.warning("%s lists %s, and not %s", client.name, names_of(models, client), name)
+            log.warning("%s lists %s, and not %s", client.name, client.names_of(models), name)
         self._fields = {  # every request has these
             "model": model.name if model else name,
             "max_tokens": rollout.max_new_tokens,
@@ -180,12 +170,13 @@ class ChatSampler:
 
         Each is a request of its own: given `n`, llama.cpp seeds all its choices alike.
         """
-        per_prompt = self._rollout.samples_per_prompt
-        at_once = REQUESTS_AT_ONCE if self._rollout.max_batch == AUTO else self._rollout.max_batch
+        rollout = self._config.rollout
+        per_prompt = rollout.samples_per_prompt
+        at_once = REQUESTS_AT_ONCE if rollout.max_batch == AUTO else rollout.max_batch
 
         def request(place: int) -> TextCompletion:
             index, number = divmod(place, per_prompt)
-            return self._request(prompts[index], request_seed((self._seed, index, number)))
+            return self._request(prompts[index], request_seed((self._config.run.seed, index, number)))
 
         return self._client.in_parallel(request, range(skip, len(prompts) * per_prompt), at_once)
 

@@ -8,6 +8,7 @@ import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -65,9 +66,6 @@ class Address:
     def of_section(section: str, url: str, api_key_env: str | None) -> "Address":
         return Address(url, api_key_env, f"{section}.url", f"{section}.api_key_env")
 
-    def check(self) -> None:
-        check_address(self.url, self.api_key_env, self.url_setting, self.key_setting)
-
     @property
     def root(self) -> str:
         """The address that vLLM's own routes are under."""
@@ -90,6 +88,38 @@ class Address:
         return key
 
 
+@dataclass(frozen=True)
+class ServedModel:
+    """Describes a model that a server lists."""
+
+    name: str  # what requests call it
+    root: str | None  # the hub id or the folder that vLLM loaded it from
+    owner: str | None  # `vllm`, `llamacpp`, or a provider's name
+    context: int | None  # the most tokens in a prompt with its answer
+    is_adapter: bool
+
+
+def _read_models(reply: bytes) -> list[ServedModel]:
+    return [
+        ServedModel(
+            name=entry["id"],
+            root=entry.get("root"),
+            owner=entry.get("owned_by"),
+            context=entry.get("max_model_len"),
+            is_adapter=entry.get("parent") is not None,
+        )
+        for entry in json.loads(reply)["data"]
+    ]
+
+
+def find_model(models: list[ServedModel], path: str) -> ServedModel | None:
+    """Returns the model that is called `path`, or else one that was loaded from there under another name."""
+    spellings = {path, path.rstrip("/"), str(Path(path).expanduser().resolve())}
+    by_name = [model for model in models if model.name.rstrip("/") in spellings]
+    by_root = [model for model in models if (model.root or "").rstrip("/") in spellings]
+    return next(iter(by_name + by_root), None)
+
+
 def _error_text(response: httpx.Response) -> str:
     """Returns a reply's `error`, which is an object with a message or, from vLLM for a wrong key, a string."""
     try:
@@ -108,7 +138,7 @@ class ServerClient:
     """Sends requests to one server, from any thread. It follows no redirect, so the key reaches no other address."""
 
     def __init__(self, address: Address, timeout_seconds: float) -> None:
-        address.check()
+        check_address(address.url, address.api_key_env, address.url_setting, address.key_setting)
         self.address = address
         self._key = address.read_key()
         self._timeout_seconds = timeout_seconds
@@ -134,7 +164,8 @@ class ServerClient:
         route = httpx.URL(url).path
         faults: list[str] = []
         timeouts = 0
-        while not self._closed.is_set():
+        while True:
+            self._raise_if_closed()
             wait = FIRST_WAIT_SECONDS * 2 ** len(faults) * random.uniform(0.8, 1.2)  # so that retries spread out
             try:
                 response = self._http.request(method, url, json=body)
@@ -155,7 +186,10 @@ class ServerClient:
             if timeouts == MAX_TIMEOUTS or len(faults) >= (ATTEMPTS if self._has_answered else FIRST_CONTACT_ATTEMPTS):
                 raise self._failure(route, faults)
             self._closed.wait(wait)
-        raise ServerError(f"{self.name} was left, since the run is stopping")
+
+    def _raise_if_closed(self) -> None:
+        if self._closed.is_set():
+            raise ServerError(f"{self.name} was left, since the run is stopping")
 
     def _refusal(self, route: str, response: httpx.Response) -> RefusedError:
         address = self.address
@@ -200,61 +234,23 @@ class ServerClient:
         try:
             for index in range(len(items)):
                 while index not in early:
-                    early.update([self._next_of(finished)])
+                    self._raise_if_closed()
+                    with suppress(queue.Empty):
+                        early.update([finished.get(timeout=0.2)])
                 if isinstance(early[index], Exception):
                     raise early[index]
                 yield early.pop(index)
         finally:
             waiting.clear()
 
-    def _next_of(self, finished: queue.SimpleQueue[T]) -> T:
-        while not self._closed.is_set():
-            try:
-                return finished.get(timeout=0.2)
-            except queue.Empty:
-                continue
-        raise ServerError(f"{self.name} was left, since the run is stopping")
+    def list_models(self) -> list[ServedModel]:
+        return self.request(f"{self.address.api}/models", None, _read_models, method="GET")
+
+    def names_of(self, models: list[ServedModel]) -> str:
+        """Returns the models' names, for a message."""
+        return self.quoted(", ".join(model.name for model in models)) or "no model"
 
     def close(self) -> None:
         """Closes the connections, and ends the calls that other threads are waiting in."""
         self._closed.set()
         self._http.close()
-
-
-@dataclass(frozen=True)
-class ServedModel:
-    name: str  # what requests call it
-    root: str | None  # the hub id or the folder that vLLM loaded it from
-    owner: str | None  # `vllm`, `llamacpp`, or a provider's name
-    context: int | None  # the most tokens in a prompt with its answer
-    is_adapter: bool
-
-
-def _read_models(reply: bytes) -> list[ServedModel]:
-    return [
-        ServedModel(
-            name=entry["id"],
-            root=entry.get("root"),
-            owner=entry.get("owned_by"),
-            context=entry.get("max_model_len"),
-            is_adapter=entry.get("parent") is not None,
-        )
-        for entry in json.loads(reply)["data"]
-    ]
-
-
-def list_models(client: ServerClient) -> list[ServedModel]:
-    return client.request(f"{client.address.api}/models", None, _read_models, method="GET")
-
-
-def find_model(models: list[ServedModel], path: str) -> ServedModel | None:
-    """Returns the model that is called `path`, or else one that was loaded from there under another name."""
-    spellings = {path, path.rstrip("/"), str(Path(path).expanduser().resolve())}
-    by_name = [model for model in models if model.name.rstrip("/") in spellings]
-    by_root = [model for model in models if (model.root or "").rstrip("/") in spellings]
-    return next(iter(by_name + by_root), None)
-
-
-def names_of(models: list[ServedModel], client: ServerClient) -> str:
-    """Returns the models' names, for a message."""
-    return client.quoted(", ".join(model.name for model in models)) or "no model"

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -35,26 +35,21 @@ class NoWork(Enum):
     FINISHED = auto()
 
 
+@dataclass
 class ActorScheduler:
     """Decides whether an actor works, waits or ends. The actor's first rank decides for all.
 
     What the folder holds when an actor starts may be from an earlier, shorter run, so none of that ends the actor.
     """
 
-    def __init__(
-        self,
-        rollout_dir: RolloutDir,
-        handshakes: dict[str | None, Handshake],
-        heartbeat: Heartbeat,
-        timeout_seconds: float,
-        earlier_finish: int | None,
-    ) -> None:
-        self._rollout_dir = rollout_dir
-        self._handshakes = handshakes  # by stage name
-        self._heartbeat = heartbeat
-        self._timeout_seconds = timeout_seconds
-        self._earlier_finish = earlier_finish  # the `finished_at` of a mark that no longer holds
-        self._watcher = HeartbeatWatcher(rollout_dir.root)
+    rollout_dir: RolloutDir
+    handshakes: dict[str | None, Handshake]  # by stage name
+    heartbeat: Heartbeat
+    timeout_seconds: float
+    earlier_finish: int | None  # the `finished_at` of a mark that no longer holds
+
+    def __post_init__(self) -> None:
+        self._watcher = HeartbeatWatcher(self.rollout_dir.root)
 
     def versions(self, ranks: Group) -> Iterator[ModelVersion]:
         """Yields the version for each round of sampling, on every rank, until the learner has finished."""
@@ -66,14 +61,14 @@ class ActorScheduler:
 
     def _poll(self) -> ModelVersion | NoWork:
         """Returns the version to sample with, if the learner wants more records."""
-        finish = self._rollout_dir.finished_at()
-        if finish is not None and finish != self._earlier_finish:
+        finish = self.rollout_dir.finished_at()
+        if finish is not None and finish != self.earlier_finish:
             return NoWork.FINISHED
         learner = self._watcher.poll().get(LEARNER_HEARTBEAT)
         # A living learner says when the newest version is its own, and not one that an earlier start has left.
         is_current = learner is not None and learner.has_changed and learner.facts.get("takes_records")
-        is_silent = self._watcher.is_silent_for(self._timeout_seconds)
-        version = self._rollout_dir.registry.latest() if finish is None else None
+        is_silent = self._watcher.is_silent_for(self.timeout_seconds)
+        version = self.rollout_dir.registry.latest() if finish is None else None
         if version is None:
             return self._wait()
 
@@ -82,7 +77,7 @@ class ActorScheduler:
             if is_current or is_silent:
                 raise UserError(f"{difference}. Give both the same release and config, and copies of the same files")
             return self._wait()  # a learner may be about to publish under this actor's settings
-        if not self._rollout_dir.queue(version).has_free():
+        if not self.rollout_dir.queue(version).has_free():
             is_in_epochs = version.settings["prompts"] is not None
             if is_in_epochs and is_silent:
                 log.info("Every prompt that the learner has asked for has been taken")
@@ -90,21 +85,21 @@ class ActorScheduler:
             return self._wait()
         if self._store_is_full(version):
             return self._wait()
-        self._heartbeat.beat(version=version.model_version)  # so that the learner keeps it while it is read
+        self.heartbeat.beat(version=version.model_version)  # so that the learner keeps it while it is read
         return version
 
     def _wait(self) -> NoWork:
-        self._heartbeat.report(WAITING)
-        timeout = f"rollout.timeout_seconds={self._timeout_seconds:g}"
-        if self._watcher.is_silent_for(self._timeout_seconds):
+        self.heartbeat.report(WAITING)
+        timeout = f"rollout.timeout_seconds={self.timeout_seconds:g}"
+        if self._watcher.is_silent_for(self.timeout_seconds):
             raise StalledError(
-                f"No learner has given a sign of life in {self._rollout_dir.root} for {timeout}. "
+                f"No learner has given a sign of life in {self.rollout_dir.root} for {timeout}. "
                 "Start `stillhouse train` with this config, and this command again"
             )
-        limit = stuck_seconds(self._timeout_seconds)
+        limit = stuck_seconds(self.timeout_seconds)
         if self._watcher.stalled_seconds > limit:
             raise StalledError(
-                f"The learner in {self._rollout_dir.root} is alive, but has done no work for {limit:g} seconds. "
+                f"The learner in {self.rollout_dir.root} is alive, but has done no work for {limit:g} seconds. "
                 f"Fix what hangs, or raise {timeout} if it is only slow, and start both sides again"
             )
         return NoWork.WAIT
@@ -112,13 +107,13 @@ class ActorScheduler:
     def _difference(self, version: ModelVersion) -> str | None:
         if version.inputs is None:  # its learner posts no prompts for actors to take
             return "An earlier release published the newest version"
-        handshake = self._handshakes.get(version.settings["stage"]) or next(iter(self._handshakes.values()))
+        handshake = self.handshakes.get(version.settings["stage"]) or next(iter(self.handshakes.values()))
         return handshake.difference(version)
 
     def _store_is_full(self, version: ModelVersion) -> bool:
         policy = VersionPolicy(**version.policy)
         oldest = policy.oldest_usable(version.model_version, version.since)
-        numbers = (version_of(path.name) for path in self._rollout_dir.store.ready())
+        numbers = (version_of(path.name) for path in self.rollout_dir.store.ready())
         return policy.is_full([number for number in numbers if number is not None and number >= oldest])
 
 
@@ -139,7 +134,7 @@ def _teacher_columns(name: str, rollouts: SampleList, samples: list[int], builde
     return {sample: columns for share in gather_objects(local, mesh.host) for sample, columns in share.items()}
 
 
-def _with_teacher_scores(groups: list[PromptGroup], builder: BatchBuilder, spec: RecordSpec) -> list[PromptGroup]:
+def _add_teacher_scores(groups: list[PromptGroup], builder: BatchBuilder, spec: RecordSpec) -> None:
     rollouts = SampleList([rollout for group in groups for rollout in group.rollouts(spec.temperature)])
     builder.prefetch(Selection(rollouts, range(len(rollouts.samples))))  # so that servers work at the same time
     scores: dict[int, Columns] = {}
@@ -153,12 +148,9 @@ def _with_teacher_scores(groups: list[PromptGroup], builder: BatchBuilder, spec:
         columns["ids"] = np.pad(columns["ids"], padding, constant_values=NO_TEACHER_ID)
         columns["logprobs"] = np.pad(columns["logprobs"], padding, constant_values=-np.inf)
 
-    scored_groups = []
     for number, group in enumerate(groups):
         members = range(number * spec.samples_per_prompt, (number + 1) * spec.samples_per_prompt)
-        columns = {name: np.concatenate([scores[index][name] for index in members]) for name in RECORDED_COLUMNS}
-        scored_groups.append(replace(group, teacher=columns))
-    return scored_groups
+        group.teacher = {name: np.concatenate([scores[index][name] for index in members]) for name in RECORDED_COLUMNS}
 
 
 @dataclass
@@ -202,24 +194,23 @@ class Actor:
 
     def _work(self, version: ModelVersion) -> None:
         """Makes a round of records, unless other actors have taken the last prompts meanwhile."""
-        positions = on_main_rank(self.collector.mesh.host, lambda: self._take_prompts(version))
+        mesh = self.collector.mesh
+        queue = self.rollout_dir.queue(version)
+        count = max(mesh.dp_cp.size, math.ceil(version.policy["step_size"] / self.actors))
+        positions = on_main_rank(mesh.host, lambda: queue.take(count, lambda held: self.heartbeat.beat(prompts=held)))
         if positions:
             groups = self.collector.collect(positions, steps_done=version.step, report=self.heartbeat.report)
             if self.batches.teachers:
                 self.heartbeat.report("running the teacher")
-                groups = _with_teacher_scores(groups, self.batches, self.record_spec)
+                _add_teacher_scores(groups, self.batches, self.record_spec)
             self.heartbeat.report("writing records")
-            on_main_rank(self.collector.mesh.host, lambda: self._put_records(version.model_version, positions, groups))
+            on_main_rank(mesh.host, lambda: self._put_records(version.model_version, positions, groups))
             log.info("version %d: prompts %d to %d", version.model_version, min(positions), max(positions))
             if logged := logged_metrics(self.collector.rewards):
                 log.info("%s", ", ".join(f"{name} {mean:.4g}" for name, mean in logged.items()))
         self.heartbeat.beat(prompts=[])
 
-    def _take_prompts(self, version: ModelVersion) -> Sequence[int]:
-        count = max(self.collector.mesh.dp_cp.size, math.ceil(version.policy["step_size"] / self.actors))
-        return self.rollout_dir.queue(version).take(count, lambda positions: self.heartbeat.beat(prompts=positions))
-
-    def _put_records(self, model_version: int, positions: Sequence[int], groups: list[PromptGroup]) -> None:
+    def _put_records(self, model_version: int, positions: list[int], groups: list[PromptGroup]) -> None:
         for position, group in zip(positions, groups, strict=True):
-            content = encode_record(replace(group, version=model_version), self.record_spec, str(position))
-            self.rollout_dir.store.put(model_version, content)
+            group = replace(group, version=model_version, identity=str(position))
+            self.rollout_dir.store.put(model_version, encode_record(group, self.record_spec))

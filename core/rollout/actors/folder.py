@@ -17,7 +17,6 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from stillhouse.core.rollout.actors.prompts import PromptQueue
 from stillhouse.core.rollout.actors.records import BadRecord
@@ -55,22 +54,11 @@ def read_verified(path: Path) -> bytes:
     return content
 
 
-class _ClaimedRecord(NamedTuple):
-    path: Path
-    step: int
-    name: str  # as it was in `ready`
-
-
 @dataclass(frozen=True)
 class TrajectoryStore:
     """Holds the records. Any number of processes may put records, and only the learner moves or removes them."""
 
     root: Path
-
-    def create(self) -> None:
-        with writing(self.root):
-            for name in ("ready", "claimed", "damaged"):
-                (self.root / name).mkdir(parents=True, exist_ok=True)
 
     def put(self, version: int, content: bytes) -> None:
         """Adds a record. It has a hidden name until all of it is on disk."""
@@ -99,16 +87,17 @@ class TrajectoryStore:
         Claims of versions before `oldest_usable` go too. They would be too stale to use again, and with rare saves
         they would fill the disk.
         """
-        for claim in self._claims():
-            version = version_of(claim.name) or 0
-            if claim.step <= saved_step or version < oldest_usable:
-                claim.path.unlink()
+        for path in list((self.root / "claimed").glob("[0-9]*")):
+            step, _, name = path.name.partition("-")
+            if int(step) <= saved_step or (version_of(name) or 0) < oldest_usable:
+                path.unlink()
 
     def recover(self, saved_step: int) -> None:
         """Makes the records that were claimed after `saved_step` ready again, for a learner that resumes there."""
         self.acknowledge(saved_step)
-        for claim in self._claims():
-            claim.path.rename(self.root / "ready" / claim.name)
+        for path in list((self.root / "claimed").glob("[0-9]*")):
+            _, _, name = path.name.partition("-")
+            path.rename(self.root / "ready" / name)
 
     def set_aside(self, path: Path) -> None:
         path.rename(self.root / "damaged" / path.name)
@@ -116,48 +105,23 @@ class TrajectoryStore:
     def count_damaged(self) -> int:
         return len(list((self.root / "damaged").iterdir()))
 
-    def _claims(self) -> list[_ClaimedRecord]:
-        claims = []
-        for path in (self.root / "claimed").glob("[0-9]*"):
-            step, _, name = path.name.partition("-")
-            claims.append(_ClaimedRecord(path, int(step), name))
-        return claims
-
 
 def new_actor_name() -> str:
     return OWN_ACTOR_PREFIX + uuid.uuid4().hex[:12]
 
 
-@dataclass(frozen=True)
 class RolloutDir:
     """Names the parts of `run.dir/rollouts`, and keeps the marks by which each side says that it is done."""
 
-    root: Path
-
-    @staticmethod
-    def in_run(run_dir: str | Path) -> "RolloutDir":
-        return RolloutDir(Path(run_dir).expanduser() / "rollouts")
-
-    @property
-    def store(self) -> TrajectoryStore:
-        return TrajectoryStore(self.root)
-
-    @property
-    def registry(self) -> VersionRegistry:
-        return VersionRegistry(self.root)
+    def __init__(self, run_dir: str | Path) -> None:
+        self.root = Path(run_dir).expanduser() / "rollouts"
+        self.store = TrajectoryStore(self.root)
+        self.registry = VersionRegistry(self.root)
+        self.actors = self.root / "actors"  # their heartbeats, and the marks that they leave when they are done
+        self.finished = self.root / "finished"  # the mark that the learner leaves when it is done
 
     def queue(self, version: ModelVersion) -> PromptQueue:
         return PromptQueue(self.root / "prompts" / f"since-v{version.since}")
-
-    @property
-    def actors(self) -> Path:
-        """The folder of the actors' heartbeats, and of the marks that they leave when they are done."""
-        return self.root / "actors"
-
-    @property
-    def finished(self) -> Path:
-        """The mark that the learner leaves when it is done."""
-        return self.root / "finished"
 
     def finished_at(self) -> int | None:
         """Returns the modification time of the `finished` mark, which serves only to tell one mark from the next."""
@@ -167,9 +131,9 @@ class RolloutDir:
             return None
 
     def create(self) -> None:
-        self.store.create()
         with writing(self.root):
-            self.actors.mkdir(exist_ok=True)
+            for name in ("ready", "claimed", "damaged", "actors"):
+                (self.root / name).mkdir(parents=True, exist_ok=True)
 
     def count_done(self) -> int:
         """Returns how many of another engine's actors are done.

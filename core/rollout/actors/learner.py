@@ -26,7 +26,7 @@ from stillhouse.core.rollout.actors.heartbeat import (
 )
 from stillhouse.core.rollout.actors.local_actors import LocalActors
 from stillhouse.core.rollout.actors.prompts import PromptStream, PromptTracker, Spans
-from stillhouse.core.rollout.actors.records import BadRecord, decode_record, record_identity
+from stillhouse.core.rollout.actors.records import BadRecord, decode_record
 from stillhouse.core.rollout.actors.versions import Handshake, ModelVersion
 from stillhouse.core.rollout.on_policy import RolloutSteps
 from stillhouse.core.teacher.interface import BaseTeacher, TeacherScores
@@ -60,9 +60,9 @@ class ActorMonitor:
         local_actors = self._local_actors
         local_actors.restart_killed()
         self._alive = self._watcher.poll()
-        if local_actors.any_running():
+        if any(actor.is_running() for actor in local_actors.processes):
             self._watcher.note_life()
-        if local_actors.any_starting():
+        if any(actor.is_starting() for actor in local_actors.processes):
             self._watcher.note_progress()
         done_actors = self._rollout_dir.count_done()
         self.is_done = done_actors >= self._expected_actors and not self._alive and not local_actors.any_present()
@@ -86,10 +86,13 @@ class ActorMonitor:
         positions = []
         for name, actor in self._alive.items():
             held = actor.facts.get("prompts", [])
-            if held and has_idle_actor and actor.stalled_seconds > self._timeout_seconds:
-                self._warn_once(name, actor)
-            else:
+            is_stalled = actor.stalled_seconds > self._timeout_seconds
+            if not (held and has_idle_actor and is_stalled):
                 positions += held
+            elif name not in self._warned_about:
+                self._warned_about.add(name)
+                activity = f"has been {actor.activity} for more than rollout.timeout_seconds={self._timeout_seconds:g}"
+                log.warning("The actor %s %s. Others get its prompts too", name, activity)
         return positions
 
     def raise_if_stalled(self, saved_step: int) -> None:
@@ -108,16 +111,6 @@ class ActorMonitor:
                 f"Fix what hangs, or raise {timeout} if it is only slow, and start both sides again"
             )
 
-    def _warn_once(self, name: str, actor: HeartbeatStatus) -> None:
-        if name not in self._warned_about:
-            self._warned_about.add(name)
-            log.warning(
-                "The actor %s has been %s for more than rollout.timeout_seconds=%g. Others get its prompts too",
-                name,
-                actor.activity,
-                self._timeout_seconds,
-            )
-
 
 @dataclass(frozen=True)
 class Claim:
@@ -128,51 +121,42 @@ class Claim:
     metrics: Metrics = field(default_factory=dict)
 
 
-class _Record(NamedTuple):
+class _CheckedRecord(NamedTuple):
     version: int
     position: int | None  # None for another engine's record, which stands in for any prompt
 
 
+@dataclass
 class RolloutBuffer:
     """Checks the records that arrive, drops the stale ones, and claims each step's.
 
     It runs only on the learner's first rank, so one process moves all records.
     """
 
-    def __init__(
-        self,
-        rollout_dir: RolloutDir,
-        handshake: Handshake,
-        stream: PromptStream,
-        tracker: PromptTracker,
-        monitor: ActorMonitor,
-        checkpoints: Path,
-    ) -> None:
-        self._rollout_dir = rollout_dir
-        self._record_spec = handshake.record_spec
-        self._policy = handshake.policy
-        self._stream = stream
-        self._tracker = tracker
-        self._monitor = monitor
-        self._checkpoints = checkpoints
-        self._valid: dict[Path, _Record] = {}  # unclaimed records that have been checked, oldest first
-        self._oldest_allowed = 0  # under a strict policy, no step goes back behind the version of the one before
-        self._dropped = 0  # since the last claim
-        self._dropped_in_all = 0
-        self._damaged_in_a_row = 0
+    rollout_dir: RolloutDir
+    handshake: Handshake
+    stream: PromptStream
+    tracker: PromptTracker
+    monitor: ActorMonitor
+    checkpoints: Path
+    _valid: dict[Path, _CheckedRecord] = field(default_factory=dict)  # the unclaimed records, oldest first
+    _oldest_allowed: int = 0  # under a strict policy, no step goes back behind the version of the one before
+    _dropped: int = 0  # since the last claim
+    _dropped_in_all: int = 0
+    _damaged_in_a_row: int = 0
 
     def poll(self, step: int, latest: ModelVersion) -> Claim | None:
         """Claims the records of `step`, or returns None while they do not fill it yet."""
-        monitor = self._monitor
-        tracker = self._tracker
-        oldest = max(self._policy.oldest_usable(latest.model_version, latest.since), self._oldest_allowed)
-        with writing(self._rollout_dir.root):
+        monitor = self.monitor
+        tracker = self.tracker
+        oldest = max(self.handshake.policy.oldest_usable(latest.model_version, latest.since), self._oldest_allowed)
+        with writing(self.rollout_dir.root):
             # These three are read in the order in which a prompt passes through them, so none slips between two.
             taken = tracker.queue.taken()
             monitor.poll()
             self._scan_store(latest.model_version, oldest)
 
-            self._rollout_dir.registry.prune(monitor.versions_in_use())
+            self.rollout_dir.registry.prune(monitor.versions_in_use())
             chosen = self._choose(step)
             if not chosen and tracker.queue.is_in_use() and tracker.has_all_records(self._stored_positions()):
                 # The last records are of several versions, and a strict step needs one: the older are sampled again.
@@ -187,16 +171,17 @@ class RolloutBuffer:
         return None
 
     def _choose(self, step: int) -> list[Path]:
-        policy = replace(self._policy, step_size=self._stream.step_size(step))  # the last of an epoch may be short
+        step_size = self.stream.step_size(step)  # the last of an epoch may be short
+        policy = replace(self.handshake.policy, step_size=step_size)
         paths = list(self._valid)
         versions = [record.version for record in self._valid.values()]
-        return [paths[index] for index in policy.choose(versions, draining=self._monitor.is_done)]
+        return [paths[index] for index in policy.choose(versions, draining=self.monitor.is_done)]
 
     def _stored_positions(self) -> set[int]:
         return {record.position for record in self._valid.values() if record.position is not None}
 
     def _scan_store(self, latest: int, oldest: int) -> None:
-        ready = dict.fromkeys(self._rollout_dir.store.ready())
+        ready = dict.fromkeys(self.rollout_dir.store.ready())
         self._valid = {path: record for path, record in self._valid.items() if path in ready}
         for path in ready:
             version = version_of(path.name)
@@ -210,7 +195,7 @@ class RolloutBuffer:
     def _drop(self, path: Path) -> None:
         path.unlink(missing_ok=True)
         if self._valid.pop(path, None) is None:  # it has just arrived, so some actor is alive
-            self._monitor.note_record(is_usable=False)
+            self.monitor.note_record(is_usable=False)
         self._dropped += 1
         self._dropped_in_all += 1
 
@@ -223,37 +208,36 @@ class RolloutBuffer:
             return
         self._damaged_in_a_row = 0
         if record.position is not None:
-            if record.position in self._tracker.pending and record.position not in stored:
+            if record.position in self.tracker.pending and record.position not in stored:
                 stored.add(record.position)
-            elif self._tracker.queue.is_in_use():  # the prompt was given up for lost, and has now come twice
+            elif self.tracker.queue.is_in_use():  # the prompt was given up for lost, and has now come twice
                 self._drop(path)
                 return
             else:  # another engine's, whose ids only look like positions
                 record = record._replace(position=None)
         self._valid[path] = record
-        self._monitor.note_record(is_usable=True)
+        self.monitor.note_record(is_usable=True)
 
-    def _read(self, path: Path, latest: int) -> _Record:
-        content = read_verified(path)
-        group = decode_record(content, self._record_spec)
+    def _read(self, path: Path, latest: int) -> _CheckedRecord:
+        group = decode_record(read_verified(path), self.handshake.record_spec)
         if group.version != version_of(path.name) or group.version > latest:
             raise BadRecord(f"its model_version {group.version} is not the one in its name, or was never published")
-        return _Record(group.version, self._stream.position_of(record_identity(content), group.prompt))
+        return _CheckedRecord(group.version, self.stream.position_of(group.identity, group.prompt))
 
     def _set_aside(self, path: Path, error: BadRecord) -> None:
         log.warning("Setting the record %s aside: %s", path.name, error)
-        self._rollout_dir.store.set_aside(path)
+        self.rollout_dir.store.set_aside(path)
         self._damaged_in_a_row += 1
         if self._damaged_in_a_row >= MAX_DAMAGED_IN_A_ROW:
             raise UserError(f"{self._damaged_in_a_row} records in a row were unusable. The last: {error}")
 
     def _claim(self, paths: list[Path], step: int, latest: int, oldest: int) -> Claim:
-        store = self._rollout_dir.store
-        store.acknowledge(max(saved_steps(self._checkpoints), default=0), oldest)
+        store = self.rollout_dir.store
+        store.acknowledge(max(saved_steps(self.checkpoints), default=0), oldest)
         records = [self._valid.pop(path) for path in paths]
-        if self._policy.strict:
+        if self.handshake.policy.strict:
             self._oldest_allowed = records[0].version
-        self._tracker.note_trained(record.position for record in records if record.position is not None)
+        self.tracker.note_trained(record.position for record in records if record.position is not None)
         metrics = {
             "staleness": latest - sum(record.version for record in records) / len(records),
             "model_version": latest,
@@ -263,7 +247,7 @@ class RolloutBuffer:
         }
         self._dropped = 0
         claimed = {store.claim(path, step): record.position for path, record in zip(paths, records, strict=True)}
-        return Claim(claimed, self._tracker.pending.trained, metrics)
+        return Claim(claimed, self.tracker.pending.trained, metrics)
 
     def _warn_of_short_end(self, step: int) -> None:
         log.warning(
@@ -271,10 +255,10 @@ class RolloutBuffer:
             "%d records were dropped as stale since this start, and %d are damaged. "
             "To continue, lengthen the run, and have the actors write records until %s appears",
             step - 1,
-            self._stream.steps[-1],
+            self.stream.steps[-1],
             self._dropped_in_all,
-            self._rollout_dir.store.count_damaged(),
-            self._rollout_dir.finished,
+            self.rollout_dir.store.count_damaged(),
+            self.rollout_dir.finished,
         )
 
 

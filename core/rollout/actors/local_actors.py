@@ -105,6 +105,7 @@ class _ActorProcess:
             return False
 
     def is_starting(self) -> bool:
+        """Returns whether the actor is still too young to have a heartbeat."""
         is_new = time.monotonic() - self.started_at < START_SECONDS
         return is_new and not self.heartbeat.exists() and self.is_running()
 
@@ -131,11 +132,11 @@ class LocalActors:
         if devices:
             save_config(single_process_config(config), self._config_path)
             log.info("Starting actors on %s; their logs are in %s", ", ".join(devices), rollout_dir.root)
-        self._actors = [self._start(index) for index in range(len(devices))]
+        self.processes = [self._start(index) for index in range(len(devices))]
 
     def restart_killed(self) -> None:
         """Restarts the actors that a signal killed. One that failed by itself would fail again, so that is an error."""
-        for index, actor in enumerate(self._actors):
+        for index, actor in enumerate(self.processes):
             status = actor.process.poll()
             if status is None or status == 0:
                 continue
@@ -145,22 +146,15 @@ class LocalActors:
             if self._restarts >= MAX_RESTARTS:
                 raise dead_worker(f"After {MAX_RESTARTS} restarts, actor {index}", "lower rollout.actors")
             log.warning("Actor %d was killed by signal %d. Starting it again", index, -status)
-            self._actors[index] = self._start(index)
+            self.processes[index] = self._start(index)
             self._restarts += 1
 
     def any_present(self) -> bool:
         """Returns whether any actor has yet to end."""
-        return any(actor.process.poll() is None for actor in self._actors)
-
-    def any_running(self) -> bool:
-        return any(actor.is_running() for actor in self._actors)
-
-    def any_starting(self) -> bool:
-        """Returns whether any actor is still too young to have a heartbeat."""
-        return any(actor.is_starting() for actor in self._actors)
+        return any(actor.process.poll() is None for actor in self.processes)
 
     def close(self) -> None:
-        for actor in self._actors:
+        for actor in self.processes:
             actor.end()
 
     def _log_path(self, index: int) -> Path:

@@ -53,19 +53,13 @@ class PendingPrompts:
         return PendingPrompts(merged, self.stop)
 
 
-@dataclass(frozen=True)
 class PromptQueue:
     """Hands out the positions of one stream. All versions with the same `since` share a queue."""
 
-    folder: Path
-
-    @property
-    def _pending_file(self) -> Path:
-        return self.folder / "wanted.json"
-
-    @property
-    def _taken(self) -> Path:
-        return self.folder / "taken"
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._pending_file = folder / "wanted.json"
+        self._taken = folder / "taken"
 
     def is_in_use(self) -> bool:
         """Returns whether an actor has ever taken a prompt. Another engine's actors choose their own."""
@@ -148,15 +142,16 @@ class PromptStream:
         if not (isinstance(identity, str) and identity.isdecimal() and len(identity) <= MAX_POSITION_DIGITS):
             return None
         position = int(identity)
-        return position if list(self.dataset.prompt(self._sample_at(position)).ids) == prompt else None
+        (sample,) = self.order.at([position])
+        return position if list(self.dataset.prompt(sample).ids) == prompt else None
 
     def localize(self, group: PromptGroup, position: int | None) -> PromptGroup:
         """Returns `group` with its dataset row, and with this machine's paths for its images."""
         if position is None:
             return group
-        sample = self._sample_at(position)
+        (sample,) = self.order.at([position])
         group = group.with_row(self.dataset, sample)
-        if not (group.images or group.gold_images):
+        if not (group.images or (group.gold and group.gold.images)):
             return group
         own_images = [*self.dataset.prompt(sample).images, *self.dataset.images(sample)]
         paths = {image.digest: image.path for image in own_images}
@@ -164,11 +159,8 @@ class PromptStream:
         def relocated(images: Sequence[Image]) -> list[Image]:
             return [replace(image, path=paths.get(image.digest, image.path)) for image in images]
 
-        return replace(group, images=relocated(group.images), gold_images=relocated(group.gold_images))
-
-    def _sample_at(self, position: int) -> int:
-        (sample,) = self.order.at(range(position, position + 1))
-        return sample
+        gold = group.gold and replace(group.gold, images=relocated(group.gold.images))
+        return replace(group, images=relocated(group.images), gold=gold)
 
     def state_after(self, step: int, trained: Spans) -> dict[str, Any]:
         """Returns what a checkpoint stores. Records arrive out of order, so the step does not say which were used."""

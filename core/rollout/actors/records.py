@@ -14,6 +14,7 @@ import safetensors.numpy
 
 from stillhouse.core.checkpoint.tensors import HEADER_LENGTH
 from stillhouse.core.data.rows.types import NO_TARGET
+from stillhouse.core.data.sample import Sample
 from stillhouse.core.inference.rollout_engine import Completion
 from stillhouse.core.model.batch import Image
 from stillhouse.core.rollout.on_policy import PromptGroup
@@ -75,32 +76,20 @@ def _record_tensors(group: PromptGroup, spec: RecordSpec) -> dict[str, np.ndarra
     for name, scores in group.teacher.items():  # [T, k] or [T]
         tensors[f"teacher_{name}"] = scores.astype(np.int32) if name == "ids" else scores
     if group.gold is not None:
-        gold_ids, gold_labels = group.gold
-        tensors["gold_ids"] = gold_ids
-        tensors["gold_labels"] = gold_labels
+        tensors["gold_ids"] = group.gold.input_ids
+        tensors["gold_labels"] = group.gold.labels
     return {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
 
 
-def encode_record(group: PromptGroup, spec: RecordSpec, identity: str) -> bytes:
-    """Returns a record's bytes. `identity` tells equal groups apart, which would otherwise get the same file name."""
-    metadata = {"format": FORMAT, "version": VERSION, "id": identity, "model_version": group.version, **spec.stated}
+def encode_record(group: PromptGroup, spec: RecordSpec) -> bytes:
+    """Returns a record's bytes. Equal groups need different identities, or they would get the same file name."""
+    metadata = {"format": FORMAT, "version": VERSION, "id": group.identity, "model_version": group.version}
+    metadata |= spec.stated
     if group.images:
         metadata["images"] = [asdict(image) for image in group.images]
-    if group.gold_images:
-        metadata["gold_images"] = [asdict(image) for image in group.gold_images]
+    if group.gold and group.gold.images:
+        metadata["gold_images"] = [asdict(image) for image in group.gold.images]
     return safetensors.numpy.save(_record_tensors(group, spec), {"record": json.dumps(metadata)})
-
-
-def _read_metadata(content: bytes) -> dict[str, Any]:
-    # The library gives the metadata of a file, but not of bytes.
-    (header_length,) = HEADER_LENGTH.unpack_from(content)
-    header = json.loads(content[HEADER_LENGTH.size : HEADER_LENGTH.size + header_length])
-    return dict(json.loads(header["__metadata__"]["record"]))
-
-
-def record_identity(content: bytes) -> Any:
-    """Returns the `id` of a record that `decode_record` has accepted."""
-    return _read_metadata(content).get("id")
 
 
 class _RecordReader:
@@ -110,7 +99,10 @@ class _RecordReader:
         self._vocab_rows = vocab_rows
         try:
             self._tensors = safetensors.numpy.load(content)
-            self.metadata = _read_metadata(content)
+            # The library gives the metadata of a file, but not of bytes.
+            (header_length,) = HEADER_LENGTH.unpack_from(content)
+            header = json.loads(content[HEADER_LENGTH.size : HEADER_LENGTH.size + header_length])
+            self.metadata = dict(json.loads(header["__metadata__"]["record"]))
         except Exception:  # the library's own errors, and those of whatever a foreign header holds
             raise BadRecord("it is not a safetensors file with a record entry in its metadata") from None
 
@@ -187,20 +179,11 @@ def _read_completions(record: _RecordReader, spec: RecordSpec, prompt_length: in
     lengths = record.tensor("lengths", INTEGERS, [spec.samples_per_prompt]).astype(np.int64)
     if lengths.min() <= 0 or lengths.max() > spec.max_seq_len - prompt_length:
         raise BadRecord("a completion is empty or too long")
-    token_count = int(lengths.sum())
-    ids = record.token_ids("ids", [token_count])
-    logprobs = record.logprobs("logprobs", [token_count])
+    ends = np.cumsum(lengths)
+    ids = np.split(record.token_ids("ids", [ends[-1]]), ends[:-1])
+    logprobs = np.split(record.logprobs("logprobs", [ends[-1]]), ends[:-1])
     truncated = record.tensor("truncated", FLAGS, [spec.samples_per_prompt])
-
-    completions = []
-    start = 0
-    for length, is_truncated in zip(lengths.tolist(), truncated, strict=True):
-        span = slice(start, start + length)
-        completions.append(
-            Completion(ids=ids[span].tolist(), logprobs=logprobs[span].tolist(), truncated=bool(is_truncated))
-        )
-        start += length
-    return completions
+    return [Completion(ids[n].tolist(), logprobs[n].tolist(), bool(truncated[n])) for n in range(len(lengths))]
 
 
 def _read_rewards(record: _RecordReader, spec: RecordSpec) -> np.ndarray:
@@ -213,15 +196,15 @@ def _read_rewards(record: _RecordReader, spec: RecordSpec) -> np.ndarray:
     return rewards.astype(np.float64)
 
 
-def _read_gold_sample(record: _RecordReader, spec: RecordSpec, group: PromptGroup) -> None:
-    """Gives `group` the record's gold sample: the prompt with its reference answer."""
+def _read_gold_sample(record: _RecordReader, spec: RecordSpec) -> Sample:
+    """Returns the record's gold sample: the prompt with its reference answer."""
     ids = record.token_ids("gold_ids", [ANY_SIZE])
-    group.gold_images = record.images("gold_images", len(ids))
+    images = record.images("gold_images", len(ids))
     labels = record.token_ids("gold_labels", [len(ids)], padding=NO_TARGET)
     # The first token cannot be a target: nothing comes before it to predict it from.
     if len(ids) > spec.max_seq_len or labels[0] != NO_TARGET:
         raise BadRecord("its gold sample is too long, or all target")
-    group.gold = (ids, labels)
+    return Sample(ids, labels, is_gold=True, images=images)
 
 
 def _read_teacher_scores(record: _RecordReader, token_count: int, top_k: int) -> dict[str, np.ndarray]:
@@ -254,11 +237,12 @@ def decode_record(content: bytes, spec: RecordSpec) -> PromptGroup:
         rewards=_read_rewards(record, spec),
         images=record.images("images", len(prompt)),
         version=record.metadata["model_version"],
+        identity=record.metadata.get("id"),
     )
     if record.has("decode_steps"):
         group.decode_steps = float(record.tensor("decode_steps", NUMBERS, [1])[0])
     if record.has("gold_ids"):
-        _read_gold_sample(record, spec, group)
+        group.gold = _read_gold_sample(record, spec)
     if spec.teacher_top_k:
         token_count = sum(len(completion.ids) for completion in group.completions)
         group.teacher = _read_teacher_scores(record, token_count, spec.teacher_top_k)

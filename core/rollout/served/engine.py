@@ -20,7 +20,7 @@ from stillhouse.core.checkpoint.tensors import Snapshot, Tensors
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.sample import Sample, Selection
-from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, SampleId, Sampling
+from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, Sampling
 from stillhouse.core.inference.served.client import ServerError
 from stillhouse.core.inference.served.sampling import ServedSampler
 from stillhouse.core.model.transformer import Transformer
@@ -69,11 +69,10 @@ class RolloutServer:
     def sample(self, requests: Sequence[Request], settings: Sampling) -> list[list[Completion]]:
         complete = partial(self.sampler.complete, self.model_name, settings=settings)
         groups = []
-        for index, completions in enumerate(self.sampler.client.in_parallel(complete, requests, REQUESTS_AT_ONCE)):
+        for completions in self.sampler.client.in_parallel(complete, requests, REQUESTS_AT_ONCE):
             groups.append(completions)
-            if settings.on_tokens is not None:
-                for number, completion in enumerate(completions):
-                    settings.on_tokens(SampleId(index, number), completion.ids)
+            for completion in completions:
+                settings.on_tokens(completion.ids)
         self.sync_check.check_kept(self.model_name)
         return groups
 
@@ -115,7 +114,7 @@ class ServedEngine:
         self._is_sent = False
 
     def generate(self, requests: Sequence[Request], settings: Sampling) -> Generations:
-        assert settings.adapters, "a server cannot switch its adapter off"
+        assert settings.mode.adapters, "a server cannot switch its adapter off"
         if self.is_trained or not self._is_sent:
             self._send_version()
         completions = self._on_server(lambda server: server.sample(requests, settings))

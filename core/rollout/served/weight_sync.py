@@ -105,13 +105,6 @@ class AdapterLoader:
 Loader = WeightsLoader | AdapterLoader
 
 
-def probe_request(text_ids: np.ndarray, length: int) -> Request:
-    """Returns a prompt of shuffled tokens. No model is sure what follows, so each score depends on the weights."""
-    new_tokens = min(PROBE_TOKENS, length // 2)
-    prompt = np.random.default_rng(0).choice(text_ids, length - new_tokens)
-    return Request(prompt.tolist(), new_tokens, seeds=[(0,)])
-
-
 def _median_gap(first: ArrayLike, second: ArrayLike) -> float:
     return float(np.median(np.abs(np.subtract(first, second))))
 

@@ -195,7 +195,7 @@ class _Capture(Recorder):
 def _capture(runner, work):
     with _Capture() as capture:
         result = work()
-    return graphs.Graph(_within(torch._C.DisableTorchFunction, capture.replay), result)
+    return graphs.CapturedGraph(_within(torch._C.DisableTorchFunction, capture.replay), result)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stillhouse.core.inference.served.client import ATTEMPTS, Address, BadReply, ServerClient, list_models
+from stillhouse.core.inference.served.client import ATTEMPTS, Address, BadReply, ServerClient
 from stillhouse.core.inference.served.prompt_logprobs import read_prompt_logprobs
 from stillhouse.core.utils.redaction import redacted
 from tests.support.clocks import HUNG_SECONDS
@@ -29,30 +29,30 @@ def client_of(url, variable=None, timeout=HUNG_SECONDS):
 def test_passing_faults_are_retried_and_lasting_ones_named(server):
     client = client_of(server.url + "/v1/")
     server.faults = [503, "cut", 429, "short", "dropped"]
-    assert list_models(client)[0].context == 128 and len(server.requests) == 6
+    assert client.list_models()[0].context == 128 and len(server.requests) == 6
     server.faults = [500] + ["cut"] * 20
-    message = refusal(list_models, client)
+    message = refusal(client.list_models)
     assert f"teacher.url: the server at {server.url}/v1/ failed {ATTEMPTS} times" in message and "status 500" in message
     assert len(server.requests) == 6 + ATTEMPTS
     server.faults = [400, 400]
-    assert "status 400" in refusal(list_models, client) and server.faults == [400]
+    assert "status 400" in refusal(client.list_models) and server.faults == [400]
     released = threading.Event()
     server.faults = [released.wait] * 3
-    assert "2 times on /v1/models: no answer within 0.05" in refusal(list_models, client_of(server.url, timeout=0.05))
+    assert "2 times on /v1/models: no answer within 0.05" in refusal(client_of(server.url, timeout=0.05).list_models)
     released.set()
 
 
 def test_the_key_is_sent_and_never_shown(server, monkeypatch):
     server.key = KEY
-    assert "give that name as teacher.api_key_env" in refusal(list_models, client_of(server.url))
+    assert "give that name as teacher.api_key_env" in refusal(client_of(server.url).list_models)
     monkeypatch.setenv("DOOR", "another")
-    assert "Check the key in $DOOR" in refusal(list_models, client_of(server.url, "DOOR"))
+    assert "Check the key in $DOOR" in refusal(client_of(server.url, "DOOR").list_models)
     monkeypatch.setenv("DOOR", f"{KEY}\n")
     client = client_of(server.url, "DOOR")
-    assert list_models(client) and redacted(f"a {KEY} b") == "a *** b"
+    assert client.list_models() and redacted(f"a {KEY} b") == "a *** b"
     for status in (400, 500):  # this server repeats the key in its errors
         server.faults = [status] * ATTEMPTS
-        assert "with Bearer ***" in refusal(list_models, client)
+        assert "with Bearer ***" in refusal(client.list_models)
 
     monkeypatch.setenv("DOOR", f"{KEY}\nmore")
     with_login = server.url.replace("//", f"//me:{KEY}@")
@@ -65,7 +65,7 @@ def test_the_key_is_sent_and_never_shown(server, monkeypatch):
 def test_requests_overlap_keep_their_order_and_end_at_a_close(server):
     client = client_of(server.url)
     server.faults = [threading.Barrier(3, timeout=HUNG_SECONDS).wait] * 3
-    assert list(client.in_parallel(lambda item: list_models(client) and item, range(9), 3)) == list(range(9))
+    assert list(client.in_parallel(lambda item: client.list_models() and item, range(9), 3)) == list(range(9))
     assert server.most_at_once == 3
     never = threading.Event()
     assert "stopping" in refusal(list, client.in_parallel(lambda item: client.close() or never.wait(), range(2), 2))

@@ -39,7 +39,7 @@ def test_other_content_is_refused_by_name(bench, published):
     }
     for name, change in changes.items():
         assert name in refusal(act, bench, published | change)
-    assert not RolloutDir.in_run(published["run.dir"]).store.ready()
+    assert not RolloutDir(published["run.dir"]).store.ready()
 
 
 def test_other_paths_to_the_same_content_are_accepted(bench, published):

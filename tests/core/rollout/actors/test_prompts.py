@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stillhouse.core.data.order import SampleOrder
+from stillhouse.core.data.sample import Sample
 from stillhouse.core.model.batch import Image
 from stillhouse.core.rollout.actors.prompts import PendingPrompts, PromptQueue, PromptStream
 from stillhouse.core.rollout.on_policy import PromptGroup
@@ -64,5 +65,5 @@ def test_a_checkpoints_prompts_hold_only_at_its_place_in_the_same_data():
 
 def test_an_actors_images_are_read_from_the_learners_paths():
     theirs = [replace(IMAGE, path="/actor/cat.png")]
-    group = STREAM.localize(PromptGroup([1, 5], [], np.empty(0), images=theirs, gold_images=theirs), 1)
-    assert group.images == group.gold_images == [IMAGE]
+    group = STREAM.localize(PromptGroup([1, 5], [], np.empty(0), images=theirs, gold=Sample([], [], images=theirs)), 1)
+    assert group.images == group.gold.images == [IMAGE]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from stillhouse.core.rollout.actors.folder import TrajectoryStore, read_verified
+from stillhouse.core.rollout.actors.folder import RolloutDir, read_verified
 from stillhouse.core.rollout.actors.records import BadRecord, RecordSpec, decode_record
 from tests.support.records import FIXTURE, record_bytes
 
@@ -52,8 +52,9 @@ def test_other_files_are_not_records(content):
 
 
 def test_claims_past_the_checkpoint_come_back_and_the_others_never_do(tmp_path):
-    store = TrajectoryStore(tmp_path)
-    store.create()
+    rollout_dir = RolloutDir(tmp_path)
+    rollout_dir.create()
+    store = rollout_dir.store
     for step in (1, 2, 10):
         store.put(0, bytes([step]))
         store.claim(store.ready()[0], step)

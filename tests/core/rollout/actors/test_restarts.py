@@ -61,7 +61,7 @@ def test_a_finished_run_is_lengthened_with_an_actor_that_starts_first(bench, spa
 
 
 def test_a_done_mark_holds_only_for_the_learner_that_counted_it(bench):
-    rollout_dir = RolloutDir.in_run(bench.folder / "run")
+    rollout_dir = RolloutDir(bench.folder / "run")
     rollout_dir.create()
     (rollout_dir.actors / "engine.done").touch()
     settings = settings_for(bench, 7) | {"train.steps": 3, "rollout.timeout_seconds": 0.05}

@@ -80,7 +80,7 @@ def slowly(work, clock, seconds, heartbeats):
 
 
 def _act_slowly(path, clock, starting_seconds, reward_seconds):
-    heartbeats = RolloutDir.in_run(load_config(path).run.dir).actors
+    heartbeats = RolloutDir(load_config(path).run.dir).actors
     actor.plan_stages = slowly(actor.plan_stages, clock, starting_seconds, heartbeats)  # as a download would
     rewards.low_ids = slowly(rewards.low_ids, clock, reward_seconds, heartbeats)
     act(path)
@@ -100,7 +100,7 @@ def test_an_actor_that_beats_while_its_reward_hangs_is_named(bench, spawn, clock
 
 def test_a_learner_waits_for_an_actor_that_is_slow_to_start_and_slow_to_reward(bench, spawn, clock, monkeypatch):
     settings = settings_for(bench, **{"train.steps": 1})
-    RolloutDir.in_run(bench.folder / "run").create()
+    RolloutDir(bench.folder / "run").create()
     spawn(1, _act_slowly, bench.config(settings), clock, SLOW_SECONDS, SLOW_SECONDS)
     monkeypatch.setattr(heartbeat, "time", clock)
     assert len(metric_rows(bench.train(settings | IMPATIENT))) == 1 and clock.monotonic() == 2 * SLOW_SECONDS
@@ -109,7 +109,7 @@ def test_a_learner_waits_for_an_actor_that_is_slow_to_start_and_slow_to_reward(b
 def test_an_actor_waits_through_a_slow_start_and_a_stage_without_rollouts(bench, spawn, clock, monkeypatch):
     plain = {"name": "warm", "steps": 1, "overrides": {"rollout": {"mode": "none", "rewards": []}}}
     settings = settings_for(bench, **{"train.steps": None, "stages": [plain, {"name": "rl", "steps": 1}]})
-    heartbeats = RolloutDir.in_run(bench.folder / "run").root
+    heartbeats = RolloutDir(bench.folder / "run").root
     processes = spawn(1, _watching, clock, act, bench.config(settings | IMPATIENT))
     monkeypatch.setattr(heartbeat, "BEAT_SECONDS", BEAT_SECONDS)
     monkeypatch.setattr(run_module, "plan_stages", slowly(run_module.plan_stages, clock, SLOW_SECONDS, heartbeats))
@@ -119,7 +119,7 @@ def test_an_actor_waits_through_a_slow_start_and_a_stage_without_rollouts(bench,
 
 
 def test_an_actor_gives_up_on_a_learner_that_beats_but_does_no_work(bench, monkeypatch):
-    rollout_dir = RolloutDir.in_run(bench.folder / "run")
+    rollout_dir = RolloutDir(bench.folder / "run")
     monkeypatch.setattr("stillhouse.core.rollout.actors.actor.stuck_seconds", lambda timeout: 0.05)
     with Heartbeat(rollout_dir.root / "run.alive", timeout_seconds=0.1):
         assert "has done no work" in refusal(actor.run_actor, load_config(bench.config(settings_for(bench))))
@@ -137,7 +137,7 @@ def test_the_prompts_of_a_stuck_actor_go_to_an_idle_one(bench, spawn, clock):
     queue = run / "rollouts/prompts/since-v0/taken"
     queue.mkdir(parents=True)
     (queue / "1").touch()
-    RolloutDir.in_run(run).create()
+    RolloutDir(run).create()
     with Heartbeat(run / "rollouts/actors/stuck.alive", timeout_seconds=0.01) as stuck:
         stuck.report("sampling")
         stuck.beat(prompts=[1])
