@@ -19,7 +19,7 @@ from stillhouse.core.data.rows.settings import read_shots
 from stillhouse.core.data.tokens.encoding import SampleBuilder
 from stillhouse.core.data.tokens.prompts import Prompt, SourceRow
 from stillhouse.core.data.tokens.store import TokenStore, load_store
-from stillhouse.core.data.tokens.text_format import TextFormat
+from stillhouse.core.data.tokens.text_format import TextFormat, format_for
 from stillhouse.core.model.batch import Image
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
@@ -201,7 +201,8 @@ def load_datasets(
             check_pair_settings(source, split)
         own_format = text_format
         if source.chat_template != data.chat_template or source.chat_template_kwargs != data.chat_template_kwargs:
-            own_format = text_format.for_source(source)
+            own_format = format_for(text_format.tokenizer, text_format.eos_id, source)
+            own_format = replace(own_format, images=text_format.images)
         parser_of = partial(RowParser, prompt_only=prompt_only, pairs=pairs, has_template=bool(own_format.template))
         source = with_applicable_filter(source, split, data, parser_of(source).is_header)
         served_splits = {split, "val"} if split == "train" and data.val_fraction else {split}

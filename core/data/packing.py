@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.data.rows.types import NO_TARGET
-from stillhouse.core.data.sample import Sequences
+from stillhouse.core.data.sample import Samples
 from stillhouse.core.model.batch import (
     Image,
     MicroBatch,
@@ -92,9 +92,9 @@ class Prefetcher(Generic[T]):
         self._prepare = prepare
         self._thread = ThreadPoolExecutor(1, initializer=use_device, initargs=(device,))
         # A step with several teachers comes in as many parts. Each holds its dataset, whose id is thus not reused.
-        self._started: dict[tuple[int, ...], tuple[Sequences, Future[T]]] = {}
+        self._started: dict[tuple[int, ...], tuple[Samples, Future[T]]] = {}
 
-    def start(self, dataset: Sequences, samples: Sequence[int]) -> None:
+    def start(self, dataset: Samples, samples: Sequence[int]) -> None:
         """Starts preparing these samples, unless that has been started already."""
         key = (id(dataset), *samples)
         if key not in self._started:
@@ -103,7 +103,7 @@ class Prefetcher(Generic[T]):
     def discard(self) -> None:
         self._started.clear()
 
-    def take(self, dataset: Sequences, samples: Sequence[int]) -> T:
+    def take(self, dataset: Samples, samples: Sequence[int]) -> T:
         """Waits for the result for these samples, and starts it first if no one has."""
         self.start(dataset, samples)
         _, future = self._started.pop((id(dataset), *samples))
@@ -126,17 +126,17 @@ class MicroBatcher:
     # The ranks of dp × cp that share a collective in every layer. Empty micro-batches make their counts equal.
     lockstep: Group = field(default_factory=Group)
 
-    def _row_lengths(self, dataset: Sequences, samples: Sequence[int]) -> np.ndarray:
+    def _row_lengths(self, dataset: Samples, samples: Sequence[int]) -> np.ndarray:
         return dataset.lengths[list(samples)].reshape(-1, self.samples_per_row).sum(1)
 
-    def shares(self, dataset: Sequences, samples: Sequence[int]) -> list[list[int]]:
+    def shares(self, dataset: Samples, samples: Sequence[int]) -> list[list[int]]:
         """Returns the step indices of each data-parallel rank. They do not depend on the budget."""
         row_lengths = self._row_lengths(dataset, samples)
         step_indices = np.arange(len(samples)).reshape(-1, self.samples_per_row)  # [rows, samples in a row]
         row_shares = spread(range(len(row_lengths)), row_lengths, self.mesh.dp.size)
         return [step_indices[rows].ravel().tolist() for rows in row_shares]
 
-    def splits_a_row(self, dataset: Sequences, samples: Sequence[int]) -> bool:
+    def splits_a_row(self, dataset: Samples, samples: Sequence[int]) -> bool:
         """Returns whether any rank has a row whose samples may be in different micro-batches."""
         return self.samples_per_row > 1 and bool((self._row_lengths(dataset, samples) > self.budget).any())
 
@@ -153,7 +153,7 @@ class MicroBatcher:
         packs = pack(range(len(units)), unit_lengths, self.budget)
         return [[index for unit in members for index in units[unit]] for members in packs]
 
-    def plan(self, dataset: Sequences, samples: Sequence[int]) -> list[list[int]]:
+    def plan(self, dataset: Samples, samples: Sequence[int]) -> list[list[int]]:
         """Returns the step indices of each of this rank's micro-batches."""
         cp = self.mesh.cp.size
         peers = math.lcm(self.lockstep.size, cp) // cp  # the data-parallel ranks that must keep in step
@@ -173,18 +173,18 @@ class MicroBatcher:
         self.budget = budget
         self._prefetcher.discard()
 
-    def prefetch(self, dataset: Sequences, samples: Sequence[int]) -> None:
+    def prefetch(self, dataset: Samples, samples: Sequence[int]) -> None:
         self._prefetcher.start(dataset, samples)
 
-    def micro_batches(self, dataset: Sequences, samples: Sequence[int]) -> list[MicroBatch]:
+    def micro_batches(self, dataset: Samples, samples: Sequence[int]) -> list[MicroBatch]:
         """Returns this rank's micro-batches of a step."""
         return self._prefetcher.take(dataset, samples)
 
-    def _build_all(self, dataset: Sequences, samples: Sequence[int]) -> list[MicroBatch]:
+    def _build_all(self, dataset: Samples, samples: Sequence[int]) -> list[MicroBatch]:
         plan = self.plan(dataset, samples)
         return [self._build(dataset, [samples[index] for index in indices], indices) for indices in plan]
 
-    def _build(self, dataset: Sequences, samples: list[int], step_indices: list[int]) -> MicroBatch:
+    def _build(self, dataset: Samples, samples: list[int], step_indices: list[int]) -> MicroBatch:
         mesh = self.mesh
         images = [dataset.images(sample) for sample in samples]
         packed = pack_documents(dataset.lengths[samples].tolist(), mesh, images, self.read_pixels, is_split=True)

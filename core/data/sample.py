@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -74,25 +74,6 @@ class Rollout(Sample):
         return [int(label) for label in self.labels if label != NO_TARGET]
 
 
-class Sequences(Protocol):
-    """Token sequences that can be packed into micro-batches.
-
-    Planning a step needs only `lengths` and `target_counts`, so a rank reads the tokens of its own samples alone.
-    """
-
-    @property
-    def lengths(self) -> np.ndarray: ...
-
-    @property
-    def target_counts(self) -> np.ndarray: ...
-
-    def ids(self, index: int) -> np.ndarray: ...
-
-    def labels(self, index: int) -> np.ndarray: ...
-
-    def images(self, index: int) -> Sequence[Image]: ...
-
-
 class SampleList:
     """Samples in memory, read as a `Dataset` is. Their ids, labels and tensors are NumPy arrays."""
 
@@ -159,7 +140,8 @@ class SampleList:
         return checksums
 
 
-Samples = Dataset | SampleList  # numbered samples, with all that a teacher may ask about them
+# Numbered samples. Planning a step needs only `lengths` and `target_counts`, so a rank reads its own tokens alone.
+Samples = Dataset | SampleList
 
 
 class Selection(NamedTuple):
@@ -192,7 +174,7 @@ class Selection(NamedTuple):
         return np.array([sample.is_gold for sample in self.in_memory] or [False] * len(self.indices), bool)
 
 
-def as_array(values: Any, name: str) -> np.ndarray:
+def _as_array(values: Any, name: str) -> np.ndarray:
     """Returns a user's list, array or tensor of numbers as an array. `name` says where it is, for a message."""
     try:
         if isinstance(values, torch.Tensor):
@@ -264,14 +246,17 @@ class SampleChecker:
         tensors = {
             key: self._by_token(values, len(ids), f"{name}.tensors[{key!r}]") for key, values in sample.tensors.items()
         }
-        self._check_teacher(sample.teacher, name)
+        needs_no_name = len(self.teachers) == 1 and not sample.teacher
+        if self.teachers and sample.teacher not in self.teachers and not needs_no_name:
+            fault = f"names the teacher {sample.teacher!r}" if sample.teacher else "names no teacher"
+            raise UserError(f"{name} {fault}. Set its `teacher` to one of {', '.join(self.teachers)}")
         self.check_images(sample.images, name)
         row = sample.row or SourceRow({}, chat=None, text_format=self.text_format)  # as for a row of `input_ids`
         return replace(sample, input_ids=ids, labels=labels, tensors=tensors, row=row)
 
     @staticmethod
     def _integers(values: Any, name: str) -> np.ndarray:
-        array = as_array(values, name)
+        array = _as_array(values, name)
         if array.ndim != 1:
             raise UserError(f"{name} must have the shape [length], and it has {list(array.shape)}")
         if not len(array):
@@ -288,15 +273,9 @@ class SampleChecker:
 
     @staticmethod
     def _by_token(values: Any, length: int, name: str) -> np.ndarray:
-        array = as_array(values, name)
+        array = _as_array(values, name)
         if array.shape[:1] != (length,):
             raise UserError(
                 f"{name} has the shape {list(array.shape)}. It needs a row for each of the sample's {length} tokens"
             )
         return array.astype({"f": np.float32, "b": np.bool_}.get(array.dtype.kind, np.int64))
-
-    def _check_teacher(self, teacher: str, name: str) -> None:
-        has_one_teacher = len(self.teachers) == 1 and not teacher
-        if self.teachers and teacher not in self.teachers and not has_one_teacher:
-            fault = f"names the teacher {teacher!r}" if teacher else "names no teacher"
-            raise UserError(f"{name} {fault}. Set its `teacher` to one of {', '.join(self.teachers)}")

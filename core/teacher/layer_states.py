@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.data.rows.types import NO_TARGET
-from stillhouse.core.data.sample import Sequences
+from stillhouse.core.data.sample import Samples
 from stillhouse.core.model.batch import MicroBatch, concatenate_ints, to_mesh_device
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.transformer import Transformer
@@ -41,7 +41,7 @@ class LayerStates:
     by_layer: Mapping[int, Tensor]  # [local targets, teacher hidden], by the student's layers on this stage
 
 
-def _target_rows(dataset: Sequences, batch: MicroBatch) -> np.ndarray:
+def _target_rows(dataset: Samples, batch: MicroBatch) -> np.ndarray:
     """Returns what `MicroBatch.target_rows` is, but for the whole pack, and on any stage."""
     return np.flatnonzero(concatenate_ints(dataset.labels(sample) for sample in batch.samples) != NO_TARGET) - 1
 
@@ -86,7 +86,7 @@ class TeacherLayers:
         mesh = self.teacher.mesh
         layers = {pair.teacher for pair in self.pairs}
 
-        def recorder(dataset: Sequences, batch: MicroBatch) -> Observer:
+        def recorder(dataset: Samples, batch: MicroBatch) -> Observer:
             return _LayerRecorder(layers, to_mesh_device(_target_rows(dataset, batch), mesh), batch, mesh, recorded)
 
         self.teacher.observer_of = recorder
@@ -98,7 +98,7 @@ class TeacherLayers:
     def deliver(
         self,
         recorded: Mapping[int, BySample],
-        dataset: Sequences,
+        dataset: Samples,
         samples: Sequence[int],
         batches: Sequence[MicroBatch],
     ) -> list[LayerStates]:
@@ -128,7 +128,7 @@ class TeacherLayers:
         return torch.empty(0, model.spec.hidden, dtype=model.dtype, device=model.mesh.device)
 
     def _batch_states(
-        self, by_layer: Mapping[int, Mapping[int, Tensor]], dataset: Sequences, batch: MicroBatch
+        self, by_layer: Mapping[int, Mapping[int, Tensor]], dataset: Samples, batch: MicroBatch
     ) -> LayerStates:
         mesh = self.student.mesh
         tokens = mesh.tp.share(batch.tokens) if mesh.sequence_parallel else range(batch.tokens)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from stillhouse.core.data.packing import MicroBatcher, Prefetcher
-from stillhouse.core.data.sample import Sequences
+from stillhouse.core.data.sample import Samples
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.observer import NO_OBSERVER, Observer
 from stillhouse.core.model.passes import forward_only
@@ -46,7 +46,7 @@ class NativeTeacher(LiveTeacher):
         self.model = model
         self.batcher = batcher
         # The hidden-state loss sets this, to look into the pass over each micro-batch.
-        self.observer_of: Callable[[Sequences, MicroBatch], Observer] | None = None
+        self.observer_of: Callable[[Samples, MicroBatch], Observer] | None = None
         self._temperature = temperature
         self._mode = ForwardMode(adapters=adapters)
         self._viewing = None
@@ -75,7 +75,7 @@ class NativeTeacher(LiveTeacher):
             local[index] = self.columns.split(mapped, with_states)
         return StepScores(local, found.shares)
 
-    def _forward(self, dataset: Sequences, samples: Sequence[int], with_states: bool) -> StepScores:
+    def _forward(self, dataset: Samples, samples: Sequence[int], with_states: bool) -> StepScores:
         batches = []
         for batch in self.batcher.micro_batches(dataset, samples):
             observer = self.observer_of(dataset, batch) if self.observer_of else NO_OBSERVER

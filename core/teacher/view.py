@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from stillhouse.core.data.rows.types import NO_TARGET, RowError
-from stillhouse.core.data.sample import Samples
+from stillhouse.core.data.sample import Sample, SampleList, Samples
 from stillhouse.core.model.batch import Image
 from stillhouse.core.utils.errors import UserError
 from stillhouse.kernels.head.topk import TopK
@@ -76,23 +76,13 @@ class View:
 NOTHING_TO_SCORE = ViewedSample(TeacherSequence(np.zeros(1, np.int64), np.full(1, NO_TARGET)))
 
 
-class ViewedSamples:
-    """A step's samples as a teacher reads them. They are `Sequences` themselves, numbered as they were given."""
+class ViewedSamples(SampleList):
+    """A step's samples as a teacher reads them, numbered as they were given."""
 
     def __init__(self, viewed: Sequence[ViewedSample]) -> None:
         self._viewed = viewed
         self.sequences = [sample.sequence for sample in viewed]
-        self.lengths = np.array([len(sequence.ids) for sequence in self.sequences], np.int64)
-        self.target_counts = np.array([len(sequence.targets) for sequence in self.sequences], np.int64)
-
-    def ids(self, index: int) -> np.ndarray:
-        return self.sequences[index].ids
-
-    def labels(self, index: int) -> np.ndarray:
-        return self.sequences[index].labels
-
-    def images(self, index: int) -> Sequence[Image]:
-        return self.sequences[index].images
+        super().__init__([Sample(each.ids, each.labels, images=each.images) for each in self.sequences])
 
     def to_student(self, index: int, scores: SequenceScores) -> SequenceScores | None:
         """Returns the scores of the student's targets, or None for a sample without any."""

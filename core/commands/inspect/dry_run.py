@@ -37,11 +37,10 @@ def collect_warnings() -> Iterator[list[str]]:
     warnings: list[str] = []
 
     def hold(record: logging.LogRecord) -> bool:
-        if record.levelno < logging.WARNING:
-            return True
-        if record.getMessage() not in warnings:
+        is_warning = record.levelno >= logging.WARNING
+        if is_warning and record.getMessage() not in warnings:
             warnings.append(record.getMessage())
-        return False
+        return not is_warning
 
     log.addFilter(hold)
     try:

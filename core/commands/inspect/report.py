@@ -22,6 +22,8 @@ SAMPLED_ANSWER = Stretch("<the model's own answer>", is_target=True)
 
 @dataclass(frozen=True)
 class ExampleStyle:
+    """How many samples the report shows, and how."""
+
     count: int  # of training rows. Each held-out split shows one
     limit: int | None  # characters in a stretch of text
     in_colour: bool
@@ -43,7 +45,7 @@ def _show_stage(stage: Stage, style: ExampleStyle) -> None:
 
     _section(f"{prefix}Sizes, and lengths in tokens", _describe_basis(inputs.datasets), _size_table(inputs))
     max_length = inputs.config.model.max_seq_len
-    _section(f"{prefix}Rows that are lost or cut, at model.max_seq_len={max_length}", _loss_table(inputs))
+    _section(f"{prefix}Rows that are lost or cut, at model.max_seq_len={max_length}", _dropped_rows_table(inputs))
     _section(f"{prefix}Mixture and steps", _describe_mixture(stage))
     for teacher in inputs.teachers:
         _section(f"{prefix}Teacher {teacher.name}".strip(), describe_agreement(inputs, teacher))
@@ -159,7 +161,7 @@ def _size_table(inputs: Inputs) -> str:
     return markdown_table(rows)
 
 
-def _loss_table(inputs: Inputs) -> str:
+def _dropped_rows_table(inputs: Inputs) -> str:
     """Returns how many rows of each source are left out or truncated, before `data.val_fraction` divides it."""
     max_length = inputs.config.model.max_seq_len
     rows = []

@@ -76,6 +76,8 @@ TRAINED_QUESTION = Notice(
 
 
 class ParsedRow(NamedTuple):
+    """What a file's row gives to train on."""
+
     sides: list[Row]  # one, or a pair's two. It has none if the filter drops it, or a notice says why it is left out
     notices: list[Notice]
     is_cut: bool = False  # its answer stops short of its end

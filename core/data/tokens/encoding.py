@@ -118,12 +118,13 @@ class SampleBuilder:
         row, setting_notices = with_settings(row, self.source, has_template)
 
         max_length = None if images else self.max_length  # each image must find its placeholder, also past the end
-        is_chat = isinstance(row, Conversation)
-        marked_row = replace(row, is_cut=True) if is_cut and isinstance(row, Conversation) else row
-        tokens = encode_row(marked_row, self.text_format, max_length)
-        end_ids = (self.text_format.eos_id, self.text_format.end_of_turn_id)
-        if is_cut and not is_chat and len(tokens.ids) > 1 and tokens.ids[-1] in end_ids:
-            tokens = Tokens(tokens.ids[:-1], tokens.labels[:-1])
+        if is_cut and isinstance(row, Conversation):
+            tokens = encode_row(replace(row, is_cut=True), self.text_format, max_length)
+        else:
+            tokens = encode_row(row, self.text_format, max_length)
+            end_ids = (self.text_format.eos_id, self.text_format.end_of_turn_id)
+            if is_cut and len(tokens.ids) > 1 and tokens.ids[-1] in end_ids:
+                tokens = Tokens(tokens.ids[:-1], tokens.labels[:-1])
         notices += [*setting_notices, *tokens.notices]
         return self._sample(row, tokens, raw, images)
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -43,10 +43,6 @@ class TextFormat:
         if self.tokenizer is None:
             return " ".join(map(str, ids))
         return self.tokenizer.decode(ids, skip_special_tokens=True)
-
-    def for_source(self, rows: RowConfig) -> "TextFormat":
-        """Returns this format with the chat template and the template variables that `rows` asks for."""
-        return replace(format_for(self.tokenizer, self.eos_id, rows), images=self.images)
 
     @cached_property
     def fingerprint(self) -> str:
