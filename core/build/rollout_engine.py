@@ -71,7 +71,7 @@ def _connect(inputs: Inputs) -> RolloutServer:
     else:
         loader = WeightsLoader(client, model.name)
         loader.resume()
-    sampler = ServedSampler(client, banned_ids=range(inputs.scored_rows, spec.vocab))
+    sampler = ServedSampler(client, model.name, banned_ids=range(inputs.scored_rows, spec.vocab))
     sync_check = weight_sync.WeightSyncCheck(
         sampler,
         _probe(inputs, model.context),
@@ -79,7 +79,7 @@ def _connect(inputs: Inputs) -> RolloutServer:
         largest_first_gap=weight_sync.LARGEST_QUANTIZED_GAP if config.model.quantize else weight_sync.LARGEST_FIRST_GAP,
         has_experts=spec.experts is not None,
     )
-    sync_check.check_logprob_mode(model.name, inputs.generator.sampling.params)
+    sync_check.check_logprob_mode(inputs.generator.sampling.params)
     form = "an adapter" if spec.adapters else "full weights"
     log.info("rollouts: from %s at %s, which is sent each version as %s", model.name, address.url, form)
     return RolloutServer(sampler, loader, sync_check, _versions_folder(inputs, address))

@@ -34,10 +34,6 @@ REORDERING_CLASSES = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "P
 Show = Callable[[str], None]
 
 
-class MessageError(Exception):
-    """A message cannot be answered. The conversation is as it was before, and may continue."""
-
-
 @dataclass
 class Chat:
     """Holds a conversation. It is rendered anew for each answer, since a template may rewrite earlier turns."""
@@ -52,7 +48,8 @@ class Chat:
     def answer(self, text: str, show: Show, note: Show) -> None:
         """Answers a message. `show` gets the answer piece by piece, and `note` gets any remark on it.
 
-        If this is interrupted, what has been shown stays in the conversation as the answer.
+        If this is interrupted, what has been shown stays in the conversation as the answer. A message that cannot be
+        answered raises `RowError`, and leaves the conversation as it was.
         """
         generator = self.generator
         question = {"role": "user", "content": text}
@@ -86,10 +83,7 @@ class Chat:
 
     def _encode(self, turns: list[Message]) -> list[int]:
         opening = [{"role": "system", "content": self.system}] if self.system else []
-        try:
-            return encode_history(opening + turns, None, self.generator.text_format)
-        except RowError as error:
-            raise MessageError(str(error)) from None
+        return encode_history(opening + turns, None, self.generator.text_format)
 
     def _fitting_ids(self, question: Message, note: Show) -> list[int]:
         """Forgets the oldest exchanges until an answer has room. The system prompt stays."""
@@ -101,7 +95,7 @@ class Chat:
             kept = kept[2:]
             prompt = self._encode([*kept, question])
         if len(prompt) >= context:
-            raise MessageError(
+            raise RowError(
                 f"with {len(prompt):,} tokens, it fills the context of {context:,}. "
                 "Shorten it, or start again with a larger model.max_seq_len"
             )
@@ -220,7 +214,7 @@ def _talk(chat: Chat, terminal: _Terminal) -> None:
         # Where no person can try again, continuing would put the answers out of step with the messages.
         try:
             chat.answer(message, terminal.show, terminal.note)
-        except MessageError as error:
+        except RowError as error:
             if not terminal.is_interactive:
                 raise UserError(f"Message {number} cannot be answered: {error}") from None
             terminal.note(f"This message cannot be answered: {error}")

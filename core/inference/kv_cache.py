@@ -24,6 +24,8 @@ RESERVED_PAGES = 1
 
 @dataclass(frozen=True)
 class CacheShape:
+    """Says how much a KV cache holds."""
+
     rows: int  # decoded at once
     pages: int
     length: int  # of the longest sequence

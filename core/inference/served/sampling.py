@@ -36,19 +36,20 @@ def finished_choices(reply: bytes, count: int) -> list[dict[str, Any]]:
     return choices
 
 
-@dataclass(frozen=True)
+@dataclass
 class ServedSampler:
-    """Samples and scores ids on a vLLM server. In each method, `model` is the server's name for the weights."""
+    """Samples and scores ids on a vLLM server."""
 
     client: ServerClient
+    model: str  # the server's name for the weights that it has now
     banned_ids: range  # rows of the head that are never sampled, because a teacher lacks them
 
-    def complete(self, model: str, request: Request, settings: Sampling, ignore_eos: bool = False) -> list[Completion]:
+    def complete(self, request: Request, settings: Sampling, ignore_eos: bool = False) -> list[Completion]:
         params = settings.params
         # vLLM refuses to give several greedy completions, which would be alike.
         count = len(request.seeds) if params.temperature else 1
         body = {
-            "model": model,
+            "model": self.model,
             "prompt": [list(map(int, request.prompt))],
             "n": count,
             "seed": request_seed(request.seeds[0]),
@@ -92,9 +93,9 @@ class ServedSampler:
             completions.append(Completion(ids, logprobs, is_truncated))
         return completions
 
-    def score(self, model: str, ids: list[int]) -> np.ndarray:
+    def score(self, ids: list[int]) -> np.ndarray:
         """Returns each token's log-probability at temperature 1, `[length - 1]`. It bypasses the prefix cache."""
-        body = {"model": model, "prompt": [ids], "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        body = {"model": self.model, "prompt": [ids], "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
 
         def read(reply: bytes) -> np.ndarray:
             found = read_prompt_logprobs(reply, len(ids))

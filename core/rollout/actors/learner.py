@@ -51,7 +51,7 @@ class ActorMonitor:
         self._expected_actors = max(settings.expected_actors, settings.actors)
         self._timeout_seconds = settings.timeout_seconds
         self._local_actors = local_actors
-        self._watcher = HeartbeatWatcher(rollout_dir.actors)
+        self.watcher = HeartbeatWatcher(rollout_dir.actors)
         self._alive: dict[str, HeartbeatStatus] = {}
         self._warned_about: set[str] = set()  # by the actor's name
         self.is_done = False  # no more records will come
@@ -59,23 +59,13 @@ class ActorMonitor:
     def poll(self) -> None:
         local_actors = self._local_actors
         local_actors.restart_killed()
-        self._alive = self._watcher.poll()
+        self._alive = self.watcher.poll()
         if any(actor.is_running() for actor in local_actors.processes):
-            self._watcher.note_life()
+            self.watcher.note_life()
         if any(actor.is_starting() for actor in local_actors.processes):
-            self._watcher.note_progress()
+            self.watcher.note_progress()
         done_actors = self._rollout_dir.count_done()
         self.is_done = done_actors >= self._expected_actors and not self._alive and not local_actors.any_present()
-
-    def note_record(self, is_usable: bool) -> None:
-        """Counts a record as a sign of life, since another engine's actor may have no heartbeat.
-
-        Only a usable record is progress: an actor whose records are all dropped is as good as stuck.
-        """
-        if is_usable:
-            self._watcher.note_progress()
-        else:
-            self._watcher.note_life()
 
     def versions_in_use(self) -> list[int]:
         return [actor.facts.get("version", -1) for actor in self._alive.values()]
@@ -98,13 +88,13 @@ class ActorMonitor:
     def raise_if_stalled(self, saved_step: int) -> None:
         timeout = f"rollout.timeout_seconds={self._timeout_seconds:g}"
         saved = f"The run is saved at step {saved_step}"
-        if self._watcher.is_silent_for(self._timeout_seconds):
+        if self.watcher.is_silent_for(self._timeout_seconds):
             fix = "Start `stillhouse actor`, and this command again"
             if self._local_actors.any_present():
                 fix = "Its own actors had been suspended, as by SIGSTOP. The same command starts new ones"
             raise StalledError(f"No actor has given a sign of life for {timeout}. {saved}. {fix}")
         limit = stuck_seconds(self._timeout_seconds)
-        if self._watcher.stalled_seconds > limit:
+        if self.watcher.stalled_seconds > limit:
             activities = "".join(f"; {name} is {actor.activity}" for name, actor in self._alive.items())
             raise StalledError(
                 f"The actors are alive, but none has made progress for {limit:g} seconds{activities}. {saved}. "
@@ -195,7 +185,7 @@ class RolloutBuffer:
     def _drop(self, path: Path) -> None:
         path.unlink(missing_ok=True)
         if self._valid.pop(path, None) is None:  # it has just arrived, so some actor is alive
-            self.monitor.note_record(is_usable=False)
+            self.monitor.watcher.note_life()  # but an actor whose records are all dropped makes no progress
         self._dropped += 1
         self._dropped_in_all += 1
 
@@ -204,7 +194,11 @@ class RolloutBuffer:
         try:
             record = self._read(path, latest)
         except BadRecord as error:
-            self._set_aside(path, error)
+            log.warning("Setting the record %s aside: %s", path.name, error)
+            self.rollout_dir.store.set_aside(path)
+            self._damaged_in_a_row += 1
+            if self._damaged_in_a_row >= MAX_DAMAGED_IN_A_ROW:
+                raise UserError(f"{self._damaged_in_a_row} records in a row were unusable. The last: {error}") from None
             return
         self._damaged_in_a_row = 0
         if record.position is not None:
@@ -216,20 +210,13 @@ class RolloutBuffer:
             else:  # another engine's, whose ids only look like positions
                 record = record._replace(position=None)
         self._valid[path] = record
-        self.monitor.note_record(is_usable=True)
+        self.monitor.watcher.note_progress()  # another engine's actor may have no heartbeat
 
     def _read(self, path: Path, latest: int) -> _CheckedRecord:
         group = decode_record(read_verified(path), self.handshake.record_spec)
         if group.version != version_of(path.name) or group.version > latest:
             raise BadRecord(f"its model_version {group.version} is not the one in its name, or was never published")
         return _CheckedRecord(group.version, self.stream.position_of(group.identity, group.prompt))
-
-    def _set_aside(self, path: Path, error: BadRecord) -> None:
-        log.warning("Setting the record %s aside: %s", path.name, error)
-        self.rollout_dir.store.set_aside(path)
-        self._damaged_in_a_row += 1
-        if self._damaged_in_a_row >= MAX_DAMAGED_IN_A_ROW:
-            raise UserError(f"{self._damaged_in_a_row} records in a row were unusable. The last: {error}")
 
     def _claim(self, paths: list[Path], step: int, latest: int, oldest: int) -> Claim:
         store = self.rollout_dir.store

@@ -142,7 +142,10 @@ class LocalActors:
                 continue
             actor.end()
             if status > 0:
-                raise self._failure(index, status)
+                log_path = self._log_path(index)
+                last_line = log_path.read_text(errors="replace").strip().split("\n")[-1]
+                reason = last_line.removeprefix("error: ")
+                raise UserError(f"Actor {index} ended with status {status}: {reason}. See {log_path}")
             if self._restarts >= MAX_RESTARTS:
                 raise dead_worker(f"After {MAX_RESTARTS} restarts, actor {index}", "lower rollout.actors")
             log.warning("Actor %d was killed by signal %d. Starting it again", index, -status)
@@ -159,13 +162,6 @@ class LocalActors:
 
     def _log_path(self, index: int) -> Path:
         return self._rollout_dir.root / f"actor-{index}.log"
-
-    def _failure(self, index: int, status: int) -> UserError:
-        """Returns an error that passes on the last line of the actor's log."""
-        log_path = self._log_path(index)
-        last_line = log_path.read_text(errors="replace").strip().split("\n")[-1]
-        reason = last_line.removeprefix("error: ")
-        return UserError(f"Actor {index} ended with status {status}: {reason}. See {log_path}")
 
     def _environment(self, device: str) -> dict[str, str]:
         environment = {name: value for name, value in os.environ.items() if not LAUNCHER_VARIABLES.fullmatch(name)}

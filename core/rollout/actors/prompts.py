@@ -70,11 +70,6 @@ class PromptQueue:
             self.folder.mkdir(parents=True, exist_ok=True)
         write_json(self._pending_file, {"trained": pending.trained, "stop": pending.stop}, indent=None)
 
-    def remove_other_queues(self) -> None:
-        for folder in self.folder.parent.iterdir():
-            if folder != self.folder:
-                shutil.rmtree(folder, ignore_errors=True)
-
     def taken(self) -> set[int]:
         try:
             return {int(path.name) for path in self._taken.iterdir() if path.name.isdecimal()}
@@ -185,7 +180,9 @@ class PromptTracker:
         self.queue = queue
         self.pending = pending
         queue.post(pending)
-        queue.remove_other_queues()
+        for folder in queue.folder.parent.iterdir():
+            if folder != queue.folder:  # it is the queue of earlier settings
+                shutil.rmtree(folder, ignore_errors=True)
 
     def note_trained(self, positions: Iterable[int]) -> None:
         self.pending = self.pending.without(positions)

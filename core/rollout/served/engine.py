@@ -43,8 +43,7 @@ class RolloutServer:
     loader: Loader
     sync_check: WeightSyncCheck
     versions_folder: Path
-    model_name: str = ""  # of the version that is loaded
-    folder: Path | None = None
+    folder: Path | None = None  # of the version that is loaded
 
     def new_folder(self) -> Path:
         # The name is also an adapter's on the server, where no run or actor may ever have used it before.
@@ -55,10 +54,10 @@ class RolloutServer:
         previous = self.folder
         self.folder = folder
         try:
-            self.model_name = self.loader.load(folder)
+            self.sampler.model = self.loader.load(folder)
         finally:
             self._remove(previous)
-        return self.sync_check.probe.prompt, self.sync_check.sample(self.model_name)
+        return self.sync_check.probe.prompt, self.sync_check.sample()
 
     def _remove(self, folder: Path | None) -> None:
         if folder is not None:
@@ -67,13 +66,13 @@ class RolloutServer:
             shutil.rmtree(folder, ignore_errors=True)
 
     def sample(self, requests: Sequence[Request], settings: Sampling) -> list[list[Completion]]:
-        complete = partial(self.sampler.complete, self.model_name, settings=settings)
+        complete = partial(self.sampler.complete, settings=settings)
         groups = []
         for completions in self.sampler.client.in_parallel(complete, requests, REQUESTS_AT_ONCE):
             groups.append(completions)
             for completion in completions:
                 settings.on_tokens(completion.ids)
-        self.sync_check.check_kept(self.model_name)
+        self.sync_check.check_kept()
         return groups
 
     def close(self) -> None:

@@ -127,19 +127,19 @@ class WeightSyncCheck:
             return _median_gap(first, second)
         return float(np.sqrt(np.mean(np.square(np.subtract(first, second)))))
 
-    def _first_logprob(self, model: str, params: SamplingParams) -> float:
+    def _first_logprob(self, params: SamplingParams) -> float:
         request = Request(self.probe.prompt, 1, self.probe.seeds)
-        return self.sampler.complete(model, request, Sampling(params))[0].logprobs[0]
+        return self.sampler.complete(request, Sampling(params))[0].logprobs[0]
 
-    def check_logprob_mode(self, model: str, params: SamplingParams) -> None:
+    def check_logprob_mode(self, params: SamplingParams) -> None:
         """Refuses a server whose log-probabilities are not those after the temperature and before top-k or top-p."""
         is_tempered = params.temperature not in (0, 1)
         is_truncated = params.temperature > 0 and (params.top_k > 0 or params.top_p < 1)
         if not is_tempered and not is_truncated:
             return
         # Both requests give the likeliest token. If the settings reach its log-probability, the second is near 0.
-        plain = self._first_logprob(model, SamplingParams(temperature=0))
-        sharpened = self._first_logprob(model, SamplingParams(temperature=0.25, top_k=1))
+        plain = self._first_logprob(SamplingParams(temperature=0))
+        sharpened = self._first_logprob(SamplingParams(temperature=0.25, top_k=1))
         applies_settings = sharpened > 0.8 * plain
         name = self.sampler.client.name
         if is_tempered and not applies_settings:
@@ -153,9 +153,9 @@ class WeightSyncCheck:
                 "Start it without --logprobs-mode, or unset rollout.top_k and rollout.top_p"
             )
 
-    def sample(self, model: str) -> Completion:
+    def sample(self) -> Completion:
         """Samples the probe at temperature 1 and from all tokens, where every mode of the server agrees."""
-        return self.sampler.complete(model, self.probe, Sampling(), ignore_eos=True)[0]
+        return self.sampler.complete(self.probe, Sampling(), ignore_eos=True)[0]
 
     def check_update(self, served: Completion, own_logprobs: np.ndarray, weights_changed: bool) -> None:
         name = self.sampler.client.name
@@ -190,11 +190,11 @@ class WeightSyncCheck:
                 first_gap,
             )
 
-    def check_kept(self, model: str) -> None:
+    def check_kept(self) -> None:
         """Checks after sampling that the server was not restarted, which would have restored its original weights."""
         assert self._last is not None and self._allowed_gap is not None
         served, own_logprobs = self._last
-        scores = self.sampler.score(model, [*self.probe.prompt, *served.ids])[-len(served.ids) :]
+        scores = self.sampler.score([*self.probe.prompt, *served.ids])[-len(served.ids) :]
         if self._gap(scores, own_logprobs) > self._allowed_gap:
             raise ServerError(
                 f"{self.sampler.client.name} no longer has the weights that it was sent: it was restarted, or another "

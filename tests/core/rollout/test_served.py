@@ -116,7 +116,7 @@ def test_a_server_that_says_yes_and_does_not_is_found_out(bench, server, lie, se
 
 
 def test_a_stale_head_is_found_though_it_shows_in_one_token(server):
-    sampler = ServedSampler(ServerClient(Address.of_section("rollout", server.url, None), 1), range(0))
+    sampler = ServedSampler(ServerClient(Address.of_section("rollout", server.url, None), 1), "student", range(0))
     checks = WeightSyncCheck(
         sampler, Request([1], 24, [(0,)]), rounding_gap=1e-4, largest_first_gap=0.25, has_experts=False
     )

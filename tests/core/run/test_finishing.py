@@ -156,7 +156,7 @@ def test_a_run_that_a_callback_ended_stays_ended_until_it_is_lengthened(bench, m
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("stillhouse.core.run.history.to_hugging_face", stop_the_process)
         if event == "save":  # its last evaluation comes after its checkpoint
-            patch.setattr("stillhouse.core.evaluation.evaluator.Evaluator.run", stop_the_process)
+            patch.setattr("stillhouse.core.build.engine.Engine.evaluate", stop_the_process)
         bench.train(settings)
     assert_finished(bench.train(settings), 2, evaluated=[2], tested=[2])
     assert_finished(bench.train(settings | {"train.steps": 5}), 5, evaluated=[2, 5], tested=[2, 5])
