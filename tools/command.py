@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 GRACE_SECONDS = 2  # for the first rank to close its trackers: `torchrun` ends all ranks once one has failed
 FULL_COLLECTION_INTERVAL = 1000  # in collections of the middle generation; Python's own is 10
@@ -45,6 +45,8 @@ def plain_errors() -> Iterator[None]:
     """Ends the process with one line, and no traceback, after a mistake of the user's or a fault of the machine's."""
     # The libraries' imports make a million objects and no garbage, and each full collection would walk them all.
     gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_INTERVAL)
+    import torch.distributed as dist
+
     from stillhouse.core.utils.errors import as_user_error, should_report
     from stillhouse.core.utils.logging import log_to_console
 
@@ -60,15 +62,20 @@ def plain_errors() -> Iterator[None]:
         sys.exit(130)
     except Exception as error:
         failure = as_user_error(error)
-        if failure is None:
-            if _is_launched_rank():
-                _print_last(traceback.format_exc())
-                _exit_rank(1)
+        # A caller's own process group does not count.
+        has_joined_ranks = dist.is_initialized() and "WORLD_SIZE" in os.environ
+        if failure is not None:
+            _print_last(f"error: {failure}\n" if should_report(failure, "console") else "")
+        elif has_joined_ranks:
+            _print_last(traceback.format_exc())
+        else:
             raise
-        _print_last(f"error: {failure}\n" if should_report(failure, "console") else "")
-        if _is_launched_rank():
-            _exit_rank(failure.exit_status)
-        sys.exit(failure.exit_status)
+        status = 1 if failure is None else failure.exit_status
+        if not has_joined_ranks:
+            sys.exit(status)
+        if os.environ.get("RANK") != "0":
+            time.sleep(GRACE_SECONDS)
+        os._exit(status)  # an orderly exit would wait for transfers that will never finish, or abort in their threads
 
 
 def _print_last(message: str) -> None:
@@ -77,16 +84,3 @@ def _print_last(message: str) -> None:
 
     print_if_open("", sys.stdout)
     print_if_open(printable(message), sys.stderr)
-
-
-def _is_launched_rank() -> bool:
-    """Returns whether this process has joined the others of a launcher. A caller's own process group does not count."""
-    import torch.distributed as dist
-
-    return dist.is_initialized() and "WORLD_SIZE" in os.environ
-
-
-def _exit_rank(status: int) -> NoReturn:
-    if os.environ.get("RANK") != "0":
-        time.sleep(GRACE_SECONDS)
-    os._exit(status)  # an orderly exit would wait for transfers that will never finish, or abort in their threads

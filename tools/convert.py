@@ -17,18 +17,14 @@ def _add_direction(directions: Any, name: str, source_help: str) -> argparse.Arg
     return parser
 
 
-def _parser() -> argparse.ArgumentParser:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="stillhouse convert", description=__doc__)
     directions = parser.add_subparsers(dest="direction", required=True)
     to_hf = _add_direction(directions, "to-hf", "a checkpoint, or a run's folder for its newest one")
     to_hf.add_argument("--dtype", choices=["bf16", "fp16", "fp32"], help="default: as stored")
     to_hf.add_argument("--merge", action="store_true", help="merge an adapter, which SRC may be, into its base")
     _add_direction(directions, "from-hf", "a hub id or a model's folder")
-    return parser
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments = _parser().parse_args(argv)
+    arguments = parser.parse_args(argv)
     with plain_errors():
         from stillhouse.core.commands.convert import convert_from_hf, convert_to_hf
         from stillhouse.core.utils.errors import UserError

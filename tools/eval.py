@@ -8,18 +8,14 @@ from pathlib import Path
 from stillhouse.tools.command import plain_errors
 
 
-def _parser() -> argparse.ArgumentParser:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="stillhouse eval", description=__doc__)
     parser.add_argument("source", metavar="CONFIG|RUN_DIR", help="a YAML file, a bundled recipe, or a run's folder")
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="such as data.test=other.jsonl")
     parser.add_argument(
         "--checkpoint", help="with RUN_DIR, in place of final/: a step's number, last, best, or a folder of the run"
     )
-    return parser
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments = _parser().parse_intermixed_args(argv)
+    arguments = parser.parse_intermixed_args(argv)
     with plain_errors():
         from stillhouse.core.api import evaluate, evaluate_run, load_config
         from stillhouse.core.config.fragments import BUNDLED

@@ -146,16 +146,17 @@ def _read_without_data(given: Config, splits: list[str], command: Command, for_i
     for teacher in models.teachers:
         with about_teacher(teacher.name):
             teachers.append(with_view(teacher, vocabulary))
+    models = replace(models, student=student, teachers=teachers)
 
     parallel = config.parallel
     chunks = parallel.pp * parallel.virtual_stages
     return Inputs(
-        **vars(replace(models, student=student, teachers=teachers)),
+        **vars(models),
         device=device,
         chunk_layers=split_layers(student.spec, chunks, parallel.first_stage_layers, parallel.last_stage_layers),
         generator=generator,
         scoring=_load_scoring(config, kind, splits),
-        losses=plan_losses(config, kind, teachers, models.scored_rows, device),
+        losses=plan_losses(models, device),
         callbacks=load_callbacks(config.train.callbacks) if command == "train" else [],
         optimizers=import_optimizers(config.optim) if kind.trains else {},
         hidden_loss=hidden_loss,

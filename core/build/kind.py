@@ -8,11 +8,8 @@ from stillhouse.core.config.teacher_rules import actors_score, teachers_of
 
 # "engine" stands for a Python script, which gives the engine its samples.
 Command = Literal["train", "engine", "eval", "cache", "actor", "generate", "inspect"]
-# What a step is made of: the dataset's samples, its preference pairs, or answers to its prompts, which this process
-# samples (colocated) or actors do (async).
-StepKind = Literal["samples", "pairs", "colocated", "async"]
 # A remote teacher is another process's to run. In an async run, a top-k one is the actors', an exact one the learner's.
-TeacherKind = Literal["none", "live", "cache", "remote"]
+TeacherKind = Literal["live", "cache", "remote"]
 # What samples this process's rollouts: the built-in sampler, or the server at `rollout.url`. A learner makes none.
 RolloutEngineKind = Literal["none", "local", "server"]
 
@@ -22,22 +19,14 @@ class RunKind:
     """What this process does in its run."""
 
     command: Command  # never "inspect", which is a dry run of "train"
-    steps: StepKind
-    teacher: TeacherKind  # of several, live if any is
+    is_dry_run: bool  # it only reads and checks, perhaps on another machine than the run's
+    trains: bool
+    has_pairs: bool  # a step is made of the dataset's preference pairs
+    has_rollouts: bool  # a step is made of answers to the dataset's prompts
+    has_actors: bool  # they sample those answers, and not the training ranks
     rollout_engine: RolloutEngineKind
-    is_dry_run: bool = False  # it only reads and checks, perhaps on another machine than the run's
-
-    @property
-    def trains(self) -> bool:
-        return self.command in ("train", "engine")
-
-    @property
-    def has_rollouts(self) -> bool:
-        return self.steps in ("colocated", "async")
-
-    @property
-    def has_actors(self) -> bool:
-        return self.steps == "async"
+    runs_teacher: bool  # this process runs a teacher, or asks its server
+    evaluates_with_teacher: bool
 
     @property
     def rows_are_prompts(self) -> bool:
@@ -46,16 +35,7 @@ class RunKind:
 
     @property
     def samples_per_row(self) -> int:
-        return 2 if self.steps == "pairs" else 1
-
-    @property
-    def runs_teacher(self) -> bool:
-        """Whether this process runs a teacher, or asks its server."""
-        return self.teacher == "live"
-
-    @property
-    def evaluates_with_teacher(self) -> bool:
-        return self.teacher in ("live", "cache")
+        return 2 if self.has_pairs else 1
 
 
 def teacher_kind(teacher: TeacherConfig, config: Config, command: Command) -> TeacherKind:
@@ -72,12 +52,19 @@ def decide_kind(config: Config, command: Command) -> RunKind:
     """Returns the kind of a run whose `config` is resolved."""
     if command == "inspect":
         return replace(decide_kind(config, "train"), is_dry_run=True)
-    kinds = [teacher_kind(teacher, config, command) for teacher in teachers_of(config).values()]
-    teacher: TeacherKind = "live" if "live" in kinds else next(iter(kinds), "none")
-    steps: StepKind = "pairs" if config.loss.dpo_weight and command != "generate" else "samples"
-    if config.rollout.is_on_policy:
-        steps = "async" if config.rollout.has_actors else "colocated"
+    rollout = config.rollout
+    teachers = {teacher_kind(teacher, config, command) for teacher in teachers_of(config).values()}
     rollout_engine: RolloutEngineKind = "none"
-    if (command, steps) in (("train", "colocated"), ("actor", "async")):
-        rollout_engine = "local" if config.rollout.url is None else "server"
-    return RunKind(command, steps, teacher, rollout_engine)
+    if (command == "train" and rollout.is_colocated) or (command == "actor" and rollout.has_actors):
+        rollout_engine = "local" if rollout.url is None else "server"
+    return RunKind(
+        command=command,
+        is_dry_run=False,
+        trains=command in ("train", "engine"),
+        has_pairs=bool(config.loss.dpo_weight) and command != "generate",
+        has_rollouts=rollout.is_on_policy,
+        has_actors=rollout.has_actors,
+        rollout_engine=rollout_engine,
+        runs_teacher="live" in teachers,
+        evaluates_with_teacher="live" in teachers or "cache" in teachers,
+    )

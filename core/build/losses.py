@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from stillhouse.core.build.kind import RunKind
+from stillhouse.core.build.opening import Models
 from stillhouse.core.build.teacher import TeacherInputs
-from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import is_exact, largest_top_k
 from stillhouse.core.config.validation import terms_of
 from stillhouse.core.objectives.builtin_terms import (
@@ -36,28 +35,23 @@ class Losses:
     sampler_temperature: float  # 1 for greedy rollouts
 
 
-def _terms_on_any_answer(
-    config: Config,
-    kind: RunKind,
-    teachers: Sequence[TeacherInputs],
-    options: DistillationOptions,
-    is_evaluation: bool = False,
-    on_own_samples: bool = False,
+def _builtin_terms(
+    models: Models, options: DistillationOptions, is_evaluation: bool = False, on_own_samples: bool = False
 ) -> list[Term]:
-    loss = config.loss
+    """Returns the terms that apply whoever wrote the answer. Cross-entropy is reported even at weight 0."""
+    loss = models.config.loss
     ce_weight = loss.ce_weight or 0.0
-    # Cross-entropy is reported even at weight 0.
-    terms = [chosen_cross_entropy_term(ce_weight) if kind.steps == "pairs" else cross_entropy_term(ce_weight)]
-    if teachers:
-        term = distillation_term(loss.kd_weight or 0.0, options, is_exact(config), on_own_samples)
+    terms = [chosen_cross_entropy_term(ce_weight) if models.kind.has_pairs else cross_entropy_term(ce_weight)]
+    if models.teachers:
+        term = distillation_term(loss.kd_weight or 0.0, options, is_exact(models.config), on_own_samples)
         # Neither a cache nor a rollout record keeps a view's metrics.
         view_metrics = {
             teacher.name: teacher.view.metric_names if teacher.view and teacher.kind == "live" else ()
-            for teacher in teachers
+            for teacher in models.teachers
         }
         # In an evaluation, METRIC/NAME is a source's.
         terms.append(with_teacher_metrics(term, view_metrics, infix="teacher/" if is_evaluation else ""))
-    if kind.steps == "pairs":
+    if models.kind.has_pairs:
         terms.append(dpo_term(loss.dpo_weight, loss.dpo.beta))
     return terms
 
@@ -76,42 +70,36 @@ def _logits_need(teachers: Sequence[TeacherInputs]) -> str | None:
     return None if teachers else "a teacher"
 
 
-def _lacking_inputs(config: Config, kind: RunKind, teachers: Sequence[TeacherInputs]) -> dict[str, str]:
-    """Returns the tensors that this run cannot give a term, each with what it needs."""
-    lacking: dict[str, str] = {}
-    if not largest_top_k(config):
+def _load_user_terms(models: Models, device: torch.device) -> list[Term]:
+    config = models.config
+    top_k = min(largest_top_k(config), models.scored_rows)
+    is_script = models.kind.command == "engine"  # whose samples bring the tensors of rollouts themselves
+    lacking: dict[str, str] = {}  # the tensors that this run cannot give a term, each with what it needs
+    if not top_k:
         of_top_k = ("student_topk", "teacher_topk", "teacher_ids")
         lacking |= dict.fromkeys(of_top_k, "a teacher with teacher.top_k above 0")
-    if need := _logits_need(teachers):
+    if need := _logits_need(models.teachers):
         lacking["teacher_logits"] = need
-    if kind.command == "engine":  # a script's samples bring these themselves
-        return lacking
-    if not kind.has_rollouts:
+    if not is_script and not models.kind.has_rollouts:
         lacking |= dict.fromkeys(("policy_logprobs", "sampler_logprobs"), "rollouts (rollout.mode)")
-    if not config.rollout.rewards:
+    if not is_script and not config.rollout.rewards:
         lacking |= dict.fromkeys(("advantages", "policy_mask"), "rollout.rewards")
-    return lacking
+    return load_user_terms(terms_of(config), TermContext(lacking, models.scored_rows, top_k, device, is_script))
 
 
-def plan_losses(
-    config: Config, kind: RunKind, teachers: Sequence[TeacherInputs], scored_rows: int, device: torch.device
-) -> Losses:
+def plan_losses(models: Models, device: torch.device) -> Losses:
     """Returns the run's terms. It imports the user's, and tries them out."""
-    loss = config.loss
+    kind = models.kind
+    loss = models.config.loss
     options = DistillationOptions(loss.divergence, loss.jsd_beta, loss.temperature, loss.tail)
-    user_terms = []
-    if kind.trains or kind.command == "eval":
-        lacking = _lacking_inputs(config, kind, teachers)
-        top_k = min(largest_top_k(config), scored_rows)
-        context = TermContext(lacking, scored_rows, top_k, device, is_script=kind.command == "engine")
-        user_terms = load_user_terms(terms_of(config), context)
+    user_terms = _load_user_terms(models, device) if kind.trains or kind.command == "eval" else []
     others = grpo_terms(loss.policy_weight, loss.grpo) if loss.policy_weight else []
     if loss.gold_ce_weight:
         others.append(gold_cross_entropy_term(loss.gold_ce_weight))
     others += user_terms
-    fixed = _terms_on_any_answer(config, kind, teachers, options)
-    rollouts = [*_terms_on_any_answer(config, kind, teachers, options, on_own_samples=True), logprob_gap_term()]
-    evaluation = _terms_on_any_answer(config, kind, teachers, options, is_evaluation=True)
+    fixed = _builtin_terms(models, options)
+    rollouts = [*_builtin_terms(models, options, on_own_samples=True), logprob_gap_term()]
+    evaluation = _builtin_terms(models, options, is_evaluation=True)
     if not kind.has_rollouts:
         evaluation += user_terms
     elif kind.evaluates_with_teacher:
@@ -120,4 +108,4 @@ def plan_losses(
         evaluation += [term for term in user_terms if not term.sample_tensors and absent.isdisjoint(term.inputs)]
     else:
         evaluation = [cross_entropy_term(1.0)]
-    return Losses(fixed + others, rollouts + others, evaluation, options, config.rollout.temperature or 1.0)
+    return Losses(fixed + others, rollouts + others, evaluation, options, models.config.rollout.temperature or 1.0)

@@ -112,7 +112,7 @@ def open_datasets(
         models.text_format,
         models.scored_rows,
         prompt_only=models.kind.rows_are_prompts,
-        pairs=models.kind.steps == "pairs",
+        pairs=models.kind.has_pairs,
         scan_limit=scan_limit,
         keeps_rows=needs_rows(config),
         read_columns=read_columns | columns_of_scorers(scorers),

@@ -11,7 +11,6 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from stillhouse.core.config.settings import AUTO as AUTO
 from stillhouse.core.config.settings import (
     FRACTION,
     FRACTION_ABOVE_ZERO,

@@ -10,8 +10,8 @@ import yaml
 
 from stillhouse.core.config.effects import ASYNC_KEYS
 from stillhouse.core.config.schema import Config, DataConfig, EvalConfig, GroupConfig
-from stillhouse.core.config.settings import as_single_teachers_key, walk_keys
-from stillhouse.core.config.trees import escaped, flatten, without_object_places
+from stillhouse.core.config.settings import all_keys, as_single_teachers_key
+from stillhouse.core.config.trees import escaped, flatten, is_within, without_object_places
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_text
 
@@ -50,10 +50,6 @@ PATH_KEYS = (
 )  # fmt: skip
 
 
-def _is_among(key: str, sections: tuple[str, ...]) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
-
-
 def _by_stage(tree: dict[str, Any]) -> list[Settings]:
     tree = without_object_places(tree)
     # A saved config lists every key, so a default that has changed since shows as a conflict. A key that it lacks came
@@ -83,7 +79,7 @@ def changed_settings(old: Settings, new: Settings) -> list[str]:
 
 def decides_results(key: str) -> bool:
     """Returns whether `key` changes what a run computes, so that all ranks must have the same value."""
-    return not _is_among(as_single_teachers_key(key), (*FREE_KEYS, *LOCATION_KEYS))
+    return not is_within(as_single_teachers_key(key), (*FREE_KEYS, *LOCATION_KEYS))
 
 
 def stage_ends(stages: list[Settings]) -> list[int]:
@@ -146,10 +142,7 @@ def with_paths_of_run(config: Config, folder: Path) -> Config:
     if root is None or root == Path.cwd():
         return config
     config = copy.deepcopy(config)
-    keys = list(walk_keys(config))
-    for teacher in config.teachers.values():
-        keys += walk_keys(teacher, "teacher.")
-    for key in keys:
-        if key.dotted in PATH_KEYS:
+    for key in all_keys(config):
+        if as_single_teachers_key(key.dotted) in PATH_KEYS:
             setattr(key.section, key.name, _anchored(key.value, root))
     return config

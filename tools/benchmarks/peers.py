@@ -80,7 +80,7 @@ def _peer_trainer(stage: Stage, library: str, batching: str, options: dict[str, 
     model = load_peer(inputs.student, inputs.device, inputs.dtype if inputs.student.adapter_config else torch.float32)
     teacher = inputs.teacher and load_peer(inputs.teacher, inputs.device, inputs.dtype)
 
-    if inputs.kind.steps == "pairs":
+    if inputs.kind.has_pairs:
         from trl import DPOConfig, DPOTrainer
 
         rows = [json.loads(line) for line in Path(dataset.parts[0].source.path).read_text().splitlines()]

@@ -98,7 +98,8 @@ def _warn_about_order(stage: Stage) -> None:
             "that epoch ends, some may come again and others not at all. To avoid that, change where an epoch ends",
             stage.name,
         )
-    if stage.inputs.kind.steps != "samples" or dataset.is_scanned or dataset.target_counts.all():
+    kind = stage.inputs.kind
+    if kind.has_pairs or kind.has_rollouts or dataset.is_scanned or dataset.target_counts.all():
         return
     steps = stage.steps[: ROWS_FOLLOWED // stage.order.batch_size]
     empty = [step for step in steps if not dataset.target_counts[stage.order.samples(step)].any()]

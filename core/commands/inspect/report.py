@@ -140,7 +140,7 @@ def _total(count: int, part: SourcePart) -> str:
 def _row_unit(inputs: Inputs) -> str:
     if inputs.kind.has_rollouts:
         return "prompts"
-    return "pairs" if inputs.kind.steps == "pairs" else "samples"
+    return "pairs" if inputs.kind.has_pairs else "samples"
 
 
 def _size_table(inputs: Inputs) -> str:
