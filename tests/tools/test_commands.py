@@ -64,7 +64,7 @@ def test_two_torchrun_agents_on_loopback(bench):
     finally:
         agents[1].terminate()
     assert first.count("step 3/3") == 1 and "step 3/3" not in second
-    assert "rank 3 (pp 1, dp 0, tp 1): peak memory after making the optimizer" in second
+    assert "rank 3 (pp 1, dp 0, tp 1): peak memory after loading" in second
     assert_same_weights(bench.folder / "run/final", bench.train(settings) / "final", atol=1e-5)
 
 
