@@ -8,7 +8,7 @@ import torch
 from stillhouse.core.build.kind import RunKind
 from stillhouse.core.build.teacher import TeacherInputs, teacher_degrees
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
-from stillhouse.core.config.schema import Config, ModelConfig, TeacherConfig
+from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import about_teacher
 from stillhouse.core.model.attention.paths import choose_path
 from stillhouse.core.model.layout import check_layout
@@ -31,11 +31,29 @@ def _check_adapters(config: Config, kind: RunKind, spec: ModelSpec) -> None:
         raise UserError("eval.adapters=false cannot undo an adapter that replaces whole tensors. Evaluate its base")
 
 
+def _check_quantization(section: str, quantize: str | None, tp: int) -> None:
+    if not quantize:
+        return
+    if tp > 1:
+        raise UserError(
+            f"{section}.quantize cannot serve tp={tp}: the blocks that are quantized would depend on the split. "
+            "Use pp, ep or dp"
+        )
+    import_quantizer()
+
+
 def check_models(
     config: Config, kind: RunKind, device: torch.device, student: ModelSpec, teachers: Sequence[TeacherInputs]
 ) -> None:
     """Checks the models that run in Stillhouse's layers against the mesh and the device."""
-    _check_adapters(config, kind, student)
+
+    def check_attention(spec: ModelSpec, wanted: str, key: str) -> None:
+        if kind.is_dry_run and device.type == "cpu":  # the run itself may have a GPU, and other attention paths with it
+            return
+        choose_path(spec, device, DTYPES[config.run.precision], wanted, key)
+        if spec.vision:
+            choose_path(spec.vision.tower, device, DTYPES[config.run.precision], wanted, key)
+
     parallel = config.parallel
     running = [teacher for teacher in teachers if teacher.kind == "live" and teacher.has_own_layers]
     natives = [(teacher, teacher.native.spec) for teacher in running if teacher.native]
@@ -43,31 +61,21 @@ def check_models(
     if kind.is_dry_run:  # it assumes that enough processes will be started
         teacher_ranks = [math.prod(teacher_degrees(teacher.config, spec)) for teacher, spec in natives]
         world = math.lcm(parallel.tp * parallel.ep, parallel.tp * parallel.cp, *teacher_ranks) * parallel.pp
-
-    def check_kernels(section: str, settings: ModelConfig | TeacherConfig, spec: ModelSpec, tp: int) -> None:
-        if settings.quantize:
-            if tp > 1:
-                raise UserError(
-                    f"{section}.quantize cannot serve tp={tp}: the blocks that are quantized would depend on the "
-                    "split. Use pp, ep or dp"
-                )
-            import_quantizer()
-        if kind.is_dry_run and device.type == "cpu":  # the run itself may have a GPU, and other attention paths with it
-            return
-        for tower in (spec, spec.vision.tower) if spec.vision else (spec,):
-            choose_path(tower, device, DTYPES[config.run.precision], settings.attention, f"{section}.attention")
-
     same_layout = {"model": student}
     for teacher, spec in natives:
         if teacher.settings.parallel.tp is None and teacher.settings.parallel.ep is None:
             same_layout[teacher.role] = spec
+
+    _check_adapters(config, kind, student)
     check_layout(world, parallel.tp, parallel.pp, parallel.ep, parallel.virtual_stages, same_layout, cp=parallel.cp)
-    check_kernels("model", config.model, student, parallel.tp)
+    _check_quantization("model", config.model.quantize, parallel.tp)
+    check_attention(student, config.model.attention, "model.attention")
     for teacher, spec in natives:
         degrees = teacher_degrees(teacher.config, spec)
         with about_teacher(teacher.name):
             check_layout(world, degrees.tp, parallel.pp, degrees.ep, 1, {"teacher": spec}, "teacher.parallel")
-            check_kernels("teacher", teacher.settings, spec, degrees.tp)
+            _check_quantization("teacher", teacher.settings.quantize, degrees.tp)
+            check_attention(spec, teacher.settings.attention, "teacher.attention")
 
 
 def check_length(model: Pretrained, longest: int) -> None:

@@ -41,8 +41,7 @@ DESCRIPTIONS = {
 class Fingerprints:
     """The content of one stage's inputs."""
 
-    # By input: `data`, `val`, `model`, `model_config`, `teacher`, `teacher_config`, `cache`. None: it has no such
-    # input. A name is absent if the content is not known.
+    # The names are those of `DESCRIPTIONS`. None means that there is no such input, and an unknown one is absent.
     digests: dict[str, str | None]
     # The tokens of `data` were cut by these.
     max_seq_len: int
@@ -137,10 +136,8 @@ def fingerprint_stages(stages: Sequence[Inputs]) -> list[Fingerprints]:
     for inputs in stages:
         splits = {"data": "train", "val": "val", "test": "test"}
         data = {name: _dataset_digest(inputs.datasets.get(split), inputs) for name, split in splits.items()}
-        config = inputs.config
-        fingerprints.append(
-            Fingerprints(data | model | teacher_digests(inputs), config.model.max_seq_len, config.data.window)
-        )
+        digests = data | model | teacher_digests(inputs)
+        fingerprints.append(Fingerprints(digests, inputs.config.model.max_seq_len, inputs.config.data.window))
     return fingerprints
 
 

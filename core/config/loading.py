@@ -90,7 +90,7 @@ def _override_fragments(overrides: Overrides) -> list[Fragment]:
 def checked_config(fragments: Sequence[Fragment], origin: str) -> Config:
     """Merges the fragments over the defaults, and checks every stage."""
     config = _merge(fragments, origin)
-    # Resolved only to check it. The defaults that depend on other keys must stay open, for each stage to fill in.
+    # It is resolved only to check it. The defaults that depend on other keys must stay open, for each stage to fill in.
     for stage_config in stage_configs(config):
         check_losses_have_samples(stage_config)
         resolve(stage_config)

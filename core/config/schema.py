@@ -615,6 +615,8 @@ class StageConfig:
 
 @dataclass
 class Config:
+    """A whole run's settings, as `load_config` returns them. Each field is a section of docs/configuration.md."""
+
     run: RunConfig = field(default_factory=RunConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)

@@ -82,7 +82,7 @@ def restore_spelling(value: Any, text: str, key: str = "") -> Any:
 
 
 def _as_typed(value: Any, spelling: Any, key: str) -> Any:
-    """`spelling` is the same tree as `value`, with its scalars as text."""
+    """Walks `value` beside `spelling`, which is the same tree with its scalars as text."""
     if isinstance(value, list) and isinstance(spelling, list):
         return [_as_typed(item, spelled, key) for item, spelled in zip(value, spelling, strict=True)]
     if isinstance(value, dict) and isinstance(spelling, dict) and len(value) == len(spelling):

@@ -211,7 +211,7 @@ class LayerEntry(NamedTuple):
     """An entry of `loss.hidden_layers`. A negative index counts from the last layer."""
 
     student: int
-    teacher: int | None  # None: the one that corresponds to the student's
+    teacher: int | None  # None stands for the one that corresponds to the student's
 
 
 def _layer_entry(entry: Any) -> LayerEntry:

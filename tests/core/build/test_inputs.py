@@ -67,6 +67,17 @@ def test_stored_weights_win_over_a_random_start_outside_training(bench):
     assert "model.config.width=48" in refusal(bench.evaluate, settings | {"model.config": {"width": 48}})
 
 
+def test_an_alignment_with_nothing_to_map_leaves_the_exact_default(bench):
+    settings = {"teacher.path": bench.zoo(), "teacher.align": "bytes", "loss.divergence": "jsd"}
+    assert read(bench, settings).config.teacher.top_k == 0
+
+
+def test_settings_for_parts_that_the_model_lacks_get_a_warning(bench, caplog):
+    read(bench, {"loss.router_z_weight": 0.1, "model.recompute": ["visual"]})
+    assert f"loss.router_z_weight has no effect: {bench.zoo()} is not trained with experts" in caplog.text
+    assert "model.recompute=visual has no effect" in caplog.text
+
+
 def test_a_teacher_with_stored_weights_is_never_random(bench, caplog):
     settings = {"teacher.path": bench.zoo(), "teacher.init": "random", "data.val": bench.file(token_rows())}
     assert bench.evaluate(settings)["val_kl"] == pytest.approx(0, abs=1e-6)
