@@ -24,7 +24,7 @@ from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.logging import only_warnings
 from stillhouse.tools.benchmarks.jobs import benchmark_stage, start_stage
-from stillhouse.tools.benchmarks.peers import load_peer, transformers_model
+from stillhouse.tools.benchmarks.models import load_peer, transformers_model
 from tests.support.oracle import token_losses
 from tests.support.tiny import VOCAB, Zoo, write_rows
 

@@ -3,6 +3,10 @@
 import argparse
 import importlib
 import json
+import os
+import platform
+import re
+import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import groupby
@@ -12,14 +16,15 @@ from typing import Any
 
 from stillhouse.tools.command import plain_errors
 
-# Modules of tools/benchmarks. Each has `add_arguments(parser)`, and `run(arguments, device)`, which yields the rows of
-# its tables. A row's `case` is its table's heading. A module may set `DEVICES`, of which the first is the default,
+# These are modules of tools/benchmarks. Each has `add_arguments(parser)`, where a default may be a dict by device, and
+# `run(options)`, which yields the rows of its tables. A module may set `DEVICES`, of which the first is the default,
 # `REPEATS`, and `IS_REPEATED = False` if every round would give the same result.
 BENCHMARKS = (
     "all", "head", "recompute", "cache", "served", "align", "data", "sample", "layer", "train", "counts",
     "zero", "context", "fit", "attention", "engine",
 )  # fmt: skip
 MODULES = {"all": "suite.table"}  # where that is not the benchmark's name
+CPU_INFO = Path("/proc/cpuinfo")
 
 
 def _benchmark(name: str) -> ModuleType:
@@ -50,40 +55,56 @@ def _has_integer_below_one(value: Any) -> bool:
     return type(value) is int and value < 1
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def _parse(argv: Sequence[str] | None) -> Any:
+    """Returns the benchmark's options, with the device that was chosen and that device's defaults."""
+    from stillhouse.core.utils.device import select_device
+    from stillhouse.tools.benchmarks.harness import Options
+
     parser = _parser()
-    arguments = parser.parse_args(argv)
-    for option, value in vars(arguments).items():
+    options = parser.parse_args(argv, Options())
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"--json: the folder {options.json.parent} does not exist")
+    options.device = select_device(str(options.device))
+    for name, value in vars(options).items():
         if _has_integer_below_one(value):  # every integer option is a size or a count
-            parser.error(f"--{option} must be positive")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"--json: the folder {arguments.json.parent} does not exist")
-    return arguments
+            parser.error(f"--{name} must be positive")
+        if isinstance(value, dict):
+            setattr(options, name, value[options.device.type])
+    return options
+
+
+def _describe_machine(device: Any) -> dict[str, Any]:
+    import torch
+
+    name = platform.machine()
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    elif CPU_INFO.exists() and (found := re.search(r"model name\s*: *(.*)", CPU_INFO.read_text())):
+        name = found[1]
+    return {"device": name, "cores": os.cpu_count(), "threads": torch.get_num_threads(), "torch": torch.__version__}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with plain_errors():
-        from stillhouse.core.utils.device import select_device
+    with plain_errors(), tempfile.TemporaryDirectory() as folder:
         from stillhouse.core.utils.files import write_json
-        from stillhouse.core.utils.logging import markdown_table
-        from stillhouse.tools.benchmarks.measure import describe_machine
+        from stillhouse.core.utils.logging import markdown_table, only_warnings
 
-        arguments = _parse(argv)
-        device = select_device(arguments.device)
-        machine = describe_machine(device)
+        options = _parse(argv)
+        options.folder = Path(folder)
+        machine = _describe_machine(options.device)
         print(", ".join(f"{key}: {value}" for key, value in machine.items()), flush=True)
 
         results = []
         # If the output's reader leaves, the benchmark must end its workers now: Python's exit would wait for them.
-        with closing(_benchmark(arguments.name).run(arguments, device)) as all_rows:
+        with only_warnings(), closing(_benchmark(options.name).run(options)) as all_rows:
             for case, group in groupby(all_rows, key=lambda row: row["case"]):
                 rows = list(group)
                 results += rows
                 print(f"\n{case}\n\n{markdown_table(rows)}\n", flush=True)
 
-        report = {"benchmark": arguments.name, "machine": machine, "repeats": arguments.repeats, "results": results}
-        if arguments.json:
-            write_json(arguments.json, report)
+        report = {"benchmark": options.name, "machine": machine, "repeats": options.repeats, "results": results}
+        if options.json:
+            write_json(options.json, report)
         else:
             print(json.dumps(report))
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from stillhouse.kernels.layer.ops import gated, select_kernels
-from stillhouse.tools.benchmarks.jobs import JobResult
+from stillhouse.tools.benchmarks.harness import time_in_turns
 from stillhouse.tools.benchmarks.op_counter import OpCounter
-from stillhouse.tools.benchmarks.turns import Workers, run_in_turns
+from stillhouse.tools.benchmarks.peers import JobResult
+from stillhouse.tools.benchmarks.processes import Workers
 from tests.support.commands import command
 from tests.support.ranks import CONTEXT
 from tests.support.tiny import token_rows
@@ -23,6 +24,18 @@ def results(capsys):
         return json.loads(capsys.readouterr().out.splitlines()[-1])["results"]
 
     return run
+
+
+def test_a_warm_up_is_not_timed_and_only_a_peer_may_fail(monkeypatch):
+    calls = []
+    works = {"a": lambda: calls.append("a") or len(calls), "b": lambda: calls.append("b"), "broken": lambda: 1 / 0}
+    monkeypatch.setattr("time.perf_counter", lambda: len(calls) ** 2)
+    a, b, broken = time_in_turns(works, torch.device("cpu"), repeats=2, calls=2, may_fail=["broken"]).values()
+    assert "".join(calls) == "aabb" * 3
+    assert (a.seconds, b.seconds, a.results) == ([6**2 - 4**2, 10**2 - 8**2], [8**2 - 6**2, 12**2 - 10**2], [2, 6, 10])
+    assert (broken.seconds, broken.failure) == ([], "division by zero")
+    with pytest.raises(ZeroDivisionError):
+        time_in_turns(works, torch.device("cpu"), repeats=1)
 
 
 def test_head(results):
@@ -110,7 +123,9 @@ def _note_turns(name, steps, path, pause):
 def test_contenders_alternate_and_one_may_fail(tmp_path, monkeypatch):
     monkeypatch.setattr("multiprocessing.get_context", lambda method: CONTEXT)
     steps = {"a": 3, "b": 0, "c": 2}
-    outcomes = run_in_turns({name: partial(_note_turns, name, n, tmp_path / "log") for name, n in steps.items()})
+    contenders = {name: partial(_note_turns, name, count, tmp_path / "log") for name, count in steps.items()}
+    with Workers() as workers:
+        outcomes = workers.run_in_turns(contenders)
     assert (tmp_path / "log").read_text() == "acaca" and outcomes["c"] == 0.5 and "by zero" in str(outcomes["b"])
 
 
@@ -156,9 +171,10 @@ def test_train_agrees_with_the_peer(zoo, results, monkeypatch):
 
 def test_train_counts_each_contenders_fastest_turn(results, monkeypatch):
     seconds = iter([4.0, 8.0, 1.0, 2.0, 5.0, 5.0])  # ours, then the peer's, in each of three turns
-    monkeypatch.setattr("stillhouse.tools.benchmarks.train._peers", lambda *_: [("peer", "trl", "packed", False)])
+    monkeypatch.setattr("stillhouse.tools.benchmarks.train._peers", lambda *_: {"peer": None})
     monkeypatch.setattr(
-        "stillhouse.tools.benchmarks.train.in_new_process", lambda *_: JobResult([1, 1], [9, next(seconds)], [10, 10])
+        "stillhouse.tools.benchmarks.train.in_new_process",
+        lambda *_: JobResult(seconds=[9, next(seconds)], losses=[1, 1], tokens=[10, 10]),
     )
     ours, peer = results("train", "--jobs", "fine-tune", "--batchings", "packed", "--turns", 3)
     assert (ours["tokens_per_second"], peer["tokens_per_second"], ours["ratio_to_best_peer"]) == (10, 5, 2)

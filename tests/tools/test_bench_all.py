@@ -4,19 +4,18 @@ import json
 import logging
 import runpy
 import sys
-import time
 from contextlib import redirect_stdout, suppress
 from io import StringIO
 
 import pytest
 import torch
 
-from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
+from stillhouse.tools.benchmarks.harness import OURS, Timing, failure_of
+from stillhouse.tools.benchmarks.processes import Workers
 from stillhouse.tools.benchmarks.suite import table, timing
 from stillhouse.tools.benchmarks.suite.inputs import CaseInputs, CaseSize
-from stillhouse.tools.benchmarks.suite.timing import OURS, Case, Timing
-from stillhouse.tools.benchmarks.turns import Workers
+from stillhouse.tools.benchmarks.suite.timing import SuiteCase
 from tests.support.commands import command
 
 CPU = torch.device("cpu")
@@ -45,7 +44,6 @@ def in_this_process(monkeypatch):
 
     monkeypatch.setattr(Workers, "run_in_turns", one_by_one)
     monkeypatch.setattr(timing, "launch", _launch_here)
-    monkeypatch.setattr(timing, "_cpu_seconds_of_children", time.process_time)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
@@ -58,8 +56,8 @@ def folders(tmp_path_factory):
 @pytest.mark.parametrize(("name", "device"), [(name, "cpu") for name in table.CASES] + ON_GPU)
 def test_the_peers_agree(name, device, folders, tmp_path, in_this_process):
     case = table.CASES[name]
-    inputs = CaseInputs(TINY, torch.device(device), 1, folders[device], tmp_path)
-    outcomes = case.time(inputs, Workers())
+    inputs = CaseInputs(TINY, torch.device(device), 1, folders[device], tmp_path, Workers())
+    outcomes = case.time(inputs)
     assert len(outcomes) > 1 and all(len(outcome.seconds) == 1 for outcome in outcomes.values())
     assert table.summarize(case, outcomes, inputs.device)["note"] is None
 
@@ -71,14 +69,19 @@ def _timing(*seconds, result=(1.0,)):
 def test_the_table_has_the_fastest_peer_and_the_worst_first(monkeypatch, capsys, in_this_process):
     ours = {OURS: _timing(1, 2, 4)}
     outcomes = {
-        "ahead": ours | {"slow": _timing(9, 9, 9), "fast": _timing(3, 2, 8), "absent": ModuleNotFoundError()},
+        "ahead": ours
+        | {
+            "slow": _timing(9, 9, 9),
+            "fast": _timing(3, 2, 8),
+            "absent": Timing(failure=failure_of(ModuleNotFoundError())),
+        },
         "behind": ours | {"fast": _timing(0.5, 1, 2)},
         "wrong": ours | {"right": _timing(1, 1, 1), "other": _timing(9, 9, 9, result=[1.01])},
-        "broken": {OURS: UserError("no"), "fast": _timing(1, 1, 1)},
+        "broken": {OURS: Timing(failure="no"), "fast": _timing(1, 1, 1)},
     }
-    cases = {name: Case(lambda *_, found=found: found, "losses") for name, found in outcomes.items()}
-    cases["lonely"] = Case(None, "losses", needs=("no_such_library",))
-    cases["unprepared"] = Case(lambda *_: 1 / 0, "losses")
+    cases = {name: SuiteCase(lambda *_, found=found: found, "losses") for name, found in outcomes.items()}
+    cases["lonely"] = SuiteCase(None, "losses", needs="no_such_library")
+    cases["unprepared"] = SuiteCase(lambda *_: 1 / 0, "losses")
     monkeypatch.setattr(table, "CASES", cases)
     command("bench", "all", "--device", "cpu", "--sizes", "large", "--only", *cases)
     rows = json.loads(capsys.readouterr().out.splitlines()[-1])["results"]

@@ -12,7 +12,7 @@ from stillhouse.tools.benchmarks.op_counter import OpCounter
 
 def one_layer(monkeypatch, **changes):
     monkeypatch.setitem(SIZES, "one-layer", SIZES["qwen3.5-2b"] | {"num_hidden_layers": 1} | changes)
-    return meta_model("one-layer", {})
+    return meta_model("one-layer")
 
 
 def test_the_convolution_and_the_decode_step_move_each_tensor_once(monkeypatch):

@@ -7,7 +7,7 @@ from stillhouse.tools.benchmarks.counts import expert_rows, meta_model
 
 @pytest.mark.parametrize(("name", "per_token", "hidden"), [("qwen3-30b-a3b", 8, 2048), ("gpt-oss-20b", 4, 2880)])
 def test_each_row_moves_once_and_biases_move_nothing(name, per_token, hidden):
-    router, dispatch, projections = expert_rows(name, meta_model(name, {}), tokens=8192)
+    router, dispatch, projections = expert_rows(name, meta_model(name), tokens=8192)
     token_bytes = 2 * hidden
     one_way = (1 + per_token) * token_bytes  # a token, and its rows
     assert dispatch["kernels"] == 5

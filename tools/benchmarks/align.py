@@ -2,9 +2,7 @@
 
 import argparse
 import statistics
-import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +16,8 @@ from stillhouse.core.data.tokens.tokenizer import load_tokenizer
 from stillhouse.core.teacher.view import SequenceScores, StudentSample, TeacherSequence, View
 from stillhouse.core.utils.errors import UserError
 from stillhouse.kernels.head.topk import TopK
-from stillhouse.tools.benchmarks.jobs import quickstart_with
+from stillhouse.tools.benchmarks.harness import Options, Rows, Timing
+from stillhouse.tools.benchmarks.jobs import add_quickstart_arguments, quickstart
 
 DEVICES = ["cpu"]
 TAIL = 0.05
@@ -28,12 +27,12 @@ STEP_SAMPLES = 32  # as in a run, a step's samples are read, then scored, then m
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="only its tokenizer is used")
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="likewise")
-    parser.add_argument("--data", help="a file of rows (default: the quickstart's)")
+    add_quickstart_arguments(parser, "data")
     parser.add_argument("--samples", type=int, default=500, help="the first so many (default: 500)")
     parser.add_argument("--top-k", type=int, nargs="+", default=[20, 64])
 
 
-def _side(name: str, option: str) -> ModelVocabulary:
+def _vocabulary(name: str, option: str) -> ModelVocabulary:
     tokenizer = load_tokenizer(find_folder(name, None, option).path, trust_remote_code=False)
     if tokenizer is None:
         raise UserError(f"{option}: {name} has no tokenizer")
@@ -52,54 +51,51 @@ def _made_up_scores(sequence: TeacherSequence, rows: int, k: int, rng: np.random
 
 
 class _Pass(NamedTuple):
-    reading_seconds: float
-    mapping_seconds: float
+    seconds: float
+    mapping_seconds: float  # of those
     mapped_targets: int
 
 
 def _one_pass(view: View, dataset: Dataset, teacher_rows: int, k: int, seed: int) -> _Pass:
     """Times one pass in CPU seconds over all threads, which do not depend on what else the machine does."""
     rng = np.random.default_rng(seed)
-    reading_seconds = 0.0
-    mapping_seconds = 0.0
+    reading = Timing()
+    mapping = Timing()
     mapped_targets = 0
     indices = np.flatnonzero(dataset.target_counts).tolist()
     for start in range(0, len(indices), STEP_SAMPLES):
-        began = time.process_time()
-        readings = [
-            view.read(StudentSample(dataset.ids(index), dataset.labels(index), row=dataset.row(index)))
-            for index in indices[start : start + STEP_SAMPLES]
-        ]
-        reading_seconds += time.process_time() - began
-        all_scores = [_made_up_scores(reading.sequence, teacher_rows, k, rng) for reading in readings]
-        began = time.process_time()
-        mapped = [reading.to_student(scores) for reading, scores in zip(readings, all_scores, strict=True)]
-        mapping_seconds += time.process_time() - began
+        with reading.round(torch.device("cpu")):
+            readings = [
+                view.read(StudentSample(dataset.ids(index), dataset.labels(index), row=dataset.row(index)))
+                for index in indices[start : start + STEP_SAMPLES]
+            ]
+        all_scores = [_made_up_scores(each.sequence, teacher_rows, k, rng) for each in readings]
+        with mapping.round(torch.device("cpu")):
+            mapped = [each.to_student(scores) for each, scores in zip(readings, all_scores, strict=True)]
         mapped_targets += sum(int(scores.metrics["aligned_positions"].sum()) for scores in mapped)
-    return _Pass(reading_seconds, mapping_seconds, mapped_targets)
+    return _Pass(sum(reading.cpu_seconds + mapping.cpu_seconds), sum(mapping.cpu_seconds), mapped_targets)
 
 
-def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+def run(options: Options) -> Rows:
     torch.set_num_threads(1)  # idle threads would spin, and count
-    student = _side(arguments.model, "--model")
-    teacher = _side(arguments.teacher, "--teacher")
-    settings = {"data.max_samples": arguments.samples} | ({"data.train": arguments.data} if arguments.data else {})
-    config = quickstart_with(settings)
+    student = _vocabulary(options.model, "--model")
+    teacher = _vocabulary(options.teacher, "--teacher")
+    config = quickstart(options, {"data.max_samples": options.samples})
     text_format = choose_format(student.tokenizer, None, config.data)
     dataset = load_datasets(config, ["train"], text_format, student.rows, prompt_only=False, keeps_rows=True)["train"]
     targets = int(dataset.target_counts.sum())
-    for k in arguments.top_k:
+    for k in options.top_k:
         view = open_view(TeacherConfig(align="bytes"), student, teacher, is_aligned=True)
         assert view is not None
         # The first pass also builds the view's tables.
-        first, *later = (_one_pass(view, dataset, teacher.rows, k, seed) for seed in range(1 + arguments.repeats))
-        seconds = statistics.median(each.reading_seconds + each.mapping_seconds for each in later)
+        first, *later = (_one_pass(view, dataset, teacher.rows, k, seed) for seed in range(1 + options.repeats))
+        seconds = statistics.median(each.seconds for each in later)
         yield {
-            "case": f"{arguments.teacher} onto {arguments.model}",
+            "case": f"{options.teacher} onto {options.model}",
             "top_k": k,
             "targets": targets,
             "aligned_positions": first.mapped_targets / targets,
-            "first_pass_seconds": first.reading_seconds + first.mapping_seconds,
+            "first_pass_seconds": first.seconds,
             "tokens_per_second": int(dataset.lengths.sum()) / seconds,
             "targets_per_second": targets / seconds,
             "mapping_targets_per_second": targets / statistics.median(each.mapping_seconds for each in later),

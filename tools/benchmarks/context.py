@@ -1,78 +1,51 @@
 """The fullest rank's activation memory under context parallelism beside one process's, for one long sample."""
 
 import argparse
-from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from stillhouse.core.config.schema import RECOMPUTE_PARTS
 from stillhouse.core.model.batch import pack_documents, pack_ids
-from stillhouse.parallel.mesh import Mesh, open_mesh
-from stillhouse.tools.benchmarks.measure import check_gpu_count, on_new_ranks, peak_bytes, retained_bytes
-from stillhouse.tools.benchmarks.recompute import VOCAB, random_decoder
+from stillhouse.parallel.mesh import open_mesh
+from stillhouse.tools.benchmarks.harness import Options, Row, Rows
+from stillhouse.tools.benchmarks.models import bare_model
+from stillhouse.tools.benchmarks.processes import on_new_ranks
+from stillhouse.tools.benchmarks.recompute import VOCAB, activation_bytes, forward_backward
 
 IS_REPEATED = False
-# Llama 3.1 8B's layer, and for the CPU the same with an eighth of the features in every head and in the MLP.
-HEADS = {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 8}
-WIDTHS = {
-    "cpu": {"hidden_size": 512, "intermediate_size": 1792},
-    "cuda": {"hidden_size": 4096, "intermediate_size": 14336},
-}
-DEFAULT_TOKENS = {"cpu": 2048, "cuda": 32768}
-
-
-class _Bytes(NamedTuple):
-    kept: int  # from the forward pass until backward
-    peak: int  # during both
+# The CPU takes an eighth of Llama 3.1 8B's features, in every head and in the MLP.
+WIDTHS = {"cpu": {"width": 512, "mlp_width": 1792}, "cuda": {"width": 4096, "mlp_width": 14_336}}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cp", type=int, default=4, help="ranks, each a process")
     parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--tokens", type=int, help="in the sample; default: 2048 on the CPU, 32768 on a GPU")
+    parser.add_argument("--tokens", type=int, default={"cpu": 2048, "cuda": 32_768}, help="in the sample: %(default)s")
     parser.add_argument("--recompute", nargs="+", default=[], choices=RECOMPUTE_PARTS, help="as model.recompute")
 
 
-def _measure(mesh: Mesh, arguments: argparse.Namespace) -> _Bytes:
-    device = mesh.device
-    model = random_decoder(HEADS | WIDTHS[device.type], arguments.layers, mesh)
-    model.recompute = arguments.recompute
-    pack = pack_documents([arguments.tokens], mesh, is_split=True)
-    ids = pack_ids([np.arange(arguments.tokens) % VOCAB], pack, mesh)
-
-    def forward() -> Tensor:
-        return model.forward(0, ids, pack)
-
-    def step() -> None:
-        hidden = forward()
-        hidden.backward(hidden.detach())
-
-    step()  # the warm-up
-    return _Bytes(kept=retained_bytes(forward, device), peak=peak_bytes(step, device))
+def _measure(options: Options, cp: int, device: torch.device) -> Row:
+    with open_mesh(device, cp=cp) as mesh:
+        model = bare_model("llama-3-8b", mesh, depth=options.layers, vocab=VOCAB, **WIDTHS[device.type])
+        model.recompute = options.recompute
+        pack = pack_documents([options.tokens], mesh, is_split=True)
+        forward = partial(model.forward, 0, pack_ids([np.arange(options.tokens) % VOCAB], pack, mesh), pack)
+        forward_backward(forward)  # the warm-up
+        return activation_bytes(forward, device)
 
 
-def _measure_on_rank(arguments: argparse.Namespace, device: torch.device) -> _Bytes:
-    with open_mesh(device, cp=arguments.cp) as mesh:
-        return _measure(mesh, arguments)
-
-
-def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    check_gpu_count("--cp", arguments.cp, device)
-    arguments.tokens = arguments.tokens or DEFAULT_TOKENS[device.type]
-    alone = _measure(Mesh(device), arguments)
-    by_rank = on_new_ranks(partial(_measure_on_rank, arguments), arguments.cp, device)
-    fullest = _Bytes(kept=max(rank.kept for rank in by_rank), peak=max(rank.peak for rank in by_rank))
-    hidden = WIDTHS[device.type]["hidden_size"]
-    for name, found in (("one process", alone), (f"cp {arguments.cp}", fullest)):
+def run(options: Options) -> Rows:
+    device = options.device
+    by_rank = on_new_ranks(partial(_measure, options, options.cp), device, options.cp, "--cp")
+    alone = _measure(options, 1, device)
+    fullest = {key: max(rank[key] for rank in by_rank) for key in alone}
+    for name, found in (("one process", alone), (f"cp {options.cp}", fullest)):
         yield {
-            "case": f"llama, hidden {hidden}, {arguments.layers} layers, {arguments.tokens} tokens",
+            "case": f"llama, hidden {WIDTHS[device.type]['width']}, {options.layers} layers, {options.tokens} tokens",
             "name": name,
-            "kept_bytes": found.kept,
-            "peak_bytes": found.peak,
-            "kept_ratio": found.kept / alone.kept,
-            "peak_ratio": found.peak / alone.peak,
+            **found,
+            "kept_ratio": found["kept_bytes"] / alone["kept_bytes"],
+            "peak_ratio": found["peak_bytes"] / alone["peak_bytes"],
         }

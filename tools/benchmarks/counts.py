@@ -1,18 +1,14 @@
 """Counts, with no GPU, what one micro-batch and one decode step ask of one: launches, bytes, syncs and host time."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.checkpoint.hf.models import random_model, with_lora
-from stillhouse.core.config.loading import make_config
-from stillhouse.core.config.validation import resolve
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.rollout_engine import Request, Sampling
 from stillhouse.core.inference.sampler import sample
@@ -20,7 +16,6 @@ from stillhouse.core.model.attention.kv_views import Decode
 from stillhouse.core.model.attention.paths import PATHS
 from stillhouse.core.model.batch import ForwardContext, MicroBatch, Routing, pack_documents, to_mesh_device
 from stillhouse.core.model.blocks.deltanet import DeltaNet, documents_of
-from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.model.memory.recompute import SavedTensors
 from stillhouse.core.model.moe.experts import MixtureOfExperts
 from stillhouse.core.model.passes import forward_backward
@@ -38,10 +33,29 @@ from stillhouse.parallel.dispatch import plan_dispatch
 from stillhouse.parallel.groups import split_evenly
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.zero.buffers import GradientBuffers
-from stillhouse.tools.benchmarks.op_counter import OpCounter, OpCounts
+from stillhouse.tools.benchmarks.harness import Options, Row, Rows, Work
+from stillhouse.tools.benchmarks.models import bare_model
+from stillhouse.tools.benchmarks.op_counter import OpCounter
+
+DEVICES = ["cpu"]  # the host is all that runs
+DOCUMENTS = 4  # in the micro-batch
 
 
-def count_passes(forward: Callable[[], list[Tensor]], inputs: list[Tensor], tokens: int) -> dict[str, Any]:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default="qwen3-1.7b", help="a named size, hub id or folder; no weights are read")
+    parser.add_argument("--tokens", type=int, default=8192, help="in the micro-batch")
+    parser.add_argument("--rows", type=int, default=64, help="decoded at once")
+    parser.add_argument("--new-tokens", type=int, default=256, help="for each row")
+
+
+def meta_model(name: str, lora_rank: int = 0) -> Transformer:
+    """Returns a model on the meta device, in bf16, with attention as one fused kernel."""
+    model = bare_model(name, Mesh(torch.device("meta")), lora_rank)
+    model.attention_path = "triton"
+    return model
+
+
+def _count_passes(forward: Callable[[], list[Tensor]], inputs: list[Tensor], tokens: int) -> Row:
     """Counts `forward`, and then backward from its results to `inputs` and the weights."""
     results: list[Tensor] = []
     counter = OpCounter()
@@ -69,9 +83,9 @@ def training_context(model: Transformer, tokens: int) -> ForwardContext:
     )
 
 
-def expert_rows(name: str, model: Transformer, tokens: int) -> Iterator[dict[str, Any]]:
+def expert_rows(name: str, model: Transformer, tokens: int) -> Rows:
     """Yields a row for each part of the first layer with experts, if the model on the meta device has one."""
-    blocks = (layer.feed_forward for chunk in model.chunks.values() for layer in chunk.layers)
+    blocks = (layer.feed_forward for layer in model.chunks[0].layers)
     mixture = next((block for block in blocks if isinstance(block, MixtureOfExperts)), None)
     if mixture is None:
         return
@@ -98,12 +112,17 @@ def expert_rows(name: str, model: Transformer, tokens: int) -> Iterator[dict[str
         return [*gate_up, mixture.experts.down(features, ends)]
 
     case = f"{name}: a layer's experts, outside their matmuls"
-    yield {"case": case, "name": "router", **count_passes(route, [x], tokens)}
-    yield {"case": case, "name": "dispatch and combine", **count_passes(dispatch_and_combine, [x, weights], tokens)}
-    yield {"case": case, "name": "projections and biases", **count_passes(project, [rows, features], tokens)}
+    yield {"case": case, "name": "router", **_count_passes(route, [x], tokens)}
+    yield {"case": case, "name": "dispatch and combine", **_count_passes(dispatch_and_combine, [x, weights], tokens)}
+    yield {"case": case, "name": "projections and biases", **_count_passes(project, [rows, features], tokens)}
 
 
-def _count_deltanet_training(mixer: DeltaNet, model: Transformer, tokens: int) -> Iterator[dict[str, Any]]:
+def deltanet_rows(name: str, model: Transformer, tokens: int, rows: int) -> Rows:
+    """Yields rows for the first DeltaNet layer, if the model on the meta device has one."""
+    mixers = (layer.mixer for layer in model.chunks[0].layers)
+    mixer = next((mixer for mixer in mixers if isinstance(mixer, DeltaNet)), None)
+    if mixer is None:
+        return
     spec = mixer.spec
     context = training_context(model, tokens)
     documents = documents_of(context.pack)
@@ -127,13 +146,19 @@ def _count_deltanet_training(mixer: DeltaNet, model: Transformer, tokens: int) -
     def recur() -> list[Tensor]:
         return [ops.delta_rule(rule_inputs, documents, backend)]
 
-    yield {"name": "convolution", **count_passes(convolve, [qkv, weight], tokens)}
-    yield {"name": "delta rule", **count_passes(recur, list(rule_inputs), tokens)}
-    yield {"name": "whole mixer", **count_passes(lambda: [mixer.mix(context, projected)], [projected], tokens)}
+    def mix() -> list[Tensor]:
+        return [mixer.mix(context, projected)]
+
+    case = f"{name}: a DeltaNet mixer in training, between its projections"
+    yield {"case": case, "name": "convolution", **_count_passes(convolve, [qkv, weight], tokens)}
+    yield {"case": case, "name": "delta rule", **_count_passes(recur, list(rule_inputs), tokens)}
+    yield {"case": case, "name": "whole mixer", **_count_passes(mix, [projected], tokens)}
+    case = f"{name}: a DeltaNet mixer in a decode step of {rows} rows, between its projections"
+    yield {"case": case, "name": "whole mixer", **_count_deltanet_decoding(mixer, model, rows)}
 
 
 @torch.no_grad()
-def _count_deltanet_decoding(mixer: DeltaNet, model: Transformer, rows: int) -> dict[str, Any]:
+def _count_deltanet_decoding(mixer: DeltaNet, model: Transformer, rows: int) -> Row:
     """Counts a decode step. `state_moves` is all that the mixer moves, over the size of the recurrent states."""
     projected = torch.empty(rows, sum(mixer.local_widths), device=model.mesh.device, dtype=model.dtype)
     states = mixer.empty_state(projected, slots=2 * rows, pages=0)
@@ -147,43 +172,7 @@ def _count_deltanet_decoding(mixer: DeltaNet, model: Transformer, rows: int) -> 
     return {"kernels": counts.kernels, "state_moves": state_moves, "host_syncs": counts.syncs}
 
 
-def deltanet_rows(name: str, model: Transformer, tokens: int, rows: int) -> Iterator[dict[str, Any]]:
-    """Yields rows for the first DeltaNet layer, if the model on the meta device has one."""
-    mixers = (layer.mixer for chunk in model.chunks.values() for layer in chunk.layers)
-    mixer = next((mixer for mixer in mixers if isinstance(mixer, DeltaNet)), None)
-    if mixer is None:
-        return
-    for row in _count_deltanet_training(mixer, model, tokens):
-        yield {"case": f"{name}: a DeltaNet mixer in training, between its projections", **row}
-    case = f"{name}: a DeltaNet mixer in a decode step of {rows} rows, between its projections"
-    yield {"case": case, "name": "whole mixer", **_count_deltanet_decoding(mixer, model, rows)}
-
-
-DEVICES = ["cpu"]  # the host is all that runs
-DOCUMENTS = 4  # in the micro-batch
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="qwen3-1.7b", help="a named size, hub id or folder; no weights are read")
-    parser.add_argument("--tokens", type=int, default=8192, help="in the micro-batch")
-    parser.add_argument("--rows", type=int, default=64, help="decoded at once")
-    parser.add_argument("--new-tokens", type=int, default=256, help="for each row")
-
-
-def meta_model(name: str, settings: dict[str, Any]) -> Transformer:
-    """Returns a model on the meta device, in bf16, with attention as one fused kernel."""
-    config = resolve(make_config({"model.path": name, "model.init": "random"} | settings))
-    spec = with_lora(random_model(name, None, "--model", {}, seed=0), config.model.lora, seed=0).spec
-    trainable = set(trainable_names(spec, config.model.freeze))
-    model = Transformer(spec, Mesh(torch.device("meta")), torch.bfloat16, is_trainable=trainable.__contains__)
-    model.attention_path = "triton"
-    for weight in model.weights:
-        weight.data = torch.empty(weight.shape, dtype=model.dtype, device="meta")
-    GradientBuffers(model.weights, model.mesh, model.dtype)
-    return model
-
-
-def micro_batch_work(model: Transformer, tokens: int) -> Callable[[], None]:
+def micro_batch_work(model: Transformer, tokens: int) -> Work:
     """Returns a function that runs forward, the head and backward, with every token a target."""
     pack = pack_documents([len(part) for part in split_evenly(tokens, min(tokens, DOCUMENTS))], model.mesh)
     rows = to_mesh_device(np.arange(tokens), model.mesh)
@@ -194,16 +183,17 @@ def micro_batch_work(model: Transformer, tokens: int) -> Callable[[], None]:
     return lambda: forward_backward(model, no_buffers, loss.micro_batches, loss.backward)
 
 
-def sampling_work(model: Transformer, params: SamplingParams, rows: int, new_tokens: int) -> Callable[[], object]:
+def _sampling_work(model: Transformer, params: SamplingParams, rows: int, new_tokens: int) -> Work:
     """Returns a function that runs `new_tokens` decode steps: one-token prompts need no prefill, and no row stops."""
     decoder = Decoder(model, DecoderLimits(rows, new_tokens, new_tokens, cache_bytes=2**60, prefill_tokens=1))
     requests = [Request([1], new_tokens, [(row,)]) for row in range(rows)]
     return lambda: sample(decoder, requests, Sampling(params))
 
 
-def _row(calls: list[OpCounts], per: int) -> dict[str, Any]:
-    """Returns the cells of the calls after the first, which warms up. Captures count for a whole call."""
-    first, *later = calls
+def _count(work: Work, repeats: int, per: int = 1) -> Row:
+    """Returns the counts of a call after the first, which warms up, over `per`. Captures count for a whole call."""
+    counter = OpCounter()
+    first, *later = (counter.count(work) for _ in range(1 + repeats))
     return {
         "kernels": later[0].kernels / per,
         "host_launches": later[0].host_launches / per,
@@ -215,25 +205,16 @@ def _row(calls: list[OpCounts], per: int) -> dict[str, Any]:
     }
 
 
-def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    def count(work: Callable[[], object], per: int = 1) -> dict[str, Any]:
-        counter = OpCounter()
-        return _row([counter.count(work) for _ in range(1 + arguments.repeats)], per)
+def run(options: Options) -> Rows:
+    full = meta_model(options.model)
+    adapted = meta_model(options.model, lora_rank=16)
+    case = f"{options.model}: a training micro-batch of {options.tokens} tokens"
+    for name, model in {"fine-tuning": full, "LoRA": adapted}.items():
+        yield {"case": case, "name": name, **_count(micro_batch_work(model, options.tokens), options.repeats)}
 
-    case = f"{arguments.model}: a training micro-batch of {arguments.tokens} tokens"
-    full = meta_model(arguments.model, {})
-    yield {"case": case, "name": "fine-tuning", **count(micro_batch_work(full, arguments.tokens))}
-    adapted = meta_model(arguments.model, {"model.lora.rank": 16})
-    yield {"case": case, "name": "LoRA", **count(micro_batch_work(adapted, arguments.tokens))}
-
-    case = f"{arguments.model}: a decode step of {arguments.rows} rows"
-    samplers = {
-        "temperature 1": (full, SamplingParams()),
-        "top-p 0.9": (full, SamplingParams(top_p=0.9)),
-        "LoRA": (adapted, SamplingParams()),
-    }
-    for name, (model, params) in samplers.items():
-        work = sampling_work(model, params, arguments.rows, arguments.new_tokens)
-        yield {"case": case, "name": name, **count(work, arguments.new_tokens)}
-    yield from expert_rows(arguments.model, full, arguments.tokens)
-    yield from deltanet_rows(arguments.model, full, arguments.tokens, arguments.rows)
+    case = f"{options.model}: a decode step of {options.rows} rows"
+    for name, model, top_p in (("temperature 1", full, 1.0), ("top-p 0.9", full, 0.9), ("LoRA", adapted, 1.0)):
+        work = _sampling_work(model, SamplingParams(top_p=top_p), options.rows, options.new_tokens)
+        yield {"case": case, "name": name, **_count(work, options.repeats, per=options.new_tokens)}
+    yield from expert_rows(options.model, full, options.tokens)
+    yield from deltanet_rows(options.model, full, options.tokens, options.rows)

@@ -1,14 +1,13 @@
 """Time and memory from a file of rows to the first micro-batches, on a first and on a second start."""
 
 import argparse
-import json
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -18,8 +17,9 @@ from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.utils.device import peak_memory
 from stillhouse.parallel.mesh import Mesh
-from stillhouse.tools.benchmarks.jobs import quickstart_with
-from stillhouse.tools.benchmarks.measure import in_new_process
+from stillhouse.tools.benchmarks.harness import Options, Rows
+from stillhouse.tools.benchmarks.jobs import quickstart, write_rows
+from stillhouse.tools.benchmarks.processes import in_new_process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,14 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sentences", type=int, nargs="+", default=[2], help="in each answer (default: 2)")
 
 
-def _write_rows(path: Path, rows: int, sentences: int) -> None:
+def _sums(count: int, sentences: int) -> Rows:
     rng = random.Random(0)
-    with path.open("w") as file:
-        for _ in range(rows):
-            a = rng.randrange(1000)
-            b = rng.randrange(1000)
-            answer = f"adding {b} more jars to the {a} on the shelf makes {a + b} jars. " * sentences
-            file.write(json.dumps({"prompt": f"what is {a} plus {b}?", "completion": answer}) + "\n")
+    for _ in range(count):
+        a = rng.randrange(1000)
+        b = rng.randrange(1000)
+        answer = f"adding {b} more jars to the {a} on the shelf makes {a + b} jars. " * sentences
+        yield {"prompt": f"what is {a} plus {b}?", "completion": answer}
 
 
 class _StartupCost(NamedTuple):
@@ -52,23 +51,19 @@ def _start(config: Config) -> _StartupCost:
     return _StartupCost(time.perf_counter() - began, peak_memory(torch.device("cpu")), int(dataset.lengths.sum()))
 
 
-def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    settings = {"model.path": arguments.model, "teacher.path": None, "run.device": device.type}
-    for rows in arguments.rows:
-        for sentences in arguments.sentences:
-            with tempfile.TemporaryDirectory() as folder:
-                path = Path(folder) / "rows.jsonl"
-                _write_rows(path, rows, sentences)
-                config = quickstart_with(settings | {"data.train": str(path), "data.store_dir": folder})
-                first = in_new_process(_start, config)
-                again = [in_new_process(_start, config) for _ in range(arguments.repeats)]
-                yield {
-                    "case": f"chat rows, tokenized for {arguments.model}",
-                    "rows": rows,
-                    "tokens": first.tokens,
-                    "file_bytes": path.stat().st_size,
-                    "first_start_seconds": first.seconds,
-                    "first_peak_bytes": first.peak_bytes,
-                    "second_start_seconds": statistics.median_high(start.seconds for start in again),
-                    "second_peak_bytes": max(start.peak_bytes for start in again),
-                }
+def run(options: Options) -> Rows:
+    for rows, sentences in product(options.rows, options.sentences):
+        with tempfile.TemporaryDirectory() as folder:
+            path = write_rows(Path(folder, "rows.jsonl"), _sums(rows, sentences))
+            config = quickstart(options, {"teacher.path": None, "data.train": path, "data.store_dir": folder})
+            first, *again = (in_new_process(_start, config) for _ in range(1 + options.repeats))
+            yield {
+                "case": f"chat rows, tokenized for {options.model}",
+                "rows": rows,
+                "tokens": first.tokens,
+                "file_bytes": Path(path).stat().st_size,
+                "first_start_seconds": first.seconds,
+                "first_peak_bytes": first.peak_bytes,
+                "second_start_seconds": statistics.median_high(start.seconds for start in again),
+                "second_peak_bytes": max(start.peak_bytes for start in again),
+            }

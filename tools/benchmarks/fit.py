@@ -1,7 +1,6 @@
 """A rank's peak memory in a fake-tensor dry run of one training step, beside the planner's count. It needs no GPU."""
 
 import argparse
-import json
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
@@ -29,12 +28,18 @@ from stillhouse.core.config.teacher_rules import teachers_of
 from stillhouse.core.planning.layout import Layout
 from stillhouse.core.run.stages import Stage, plan_stages
 from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import GIB
 from stillhouse.kernels.attention import flash_torch
 from stillhouse.kernels.head import passes_torch, vocabulary
 from stillhouse.kernels.layer import gate_torch
 from stillhouse.parallel.groups import DEFAULT_TIMEOUT, Group, ProcessGroups
 from stillhouse.parallel.mesh import Mesh, pipeline_mesh
-from stillhouse.tools.benchmarks.jobs import start_stage
+from stillhouse.tools.benchmarks.harness import Options, Rows
+from stillhouse.tools.benchmarks.jobs import start_stage, write_rows
+
+IS_REPEATED = False
+DEVICES = ["cpu"]
+TOKEN = 5  # any will do
 
 
 class _PeakTracker(TorchDispatchMode):
@@ -90,7 +95,7 @@ class _FakeMesh(Mesh):
 
 
 @contextmanager
-def gpu_block_sizes() -> Iterator[None]:
+def _gpu_block_sizes() -> Iterator[None]:
     """Makes the head take as many rows at a time as on a GPU. Small blocks would also make a dry run slow."""
     block_elements = passes_torch.BLOCK_ELEMENTS["cuda"]
     with (
@@ -143,33 +148,20 @@ def peak_of_dry_run(config: Config, world: int, rank: int) -> int:
     return tracker.peak
 
 
-IS_REPEATED = False
-DEVICES = ["cpu"]
-GIB = 2**30
-TOKEN = 5  # any will do
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, or a recipe's name")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--gpus", type=int, required=True, metavar="N")
 
 
-def _check_needs_no_values(config: Config) -> None:
-    has_outside_teacher = any(teacher.url or teacher.cache for teacher in teachers_of(config).values())
-    if config.stages or config.rollout.is_on_policy or config.loss.dpo_weight or has_outside_teacher:
-        raise UserError("A dry run takes one stage of plain samples: no stages, rollouts, DPO, teacher.url or cache")
-
-
 def _at_its_worst(config: Config, folder: Path) -> Config:
     """Returns the config on the CPU, with the planner's worst case: samples of full length, and all tokens targets."""
     length = config.model.max_seq_len
-    rows = folder / "rows.jsonl"
     row = {"input_ids": [TOKEN] * length} | ({"teacher": next(iter(config.teachers))} if config.teachers else {})
-    rows.write_text(json.dumps(row) + "\n")
+    rows = write_rows(folder / "rows.jsonl", [row])
     data = config.data
     evaluates = data.val or data.test or data.val_fraction  # for which a teacher may keep a copy of its head
-    config.data = DataConfig(train=str(rows), val=str(rows) if evaluates else None, packing=data.packing)
+    config.data = DataConfig(train=rows, val=rows if evaluates else None, packing=data.packing)
     config.data.store_dir = str(folder / "tokens")
 
     precision = "bf16" if config.run.precision == AUTO else config.run.precision
@@ -183,10 +175,12 @@ def _at_its_worst(config: Config, folder: Path) -> Config:
     return config
 
 
-def compare(config: Config, gpus: int) -> Iterator[dict[str, Any]]:
+def compare(config: Config, gpus: int) -> Rows:
     """Yields a row for each pipeline stage. A stage's first rank has the largest shares, and so is its heaviest."""
-    _check_needs_no_values(config)
-    with tempfile.TemporaryDirectory() as folder, gpu_block_sizes():
+    has_outside_teacher = any(teacher.url or teacher.cache for teacher in teachers_of(config).values())
+    if config.stages or config.rollout.is_on_policy or config.loss.dpo_weight or has_outside_teacher:
+        raise UserError("A dry run takes one stage of plain samples: no stages, rollouts, DPO, teacher.url or cache")
+    with tempfile.TemporaryDirectory() as folder, _gpu_block_sizes():
         config = _at_its_worst(config, Path(folder))
         (estimator,) = estimators(config, gpus, per_node=gpus)
         layout = Layout.of(estimator.config, estimator.student, estimator.teacher)
@@ -197,8 +191,8 @@ def compare(config: Config, gpus: int) -> Iterator[dict[str, Any]]:
             yield {"rank": rank, "dry_run_gib": peak / GIB, "planned_gib": planned / GIB, "ratio": planned / peak}
 
 
-def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    config = load_config(arguments.config, arguments.overrides)
-    case = f"{arguments.config} on {arguments.gpus} ranks, {config.model.max_seq_len} tokens a sample"
-    for row in compare(config, arguments.gpus):
+def run(options: Options) -> Rows:
+    config = load_config(options.config, options.overrides)
+    case = f"{options.config} on {options.gpus} ranks, {config.model.max_seq_len} tokens a sample"
+    for row in compare(config, options.gpus):
         yield {"case": case} | row

@@ -1,102 +1,26 @@
 """The fused head, forward plus backward, beside its bare matmuls, plain PyTorch and other libraries."""
 
 import argparse
-import statistics
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from stillhouse.kernels.head.memory import large_empty
-from stillhouse.kernels.head.topk import TopK
 from stillhouse.kernels.losses import linear_cross_entropy, linear_kd, linear_topk, linear_topk_kd
 from stillhouse.kernels.matmul import add_matmul, linear_into
-from stillhouse.tools.benchmarks.measure import (
-    Work,
-    compute_dtype,
-    median_ratio,
-    peak_bytes,
-    skip_reason,
-    time_in_turns,
-)
+from stillhouse.tools.benchmarks.harness import OURS, Options, Row, Rows, time_in_turns
+from stillhouse.tools.benchmarks.measure import peak_bytes
+from stillhouse.tools.benchmarks.models import compute_dtype
 
-
-class Shape(NamedTuple):
-    tokens: int  # T
-    hidden: int  # D
-    vocab: int  # V
-    top_k: int  # K
-
-
+# Each is T, D, V and K.
 SHAPES = {
-    "cpu": [Shape(tokens=2048, hidden=576, vocab=49_152, top_k=32)],
-    "cuda": [
-        Shape(tokens=16_384, hidden=1024, vocab=151_936, top_k=32),
-        Shape(tokens=16_384, hidden=1024, vocab=151_936, top_k=128),
-        Shape(tokens=16_384, hidden=4096, vocab=151_936, top_k=32),
-        Shape(tokens=16_384, hidden=4096, vocab=151_936, top_k=128),
-    ],
+    "cpu": [(2048, 576, 49_152, 32)],
+    "cuda": [(16_384, width, 151_936, top_k) for width in (1024, 4096) for top_k in (32, 128)],
 }
 # In training, the host launches the head while the GPU still runs the layers. A lone call would find the GPU idle.
-CALLS_IN_A_ROUND = {"cpu": 1, "cuda": 10}
-
-
-@dataclass(frozen=True)
-class HeadProblem:
-    """The inputs that all contenders share."""
-
-    hidden: Tensor  # [T, D]
-    weight: Tensor  # [V, D]
-    teacher_hidden: Tensor  # [T, D]
-    teacher_weight: Tensor  # [V, D]
-    labels: Tensor  # [T]
-    teacher_topk: TopK  # ids [T, K], their log-probabilities [T, K], and the tail's [T]
-
-
-def _random_problem(shape: Shape, device: torch.device) -> HeadProblem:
-    torch.manual_seed(0)
-    dtype = compute_dtype(device)
-
-    def random_hidden() -> Tensor:
-        return torch.randn(shape.tokens, shape.hidden, device=device, dtype=dtype)
-
-    def random_weight() -> Tensor:
-        """Returns a head whose logits have a standard deviation of 3."""
-        return torch.randn(shape.vocab, shape.hidden, device=device, dtype=dtype) * 3 * shape.hidden**-0.5
-
-    hidden = random_hidden()
-    teacher_hidden = random_hidden()
-    weight = random_weight()
-    teacher_weight = random_weight()
-    return HeadProblem(
-        hidden=hidden.requires_grad_(),
-        weight=weight.requires_grad_(),
-        teacher_hidden=teacher_hidden,
-        teacher_weight=teacher_weight,
-        labels=torch.randint(shape.vocab, (shape.tokens,), device=device),
-        teacher_topk=linear_topk(teacher_hidden, teacher_weight, shape.top_k),
-    )
-
-
-def _floor(problem: HeadProblem) -> Work:
-    """Returns the three matmuls that any head needs. The logits' buffer exists beforehand, and the grads are new."""
-    hidden = problem.hidden.detach()
-    weight = problem.weight.detach()
-    logits = hidden.new_zeros(len(hidden), len(weight))  # [T, V]; it also stands in for its own grad
-
-    def matmuls() -> tuple[Tensor, Tensor]:
-        # These are the head's own routines, which on some processors are faster than PyTorch's default.
-        linear_into(logits, hidden, weight)
-        grad_hidden = large_empty(hidden.shape, hidden, hidden.dtype)
-        grad_weight = large_empty(weight.shape, weight, weight.dtype)
-        add_matmul(grad_hidden, logits, weight, overwrite=True)
-        add_matmul(grad_weight, logits.T, hidden, overwrite=True)
-        return grad_hidden, grad_weight
-
-    return matmuls
+CALLS = {"cpu": 1, "cuda": 10}
 
 
 def _plain_topk_kl(hidden: Tensor, weight: Tensor, ids: Tensor, log_p: Tensor, tail_log_p: Tensor) -> Tensor:
@@ -107,87 +31,94 @@ def _plain_topk_kl(hidden: Tensor, weight: Tensor, ids: Tensor, log_p: Tensor, t
     return (log_p.exp() * (log_p - log_q)).sum() + (tail_log_p.exp() * (tail_log_p - tail_log_q)).sum()
 
 
-@cache
-def _compiled_topk_kl() -> Callable[..., Tensor]:
-    return torch.compile(_plain_topk_kl, dynamic=False)
+class _Head:
+    """Holds the random inputs that all contenders share. Each contender returns its loss, summed over the tokens."""
 
+    def __init__(self, tokens: int, width: int, vocab: int, top_k: int, device: torch.device) -> None:
+        torch.manual_seed(0)
+        random = partial(torch.randn, device=device, dtype=compute_dtype(device))
+        self.tokens = tokens
+        self.hidden = random(tokens, width).requires_grad_()
+        self.teacher_hidden = random(tokens, width)
+        self.weight = (random(vocab, width) * 3 * width**-0.5).requires_grad_()  # the logits' standard deviation is 3
+        self.teacher_weight = random(vocab, width) * 3 * width**-0.5
+        self.labels = torch.randint(vocab, (tokens,), device=device)
+        self.teacher_topk = linear_topk(self.teacher_hidden, self.teacher_weight, top_k)
+        self.logits = self.hidden.new_zeros(tokens, vocab)  # the floor's buffer. It also stands in for its own grad
 
-# The contenders. Each returns the loss summed over the tokens, so those that give a mean are multiplied by T.
+    @torch.no_grad()
+    def floor(self) -> None:
+        """Runs the three matmuls that any head needs, by the head's own routines, which may beat PyTorch's default."""
+        hidden = self.hidden
+        weight = self.weight
+        linear_into(self.logits, hidden, weight)
+        grad_hidden = large_empty(hidden.shape, hidden, hidden.dtype)
+        grad_weight = large_empty(weight.shape, weight, weight.dtype)
+        add_matmul(grad_hidden, self.logits, weight, overwrite=True)
+        add_matmul(grad_weight, self.logits.T, hidden, overwrite=True)
 
+    def forward_backward(self, contender: Callable[["_Head"], Tensor]) -> Tensor:
+        loss = contender(self)
+        torch.autograd.grad(loss, (self.hidden, self.weight))
+        return loss.detach()
 
-def _stillhouse_topk(problem: HeadProblem) -> Tensor:
-    ids, logprobs, tail_logprob = problem.teacher_topk
-    return linear_topk_kd(problem.hidden, problem.weight, ids, logprobs, tail_logprob=tail_logprob).loss
+    def our_topk(self) -> Tensor:
+        ids, logprobs, tail_logprob = self.teacher_topk
+        return linear_topk_kd(self.hidden, self.weight, ids, logprobs, tail_logprob=tail_logprob).loss
 
+    def pytorch_topk(self) -> Tensor:
+        return _plain_topk_kl(self.hidden, self.weight, *self.teacher_topk)
 
-def _pytorch_topk(problem: HeadProblem) -> Tensor:
-    return _plain_topk_kl(problem.hidden, problem.weight, *problem.teacher_topk)
+    @cached_property
+    def _compiled(self) -> Callable[..., Tensor]:
+        return torch.compile(_plain_topk_kl, dynamic=False)
 
+    def compiled_topk(self) -> Tensor:
+        return self._compiled(self.hidden, self.weight, *self.teacher_topk)
 
-def _compiled_topk(problem: HeadProblem) -> Tensor:
-    return _compiled_topk_kl()(problem.hidden, problem.weight, *problem.teacher_topk)
+    def our_ce(self) -> Tensor:
+        return linear_cross_entropy(self.hidden, self.weight, self.labels).loss
 
+    def liger_ce(self) -> Tensor:
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 
-def _stillhouse_ce(problem: HeadProblem) -> Tensor:
-    return linear_cross_entropy(problem.hidden, problem.weight, problem.labels).loss
+        return LigerFusedLinearCrossEntropyLoss(reduction="sum")(self.weight, self.hidden, self.labels)
 
+    def our_exact(self) -> Tensor:
+        return linear_kd(self.hidden, self.weight, self.teacher_hidden, self.teacher_weight).loss
 
-def _liger_ce(problem: HeadProblem) -> Tensor:
-    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+    def liger_exact(self) -> Tensor:
+        from liger_kernel.transformers import LigerFusedLinearJSD
 
-    return LigerFusedLinearCrossEntropyLoss(reduction="sum")(problem.weight, problem.hidden, problem.labels)
+        mean = LigerFusedLinearJSD(jsd_beta=0.0)  # at beta 0, these libraries' JSD is the forward KL
+        return self.tokens * mean(self.hidden, self.weight, self.teacher_hidden, self.teacher_weight, None)
 
+    def liger_chunked_exact(self) -> Tensor:
+        from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
 
-def _stillhouse_exact(problem: HeadProblem) -> Tensor:
-    return linear_kd(problem.hidden, problem.weight, problem.teacher_hidden, problem.teacher_weight).loss
+        mean = LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0, beta=0.0)
+        return self.tokens * mean(self.hidden, self.weight, self.teacher_hidden, self.teacher_weight, self.labels)
 
+    def trl_exact(self) -> Tensor:
+        from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
-def _liger_exact(problem: HeadProblem) -> Tensor:
-    from liger_kernel.transformers import LigerFusedLinearJSD
-
-    loss = LigerFusedLinearJSD(jsd_beta=0.0)  # at beta 0, these libraries' JSD is the forward KL
-    mean = loss(problem.hidden, problem.weight, problem.teacher_hidden, problem.teacher_weight, None)
-    return mean * len(problem.hidden)
-
-
-def _liger_chunked_exact(problem: HeadProblem) -> Tensor:
-    from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
-
-    loss = LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0, beta=0.0)
-    mean = loss(problem.hidden, problem.weight, problem.teacher_hidden, problem.teacher_weight, problem.labels)
-    return mean * len(problem.hidden)
-
-
-def _trl_exact(problem: HeadProblem) -> Tensor:
-    from trl.trainer.distillation_trainer import _chunked_divergence_loss
-
-    hidden = problem.hidden[None]  # [1, T, D]
-    teacher_hidden = problem.teacher_hidden[None]
-    mask = torch.ones_like(problem.labels)[None]  # [1, T]
-    loss, *_ = _chunked_divergence_loss(
-        hidden, teacher_hidden, problem.weight, problem.teacher_weight, mask, beta=0.0, num_items_in_batch=1
-    )
-    return loss
-
-
-class Contender(NamedTuple):
-    objective: str
-    loss: Callable[[HeadProblem], Tensor]
+        inputs = (self.hidden[None], self.teacher_hidden[None], self.weight, self.teacher_weight)
+        mask = torch.ones_like(self.labels)[None]  # [1, T]
+        return _chunked_divergence_loss(*inputs, mask, beta=0.0, num_items_in_batch=1)[0]
 
 
 TOP_K_KL = "top-k forward KL"
 EXACT_KL = "exact forward KL (4 matmuls)"
-CROSS_ENTROPY = "cross-entropy"
 CONTENDERS = {
-    "stillhouse": Contender(TOP_K_KL, _stillhouse_topk),
-    "pytorch": Contender(TOP_K_KL, _pytorch_topk),
-    "pytorch-compile": Contender(TOP_K_KL, _compiled_topk),
-    "stillhouse-ce": Contender(CROSS_ENTROPY, _stillhouse_ce),
-    "liger-ce": Contender(CROSS_ENTROPY, _liger_ce),
-    "stillhouse-exact": Contender(EXACT_KL, _stillhouse_exact),
-    "liger-jsd": Contender(EXACT_KL, _liger_exact),
-    "liger-chunked-jsd": Contender(EXACT_KL, _liger_chunked_exact),
-    "trl": Contender(EXACT_KL, _trl_exact),
+    "stillhouse": (TOP_K_KL, _Head.our_topk),
+    "pytorch": (TOP_K_KL, _Head.pytorch_topk),
+    "pytorch-compile": (TOP_K_KL, _Head.compiled_topk),
+    "stillhouse-ce": ("cross-entropy", _Head.our_ce),
+    "liger-ce": ("cross-entropy", _Head.liger_ce),
+    "stillhouse-exact": (EXACT_KL, _Head.our_exact),
+    "liger-jsd": (EXACT_KL, _Head.liger_exact),
+    "liger-chunked-jsd": (EXACT_KL, _Head.liger_chunked_exact),
+    "trl": (EXACT_KL, _Head.trl_exact),
 }
 
 
@@ -196,46 +127,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="besides the floor")
 
 
-def _forward_backward(contender: Contender, problem: HeadProblem) -> Tensor:
-    loss = contender.loss(problem)
-    torch.autograd.grad(loss, (problem.hidden, problem.weight))
-    return loss.detach()
+def _compare(head: _Head, options: Options) -> Rows:
+    calls = CALLS[options.device.type]
+    works = {name: partial(head.forward_backward, CONTENDERS[name][1]) for name in options.only}
+    peers = [name for name in works if not name.startswith(OURS)]
+    timings = time_in_turns(
+        {"floor": head.floor, **works}, options.device, options.repeats, calls=calls, may_fail=peers
+    )
+    floor = timings.pop("floor")
+    yield {"name": "floor", "objective": "three bare matmuls", "seconds": floor.median / calls, "ratio_to_floor": 1.0}
+    for name, timing in timings.items():
+        row: Row = {"name": name, "objective": CONTENDERS[name][0]}
+        if timing.failure:
+            yield row | {"skipped": timing.failure}
+            continue
+        yield row | {
+            "seconds": timing.median / calls,
+            "ratio_to_floor": timing.ratio_to(floor),
+            "peak_bytes": peak_bytes(works[name], options.device),
+            "loss": timing.results[0].item() / head.tokens,  # to show that those of one objective compute the same
+        }
 
 
-def _repeat(work: Work, calls: int) -> None:
-    for _ in range(calls):
-        work()
-
-
-def _compare(problem: HeadProblem, names: list[str], device: torch.device, repeats: int) -> Iterator[dict[str, Any]]:
-    # Each runs once to warm up. Its loss is shown, to prove that those with one objective compute the same thing.
-    works = {"floor": _floor(problem)}
-    works["floor"]()
-    rows: dict[str, dict[str, Any]] = {"floor": {"objective": "three bare matmuls"}}
-    for name in names:
-        rows[name] = {"objective": CONTENDERS[name].objective}
-        work = partial(_forward_backward, CONTENDERS[name], problem)
-        try:
-            rows[name]["loss"] = work().item() / len(problem.hidden)
-            works[name] = work
-        except Exception as error:
-            if name.startswith("stillhouse"):
-                raise
-            rows[name]["skipped"] = skip_reason(error, max_length=100)
-
-    calls = CALLS_IN_A_ROUND[device.type]
-    rounds = {name: partial(_repeat, work, calls) for name, work in works.items()}
-    seconds = time_in_turns(rounds, device, repeats)
-    for name, row in rows.items():
-        if name in works:
-            row["seconds"] = statistics.median(seconds[name]) / calls
-            row["ratio_to_floor"] = median_ratio(seconds[name], seconds["floor"])
-            row["peak_bytes"] = None if name == "floor" else peak_bytes(works[name], device)
-        yield {"name": name, **row}
-
-
-def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    for shape in map(Shape._make, arguments.shape or SHAPES[device.type]):
-        case = f"T={shape.tokens} D={shape.hidden} V={shape.vocab} K={shape.top_k}"
-        for row in _compare(_random_problem(shape, device), arguments.only, device, arguments.repeats):
-            yield {"case": case, **row}
+def run(options: Options) -> Rows:
+    for tokens, width, vocab, top_k in options.shape or SHAPES[options.device.type]:
+        for row in _compare(_Head(tokens, width, vocab, top_k, options.device), options):
+            yield {"case": f"T={tokens} D={width} V={vocab} K={top_k}", **row}

@@ -6,8 +6,9 @@ are counted and not run. What the host reads back is all zeros.
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -39,7 +40,7 @@ PASSES = {
 
 @dataclass
 class OpCounts:
-    """What one piece of work asked of the device."""
+    """Counts what one piece of work asked of the device."""
 
     kernels: int = 0  # that the device runs, with copies
     host_launches: int = 0  # a replayed graph is one
@@ -111,14 +112,9 @@ class OpCounter(TorchDispatchMode):
                 self._count(name, arguments, result)
             return result
 
-    def _launcher(self, kernel: Any, grid: Any) -> Callable[..., None]:
-        """Stands in for `kernel[grid]`."""
-
-        def launch(*arguments: Any, **constants: Any) -> None:
-            with self._off_the_clock():
-                self._count(kernel.fn.__name__, arguments, ())
-
-        return launch
+    def _launch(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+        with self._off_the_clock():
+            self._count(kernel.fn.__name__, arguments, ())
 
     def _capture(self, work: Callable[[], Tensor]) -> graphs.CapturedGraph:
         """Stands in for a capture: `work` is counted apart, and each replay adds that count."""
@@ -142,16 +138,14 @@ class OpCounter(TorchDispatchMode):
         """Runs `work` and returns its counts. Graphs that it captures can be replayed in later calls."""
         from triton.runtime.jit import KernelInterface
 
-        def get_launcher(kernel: Any, grid: Any) -> Callable[..., None]:  # a plain function, so that `kernel` binds
-            return self._launcher(kernel, grid)
-
         self.counts = OpCounts()
         self._overhead_seconds = 0.0
-        with ExitStack() as stack:
-            stack.enter_context(patch.object(KernelInterface, "__getitem__", get_launcher))
-            stack.enter_context(patch.object(graphs, "GRAPHED_DEVICES", ("meta",)))
-            stack.enter_context(patch.object(graphs.CudaGraphRunner, "_capture", self._capture))
-            stack.enter_context(self)
+        with (
+            patch.object(KernelInterface, "__getitem__", lambda kernel, grid: partial(self._launch, kernel)),
+            patch.object(graphs, "GRAPHED_DEVICES", ("meta",)),
+            patch.object(graphs.CudaGraphRunner, "_capture", self._capture),
+            self,
+        ):
             began = time.perf_counter()
             work()
             self.counts.host_seconds = time.perf_counter() - began - self._overhead_seconds

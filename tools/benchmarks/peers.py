@@ -1,8 +1,10 @@
 """Runs a training job through TRL or the transformers Trainer, with the very model and samples that Stillhouse has."""
 
+import importlib.util
 import json
 import tempfile
-import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,50 +12,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.run.stages import Stage
-from stillhouse.core.utils.device import peak_memory, synchronize
+from stillhouse.core.utils.device import peak_memory
 from stillhouse.core.utils.user_code import import_function
-from stillhouse.tools.benchmarks.jobs import PROFILED_STEPS, JobResult, benchmark_stage
-from stillhouse.tools.benchmarks.turns import Pause
+from stillhouse.tools.benchmarks.harness import Timing
+from stillhouse.tools.benchmarks.jobs import benchmark_stage
+from stillhouse.tools.benchmarks.measure import Profile
+from stillhouse.tools.benchmarks.models import load_peer
+from stillhouse.tools.benchmarks.processes import Pause
 
 
-def transformers_model(config: dict[str, Any], tensors: dict[str, Tensor], dtype: torch.dtype, **options: Any) -> Any:
-    """Returns the model that transformers would load from a checkpoint of these tensors, on their device."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
-    from transformers.utils.logging import disable_progress_bar
+@dataclass
+class JobResult(Timing):
+    """Records each step of a training job, including the first, which warms up."""
 
-    disable_progress_bar()
-    settings = AutoConfig.for_model(**config)
-    device = next(iter(tensors.values())).device
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
-    return model_class.from_pretrained(
-        None, config=settings, state_dict=tensors, dtype=dtype, device_map=device, **options
-    )
+    losses: list[float] = field(default_factory=list)
+    tokens: list[float] = field(default_factory=list)  # with rollouts, those that were sampled
+    peak_bytes: int = 0
+    mfu_per_speed: float = 0.0  # only Stillhouse gives this and the profiles
+    profiles: list[Profile] = field(default_factory=list)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(self.tokens[1:]) / sum(self.seconds[1:])
 
 
-def load_peer(source: Pretrained, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
-    """Returns `source` as a transformers model, or as a PEFT model if it has an adapter."""
-    stored = source.weights()
-    base = {
-        name: tensor.read_into(torch.empty(tensor.shape, dtype=dtype, device=device), (0,) * len(tensor.shape))
-        for name, tensor in stored.items()
-        if ".lora_" not in name
-    }
-    model = transformers_model(source.config, base, dtype, **options)
-    if not source.adapter_config:
-        return model
-
-    from peft import LoraConfig, get_peft_model
-
-    model = get_peft_model(model, LoraConfig(**source.adapter_config))
-    for name, parameter in model.named_parameters():
-        if ".lora_" in name:
-            stored_name = name.removeprefix("base_model.model.").replace(".default", "")
-            stored[stored_name].read_into(parameter.data, (0,) * parameter.ndim)
-    return model
+def uses_liger(device: torch.device) -> bool:
+    return device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
 
 
 def _collate(rows: list[dict[str, list[int]]], packed: bool) -> dict[str, Tensor]:
@@ -72,7 +59,7 @@ def _peer_trainer(stage: Stage, library: str, batching: str, options: dict[str, 
     from datasets import Dataset
 
     inputs = stage.inputs
-    dataset = inputs.datasets["train"]
+    dataset = stage.dataset
     samples = [sample for step in stage.steps for sample in stage.order.samples(step)]
     tokenizer = inputs.text_format.tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -130,7 +117,7 @@ def _peer_trainer(stage: Stage, library: str, batching: str, options: dict[str, 
     return SFTTrainer(model, settings, **data)
 
 
-def _training_arguments(stage: Stage, batching: str, liger: bool, peer_tokens: int) -> dict[str, Any]:
+def _training_arguments(stage: Stage, batching: str, peer_tokens: int) -> dict[str, Any]:
     config = stage.inputs.config
     device = stage.inputs.device
     batch_size = config.train.batch_size
@@ -139,14 +126,13 @@ def _training_arguments(stage: Stage, batching: str, liger: bool, peer_tokens: i
     return {
         "per_device_train_batch_size": micro_batch_size,
         "gradient_accumulation_steps": batch_size // micro_batch_size,
-        "max_steps": len(stage.steps) - PROFILED_STEPS[device.type],
         "learning_rate": config.optim.lr,
         "lr_scheduler_type": "constant",
         "adam_beta2": config.optim.betas[1],
         "optim": "adamw_torch_fused",
         "use_cpu": device.type == "cpu",
         "bf16": device.type == "cuda",
-        "use_liger_kernel": liger,
+        "use_liger_kernel": uses_liger(device),
         "gradient_checkpointing": False,
         "remove_unused_columns": False,
         "logging_steps": 1,
@@ -157,23 +143,23 @@ def _training_arguments(stage: Stage, batching: str, liger: bool, peer_tokens: i
 
 
 def run_peer(
-    config: Config, library: str, batching: str, liger: bool, peer_tokens: int, pause: Pause = lambda: None
+    config: Config, library: str, batching: str, peer_tokens: int, pause: Pause = lambda: None, spare_steps: int = 0
 ) -> JobResult:
-    """Times a peer's steps. `batching` is padded, packed or single."""
+    """Times a peer's steps, and leaves out the config's last `spare_steps`. `batching` is padded, packed or single."""
     import transformers
 
     stage = benchmark_stage(config)
     inputs = stage.inputs
     result = JobResult()
+    timed_step = ExitStack()
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             pause()
-            self.began = time.perf_counter()
+            timed_step.enter_context(result.round(inputs.device))
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            synchronize(inputs.device)
-            result.seconds.append(time.perf_counter() - self.began)
+            timed_step.close()
 
         def on_train_end(self, *_: Any, **__: Any) -> None:
             pause()  # so that the last step's turn holds no more than the others
@@ -186,10 +172,11 @@ def run_peer(
                 result.tokens.append(logs["completions/mean_length"] * config.train.batch_size)
             else:
                 samples = stage.order.samples(step=len(result.losses))
-                result.tokens.append(float(inputs.datasets["train"].lengths[samples].sum()))
+                result.tokens.append(float(stage.dataset.lengths[samples].sum()))
 
     with tempfile.TemporaryDirectory() as folder:
-        options = _training_arguments(stage, batching, liger, peer_tokens) | {"output_dir": folder}
+        options = _training_arguments(stage, batching, peer_tokens)
+        options |= {"output_dir": folder, "max_steps": len(stage.steps) - spare_steps}
         trainer = _peer_trainer(stage, library, batching, options)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(Clock())

@@ -3,166 +3,138 @@
 import argparse
 import random
 import statistics
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from stillhouse.core.api import Engine
 from stillhouse.core.build.inputs import read_inputs
-from stillhouse.core.build.models import build_model
-from stillhouse.core.checkpoint.hf.pretrained import load_weights
+from stillhouse.core.build.parts import StartingWeights
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts
 from stillhouse.core.inference.rollout_engine import Request, Sampling
 from stillhouse.core.inference.sampler import sample
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.utils.logging import only_warnings
 from stillhouse.parallel.mesh import Mesh
-from stillhouse.tools.benchmarks.jobs import with_quick_weights
-from stillhouse.tools.benchmarks.measure import Work, median_ratio, profile, profile_rows, time_in_turns
-from stillhouse.tools.benchmarks.peers import load_peer
+from stillhouse.tools.benchmarks.harness import OURS, Options, Rows, Work, median_ratio, time_in_turns
+from stillhouse.tools.benchmarks.measure import profile, profile_rows
+from stillhouse.tools.benchmarks.models import load_peer, with_quick_weights
+from stillhouse.tools.benchmarks.recompute import MODELS
 
-
-class SamplingSizes(NamedTuple):
-    model: str
-    prompts: int
-    samples: int  # of each prompt
-    batch: int  # rows that are decoded at once
-    longest: int  # answer
-
-
-DEFAULTS = {
-    "cpu": SamplingSizes("smollm2-135m", prompts=16, samples=4, batch=16, longest=64),
-    "cuda": SamplingSizes("qwen3-1.7b", prompts=64, samples=4, batch=64, longest=128),
-}
-PROMPT_PER_STEP = 2
+PREFILL_TOKENS = 8192
 BANDWIDTH_PROBE_BYTES = 2**29  # far more than any cache holds
 PROBES = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="a named size, hub id or folder; its weights are random")
-    for name in ("prompts", "samples", "batch", "longest"):
-        parser.add_argument(f"--{name}", type=int)
+    parser.add_argument("--model", default=MODELS, help="a named size, hub id or folder; its weights are random")
+    parser.add_argument("--prompts", type=int, default={"cpu": 16, "cuda": 64})
+    parser.add_argument("--samples", type=int, default=4, help="of each prompt")
+    parser.add_argument("--batch", type=int, default={"cpu": 16, "cuda": 64}, help="rows that are decoded at once")
+    parser.add_argument("--longest", type=int, default={"cpu": 64, "cuda": 128}, help="the most tokens in an answer")
     parser.add_argument("--profile", action="store_true", help="also list the longest kernels of a full batch")
 
 
-def _generate(model: Any, requests: list[Request], settings: Sampling, batch: int) -> int:
+def _peer_generate(model: Any, options: Options, stop_ids: list[int], prompts: list[list[int]], new_tokens: int) -> int:
     """Runs `generate` in batches, each until its last answer ends. Returns the tokens up to the answers' stops."""
-    rows = [request for request in requests for _ in request.seeds]
-    stop_ids = sorted(settings.stop_ids)
+    rows = [prompt for prompt in prompts for _ in range(options.samples)]
+    sampling = {"do_sample": True, "top_k": 0, "pad_token_id": stop_ids[0], "eos_token_id": stop_ids}
     useful_tokens = 0
-    for start in range(0, len(rows), batch):
-        members = rows[start : start + batch]
-        new_tokens = members[0].max_new_tokens
-        width = max(len(row.prompt) for row in members)
-        left_padded = [[0] * (width - len(row.prompt)) + list(row.prompt) for row in members]
-        ids = torch.tensor(left_padded, device=model.device)
-        generated = model.generate(
-            ids,
-            attention_mask=ids > 0,
-            max_new_tokens=new_tokens,
-            do_sample=True,
-            top_k=0,
-            pad_token_id=stop_ids[0],
-            eos_token_id=stop_ids,
-        )
+    for start in range(0, len(rows), options.batch):
+        batch = rows[start : start + options.batch]
+        width = max(map(len, batch))
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in batch], device=model.device)
+        generated = model.generate(ids, attention_mask=ids > 0, max_new_tokens=new_tokens, **sampling)
         before_stop = (~torch.isin(generated[:, width:], ids.new_tensor(stop_ids))).sum(1)
         useful_tokens += int((before_stop + 1).clamp_max(new_tokens).sum())
     return useful_tokens
 
 
-def _against_bandwidth(
-    model: Transformer, rows: int, steps: int, arguments: argparse.Namespace
-) -> Iterator[dict[str, Any]]:
-    """Times a full batch in which no row stops. The bound is one read of the weights and of the KV cache."""
-    prompt_length = PROMPT_PER_STEP * steps
-    limits = DecoderLimits(rows, prompt_length + steps, steps + 1, cache_bytes=2**36, prefill_tokens=8192)
+def _against_transformers(engine: Engine, options: Options) -> Rows:
+    longest = options.longest
+    rng = random.Random(0)
+    tokens = range(1, engine.model.spec.vocab)
+    prompts = [rng.choices(tokens, k=rng.randint(longest // 4 + 1, longest + 1)) for _ in range(options.prompts)]
+    # A random model is nearly flat, so with this share of stop tokens an answer would average half the longest.
+    drawn = rng.sample(tokens, min(len(tokens), 2 * len(tokens) // longest + 1))
+    stop_ids = sorted({*drawn, *engine.inputs.generator.sampling.stop_ids})
+    peer = load_peer(engine.inputs.student, options.device, engine.model.dtype).eval()
+
+    def generate(prompts: list[list[int]], new_tokens: int) -> int:
+        rollouts = engine.generate(prompts, seed=0, max_new_tokens=new_tokens, stop_tokens=stop_ids)
+        return sum(len(rollout.input_ids) for rollout in rollouts) - options.samples * sum(map(len, prompts))
+
+    contenders: dict[str, Any] = {"transformers": partial(_peer_generate, peer, options, stop_ids), OURS: generate}
+    for contender in contenders.values():
+        contender(prompts[:1], min(3, longest))  # a short warm-up, since a whole round takes long
+    works = {name: partial(contender, prompts, longest) for name, contender in contenders.items()}
+    timings = time_in_turns(works, options.device, options.repeats, warm_ups=0)
+    speeds = {
+        name: [useful / seconds for useful, seconds in zip(timing.results, timing.seconds, strict=True)]
+        for name, timing in timings.items()
+    }
+    sizes = f"{options.prompts} prompts, {options.samples} samples of each, {options.batch} at once"
+    for name, timing in timings.items():
+        yield {
+            "case": f"{options.model}: {sizes}, up to {longest} tokens",
+            "name": name,
+            "mean_length": statistics.fmean(timing.results) / (options.prompts * options.samples),
+            "useful_tokens_per_second": statistics.median(speeds[name]),
+            "ratio_to_transformers": median_ratio(speeds[name], speeds["transformers"]),
+        }
+
+
+def _against_bandwidth(model: Transformer, options: Options) -> Rows:
+    """Times a full batch against one read of the weights and of the KV cache.
+
+    No row may stop, and an engine would stop at the model's own stop token. So this calls the sampler itself.
+    """
+    rows = options.batch
+    steps = options.longest
+    prompt = [index % model.spec.vocab for index in range(2 * steps)]
+    limits = DecoderLimits(rows, len(prompt) + steps, steps + 1, cache_bytes=2**36, prefill_tokens=PREFILL_TOKENS)
     decoder = Decoder(model, limits)
-    prompt = [index % model.spec.vocab for index in range(prompt_length)]
-    probe = torch.ones(BANDWIDTH_PROBE_BYTES // 4, device=model.mesh.device)
+    probe = torch.ones(BANDWIDTH_PROBE_BYTES // 4, device=options.device)
 
     def decode(new_tokens: int) -> Work:
         return lambda: sample(decoder, [Request(prompt, new_tokens, [(row,)]) for row in range(rows)], Sampling())
 
     works = {"prefill": decode(1), "all": decode(1 + steps), "probe": lambda: [probe.sum() for _ in range(PROBES)]}
-    time_in_turns(works, model.mesh.device, 1)  # captures the graphs
-    rounds = time_in_turns(works, model.mesh.device, arguments.repeats)
-    seconds = {name: min(times) for name, times in rounds.items()}
+    timings = time_in_turns(works, options.device, options.repeats)
+    seconds = {name: min(timing.seconds) for name, timing in timings.items()}
     step_seconds = (seconds["all"] - seconds["prefill"]) / steps
     bandwidth = PROBES * probe.nbytes / seconds["probe"]
     read_whole = [weight for weight in model.weights if weight is model.head or weight is not model.embedding]
-    cache_bytes = rows * (prompt_length + steps / 2) * CacheCosts.of(model).page
+    cache_bytes = rows * (len(prompt) + steps / 2) * CacheCosts.of(model).page
     step_bytes = sum(weight.data.nbytes for weight in read_whole) + cache_bytes
-    case = f"{rows} rows decode {steps} tokens after prompts of {prompt_length}"
+    case = f"{rows} rows decode {steps} tokens after prompts of {len(prompt)}"
     yield {
         "case": case,
-        "name": "stillhouse",
+        "name": OURS,
         "tokens_per_second": rows / step_seconds,
         "step_milliseconds": 1000 * step_seconds,
         "bandwidth_gb_per_second": bandwidth / 1e9,
         "share_of_bound": step_bytes / bandwidth / step_seconds,
     }
-    if arguments.profile:
-        yield from profile_rows(case, profile(works["all"], model.mesh.device))
+    if options.profile:
+        yield from profile_rows(case, profile(works["all"], options.device))
 
 
-def _random_requests(sizes: SamplingSizes, vocab: int) -> tuple[list[Request], Sampling]:
-    rng = random.Random(0)
-    tokens = range(1, vocab)
-    requests = []
-    for index in range(sizes.prompts):
-        prompt = rng.choices(tokens, k=rng.randint(sizes.longest // 4 + 1, sizes.longest + 1))
-        requests.append(Request(prompt, sizes.longest, seeds=[(index, number) for number in range(sizes.samples)]))
-    # A random model is nearly flat, so with this share of stop tokens an answer would average half the longest.
-    stop_count = min(len(tokens), 2 * len(tokens) // sizes.longest + 1)
-    return requests, Sampling(stop_ids=frozenset(rng.sample(tokens, stop_count)))
-
-
-def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    given = {name: getattr(arguments, name) for name in SamplingSizes._fields if getattr(arguments, name)}
-    sizes = DEFAULTS[device.type]._replace(**given)
-    with only_warnings():
-        config = make_config({"model.path": sizes.model, "model.init": "random", "run.device": device.type})
-        inputs = read_inputs(config, [], "generate")
-        model = build_model(inputs, Mesh(device))
-    student = with_quick_weights(inputs.student, device)
-    load_weights(model, student.weights())
-    peer = load_peer(student, device, model.dtype).eval()
-    requests, settings = _random_requests(sizes, model.spec.vocab)
-    limits = DecoderLimits(sizes.batch, 2 * sizes.longest + 1, sizes.longest, cache_bytes=2**35, prefill_tokens=8192)
-    decoder = Decoder(model, limits)
-
-    def ours(asked: list[Request]) -> int:
-        by_request, _ = sample(decoder, asked, settings)
-        return sum(len(completion.ids) for completions in by_request for completion in completions)
-
-    contenders = {"transformers": lambda asked: _generate(peer, asked, settings, sizes.batch), "stillhouse": ours}
-    useful_tokens: dict[str, list[int]] = {name: [] for name in contenders}
-
-    def work(name: str) -> None:
-        useful_tokens[name].append(contenders[name](requests))
-
-    for contender in contenders.values():
-        contender([Request(requests[0].prompt, 3, requests[0].seeds)])  # warms up
-    seconds = time_in_turns({name: partial(work, name) for name in contenders}, device, arguments.repeats)
-    speeds = {
-        name: [tokens / time for tokens, time in zip(useful_tokens[name], seconds[name], strict=True)]
-        for name in contenders
+def run(options: Options) -> Rows:
+    settings = {
+        "run.device": options.device.type,
+        "model.path": options.model,
+        "model.init": "random",
+        "model.max_seq_len": 2 * options.longest + 1,
+        "train.micro_batch_tokens": PREFILL_TOKENS,
+        "rollout.max_batch": options.batch,
+        "rollout.samples_per_prompt": options.samples,
     }
-    case = (
-        f"{sizes.model}: {sizes.prompts} prompts, {sizes.samples} samples of each, {sizes.batch} at once, "
-        f"up to {sizes.longest} tokens"
-    )
-    for name in contenders:
-        yield {
-            "case": case,
-            "name": name,
-            "mean_length": statistics.fmean(useful_tokens[name]) / (sizes.prompts * sizes.samples),
-            "useful_tokens_per_second": statistics.median(speeds[name]),
-            "ratio_to_transformers": median_ratio(speeds[name], speeds["transformers"]),
-        }
-    decoder.release()
-    yield from _against_bandwidth(model, sizes.batch, sizes.longest, arguments)
+    inputs = read_inputs(make_config(settings), [], "engine")
+    inputs = replace(inputs, student=with_quick_weights(inputs.student, options.device))
+    with Engine.from_inputs(inputs, Mesh(options.device), StartingWeights.of(inputs)) as engine:
+        yield from _against_transformers(engine, options)
+        yield from _against_bandwidth(engine.model, options)

@@ -3,17 +3,12 @@
 import argparse
 import json
 import statistics
-import tempfile
 import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-import torch
 
 from stillhouse.core.build.student import open_student
 from stillhouse.core.commands.cache import fill_cache
@@ -21,21 +16,19 @@ from stillhouse.core.inference.served.client import Address
 from stillhouse.core.teacher.data_parallel import ScoreOptions
 from stillhouse.core.teacher.served import connect
 from stillhouse.core.teacher.view import TeacherSequence
-from stillhouse.core.utils.logging import only_warnings
-from stillhouse.tools.benchmarks.jobs import (
-    StartedRun,
-    add_quickstart_arguments,
-    quickstart_settings,
-    quickstart_with,
-    start_job,
-)
-from stillhouse.tools.benchmarks.measure import median_ratio, time_in_turns
+from stillhouse.tools.benchmarks.harness import Options, Row, Rows, median_ratio, time_in_turns
+from stillhouse.tools.benchmarks.jobs import StartedRun, add_quickstart_arguments, quickstart, start_job
 
 
 class CannedServer(ThreadingHTTPServer):
-    """Stands in for a vLLM server on the loopback address, and takes next to no time to answer.
+    """Stands in for a vLLM server on the loopback address, within a `with` block. It takes next to no time.
 
     Its replies have vLLM's form and size, and made-up scores. Each is made once, which must happen before any timing.
+
+    Args:
+        model: The name that it serves.
+        tokenizer: That model's tokenizer.
+        vocab: The number of ids that it scores.
     """
 
     request_queue_size = 128
@@ -47,7 +40,14 @@ class CannedServer(ThreadingHTTPServer):
         self.tokenizer = tokenizer
         self.vocab = vocab
         self.scores = cache(self._make_scores)
-        self.scoring_replies: dict[int, list[bytes]] = {}  # by k
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+        self.server_close()
 
     def reply_to(self, route: str, request: bytes) -> bytes:
         if route == "/v1/models":
@@ -63,9 +63,7 @@ class CannedServer(ThreadingHTTPServer):
         positions = [
             {(token + offset) % self.vocab: entry for offset, entry in enumerate(entries)} for token in ids[1:]
         ]
-        reply = json.dumps({"choices": [{"prompt_logprobs": [None, *positions]}]}, separators=(",", ":")).encode()
-        self.scoring_replies.setdefault(k, []).append(reply)
-        return reply
+        return json.dumps({"choices": [{"prompt_logprobs": [None, *positions]}]}, separators=(",", ":")).encode()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -86,81 +84,58 @@ class _Handler(BaseHTTPRequestHandler):
         """Logs nothing. The base class prints a line for each request."""
 
 
-@contextmanager
-def running(server: CannedServer) -> Iterator[CannedServer]:
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    with server:
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_quickstart_arguments(parser, has_teacher=False)
+    add_quickstart_arguments(parser, "model", "data")
     parser.add_argument("--samples", type=int, default=8, help="in a step (default: 8)")
     parser.add_argument("--top-k", type=int, nargs="+", default=[20, 64], help="default: 20 64")
 
 
-def _reading_costs(server: CannedServer, run: StartedRun, top_k: int, repeats: int) -> dict[str, float]:
+def _reading_costs(server: CannedServer, run: StartedRun, top_k: int, options: Options) -> Row:
     """Returns the cost of reading replies in the process's CPU time, which also counts the server's thread."""
-    inputs = run.stage.inputs
-    dataset = inputs.datasets["train"]
+    dataset = run.stage.dataset
     sequences = [TeacherSequence(dataset.ids(sample), dataset.labels(sample)) for sample in range(len(dataset))]
-    options = ScoreOptions(top_k, temperature=1.0, vocab_rows=inputs.scored_rows)
-    scorer = connect(Address.of_section("teacher", server.url, None), server.model, options, tokenizer=None)
+    replies = [server.scores(tuple(sequence.ids.tolist()), top_k) for sequence in sequences]
+    score_options = ScoreOptions(top_k, temperature=1.0, vocab_rows=run.stage.inputs.scored_rows)
+    scorer = connect(Address.of_section("teacher", server.url, None), server.model, score_options, tokenizer=None)
     works = {
-        "request and reading, CPU µs per token": lambda: scorer.score(sequences),
-        "json.loads alone, CPU µs per token": lambda: list(map(json.loads, server.scoring_replies[top_k])),
+        "request and reading, CPU µs per token": lambda: len(scorer.score(sequences)),
+        "json.loads alone, CPU µs per token": lambda: len(list(map(json.loads, replies))),
     }
-    costs: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(repeats):
-        for name, work in works.items():
-            began = time.process_time()
-            work()
-            costs[name].append((time.process_time() - began) * 1e6 / int(dataset.lengths.sum()))
+    timings = time_in_turns(works, options.device, options.repeats, warm_ups=0)
     scorer.close()
-    return {name: statistics.median(values) for name, values in costs.items()}
+    tokens = int(dataset.lengths.sum())
+    return {name: 1e6 * statistics.median(timing.cpu_seconds) / tokens for name, timing in timings.items()}
 
 
-def _compare(server: CannedServer, settings: dict[str, Any], device: torch.device, repeats: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        with_cache = quickstart_with(settings | {"teacher.cache": folder})
-        fill_cache(with_cache)
-        runs = {"served": start_job(quickstart_with(settings)), "cached": start_job(with_cache)}
-        cpu_seconds: dict[str, list[float]] = {name: [] for name in runs}
-
-        def step(name: str) -> None:
-            began = time.process_time()
-            runs[name].step()
-            cpu_seconds[name].append(time.process_time() - began)
-
-        works = {"served": lambda: step("served"), "cached": lambda: step("cached")}
-        time_in_turns(works, device, 1)  # warms up
-        seconds = time_in_turns(works, device, repeats)
-    for run in runs.values():
-        run.engine.close()
+def _compare(server: CannedServer, top_k: int, options: Options) -> Row:
+    settings = {
+        "teacher.path": server.model,
+        "teacher.url": server.url,
+        "teacher.top_k": top_k,
+        "data.max_samples": options.samples,
+        "train.batch_size": options.samples,
+        "train.steps": options.repeats + 2,  # so that each timed step has a next one to ask for
+    }
+    with_cache = quickstart(options, settings | {"teacher.cache": str(options.folder / f"top-{top_k}")})
+    fill_cache(with_cache)
+    served_run = start_job(quickstart(options, settings))
+    cached_run = start_job(with_cache)
+    with served_run.engine, cached_run.engine:
+        works = {"served": served_run.step, "cached": cached_run.step}
+        served, cached = time_in_turns(works, options.device, options.repeats).values()
     return {
-        "cached step, seconds": statistics.median(seconds["cached"]),
-        "served step / cached step": median_ratio(seconds["served"], seconds["cached"]),
-        "the same in CPU time": median_ratio(cpu_seconds["served"][1:], cpu_seconds["cached"][1:]),
-        **_reading_costs(server, runs["served"], settings["teacher.top_k"], repeats),
+        "case": f"{server.model}, {options.samples} samples in a step",
+        "k": top_k,
+        "cached step, seconds": cached.median,
+        "served step / cached step": served.ratio_to(cached),
+        "the same in CPU time": median_ratio(served.cpu_seconds, cached.cpu_seconds),
+        **_reading_costs(server, served_run, top_k, options),
     }
 
 
-def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    settings = quickstart_settings(arguments, device, arguments.samples) | {
-        "train.batch_size": arguments.samples,
-        "train.steps": arguments.repeats + 2,  # so that each timed step has a next one to ask for
-    }
-    config = quickstart_with(settings)
-    path = config.model.path
-    with only_warnings():
-        student = open_student(config)
-    with only_warnings(), running(CannedServer(path, student.tokenizer, student.model.spec.vocab)) as server:
-        settings |= {"teacher.path": path, "teacher.url": server.url}
-        rows = [
-            {"k": top_k} | _compare(server, settings | {"teacher.top_k": top_k}, device, arguments.repeats)
-            for top_k in arguments.top_k
-        ]
-    return ({"case": f"{path}, {arguments.samples} samples in a step"} | row for row in rows)
+def run(options: Options) -> Rows:
+    config = quickstart(options, {})
+    student = open_student(config)
+    with CannedServer(config.model.path, student.tokenizer, student.model.spec.vocab) as server:
+        for top_k in options.top_k:
+            yield _compare(server, top_k, options)

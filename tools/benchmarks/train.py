@@ -2,217 +2,173 @@
 
 import argparse
 import importlib.util
-import json
 import random
-import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from itertools import product
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from stillhouse.core.config.fragments import BUNDLED
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.settings import AUTO
 from stillhouse.core.model.families.named_sizes import SIZES
-from stillhouse.core.utils.errors import UserError, first_line
-from stillhouse.tools.benchmarks.jobs import PROFILED_STEPS, JobResult, run_stillhouse
-from stillhouse.tools.benchmarks.measure import in_new_process, profile_rows
-from stillhouse.tools.benchmarks.peers import run_peer
-from stillhouse.tools.benchmarks.turns import run_in_turns
+from stillhouse.core.utils.device import peak_memory
+from stillhouse.core.utils.errors import UserError
+from stillhouse.tools.benchmarks import jobs
+from stillhouse.tools.benchmarks.harness import OURS, Options, Rows, failure_of
+from stillhouse.tools.benchmarks.measure import Profile, profile, profile_rows
+from stillhouse.tools.benchmarks.peers import JobResult, run_peer, uses_liger
+from stillhouse.tools.benchmarks.processes import Pause, Workers, in_new_process
 
 
-@dataclass(frozen=True)
-class TrainingWorkload:
+class _Workload(NamedTuple):
     model: str
-    teacher: str  # only distillation uses it
-    batch_size: int  # samples in a step
-    length: int  # the most tokens in a sample
-    peer_micro_batch_tokens: int
+    teacher: str = ""  # only distillation uses it
+    batch_size: int = 8  # samples in a step
+    length: int = 4096  # the most tokens in a sample
+    micro_batch_tokens: int = 4096  # the peers'
     depth: int | None = None  # the layers that are kept of a model too large for one device
 
 
-SMALL = TrainingWorkload("smollm2-135m", "smollm2-360m", batch_size=4, length=512, peer_micro_batch_tokens=2048)
-ON_POLICY = TrainingWorkload(
-    model="HuggingFaceTB/SmolLM2-135M-Instruct",
-    teacher="HuggingFaceTB/SmolLM2-360M-Instruct",
-    batch_size=8,
-    length=512,
-    peer_micro_batch_tokens=4096,
-)
-# By job, then by device.
-WORKLOADS = {
-    "fine-tune": {
-        "cpu": SMALL,
-        "cuda": TrainingWorkload("qwen3-1.7b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=8192),
-    },
-    "lora": {
-        "cpu": SMALL,
-        "cuda": TrainingWorkload("llama-3-8b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=4096),
-    },
-    "distil": {
-        "cpu": SMALL,
-        # With two samples at once, TRL runs out of 80 GB.
-        "cuda": TrainingWorkload(
-            "qwen3-1.7b", teacher="qwen3-8b", batch_size=8, length=2048, peer_micro_batch_tokens=2048
-        ),
-    },
-    "on-policy": {"cpu": ON_POLICY, "cuda": ON_POLICY},
-    # Fine-tuning of the other kinds of layer. For the CPU, `bench all` has these at widths that suit it.
-    "experts": {
-        "cuda": TrainingWorkload(
-            "qwen3-30b-a3b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=8192, depth=3
-        )
-    },
-    "hybrid": {
-        "cuda": TrainingWorkload("qwen3.5-2b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=4096)
-    },
-    "gemma": {
-        "cuda": TrainingWorkload("gemma-2-2b", teacher="", batch_size=8, length=4096, peer_micro_batch_tokens=4096)
-    },
+GPU_WORKLOADS = {
+    "fine-tune": _Workload("qwen3-1.7b", micro_batch_tokens=8192),
+    "lora": _Workload("llama-3-8b"),
+    # With two samples at once, TRL runs out of 80 GB.
+    "distil": _Workload("qwen3-1.7b", "qwen3-8b", length=2048, micro_batch_tokens=2048),
+    "on-policy": _Workload("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct", length=512),
+    # These fine-tune the other kinds of layer. For the CPU, `bench all` has them at widths that suit it.
+    "experts": _Workload("qwen3-30b-a3b", micro_batch_tokens=8192, depth=3),
+    "hybrid": _Workload("qwen3.5-2b"),
+    "gemma": _Workload("gemma-2-2b"),
 }
-DEFAULT_JOBS = ["fine-tune", "lora", "distil"]
+DEFAULT_JOBS = ["fine-tune", "lora", "distil"]  # on the CPU, these take the workload below
+CPU_WORKLOAD = _Workload("smollm2-135m", "smollm2-360m", batch_size=4, length=512, micro_batch_tokens=2048)
 DISTILLING_JOBS = ("distil", "on-policy")
 BATCHINGS = ["single", "padded", "packed"]  # how a peer takes a step: sample by sample, as a padded batch, or in packs
-FEWEST_IDS = 50  # that any model has
 LOSS_TOLERANCE = {"cpu": 2e-3, "cuda": 3e-2}  # between a peer's losses and ours, relative
+PROFILED_STEPS = {"cpu": 3, "cuda": 1}  # a GPU's times are steady
+MATMULS = ("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise")
 
 Contenders = dict[str, Callable[..., JobResult]]
 
 
-class Peer(NamedTuple):
-    name: str
-    library: str
-    batching: str
-    uses_liger: bool
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--jobs", nargs="+", choices=WORKLOADS, default=DEFAULT_JOBS, help="on-policy downloads its models"
-    )
-    for name in ("model", "teacher"):
-        parser.add_argument(f"--{name}", help="a named size, for random weights, or a hub id or folder")
-    parser.add_argument("--data", help="default: random tokens; for on-policy, the quickstart's prompts")
-    for name in ("batch-size", "length"):
-        parser.add_argument(f"--{name}", type=int)
-    parser.add_argument("--micro-batch-tokens", type=int, help="for all contenders; by default Stillhouse takes auto")
-    parser.add_argument("--also-packs-of", type=int, nargs="+", default=[], metavar="TOKENS", help="more sizes to try")
-    parser.add_argument(
-        "--alternate", action="store_true", help="alternate the contenders' steps, which needs memory for all at once"
-    )
-    parser.add_argument("--profile", action="store_true", help="also list the longest kernels of a step")
-    parser.add_argument("--max-new-tokens", type=int, default=128)
-    parser.add_argument("--turns", type=int, default=1, help="runs of each contender, in turn; its fastest counts")
-    parser.add_argument(
-        "--batchings", nargs="*", choices=BATCHINGS, default=BATCHINGS, help="the peer's settings to try"
-    )
-    parser.add_argument(
-        "--set", nargs="+", default=[], metavar="key=value", help="more settings, such as train.compile=true"
-    )
+    add = parser.add_argument
+    add("--jobs", nargs="+", choices=GPU_WORKLOADS, default=DEFAULT_JOBS, help="on-policy downloads its models")
+    add("--model", help="a named size, for random weights, or a hub id or folder")
+    add("--teacher", help="likewise")
+    add("--data", help="default: random tokens; for on-policy, the quickstart's prompts")
+    add("--batch-size", type=int)
+    add("--length", type=int)
+    add("--micro-batch-tokens", type=int, help="for all contenders; by default Stillhouse takes auto")
+    add("--also-packs-of", type=int, nargs="+", default=[], metavar="TOKENS", help="more sizes to try")
+    add("--alternate", action="store_true", help="alternate the contenders' steps, which needs memory for all at once")
+    add("--profile", action="store_true", help="also list the longest kernels of a step")
+    add("--max-new-tokens", type=int, default=128)
+    add("--turns", type=int, default=1, help="runs of each contender, in turn; its fastest counts")
+    add("--batchings", nargs="*", choices=BATCHINGS, default=BATCHINGS, help="the peer's settings to try")
+    add("--set", nargs="+", default=[], metavar="key=value", help="more settings, such as train.compile=true")
 
 
-def _workload(job: str, arguments: argparse.Namespace, device: torch.device) -> TrainingWorkload:
+def _workload(job: str, options: Options) -> _Workload:
     """Returns the job's usual workload, with the options that were given in its place."""
-    usual = WORKLOADS[job].get(device.type, WORKLOADS[job]["cuda"])
-    return TrainingWorkload(
-        model=arguments.model or usual.model,
-        teacher=arguments.teacher or usual.teacher,
-        batch_size=arguments.batch_size or usual.batch_size,
-        length=arguments.length or usual.length,
-        peer_micro_batch_tokens=arguments.micro_batch_tokens or usual.peer_micro_batch_tokens,
-        depth=None if arguments.model else usual.depth,
-    )
+    usual = CPU_WORKLOAD if options.device.type == "cpu" and job in DEFAULT_JOBS else GPU_WORKLOADS[job]
+    given = {name: getattr(options, name) for name in usual._fields if getattr(options, name, None)}
+    return usual._replace(**given, depth=None if options.model else usual.depth)
 
 
-def _write_random_rows(path: Path, count: int, workload: TrainingWorkload, device: torch.device) -> None:
-    """Writes rows of random ids: of the full length for a GPU, and of a quarter to a half of it for the CPU."""
+def _random_rows(count: int, workload: _Workload, options: Options) -> Rows:
+    """Yields rows of random ids: of the full length for a GPU, and of a quarter to a half of it for the CPU."""
     rng = random.Random(0)
     length = workload.length
     # Few distinct ids would reach few experts. Only a named size says here how many there are.
-    ids = range(max(FEWEST_IDS, SIZES.get(workload.model, {}).get("vocab_size", 0)))
-    lines = []
+    ids = range(max(jobs.FEWEST_IDS, SIZES.get(workload.model, {}).get("vocab_size", 0)))
     for _ in range(count):
-        tokens = length if device.type == "cuda" else rng.randint(length // 4 + 2, length // 2 + 2)
-        lines.append(json.dumps({"input_ids": rng.choices(ids, k=tokens)}) + "\n")
-    path.write_text("".join(lines))
+        tokens = length if options.device.type == "cuda" else rng.randint(length // 4 + 2, length // 2 + 2)
+        yield {"input_ids": rng.choices(ids, k=tokens)}
 
 
-def _model_settings(section: str, name: str) -> dict[str, str]:
-    return {f"{section}.path": name, f"{section}.init": "random" if name in SIZES else "pretrained"}
-
-
-def _settings(
-    job: str, workload: TrainingWorkload, arguments: argparse.Namespace, device: torch.device, folder: Path
-) -> dict[str, Any]:
-    """Returns the job's config, by dotted key."""
-    steps = 1 + arguments.repeats + PROFILED_STEPS[device.type]  # the first warms up
-    if arguments.data:
-        data = arguments.data
+def _our_configs(job: str, workload: _Workload, options: Options) -> dict[str, Config]:
+    steps = 1 + options.repeats + PROFILED_STEPS[options.device.type]  # the first warms up
+    if options.data:
+        data = options.data
     elif job == "on-policy":
-        data = BUNDLED / "data" / "sums-train.jsonl"
+        data = str(BUNDLED / "data" / "sums-train.jsonl")
     else:
-        data = folder / "rows.jsonl"
-        _write_random_rows(data, workload.batch_size * steps, workload, device)
+        rows = _random_rows(workload.batch_size * steps, workload, options)
+        data = jobs.write_rows(options.folder / f"{job}.jsonl", rows)
 
-    settings = {
-        "run.device": device.type,
+    settings = jobs.model_settings("model", workload.model) | {
+        "run.device": options.device.type,
         "model.max_seq_len": workload.length,
-        "data.train": str(data),
+        "data.train": data,
         "train.steps": steps,
         "train.batch_size": workload.batch_size,
-        "train.micro_batch_tokens": arguments.micro_batch_tokens or AUTO,
+        "train.micro_batch_tokens": options.micro_batch_tokens or AUTO,
         "optim.schedule": "constant",
-        **_model_settings("model", workload.model),
     }
+    variants = {OURS: settings}
     if workload.depth:
         settings["model.config"] = {"depth": workload.depth}
     if job in DISTILLING_JOBS:
-        settings |= _model_settings("teacher", workload.teacher)
+        settings |= jobs.model_settings("teacher", workload.teacher)
     if job == "lora":
         settings["model.lora.rank"] = 16
     elif job == "distil":
         settings["teacher.top_k"] = 0  # the exact loss, as the peer's is
+        variants[f"{OURS}, top 64"] = settings | {"teacher.top_k": 64}
     elif job == "on-policy":
         settings["rollout.mode"] = "colocated"
-        settings["rollout.max_new_tokens"] = arguments.max_new_tokens
+        settings["rollout.max_new_tokens"] = options.max_new_tokens
         settings["loss.divergence"] = "reverse_kl"
-    return settings
+    for tokens in options.also_packs_of:
+        variants[f"{OURS}, packs of {tokens}"] = settings | {"train.micro_batch_tokens": tokens}
+    return {name: make_config(variant, options.set) for name, variant in variants.items()}
 
 
-def _peers(job: str, batchings: list[str], device: torch.device) -> Iterator[Peer]:
+def _run_ours(config: Config, pause: Pause = lambda: None) -> JobResult:
+    """Times the config's steps, but for the last ones, which it profiles."""
+    stage = jobs.benchmark_stage(config)
+    device = stage.inputs.device
+    has_rollouts = stage.inputs.kind.has_rollouts
+    started = jobs.start_stage(stage)
+    result = JobResult()
+    for _ in stage.steps[: -PROFILED_STEPS[device.type]]:
+        pause()
+        with result.round(device):
+            metrics = started.step()
+        result.losses.append(metrics["loss"])
+        result.tokens.append(metrics["target_tokens" if has_rollouts else "tokens"])
+        result.mfu_per_speed = metrics["mfu"] * metrics["step_seconds"] / result.tokens[-1]
+    result.peak_bytes = peak_memory(device)
+    for _ in range(0 if has_rollouts else PROFILED_STEPS[device.type]):
+        pause()
+        result.profiles.append(profile(started.step, device))
+    return result
+
+
+def _peers(job: str, config: Config, peer_tokens: int, options: Options) -> Contenders:
+    """Returns the peers, which are set up by our config. They take none of its profiled steps."""
+    libraries = ["trl", "transformers"] if importlib.util.find_spec("trl") else ["transformers"]
+    batchings = options.batchings
     if job in DISTILLING_JOBS:
         libraries = ["trl"]  # even if it is missing, so that the table says so
         batchings = [batching for batching in batchings if batching != "packed"]  # its distillers take no packs
-    elif importlib.util.find_spec("trl"):
-        libraries = ["trl", "transformers"]
-    else:
-        libraries = ["transformers"]
-    uses_liger = device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
-    for library, batching in product(libraries, batchings):
-        name = f"{library} + liger, {batching}" if uses_liger else f"{library}, {batching}"
-        yield Peer(name, library, batching, uses_liger)
+    peer = partial(run_peer, config, spare_steps=PROFILED_STEPS[options.device.type])
+    liger = " + liger" if uses_liger(options.device) else ""
+    return {
+        f"{library}{liger}, {batching}": partial(peer, library, batching, peer_tokens)
+        for library, batching in product(libraries, batchings)
+    }
 
 
-def _tokens_per_second(result: JobResult) -> float:
-    return sum(result.tokens[1:]) / sum(result.seconds[1:])  # the first step warms up
-
-
-def _stillhouse_configs(job: str, settings: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Config]:
-    """Returns our contenders. The peers are set up like the first, `stillhouse`."""
-    variants: dict[str, dict[str, int]] = {"stillhouse": {}}
-    if job == "distil":
-        variants["stillhouse, top 64"] = {"teacher.top_k": 64}
-    for tokens in arguments.also_packs_of:
-        variants[f"stillhouse, packs of {tokens}"] = {"train.micro_batch_tokens": tokens}
-    return {name: make_config(settings | changes, arguments.set) for name, changes in variants.items()}
-
-
-def _one_by_one(contenders: Contenders) -> dict[str, JobResult | Exception]:
+def _run_once(contenders: Contenders, alternates: bool) -> dict[str, JobResult | Exception]:
+    if alternates:
+        with Workers() as workers:
+            return workers.run_in_turns(contenders)
     outcomes: dict[str, JobResult | Exception] = {}
     for name, contender in contenders.items():
         try:
@@ -222,57 +178,49 @@ def _one_by_one(contenders: Contenders) -> dict[str, JobResult | Exception]:
     return outcomes
 
 
-class _Measurements(NamedTuple):
-    results: dict[str, list[JobResult]]  # one for each turn
-    skipped: dict[str, str]  # why each peer that failed did so
+def _matmul_ratios(step: Profile) -> tuple[float, float]:
+    """Returns a step's time over that of the linear layers' and the head's matmuls, and over those with attention."""
+    spent = step.by_operation
+    matmuls = sum(spent.get(name, 0) for name in MATMULS)
+    attention = sum(spent[name] for name in spent if name.startswith("aten::") and "attention" in name)
+    attention += spent.get("aten::bmm", 0)  # the `blocked` path has no kernel of its own
+    return step.seconds / matmuls, step.seconds / (matmuls + attention)
 
 
-def _measure(ours: Contenders, peers: Contenders, arguments: argparse.Namespace) -> _Measurements:
-    """Runs every contender `--turns` times. A peer may fail; we may not."""
-    measured = _Measurements(results={}, skipped={})
-    for _ in range(arguments.turns):
-        outcomes = run_in_turns(ours | peers) if arguments.alternate else _one_by_one(ours | peers)
-        for name, outcome in outcomes.items():
-            if isinstance(outcome, JobResult):
-                measured.results.setdefault(name, []).append(outcome)
-            elif name in ours:
-                raise outcome
-            else:
-                measured.skipped[name] = first_line(outcome)[:80]
-    return measured
-
-
-def _check_losses_agree(case: str, ours: JobResult, peers: dict[str, JobResult], tolerance: float) -> None:
-    """Refuses to compare the speeds of contenders that do not compute the same thing."""
-    for name, peer in peers.items():
-        losses = zip(peer.losses, ours.losses, strict=True)
-        gap = max(abs(peer_loss / our_loss - 1) for peer_loss, our_loss in losses)
-        if not gap < tolerance:
-            raise UserError(f"{case}: {name} gives the losses {peer.losses}, and Stillhouse {ours.losses}")
-
-
-def _compare(job: str, arguments: argparse.Namespace, device: torch.device, folder: Path) -> Iterator[dict[str, Any]]:
-    workload = _workload(job, arguments, device)
+def _compare(job: str, options: Options) -> Rows:
+    workload = _workload(job, options)
     model = f"{workload.depth} layers of {workload.model}" if workload.depth else workload.model
     case = f"{job}: {model}, {workload.batch_size} samples a step"
-    configs = _stillhouse_configs(job, _settings(job, workload, arguments, device, folder), arguments)
-    ours: Contenders = {name: partial(run_stillhouse, config) for name, config in configs.items()}
-    peers: Contenders = {}
-    for name, library, batching, uses_liger in _peers(job, arguments.batchings, device):
-        peer_tokens = workload.peer_micro_batch_tokens
-        peers[name] = partial(run_peer, configs["stillhouse"], library, batching, uses_liger, peer_tokens)
+    configs = _our_configs(job, workload, options)
+    ours: Contenders = {name: partial(_run_ours, config) for name, config in configs.items()}
+    peers = _peers(job, configs[OURS], workload.micro_batch_tokens, options)
 
-    measured = _measure(ours, peers, arguments)
-    fastest = {name: max(turns, key=_tokens_per_second) for name, turns in measured.results.items()}
+    turns = defaultdict(list)
+    skipped = {}
+    for _ in range(options.turns):
+        for name, outcome in _run_once(ours | peers, options.alternate).items():
+            if isinstance(outcome, JobResult):
+                turns[name].append(outcome)
+            elif name in peers:
+                skipped[name] = failure_of(outcome)
+            else:
+                raise outcome
+    fastest = {name: max(results, key=lambda result: result.tokens_per_second) for name, results in turns.items()}
+
+    # Speeds compare only if the contenders compute the same thing. On-policy, each draws its own samples.
     peer_results = {name: result for name, result in fastest.items() if name in peers}
-    if job != "on-policy":  # there, each side draws its own samples
-        _check_losses_agree(case, fastest["stillhouse"], peer_results, LOSS_TOLERANCE[device.type])
+    for name, peer in peer_results.items():
+        gap = max(abs(theirs / loss - 1) for theirs, loss in zip(peer.losses, fastest[OURS].losses, strict=True))
+        if job != "on-policy" and not gap < LOSS_TOLERANCE[options.device.type]:
+            raise UserError(f"{case}: {name} gives the losses {peer.losses}, and Stillhouse {fastest[OURS].losses}")
 
     # Each turn may measure the device's peak anew. MFU is taken against the highest.
-    mfu_per_speed = min(result.mfu_per_speed or 0 for result in measured.results["stillhouse"])
-    best_peer_speed = max(map(_tokens_per_second, peer_results.values()), default=None)
+    mfu_per_speed = min(result.mfu_per_speed for result in turns[OURS])
+    best_peer_speed = max((peer.tokens_per_second for peer in peer_results.values()), default=None)
     for name, result in fastest.items():
-        speed = _tokens_per_second(result)
+        speed = result.tokens_per_second
+        ratios = [_matmul_ratios(step) for step in result.profiles if options.device.type == "cpu"]
+        to_products, with_attention = statistics.median_low(ratios) if ratios else (None, None)
         yield {
             "case": case,
             "name": name,
@@ -282,16 +230,15 @@ def _compare(job: str, arguments: argparse.Namespace, device: torch.device, fold
             "mfu": speed * mfu_per_speed,
             "ratio_to_best_peer": None if best_peer_speed is None else speed / best_peer_speed,
             "peak_bytes": result.peak_bytes,
-            "ratio_to_products": result.ratio_to_products,
-            "ratio_with_attention": result.ratio_with_attention,
+            "ratio_to_products": to_products,
+            "ratio_with_attention": with_attention,
         }
-    for name, reason in measured.skipped.items():
+    for name, reason in skipped.items():
         yield {"case": case, "name": name, "skipped": reason}
-    if arguments.profile and fastest["stillhouse"].profile:
-        yield from profile_rows(case, fastest["stillhouse"].profile)
+    if options.profile and fastest[OURS].profiles:
+        yield from profile_rows(case, fastest[OURS].profiles[-1])
 
 
-def run(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as folder:
-        for job in arguments.jobs:
-            yield from _compare(job, arguments, device, Path(folder))
+def run(options: Options) -> Rows:
+    for job in options.jobs:
+        yield from _compare(job, options)

@@ -80,7 +80,7 @@ def test_a_benchmark_whose_reader_leaves_is_ended_before_the_command_exits(monke
     reader, writer = os.pipe()
     ended = []
 
-    def run(arguments, device):
+    def run(options):
         try:
             os.close(reader)
             yield from [{"case": "first", "seconds": 1.0}, {"case": "second", "seconds": 2.0}]

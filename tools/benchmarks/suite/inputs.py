@@ -1,17 +1,19 @@
 """The random models and the made-up data of `bench all`, in each size. Each is written when a case first needs it."""
 
-import json
 import random
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
+
+from stillhouse.tools.benchmarks.harness import Rows
+from stillhouse.tools.benchmarks.jobs import write_rows
+from stillhouse.tools.benchmarks.models import compute_dtype
+from stillhouse.tools.benchmarks.processes import Workers
 
 
 class CaseSize(NamedTuple):
@@ -50,7 +52,7 @@ CHAT_TEMPLATE = (
 TEMPLATE_TOKENS = 4  # that the template adds to a prompt and its answer
 
 
-def train_tokenizer(vocab: int) -> Any:
+def _train_tokenizer(vocab: int) -> Any:
     """Returns a byte-level BPE tokenizer. Those of two sizes share their most frequent words, under other ids."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
@@ -70,25 +72,20 @@ def train_tokenizer(vocab: int) -> Any:
     )
 
 
-class Corpus:
-    """Draws texts from the words that a tokenizer has whole, with the frequencies of Zipf's law."""
+def _chats(count: int, length: int, answer_columns: tuple[str, ...], tokenizer: Any) -> Rows:
+    """Yields rows of the words that the tokenizer has whole, with the frequencies of Zipf's law."""
+    tokens = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    words = [token for token in tokens if token.startswith(" ") and token[1:].isalpha()]
+    cumulative_weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
+    rng = random.Random(0)
 
-    def __init__(self, tokenizer: Any, length: int) -> None:
-        tokens = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-        self._words = [token for token in tokens if token.startswith(" ") and token[1:].isalpha()]
-        self._cumulative_weights = list(accumulate(1 / rank for rank in range(1, len(self._words) + 1)))
-        self._length = length
-        self._rng = random.Random(0)
+    def turn(role: str, word_count: int) -> list[dict[str, str]]:
+        return [{"role": role, "content": "".join(rng.choices(words, cum_weights=cumulative_weights, k=word_count))}]
 
-    def _text(self, words: int) -> str:
-        return "".join(self._rng.choices(self._words, cum_weights=self._cumulative_weights, k=words))
-
-    def row(self, answer_columns: tuple[str, ...]) -> dict[str, Any]:
-        words = max(3, self._rng.randint(self._length // 4, self._length) - TEMPLATE_TOKENS)
-        row = {"prompt": [{"role": "user", "content": self._text(words // 3)}]}
-        for column in answer_columns:
-            row[column] = [{"role": "assistant", "content": self._text(words - words // 3)}]
-        return row
+    for _ in range(count):
+        total = max(3, rng.randint(length // 4, length) - TEMPLATE_TOKENS)
+        prompt = turn("user", total // 3)
+        yield {"prompt": prompt} | {column: turn("assistant", total - total // 3) for column in answer_columns}
 
 
 HEAD_SIZE = 64
@@ -97,30 +94,14 @@ LORA_RANK = 16
 LAYER_KINDS = ("llama", "gpt2", "qwen3-moe", "gpt-oss", "deltanet", "gemma2", "gemma4", "latent-attention")
 
 
-def _layer_types(size: CaseSize, usual: str, period: int) -> list[str]:
-    """Returns the kinds of a hybrid's layers. The last of each period has full attention, and so has the very last."""
-    lower = [usual if (layer + 1) % period else "full_attention" for layer in range(size.layers - 1)]
-    return [*lower, "full_attention"]
-
-
-def _gpt2_settings(size: CaseSize) -> dict[str, Any]:
-    return {
-        "model_type": "gpt2",
-        "n_embd": size.width,
-        "n_layer": size.layers,
-        "n_head": size.width // HEAD_SIZE,
-        "n_positions": 2 * size.length,
-        **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
-    }
-
-
 def _settings(kind: str, size: CaseSize) -> dict[str, Any]:
     """Returns a config with the proportions of the family's published models."""
-    if kind == "gpt2":
-        return _gpt2_settings(size)
     width = size.width
     heads = width // HEAD_SIZE
     window = size.length // 4
+    if kind == "gpt2":
+        shape = {"n_embd": width, "n_layer": size.layers, "n_head": heads, "n_positions": 2 * size.length}
+        return {"model_type": "gpt2", **shape, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     decoder = {
         "hidden_size": width,
         "intermediate_size": 3 * width,
@@ -149,7 +130,7 @@ def _settings(kind: str, size: CaseSize) -> dict[str, Any]:
         },
         "deltanet": {
             "model_type": "qwen3_5_text",
-            "layer_types": _layer_types(size, "linear_attention", period=4),
+            "layer_types": ["linear_attention"] * (size.layers - 1) + ["full_attention"],
             "linear_num_key_heads": heads,
             "linear_num_value_heads": heads,
             "linear_key_head_dim": HEAD_SIZE,
@@ -158,7 +139,7 @@ def _settings(kind: str, size: CaseSize) -> dict[str, Any]:
         "gemma2": {"model_type": "gemma2", "sliding_window": window, "query_pre_attn_scalar": HEAD_SIZE},
         "gemma4": {
             "model_type": "gemma4_text",
-            "layer_types": _layer_types(size, "sliding_attention", period=4),
+            "layer_types": ["sliding_attention"] * (size.layers - 1) + ["full_attention"],
             "sliding_window": window,
             "global_head_dim": 2 * HEAD_SIZE,
             "hidden_size_per_layer_input": width // 8,
@@ -180,80 +161,49 @@ def _settings(kind: str, size: CaseSize) -> dict[str, Any]:
     return decoder | by_kind[kind]
 
 
-def write_model(folder: Path, kind: str, size: CaseSize, tokenizer: Any, device: torch.device) -> None:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    config = AutoConfig.for_model(**_settings(kind, size), **tokens, bos_token_id=None, pad_token_id=None)
-    torch.manual_seed(size.width)
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model.to(torch.bfloat16 if device.type == "cuda" else torch.float32).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-
-
-def write_adapter(folder: Path, base: str) -> None:
-    """Writes a random LoRA adapter for all of a model's projections, in PEFT's format."""
-    torch.manual_seed(0)
-    tensors = {}
-    targets = set()
-    for name, weight in load_file(Path(base, "model.safetensors")).items():
-        if name.endswith("_proj.weight"):
-            module = name.removesuffix(".weight")
-            targets.add(module.rpartition(".")[2])
-            tensors[f"base_model.model.{module}.lora_A.weight"] = 0.02 * torch.randn(LORA_RANK, weight.shape[1])
-            tensors[f"base_model.model.{module}.lora_B.weight"] = 0.02 * torch.randn(weight.shape[0], LORA_RANK)
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "r": LORA_RANK,
-        "lora_alpha": LORA_RANK,
-        "target_modules": sorted(targets),
-    }
-    folder.mkdir()
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "adapter_model.safetensors")
-
-
 @dataclass(frozen=True)
 class CaseInputs:
+    """Gives a case its models and data, and what it needs to time its contenders."""
+
     size: CaseSize
     device: torch.device
     repeats: int
     folder: Path  # for what the cases share
     scratch: Path  # which is emptied after each case
+    workers: Workers
 
     @cached_property
     def tokenizer(self) -> Any:
-        return train_tokenizer(self.size.vocab)
+        return _train_tokenizer(self.size.vocab)
 
-    def _written(self, name: str, write: Callable[[Path], object]) -> str:
-        path = self.folder / name
-        if not path.exists():
-            write(path)
-        return str(path)
+    def _model(self, kind: str, width: int, tokenizer: Any) -> str:
+        from transformers import AutoConfig, AutoModelForCausalLM
 
-    def _model(self, name: str, kind: str, size: CaseSize, tokenizer: Any) -> str:
-        return self._written(name, partial(write_model, kind=kind, size=size, tokenizer=tokenizer, device=self.device))
+        folder = self.folder / f"{kind}-{width}-{len(tokenizer)}"
+        if not folder.exists():
+            settings = _settings(kind, self.size._replace(width=width))
+            tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+            config = AutoConfig.for_model(**settings, **tokens, bos_token_id=None, pad_token_id=None)
+            torch.manual_seed(width)
+            with self.device:
+                model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            model.to(compute_dtype(self.device)).save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+        return str(folder)
 
     def student(self, kind: str = "qwen3") -> str:
-        return self._model(kind, kind, self.size, self.tokenizer)
+        return self._model(kind, self.size.width, self.tokenizer)
 
     def teacher(self, has_own_tokenizer: bool = False) -> str:
-        size = self.size._replace(width=self.size.width * 3 // 2)
-        if has_own_tokenizer:
-            return self._model("teacher-with-own-tokenizer", "qwen3", size, train_tokenizer(size.vocab * 3 // 4))
-        return self._model("teacher", "qwen3", size, self.tokenizer)
+        tokenizer = _train_tokenizer(self.size.vocab * 3 // 4) if has_own_tokenizer else self.tokenizer
+        return self._model("qwen3", self.size.width * 3 // 2, tokenizer)
 
     def rows(self, count: int, answer_columns: tuple[str, ...] = ("completion",)) -> str:
         """Returns a file of JSON Lines. Each row has a prompt, and an answer in each of those columns."""
-
-        def write(path: Path) -> None:
-            corpus = Corpus(self.tokenizer, self.size.length)
-            path.write_text("".join(json.dumps(corpus.row(answer_columns)) + "\n" for _ in range(count)))
-
-        return self._written("-".join([str(count), *answer_columns]) + ".jsonl", write)
+        path = self.folder / ("-".join([str(count), *answer_columns]) + ".jsonl")
+        if not path.exists():
+            write_rows(path, _chats(count, self.size.length, answer_columns, self.tokenizer))
+        return str(path)
 
     def new_path(self) -> Path:
         """Returns a path at which nothing is yet."""

@@ -3,73 +3,76 @@
 import io
 import math
 import os
-import resource
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass, field
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from stillhouse.core.utils.device import release_memory, synchronize
+from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.errors import UserError
+from stillhouse.tools.benchmarks.harness import Timing, Timings, failure_of, time_in_turns
+from stillhouse.tools.benchmarks.processes import Pause
 from stillhouse.tools.benchmarks.suite.inputs import CaseInputs
-from stillhouse.tools.benchmarks.turns import Pause, Workers
 
-OURS = "stillhouse"
+# The relative gap that rounding may leave between two results, by device. A GPU computes in bf16.
+ROUNDING = {"cpu": 1e-4, "cuda": 3e-2}
 # A training job calls its argument before each step and after the last. It returns a value for each step.
 Job = Callable[[Pause], list[float]]
 
 
-class Command(NamedTuple):
-    arguments: Callable[[Path], Sequence[object]]  # for `python -m`, given a new path to write to
-    result: Callable[[Path, str], Any]  # from that path, and the last line that the command printed
+def _relative_gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """Returns the mean gap between two lists of results, as a share of the size of ours."""
+    return sum(abs(our - their) for our, their in zip(ours, theirs, strict=True)) / sum(map(abs, ours))
 
 
-@dataclass
-class Timing:
-    """A contender's time in each round, and what it computed."""
+class SuiteCase(NamedTuple):
+    """Describes a row of the table: how to time its contenders, and how to tell that they compute the same thing."""
 
-    seconds: list[float] = field(default_factory=list)
-    cpu_seconds: list[float] = field(default_factory=list)  # of all its threads and processes
-    result: Any = None
-
-
-Outcomes = dict[str, Timing | Exception]
+    time: Callable[[CaseInputs], Timings]
+    compared: str = "losses"  # what the contenders' results are
+    tolerance: Mapping[str, float] = ROUNDING
+    gap: Callable[[Any, Any], float] = _relative_gap  # between our results and a peer's
+    needs: str | None = None  # the library without which it has no peer
 
 
 def _time_job(job: Job, device: torch.device, pause: Pause) -> Timing:
-    """Times a job's steps, in the job's own process."""
-    pauses: list[tuple[float, float]] = []  # the clock's time at the start of each, and at its end
-    cpu_pauses: list[tuple[float, float]] = []
+    """Times the spans between a job's pauses, in the job's own process."""
+    spans = Timing()
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), ExitStack() as span:
 
-    def timed_pause() -> None:
-        synchronize(device)
-        began = time.perf_counter()
-        cpu_began = time.process_time()
-        pause()
-        pauses.append((began, time.perf_counter()))
-        cpu_pauses.append((cpu_began, time.process_time()))
+        def end_span_and_pause() -> None:
+            span.close()
+            pause()
+            span.enter_context(spans.round(device))
 
-    def steps_between(spans: list[tuple[float, float]]) -> list[float]:
-        return [after[0] - before[1] for before, after in pairwise(spans[1:])]  # the first step warms up
-
-    try:
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            result = job(timed_pause)
-    finally:
-        release_memory(device)
-    return Timing(steps_between(pauses), steps_between(cpu_pauses), result)
+        try:
+            results = job(end_span_and_pause)
+        finally:
+            release_memory(device)
+    steps = slice(1, -1)  # the first step warms up, and the last span is no step
+    return Timing(spans.seconds[steps], spans.cpu_seconds[steps], results)
 
 
-def time_jobs(jobs: Mapping[str, Job], inputs: CaseInputs, workers: Workers) -> Outcomes:
-    return workers.run_in_turns({name: partial(_time_job, job, inputs.device) for name, job in jobs.items()})
+def time_jobs(inputs: CaseInputs, jobs: Mapping[str, Job]) -> Timings:
+    outcomes = inputs.workers.run_in_turns({name: partial(_time_job, job, inputs.device) for name, job in jobs.items()})
+    return {
+        name: Timing(failure=failure_of(outcome)) if isinstance(outcome, Exception) else outcome
+        for name, outcome in outcomes.items()
+    }
+
+
+class Command(NamedTuple):
+    arguments: Callable[[Path], Sequence[object]]  # for `python -m`, given a new path to write to
+    results: Callable[[Path, str], list[Any]]  # from that path, and the last line that the command printed
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
 
 
 def launch(arguments: Sequence[str], cache: Path) -> str:
@@ -81,55 +84,17 @@ def launch(arguments: Sequence[str], cache: Path) -> str:
     return process.stdout
 
 
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
-
-
-def _cpu_seconds_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-def _time_command(command: Command, inputs: CaseInputs, timing: Timing) -> None:
-    """Adds a round to `timing`. The token store is empty, as it is when a command first meets its data."""
-    output = inputs.new_path()
-    arguments = [str(argument) for argument in command.arguments(output)]
-    began = time.perf_counter()
-    cpu_began = _cpu_seconds_of_children()
-    printed = launch(arguments, cache=output.with_name("cache"))
-    timing.seconds.append(time.perf_counter() - began)
-    timing.cpu_seconds.append(_cpu_seconds_of_children() - cpu_began)
-    if timing.result is None:
-        timing.result = command.result(output, _last_line(printed))
-
-
-def time_commands(commands: Mapping[str, Command], inputs: CaseInputs) -> Outcomes:
+def time_commands(inputs: CaseInputs, commands: Mapping[str, Command]) -> Timings:
     """Times the commands in turns, in half as many rounds as steps get, since a launch takes far longer."""
-    outcomes: Outcomes = {name: Timing() for name in commands}
-    for _ in range(math.ceil(inputs.repeats / 2)):
-        for name, outcome in outcomes.items():
-            if isinstance(outcome, Timing):
-                try:
-                    _time_command(commands[name], inputs, outcome)
-                except UserError as error:
-                    outcomes[name] = error
-    return outcomes
 
+    def run(command: Command) -> tuple[Path, str]:
+        output = inputs.new_path()
+        empty_cache = output.with_name("cache")  # as it is when a command first meets its data
+        return output, _last_line(launch(list(map(str, command.arguments(output))), empty_cache))
 
-# The relative gap that rounding may leave between two results, by device. A GPU computes in bf16.
-ROUNDING = {"cpu": 1e-4, "cuda": 3e-2}
-
-
-def relative_gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    """Returns the mean gap between two lists of results, as a share of the size of ours."""
-    return sum(abs(our - their) for our, their in zip(ours, theirs, strict=True)) / sum(map(abs, ours))
-
-
-class Case(NamedTuple):
-    """Describes a row of the table: how to time its contenders, and how to tell that they compute the same thing."""
-
-    time: Callable[[CaseInputs, Workers], Outcomes]
-    compared: str  # what the contenders' results are
-    tolerance: Mapping[str, float] = ROUNDING
-    gap: Callable[[Any, Any], float] = relative_gap  # between our result and a peer's
-    needs: tuple[str, ...] = ()  # the libraries without which it has no peer
+    works = {name: partial(run, command) for name, command in commands.items()}
+    timings = time_in_turns(works, inputs.device, math.ceil(inputs.repeats / 2), warm_ups=0, may_fail=works)
+    for name, timing in timings.items():
+        if not timing.failure:
+            timing.results = commands[name].results(*timing.results[0])
+    return timings

@@ -20,6 +20,9 @@ class ChatSample(NamedTuple):
         return len(self.ids) - self.prompt_length
 
 
+Batch = Sequence[ChatSample]
+
+
 def load_model(folder: str, device: str, trains: bool = False, **options: Any) -> Any:
     """Loads a model. On a GPU a frozen one is in bf16, and one that trains keeps fp32 weights for autocast."""
     from transformers import AutoModelForCausalLM
@@ -57,16 +60,16 @@ def batches(samples: Sequence[ChatSample], batch_tokens: int) -> Iterator[list[C
         left = left[count:]
 
 
-def padded_ids(batch: Sequence[ChatSample], device: torch.device) -> Tensor:
+def padded_ids(batch: Batch, device: str) -> Tensor:
     """Pads on the right. No real token sees such padding, so attention needs no mask and takes its fastest path."""
     return pad_sequence([torch.tensor(sample.ids) for sample in batch], batch_first=True).to(device)
 
 
-def labels_of(batch: Sequence[ChatSample], device: torch.device) -> Tensor:
+def labels_of(batch: Batch, device: str) -> Tensor:
     return torch.tensor([token for sample in batch for token in sample.ids[sample.prompt_length :]], device=device)
 
 
-def target_logits(model: Any, batch: Sequence[ChatSample]) -> Tensor:
+def target_logits(model: Any, batch: Batch) -> Tensor:
     """Returns `[targets, vocab]` in fp32. The head sees only the positions that predict a target."""
     ids = padded_ids(batch, model.device)
     width = ids.shape[1]

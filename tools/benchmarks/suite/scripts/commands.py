@@ -61,7 +61,7 @@ def evaluate(model: str, data: str, device: str, batch_tokens: int, output: str)
     sums = torch.zeros(2, device=device)
     for batch in batches(samples, batch_tokens):
         logits = target_logits(evaluated, batch)
-        labels = labels_of(batch, evaluated.device)
+        labels = labels_of(batch, device)
         sums[0] += F.cross_entropy(logits, labels, reduction="sum")
         sums[1] += (logits.argmax(1) == labels).sum()
     loss, accuracy = (sums / sum(sample.target_count for sample in samples)).tolist()
@@ -92,7 +92,7 @@ def generate(model: str, data: str, device: str, new_tokens: int, output: str) -
 
 def launch(output: str, **options: Any) -> None:
     """Starts the bare loop, prints the loss of step 1, and ends at once."""
-    BareLoop(**options).run(pause=lambda: None, on_step=lambda loss: exit_after_step({"loss": loss}))
+    exit_after_step(BareLoop(**options).step(0))
 
 
 def _importance(model: Any, samples: list[ChatSample], batch_tokens: int) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,9 @@
-"""A bare training loop, with accumulation, clipping and fused AdamW, and its losses: cross-entropy, and forward KL."""
+"""A bare training loop with transformers, and a subclass of it for each kind of teacher."""
 
 import copy
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from stillhouse.tools.benchmarks.suite.scripts.batches import (
+    Batch,
     ChatSample,
     batches,
     labels_of,
@@ -22,14 +22,72 @@ from stillhouse.tools.benchmarks.suite.scripts.batches import (
     target_logits,
 )
 
+LEARNING_RATE = 1e-4
 TOP_K = 64
 LEAST_TAIL = 1e-7
+EMA_DECAY = 0.9
+SYSTEM_PROMPT = "Answer as a careful tutor would."
 
 
-class LoopStudent(NamedTuple):
-    model: Any
-    tokenizer: Any
-    data: str  # its file
+class BareLoop:
+    """Trains on cross-entropy, with accumulation, clipping and fused AdamW.
+
+    Args:
+        model: The model's folder.
+        data: A file of chats.
+        device: `cpu` or `cuda`.
+        batch_size: The samples in a step.
+        batch_tokens: The most tokens in a padded batch.
+        make_model: Returns the model, in the place of `from_pretrained`.
+        **options: The keywords of `from_pretrained`.
+    """
+
+    metric = "loss"  # what `run` returns: this, or `target_tokens`
+
+    def __init__(
+        self,
+        model: str,
+        data: str,
+        device: str,
+        batch_size: int,
+        batch_tokens: int,
+        make_model: Any = None,
+        **options: Any,
+    ) -> None:
+        self.model = make_model() if make_model else load_model(model, device, trains=True, **options)
+        self.tokenizer = load_tokenizer(model)
+        self.data = data
+        self.device = device
+        self.batch_tokens = batch_tokens
+        samples = read_samples(data, self.tokenizer)
+        self.steps = [samples[start : start + batch_size] for start in range(0, len(samples), batch_size)]
+        self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trained, LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+
+    def summed_loss(self, batch: Batch) -> Tensor:
+        return F.cross_entropy(target_logits(self.model, batch), labels_of(batch, self.device), reduction="sum")
+
+    def step(self, index: int) -> dict[str, float]:
+        targets = sum(sample.target_count for sample in self.steps[index])
+        total = torch.zeros((), device=self.device)
+        for batch in batches(self.steps[index], self.batch_tokens):
+            with torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda"):
+                share = self.summed_loss(batch) / targets
+            share.backward()
+            total += share.detach()
+        torch.nn.utils.clip_grad_norm_(self.trained, 1.0, foreach=True)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return {"loss": total.item(), "target_tokens": targets}
+
+    def run(self, pause: Callable[[], None]) -> list[float]:
+        """Trains for one epoch, and returns each step's metric."""
+        values = []
+        for index in range(len(self.steps)):
+            pause()
+            values.append(self.step(index)[self.metric])
+        pause()
+        return values
 
 
 class Top(NamedTuple):
@@ -38,11 +96,11 @@ class Top(NamedTuple):
 
 
 @torch.no_grad()
-def top_k(teacher: Any, batch: Sequence[ChatSample]) -> Top:
+def top_k(teacher: Any, batch: Batch) -> Top:
     return Top(*target_logits(teacher, batch).log_softmax(1).topk(TOP_K))
 
 
-def _joined(tops: Sequence[Top], device: torch.device) -> Top:
+def _joined(tops: Sequence[Top], device: str) -> Top:
     return Top(*(torch.cat(parts).to(device) for parts in zip(*tops, strict=True)))
 
 
@@ -57,66 +115,51 @@ def _sparse_kl(logits: Tensor, top: Top) -> Tensor:
     return F.kl_div(_with_tail(logprobs), _with_tail(top.logprobs), reduction="sum", log_target=True)
 
 
-class LoopLoss:
-    """Cross-entropy, and the calls that the loop makes of any loss."""
+class TopKLoop(BareLoop):
+    """Distils the top k of the model in the folder `teacher`."""
 
-    def __init__(self, student: LoopStudent) -> None:
-        self.model = student.model
-        self.device = student.model.device
+    def __init__(self, teacher: str, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.teacher = load_model(teacher, self.device)
 
-    def prefetch(self, samples: Sequence[ChatSample]) -> None:
-        """Receives the samples of this step and of the next."""
-
-    def summed(self, batch: Sequence[ChatSample]) -> Tensor:
-        return F.cross_entropy(target_logits(self.model, batch), labels_of(batch, self.device), reduction="sum")
-
-    def after_update(self) -> None:
-        """Runs after each step of the optimizer."""
+    def summed_loss(self, batch: Batch) -> Tensor:
+        return _sparse_kl(target_logits(self.model, batch), top_k(self.teacher, batch))
 
 
-class _LiveKL(LoopLoss):
-    def __init__(self, teacher: str, student: LoopStudent) -> None:
-        super().__init__(student)
-        self.teacher = load_model(teacher, self.device.type)
+class ExactLoop(TopKLoop):
+    """Distils the whole vocabulary."""
 
-
-class FullVocabKL(_LiveKL):
-    def summed(self, batch: Sequence[ChatSample]) -> Tensor:
+    def summed_loss(self, batch: Batch) -> Tensor:
         with torch.no_grad():
             teacher_logprobs = target_logits(self.teacher, batch).log_softmax(1)
         logprobs = target_logits(self.model, batch).log_softmax(1)
         return F.kl_div(logprobs, teacher_logprobs, reduction="sum", log_target=True)
 
 
-class TopKKL(_LiveKL):
-    def summed(self, batch: Sequence[ChatSample]) -> Tensor:
-        return _sparse_kl(target_logits(self.model, batch), top_k(self.teacher, batch))
+class CachedLoop(BareLoop):
+    """Distils from the file `scores`, which the script `cache` writes."""
 
+    def __init__(self, scores: str, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.scores = load_file(scores)
 
-class CachedKL(LoopLoss):
-    """Reads the file that the script `cache` writes."""
-
-    def __init__(self, path: str, student: LoopStudent) -> None:
-        super().__init__(student)
-        self.scores = load_file(path)
-
-    def summed(self, batch: Sequence[ChatSample]) -> Tensor:
+    def summed_loss(self, batch: Batch) -> Tensor:
         tops = [Top(self.scores[f"logprobs.{sample.row}"], self.scores[f"ids.{sample.row}"]) for sample in batch]
         return _sparse_kl(target_logits(self.model, batch), _joined(tops, self.device))
 
 
-class ServedKL(LoopLoss):
-    """Asks a vLLM server for the next step's scores while this step runs."""
+class ServedLoop(BareLoop):
+    """Asks the vLLM server at `url` for the top `k` of its model `teacher`, a step ahead."""
 
-    def __init__(self, url: str, teacher: str, k: int, student: LoopStudent) -> None:
+    def __init__(self, url: str, teacher: str, k: int, **keywords: Any) -> None:
         import httpx
 
-        super().__init__(student)
+        super().__init__(**keywords)
         self.client = httpx.Client(base_url=url, trust_env=False)
         self.request = {"model": teacher, "max_tokens": 1, "prompt_logprobs": k}
         self.k = k
         self.pool = ThreadPoolExecutor(4)
-        self.replies: dict[int, Future[Top]] = {}
+        self.replies: dict[int, Future[Top]] = {}  # by row
 
     def _ask(self, sample: ChatSample) -> Top:
         reply = self.client.post("/v1/completions", json=self.request | {"prompt": [sample.ids]}).json()
@@ -126,112 +169,65 @@ class ServedKL(LoopLoss):
         ids = torch.tensor([int(token) for token, _ in entries])
         return Top(logprobs.view(-1, self.k), ids.view(-1, self.k))
 
-    def prefetch(self, samples: Sequence[ChatSample]) -> None:
-        for sample in samples:
+    def step(self, index: int) -> dict[str, float]:
+        for sample in chain(*self.steps[index : index + 2]):
             if sample.row not in self.replies:
                 self.replies[sample.row] = self.pool.submit(self._ask, sample)
+        return super().step(index)
 
-    def summed(self, batch: Sequence[ChatSample]) -> Tensor:
+    def summed_loss(self, batch: Batch) -> Tensor:
         tops = [self.replies.pop(sample.row).result() for sample in batch]
         return _sparse_kl(target_logits(self.model, batch), _joined(tops, self.device))
 
 
-class AlignedKL(_LiveKL):
+def _targets_by_offset(tokenizer: Any, batch: Batch) -> dict[int, int]:
+    """Maps the byte at which each target starts, in the batch's answers end to end, to the target's number."""
+    tokens = tokenizer.convert_ids_to_tokens(labels_of(batch, "cpu").tolist())
+    return {offset: target for target, offset in enumerate(accumulate(map(len, tokens[:-1]), initial=0))}
+
+
+class AlignedLoop(TopKLoop):
     """Compares the positions at which both tokenizers begin a token, over the tokens that both have.
 
-    That is less than Stillhouse does, which also scores the positions inside a teacher's token.
+    That is less than Stillhouse does, which also scores the positions inside a teacher's token. So the losses differ.
     """
 
-    def __init__(self, teacher: str, student: LoopStudent) -> None:
-        super().__init__(teacher, student)
-        self.tokenizer = student.tokenizer
+    metric = "target_tokens"
+
+    def __init__(self, teacher: str, **keywords: Any) -> None:
+        super().__init__(teacher, **keywords)
         self.teacher_tokenizer = load_tokenizer(teacher)
-        self.teacher_samples = read_samples(student.data, self.teacher_tokenizer)
-        student_ids = student.tokenizer.get_vocab()
+        self.teacher_samples = read_samples(self.data, self.teacher_tokenizer)
+        student_ids = self.tokenizer.get_vocab()
         tokens = self.teacher_tokenizer.convert_ids_to_tokens(range(len(self.teacher_tokenizer)))
         self.student_id_of = torch.tensor([student_ids.get(token, -1) for token in tokens], device=self.device)
 
-    @staticmethod
-    def _targets_by_offset(tokenizer: Any, batch: Sequence[ChatSample]) -> dict[int, int]:
-        """Maps the byte at which each target starts, in the batch's answers end to end, to the target's number."""
-        tokens = tokenizer.convert_ids_to_tokens(labels_of(batch, torch.device("cpu")).tolist())
-        return {offset: target for target, offset in enumerate(accumulate(map(len, tokens[:-1]), initial=0))}
-
-    def summed(self, batch: Sequence[ChatSample]) -> Tensor:
+    def summed_loss(self, batch: Batch) -> Tensor:
         teacher_batch = [self.teacher_samples[sample.row] for sample in batch]
-        own = self._targets_by_offset(self.tokenizer, batch)
-        teachers = self._targets_by_offset(self.teacher_tokenizer, teacher_batch)
+        own = _targets_by_offset(self.tokenizer, batch)
+        teachers = _targets_by_offset(self.teacher_tokenizer, teacher_batch)
         shared = own.keys() & teachers.keys()
-        logprobs, ids = (
-            tensor[[teachers[offset] for offset in shared]] for tensor in top_k(self.teacher, teacher_batch)
-        )
+        teacher_rows = [teachers[offset] for offset in shared]
+        logprobs, ids = (tensor[teacher_rows] for tensor in top_k(self.teacher, teacher_batch))
         ids = self.student_id_of[ids]
         top = Top(logprobs.masked_fill(ids < 0, -1e4), ids.clamp_min(0))
         return _sparse_kl(target_logits(self.model, batch)[[own[offset] for offset in shared]], top)
 
 
-class AverageKL(LoopLoss):
-    """The teacher is a moving average of the student, and reads a system prompt that the student does not."""
+class AverageLoop(BareLoop):
+    """Distils from a moving average of the student, which reads a system prompt that the student does not."""
 
-    def __init__(self, decay: float, system: str, student: LoopStudent) -> None:
-        super().__init__(student)
-        self.average = copy.deepcopy(student.model).eval().requires_grad_(False)
-        self.decay = decay
-        self.teacher_samples = read_samples(student.data, student.tokenizer, [{"role": "system", "content": system}])
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.average = copy.deepcopy(self.model).eval().requires_grad_(False)
+        self.teacher_samples = read_samples(self.data, self.tokenizer, [{"role": "system", "content": SYSTEM_PROMPT}])
 
-    def summed(self, batch: Sequence[ChatSample]) -> Tensor:
+    def summed_loss(self, batch: Batch) -> Tensor:
         top = top_k(self.average, [self.teacher_samples[sample.row] for sample in batch])
         return _sparse_kl(target_logits(self.model, batch), top)
 
-    @torch.no_grad()
-    def after_update(self) -> None:
-        torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 1 - self.decay)
-
-
-LEARNING_RATE = 1e-4
-
-
-@dataclass(frozen=True)
-class BareLoop:
-    model: str
-    data: str
-    device: str
-    batch_size: int  # samples in a step
-    batch_tokens: int  # the most in a padded batch
-    loss: Callable[[LoopStudent], LoopLoss] = LoopLoss
-    metric: str = "loss"  # or `target_tokens`
-    model_options: dict[str, Any] = field(default_factory=dict)  # for `from_pretrained`
-    make_model: Callable[[], Any] | None = None  # in the place of that
-
-    def run(self, pause: Callable[[], None], on_step: Callable[[float], None] = lambda value: None) -> list[float]:
-        """Trains for one epoch, and returns each step's metric."""
-        if self.make_model is None:
-            model = load_model(self.model, self.device, trains=True, **self.model_options)
-        else:
-            model = self.make_model()
-        tokenizer = load_tokenizer(self.model)
-        samples = read_samples(self.data, tokenizer)
-        loss = self.loss(LoopStudent(model, tokenizer, self.data))
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(trained, LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
-
-        values = []
-        steps = [samples[start : start + self.batch_size] for start in range(0, len(samples), self.batch_size)]
-        for step, upcoming in zip(steps, [*steps[1:], []], strict=True):
-            pause()
-            loss.prefetch([*step, *upcoming])
-            targets = sum(sample.target_count for sample in step)
-            total = torch.zeros((), device=self.device)
-            for batch in batches(step, self.batch_tokens):
-                with torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda"):
-                    share = loss.summed(batch) / targets
-                share.backward()
-                total += share.detach()
-            torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
-            optimizer.step()
-            optimizer.zero_grad()
-            loss.after_update()
-            values.append({"loss": total.item(), "target_tokens": targets}[self.metric])
-            on_step(values[-1])
-        pause()
-        return values
+    def step(self, index: int) -> dict[str, float]:
+        metrics = super().step(index)
+        with torch.no_grad():
+            torch._foreach_lerp_(list(self.average.parameters()), self.trained, 1 - EMA_DECAY)
+        return metrics

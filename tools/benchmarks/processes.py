@@ -1,19 +1,51 @@
-"""Runs contenders in processes of their own, a step of each in turn.
-
-A shared machine's speed drifts within seconds. Contenders that run one after the other then meet different machines.
-"""
+"""Runs work in fresh processes, so that the peak memory there is its own: alone, as ranks, or in turns."""
 
 import multiprocessing
+import os
+import tempfile
+from collections import deque
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import torch
+import torch.distributed as dist
+
 from stillhouse.core.utils.errors import UserError, first_line
+from stillhouse.parallel.groups import BACKENDS
 
 T = TypeVar("T")
 Pause = Callable[[], None]  # returns when it is this contender's turn again
 PAUSED = "paused"
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _call_as_rank(function: Callable[[torch.device], T], device_type: str, ranks: int, store: Path, rank: int) -> T:
+    os.environ["LOCAL_RANK"] = str(rank)
+    torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+    dist.init_process_group(BACKENDS[device_type], init_method=store.as_uri(), rank=rank, world_size=ranks)
+    result = function(torch.device("cpu") if device_type == "cpu" else torch.device("cuda", rank))
+    dist.destroy_process_group()
+    return result
+
+
+def on_new_ranks(function: Callable[[torch.device], T], device: torch.device, ranks: int, option: str) -> list[T]:
+    """Calls `function` with each rank's device, in one process group. `option` is the flag that gave `ranks`."""
+    if device.type == "cuda" and torch.cuda.device_count() < ranks:
+        raise UserError(f"{option} {ranks} needs as many GPUs, and there are {torch.cuda.device_count()}")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool,
+    ):
+        return list(pool.map(partial(_call_as_rank, function, device.type, ranks, Path(folder, "store")), range(ranks)))
 
 
 def _serve(connection: Connection) -> None:
@@ -56,9 +88,9 @@ class _Worker:
 
 
 class Workers:
-    """Processes that serve one set of contenders after another, so that each imports its libraries once.
+    """Runs contenders in processes of their own, a step of each in turn, so that all meet the same machine.
 
-    The first contender of every set runs in the first process, the second in the second, and so on.
+    The first contender of every set runs in the first process, and so on. Thus each imports its libraries only once.
     """
 
     def __init__(self) -> None:
@@ -79,19 +111,11 @@ class Workers:
     def run_in_turns(self, contenders: Mapping[str, Callable[[Pause], T]]) -> dict[str, T | Exception]:
         """Returns each contender's result, or its error. Only one works at any time, but all stay in memory."""
         workers = {name: self._worker(index) for index, name in enumerate(contenders)}
-        messages: dict[str, object] = dict(contenders)
-        outcomes: dict[str, T | Exception] = {}
-        while len(outcomes) < len(contenders):
-            for name, worker in workers.items():
-                if name in outcomes:
-                    continue
-                answer = worker.give_turn(messages.pop(name, "go"))
-                if answer != PAUSED:
-                    outcomes[name] = answer
-        return {name: outcomes[name] for name in contenders}
-
-
-def run_in_turns(contenders: Mapping[str, Callable[[Pause], T]]) -> dict[str, T | Exception]:
-    """Runs one set of contenders, each in a new process."""
-    with Workers() as workers:
-        return workers.run_in_turns(contenders)
+        turns: deque[tuple[str, object]] = deque(contenders.items())
+        answers = {}
+        while turns:
+            name, message = turns.popleft()
+            answers[name] = workers[name].give_turn(message)
+            if answers[name] == PAUSED:
+                turns.append((name, "go"))
+        return answers
