@@ -11,14 +11,12 @@ from stillhouse.core.utils.errors import UserError, on_every_rank, on_main_rank
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.user_code import (
     accepted_arguments,
+    arguments_of,
     describe_exception,
     import_function,
-    named_arguments,
-    required_arguments,
     short_name,
 )
 from stillhouse.parallel.collectives import gather_objects
-from stillhouse.parallel.groups import Group
 
 KEY = "train.callbacks"
 ARGUMENTS = ("event", "step", "metrics", "run_dir", "checkpoint", "engine")
@@ -28,7 +26,9 @@ Event = Literal["step", "evaluation", "save"]
 
 
 class CallbackResult(NamedTuple):
-    metrics: dict[str, float]  # to be added
+    """The metrics that a callback adds, and whether it ends the run."""
+
+    metrics: dict[str, float]
     stop: bool
 
 
@@ -42,16 +42,14 @@ class Callback:
     @property
     def takes_engine(self) -> bool:
         """Whether it names `engine`. `**kwargs` does not ask for that."""
-        return "engine" in named_arguments(self.function)
+        return "engine" in arguments_of(self.function).named
 
     def __call__(self, metrics: Metrics, **arguments: Any) -> CallbackResult:
         source = f"{KEY}: {self.name}"
-        given = dict(metrics)
-        arguments["metrics"] = given
+        given = arguments["metrics"] = dict(metrics)
+        accepted = {name: arguments[name] for name in accepted_arguments(self.function, arguments)}
         try:
-            result = self.function(
-                **{name: arguments[name] for name in accepted_arguments(self.function, list(arguments))}
-            )
+            result = self.function(**accepted)
         except Exception as error:
             raise UserError(f"{source} raised {describe_exception(error)}") from error
         if result is not None and not isinstance(result, Mapping):
@@ -71,7 +69,7 @@ def load_callbacks(names: Sequence[str]) -> list[Callback]:
     """Imports the callbacks, and refuses one that needs an argument that none can get."""
     callbacks = [Callback(short_name(name), import_function(name, KEY)) for name in names]
     for callback in callbacks:
-        for argument in required_arguments(callback.function):
+        for argument in arguments_of(callback.function).required:
             if argument not in ARGUMENTS:
                 raise UserError(f"{KEY}: {callback.name} takes {argument}. A callback can take {', '.join(ARGUMENTS)}")
     return callbacks
@@ -96,7 +94,6 @@ class Callbacks:
         self._callbacks = callbacks
         self._run_dir = run_dir
         self._engine = engine
-        self._ranks: Group = engine.mesh.host
         self.end_run = False  # whether a callback has asked for that
         self.fault: UserError | None = None  # to be raised once the run has been saved
 
@@ -107,29 +104,26 @@ class Callbacks:
         """Calls them all, and returns the metrics that they add. Every rank must call this."""
         if not self._callbacks or self.fault is not None:
             return {}
-        try:
-            result = self._call_all(event, step, metrics, checkpoint)
-        except UserError as error:
-            self.fault = error
-            return {}
-        if result.stop and not self.end_run:
+        added: dict[str, float] = {}
+        stopped_by = []
+        for callback in self._callbacks:
+            try:
+                result = self._call(callback, metrics | added, event=event, step=step, checkpoint=checkpoint)
+            except UserError as error:
+                self.fault = error
+                return {}
+            added |= result.metrics
+            if result.stop:
+                stopped_by.append(callback.name)
+        if stopped_by and not self.end_run:
+            log.info("The callback %s ends the run at step %d", stopped_by[0], step)
             self.end_run = True
             self._on_end()
-        return result.metrics
+        return added
 
-    def _call_all(self, event: Event, step: int, metrics: Metrics, checkpoint: Path | None) -> CallbackResult:
-        added: dict[str, float] = {}
-        stop = False
-        for callback in self._callbacks:
-            call = partial(
-                callback, metrics | added, event=event, step=step, run_dir=self._run_dir, checkpoint=checkpoint
-            )
-            if callback.takes_engine:
-                result = gather_objects(on_every_rank(self._ranks, partial(call, engine=self._engine)), self._ranks)[0]
-            else:
-                result = on_main_rank(self._ranks, call)
-            added |= result.metrics
-            if result.stop and not (stop or self.end_run):
-                log.info("The callback %s ends the run at step %d", callback.name, step)
-            stop |= result.stop
-        return CallbackResult(added, stop)
+    def _call(self, callback: Callback, metrics: Metrics, **arguments: Any) -> CallbackResult:
+        ranks = self._engine.mesh.host
+        call = partial(callback, metrics, run_dir=self._run_dir, **arguments)
+        if callback.takes_engine:
+            return gather_objects(on_every_rank(ranks, partial(call, engine=self._engine)), ranks)[0]
+        return on_main_rank(ranks, call)

@@ -17,7 +17,7 @@ from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.teacher.interface import TeacherScores
 from stillhouse.core.teacher.layer_states import LayerStates
 from stillhouse.core.utils.errors import UserError
-from stillhouse.core.utils.user_code import named_arguments
+from stillhouse.core.utils.user_code import arguments_of
 
 # A loss `[T]`, and metrics `[T]` by name.
 TermResult = tuple[Tensor, dict[str, Tensor]]
@@ -73,7 +73,7 @@ class Term:
     for_samples: Callable[[Mapping[int, Sample]], "Term"] | None = None
 
     def __post_init__(self) -> None:
-        names = self.inputs or (() if self.sample_tensors else named_arguments(self.function))
+        names = self.inputs or (() if self.sample_tensors else arguments_of(self.function).named)
         of_rollouts = tuple(name for name in names if name in ROLLOUT_TENSORS)
         object.__setattr__(self, "inputs", tuple(name for name in names if name not in of_rollouts))
         object.__setattr__(self, "sample_tensors", self.sample_tensors + of_rollouts)

@@ -22,12 +22,10 @@ from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.user_code import (
     accepted_arguments,
+    arguments_of,
     describe_exception,
     import_function,
-    named_arguments,
-    required_arguments,
     short_name,
-    takes_any_argument,
 )
 from stillhouse.kernels.head.divergence import EMPTY_LOGPROB
 
@@ -208,14 +206,14 @@ class _TermLoader:
     def __init__(self, setting: TermConfig, context: TermContext, reporters: dict[str, "_TermLoader"]) -> None:
         self._name = short_name(setting.name)
         self._function = import_function(setting.name, KEY)
-        self._named = named_arguments(self._function)
+        self._named, required, self._takes_any = arguments_of(self._function)
         self._weight = setting.weight
         self._context = context
         self._reporters = reporters
         self._tried: dict[tuple[str, ...], Term] = {}  # by the samples' tensors that it takes
 
         offered = context.offered
-        self._required = [name for name in required_arguments(self._function) if name not in offered]  # of the samples
+        self._required = [name for name in required if name not in offered]  # of the samples
         for name in self._required:
             if name in context.lacking:
                 raise UserError(f"{KEY}: {self._name} takes {name}, which needs {context.lacking[name]}")
@@ -230,7 +228,7 @@ class _TermLoader:
         self._reserve([term.name])
         if not self._context.is_script:
             return self._try(term, {})
-        if not self._required and not takes_any_argument(self._function):
+        if not self._required and not self._takes_any:
             term = self._tried[()] = self._try(term, {})
         return replace(term, for_samples=self._for_samples)
 
@@ -238,7 +236,7 @@ class _TermLoader:
         """An argument with a default gets a tensor that any sample brings, and `**kwargs` those that all bring."""
         by_sample = [sample.tensors for sample in samples.values()]
         names = {name for name in self._named if any(name in tensors for tensors in by_sample)} | {*self._required}
-        if takes_any_argument(self._function):
+        if self._takes_any:
             names |= {name for name in by_sample[0] if all(name in tensors for tensors in by_sample)}
         key = tuple(sorted(names))
         if key not in self._tried:

@@ -16,7 +16,7 @@ from stillhouse.core.objectives.interface import LOGITS
 from stillhouse.core.planning.activations import Activations
 from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, Layout
 from stillhouse.core.utils.device import DTYPES
-from stillhouse.core.utils.user_code import import_function, named_arguments
+from stillhouse.core.utils.user_code import arguments_of, import_function
 from stillhouse.kernels.head.logits import CHUNK_DIVISOR
 from stillhouse.kernels.head.vocabulary import CHUNK_ROWS
 
@@ -79,7 +79,7 @@ class Workload:
         self.trainable = set(trainable_names(student, config.model.freeze) if trainable is None else trainable)
         self.has_images = has_images
         if term_inputs is None:
-            term_inputs = [named_arguments(import_function(term.name, "loss.terms")) for term in terms_of(config)]
+            term_inputs = [arguments_of(import_function(term.name, "loss.terms")).named for term in terms_of(config)]
         self.term_inputs = term_inputs
         if has_reference is None:
             has_reference = _implies_reference(config) or self.takes("reference_logprobs")

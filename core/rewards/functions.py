@@ -25,13 +25,11 @@ from stillhouse.core.rewards.builtin import CHECKS, THINK
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.user_code import (
     accepted_arguments,
+    arguments_of,
     describe_exception,
     import_function,
     is_from_a_library,
-    named_arguments,
-    required_arguments,
     short_name,
-    takes_any_argument,
 )
 
 # What every function is offered. Any other argument is a column of the data.
@@ -106,7 +104,7 @@ class Reward:
     @property
     def needed_columns(self) -> list[str]:
         """The data's columns that the function cannot do without."""
-        required = required_arguments(self.function)
+        required = arguments_of(self.function).required
         if self.built_in:
             return required[1:]  # the first is the completion's text
         return [name for name in required if name not in STANDARD_ARGUMENTS]
@@ -212,11 +210,11 @@ def _find_function(name: str, key: str, others: Sequence[str]) -> Callable[..., 
 
 def _check_is_a_reward(name: str, function: Callable[..., Any], key: str) -> None:
     """Refuses a function that was not written as a reward, since it might run the data's columns that it is given."""
-    named = set(named_arguments(function))
+    named = set(arguments_of(function).named)
     if is_from_a_library(name, function):
         is_reward = not named.isdisjoint(COMPLETION_ARGUMENTS)
     else:
-        is_reward = takes_any_argument(function) or not named.isdisjoint(STANDARD_ARGUMENTS)
+        is_reward = arguments_of(function).takes_any or not named.isdisjoint(STANDARD_ARGUMENTS)
     if not is_reward or inspect.isclass(function):
         raise UserError(
             f"{key}: {name} is no reward function, so it is not given the data's columns. A reward is a function "

@@ -91,7 +91,7 @@ def import_function(name: str, key: str) -> Function:
             f"Pass it again from Python, or put it in a file and name it there, as file.py:{short_name(name)}"
         )
     try:
-        _parameters(function)
+        _own_arguments(function)
     except (TypeError, ValueError):
         raise UserError(
             f"{key}: {name} does not say which arguments it takes. Call it from your own function"
@@ -176,55 +176,42 @@ def describe_exception(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line(error)}"
 
 
-class _Parameters(NamedTuple):
+class Arguments(NamedTuple):
+    """The arguments that a function takes by name."""
+
     named: list[str]
-    required: list[str]
+    required: list[str]  # those without a default
     takes_any: bool  # it has `**kwargs`
 
 
-def _parameters(function: Function, follow_wrapped: bool = False) -> _Parameters:
+def _own_arguments(function: Function, follow_wrapped: bool = False) -> Arguments:
     if isinstance(function, nn.Module):  # its `__call__` takes anything
         function = function.forward
-    parameters = inspect.signature(function, follow_wrapped=follow_wrapped or _is_opaque(function)).parameters.values()
+    try:
+        parameters = inspect.signature(function, follow_wrapped=follow_wrapped).parameters.values()
+    except ValueError:  # a wrapper in C, such as `functools.cache`, has only the signature of what it wraps
+        parameters = inspect.signature(function).parameters.values()
     named = [item for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)]
-    return _Parameters(
+    return Arguments(
         named=[item.name for item in named],
         required=[item.name for item in named if item.default is item.empty],
         takes_any=any(item.kind is item.VAR_KEYWORD for item in parameters),
     )
 
 
-def _is_opaque(function: Function) -> bool:
-    """Returns whether it has only the signature of what it wraps, as a wrapper in C such as `functools.cache` does."""
-    try:
-        inspect.signature(function, follow_wrapped=False)
-    except ValueError:
-        return True
-    return False
-
-
-def required_arguments(function: Function) -> list[str]:
-    """Returns the arguments without a default. Under `functools.wraps` they are the wrapper's, which may add some."""
-    return _parameters(function).required
-
-
-def named_arguments(function: Function) -> list[str]:
-    """Returns the arguments that a function names, and those of a wrapped one if its wrapper can pass them on."""
-    outer = _parameters(function)
-    inner = _parameters(function, follow_wrapped=True).named if outer.takes_any else []
-    return list(dict.fromkeys(outer.named + inner))
-
-
-def takes_any_argument(function: Function) -> bool:
-    return _parameters(function).takes_any
+def arguments_of(function: Function) -> Arguments:
+    """Returns a function's arguments. A wrapper with `**kwargs` also names those of the function that it wraps."""
+    outer = _own_arguments(function)
+    inner = _own_arguments(function, follow_wrapped=True).named if outer.takes_any else []
+    return outer._replace(named=list(dict.fromkeys(outer.named + inner)))
 
 
 def accepted_arguments(function: Function, offered: Collection[str]) -> list[str]:
     """Returns those of `offered` that the function names, or all of them if it takes `**kwargs`."""
-    outer = _parameters(function)
-    inner = _parameters(function, follow_wrapped=True)
+    outer = arguments_of(function)
+    inner = _own_arguments(function, follow_wrapped=True)
     # A wrapper either hands its `**kwargs` to the function inside, or adapts a function of quite another form.
     only_passes_on = set(outer.required) <= set(inner.named) and set(inner.required) <= set(offered)
     if outer.takes_any and (inner.takes_any or not only_passes_on):
         return list(offered)
-    return [name for name in named_arguments(function) if name in offered]
+    return [name for name in outer.named if name in offered]
