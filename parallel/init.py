@@ -21,7 +21,6 @@ from typing import ClassVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from stillhouse.parallel.groups import BACKENDS, Group, ProcessGroups
 
@@ -51,7 +50,7 @@ class HeartbeatBarrier:
         self._status = _Status.WORKING
         self._arrived = threading.Event()
         self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
+        self._thread = threading.Thread(target=self._beat_until_done, name="heartbeat", daemon=True)
         self._thread.start()
 
     @property
@@ -82,17 +81,13 @@ class HeartbeatBarrier:
         group = self._group
         statuses = torch.zeros(group.size, dtype=torch.uint8)
         statuses[group.index] = status
-
-        def status_of(index: int) -> Tensor:
-            return statuses[index : index + 1]
-
         if group.index == 0:
             for index in range(1, group.size):
-                dist.recv(status_of(index), group.ranks[index], group.handle, self._tag)
+                dist.recv(statuses[index : index + 1], group.ranks[index], group.handle, self._tag)
             for rank in group.ranks[1:]:
                 dist.send(statuses, rank, group.handle, self._tag)
         else:
-            dist.send(status_of(group.index), group.ranks[0], group.handle, self._tag)
+            dist.send(statuses[group.index : group.index + 1], group.ranks[0], group.handle, self._tag)
             dist.recv(statuses, group.ranks[0], group.handle, self._tag)
         return statuses.tolist()
 
@@ -102,7 +97,11 @@ class HeartbeatBarrier:
         warnings = 0
         while True:
             self._arrived.wait(min(timeout / 4, HEARTBEAT_SECONDS))
-            statuses = self._exchange(self._status)
+            try:
+                statuses = self._exchange(self._status)
+            except Exception as error:  # a rank has died or frozen
+                self._error = error
+                return
             working = [self._group.ranks[index] for index, status in enumerate(statuses) if status == _Status.WORKING]
             if not working or _Status.FAILED in statuses:
                 return
@@ -113,12 +112,6 @@ class HeartbeatBarrier:
                     warnings += 1
                     message = "The others have waited %.0f s for the ranks %s, which are alive and still at work"
                     logging.getLogger("stillhouse").warning(message, seconds, working)
-
-    def _run(self) -> None:
-        try:
-            self._beat_until_done()
-        except Exception as error:  # a rank has died or frozen
-            self._error = error
 
 
 @contextmanager

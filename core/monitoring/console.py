@@ -1,5 +1,6 @@
 """What a person sees of a run: its model, a sample with its targets marked, and then its progress."""
 
+import math
 import re
 import sys
 import time
@@ -22,7 +23,6 @@ from stillhouse.core.utils.device import peak_memory
 from stillhouse.core.utils.logging import format_bytes, log, printable, rank_log
 from stillhouse.core.utils.run_log import log_to_file
 from stillhouse.kernels.deltanet.ops import rule_backend
-from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.mesh import Mesh, launched_rank
 
 TARGET_COLOUR = "\x1b[32;4m"  # green, and underlined so that spaces show
@@ -98,7 +98,7 @@ def marked(stretches: Sequence[Stretch], limit: int | None, in_colour: bool = Fa
 
 def show_model(role: str, name: str, model: Transformer, trainable: Sequence[str] = ()) -> None:
     """Logs the whole model's size and kernels, and with several ranks what each one holds."""
-    sizes = {tensor: Box.whole(tensor, shape).numel for tensor, shape in weight_shapes(model.spec).items()}
+    sizes = {tensor: math.prod(shape) for tensor, shape in weight_shapes(model.spec).items()}
     trainable_count = sum(sizes[tensor] for tensor in trainable)
     counts = f"{sum(sizes.values()):,} parameters, {trainable_count:,} trainable"
     kernels = model.attention_path

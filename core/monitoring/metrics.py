@@ -103,7 +103,12 @@ def evaluated_splits(rows: list[Metrics]) -> set[str]:
 
 
 class MetricsFile:
-    """Writes `metrics.jsonl`. Opening it drops the rows of the steps that are about to be run again."""
+    """Writes `metrics.jsonl`. Opening it drops the rows of the steps that are about to be run again.
+
+    Args:
+        folder: The run's folder.
+        resumed_step: The last step whose rows are kept, or 0 for a new run.
+    """
 
     def __init__(self, folder: Path, resumed_step: int) -> None:
         self.path = folder / "metrics.jsonl"

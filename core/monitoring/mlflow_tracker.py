@@ -94,6 +94,17 @@ def _environment_defaults() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
+@contextmanager
+def _ignoring(error_code: str) -> Iterator[None]:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != error_code:
+            raise
+
+
 def _experiment_name(settings: TrackerConfig) -> str:
     return settings.project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "stillhouse"
 
@@ -138,7 +149,7 @@ def _legal_name(name: str) -> str:
 
 
 class MlflowTracker:
-    """Logs through the client's asynchronous queue, so that a slow or lost server never holds up a step."""
+    """This `Tracker` logs through the client's asynchronous queue, so that a slow server never holds up a step."""
 
     def __init__(self, config: Config, folder: Path, resumed_step: int) -> None:
         self._local_store = None if _tracking_uri() else folder.resolve() / "mlflow"
@@ -176,59 +187,42 @@ class MlflowTracker:
         return MlflowClient(f"{uri}?timeout={next(_sqlite_lock_seconds)}")
 
     def _create_run(self, settings: TrackerConfig, default_name: str) -> Any:
-        from mlflow.exceptions import MlflowException
-
         name = _experiment_name(settings)
-        experiment_id = _find_experiment(self._client, name)
-        if experiment_id is None:
+        if _find_experiment(self._client, name) is None:
             # A database's default place for artifacts is ./mlruns, outside the run's folder.
             artifacts = (self._local_store / "artifacts").as_uri() if self._local_store else None
-            try:
-                experiment_id = self._client.create_experiment(name, artifact_location=artifacts)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                    raise
-                experiment_id = _find_experiment(self._client, name)  # another run of a sweep was quicker
-        return self._client.create_run(experiment_id, run_name=settings.name or default_name)
+            with _ignoring("RESOURCE_ALREADY_EXISTS"):  # another run of a sweep was quicker
+                self._client.create_experiment(name, artifact_location=artifacts)
+        return self._client.create_run(_find_experiment(self._client, name), run_name=settings.name or default_name)
 
     def _reopen_run(self, run_id: str, settings: TrackerConfig) -> Any:
         """Returns the earlier run, or None if it was deleted or is in another store."""
-        from mlflow.exceptions import MlflowException
-
-        try:
+        with _ignoring("RESOURCE_DOES_NOT_EXIST"):
             run = self._client.get_run(run_id)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            run = None
-        if run is None or run.info.lifecycle_stage == "deleted":
-            log.warning("MLflow no longer has the run %s, so the remaining steps go to a new one", run_id)
-            return None
-        self._client.update_run(run_id, status="RUNNING", name=settings.name)
-        return run
+            if run.info.lifecycle_stage != "deleted":
+                self._client.update_run(run_id, status="RUNNING", name=settings.name)
+                return run
+        log.warning("MLflow no longer has the run %s, so the remaining steps go to a new one", run_id)
+        return None
 
     def _log_config(self, config: Config, run: Any) -> None:
         """Logs the config as parameters. Those never change, so a resumed run's new value is the tag `resumed.KEY`."""
         from mlflow.entities import Param, RunTag
 
-        params = {}
-        given_tags = (tag.partition("=") for tag in config.run.tracker.tags)
-        tags = {
-            _legal_name(key): value if equals else "true" for key, equals, value in given_tags
-        }  # each needs a value
+        params = []
+        tags = {}
+        for tag in config.run.tracker.tags:
+            key, equals, value = tag.partition("=")
+            tags[_legal_name(key)] = value if equals else "true"  # each needs a value
         for dotted_key, setting in flatten(redacted_settings(asdict(config))).items():
             key = _legal_name(dotted_key)
             value = str(setting)[:MAX_PARAM_LENGTH]
             if key not in run.data.params:
-                params[key] = value
+                params.append(Param(key, value))
             elif value != run.data.params[key] or f"resumed.{key}" in run.data.tags:
                 tags[f"resumed.{key}"] = value
-        self._client.log_batch(
-            self._run_id,
-            params=[Param(key, value) for key, value in params.items()],
-            tags=[RunTag(key, value) for key, value in tags.items()],
-            synchronous=True,
-        )
+        run_tags = [RunTag(key, value) for key, value in tags.items()]
+        self._client.log_batch(self._run_id, params=params, tags=run_tags, synchronous=True)
 
     def write(self, row: Metrics) -> None:
         from mlflow.entities import Metric

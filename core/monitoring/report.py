@@ -20,7 +20,7 @@ from stillhouse.core.config.trees import flatten
 from stillhouse.core.monitoring.metrics import DETAILS, MAIN_METRICS, TIME_PARTS, Metrics, is_sample_table, read_rows
 from stillhouse.core.utils.errors import UserError, import_extra
 from stillhouse.core.utils.files import read_text, writing
-from stillhouse.core.utils.logging import log
+from stillhouse.core.utils.logging import format_value, log
 
 BUILT_IN_LOSS = re.compile(r"(?P<split>val_|)(?P<term>ce_|kd_|dpo_|)loss")
 COLUMNS = 4
@@ -44,7 +44,7 @@ td { white-space: pre-wrap; overflow-wrap: anywhere; max-width: 32em }
 {% for heading, header, rows in tables if rows %}
 <h2>{{ heading }}</h2>
 <table><tr>{% for cell in header %}<th>{{ cell }}</th>{% endfor %}</tr>
-{% for row in rows %}<tr>{% for cell in row %}<td>{{ format_cell(cell) }}</td>{% endfor %}</tr>
+{% for row in rows %}<tr>{% for cell in row %}<td>{{ format_value(cell) }}</td>{% endfor %}</tr>
 {% endfor %}</table>
 {% endfor %}</body></html>
 """
@@ -54,6 +54,8 @@ SAMPLE_COLUMNS = ("prompt", "answer", "reference")
 
 
 class Series(NamedTuple):
+    """The values of one metric, each with its step."""
+
     steps: list[int]
     values: list[float]
 
@@ -206,14 +208,6 @@ def _draw(runs: Sequence[ReportedRun]) -> bytes:
     return picture.getvalue()
 
 
-def _format_cell(value: Any) -> str:
-    if value is None:
-        return ""
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return str(value)
-
-
 def _side_by_side(columns: Sequence[dict[str, Any]]) -> list[list[Any]]:
     """Returns a row for each key of any column: the key, then each column's value."""
     keys = dict.fromkeys(key for column in columns for key in column)
@@ -261,7 +255,7 @@ def _render(runs: Sequence[ReportedRun], picture: bytes) -> str:
     ]
     template = jinja2.Environment(autoescape=True).from_string(TEMPLATE)
     encoded = base64.b64encode(picture).decode()
-    return template.render(title=", ".join(names), picture=encoded, tables=tables, format_cell=_format_cell)
+    return template.render(title=", ".join(names), picture=encoded, tables=tables, format_value=format_value)
 
 
 def write_report(folders: Sequence[Path], page_path: Path) -> None:

@@ -18,7 +18,13 @@ from stillhouse.core.utils.redaction import redacted_settings
 
 
 class Tracker(Protocol):
-    """A tracker receives a run's rows of metrics. A row always has `step`, and one step may have several rows."""
+    """A tracker receives a run's rows of metrics. A row always has `step`, and one step may have several rows.
+
+    Args:
+        config: The run's config, which the tracker logs with its keys hidden.
+        folder: The run's folder.
+        resumed_step: The step that the run resumes from, or 0 for a new run.
+    """
 
     def write(self, row: Metrics) -> None: ...
 
@@ -31,7 +37,7 @@ def _verbatim(value: Any) -> str:
 
 
 class TensorBoardTracker:
-    """Writes TensorBoard's event files into the run's folder."""
+    """This `Tracker` writes TensorBoard's event files into the run's folder."""
 
     def __init__(self, config: Config, folder: Path, resumed_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -56,7 +62,7 @@ class TensorBoardTracker:
 
 
 class WandbTracker:
-    """Logs to Weights & Biases. A resumed run continues its run there."""
+    """This `Tracker` logs to Weights & Biases. A resumed run continues its run there."""
 
     def __init__(self, config: Config, folder: Path, resumed_step: int) -> None:
         import wandb
@@ -100,7 +106,6 @@ class WandbTracker:
         self.run.finish(exit_code=int(failed))
 
 
-# Each is made from the config, the run's folder, and the step that the run resumes from (0 for a new run).
 TRACKERS: dict[str, Callable[[Config, Path, int], Tracker]] = {
     "tensorboard": TensorBoardTracker,
     "wandb": WandbTracker,

@@ -3,20 +3,16 @@
 import ctypes
 import gc
 import os
-import re
-import resource
-import sys
 import time
 import weakref
 from collections import defaultdict, deque
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.host_memory import peak_host_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PINNED_BLOCK_BYTES = 2**25  # a power of two, which PyTorch pins with no rounding
@@ -65,15 +61,7 @@ def synchronize(device: torch.device) -> None:
 
 def peak_memory(device: torch.device) -> int:
     """Returns the most bytes that this process has held: allocated GPU memory, or resident host memory."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    # Linux's own count comes first, since getrusage would include the peak of the process that started this one.
-    with suppress(OSError):
-        peak_kib = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-        if peak_kib:
-            return int(peak_kib[1]) * 1024
-    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_host_memory()
 
 
 def free_gpu_memory(device: torch.device) -> int | None:
@@ -130,6 +118,9 @@ class OffloadStream:
     Tensors lie end to end in blocks of one size. PyTorch's pinned allocator would round each up to a power of two, and
     keep memory of each size that it has ever given out: up to four times what is needed, as packs differ in length.
     A block is used again at once, since all copies run in order on the one stream.
+
+    Args:
+        device: The device that computes. On the CPU, each copy is done at once.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -176,7 +167,11 @@ class OffloadStream:
 
 
 class Stopwatch:
-    """Splits time among named parts, by the device's own clock and without waiting for it."""
+    """Splits time among named parts, by the device's own clock and without waiting for it.
+
+    Args:
+        device: The device whose work is timed.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"

@@ -183,5 +183,4 @@ def on_every_rank(group: Group, work: Callable[[], T]) -> T:
 def on_main_rank(group: Group, work: Callable[[], T]) -> T:
     """Runs `work` on the first rank alone. All get its result, or its `UserError`."""
     local_result = on_every_rank(group, lambda: work() if group.index == 0 else None)
-    results = gather_objects(local_result, group)
-    return cast(T, results[0])
+    return cast(T, gather_objects(local_result, group)[0])

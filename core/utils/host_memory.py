@@ -1,11 +1,13 @@
-"""How much of the host's memory a process may still take.
+"""Tells how much of the host's memory a process has taken, and may still take.
 
 Taking more raises no error: the kernel kills the process, or another one. So it has to be known beforehand.
 """
 
 import os
 import re
+import resource
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -33,12 +35,19 @@ CGROUP_V1 = _CgroupFiles(
 )
 
 
-def _free_on_machine() -> int:
+def _proc_bytes(file: str, key: str) -> int | None:
+    """Returns a size from one of Linux's tables in /proc, or None on another system."""
     with suppress(OSError):
-        available_kib = re.search(r"MemAvailable:\s*(\d+)", (SYSTEM_ROOT / "proc/meminfo").read_text())
-        if available_kib:
-            return int(available_kib[1]) * 1024
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # macOS tells only the total
+        if kib := re.search(rf"{key}:\s*(\d+)", (SYSTEM_ROOT / "proc" / file).read_text()):
+            return int(kib[1]) * 1024
+    return None
+
+
+def peak_host_memory() -> int:
+    """Returns the most bytes that this process has had resident."""
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    # Linux's own count comes first, since getrusage would include the peak of the process that started this one.
+    return _proc_bytes("self/status", "VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
 
 def _cgroups() -> Iterator[tuple[Path, _CgroupFiles]]:
@@ -69,8 +78,11 @@ def _free_in_cgroup(folder: Path, files: _CgroupFiles) -> int | None:
 
 def free_host_memory() -> int:
     """Returns the bytes that are free on the machine, and under the limit of each enclosing container or Slurm job."""
+    on_machine = _proc_bytes("meminfo", "MemAvailable")
+    if on_machine is None:
+        on_machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # macOS tells only the total
     in_cgroups = (_free_in_cgroup(folder, files) for folder, files in _cgroups())
-    return min([_free_on_machine(), *(free for free in in_cgroups if free is not None)])
+    return min([on_machine, *(free for free in in_cgroups if free is not None)])
 
 
 def host_memory_share(ranks: Group, other_processes: int = 0) -> float:

@@ -84,16 +84,19 @@ def format_bytes(count: float) -> str:
     return f"{count / KIB:.1f} KiB"
 
 
+def format_value(value: Any) -> str:
+    """Returns the text of a table's cell. A float keeps four digits, or its whole part if that is longer."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return "" if value is None else str(value)
+
+
 def _format_cell(key: str, value: Any) -> str:
-    if value is None:
-        return ""
-    if key.endswith("_bytes"):
+    if key.endswith("_bytes") and value is not None:
         return f"{value / MIB:,.0f} MiB"
-    if not isinstance(value, float):
-        return str(value).replace("|", "/")
-    if key.startswith("ratio"):
+    if key.startswith("ratio") and isinstance(value, float):
         return f"{value:.2f}×"
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+    return format_value(value).replace("|", "/")
 
 
 def markdown_table(rows: Sequence[dict[str, Any]]) -> str:

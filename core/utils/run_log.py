@@ -13,7 +13,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
-from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from logging.handlers import MemoryHandler
 from pathlib import Path
@@ -21,7 +20,7 @@ from typing import IO, Any
 
 import torch
 
-from stillhouse.core.utils.errors import as_user_error, explain_failures, on_every_rank, should_report
+from stillhouse.core.utils.errors import UserError, explain_failures, on_every_rank, should_report
 from stillhouse.core.utils.files import writing
 from stillhouse.core.utils.logging import GIB, ConsoleFormatter, console, log, log_to_console, print_if_open
 from stillhouse.core.utils.redaction import redacted
@@ -31,8 +30,8 @@ from stillhouse.parallel.mesh import Mesh
 LOG_NAME = "train.log"
 RECORDED_LOGGERS = (log.name, "torch", "transformers", "huggingface_hub", "datasets")
 LIBRARIES = (
-    "torch", "triton", "transformers", "tokenizers", "safetensors", "huggingface_hub", "jinja2", "numpy", "pyarrow",
-    "omegaconf", "datasets", "flash-attn", "flash-linear-attention", "bitsandbytes",
+    "triton", "transformers", "tokenizers", "safetensors", "huggingface_hub", "jinja2", "numpy", "pyarrow", "omegaconf",
+    "datasets", "flash-attn", "bitsandbytes",
 )  # fmt: skip
 
 
@@ -61,7 +60,7 @@ class LogFile(logging.FileHandler):
             print_if_open(warning, sys.stderr)
 
     def close(self) -> None:
-        with suppress(OSError):  # `handleError` has told of it
+        with suppress(OSError):  # `handleError` has warned about it
             super().close()
 
 
@@ -92,31 +91,14 @@ def log_to_file(text: str) -> None:
         _recorder.handle(_record(text))
 
 
-@contextmanager
-def _recording_warnings() -> Iterator[None]:
-    """Copies Python's warnings to the log file. `logging.captureWarnings` would take them off the console."""
-    show = warnings.showwarning
-
-    def show_and_record(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
-        log_to_file(f"{filename}:{lineno}: {category.__name__}: {message}")
-        show(message, category, filename, lineno, *rest)
-
-    warnings.showwarning = show_and_record  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        warnings.showwarning = show
-
-
 def _record_error(error: BaseException) -> None:
     """Writes the error that ends a run. The console gets it only later, from the command or from Python."""
-    failure = as_user_error(error)
     if isinstance(error, KeyboardInterrupt):
         log_to_file("Interrupted")
-    elif failure is None:
+    elif not isinstance(error, UserError):
         log_to_file("".join(traceback.format_exception(error)).rstrip())
-    elif should_report(failure, "log"):
-        log_to_file(f"error: {failure}")
+    elif should_report(error, "log"):
+        log_to_file(f"error: {error}")
 
 
 @contextmanager
@@ -128,31 +110,31 @@ def recording() -> Iterator[None]:
         return
     log_to_console()
     recorder = _recorder = MemoryHandler(capacity=1)
+    show_warning = warnings.showwarning
+
+    def show_and_record(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
+        log_to_file(f"{filename}:{lineno}: {category.__name__}: {message}")
+        show_warning(message, category, filename, lineno, *rest)
+
+    # `logging.captureWarnings` would take Python's warnings off the console.
+    warnings.showwarning = show_and_record  # type: ignore[assignment]
     for name in RECORDED_LOGGERS:
         logging.getLogger(name).addHandler(recorder)
     console.is_needed = False
     try:
-        with _recording_warnings(), explain_failures():
+        with explain_failures():
             yield
     except BaseException as error:
         _record_error(error)
         raise
     finally:
         _recorder = None
+        warnings.showwarning = show_warning
         console.is_needed = True
         for name in RECORDED_LOGGERS:
             logging.getLogger(name).removeHandler(recorder)
         if recorder.target is not None:
             recorder.target.close()
-
-
-@cache
-def _versions() -> str:
-    found = [f"stillhouse {version('stillhouse')}", f"Python {platform.python_version()}"]
-    for library in LIBRARIES:
-        with suppress(PackageNotFoundError):
-            found.append(f"{library} {torch.__version__ if library == 'torch' else version(library)}")
-    return ", ".join(found)
 
 
 def _describe_device(device: torch.device) -> str:
@@ -164,10 +146,14 @@ def _describe_device(device: torch.device) -> str:
 
 
 def _heading(devices: list[str]) -> str:
+    versions = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
+    for library in LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions.append(f"{library} {version(library)}")
     lines = [
         f"=== {datetime.now().astimezone():%Y-%m-%d %H:%M:%S %z} ===",
         f"command: {shlex.join(sys.orig_argv)}",
-        f"versions: {_versions()}; {platform.platform()}",
+        f"versions: stillhouse {version('stillhouse')}, {', '.join(versions)}; {platform.platform()}",
         *(f"device of rank {rank}: {device}" for rank, device in enumerate(devices)),
     ]
     return "\n".join(lines)
