@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,14 +29,14 @@ def _file_identity(path: Path) -> str:
     return hashlib.sha256(os.fsencode(identity)).hexdigest()
 
 
-def file_digests(paths: Sequence[Path]) -> list[str]:
+def file_digests(paths: Iterable[Path]) -> dict[Path, str]:
     """Returns the SHA-256 of each file. Ranks that ask for the same files share the reading."""
     rendezvous = current_rendezvous()
     if rendezvous is None:
-        return [file_digest(path) for path in paths]
-    keys = [_file_identity(path) for path in paths]
-    digests = rendezvous.share_jobs({key: partial(file_digest, path) for key, path in zip(keys, paths, strict=True)})
-    return [digests[key] for key in keys]
+        return {path: file_digest(path) for path in paths}
+    keys = {path: _file_identity(path) for path in paths}
+    digests = rendezvous.share_jobs({key: partial(file_digest, path) for path, key in keys.items()})
+    return {path: digests[key] for path, key in keys.items()}
 
 
 def _json_digest(content: dict[str, Any]) -> str:

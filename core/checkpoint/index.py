@@ -1,24 +1,25 @@
-"""Finds, opens and verifies checkpoints, and writes their JSON index, which says where each piece of each tensor is.
+"""Writes, finds, opens and verifies checkpoints. Their JSON index says where each piece of each tensor is.
 
 A run keeps each checkpoint in `root/step-N`. docs/formats.md has the format.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from stillhouse.core.checkpoint.checksums import DamagedError, file_digest, file_digests, read_sealed, write_sealed
 from stillhouse.core.checkpoint.fingerprint import digest_of
+from stillhouse.core.checkpoint.publishing import Files, write_folder
 from stillhouse.core.checkpoint.tensors import DTYPE_CODES, DTYPES_BY_CODE, FilePiece, StoredTensor, Tensors
-from stillhouse.core.utils.errors import UserError, on_every_rank
-from stillhouse.core.utils.files import remove_folder, writing
-from stillhouse.core.utils.logging import log
+from stillhouse.core.utils.errors import on_every_rank
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.groups import Group
 from stillhouse.parallel.mesh import Mesh
 
 INDEX_NAME = "index.json"
@@ -28,19 +29,12 @@ VERSION = 2
 CARRIED = "carried/"
 STATE_FILE_PREFIX = "state-"
 
+ShardBoxes = Sequence[tuple[Box, Tensor | StoredTensor]]  # what one shard file will hold
+
 
 def is_weight(name: str) -> bool:
     """Returns whether a tensor belongs to the model. Optimizer and random states have a slash in their name."""
     return "/" not in name.removeprefix(CARRIED)
-
-
-@dataclass(frozen=True)
-class ShardFile:
-    """A shard file that has been written. Each of its boxes is stored under its `piece_key`."""
-
-    name: str
-    sha256: str
-    boxes: list[tuple[Box, torch.dtype]]
 
 
 @dataclass(frozen=True)
@@ -70,46 +64,43 @@ class Checkpoint:
 
     def verify(self, file_names: Iterable[str]) -> None:
         """Raises `DamagedError` unless each of these files matches its checksum."""
-        paths = {name: self.folder / name for name in file_names}
-        for path in paths.values():
+        expected = {self.folder / name: self.files[name] for name in file_names}
+        for path in expected:
             if not path.is_file():
                 raise DamagedError(f"{path} is missing")
-        for (name, path), digest in zip(paths.items(), file_digests(list(paths.values())), strict=True):
-            if digest != self.files[name]:
+        for path, digest in file_digests(expected).items():
+            if digest != expected[path]:
                 raise DamagedError(f"{path} is damaged: it does not match its checksum")
 
 
-def piece_key(box: Box) -> str:
+def _piece_key(box: Box) -> str:
     """Returns a box's key in a shard file: its tensor's name and its offset, such as `lm_head.weight@512,0`."""
     offset = ",".join(map(str, box.offset))
     return f"{box.name}@{offset}"
 
 
-def _tensor_entries(shards: Sequence[ShardFile]) -> dict[str, Any]:
-    """Returns the index's `tensors`: the boxes of all shards, regrouped by the tensor that they are part of."""
-    entries: dict[str, Any] = {}
-    for shard in shards:
-        for box, dtype in shard.boxes:
-            if box.name not in entries:
-                entries[box.name] = {"shape": box.global_shape, "dtype": DTYPE_CODES[dtype], "pieces": []}
-            piece = {"file": shard.name, "key": piece_key(box), "offset": box.offset, "size": box.size}
-            entries[box.name]["pieces"].append(piece)
-    return entries
+def whole_boxes(tensors: Tensors) -> ShardBoxes:
+    return [(Box.whole(name, tensor.shape), tensor) for name, tensor in tensors.items()]
 
 
-def write_index(folder: Path, step: int, state: dict[str, Any], shards: Sequence[ShardFile]) -> None:
-    """Writes the index of `folder`, whose other files must all be there already."""
-    digests = {shard.name: shard.sha256 for shard in shards}  # these were hashed as they were written
-    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    content = {
-        "format": FORMAT,
-        "version": VERSION,
-        "step": step,
-        "state": state,
-        "files": digests | {name: file_digest(folder / name) for name in names if name not in digests},
-        "tensors": _tensor_entries(shards),
-    }
-    write_sealed(folder / INDEX_NAME, content)
+def write_checkpoint(
+    target: Path, step: int, state: dict[str, Any], local_shards: Mapping[str, ShardBoxes], files: Files, ranks: Group
+) -> None:
+    """Has every rank write its shards, which are given by file name. The first rank adds `files` and the index."""
+    local_pieces = [(name, box, values.dtype) for name, boxes in local_shards.items() for box, values in boxes]
+    pieces = chain.from_iterable(gather_objects(local_pieces, ranks))
+
+    def write_index(folder: Path, shard_digests: dict[str, str]) -> None:
+        tensors: dict[str, Any] = {}
+        for name, box, dtype in pieces:
+            entry = tensors.setdefault(box.name, {"shape": box.global_shape, "dtype": DTYPE_CODES[dtype], "pieces": []})
+            entry["pieces"].append({"file": name, "key": _piece_key(box), "offset": box.offset, "size": box.size})
+        digests = shard_digests | {name: file_digest(folder / name) for name in files}
+        content = {"step": step, "state": state, "files": digests, "tensors": tensors}
+        write_sealed(folder / INDEX_NAME, {"format": FORMAT, "version": VERSION} | content)
+
+    shards = {name: {_piece_key(box): values for box, values in boxes} for name, boxes in local_shards.items()}
+    write_folder(target, ranks, shards, files, write_index)
 
 
 def replace_state(folder: Path, changes: dict[str, Any]) -> None:
@@ -137,29 +128,17 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(folder, content["step"], content["state"], tensors, content["files"])
 
 
-def step_folder(root: Path, step: int) -> Path:
-    return root / f"step-{step}"
-
-
 def saved_steps(root: Path) -> list[int]:
     """Returns the steps that have a checkpoint, oldest first."""
     matches = (re.fullmatch(r"step-(\d+)", path.name) for path in root.glob("step-*"))
     return sorted(int(match[1]) for match in matches if match)
 
 
-def remove_old(root: Path, keep_last: int, best: int | None) -> None:
-    """Removes every checkpoint but the newest `keep_last` and that of the step `best`."""
-    with writing(root):
-        for step in saved_steps(root)[:-keep_last]:
-            if step != best:
-                remove_folder(step_folder(root, step))
-
-
 def newest_in(folder: Path) -> Path:
     """Returns the newest checkpoint in a run's folder or in its `checkpoints`, and any other folder as it is."""
     for root in (folder / "checkpoints", folder):
         if steps := saved_steps(root):
-            return step_folder(root, steps[-1])
+            return root / f"step-{steps[-1]}"
     return folder
 
 
@@ -173,36 +152,3 @@ def open_verified(folder: Path, mesh: Mesh, model_only: bool = False) -> Checkpo
         return checkpoint
 
     return on_every_rank(mesh.host, open_and_verify_share)
-
-
-def _set_aside(folder: Path) -> None:
-    """Renames `step-N` to `damaged-step-N-1`, or to a later number if that step was damaged before."""
-    root = folder.parent
-    earlier_copies = len(list(root.glob(f"damaged-{folder.name}-*")))
-    with writing(root):
-        folder.rename(root / f"damaged-{folder.name}-{earlier_copies + 1}")
-
-
-def newest_whole_checkpoint(root: Path, mesh: Mesh) -> Checkpoint | None:
-    """Returns the checkpoint to resume from, or None if there never was one. All ranks must call it together.
-
-    Newer checkpoints that are damaged are reported, and kept under another name.
-    """
-    steps = gather_objects(saved_steps(root), mesh.host)[0]  # all ranks go by the main rank's listing
-    damage_by_folder: dict[Path, str] = {}
-    for step in reversed(steps):
-        folder = step_folder(root, step)
-        try:
-            checkpoint = open_verified(folder, mesh)
-        except DamagedError as error:
-            damage_by_folder[folder] = str(error)
-            continue
-        for damaged_folder, damage in damage_by_folder.items():
-            log.warning("%s. Setting that checkpoint aside and using %s", damage, folder)
-            if mesh.is_main:
-                _set_aside(damaged_folder)
-        return checkpoint
-    if damage_by_folder:
-        reasons = "; ".join(damage_by_folder.values())
-        raise UserError(f"No checkpoint can be resumed: {reasons}. Restore one, or choose another run.dir")
-    return None

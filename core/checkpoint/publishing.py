@@ -2,11 +2,15 @@
 
 import json
 import shutil
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from torch import Tensor
+
+from stillhouse.core.checkpoint.tensors import StoredTensor, write_tensors
 from stillhouse.core.utils.errors import UserError, on_every_rank, on_main_rank
 from stillhouse.core.utils.files import partial_path, publish, read_json, write_json, writing
 from stillhouse.parallel.collectives import gather_objects
@@ -17,7 +21,7 @@ LISTING_NAME = ".written-by-engine"
 
 # Small files, by their path within a folder. Each is bytes, text, the `Path` of a file to copy, or an object for JSON.
 Files = Mapping[str, Any]
-T = TypeVar("T")
+Shards = Mapping[str, Mapping[str, Tensor | StoredTensor]]  # the tensors of each safetensors file, by its name
 
 
 def write_files(folder: Path, files: Files) -> None:
@@ -35,34 +39,40 @@ def write_files(folder: Path, files: Files) -> None:
                 path.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def build_folder(
-    target: Path, ranks: Group, fill: Callable[[Path], T], finish: Callable[[Path, list[T]], None]
+def write_folder(
+    target: Path,
+    ranks: Group,
+    local_shards: Shards,
+    files: Files,
+    write_index: Callable[[Path, dict[str, str]], None] | None = None,
 ) -> None:
-    """Builds a hidden folder and renames it, so that `target` appears whole or not at all.
+    """Fills a hidden folder and renames it, so that `target` appears whole or not at all. All ranks must call it.
 
-    Every rank calls `fill` on it. The first then calls `finish`, with what each rank's `fill` returned.
+    Every rank writes its own shards. The first adds `files`, and calls `write_index` with each shard's SHA-256.
     """
     hidden = partial_path(target)
 
+    @writing(target)
     def prepare() -> None:
-        with writing(target):
-            shutil.rmtree(hidden, ignore_errors=True)
-            hidden.mkdir(parents=True)
+        shutil.rmtree(hidden, ignore_errors=True)
+        hidden.mkdir(parents=True)
 
-    def fill_share() -> T:
-        with writing(target):
-            return fill(hidden)
+    @writing(target)
+    def write_shards() -> dict[str, str]:
+        return {name: write_tensors(hidden / name, tensors) for name, tensors in local_shards.items()}
 
-    def finish_and_publish(results: list[T]) -> None:
-        with writing(target):
-            finish(hidden, results)
-            publish(target)
+    @writing(target)
+    def finish() -> None:
+        write_files(hidden, files)
+        if write_index is not None:
+            write_index(hidden, dict(ChainMap(*digests_by_rank)))
+        publish(target)
 
     try:
         # The ranks meet after each phase, and one rank's failure stops them all.
         on_main_rank(ranks, prepare)
-        results = gather_objects(on_every_rank(ranks, fill_share), ranks)
-        on_main_rank(ranks, lambda: finish_and_publish(results))
+        digests_by_rank = gather_objects(on_every_rank(ranks, write_shards), ranks)
+        on_main_rank(ranks, finish)
     finally:
         if ranks.index == 0:
             shutil.rmtree(hidden, ignore_errors=True)

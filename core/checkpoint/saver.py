@@ -1,72 +1,30 @@
-"""Writes checkpoints: of a Hugging Face model, or of a run, which the `Saver` does in the background."""
+"""Writes a model's checkpoints and exports in the background, while it trains."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stillhouse.core.checkpoint.hf.convert import ONE_PROCESS, export_snapshot, small_files, split_into_shards
-from stillhouse.core.checkpoint.hf.pretrained import Pretrained
-from stillhouse.core.checkpoint.index import STATE_FILE_PREFIX, ShardFile, is_weight, piece_key, write_index
-from stillhouse.core.checkpoint.publishing import Files, build_folder, write_files
-from stillhouse.core.checkpoint.tensors import Snapshot, StoredTensor, Tensors, write_tensors
+from stillhouse.core.checkpoint.hf.convert import export_snapshot
+from stillhouse.core.checkpoint.index import STATE_FILE_PREFIX, ShardBoxes, is_weight, whole_boxes, write_checkpoint
+from stillhouse.core.checkpoint.publishing import Files
+from stillhouse.core.checkpoint.tensors import Snapshot, Tensors
 from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.utils.errors import on_every_rank
+from stillhouse.core.utils.errors import on_main_rank
 from stillhouse.core.utils.host_memory import host_memory_share
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.collectives import gather_objects
-from stillhouse.parallel.groups import Group
 from stillhouse.parallel.mesh import Mesh
 
 COPIED_SHARE = 0.8  # of a rank's share of the host's free memory, the most that the copy for a checkpoint may take
 
-ShardBoxes = Sequence[tuple[Box, Tensor | StoredTensor]]  # what one shard file will hold
-
-
-def _write_shard(path: Path, boxes: ShardBoxes) -> ShardFile:
-    digest = write_tensors(path, {piece_key(box): values for box, values in boxes})
-    return ShardFile(path.name, digest, [(box, values.dtype) for box, values in boxes])
-
-
-def _whole_boxes(tensors: Tensors) -> list[tuple[Box, StoredTensor]]:
-    return [(Box.whole(name, tensor.shape), tensor) for name, tensor in tensors.items()]
-
-
-def _write_checkpoint(
-    target: Path,
-    step: int,
-    state: dict[str, Any],
-    local_shards: Mapping[str, ShardBoxes],
-    files: Files,
-    ranks: Group,
-) -> None:
-    """Has every rank write its shards, which are given by file name. The first rank adds `files` and the index."""
-
-    def write_shards(folder: Path) -> list[ShardFile]:
-        return [_write_shard(folder / name, boxes) for name, boxes in local_shards.items()]
-
-    def finish(folder: Path, shards_by_rank: list[list[ShardFile]]) -> None:
-        write_files(folder, files)
-        write_index(folder, step, state, [shard for shards in shards_by_rank for shard in shards])
-
-    build_folder(target, ranks, write_shards, finish)
-
-
-def from_hugging_face(source: Pretrained, target: Path, shard_bytes: int) -> None:
-    """Imports a model as a checkpoint of step 0, with its tensors, names and dtypes as they are."""
-    source.weights()  # refuses a model that could not be trained
-    assert source.folder is not None
-    groups = split_into_shards(source.folder.tensors(), shard_bytes)
-    shards = {f"shard-{number:05}.safetensors": _whole_boxes(tensors) for number, tensors in enumerate(groups)}
-    _write_checkpoint(target, 0, {}, shards, small_files(source.folder.path), ONE_PROCESS)
-
 
 class Saver:
-    """The background writer. Every rank has one, and all ranks call its methods in the same order.
+    """Writes in the background. Every rank has one, and all ranks call its methods in the same order.
 
     At most one write is in flight, and its outcome is the same on every rank. The writing threads talk over
     `mesh.saver`, so their collectives never interleave with those of the training loop.
@@ -94,8 +52,8 @@ class Saver:
     ) -> None:
         """Starts to write a checkpoint, and returns once this rank's `views` have been copied to host memory.
 
-        Every rank calls `then`, in the background, when the checkpoint has been published. If a host has no room for
-        the copy, all ranks write straight from their `views`, and return when that has ended.
+        The first rank calls `then`, in the background, when the checkpoint has been published. If a host has no room
+        for the copy, all ranks write straight from their `views`, and return when that has ended.
         """
 
         def write(snapshot: Snapshot) -> None:
@@ -103,14 +61,14 @@ class Saver:
             weights = [(box, values) for box, values in snapshot if is_weight(box.name)]
             states = [(box, values) for box, values in snapshot if not is_weight(box.name)]
             # No rank holds the carried tensors in memory. The ranks take turns to copy one from its source file.
-            carried = _whole_boxes(self._carried)[rank :: self.mesh.world.size]
+            carried = whole_boxes(self._carried)[rank :: self.mesh.world.size]
             # The states have a shard of their own, so that an export need not verify them.
             shards: dict[str, ShardBoxes] = {
                 f"shard-{rank:05}.safetensors": [*weights, *carried],
                 f"{STATE_FILE_PREFIX}{rank:05}.safetensors": states,
             }
-            _write_checkpoint(folder, step, state, shards, self._files, self.mesh.saver)
-            on_every_rank(self.mesh.saver, then)
+            write_checkpoint(folder, step, state, shards, self._files, self.mesh.saver)
+            on_main_rank(self.mesh.saver, then)
 
         self.wait()
         views = list(views)
@@ -141,7 +99,7 @@ class Saver:
 
     def _start(self, views: Iterable[tuple[Box, Tensor]], write: Callable[[Snapshot], None]) -> None:
         self.wait()
-        # Not `.cpu()`, which would not copy a tensor that is there already, while the next step goes on to change it.
+        # Not `.cpu()`, which would not copy a tensor that is there already, while the next step changes it.
         snapshot = [(box, torch.empty(view.shape, dtype=view.dtype).copy_(view)) for box, view in views]
         self._thread = threading.Thread(target=self._write, args=(write, snapshot), daemon=True)
         self._thread.start()

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import flush_to_disk
-from stillhouse.parallel.boxes import Box, Shape, overlap, slices
+from stillhouse.parallel.boxes import Block, Box, Shape, overlap, slices
 
 BLOCK_BYTES = 2**25  # a tensor is streamed in blocks of about this size
 DTYPE_CODES = {
@@ -125,9 +125,9 @@ def _row_ranges(total_rows: int, rows_per_range: int) -> Iterator[range]:
         yield range(start, min(start + rows_per_range, total_rows))
 
 
-def _row_offset(shape: Shape, row: int) -> Shape:
-    """Returns the offset of the first element of `row`."""
-    return (row,) + (0,) * (len(shape) - 1)
+def _row_block(shape: Shape, rows: range) -> Block:
+    """Returns the offset and the size of some whole rows of a tensor."""
+    return Block((rows.start,) + (0,) * (len(shape) - 1), (len(rows), *shape[1:]))
 
 
 @dataclass(frozen=True)
@@ -148,11 +148,8 @@ class StoredTensor:
 
         `make` is given a range of rows, and returns their values.
         """
-        pieces = tuple(
-            ComputedPiece(partial(make, span), offset=_row_offset(shape, span.start), size=(len(span), *shape[1:]))
-            for span in _row_ranges(shape[0], rows)
-        )
-        return StoredTensor(shape, dtype, pieces)
+        pieces = (ComputedPiece(partial(make, span), *_row_block(shape, span)) for span in _row_ranges(shape[0], rows))
+        return StoredTensor(shape, dtype, tuple(pieces))
 
     @staticmethod
     def in_memory(values: Tensor) -> "StoredTensor":
@@ -163,11 +160,8 @@ class StoredTensor:
     @staticmethod
     def derived(shape: Shape, dtype: torch.dtype, fill: Fill, rows: int) -> "StoredTensor":
         """Returns a tensor of which `fill` can make any block. It is asked for at most `rows` rows at a time."""
-        pieces = tuple(
-            DerivedPiece(fill, offset=_row_offset(shape, span.start), size=(len(span), *shape[1:]))
-            for span in _row_ranges(shape[0], rows)
-        )
-        return StoredTensor(shape, dtype, pieces)
+        pieces = (DerivedPiece(fill, *_row_block(shape, span)) for span in _row_ranges(shape[0], rows))
+        return StoredTensor(shape, dtype, tuple(pieces))
 
     def to(self, dtype: torch.dtype | None) -> "StoredTensor":
         """Returns this tensor, to be cast as it is read. Only floating-point values are cast, and None casts none."""
@@ -191,10 +185,8 @@ class StoredTensor:
 
     def read_rows(self, rows: range | None = None) -> Tensor:
         """Returns the values of `rows`, or of all rows, in fp32."""
-        if rows is None:
-            rows = range(self.shape[0])
-        values = torch.empty(len(rows), *self.shape[1:])
-        return self.read_into(values, _row_offset(self.shape, rows.start))
+        offset, size = _row_block(self.shape, range(self.shape[0]) if rows is None else rows)
+        return self.read_into(torch.empty(size), offset)
 
     def blocks(self, dtype: torch.dtype) -> Iterator[Tensor]:
         """Yields the whole tensor as `dtype`, in consecutive blocks of rows."""
@@ -204,8 +196,8 @@ class StoredTensor:
         row_bytes = max(1, math.prod(self.shape[1:]) * dtype.itemsize)
         rows_per_block = max(1, BLOCK_BYTES // row_bytes)
         for rows in _row_ranges(self.shape[0], rows_per_block):
-            block = torch.empty(len(rows), *self.shape[1:], dtype=dtype)
-            yield self.read_into(block, _row_offset(self.shape, rows.start))
+            offset, size = _row_block(self.shape, rows)
+            yield self.read_into(torch.empty(size, dtype=dtype), offset)
 
 
 Tensors = dict[str, StoredTensor]  # by name

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from stillhouse.core.checkpoint.hf.convert import merge_adapter, to_hugging_face
+from stillhouse.core.checkpoint.hf.convert import merge_adapter, small_files, split_into_shards, to_hugging_face
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.checkpoint.hf.pretrained import read_pretrained
-from stillhouse.core.checkpoint.index import is_checkpoint, newest_in, open_checkpoint
-from stillhouse.core.checkpoint.saver import from_hugging_face
+from stillhouse.core.checkpoint.index import is_checkpoint, newest_in, open_checkpoint, whole_boxes, write_checkpoint
 from stillhouse.core.run.migration import missing_export_files
 from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
+from stillhouse.parallel.mesh import ALONE
 
 
 def _empty_folder(target: Path) -> Path:
@@ -45,7 +45,11 @@ def convert_to_hf(
 
 
 def convert_from_hf(source: str, target: Path, shard_bytes: int, family: str | None = None) -> None:
-    """Makes a checkpoint of a hub id or a model's folder."""
+    """Imports a hub id or a model's folder as a checkpoint of step 0, with its tensors and their names as they are."""
     folder = _empty_folder(target)
-    from_hugging_face(read_pretrained(find_folder(source, None, "SRC"), family), folder, shard_bytes)
+    original = find_folder(source, None, "SRC")
+    read_pretrained(original, family).weights()  # refuses a model that could not be trained
+    groups = split_into_shards(original.tensors(), shard_bytes)
+    shards = {f"shard-{number:05}.safetensors": whole_boxes(tensors) for number, tensors in enumerate(groups)}
+    write_checkpoint(folder, 0, {}, shards, small_files(original.path), ALONE)
     log.info("Wrote %s", target)

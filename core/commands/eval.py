@@ -173,20 +173,20 @@ def evaluate_run(run_dir: str | Path, overrides: Overrides = (), checkpoint: str
 
     may_use_reference = bool(config.loss.dpo_weight or config.loss.terms)
     teaches_itself = any(teacher.path == SELF for teacher in teachers_of(config).values())
-    uses_base = may_use_reference or teaches_itself or (trained.folder / ADAPTER_CONFIG).is_file()
+    uses_base = may_use_reference or teaches_itself or (folder / ADAPTER_CONFIG).is_file()
     if not uses_base:
         if config.model.path != base_path:
             raise UserError(
-                f"model.path has no effect here, since the model is {trained.folder}. "
+                f"model.path has no effect here, since the model is {folder}. "
                 f"To evaluate another with these settings, give {run.config} in place of the folder"
             )
-        config = _with_model_from(config, trained.folder)
-    log.info("Evaluating %s, of step %d", trained.folder, trained.step)
+        config = _with_model_from(config, folder)
+    log.info("Evaluating %s, of step %d", folder, trained.step)
     with meet_ranks(config):
         inputs = read_inputs(config, SPLITS, "eval", has_trained_weights=True)
         _check_inputs(inputs, trained.digests, uses_base)
-        weights = _trained_weights(trained.folder, inputs) if uses_base else inputs.student.weights()
-        saved = trained.folder if is_checkpoint(trained.folder) else run.checkpoint(trained.step)
+        weights = _trained_weights(folder, inputs) if uses_base else inputs.student.weights()
+        saved = folder if is_checkpoint(folder) else run.checkpoint(trained.step)
         teacher_weights = evaluated_teacher_weights(inputs, weights, saved)
         reference = partial(_reference_weights, run, trained, inputs)
         return _evaluate(inputs, StartingWeights(weights, teacher_weights, reference), trained.step)

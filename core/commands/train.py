@@ -21,14 +21,13 @@ from stillhouse.core.config.trees import as_plain_data
 from stillhouse.core.monitoring.callbacks import Callbacks
 from stillhouse.core.monitoring.console import ProgressDisplay, show_sample
 from stillhouse.core.monitoring.metrics import Metrics, evaluated_splits, last_metrics
-from stillhouse.core.monitoring.speed import tracing, warn_about_late_traces
+from stillhouse.core.monitoring.speed import tracing
 from stillhouse.core.monitoring.trackers import Tracker, check_trackers, open_trackers
 from stillhouse.core.rollout.actors.folder import RolloutDir
 from stillhouse.core.rollout.actors.heartbeat import Heartbeat
 from stillhouse.core.run.actors import learner_heartbeat
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.history import RunState
-from stillhouse.core.run.migration import replace_config
 from stillhouse.core.run.resume import resume_run
 from stillhouse.core.run.saved_settings import decides_results, settings_of
 from stillhouse.core.run.stages import Stage, plan_stages
@@ -37,7 +36,7 @@ from stillhouse.core.training.batch_source import NoSteps
 from stillhouse.core.training.loop import Hooks, Loop, Outcome
 from stillhouse.core.training.out_of_memory import out_of_memory_advice
 from stillhouse.core.utils.errors import DivergedError, UserError, on_main_rank
-from stillhouse.core.utils.files import claim_folder
+from stillhouse.core.utils.files import claim_folder, writing
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.run_log import open_log, recording
 from stillhouse.core.utils.signals import stop_on_sigterm
@@ -178,26 +177,22 @@ class _StageRunner:
     def _begin(self) -> None:
         """Prepares the run's folder, trackers and log, once. It writes, so it comes after every check."""
         run = self.run
-        folder = run.folder
-        own_step = 0 if run.is_branching else run.step  # a branch has no rows or exports of the steps before it
+        folder = run.folder.path
 
         def begin() -> None:
-            folder.remove_partial_checkpoints()
-            if run.has_steps_left:
-                folder.set_final_aside(run.export_dtype)
-                folder.remove_stages_but([str(stage.name) for stage in run.stages if stage.steps[-1] <= own_step])
-            replace_config(folder, run.config)
-            if run.source_reference is not None:
-                folder.keep_reference(run.source_reference)
-            for tracker in open_trackers(run.config, folder.path, own_step):
+            with writing(folder):
+                run.prepare_folder()
+            for tracker in open_trackers(run.config, folder, run.own_step):
                 self.trackers.append(tracker)  # at once, so that it is closed if the next fails to start
             self.trackers.append(ProgressDisplay("step", run.step, run.last_step))
 
-        if not self.has_begun:
-            self.has_begun = True
-            on_main_rank(run.mesh.host, begin)
-            open_log(folder.path, run.mesh)
-            warn_about_late_traces(run.config.run, run.last_step)
+        if self.has_begun:
+            return
+        self.has_begun = True
+        on_main_rank(run.mesh.host, begin)
+        open_log(folder, run.mesh)
+        if late := [step for step in run.config.run.profile_steps if step > run.last_step]:
+            log.warning("run.profile_steps: %s will not be traced, since the run ends at step %d", late, run.last_step)
 
     def _record(self, metrics: Metrics) -> None:
         for tracker in self.trackers:
@@ -248,26 +243,22 @@ def train(config: Config) -> Metrics:
     """Trains, resuming if `run.dir` holds a checkpoint. Returns the metrics of the last step that it reached."""
     config = as_plain_data(config)  # the caller may have put callables in it
     with recording(), learner_heartbeat(config) as heartbeat, meet_ranks(config):
-        return _train(config, heartbeat)
+        check_trackers(config)
+        folder = RunFolder(Path(config.run.dir).expanduser())
+        stages = plan_stages(config)
+        first_inputs = stages[0].inputs
+        # What a stage resolves may follow from its own overrides, so with stages only the run's section is resolved.
+        config = replace(config, run=first_inputs.config.run) if config.stages else first_inputs.config
+        # Downloads come before the mesh, so that they cannot run into a collective's timeout.
+        weights = first_inputs.student.weights()
+        fingerprints = fingerprint_stages([stage.inputs for stage in stages])
 
-
-def _train(config: Config, heartbeat: Heartbeat) -> Metrics:
-    check_trackers(config)
-    folder = RunFolder(Path(config.run.dir).expanduser())
-    stages = plan_stages(config)
-    first_inputs = stages[0].inputs
-    # What a stage resolves may follow from its own overrides, so with stages only the run's section is resolved.
-    config = replace(config, run=first_inputs.config.run) if config.stages else first_inputs.config
-    # Downloads come before the mesh, so that they cannot run into a collective's timeout.
-    weights = first_inputs.student.weights()
-    fingerprints = fingerprint_stages([stage.inputs for stage in stages])
-
-    with join_mesh(first_inputs) as mesh, claim_folder(folder.path, mesh, "run.dir"):
-        requested = RunState(config, folder, mesh, stages, fingerprints, weights)
-        _check_ranks(requested)
-        if run := resume_run(requested):
-            on_main_rank(mesh.host, RolloutDir(folder.path).reopen)
-            _StageRunner(run, heartbeat).train()
-        else:
-            log.info("This run has already finished: its model is in %s", folder.final)
-        return on_main_rank(mesh.host, lambda: last_metrics(folder.path))
+        with join_mesh(first_inputs) as mesh, claim_folder(folder.path, mesh, "run.dir"):
+            requested = RunState(config, folder, mesh, stages, fingerprints, weights)
+            _check_ranks(requested)
+            if run := resume_run(requested):
+                on_main_rank(mesh.host, RolloutDir(folder.path).reopen)
+                _StageRunner(run, heartbeat).train()
+            else:
+                log.info("This run has already finished: its model is in %s", folder.final)
+            return on_main_rank(mesh.host, lambda: last_metrics(folder.path))

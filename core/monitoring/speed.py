@@ -3,14 +3,13 @@
 MFU is model FLOPs utilization (Chowdhery et al., 2022, arXiv:2204.02311): a step's FLOPs per second, over the peak.
 """
 
-import time
+import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from stillhouse.core.config.schema import RunConfig
 from stillhouse.core.utils.device import synchronize
@@ -24,25 +23,21 @@ from stillhouse.parallel.zero.buffers import GradientBuffers
 MEASURING_SECONDS = 0.1  # a dozen matmuls or more, of which one escapes a busy neighbour. Step 1 waits for them
 
 
-def _matmul_seconds(matrix: Tensor) -> float:
-    synchronize(matrix.device)
-    began = time.perf_counter()
-    linear(matrix, matrix)
-    synchronize(matrix.device)
-    return time.perf_counter() - began
-
-
 @cache
 def _measured_peak(device: torch.device, dtype: torch.dtype) -> float:
     """Returns the FLOP/s of the fastest of several large square matmuls."""
     size = 4096 if device.type == "cuda" else 768
     matrix = torch.full((size, size), 1 / size, dtype=dtype, device=device)
-    linear(matrix, matrix)  # the first call sets the library up
-    end = time.perf_counter() + MEASURING_SECONDS
-    fastest = _matmul_seconds(matrix)
-    while time.perf_counter() < end:
-        fastest = min(fastest, _matmul_seconds(matrix))
-    return 2 * size**3 / fastest
+
+    def multiply() -> None:
+        linear(matrix, matrix)
+        synchronize(device)
+
+    multiply()  # the first call sets the library up
+    seconds: list[float] = []
+    while sum(seconds) < MEASURING_SECONDS:
+        seconds.append(timeit.timeit(multiply, number=1))
+    return 2 * size**3 / min(seconds)
 
 
 def peak_flops(run: RunConfig, device: torch.device, dtype: torch.dtype) -> float:
@@ -56,12 +51,6 @@ def peak_flops(run: RunConfig, device: torch.device, dtype: torch.dtype) -> floa
     peak = _measured_peak(device, dtype if device.type == "cuda" else torch.float32)
     log.info("MFU is taken against %.3g TFLOP/s, which one large matmul reached here", peak / 1e12)
     return peak
-
-
-def warn_about_late_traces(run: RunConfig, last_step: int) -> None:
-    late = [step for step in run.profile_steps if step > last_step]
-    if late:
-        log.warning("run.profile_steps: %s will not be traced, since the run ends at step %d", late, last_step)
 
 
 @contextmanager

@@ -1,5 +1,8 @@
 """A run's state from stage to stage and from one command to the next, and the checkpoints and exports that keep it."""
 
+import itertools
+import shutil
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,22 +14,25 @@ from stillhouse.core.build.fingerprints import Fingerprints
 from stillhouse.core.build.models import reference_export
 from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.hf.convert import to_hugging_face
-from stillhouse.core.checkpoint.index import Checkpoint, open_verified, remove_old, replace_state
+from stillhouse.core.checkpoint.index import Checkpoint, open_verified, replace_state, saved_steps
 from stillhouse.core.checkpoint.publishing import Files
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.monitoring.metrics import Metrics, read_rows, stage_summary
-from stillhouse.core.run.folder import REFERENCE, RunFolder, discard
-from stillhouse.core.run.migration import missing_export_files
-from stillhouse.core.run.record import ExportNote, Origin, RunRecord, is_export_of
+from stillhouse.core.run.folder import RunFolder
+from stillhouse.core.run.migration import missing_export_files, replace_config, step_of_final
+from stillhouse.core.run.record import ExportNote, Origin, RunRecord, is_export_of, read_note
 from stillhouse.core.run.stages import Stage
 from stillhouse.core.training.state import Best, TrainState
 from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.errors import UserError, on_main_rank
+from stillhouse.core.utils.files import partial_path, publish, remove_folder, writing
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
+
+REFERENCE = "reference"  # a branch's copy of the export that was its source's reference model
 
 
 @dataclass
@@ -72,6 +78,11 @@ class RunState:
         """Whether the newest checkpoint is still that of `run.branch_from`."""
         return self.checkpoint is not None and self.checkpoint.folder != self.folder.checkpoint(self.step)
 
+    @property
+    def own_step(self) -> int:
+        """The last step of which the run's folder has rows and exports. A new branch has none."""
+        return 0 if self.is_branching else self.step
+
     def index_of(self, step: int) -> int:
         """Returns the index of the stage that takes `step`. The last stage stands for any step past the end."""
         return sum(stage.steps.stop <= step for stage in self.stages[:-1])
@@ -81,7 +92,7 @@ class RunState:
 
     def rows_of_step(self) -> list[Metrics]:
         """Returns the rows of metrics that have been written at the checkpoint's step."""
-        if self.step == 0 or self.is_branching:
+        if self.own_step == 0:
             return []
         path = self.folder.path
         return on_main_rank(self.mesh.host, lambda: [row for row in read_rows(path) if row["step"] == self.step])
@@ -132,9 +143,49 @@ class RunState:
             origin=self.origin,
         )
 
+    def prepare_folder(self) -> None:
+        """Clears the way for the steps that are left, and writes the config. Only the main rank calls it."""
+        folder = self.folder
+        for leftover in folder.checkpoints.glob(".step-*.partial"):  # of a run that was killed while it saved
+            shutil.rmtree(leftover)
+        if self.has_steps_left:
+            self._set_final_aside()
+            finished = [stage.name for stage in self.stages if stage.steps[-1] <= self.own_step]
+            for export in list(folder.path.glob("stages/[!.]*/")):
+                if export.name not in finished:  # its steps will be taken again, or its checkpoints are gone
+                    log.info("Removing %s, which this run will write anew", export)
+                    remove_folder(export)
+        replace_config(folder, self.config)
+        if self.source_reference is not None:  # the source run may be deleted
+            copy = folder.path / REFERENCE
+            remove_folder(copy)
+            shutil.copytree(self.source_reference, partial_path(copy))
+            publish(copy)
+
+    def _set_final_aside(self) -> None:
+        """Renames `final` after the step whose weights it holds."""
+        final = self.folder.final
+        if not final.exists():
+            return
+        note = read_note(final)
+        step = step_of_final(self.folder, self.export_dtype)
+        name = "final-earlier" if step is None else self.folder.earlier_final(step).name
+        for number in itertools.count(1):
+            kept = final.with_name(name if number == 1 else f"{name}-{number}")
+            kept_note = read_note(kept)
+            if note is not None and kept_note is not None and kept_note.weights == note.weights:
+                remove_folder(kept)  # the same export, from an earlier request
+            if not kept.exists():
+                log.info("The earlier export stays as %s", kept)
+                final.rename(kept)
+                return
+
     def remove_old_checkpoints(self, stage: Stage, best_step: int | None) -> None:
-        if self.mesh.is_main:
-            remove_old(self.folder.checkpoints, stage.inputs.config.train.keep_last, best_step)
+        """Removes every checkpoint but the newest `train.keep_last` and the best. Only the main rank calls it."""
+        with writing(self.folder.checkpoints):
+            for step in saved_steps(self.folder.checkpoints)[: -stage.inputs.config.train.keep_last]:
+                if step != best_step:
+                    remove_folder(self.folder.checkpoint(step))
 
     def _run_state(self, step: int) -> dict[str, Any]:
         return {"data_rules": TOKENIZATION_VERSION, "run": asdict(self.record(step))}
@@ -174,25 +225,22 @@ class RunState:
         if not stage.name or checkpoint is None or checkpoint.step not in stage.steps:
             return
         target = self.folder.stage(stage.name)
-        if self._is_exported(checkpoint, target):
-            return
-        on_main_rank(self.mesh.host, partial(discard, target))
         steps = range(stage.steps.start, checkpoint.step + 1)
         summary = stage_summary(self.folder.path, stage.name, steps, checkpoint.state.get("seconds", 0.0))
-        self._export(checkpoint, target, {"summary.json": summary})
+        self._export(checkpoint, target, partial(remove_folder, target), {"summary.json": summary})
 
     def export_final(self, checkpoint: Checkpoint) -> None:
         """Writes `final`. An export of other weights stays there under another name."""
-        if not self._is_exported(checkpoint, self.folder.final):
-            on_main_rank(self.mesh.host, partial(self.folder.set_final_aside, self.export_dtype))
-            self._export(checkpoint, self.folder.final, notes={})
+        self._export(checkpoint, self.folder.final, self._set_final_aside, notes={})
 
-    def _is_exported(self, checkpoint: Checkpoint, target: Path) -> bool:
-        return on_main_rank(self.mesh.host, partial(is_export_of, target, checkpoint, self.export_dtype))
-
-    def _export(self, checkpoint: Checkpoint, target: Path, notes: Files) -> None:
+    def _export(self, checkpoint: Checkpoint, target: Path, clear_target: Callable[[], None], notes: Files) -> None:
+        """Exports the checkpoint, unless `target` holds its weights already."""
+        host = self.mesh.host
+        if on_main_rank(host, partial(is_export_of, target, checkpoint, self.export_dtype)):
+            return
+        on_main_rank(host, writing(target)(clear_target))
         note = ExportNote(checkpoint.step, checkpoint.identity, TOKENIZATION_VERSION, self.step, self.record(self.step))
         files = {**missing_export_files(checkpoint.folder), **notes, **note.as_files()}
         family = self.config.model.family
-        to_hugging_face(checkpoint, target, self.export_dtype, ranks=self.mesh.host, extra_files=files, family=family)
+        to_hugging_face(checkpoint, target, self.export_dtype, ranks=host, extra_files=files, family=family)
         log.info("Wrote %s", target)

@@ -11,12 +11,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from stillhouse.core.build.fingerprints import UNKNOWN, Fingerprints, training_data_at
+from stillhouse.core.checkpoint.checksums import DamagedError
 from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.card import CARD_FILE, model_card
 from stillhouse.core.checkpoint.hf.models import has_weights
 from stillhouse.core.checkpoint.hf.tokenizer_files import portable_settings
-from stillhouse.core.checkpoint.index import Checkpoint, is_checkpoint, newest_in, open_checkpoint
+from stillhouse.core.checkpoint.index import Checkpoint, is_checkpoint, newest_in, open_checkpoint, saved_steps
 from stillhouse.core.config.fragments import file_fragments
 from stillhouse.core.config.loading import checked_config, save_config
 from stillhouse.core.config.schema import Config
@@ -24,15 +27,15 @@ from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.data.tokens.tokenizer import SETTINGS_FILE
 from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.run.folder import HEADER, RunFolder
-from stillhouse.core.run.record import RunRecord, read_note
+from stillhouse.core.run.record import RunRecord, is_export_of, read_note
 from stillhouse.core.run.saved_settings import (
+    LENGTH_KEYS,
     LOCATION_KEYS,
     Settings,
     changed_settings,
     read_settings,
     settings_of,
     stage_ends,
-    stage_holding,
 )
 from stillhouse.core.run.stages import Stage, data_position
 from stillhouse.core.utils.errors import UserError
@@ -54,7 +57,6 @@ class SavedRun(NamedTuple):
 class TrainedModel:
     """A checkpoint or an export of a run, with what it takes to evaluate it. `RunRecord` describes the fields."""
 
-    folder: Path
     step: int
     stage: int
     reference_folder: str | None
@@ -118,9 +120,9 @@ def open_trained_model(path: Path, folder: RunFolder, config: Config) -> Trained
         step = _step_of_export(path, folder, config)
     if record is None:
         saved = settings_of(config)
-        return TrainedModel(path, step, stage_holding(saved, step), _reference_folder(saved, step), None, digests={})
+        return TrainedModel(step, _stage_index(saved, step), _reference_folder(saved, step), None, digests={})
     digests = record.inputs[record.stage].digests
-    return TrainedModel(path, step, record.stage, record.reference_folder, record.reference, digests)
+    return TrainedModel(step, record.stage, record.reference_folder, record.reference, digests)
 
 
 def replace_config(folder: RunFolder, config: Config) -> None:
@@ -150,6 +152,24 @@ def missing_export_files(path: Path) -> dict[str, Any]:
     return files
 
 
+def step_of_final(folder: RunFolder, dtype: torch.dtype) -> int | None:
+    """Returns the step whose weights `final` holds, if it is known. Without a note, each checkpoint is compared."""
+    if note := read_note(folder.final):
+        return note.step
+    for step in reversed(saved_steps(folder.checkpoints)):
+        with suppress(DamagedError, OSError, ValueError):  # an older checkpoint has not been verified
+            if is_export_of(folder.final, open_checkpoint(folder.checkpoint(step)), dtype):
+                return step
+    return None
+
+
+def has_same_work(saved: list[Settings], present: list[Settings]) -> bool:
+    """Returns whether both name the same inputs and length. It stands in for the note that an export lacks."""
+    keys = [key for old, new in zip(saved, present, strict=False) for key in changed_settings(old, new)]
+    work_keys = ("data.", "run.branch_from", *LENGTH_KEYS, *LOCATION_KEYS)
+    return len(saved) == len(present) and not any(key.startswith(work_keys) for key in keys)
+
+
 def _step_of_export(export: Path, folder: RunFolder, config: Config) -> int:
     """Returns the step at which the run stood when it wrote an export that has no note."""
     number = export.name.removeprefix("final-step-")
@@ -162,9 +182,14 @@ def _step_of_export(export: Path, folder: RunFolder, config: Config) -> int:
     return last_step
 
 
+def _stage_index(saved: list[Settings], step: int) -> int:
+    """Returns the index of the stage that took this step."""
+    return min(sum(end < step for end in stage_ends(saved)), len(saved) - 1)
+
+
 def _reference_folder(saved: list[Settings], step: int) -> str | None:
     """Returns the `RunRecord.reference_folder` of a run that did not record it, and so was no branch."""
-    index = stage_holding(saved, step)
+    index = _stage_index(saved, step)
     if index == 0 or saved[index]["train.stage_mode"] == "continuous":
         return None
     return f"stages/{saved[index - 1]['stage']}"
@@ -212,7 +237,7 @@ def _format_1_record(
     """Works out the record that the checkpoint lacks. `present` and `stages` are those of the run to resume."""
     saved = _format_1_settings(folder)
     step = checkpoint.step
-    index = stage_holding(saved, step)
+    index = _stage_index(saved, step)
     counterparts = [min(number, len(stages) - 1) for number in range(len(saved))]  # of each saved stage, in `stages`
 
     datasets = []

@@ -28,7 +28,7 @@ class DataPosition:
 
 @dataclass(frozen=True)
 class Origin:
-    """The checkpoint of another run that a branch set out from."""
+    """The checkpoint of another run that a branch started from."""
 
     path: str
     step: int
@@ -49,12 +49,12 @@ class RunRecord:
     best_on: str | None  # the digest of the validation set that `state.best` was scored on
     reference_folder: str | None  # in the run's folder, if the reference model is not `model.path`
     reference: str | None  # the digest of that folder's weights, if a loss used them
-    accepted: list[dict[str, Any]]  # each change that `run.accept_changed` let pass: its `input` and its `step`
+    accepted: list[dict[str, Any]]  # each change that `run.accept_changed` accepted: its `input` and its `step`
     origin: Origin | None
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "RunRecord":
-        """Reads a stored record. A key that only an earlier release wrote is passed over."""
+        """Reads a stored record. A key that only an earlier release wrote is ignored."""
         parts: dict[str, Any] = {
             "position": DataPosition(**stored["position"]),
             "inputs": [Fingerprints(**stage) for stage in stored["inputs"]],

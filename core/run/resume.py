@@ -1,4 +1,4 @@
-"""Decides where a run starts: at step 1, at its own newest checkpoint, or at another run's. It writes nothing."""
+"""Decides where a run starts: at step 1, at its own newest checkpoint, or at another run's."""
 
 import math
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 
 from stillhouse.core.build.fingerprints import DESCRIPTIONS, UNKNOWN, changed_digests
 from stillhouse.core.build.models import reference_export, uses_own_reference, uses_reference
+from stillhouse.core.checkpoint.checksums import DamagedError
 from stillhouse.core.checkpoint.fingerprint import weights_digest
 from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.index import (
@@ -14,7 +15,6 @@ from stillhouse.core.checkpoint.index import (
     Checkpoint,
     is_checkpoint,
     newest_in,
-    newest_whole_checkpoint,
     open_checkpoint,
     open_verified,
     saved_steps,
@@ -22,16 +22,15 @@ from stillhouse.core.checkpoint.index import (
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.evaluation.evaluator import BestMetric
 from stillhouse.core.model.freezing import is_visual
-from stillhouse.core.monitoring.metrics import read_rows
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.history import RunState
-from stillhouse.core.run.migration import SavedRun, is_of_run, open_saved_run
+from stillhouse.core.run.migration import SavedRun, has_same_work, is_of_run, open_saved_run
 from stillhouse.core.run.record import DataPosition, Origin, RunRecord, is_export_of, read_note
-from stillhouse.core.run.saved_settings import Settings, conflicts, has_same_work, settings_of
+from stillhouse.core.run.saved_settings import Settings, conflicts, settings_of
 from stillhouse.core.run.stages import Stage, resume_from
 from stillhouse.core.training.state import Best
 from stillhouse.core.utils.errors import UserError, on_every_rank, on_main_rank
-from stillhouse.core.utils.files import read_json
+from stillhouse.core.utils.files import read_json, writing
 from stillhouse.core.utils.logging import log
 
 LR_JUMP = 0.01  # a smaller relative change gets no warning
@@ -91,14 +90,14 @@ def _accept(changes: dict[str, str], run: RunState, saved: SavedRun) -> list[dic
         if "data" in refused and saved.tokenization < TOKENIZATION_VERSION:
             fix = f"resume with {override}, which keeps the weights, the optimizer and the place in the data"
         elif "data" in refused:
-            fix += f". {_as_it_was(run.folder)}"
+            fix += f". {_own_config_hint(run.folder)}"
         raise run.folder.refusal(f"cannot resume from step {saved.step}: {reasons}", fix)
     for phrase in changes.values():
         log.warning("After step %d %s. run.accept_changed accepts that", saved.step, phrase)
     return [{"input": name, "step": saved.step} for name in changes]
 
 
-def _as_it_was(folder: RunFolder) -> str:
+def _own_config_hint(folder: RunFolder) -> str:
     return f"`stillhouse train {folder.config}` resumes with the settings that the run had"
 
 
@@ -127,16 +126,15 @@ def _warn_about_lr_jump(run: RunState, record: RunRecord) -> None:
     )
 
 
-def _best_so_far(run: RunState, checkpoint: Checkpoint, val_changed: bool) -> Best | None:
+def _best_so_far(run: RunState, checkpoint: Checkpoint) -> Best | None:
     """Returns the best evaluation. The last one may have come after the save, so that step's metrics count too."""
     best = Best(*checkpoint.state["best"]) if checkpoint.state.get("best") else None
     metric = BestMetric.of(run.config.eval)
-    if metric is None or val_changed:
+    if metric is None or run.best_on != run.inputs[run.index_of(run.step)].digests["val"]:
         return best
-    for row in on_main_rank(run.mesh.host, lambda: read_rows(run.folder.path)):
-        is_scored = row["step"] == checkpoint.step and row.get(metric.name) is not None
-        if is_scored and metric.improves(row, best.value if best else None):
-            best = Best(checkpoint.step, row[metric.name])
+    for row in run.rows_of_step():
+        if row.get(metric.name) is not None and metric.improves(row, best.value if best else None):
+            best = Best(run.step, row[metric.name])
     return best
 
 
@@ -156,9 +154,6 @@ def _check_resume(run: RunState, settings: list[Settings], saved: SavedRun) -> R
     step = saved.step
     record = saved.record
     _check_branch_source(run, record.origin, settings[0])
-    planned_end = run.last_step
-    if step > planned_end and (run.config.stages or run.config.train.steps):
-        raise folder.refusal(f"holds a run that is at step {step}, past this one's {planned_end} steps")
     index = run.index_of(step)
 
     changes = _changed_reference(run, saved, folder)
@@ -183,14 +178,12 @@ def _check_resume(run: RunState, settings: list[Settings], saved: SavedRun) -> R
     order = stages[index].order
     if order.rows_read(step) > order.total_rows:
         read = f"has read {order.rows_read(step):,} rows by step {step}"
-        raise folder.refusal(
-            f"holds a run that {read}, past this one's {planned_end} steps of {order.total_rows:,} rows"
-        )
+        raise folder.refusal(f"holds a run that {read}, past this one's {run.last_step} steps")
     return replace(
         run,
         stages=stages,
         has_ended=record.ended and stages[-1].steps[-1] <= record.last_step,
-        best_on=record.best_on,
+        best_on=record.best_on or run.inputs[index].digests["val"],
         reference=record.reference,
         accepted=record.accepted + accepted,
         origin=record.origin,
@@ -225,15 +218,34 @@ def _check_keeps_vision(run: RunState, checkpoint: Checkpoint) -> None:
         )
 
 
+def _newest_whole_checkpoint(run: RunState, steps: list[int]) -> Checkpoint:
+    """Returns the checkpoint to resume from. Newer ones that are damaged are reported, and kept under another name."""
+    damage_by_folder: dict[Path, str] = {}
+    for step in reversed(steps):
+        try:
+            checkpoint = open_verified(run.folder.checkpoint(step), run.mesh)
+            break
+        except DamagedError as error:
+            damage_by_folder[run.folder.checkpoint(step)] = str(error)
+    else:
+        reasons = "; ".join(damage_by_folder.values())
+        raise UserError(f"No checkpoint can be resumed: {reasons}. Restore one, or choose another run.dir")
+    for damaged, damage in damage_by_folder.items():
+        log.warning("%s. Setting that checkpoint aside and using %s", damage, checkpoint.folder)
+        if run.mesh.is_main:
+            earlier_copies = len(list(damaged.parent.glob(f"damaged-{damaged.name}-*")))
+            with writing(damaged.parent):
+                damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{earlier_copies + 1}"))
+    return checkpoint
+
+
 def _resume(run: RunState, settings: list[Settings], checkpoint: Checkpoint) -> RunState | None:
     host = run.mesh.host
     _check_keeps_vision(run, checkpoint)
     saved = on_every_rank(host, lambda: open_saved_run(checkpoint, run.folder, run.config, run.stages))
     resumed = on_every_rank(host, lambda: _check_resume(run, settings, saved))
-    val = run.inputs[run.index_of(checkpoint.step)].digests["val"]
     resumed.checkpoint = checkpoint
-    resumed.best_on = resumed.best_on or val
-    resumed.best = _best_so_far(run, checkpoint, val_changed=resumed.best_on != val)
+    resumed.best = _best_so_far(resumed, checkpoint)
     if resumed.has_steps_left:
         _warn_about_lr_jump(resumed, saved.record)
     elif on_main_rank(host, lambda: _is_exported(resumed, checkpoint)):
@@ -313,8 +325,8 @@ def _branch(run: RunState, checkpoint: Checkpoint) -> RunState:
         )
 
     reference = None
-    needs_it = any(step in stage.optimizer_steps and uses_own_reference(stage.inputs) for stage in branch.stages)
-    if needs_it and record.reference_folder is not None:
+    needs_reference = any(step in stage.optimizer_steps and uses_own_reference(stage.inputs) for stage in branch.stages)
+    if needs_reference and record.reference_folder is not None:
         reference = source.path / record.reference_folder
         changes |= _changed_reference(branch, saved, source)
     # Another teacher or validation set is a changed setting. Another base changes what the weights mean.
@@ -339,12 +351,11 @@ def resume_run(run: RunState) -> RunState | None:
         source = _open_source(run)
         return on_every_rank(host, lambda: _branch(run, source))
 
-    newest_step = on_main_rank(host, lambda: max(saved_steps(folder.checkpoints), default=0))
-    if differences := conflicts(settings, settings_of(run.config), newest_step):
+    steps = on_main_rank(host, lambda: saved_steps(folder.checkpoints))
+    if differences := conflicts(settings, settings_of(run.config), max(steps, default=0)):
         fix = "choose another run.dir, where run.branch_from can start from a checkpoint of this one"
-        raise folder.refusal(f"holds a different run: {'; '.join(differences)}", f"{fix}. {_as_it_was(folder)}")
-    checkpoint = newest_whole_checkpoint(folder.checkpoints, run.mesh)
-    if checkpoint is None:
+        raise folder.refusal(f"holds a different run: {'; '.join(differences)}", f"{fix}. {_own_config_hint(folder)}")
+    if not steps:
         on_every_rank(host, lambda: _check_finished(run, settings))
         return None
-    return _resume(run, settings, checkpoint)
+    return _resume(run, settings, _newest_whole_checkpoint(run, steps))

@@ -87,18 +87,6 @@ def stage_ends(stages: list[Settings]) -> list[int]:
     return list(accumulate(stage["train.steps"] for stage in stages if stage["train.steps"]))
 
 
-def stage_holding(stages: list[Settings], step: int) -> int:
-    """Returns the index of the stage that takes this step."""
-    return min(sum(end < step for end in stage_ends(stages)), len(stages) - 1)
-
-
-def has_same_work(saved: list[Settings], present: list[Settings]) -> bool:
-    """Returns whether both name the same inputs and length. It stands in where no fingerprints are left to compare."""
-    keys = [key for old, new in zip(saved, present, strict=False) for key in changed_settings(old, new)]
-    work_keys = ("data.", "run.branch_from", *LENGTH_KEYS, *LOCATION_KEYS)
-    return len(saved) == len(present) and not any(key.startswith(work_keys) for key in keys)
-
-
 def conflicts(saved: list[Settings], present: list[Settings], step: int) -> list[str]:
     """Returns a phrase for each change that makes `present` a different run from the one that has reached `step`."""
     phrases = []
@@ -112,14 +100,6 @@ def conflicts(saved: list[Settings], present: list[Settings], step: int) -> list
     if len(present) > len(saved) and saved[-1]["stage"] and stage_ends(present)[len(saved) - 1] < step:
         phrases.append(f"stage {saved[-1]['stage']} has run to step {step}, past its present end")
     return list(dict.fromkeys(phrases))
-
-
-def _working_directory(given: Path, folder: Path) -> Path | None:
-    """Returns the directory from which the `run.dir` that was `given` leads to `folder`, or None if none does."""
-    depth = len(given.parts)
-    if given.is_absolute() or folder.parts[len(folder.parts) - depth :] != given.parts:
-        return None
-    return Path(*folder.parts[: len(folder.parts) - depth])
 
 
 def _anchored(value: Any, root: Path) -> Any:
@@ -138,8 +118,10 @@ def _anchored(value: Any, root: Path) -> Any:
 
 def with_paths_of_run(config: Config, folder: Path) -> Config:
     """Returns the `config` of the run in `folder`, with its relative paths taken from where that run was started."""
-    root = _working_directory(Path(config.run.dir).expanduser(), folder.resolve())
-    if root is None or root == Path.cwd():
+    given = Path(config.run.dir).expanduser()
+    folder = folder.resolve()
+    root = next((place for place in (folder, *folder.parents) if place / given == folder), None)
+    if given.is_absolute() or root is None or root == Path.cwd():
         return config
     config = copy.deepcopy(config)
     for key in all_keys(config):

@@ -78,26 +78,26 @@ def data_position(order: SampleOrder, dataset: Dataset, rows: int) -> DataPositi
     return DataPosition(rows, epoch_rows, share, _order_digest(order, dataset))
 
 
-def _starting_at(stage: Stage, first_step: int, start: Start, steps_before: int) -> Stage:
-    """Returns `stage` with `first_step` as its first, and with its later steps reading from `start`."""
-    config = stage.inputs.config
-    order = replace(SampleOrder.for_run(config, stage.dataset), steps_before=steps_before, start=start)
-    if config.train.steps:
-        steps_left = first_step + config.train.steps - 1 - start.step
-        order = replace(order, total_rows=start.rows + steps_left * order.batch_size)
-    steps = range(first_step, order.steps + 1)
-    return replace(stage, order=order, steps=steps, optimizer_steps=steps, is_reordered=False)
-
-
-def _resumed_at(stage: Stage, first_step: int, step: int, position: DataPosition, steps_before: int) -> Stage:
-    """Returns `stage`, with the step after `step` taking the next unread row."""
+def _rows_before(position: DataPosition, stage: Stage) -> int:
+    """Returns how many of the stage's rows lie before a position, which may be from when its data was cut otherwise."""
     epoch_rows = sum(stage.order.sizes)
-    rows = position.rows
-    if epoch_rows != position.epoch_rows:  # the row that holds the place is read again, so that nothing is skipped
-        offset = np.searchsorted(_row_ends(stage.order, stage.dataset), position.epoch_share + 1e-12, side="right")
-        rows = position.rows // position.epoch_rows * epoch_rows + int(offset)
-    stage = _starting_at(stage, first_step, Start(step, rows), steps_before)
-    return replace(stage, is_reordered=rows > 0 and position.order != _order_digest(stage.order, stage.dataset))
+    if epoch_rows == position.epoch_rows:
+        return position.rows
+    # The row that holds the place is read again, so that nothing is skipped.
+    offset = np.searchsorted(_row_ends(stage.order, stage.dataset), position.epoch_share + 1e-12, side="right")
+    return position.rows // position.epoch_rows * epoch_rows + int(offset)
+
+
+def _placed(stage: Stage, first_step: int, step: int, position: DataPosition | None, steps_before: int) -> Stage:
+    """Returns `stage`, begun at `first_step`. After `step` it reads from `position`, or else from the data's start."""
+    rows = _rows_before(position, stage) if position else 0
+    order = replace(stage.order, steps_before=steps_before, start=Start(step, rows))
+    if length := stage.inputs.config.train.steps:
+        steps_left = first_step + length - 1 - step
+        order = replace(order, total_rows=rows + steps_left * order.batch_size)
+    steps = range(first_step, order.steps + 1)
+    is_reordered = position is not None and rows > 0 and position.order != _order_digest(order, stage.dataset)
+    return replace(stage, order=order, steps=steps, optimizer_steps=steps, is_reordered=is_reordered)
 
 
 def _rows_of(stage: Stage) -> object:
@@ -111,8 +111,8 @@ def _after(previous: Stage, stage: Stage) -> Stage:
     """Returns `stage` as it follows `previous`. On the same data, it continues from the next unread sample."""
     step = previous.steps[-1]
     if stage.fingerprint != previous.fingerprint and _rows_of(stage) != _rows_of(previous):
-        return _starting_at(stage, step + 1, Start(step, rows=0), steps_before=step)
-    return _resumed_at(stage, step + 1, step, previous.position_after(step), previous.order.steps_before)
+        return _placed(stage, step + 1, step, position=None, steps_before=step)
+    return _placed(stage, step + 1, step, previous.position_after(step), previous.order.steps_before)
 
 
 def _followed_by(placed: list[Stage], later: Sequence[Stage]) -> list[Stage]:
@@ -162,8 +162,5 @@ def resume_from(stages: list[Stage], index: int, step: int, position: DataPositi
     """Returns `stages` after the one at `index` has taken `step` and read to `position`. None restarts its data."""
     stages = _followed_by(stages[:1], stages[1:])
     stage = stages[index]
-    if position is None:
-        stage = _starting_at(stage, stage.steps.start, Start(step, rows=0), stage.order.steps_before)
-    else:
-        stage = _resumed_at(stage, stage.steps.start, step, position, stage.order.steps_before)
+    stage = _placed(stage, stage.steps.start, step, position, stage.order.steps_before)
     return _followed_by([*stages[:index], stage], stages[index + 1 :])

@@ -95,11 +95,12 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Deletes a folder. It is renamed first, so that a kill cannot leave half a folder under its name."""
+    """Deletes a folder, if it is there. It is renamed first, so that a kill leaves no half under its name."""
     doomed = partial_path(path)
     shutil.rmtree(doomed, ignore_errors=True)
-    path.rename(doomed)
-    shutil.rmtree(doomed)
+    if path.exists():
+        path.rename(doomed)
+        shutil.rmtree(doomed)
 
 
 @contextmanager

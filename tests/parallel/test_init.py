@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from stillhouse.core.api import evaluate, load_config, train
-from stillhouse.core.checkpoint import checksums, saver
+from stillhouse.core.checkpoint import checksums, publishing
 from stillhouse.core.commands import train as run
 from stillhouse.core.inference import sampler
 from stillhouse.core.utils.errors import as_user_error, on_main_rank
@@ -75,7 +75,7 @@ def _train_with_slow_ranks(config):
     lateness = _Lateness()
     lateness.add_once(run, "plan_stages", rank=1)  # which downloads and tokenizes
     lateness.add_once(sampler._Scheduler, "run", rank=0)
-    lateness.add_once(saver, "write_tensors", rank=1)
+    lateness.add_once(publishing, "write_tensors", rank=1)
     return train(config)["step"]
 
 

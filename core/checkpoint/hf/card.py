@@ -69,13 +69,14 @@ def _source_line(source: SourceConfig, config: Config) -> str:
     return f"{line} ({', '.join(details)})" if details else line
 
 
-def _changed_settings(config: Config, reference: Config, always: tuple[str, ...]) -> dict[str, Any]:
-    usual = flatten(asdict(reference))
+def _listed_settings(config: Config) -> dict[str, Any]:
+    """Returns the main settings, and the others that are not at their defaults."""
+    defaults = flatten(asdict(Config()))
     unlisted = tuple(f"{key}." for key in UNLISTED_KEYS)
     settings = {}
     for key, value in flatten(asdict(config)).items():
         single = as_single_teachers_key(key)
-        if not f"{single}.".startswith(unlisted) and (single in always or value != usual.get(single)):
+        if not f"{single}.".startswith(unlisted) and (single in MAIN_KEYS or value != defaults.get(single)):
             settings[key] = value
     return _public(settings)
 
@@ -83,14 +84,14 @@ def _changed_settings(config: Config, reference: Config, always: tuple[str, ...]
 def _stage_lines(config: Config, cached_teacher: str | None) -> list[str]:
     lines = []
     for own_name, teacher in teachers_of(config).items():
-        name = teacher.path or cached_teacher
-        described = (
-            _model_name(name, teacher.revision) if name else f"that of the cache `{public_name(str(teacher.cache))}`"
-        )
+        if name := teacher.path or cached_teacher:
+            described = _model_name(name, teacher.revision)
+        else:
+            described = f"that of the cache `{public_name(str(teacher.cache))}`"
         lines.append(f"- Teacher {own_name}: {described}" if own_name else f"- Teacher: {described}")
     for split in SPLITS:
         lines += [f"- Data ({split}): {_source_line(source, config)}" for source in sources_of(config.data, split)]
-    settings = yaml.safe_dump(_changed_settings(resolve(config), Config(), MAIN_KEYS), allow_unicode=True)
+    settings = yaml.safe_dump(_listed_settings(resolve(config)), allow_unicode=True)
     return [*lines, "", "Settings, where all others had their defaults:", "", "```yaml", settings.rstrip(), "```", ""]
 
 

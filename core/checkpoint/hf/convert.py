@@ -27,8 +27,8 @@ from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.surgery import merged
 from stillhouse.core.checkpoint.hf.weight_formats import with_published_stacks
 from stillhouse.core.checkpoint.index import CARRIED, INDEX_NAME, Checkpoint
-from stillhouse.core.checkpoint.publishing import Files, build_folder, write_files
-from stillhouse.core.checkpoint.tensors import ComputedPiece, Snapshot, StoredTensor, Tensors, write_tensors
+from stillhouse.core.checkpoint.publishing import Files, write_folder
+from stillhouse.core.checkpoint.tensors import ComputedPiece, Snapshot, StoredTensor, Tensors
 from stillhouse.core.data.tokens.images import PROCESSOR_FILES
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.spec import ModelSpec, is_selection_bias
@@ -36,9 +36,9 @@ from stillhouse.core.utils.files import read_json, read_text
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.groups import Group
+from stillhouse.parallel.mesh import ALONE
 
 SHARD_BYTES = 5 * 10**9
-ONE_PROCESS = Group()
 COPIED_FILES = (*SMALL_FILES, CARD_FILE, "tokenizer.model.v*", "*.py", "additional_chat_templates/*.jinja")
 DTYPE_KEYS = ["dtype", "torch_dtype"]
 
@@ -84,13 +84,11 @@ def small_files(folder: Path, patterns: Sequence[str] = COPIED_FILES) -> dict[st
     return {path.relative_to(folder).as_posix(): path for path in paths if path.name not in (*WEIGHT_FILES, INDEX_NAME)}
 
 
-def _widest_dtype(plan: FilePlan) -> torch.dtype:
-    dtypes = (tensor.dtype for shard in plan.values() for name, tensor in shard.items() if not is_selection_bias(name))
-    return max(dtypes, key=lambda dtype: (dtype.is_floating_point, dtype.itemsize))
-
-
-def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """Returns a model's `config`, stating `dtype` at its top and in the configs of its parts."""
+def _with_dtype(config: dict[str, Any], dtype: torch.dtype | None, weights: Tensors) -> dict[str, Any]:
+    """Returns a model's `config`, stating `dtype` or else the widest of `weights`, at its top and in its parts."""
+    if dtype is None:
+        dtypes = (tensor.dtype for name, tensor in weights.items() if not is_selection_bias(name))
+        dtype = max(dtypes, key=lambda each: (each.is_floating_point, each.itemsize))
     # Older transformers releases call the key `torch_dtype`. The config keeps whichever names it has, or gets both.
     dtype_keys = [key for key in DTYPE_KEYS if key in config] or DTYPE_KEYS
     dtype_name = str(dtype).removeprefix("torch.")
@@ -110,12 +108,7 @@ def _export(target: Path, plan: FilePlan, files: Files, ranks: Group) -> None:
         weight_map = {name: file_name for file_name, shard in plan.items() for name in shard}
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         files = {**files, "model.safetensors.index.json": index}
-
-    def write_share(folder: Path) -> None:
-        for file_name in list(plan)[ranks.index :: ranks.size]:
-            write_tensors(folder / file_name, plan[file_name])
-
-    build_folder(target, ranks, write_share, lambda folder, _: write_files(folder, files))
+    write_folder(target, ranks, dict(list(plan.items())[ranks.index :: ranks.size]), files)
 
 
 def to_hugging_face(
@@ -123,7 +116,7 @@ def to_hugging_face(
     target: Path,
     dtype: torch.dtype | None = None,
     shard_bytes: int = SHARD_BYTES,
-    ranks: Group = ONE_PROCESS,
+    ranks: Group = ALONE,
     extra_files: Files | None = None,
     family: str | None = None,
 ) -> None:
@@ -140,7 +133,7 @@ def to_hugging_face(
             weights = with_published_stacks(weights, read_spec(config, str(config_path), family))
         plan = _plan_model_files(weights, dtype, shard_bytes)
         if was_trained or dtype is not None:  # training keeps fp32 weights, whatever the config said
-            files["config.json"] = _with_dtype(config, dtype or _widest_dtype(plan))
+            files["config.json"] = _with_dtype(config, dtype, weights)
     _export(target, plan, files, ranks)
 
 
@@ -160,13 +153,13 @@ def merge_adapter(
     """Exports the plain model that results from adding `model`'s adapter to its base."""
     assert model.folder is not None and model.base is not None
     plain = merged(model)
-    plan = _plan_model_files(with_published_stacks(plain.weights(), plain.spec), dtype, shard_bytes)
+    weights = with_published_stacks(plain.weights(), plain.spec)
     files = {**_source_files(model), **extra_files}
     # An adapter without a tokenizer has its base's folder, whose card is about another model.
     card = files.get(CARD_FILE, "") if is_adapter(model.folder) else ""
     files[CARD_FILE] = merged_card(read_text(card) if isinstance(card, Path) else card, model.name, model.base.name)
-    files["config.json"] = _with_dtype(plain.config, dtype or _widest_dtype(plan))
-    _export(target, plan, files, ONE_PROCESS)
+    files["config.json"] = _with_dtype(plain.config, dtype, weights)
+    _export(target, _plan_model_files(weights, dtype, shard_bytes), files, ALONE)
 
 
 def export_model(model: Pretrained, target: Path, ranks: Group, card: str, notes: Files) -> None:
@@ -230,7 +223,7 @@ def export_snapshot(
         total_bytes = sum(tensor.nbytes for tensor in _as_exported(weights, dtype).values())
         plan = _plan_model_files(weights, dtype, min(SHARD_BYTES, math.ceil(total_bytes / ranks.size)))
         writers = {name: number % ranks.size for number, shard in enumerate(plan.values()) for name in shard}
-        files = {**files, "config.json": _with_dtype(files["config.json"], dtype)}
+        files = {**files, "config.json": _with_dtype(files["config.json"], dtype, weights)}
     # All transfers come before any write, so that a full disk leaves no rank waiting for one.
     _send_to_writers(boxes, values, writers, ranks)
     _export(target, plan, files, ranks)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from stillhouse.core.checkpoint.index import CARRIED, is_checkpoint, open_checkpoint
@@ -45,21 +46,14 @@ def _download_small_files(name: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
+    download = partial(snapshot_download, name, revision=revision)
     try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=SMALL_FILES, ignore_patterns=NESTED_FILES)
-        )
+        return Path(download(allow_patterns=SMALL_FILES, ignore_patterns=NESTED_FILES))
     except LocalEntryNotFoundError as error:
         try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=NEEDED_FILES, local_files_only=True))
+            return Path(download(allow_patterns=NEEDED_FILES, local_files_only=True))
         except LocalEntryNotFoundError:
             raise error from None  # it says why the hub was out of reach
-
-
-def _checkpoint_weights(path: Path) -> Tensors:
-    checkpoint = open_checkpoint(path)
-    checkpoint.verify(sorted(name for name in checkpoint.model_files if name.endswith(".safetensors")))
-    return {name.removeprefix(CARRIED): tensor for name, tensor in checkpoint.weights.items()}
 
 
 @dataclass(frozen=True)
@@ -103,7 +97,9 @@ class Folder:
     def tensors(self, files: Sequence[str] = WEIGHT_FILES) -> Tensors:
         """Returns every stored weight, under its stored name. They come from the first of `files` that is there."""
         if is_checkpoint(self.path):
-            return _checkpoint_weights(self.path)
+            checkpoint = open_checkpoint(self.path)
+            checkpoint.verify(sorted(name for name in checkpoint.model_files if name.endswith(".safetensors")))
+            return {name.removeprefix(CARRIED): tensor for name, tensor in checkpoint.weights.items()}
         # What is already here comes first, so that a cached model needs no network.
         present = [name for name in files if (self.path / name).is_file()]
         path = next(filter(None, map(self._fetch, present or files)), None)

@@ -20,6 +20,8 @@ from stillhouse.core.model.families.named_sizes import SIZES, with_config_change
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.utils.errors import UserError
 
+SIZES_HINT = f" (the named sizes are {', '.join(SIZES)})"  # after the key, where a name is not found
+
 
 def _is_named_size(name: str) -> bool:
     """Returns whether `name` means one of the built-in configs. A folder of that name comes first."""
@@ -30,7 +32,7 @@ def has_weights(name: str, revision: str | None, key: str) -> bool:
     """Returns whether a name stands for stored weights and not only a shape. Any hub id is taken to."""
     if _is_named_size(name):
         return False
-    folder = find_folder(name, revision, key=f"{key} (the named sizes are {', '.join(SIZES)})")
+    folder = find_folder(name, revision, key + SIZES_HINT)
     return not folder.is_local or folder.has_weights_here or is_adapter(folder)
 
 
@@ -117,23 +119,15 @@ def random_model(
     name: str, revision: str | None, key: str, changes: dict[str, Any], seed: int, family: str | None = None
 ) -> Pretrained:
     """Returns a model with random weights. Its config is a named size's or any model's, with `changes` made to it."""
-    if _is_named_size(name):
-        folder = None
-        config = SIZES[name]
-        generation_config = {}
-    else:
-        folder = find_folder(name, revision, key=f"{key} (the named sizes are {', '.join(SIZES)})")
-        source = read_pretrained(folder, family)
-        config = source.config
-        generation_config = source.generation_config
-    config = with_config_changes(config, changes)
+    source = None if _is_named_size(name) else read_pretrained(find_folder(name, revision, key + SIZES_HINT), family)
+    config = with_config_changes(source.config if source else SIZES[name], changes)
     spec = read_spec(config, name, family)
     _check_random_start(spec, name, key)
     return Pretrained(
         name=name,
-        folder=folder,
+        folder=source.folder if source else None,
         config=config,
-        generation_config=generation_config,
+        generation_config=source.generation_config if source else {},
         spec=spec,
         weights=lambda: random_weights(spec, seed),
     )

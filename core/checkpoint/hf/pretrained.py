@@ -89,8 +89,14 @@ def _checked_weights(
     folder: Folder, spec: ModelSpec, fp8_block_shape: list[int] | None, prediction_layers: list[str]
 ) -> Tensors:
     """Returns a folder's weights under the model's own names, and refuses any that do not fit `spec`."""
-    stored = _without_prediction_layers(folder.tensors(), prediction_layers, folder.name)
-    unclaimed = split_experts(unpack_mxfp4(dequantize(stored, fp8_block_shape)), spec)
+    stored = folder.tensors()
+    prefixes = tuple(f"{module}." for module in prediction_layers)
+    kept = {name: tensor for name, tensor in stored.items() if not name.startswith(prefixes)}
+    if len(kept) < len(stored):
+        message = "%s holds multi-token-prediction layers (%s). They are not trained, and exports leave them out"
+        log.warning(message, folder.name, ", ".join(prediction_layers))
+
+    unclaimed = split_experts(unpack_mxfp4(dequantize(kept, fp8_block_shape)), spec)
     weights = {}
     for name, shape in weight_shapes(spec).items():
         stored_name = _find_stored_name(name, unclaimed, spec)
@@ -129,8 +135,7 @@ def read_pretrained(folder: Folder, family: str | None = None) -> Pretrained:
     config = read_json(folder.path / "config.json")
     spec = read_spec(config, f"{folder.name}/config.json", family)
     # This config goes into exports, and no export is quantized.
-    quantization = config.pop("quantization_config", None) or {}
-    fp8_block_shape = quantization.get("weight_block_size")
+    fp8_block_shape = (config.pop("quantization_config", None) or {}).get("weight_block_size")
     prediction_layers = _pop_prediction_layers(config, spec)
     return Pretrained(
         name=folder.name,
@@ -180,15 +185,3 @@ def _pop_prediction_layers(config: dict[str, Any], spec: ModelSpec) -> list[str]
             count = max(count, config[key])
             config[key] = 0
     return [spec.names.layer(spec.layers + index) for index in range(min(count, spec.layers))]
-
-
-def _without_prediction_layers(stored: Tensors, modules: list[str], owner: str) -> Tensors:
-    prefixes = tuple(f"{module}." for module in modules)
-    kept = {name: tensor for name, tensor in stored.items() if not name.startswith(prefixes)}
-    if len(kept) < len(stored):
-        log.warning(
-            "%s holds multi-token-prediction layers (%s). They are not trained, and exports leave them out",
-            owner,
-            ", ".join(modules),
-        )
-    return kept

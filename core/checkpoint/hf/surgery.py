@@ -66,7 +66,7 @@ def untied(model: Pretrained) -> Pretrained:
         tensors = model.weights()
         return tensors | {spec.head_name: tensors[spec.embedding_name]}
 
-    # A multimodal config states this twice: in its text part, where `changed` writes, and at its top.
+    # A multimodal config states this twice: in its text part, where changes go, and at its top.
     setting = {"tie_word_embeddings": False}
     config = with_config_changes(model.config, setting) | setting
     return replace(model, config=config, spec=spec, weights=weights)
@@ -137,35 +137,27 @@ def _merge_module(tensors: Tensors, name: str, module: str, adapter: Adapter, sp
     tensors[name] = StoredTensor.computed(base.shape, base.dtype, merged_rows, rows_per_piece)
 
 
-def _as_plain_model(model: Pretrained) -> Pretrained:
-    """Returns `model` under a spec without adapters. Its weights still include the low-rank matrices.
-
-    The tensors that the adapter holds whole take the place of the base's.
-    """
+def merged(model: Pretrained) -> Pretrained:
+    """Returns the plain model that computes what `model` does. Its weights are merged in fp32 as they are read."""
     spec = model.spec
 
-    def weights() -> Tensors:
+    def with_whole_tensors() -> Tensors:
         tensors = model.weights()
+        # The tensors that the adapter holds whole take the place of the base's.
         replacements = {base_name: tensors.pop(adapter_name) for base_name, adapter_name in spec.replaced.items()}
         return tensors | replacements
 
     plain_spec = replace(spec, adapters={}, replaced={}, replaced_frozen=frozenset())
-    plain = replace(model, spec=plain_spec, weights=weights, adapter_config=None, base=None)
+    plain = replace(model, spec=plain_spec, weights=with_whole_tensors, adapter_config=None, base=None)
     # An adapter changes the embedding or the head alone, so after the merge they cannot be one tensor.
     if spec.adapter_on(spec.names.embedding) or spec.adapter_on(spec.names.head):
-        return untied(plain)
-    return plain
-
-
-def merged(model: Pretrained) -> Pretrained:
-    """Returns the plain model that computes what `model` does. Its weights are merged in fp32 as they are read."""
-    plain = _as_plain_model(model)
+        plain = untied(plain)
 
     def weights() -> Tensors:
         tensors = plain.weights()
         # Adapters go by the names of transformers' modules, which in some families are not the stored names.
-        stored_names = {plain.spec.names.module_name(name): name for name in tensors}
-        for module, adapter in model.spec.adapters.items():
+        stored_names = {spec.names.module_name(name): name for name in tensors}
+        for module, adapter in spec.adapters.items():
             _merge_module(tensors, stored_names[f"{module}.weight"], module, adapter, plain.spec)
         return tensors
 

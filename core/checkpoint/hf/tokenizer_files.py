@@ -6,6 +6,7 @@ rebuild. Each change here goes to every file in which some reader looks for it.
 
 import json
 import tempfile
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,10 +84,14 @@ def _special_tokens(tokenizer: Any) -> dict[str, str | None]:
     return {name: getattr(tokenizer, name) for name in SPECIAL_TOKEN_NAMES}
 
 
-def _write_added_tokens(files: FileBytes, tokens: dict[int, dict[str, Any]]) -> None:
+def _write_added_tokens(files: FileBytes, tokens: dict[int, dict[str, Any]], earlier: Container[int]) -> None:
     if TOKENIZER_FILE in files:
         _update(files, TOKENIZER_FILE, {"added_tokens": [{"id": index, **token} for index, token in tokens.items()]})
     _update(files, SETTINGS_FILE, {"added_tokens_decoder": {str(index): token for index, token in tokens.items()}})
+    # Beside a SentencePiece model, llama.cpp's converter looks for new tokens here.
+    if ADDED_TOKENS_FILE in files or "tokenizer.model" in files:
+        new = {token["content"]: index for index, token in tokens.items() if index not in earlier}
+        _update(files, ADDED_TOKENS_FILE, new)
 
 
 def _write_template(files: FileBytes, template: str | dict[str, str]) -> None:
@@ -129,31 +134,21 @@ class TokenizerFiles:
             added_tokens=_added_tokens(tokenizer),
         )
 
-    def _with_changes(self, tokenizer: Any) -> FileBytes:
+    def export(self, tokenizer: Any, keeps_model_config: bool) -> FileBytes:
+        """Returns the files of `tokenizer` as it is now. With `keeps_model_config`, they stay beside their config."""
         files = dict(self.files)
         added_tokens = _added_tokens(tokenizer)
         if added_tokens != self.added_tokens:
-            _write_added_tokens(files, added_tokens)
-            # Beside a SentencePiece model, llama.cpp's converter looks for new tokens here.
-            if ADDED_TOKENS_FILE in files or "tokenizer.model" in files:
-                new = {
-                    token["content"]: index for index, token in added_tokens.items() if index not in self.added_tokens
-                }
-                _update(files, ADDED_TOKENS_FILE, new)
-        renamed = {
-            name: token for name, token in _special_tokens(tokenizer).items() if token != self.special_tokens[name]
-        }
+            _write_added_tokens(files, added_tokens, self.added_tokens)
+        special_tokens = _special_tokens(tokenizer)
+        renamed = {name: token for name, token in special_tokens.items() if token != self.special_tokens[name]}
         if renamed:
             _update(files, SETTINGS_FILE, renamed)
             if SPECIAL_TOKENS_FILE in files:
                 _update(files, SPECIAL_TOKENS_FILE, renamed)
         if tokenizer.chat_template != self.template:
             _write_template(files, tokenizer.chat_template)
-        return files
 
-    def export(self, tokenizer: Any, keeps_model_config: bool) -> FileBytes:
-        """Returns the files of `tokenizer` as it is now. With `keeps_model_config`, they stay beside their config."""
-        files = self._with_changes(tokenizer)
         if TEKKEN_FILE in files and files != self.files:
             # That file can hold none of the changes, and mistral-common's users would read it alone.
             if TOKENIZER_FILE not in files:

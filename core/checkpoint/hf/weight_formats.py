@@ -9,9 +9,7 @@ expert's gate above its up projection. Its `down_proj` is `[experts, hidden, int
 
 import math
 import re
-from collections.abc import Iterator
 from functools import cache, partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -104,27 +102,25 @@ def _unpack_into(blocks: StoredTensor, scales: StoredTensor, target: Tensor, off
     target[0].copy_(values.view(outputs, -1)[:, skipped : skipped + inputs].T)
 
 
-def _unpacked(name: str, blocks: StoredTensor, scales: StoredTensor | None) -> StoredTensor:
-    if scales is None:
-        raise UserError(f"{name}_blocks is MXFP4, but the checkpoint has no {name}_scales")
-    if len(scales.shape) != 3 or blocks.shape != (*scales.shape, BLOCK_BYTES) or scales.dtype != torch.uint8:
-        raise UserError(
-            f"{name}_blocks is {list(blocks.shape)} and its scales are {scales.dtype} {list(scales.shape)}. "
-            f"MXFP4 needs [experts, out, blocks, {BLOCK_BYTES}], and a byte for each block"
-        )
-    experts, outputs, block_count = scales.shape
-    shape = (experts, block_count * BLOCK_VALUES, outputs)
-    # bf16 holds every such value exactly.
-    return StoredTensor.derived(shape, torch.bfloat16, partial(_unpack_into, blocks, scales), rows=1)
-
-
 def unpack_mxfp4(stored: Tensors) -> Tensors:
-    """Returns `stored`, with one lazy bf16 tensor in place of each pair of blocks and scales."""
+    """Returns `stored`, with one lazy tensor in place of each pair of blocks and scales. bf16 holds it exactly."""
     tensors = dict(stored)
     for blocks_name, blocks in stored.items():
-        if blocks_name.endswith("_blocks") and blocks.dtype == torch.uint8:
-            name = blocks_name.removesuffix("_blocks")
-            tensors[name] = _unpacked(name, tensors.pop(blocks_name), tensors.pop(f"{name}_scales", None))
+        if not blocks_name.endswith("_blocks") or blocks.dtype != torch.uint8:
+            continue
+        name = blocks_name.removesuffix("_blocks")
+        scales = tensors.pop(f"{name}_scales", None)
+        if scales is None:
+            raise UserError(f"{blocks_name} is MXFP4, but the checkpoint has no {name}_scales")
+        if len(scales.shape) != 3 or blocks.shape != (*scales.shape, BLOCK_BYTES) or scales.dtype != torch.uint8:
+            raise UserError(
+                f"{blocks_name} is {list(blocks.shape)} and its scales are {scales.dtype} {list(scales.shape)}. "
+                f"MXFP4 needs [experts, out, blocks, {BLOCK_BYTES}], and a byte for each block"
+            )
+        experts, outputs, block_count = scales.shape
+        shape = (experts, block_count * BLOCK_VALUES, outputs)
+        fill = partial(_unpack_into, tensors.pop(blocks_name), scales)
+        tensors[name] = StoredTensor.derived(shape, torch.bfloat16, fill, rows=1)
     return tensors
 
 
@@ -139,17 +135,6 @@ def _expert_matrix(fused: StoredTensor, expert: int, first_row: int, height: int
     return StoredTensor.derived((height, width), fused.dtype, fill, rows=height)
 
 
-def _split(fused: StoredTensor, prefix: str, projections: list[str]) -> Tensors:
-    """Returns the matrices of `fused`, in which each expert has `projections` one above the other."""
-    height = fused.shape[1] // len(projections)
-    matrices = {}
-    for expert in range(fused.shape[0]):
-        for index, projection in enumerate(projections):
-            name = f"{prefix}.{expert}.{projection}.weight"
-            matrices[name] = _expert_matrix(fused, expert, first_row=index * height, height=height)
-    return matrices
-
-
 def _transposed(stack: StoredTensor) -> StoredTensor:
     count, inputs, outputs = stack.shape
 
@@ -160,57 +145,47 @@ def _transposed(stack: StoredTensor) -> StoredTensor:
     return StoredTensor.derived((count, outputs, inputs), stack.dtype, fill, rows=1)
 
 
-class _Stack(NamedTuple):
-    name: str
-    outputs: int  # of each expert's matrix
-    inputs: int
-    published_input_major: bool
+def _oriented_stacks(weights: Tensors, spec: ModelSpec, as_published: bool) -> Tensors:
+    """Returns `weights` with each stack as `[experts, out, in]`, or as its family publishes it.
 
-
-def _stacks_told_by_shape(spec: ModelSpec) -> Iterator[_Stack]:
-    """Yields the stacks whose shape tells their form. Square ones are `[out, in]`, as in transformers 5."""
+    transformers 4 transposed some families' stacks, which their shape tells. Square ones are always `[out, in]`.
+    """
+    tensors = dict(weights)
     for layer, experts in spec.expert_specs.items():
-        for stack, outputs, inputs in (
-            (GATE_UP_STACK, 2 * experts.width, spec.hidden),
-            (DOWN_STACK, spec.hidden, experts.width),
-        ):
-            if experts.storage == "stacked" and outputs != inputs:
-                name = spec.names.in_layer(layer, f"{spec.names.moe}.experts.{stack}")
-                yield _Stack(name, outputs, inputs, experts.published_input_major)
-
-
-def _with_outputs_first(stored: Tensors, spec: ModelSpec) -> Tensors:
-    """Returns `stored` with each stack as `[experts, out, in]`. transformers 4 transposed some families'."""
-    tensors = dict(stored)
-    for stack in _stacks_told_by_shape(spec):
-        if stack.name in stored and stored[stack.name].shape[1:] == (stack.inputs, stack.outputs):
-            tensors[stack.name] = _transposed(stored[stack.name])
+        shapes = {GATE_UP_STACK: (2 * experts.width, spec.hidden), DOWN_STACK: (spec.hidden, experts.width)}
+        for stack, (outputs, inputs) in shapes.items():
+            name = spec.names.in_layer(layer, f"{spec.names.moe}.experts.{stack}")
+            if experts.storage != "stacked" or outputs == inputs or name not in weights:
+                continue
+            unwanted = (outputs, inputs) if as_published and experts.published_input_major else (inputs, outputs)
+            if weights[name].shape[1:] == unwanted:
+                tensors[name] = _transposed(weights[name])
     return tensors
 
 
 def with_published_stacks(weights: Tensors, spec: ModelSpec) -> Tensors:
     """Returns `weights` with each stack in its published form, the only one that readers besides transformers know."""
-    tensors = dict(weights)
-    for stack in _stacks_told_by_shape(spec):
-        if stack.published_input_major:
-            tensors[stack.name] = _transposed(weights[stack.name])
-    return tensors
+    return _oriented_stacks(weights, spec, as_published=True)
 
 
 def split_experts(stored: Tensors, spec: ModelSpec) -> Tensors:
     """Returns `stored`, with the experts' own matrices in place of each fused tensor."""
     if any(experts.storage != "separate" for experts in spec.expert_specs.values()):
-        return _with_outputs_first(stored, spec)  # the family publishes its experts fused, and the model holds them so
+        return _oriented_stacks(stored, spec, as_published=False)  # the model holds this family's experts fused
     gate, up, down = spec.names.expert
-    projections = {"gate_up": [gate, up], "down": [down]}
     layers = re.escape(spec.names.layers)
     fused_name = re.compile(rf"(?P<layer>{layers}\.\d+)\.\w+\.experts\.(?P<kind>gate_up|down)_proj")
 
     tensors = dict(stored)
-    for name, tensor in stored.items():
+    for name, fused in stored.items():
         match = fused_name.fullmatch(name)
-        if match and len(tensor.shape) == 3:
-            del tensors[name]
-            prefix = f"{match['layer']}.{spec.names.moe}.experts"
-            tensors |= _split(tensor, prefix, projections[match["kind"]])
+        if not match or len(fused.shape) != 3:
+            continue
+        del tensors[name]
+        projections = [gate, up] if match["kind"] == "gate_up" else [down]  # each expert has them one above the other
+        height = fused.shape[1] // len(projections)
+        for expert in range(fused.shape[0]):
+            for index, projection in enumerate(projections):
+                own_name = f"{match['layer']}.{spec.names.moe}.experts.{expert}.{projection}.weight"
+                tensors[own_name] = _expert_matrix(fused, expert, first_row=index * height, height=height)
     return tensors

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from stillhouse.core.checkpoint import saver
+from stillhouse.core.checkpoint import publishing, saver
 from stillhouse.core.checkpoint.index import open_checkpoint
 from stillhouse.core.training import loop
 from stillhouse.core.utils import host_memory
@@ -24,7 +24,7 @@ def test_each_element_is_saved_once(bench):
 
 
 def _train_until_the_disk_fills(path, full_rank):
-    write = saver.write_tensors
+    write = publishing.write_tensors
 
     def write_or_fail(file, entries):
         if "step-4" in str(file) and file.name == f"shard-0000{full_rank}.safetensors":
@@ -32,7 +32,7 @@ def _train_until_the_disk_fills(path, full_rank):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return write(file, entries)
 
-    saver.write_tensors = write_or_fail
+    publishing.write_tensors = write_or_fail
     return refusal(train_file, path)
 
 
@@ -47,7 +47,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(bench, world):
 
 def test_training_goes_on_while_a_checkpoint_is_written(bench, monkeypatch):
     unbroken, step_3_done = bench.train(SETTINGS), threading.Event()
-    write, step = saver.write_tensors, loop.train_step
+    write, step = publishing.write_tensors, loop.train_step
 
     def write_late(file, entries):
         assert step_3_done.wait(HUNG_SECONDS), "the loop waited for the save"
@@ -59,7 +59,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(bench, monkeypatch):
             step_3_done.set()
         return result
 
-    monkeypatch.setattr(saver, "write_tensors", write_late)
+    monkeypatch.setattr(publishing, "write_tensors", write_late)
     monkeypatch.setattr(loop, "train_step", step_and_tell)
     saved = [whole_tensors(run / "checkpoints/step-2") for run in (bench.train(SETTINGS), unbroken)]
     torch.testing.assert_close(*saved, atol=0, rtol=0)
@@ -67,13 +67,14 @@ def test_training_goes_on_while_a_checkpoint_is_written(bench, monkeypatch):
 
 def _train_on_a_full_host(path):
     """The second rank's host has no room. Returns whether each file was written by the training thread."""
-    write, in_foreground = saver.write_tensors, []
+    write, in_foreground = publishing.write_tensors, []
 
     def noting(file, entries):
-        in_foreground.append(threading.current_thread() is threading.main_thread())
+        if "checkpoints" in file.parts:
+            in_foreground.append(threading.current_thread() is threading.main_thread())
         return write(file, entries)
 
-    saver.write_tensors = noting
+    publishing.write_tensors = noting
     if torch.distributed.get_rank() == 1:
         host_memory.free_host_memory = lambda: 1000
     train_file(path)
@@ -89,7 +90,7 @@ def test_with_no_room_for_a_copy_all_ranks_write_the_same_checkpoint_in_the_fore
 
 
 def test_a_failing_step_lets_the_checkpoint_in_flight_finish(bench, monkeypatch):
-    write, wait, is_awaited = saver.write_tensors, saver.Saver.wait, threading.Event()
+    write, wait, is_awaited = publishing.write_tensors, saver.Saver.wait, threading.Event()
 
     def write_once_awaited(file, entries):
         assert is_awaited.wait(HUNG_SECONDS)
@@ -100,7 +101,7 @@ def test_a_failing_step_lets_the_checkpoint_in_flight_finish(bench, monkeypatch)
             is_awaited.set()
         wait(self)
 
-    monkeypatch.setattr(saver, "write_tensors", write_once_awaited)
+    monkeypatch.setattr(publishing, "write_tensors", write_once_awaited)
     monkeypatch.setattr(saver.Saver, "wait", tell_and_wait)
     interrupted(bench, monkeypatch, SETTINGS | {"run.dir": bench.folder / "run"}, after_step=2)
     assert open_checkpoint(bench.folder / "run/checkpoints/step-2").step == 2

@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 from transformers import CONFIG_MAPPING
 
-from stillhouse.core.checkpoint.hf.convert import ONE_PROCESS, export_model
+from stillhouse.core.checkpoint.hf.convert import export_model
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.pruning.configs import ConfigCutter
 from stillhouse.core.pruning.importance import measure_importance
 from stillhouse.core.pruning.search import nearest_sizes, shape_for
 from stillhouse.core.pruning.weights import WeightCutter
+from stillhouse.parallel.mesh import ALONE
 from tests.support.families import cases
 from tests.support.models import DOCUMENTS, build_model, make_pack
 from tests.support.oracle import load_reference
@@ -168,7 +169,7 @@ def assert_is_slice(pruned, reference, importance, spec, shape):
 
 
 def written(original, importance, shape, target):
-    export_model(WeightCutter(original, importance, shape).pruned(), target, ONE_PROCESS, "", {})
+    export_model(WeightCutter(original, importance, shape).pruned(), target, ALONE, "", {})
     return load_reference(target)
 
 

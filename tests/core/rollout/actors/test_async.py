@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from stillhouse.core.checkpoint import saver
+from stillhouse.core.checkpoint import publishing
 from stillhouse.core.checkpoint.hf import convert
 from stillhouse.core.checkpoint.index import saved_steps
 from stillhouse.core.model import passes
@@ -111,12 +111,8 @@ def test_another_engines_stale_record_gives_the_plain_gradient_and_a_damaged_one
 def _publish_and_count_bytes(path):
     """With no actor, the learner publishes once and gives up."""
     written = []
-    for module in (convert, saver):
-        write = module.write_tensors
-        module.write_tensors = lambda file, *rest, write=write: (
-            write(file, *rest),
-            written.append(file.stat().st_size),
-        )[0]
+    write = publishing.write_tensors
+    publishing.write_tensors = lambda file, *rest: (write(file, *rest), written.append(file.stat().st_size))[0]
     convert.SHARD_BYTES = 30_000
     assert "No actor" in refusal(train_file, path)
     return sum(written)
