@@ -55,8 +55,7 @@ def check_models(
             choose_path(spec.vision.tower, device, DTYPES[config.run.precision], wanted, key)
 
     parallel = config.parallel
-    running = [teacher for teacher in teachers if teacher.kind == "live" and teacher.has_own_layers]
-    natives = [(teacher, teacher.native.spec) for teacher in running if teacher.native]
+    natives = [(teacher, teacher.native.spec) for teacher in teachers if teacher.native and teacher.has_own_layers]
     world = launched_world_size()
     if kind.is_dry_run:  # it assumes that enough processes will be started
         teacher_ranks = [math.prod(teacher_degrees(teacher.config, spec)) for teacher, spec in natives]

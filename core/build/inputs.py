@@ -74,9 +74,8 @@ class Inputs(Models):
         return TeachersData(self.datasets, [teacher.name for teacher in self.teachers], self.kind.has_rollouts)
 
     def teacher_weights(self) -> dict[str, Tensors]:
-        """Downloads and returns the weights of the teachers that this process runs, by the teachers' names."""
-        running = (teacher for teacher in self.teachers if teacher.kind == "live")
-        return {teacher.name: teacher.model.weights() for teacher in running if teacher.model is not None}
+        """Downloads and returns each teacher's weights, by its name."""
+        return {teacher.name: teacher.weights() for teacher in self.teachers}
 
 
 def _stop_token_id(token: Any, tokenizer: Any) -> int:

@@ -59,7 +59,7 @@ def _open_teachers(config: Config, kind: RunKind, student: Student) -> list[Teac
     for name, alone in teacher_configs(config).items():
         own_kind = teacher_kind(alone.teacher, config, kind.command)
         with about_teacher(name):
-            teachers.append(open_teacher_inputs(name, alone, own_kind, student, kind.command == "cache"))
+            teachers.append(open_teacher_inputs(name, alone, own_kind, student))
     return teachers
 
 

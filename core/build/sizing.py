@@ -10,21 +10,13 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from stillhouse.core.build.inputs import Inputs
-from stillhouse.core.build.kind import teacher_kind
-from stillhouse.core.build.student import open_student
-from stillhouse.core.build.teacher import TeacherInputs
-from stillhouse.core.build.teacher_kinds import family_we_lack, open_teacher
-from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.settings import AUTO
-from stillhouse.core.config.teacher_rules import SELF
 from stillhouse.core.evaluation.evaluator import samples_to_answer
 from stillhouse.core.inference.decoder import DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape
 from stillhouse.core.model.attention.rope import check_sampled_length
-from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.core.objectives.objective import needs_reference
-from stillhouse.core.planning.estimator import Estimator, PlannedTeacher
+from stillhouse.core.planning.estimator import Estimator
 from stillhouse.core.planning.layout import (
     BUSY_TOKENS,
     CPU_MICRO_BATCH_TOKENS,
@@ -36,6 +28,7 @@ from stillhouse.core.planning.layout import (
     USABLE,
     Layout,
 )
+from stillhouse.core.planning.workload import PlannedTeacher, Workload
 from stillhouse.core.rollout.actors.local_actors import device_sharers
 from stillhouse.core.utils.device import free_gpu_memory
 from stillhouse.core.utils.host_memory import host_memory_share
@@ -126,45 +119,6 @@ def _decoder_limits(
     )
 
 
-def _leading_teacher(inputs: Inputs) -> TeacherInputs | None:
-    """Returns the widest teacher that runs here in its own layers. Micro-batches that suit it suit the others."""
-    teachers = [teacher for teacher in inputs.teachers if teacher.kind == "live" and teacher.has_own_layers]
-    return max(teachers, key=lambda teacher: teacher.native.spec.hidden if teacher.native else 0, default=None)
-
-
-def _as_planned(teacher: TeacherInputs) -> PlannedTeacher:
-    spec = teacher.native.spec if teacher.native and teacher.kind == "live" else None
-    return PlannedTeacher(teacher.settings, spec, teacher.shares_student)
-
-
-def _runs_here(teacher: TeacherConfig, config: Config) -> bool:
-    """Returns whether the training ranks compute its scores: not for a cache, a server or the actors' teacher."""
-    return teacher_kind(teacher, config, "train") == "live" and teacher.url is None
-
-
-def is_unplanned(teacher: TeacherConfig, config: Config) -> bool:
-    """Returns whether transformers runs the teacher here, so that `stillhouse plan` cannot count it."""
-    return _runs_here(teacher, config) and (teacher.engine == "transformers" or family_we_lack(teacher) is not None)
-
-
-def plan_teacher(config: Config, student: ModelSpec) -> PlannedTeacher:
-    """Describes the config's one teacher for `stillhouse plan`, which needs no tokenizer, cache or server."""
-    teacher = config.teacher
-    if not _runs_here(teacher, config) or is_unplanned(teacher, config):
-        return PlannedTeacher(teacher, None)
-    if teacher.path != SELF:
-        return PlannedTeacher(teacher, open_teacher(config).spec)
-    if teacher.ema is not None or config.model.lora.rank or config.model.lora.path:
-        return PlannedTeacher(teacher, student, shares_student=True)
-    return PlannedTeacher(teacher, open_student(config).model.spec)
-
-
-def _config_for(leading: TeacherInputs | None, inputs: Inputs) -> Config:
-    """Returns the config with one teacher under `teacher`, which is where the estimator looks."""
-    teacher = leading or next(iter(inputs.teachers), None)
-    return inputs.config if teacher is None else teacher.config
-
-
 def _cpu_sizes(inputs: Inputs, mesh: Mesh, capacity: SamplerCapacity | None) -> Sizes:
     tokens = _given_or(inputs.config.train.micro_batch_tokens, CPU_MICRO_BATCH_TOKENS)
     teacher_tokens = _given_or(inputs.config.teacher.parallel.micro_batch_tokens, CPU_MICRO_BATCH_TOKENS)
@@ -182,38 +136,30 @@ class _GpuSizer:
     ) -> None:
         config = inputs.config
         self.inputs = inputs
+        self.config = config
         self.mesh = mesh
         lengths = [dataset.lengths for dataset in inputs.datasets.values()]
-        self.longest = max(
-            [capacity.length if capacity else 1, *(int(split_lengths.max()) for split_lengths in lengths)]
-        )
+        self.longest = max([capacity.length if capacity else 1, *(int(of_split.max()) for of_split in lengths)])
         if inputs.kind.command == "engine":  # a script's samples are not known yet
             self.longest = config.model.max_seq_len
         if inputs.kind.has_rollouts and "train" in inputs.datasets:  # a learner trains on what others sample
             self.longest = max(self.longest, _sampled_length(inputs, "train", config.rollout.max_new_tokens))
         is_fixed = bool(lengths) and not inputs.kind.has_rollouts
         self.usual_length = float(lengths[0].mean()) if is_fixed else self.longest / 2  # answers are not known yet
-        leading = _leading_teacher(inputs)
-        self.config = _config_for(leading, inputs)
-        teacher = leading.native.spec if leading and leading.native else None
-        others = [other for other in inputs.teachers if other is not leading]
-        terms = inputs.losses.training if trainable else inputs.losses.evaluation
-        self.estimator = Estimator(
-            self.config,
+        self.job = Workload(
+            config,
             inputs.student.spec,
-            teacher,
-            mesh.world.size,
-            other_teachers=[_as_planned(other) for other in others],
+            [PlannedTeacher(one.name, one.settings, one.running_spec, one.shares_student) for one in inputs.teachers],
             length=self.longest,
             trainable=trainable,
             has_images=any(dataset.has_images for dataset in inputs.datasets.values()),
-            has_reference=needs_reference(terms),
-            term_inputs=[term.inputs for term in terms],
+            term_inputs=[term.inputs for term in (inputs.losses.training if trainable else inputs.losses.evaluation)],
         )
-        self.layout = Layout.of(self.config, inputs.student.spec, teacher)
+        self.estimator = Estimator(self.job)
+        self.layout = Layout.of(config, mesh.world.size)
         resident = sum(self.estimator.resident_bytes(self.layout, mesh.pp.index).values())
         if mesh.is_last_stage:
-            resident += sum(other.unplanned_elements() for other in others) * inputs.dtype.itemsize
+            resident += sum(teacher.unplanned_elements() for teacher in inputs.teachers) * inputs.dtype.itemsize
         self.spare = (USABLE * free - resident) * FILLED_SHARE / device_sharers(config, mesh.device)
         self.host_share = host_memory_share(mesh.host, other_processes=config.rollout.actors)
 
@@ -221,18 +167,18 @@ class _GpuSizer:
         return min(gather_objects(value, self.mesh.host))
 
     def _student_bytes(self, tokens: int) -> float:
-        return sum(self.estimator.student_peak(replace(self.layout, micro_batch_tokens=tokens), self.mesh.pp.index))
+        return sum(self.estimator.student.peak(replace(self.layout, micro_batch_tokens=tokens), self.mesh.pp.index))
 
     def _pinned_bytes(self, tokens: int) -> float:
-        return self.estimator.pinned_bytes(replace(self.layout, micro_batch_tokens=tokens), self.mesh.pp.index)
+        return self.estimator.student.pinned_bytes(replace(self.layout, micro_batch_tokens=tokens), self.mesh.pp.index)
 
     def _teacher_bytes(self, tokens: int) -> float:
         return self.estimator.teacher_peak(replace(self.layout, teacher_micro_batch_tokens=tokens), self.mesh.pp.index)
 
     def _useful_tokens(self, dp: int) -> int:
         """Returns a replica's whole share of a step or, in a pipeline, a part that leaves enough micro-batches."""
-        pp = self.layout.pp
-        samples = math.ceil(self.inputs.config.train.batch_size / dp) * self.inputs.kind.samples_per_row
+        pp = self.mesh.pp.size
+        samples = self.job.local_samples(dp)
         whole = samples * self.longest
         if pp == 1:
             return whole
@@ -249,9 +195,9 @@ class _GpuSizer:
     def micro_batches(self, room: float) -> tuple[int, int]:
         """Returns the student's tokens and the teacher's. Their passes take turns, so each may use all of `room`."""
         config = self.config
-        teacher_dp = self.layout.teacher_dp(self.mesh.world.size)
         setting = config.train.micro_batch_tokens
         dp = self.mesh.dp.size
+        teacher_dp = min((self.job.teacher_dims(teacher, self.layout).dp for teacher in self.job.teachers), default=dp)
         for_device = self._largest(setting, dp, self._student_bytes, room)
         for_host = self._largest(setting, dp, self._pinned_bytes, PINNED_SHARE * self.host_share)
         teacher = self._largest(config.teacher.parallel.micro_batch_tokens, teacher_dp, self._teacher_bytes, room)
@@ -283,7 +229,7 @@ class _GpuSizer:
         teacher_tokens = _given_or(config.teacher.parallel.micro_batch_tokens, min(teacher_tokens, BUSY_TOKENS))
         fits = cache_bytes + max(self._student_bytes(tokens), self._teacher_bytes(teacher_tokens)) <= self.spare
         # `generate` runs nothing between its calls, whatever the model of a training step says.
-        is_alone = not self.estimator.trainable and self.estimator.teacher is None
+        is_alone = not self.job.trainable and self.job.teacher is None
         keeps_cache = capacity.is_frequent and bool(self._smallest(fits or is_alone))
         return replace(
             limits, rows=shape.rows, cache_bytes=min(limits.cache_bytes, cache_bytes), keeps_cache=keeps_cache
@@ -322,7 +268,8 @@ def show_decoder_limits(limits: DecoderLimits) -> None:
 def show_sizes(sizes: Sizes, inputs: Inputs) -> None:
     if inputs.config.data.packing:
         tokens = sizes.teacher_micro_batch_tokens
-        teacher = f", and the teacher's up to {tokens:,}" if _leading_teacher(inputs) else ""
+        has_own = any(teacher.has_own_layers for teacher in inputs.teachers)
+        teacher = f", and the teacher's up to {tokens:,}" if has_own else ""
         log.info("micro-batches: up to %s tokens%s", f"{sizes.micro_batch_tokens:,}", teacher)
     if sizes.decoder is not None:
         show_decoder_limits(sizes.decoder)

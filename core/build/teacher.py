@@ -15,7 +15,6 @@ import torch
 from stillhouse.core.build.kind import RunKind, TeacherKind
 from stillhouse.core.build.teacher_views import ModelVocabulary, check_view, open_view
 from stillhouse.core.checkpoint.fingerprint import digest_of
-from stillhouse.core.checkpoint.hf.folders import Folder
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config, TeacherConfig
@@ -32,7 +31,7 @@ from stillhouse.core.data.tokens.text_format import ChatStyle, TextFormat, vocab
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.teacher.cache.manifest import Manifest, read_manifest
-from stillhouse.core.teacher.hf_model import HFModel
+from stillhouse.core.teacher.data_parallel import ModelFiles
 from stillhouse.core.teacher.interface import BaseTeacher, samples_of
 from stillhouse.core.teacher.view import View
 from stillhouse.core.utils.errors import UserError
@@ -50,22 +49,10 @@ class TeacherChatFormat:
 
 
 class TeacherDegrees(NamedTuple):
+    """The parallel degrees in which a teacher may differ from the student."""
+
     tp: int
     ep: int
-
-
-@dataclass(frozen=True)
-class ServedFiles:
-    """The small files of a model whose weights a server has. Its architecture may be unknown here."""
-
-    name: str
-    folder: Folder
-    config: dict[str, Any]  # config.json; empty beside a tokenizer alone
-    vocab: int
-    stop_ids: list[int]
-
-    def weights(self) -> Tensors:
-        return {}
 
 
 @dataclass(frozen=True)
@@ -83,7 +70,7 @@ class TeacherContext:
     trains: bool
     data: "TeachersData"
     student: Transformer | None  # None in `stillhouse cache`
-    student_batcher: MicroBatcher | None  # None there, and on an actor
+    student_batcher: MicroBatcher | None  # None there too
     model_options: Mapping[str, Any]  # those of `Transformer` that all models of the job share
     build_batcher: Callable[[Transformer, int], MicroBatcher]  # takes a model, and the tokens of a micro-batch
     build_student: Callable[[], Transformer]  # makes another model like the student, without weights
@@ -97,7 +84,8 @@ class TeacherInputs(ABC):
     config: Config  # the run's, as if it had this teacher alone, under `teacher`
     kind: TeacherKind  # whether this process runs it, reads its cache, or leaves it to another
     chat_format: TeacherChatFormat
-    model: Pretrained | HFModel | ServedFiles | None = None  # None when training from its cache
+    vocab: int  # the rows of its head
+    model: Pretrained | ModelFiles | None = None  # None when training from its cache
     manifest: Manifest | None = None  # when training from its cache
     tokenizer: Any = None
     is_aligned: bool = False  # it has another vocabulary, which is mapped onto the student's
@@ -122,8 +110,14 @@ class TeacherInputs(ABC):
         return self.model if isinstance(self.model, Pretrained) else None
 
     @property
+    def running_spec(self) -> ModelSpec | None:
+        """The spec of its model, if this process runs that in Stillhouse's layers."""
+        return self.native.spec if self.native and self.kind == "live" else None
+
+    @property
     def has_own_layers(self) -> bool:
-        return self.native is not None and not self.shares_student
+        """Whether this process runs it in layers that are not the student's."""
+        return self.running_spec is not None and not self.shares_student
 
     @property
     def may_give_states(self) -> bool:
@@ -137,11 +131,6 @@ class TeacherInputs(ABC):
             return None
         return digest_of([vocabulary_digest(self.tokenizer), self.tokenizer.chat_template])
 
-    @property
-    @abstractmethod
-    def vocab(self) -> int:
-        """The rows of its head."""
-
     def rows(self, scored_rows: int) -> int:
         """Returns the rows of its head that it scores, where the student scores `scored_rows`."""
         return self.vocab if self.is_aligned else scored_rows
@@ -149,12 +138,15 @@ class TeacherInputs(ABC):
     def top_k(self, scored_rows: int) -> int:
         return min(self.settings.top_k or 0, self.rows(scored_rows))
 
+    def weights(self) -> Tensors:
+        """Downloads and returns its weights, which are still lazy. There are none unless this process runs it."""
+        return self.model.weights() if self.model is not None and self.kind == "live" else {}
+
     def unplanned_elements(self) -> int:
         """Returns how many weights it holds on each last-stage rank that the planner does not know of."""
         return 0
 
-    @abstractmethod
-    def check_data(self, student: Pretrained, longest: int, has_images: bool) -> None:
+    def check_data(self, student: Pretrained, longest: int, has_images: bool) -> None:  # noqa: B027
         """Refuses data that it cannot score. `longest` is the most tokens that it will read."""
 
     @abstractmethod
@@ -198,17 +190,14 @@ class TeachersData:
             longest = max(longest, length + new_tokens)
         return longest
 
-    def has_images(self, teacher: TeacherInputs) -> bool:
-        with_images = (dataset for dataset in self.datasets.values() if dataset.has_images)
-        return any(dataset.images(sample) for dataset in with_images for sample in self.samples(teacher, dataset))
-
 
 def check_teacher_fits_data(teacher: TeacherInputs, student: Pretrained, data: TeachersData) -> int:
     """Refuses data that the teacher cannot score, and returns the most tokens that it will read."""
     train = data.datasets.get("train")
     if teacher.name and train is not None and not len(data.samples(teacher, train)):
         log.warning("teachers.%s has no effect on training: no sample of data.train names it", teacher.name)
-    has_images = data.has_images(teacher)
+    with_images = (dataset for dataset in data.datasets.values() if dataset.has_images)
+    has_images = any(dataset.images(sample) for dataset in with_images for sample in data.samples(teacher, dataset))
     if has_images and teacher.is_aligned:
         raise UserError("The data has images, and teacher.align takes only text")
     longest = data.longest(teacher)

@@ -1,11 +1,11 @@
-"""The kinds of teacher. `open_teacher_inputs`, at the end, is the one place that chooses among them.
+"""The kinds of teacher. `_choose_kind` is the one place that chooses among them.
 
 To add a kind:
 
 1. Write what scores. A `SequenceScorer` is enough for any model that one rank can ask by itself: it takes token
    sequences and returns their top-k, and `teacher/served.py` is an example. Otherwise subclass `BaseTeacher`.
 2. Subclass `DataParallelInputs` for the first, or `TeacherInputs` for the second.
-3. Return it from `open_teacher_inputs`.
+3. Return it from `_choose_kind`.
 
 With a `SequenceScorer`, every layout, `stillhouse cache`, actors, own prompts and other tokenizers then work.
 """
@@ -20,10 +20,9 @@ from typing import Any, ClassVar
 import torch
 
 from stillhouse.core.build import checks
-from stillhouse.core.build.kind import TeacherKind
+from stillhouse.core.build.kind import TeacherKind, teacher_kind
 from stillhouse.core.build.student import Student
 from stillhouse.core.build.teacher import (
-    ServedFiles,
     TeacherChatFormat,
     TeacherContext,
     TeacherInputs,
@@ -42,6 +41,7 @@ from stillhouse.core.config.teacher_rules import (
     check_aligned,
     refuse_keys,
     section_of,
+    teacher_configs,
 )
 from stillhouse.core.data.tokens.text_format import ChatStyle, vocabulary_digest
 from stillhouse.core.data.tokens.tokenizer import check_same_vocabulary, load_tokenizer
@@ -49,12 +49,14 @@ from stillhouse.core.inference.served.client import Address
 from stillhouse.core.model.families import FAMILIES
 from stillhouse.core.model.families.common import Unsupported
 from stillhouse.core.model.families.named_sizes import SIZES
+from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer, shard_weights
 from stillhouse.core.monitoring.console import show_model
-from stillhouse.core.teacher.average import EMATeacher, MovingAverage
+from stillhouse.core.planning.workload import PlannedTeacher
+from stillhouse.core.teacher.average import MovingAverage
 from stillhouse.core.teacher.cache.manifest import Manifest, read_manifest
 from stillhouse.core.teacher.cache.reading import CachedTeacher, open_shards
-from stillhouse.core.teacher.data_parallel import DataParallelScorer, ScoreOptions, SequenceScorer
+from stillhouse.core.teacher.data_parallel import DataParallelScorer, ModelFiles, ScoreOptions, SequenceScorer
 from stillhouse.core.teacher.hf_model import HFModel, HFScorer, open_hf_model
 from stillhouse.core.teacher.interface import BaseTeacher
 from stillhouse.core.teacher.live import ScoreColumns
@@ -66,6 +68,7 @@ from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.vocabulary import VocabShard
 from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.groups import Group
 
 
 def _columns(teacher: TeacherInputs, context: TeacherContext, hidden: int) -> ScoreColumns:
@@ -80,9 +83,28 @@ class NativeInputs(TeacherInputs):
     model: Pretrained
     has_local_weights = True
 
-    @property
-    def vocab(self) -> int:
-        return self.model.spec.vocab
+    @staticmethod
+    def open_model(config: Config) -> Pretrained:
+        settings = config.teacher
+        assert settings.path is not None
+        where = (settings.path, settings.revision, "teacher.path")
+        try:
+            if settings.init == "random" and not has_weights(*where):
+                return random_model(*where, {}, config.run.seed + 1, settings.family)
+            model = open_model(*where, family=settings.family)
+        except UserError as error:
+            if isinstance(error.__context__, Unsupported):  # a variant of a family that we have
+                raise UserError(f"{str(error).rstrip('.')}. teacher.engine=transformers may run it") from None
+            raise
+        if settings.init == "random":
+            log.warning(
+                "teacher.init=random has no effect: %s holds trained weights, which are used. For a random teacher, "
+                "give a named size or a folder with only a config.json",
+                settings.path,
+            )
+        # Its head is read from the files again, to be cut as the student's is, so no adapter may be left on it.
+        has_adapted_head = model.spec.replaced or model.spec.adapter_on(model.spec.names.head)
+        return merged(model) if has_adapted_head else model
 
     def check_data(self, student: Pretrained, longest: int, has_images: bool) -> None:
         if has_images:
@@ -104,7 +126,7 @@ class NativeInputs(TeacherInputs):
         show_model(self.role, self.model.name, model)
         load_weights(model, context.weights)
         head = self._head(model, context) if context.needs_head else None
-        return NativeTeacher(**self._arguments(model, head, context))
+        return self._running(model, head, context)
 
     @staticmethod
     def _head(model: Transformer, context: TeacherContext) -> Callable[[], VocabShard]:
@@ -119,22 +141,23 @@ class NativeInputs(TeacherInputs):
         head = VocabShard(weight, rows.start, model.scored_rows, mesh.tp.handle, model.spec.logit_softcap)
         return lambda: head
 
-    def _arguments(
-        self, model: Transformer, head: Callable[[], VocabShard] | None, context: TeacherContext
-    ) -> dict[str, Any]:
-        """Returns those of a `NativeTeacher` that runs `model`."""
+    def _running(
+        self, model: Transformer, head: Callable[[], VocabShard] | None, context: TeacherContext, **options: Any
+    ) -> NativeTeacher:
         spec = model.spec
         head_adapter = spec.adapter_on(spec.names.head)
         max_length = spec.max_positions if spec.names.positions else None  # a learned table has no more rows
-        return {
-            "model": model,
-            "batcher": context.build_batcher(model, context.micro_batch_tokens),
-            "reader": ViewReader(self.view, f"The {self.role}", max_length),
-            "temperature": self.config.loss.temperature,
-            "columns": _columns(self, context, spec.hidden + (head_adapter.rank if head_adapter else 0)),
-            "head": head,
-            "student_batcher": context.student_batcher,
-        }
+        return NativeTeacher(
+            mesh=model.mesh,
+            reader=ViewReader(self.view, f"The {self.role}", max_length),
+            columns=_columns(self, context, spec.hidden + (head_adapter.rank if head_adapter else 0)),
+            head=head,
+            student_batcher=context.student_batcher,
+            model=model,
+            batcher=context.build_batcher(model, context.micro_batch_tokens),
+            temperature=self.config.loss.temperature,
+            **options,
+        )
 
 
 class LoRABaseInputs(NativeInputs):
@@ -146,7 +169,7 @@ class LoRABaseInputs(NativeInputs):
         student = context.student
         assert student is not None
         log.info("%s: the student without its adapters", self.role)
-        return NativeTeacher(adapters=False, **self._arguments(student, student.vocab, context))
+        return self._running(student, student.vocab, context, adapters=False)
 
 
 class EMAInputs(NativeInputs):
@@ -158,7 +181,7 @@ class EMAInputs(NativeInputs):
         if not context.trains:  # there are no buffers in which the average could take the weights' place
             model = context.build_student()
             load_weights(model, context.weights)
-            return NativeTeacher(**self._arguments(model, model.vocab, context))
+            return self._running(model, model.vocab, context)
         student = context.student
         decay = self.settings.ema
         assert student is not None and decay is not None
@@ -168,19 +191,30 @@ class EMAInputs(NativeInputs):
             return replace(head, weight=head.weight.clone())
 
         log.info("%s: a moving average of the student, with decay %g", self.role, decay)
-        return EMATeacher(MovingAverage(decay, self.name), **self._arguments(student, copied_head, context))
+        return self._running(student, copied_head, context, average=MovingAverage(decay, self.name))
 
 
 class DataParallelInputs(TeacherInputs):
     """A teacher that each rank of the last pipeline stage asks by itself. A subclass writes `load_scorer`."""
 
-    model: HFModel | ServedFiles
     key: ClassVar[str]  # the setting that chooses this kind, for messages
     length_fix: ClassVar[str] = "Lower model.max_seq_len"
 
-    @property
-    def vocab(self) -> int:
-        return self.model.vocab
+    @staticmethod
+    def open_model(config: Config) -> ModelFiles:
+        """Reads the vocabulary's size and the stop tokens from `config.json`, or else from the tokenizer."""
+        folder, stated = _stated_config(config.teacher)
+        text_config = stated.get("text_config") or stated
+        vocab = text_config.get("vocab_size")
+        stop_ids = stated_stop_ids(read_generation_config(folder), text_config.get("eos_token_id"))
+        tokenizer: Any = None if vocab and stop_ids else _tokenizer_of(folder, config)
+        if tokenizer is None and vocab is None:
+            raise UserError(
+                f"teacher.path: {folder.name} has neither a tokenizer nor a config.json. Give the served model"
+            )
+        if not stop_ids and tokenizer is not None and tokenizer.eos_token_id is not None:
+            stop_ids = [tokenizer.eos_token_id]
+        return ModelFiles(folder, stated, vocab or max(tokenizer.get_vocab().values()) + 1, stop_ids)
 
     def check_data(self, student: Pretrained, longest: int, has_images: bool) -> None:
         if has_images:
@@ -192,9 +226,8 @@ class DataParallelInputs(TeacherInputs):
 
     def _checked_scorer(self, context: TeacherContext) -> SequenceScorer:
         rows = context.scored_rows
-        scorer = self.load_scorer(
-            ScoreOptions(self.top_k(rows), self.config.loss.temperature, self.rows(rows)), context
-        )
+        options = ScoreOptions(self.top_k(rows), self.config.loss.temperature, self.rows(rows))
+        scorer = self.load_scorer(options, context)
         path = self.settings.path
         if scorer.max_length is not None and self.longest > scorer.max_length:
             raise UserError(
@@ -222,9 +255,14 @@ class DataParallelInputs(TeacherInputs):
             weight = plain_head.weight[rows.start : rows.stop]
             return VocabShard(weight, rows.start, context.scored_rows, mesh.tp.handle, plain_head.softcap)
 
-        reader = ViewReader(self.view, f"The {self.role}", scorer.max_length if scorer else None)
-        columns = _columns(self, context, hidden)
-        return DataParallelScorer(scorer, reader, mesh, columns, head if hidden else None, context.student_batcher)
+        return DataParallelScorer(
+            mesh=replace(mesh, dp=mesh.stage, cp=Group(), tp=Group(), ep=Group()),
+            reader=ViewReader(self.view, f"The {self.role}", scorer.max_length if scorer else None),
+            columns=_columns(self, context, hidden),
+            head=head if hidden else None,
+            student_batcher=context.student_batcher,
+            scorer=scorer,
+        )
 
 
 class HFInputs(DataParallelInputs):
@@ -234,8 +272,23 @@ class HFInputs(DataParallelInputs):
     key = "teacher.engine=transformers"
     has_local_weights = True
 
+    @staticmethod
+    def open_model(config: Config) -> HFModel:
+        settings = config.teacher
+        path = settings.path
+        if settings.engine != "transformers":
+            family = _lacking_family(settings)
+            if settings.engine == "native":
+                raise UserError(
+                    f"teacher.engine=native cannot run {path}: Stillhouse has no family {family}. "
+                    "Use auto, or set teacher.family"
+                )
+            refuse_keys(settings, NATIVE_KEYS, f"for {path}: transformers runs a {family}, whole and as it is")
+            log.info("teacher.engine=auto chose transformers for %s, since Stillhouse has no family %s", path, family)
+        return open_hf_model(settings)
+
     def unplanned_elements(self) -> int:
-        return sum(math.prod(tensor.shape) for tensor in self.model.weights().values())
+        return sum(math.prod(tensor.shape) for tensor in self.weights().values())
 
     def check_data(self, student: Pretrained, longest: int, has_images: bool) -> None:
         super().check_data(student, longest, has_images)
@@ -271,13 +324,6 @@ class CachedInputs(TeacherInputs):
 
     manifest: Manifest
 
-    @property
-    def vocab(self) -> int:
-        return self.manifest.teacher_rows
-
-    def check_data(self, student: Pretrained, longest: int, has_images: bool) -> None:
-        """Any sample may be cached. `load` looks for those that are not."""
-
     def load(self, context: TeacherContext) -> BaseTeacher:
         manifest = self.manifest
         data = context.data
@@ -286,34 +332,6 @@ class CachedInputs(TeacherInputs):
         shards = open_shards(folder, manifest, dict(data.datasets), partial(data.samples, self), context.mesh)
         log.info("%s: the top %d of %s, from %s", self.role, manifest.top_k, manifest.teacher_names[0], folder)
         return CachedTeacher(shards, manifest, context.student_batcher)
-
-
-def _with_stored_weights(config: Config) -> Config:
-    """Turns `teacher.init: random` off where `teacher.path` has weights, since the name promises those."""
-    teacher = config.teacher
-    if (
-        teacher.path is None
-        or teacher.init != "random"
-        or not has_weights(teacher.path, teacher.revision, "teacher.path")
-    ):
-        return config
-    log.warning(
-        "teacher.init=random has no effect: %s holds trained weights, which are used. For a random teacher, give a "
-        "named size or a folder with only a config.json",
-        teacher.path,
-    )
-    return replace(config, teacher=replace(teacher, init="pretrained"))
-
-
-def open_teacher(config: Config) -> Pretrained:
-    teacher = config.teacher
-    assert teacher.path is not None
-    if teacher.init == "random":
-        return random_model(teacher.path, teacher.revision, "teacher.path", {}, config.run.seed + 1, teacher.family)
-    model = open_model(teacher.path, teacher.revision, "teacher.path", family=teacher.family)
-    # Its head is read from the files again, to be cut as the student's is, so no adapter may be left on it.
-    has_adapted_head = model.spec.replaced or model.spec.adapter_on(model.spec.names.head)
-    return merged(model) if has_adapted_head else model
 
 
 def _tokenizer_of(folder: Folder | None, config: Config) -> Any:
@@ -325,77 +343,46 @@ def _tokenizer_of(folder: Folder | None, config: Config) -> Any:
     return load_tokenizer(folder.path, trusts_code)
 
 
-def _config_in(folder: Folder) -> dict[str, Any]:
-    path = folder.path / "config.json"
-    return read_json(path) if path.is_file() else {}
-
-
-def _open_served(folder: Folder, tokenizer: Any) -> ServedFiles:
-    config = _config_in(folder)
-    text_config = config.get("text_config") or config
-    vocab = text_config.get("vocab_size")
-    if tokenizer is None and vocab is None:
-        raise UserError(f"teacher.path: {folder.name} has neither a tokenizer nor a config.json. Give the served model")
-    stop_ids = stated_stop_ids(read_generation_config(folder), text_config.get("eos_token_id"))
-    if not stop_ids and tokenizer is not None and tokenizer.eos_token_id is not None:
-        stop_ids = [tokenizer.eos_token_id]
-    return ServedFiles(folder.name, folder, config, vocab or max(tokenizer.get_vocab().values()) + 1, stop_ids)
-
-
-def family_we_lack(settings: TeacherConfig) -> str | None:
-    """Returns the teacher's `model_type`, if Stillhouse has no such family."""
+def _stated_config(settings: TeacherConfig) -> tuple[Folder, dict[str, Any]]:
+    """Returns the teacher's folder, and the content of its `config.json` if it has one."""
     assert settings.path is not None
-    if settings.path == SELF or settings.path in SIZES or settings.family is not None:
+    folder = find_folder(settings.path, settings.revision, "teacher.path")
+    path = folder.path / "config.json"
+    return folder, read_json(path) if path.is_file() else {}
+
+
+def _lacking_family(settings: TeacherConfig) -> str | None:
+    """Returns the teacher's `model_type`, if Stillhouse has no such family."""
+    if settings.path in SIZES or settings.family is not None:
         return None
-    family = _config_in(find_folder(settings.path, settings.revision, "teacher.path")).get("model_type")
+    family = _stated_config(settings)[1].get("model_type")
     return None if family is None or family in FAMILIES else str(family)
 
 
-def _open_native(config: Config) -> Pretrained:
-    try:
-        model = open_teacher(_with_stored_weights(config))
-    except UserError as error:
-        if isinstance(error.__context__, Unsupported):  # a variant of a family that we have
-            raise UserError(f"{str(error).rstrip('.')}. teacher.engine=transformers may run it") from None
-        raise
-    if config.teacher.engine == "auto":
-        log.info("teacher.engine=auto chose native for %s, a %s", model.name, model.spec.family)
-    return model
+def _choose_kind(settings: TeacherConfig, student: ModelSpec) -> type[NativeInputs] | type[DataParallelInputs]:
+    """Returns the class of a teacher that is not read from its cache."""
+    if settings.url is not None:
+        return ServedInputs
+    if settings.ema is not None:
+        return EMAInputs
+    if settings.path == SELF:  # `stillhouse cache` has no student whose layers it could share
+        return LoRABaseInputs if student.switches_to_base and settings.cache is None else NativeInputs
+    return HFInputs if settings.engine == "transformers" or _lacking_family(settings) else NativeInputs
 
 
-def _open_local(config: Config) -> Pretrained | HFModel:
-    settings = config.teacher
-    if settings.engine == "transformers":
-        return open_hf_model(settings)
-    family = family_we_lack(settings)
-    if family is None:
-        return _open_native(config)
-    if settings.engine == "native":
-        raise UserError(
-            f"teacher.engine=native cannot run {settings.path}: Stillhouse has no family {family}. "
-            "Use auto, or set teacher.family"
-        )
-    refuse_keys(settings, NATIVE_KEYS, f"for {settings.path}: transformers runs a {family}, whole and as it is")
-    log.info("teacher.engine=auto chose transformers for %s, since Stillhouse has no family %s", settings.path, family)
-    return open_hf_model(settings)
-
-
-def _open_self(name: str, config: Config, kind: TeacherKind, student: Student, fills_cache: bool) -> TeacherInputs:
+def _open_self(
+    make: type[TeacherInputs], name: str, config: Config, kind: TeacherKind, student: Student
+) -> TeacherInputs:
     model = student.model
     settings = config.teacher
-    make: type[TeacherInputs] = NativeInputs
-    if settings.ema is not None:
-        make = EMAInputs
-    elif model.base is not None:
+    if model.base is not None and settings.ema is None:
         refuse_keys(settings, NATIVE_KEYS, "with teacher.path=self under LoRA: that is the student's own base")
-        if model.spec.switches_to_base and not fills_cache:
-            make = LoRABaseInputs
         model = model.base
         as_students = replace(settings, quantize=config.model.quantize, attention=config.model.attention)
         config = replace(config, teacher=as_students)
     digest = vocabulary_digest(student.tokenizer) if settings.cache else None
     chat_format = TeacherChatFormat(style=None, stop_ids=[], vocabularies=[digest] if digest else [])
-    return make(name, config, kind, chat_format, model, tokenizer=student.tokenizer)
+    return make(name, config, kind, chat_format, model.spec.vocab, model, tokenizer=student.tokenizer)
 
 
 def _open_cache(name: str, config: Config) -> CachedInputs:
@@ -408,31 +395,23 @@ def _open_cache(name: str, config: Config) -> CachedInputs:
     if manifest.is_aligned:
         check_aligned(config)
     chat_format = TeacherChatFormat(manifest.style, manifest.stop_ids, manifest.vocabularies)
-    return CachedInputs(name, config, "cache", chat_format, manifest=manifest, is_aligned=manifest.is_aligned)
+    vocab = manifest.teacher_rows
+    return CachedInputs(name, config, "cache", chat_format, vocab, manifest=manifest, is_aligned=manifest.is_aligned)
 
 
-def open_teacher_inputs(
-    name: str, config: Config, kind: TeacherKind, student: Student, fills_cache: bool
-) -> TeacherInputs:
+def open_teacher_inputs(name: str, config: Config, kind: TeacherKind, student: Student) -> TeacherInputs:
     """Reads the small files of the one teacher in `config`. It refuses another vocabulary, unless that is aligned."""
     settings = config.teacher
     if kind == "cache":
         return _open_cache(name, config)
-    assert settings.path is not None
+    make = _choose_kind(settings, student.model.spec)
     if settings.path == SELF:
-        return _open_self(name, config, kind, student, fills_cache)
-
-    make: type[TeacherInputs]
-    model: Pretrained | HFModel | ServedFiles
-    if settings.url is None:
-        model = _open_local(config)
-        make = NativeInputs if isinstance(model, Pretrained) else HFInputs
-        tokenizer = _tokenizer_of(model.folder, config)
-    else:
-        folder = find_folder(settings.path, settings.revision, "teacher.path")
-        tokenizer = _tokenizer_of(folder, config)
-        model = _open_served(folder, tokenizer)
-        make = ServedInputs
+        return _open_self(make, name, config, kind, student)
+    model = make.open_model(config)
+    if isinstance(model, Pretrained) and settings.engine == "auto":
+        log.info("teacher.engine=auto chose native for %s, a %s", model.name, model.spec.family)
+    vocab = model.spec.vocab if isinstance(model, Pretrained) else model.vocab
+    tokenizer = _tokenizer_of(model.folder, config)
 
     is_aligned = aligns(settings, student.tokenizer, tokenizer)
     fitting = [student.tokenizer] if is_aligned else [tokenizer, student.tokenizer]
@@ -445,4 +424,25 @@ def open_teacher_inputs(
         if model.folder is not None:
             check_same_vocabulary(student.tokenizer, tokenizer)
         chat_format = TeacherChatFormat(ChatStyle.of(tokenizer), model.stop_ids, vocabularies)
-    return make(name, config, kind, chat_format, model, tokenizer=tokenizer, is_aligned=is_aligned)
+    return make(name, config, kind, chat_format, vocab, model, tokenizer=tokenizer, is_aligned=is_aligned)
+
+
+def plan_teachers(config: Config, student: ModelSpec) -> list[PlannedTeacher]:
+    """Describes the teachers for `stillhouse plan`, which needs no tokenizer, cache or server."""
+    planned = []
+    for name, alone in teacher_configs(config).items():
+        settings = alone.teacher
+        make = _choose_kind(settings, student) if teacher_kind(settings, config, "train") == "live" else None
+        if make is HFInputs:
+            log.warning(
+                "The plan leaves out the memory and the time of %s, which transformers runs. "
+                "Take its memory off --memory",
+                section_of(name),
+            )
+        if make is None or not issubclass(make, NativeInputs):
+            planned.append(PlannedTeacher(name, settings, None))
+        elif settings.path == SELF:  # under LoRA it never has a layout of its own
+            planned.append(PlannedTeacher(name, settings, student, make.shares_student or bool(student.adapters)))
+        else:
+            planned.append(PlannedTeacher(name, settings, make.open_model(alone).spec))
+    return planned

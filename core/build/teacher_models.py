@@ -16,53 +16,41 @@ from stillhouse.core.config.teacher_rules import about_teacher, section_of
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.objective import takes
-from stillhouse.core.teacher.average import EMATeacher, MovingAverage, stored_average
+from stillhouse.core.teacher.average import MovingAverage, stored_average
 from stillhouse.core.teacher.interface import BaseTeacher
-from stillhouse.core.teacher.live import LiveTeacher
 from stillhouse.core.teacher.native import NativeTeacher
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
 
 
-def _micro_batch_tokens(teacher: TeacherInputs, sizes: Sizes) -> int:
-    given = teacher.settings.parallel.micro_batch_tokens
-    if given != AUTO:
-        return given
-    return sizes.teacher_micro_batch_tokens if teacher.has_own_layers else sizes.micro_batch_tokens
-
-
-def _needs_head(inputs: Inputs, teacher: TeacherInputs) -> bool:
-    """Returns whether the job rebuilds the teacher's logits, which it cannot do from another vocabulary's."""
-    evaluates = inputs.kind.command in ("train", "eval") and any(split != "train" for split in inputs.datasets)
-    is_read = takes(inputs.losses.training, "teacher_logits")
-    return not teacher.is_aligned and (evaluates or is_read or not teacher.settings.top_k)
-
-
-def _scores_labels(inputs: Inputs) -> bool:
-    """A rollout record holds the labels' scores, and the sampled reverse KL of a script's rollouts reads them."""
-    is_read = takes(inputs.losses.rollouts, "teacher_logprobs")
-    return inputs.kind.has_rollouts or (inputs.kind.command == "engine" and is_read)
-
-
-def _load_teacher(
+def load_teacher(
     inputs: Inputs,
     teacher: TeacherInputs,
     mesh: Mesh,
     sizes: Sizes,
     weights: Tensors,
-    student: Transformer | None,
+    student: Transformer | None = None,
     student_batcher: MicroBatcher | None = None,
     trains: bool = False,
 ) -> BaseTeacher:
+    """Loads one teacher. `stillhouse cache` has no `student`."""
+    tokens = teacher.settings.parallel.micro_batch_tokens
+    if tokens == AUTO:
+        tokens = sizes.teacher_micro_batch_tokens if teacher.has_own_layers else sizes.micro_batch_tokens
+    command = inputs.kind.command
+    # A rollout record holds the labels' scores, and the sampled reverse KL of a script's rollouts reads them.
+    script_reads_labels = command == "engine" and takes(inputs.losses.rollouts, "teacher_logprobs")
+    evaluates = command in ("train", "eval") and any(split != "train" for split in inputs.datasets)
+    term_takes_logits = takes(inputs.losses.training, "teacher_logits")
     context = TeacherContext(
         mesh=mesh,
         dtype=inputs.dtype,
         scored_rows=inputs.scored_rows,
         weights=weights,
-        micro_batch_tokens=_micro_batch_tokens(teacher, sizes),
-        scores_labels=_scores_labels(inputs),
-        needs_head=_needs_head(inputs, teacher),
-        term_takes_logits=takes(inputs.losses.training, "teacher_logits"),
+        micro_batch_tokens=tokens,
+        scores_labels=inputs.kind.has_rollouts or script_reads_labels,
+        needs_head=not teacher.is_aligned and (evaluates or term_takes_logits or not teacher.settings.top_k),
+        term_takes_logits=term_takes_logits,
         trains=trains,
         data=inputs.teachers_data,
         student=student,
@@ -73,20 +61,6 @@ def _load_teacher(
     )
     with about_teacher(teacher.name):
         return teacher.load(context)
-
-
-def load_scorer(
-    inputs: Inputs,
-    teacher: TeacherInputs,
-    mesh: Mesh,
-    sizes: Sizes,
-    weights: Tensors,
-    student: Transformer | None = None,
-) -> LiveTeacher:
-    """Loads a teacher for an actor or `stillhouse cache`, which store its scores and train on none."""
-    loaded = _load_teacher(inputs, teacher, mesh, sizes, weights, student)
-    assert isinstance(loaded, LiveTeacher)
-    return loaded
 
 
 @dataclass(frozen=True)
@@ -112,11 +86,11 @@ def load_teachers(
         if teacher.kind == "remote":
             continue
         name = teacher.name
-        loaded = _load_teacher(inputs, teacher, student.mesh, sizes, weights.get(name, {}), student, batcher, trains)
+        loaded = load_teacher(inputs, teacher, student.mesh, sizes, weights[name], student, batcher, trains)
         teachers.by_name[name] = loaded
         if isinstance(loaded, NativeTeacher) and teacher.settings.parallel.micro_batch_tokens == AUTO:
             teachers.resizable[f"{section_of(name)}.parallel.micro_batch_tokens"] = loaded.batcher
-        if isinstance(loaded, EMATeacher):
+        if isinstance(loaded, NativeTeacher) and loaded.average is not None:
             teachers.averages.append(loaded.average)
     return teachers
 

@@ -14,7 +14,7 @@ from stillhouse.core.build.models import join_mesh
 from stillhouse.core.build.opening import image_check
 from stillhouse.core.build.sizing import choose_sizes, show_sizes
 from stillhouse.core.build.teacher import TeacherInputs, cache_folder
-from stillhouse.core.build.teacher_models import load_scorer
+from stillhouse.core.build.teacher_models import load_teacher
 from stillhouse.core.checkpoint.checksums import DamagedError
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import stage_configs
@@ -23,7 +23,7 @@ from stillhouse.core.config.teacher_rules import VIEW_KEYS, about_teacher, has_o
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.teacher.cache.manifest import Manifest, fingerprint_weights, read_manifest, teacher_names
-from stillhouse.core.teacher.cache.reading import uncached
+from stillhouse.core.teacher.cache.reading import shared_shard_paths, uncached
 from stillhouse.core.teacher.cache.shards import (
     ENTRY,
     MAX_TOP_K,
@@ -34,12 +34,12 @@ from stillhouse.core.teacher.cache.shards import (
     verify_shard,
 )
 from stillhouse.core.teacher.cache.writing import ShardWriter, score_into_cache
+from stillhouse.core.teacher.live import LiveTeacher
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.errors import UserError, on_every_rank, on_main_rank
 from stillhouse.core.utils.files import claim_folder, writing
 from stillhouse.core.utils.logging import format_bytes, log, log_to_console, rank_log
 from stillhouse.core.utils.signals import stop_on_sigterm
-from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
 
 SERVERS_PRECISION = "served"  # what a manifest records for a server, whose precision `run.precision` does not set
@@ -122,12 +122,8 @@ def _merged_manifest(new: Manifest, folder: Path, teacher: TeacherInputs, studen
 
 
 def _whole_shards(folder: Path, mesh: Mesh) -> list[Path]:
-    """Returns the undamaged shards, and sets the others aside. Ranks share the checking, by the first's listing."""
-
-    def listing() -> list[Path]:
-        return gather_objects(shard_paths(folder), mesh.host)[0]
-
-    local_paths = listing()[mesh.rank :: mesh.world.size]
+    """Returns the undamaged shards, and sets the others aside. Ranks share the checking."""
+    local_paths = shared_shard_paths(folder, mesh)[mesh.rank :: mesh.world.size]
 
     def set_damaged_aside() -> None:
         with writing(folder):
@@ -142,7 +138,7 @@ def _whole_shards(folder: Path, mesh: Mesh) -> list[Path]:
                     path.rename(path.with_suffix(".damaged"))
 
     on_every_rank(mesh.host, set_damaged_aside)
-    return listing()
+    return shared_shard_paths(folder, mesh)
 
 
 def _missing_samples(
@@ -182,7 +178,8 @@ def _fill_one(
             alone = replace(inputs, teachers=[teacher])
             sizes = choose_sizes(alone, mesh)
             show_sizes(sizes, alone)
-            with closing(load_scorer(inputs, teacher, mesh, sizes, weights)) as scorer:
+            with closing(load_teacher(inputs, teacher, mesh, sizes, weights)) as scorer:
+                assert isinstance(scorer, LiveTeacher)
                 per_round = max(config.train.batch_size, scorer.mesh.dp.size)
                 scored = score_into_cache(scorer, dataset, missing, ShardWriter(folder, manifest), per_round, stop)
             if scored < len(missing):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stillhouse.core.model.attention.paths import SINK_FEATURES
-from stillhouse.core.model.layout import share_grouped_heads, share_heads
+from stillhouse.core.model.layout import share_grouped_heads
 from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LatentSpec, LayerSpec, MLPSpec
 from stillhouse.core.planning.weights import FP32_BYTES
 from stillhouse.kernels.deltanet.rule_torch import CHUNK
@@ -14,6 +14,8 @@ from stillhouse.parallel.groups import Group
 
 
 class HeadCounts(NamedTuple):
+    """The query heads and the KV heads of one rank."""
+
     queries: int
     kv: int
 
@@ -65,22 +67,27 @@ class Activations:
         """Returns two fp32 matrices of attention scores, where no fused kernel spares them."""
         if not (self.keeps_scores and isinstance(layer.mixer, AttentionSpec)):
             return 0
-        return 2 * FP32_BYTES * self._mixed_heads(layer.mixer).queries * self.longest_document
+        _, mixed = self._heads(layer.mixer.heads, layer.mixer.kv_heads)
+        return 2 * FP32_BYTES * mixed.queries * self.longest_document
 
-    def _mixed_heads(self, spec: AttentionSpec) -> HeadCounts:
-        """Returns the heads that the kernel runs. Under cp they see all ranks' tokens, so each counts cp times."""
-        local = share_heads(spec, Group(tuple(range(self.tp))))
-        mixed = share_grouped_heads(len(local.queries), len(local.kv), Group(tuple(range(self.cp))))
-        return HeadCounts(queries=self.cp * len(mixed.queries), kv=self.cp * len(mixed.kv))
+    def _heads(self, heads: int, kv_heads: int) -> tuple[HeadCounts, HeadCounts]:
+        """Returns the heads that this rank projects, and those that its kernel runs.
+
+        Under cp the latter see all ranks' tokens, so each counts cp times.
+        """
+        local = share_grouped_heads(heads, kv_heads, Group(tuple(range(self.tp))))
+        counts = HeadCounts(len(local.queries), len(local.kv))
+        mixed = share_grouped_heads(*counts, Group(tuple(range(self.cp))))
+        return counts, HeadCounts(self.cp * len(mixed.queries), self.cp * len(mixed.kv))
 
     def _attention(self, spec: AttentionSpec, scores: float) -> dict[str, float]:
-        local = share_heads(spec, Group(tuple(range(self.tp))))
-        q = len(local.queries) * spec.head_dim * self.element_bytes
-        kv = len(local.kv) * spec.head_dim * self.element_bytes  # k, or v
-        local_kv = kv if spec.kv_source is None else 0  # what is read from another layer is kept once, for all readers
-        mixed = self._mixed_heads(spec)
-        mixed_q = mixed.queries * spec.head_dim * self.element_bytes
-        mixed_kv = mixed.kv * spec.head_dim * self.element_bytes
+        local, mixed = self._heads(spec.heads, spec.kv_heads)
+        head_bytes = spec.head_dim * self.element_bytes
+        q = local.queries * head_bytes
+        # This is k, or v. What is read from another layer is kept once, for all readers.
+        local_kv = local.kv * head_bytes if spec.kv_source is None else 0
+        mixed_q = mixed.queries * head_bytes
+        mixed_kv = mixed.kv * head_bytes
         projected = q + 2 * local_kv if self.cp == 1 else mixed_q + 2 * mixed_kv
         if spec.value_norm_eps is not None:
             projected += 2 * local_kv  # a copy of v, and its norm
@@ -117,14 +124,13 @@ class Activations:
         return {"attn_up_proj": 2 * latents + 2 * keys + values, "attn": output + FP32_BYTES * mixed + scores}
 
     def _delta_net_widths(self, spec: DeltaNetSpec) -> _DeltaNetWidths:
-        local = share_grouped_heads(spec.value_heads, spec.key_heads, Group(tuple(range(self.tp))))
-        mixed = share_grouped_heads(len(local.queries), len(local.kv), Group(tuple(range(self.cp))))
-        heads = self.cp * len(mixed.queries)  # as in `_mixed_heads`
+        local, mixed = self._heads(spec.value_heads, spec.key_heads)
+        heads = mixed.queries
         return _DeltaNetWidths(
-            projected=2 * len(local.kv) * spec.key_dim + 2 * len(local.queries) * (spec.value_dim + 1),
-            output=len(local.queries) * spec.value_dim,
+            projected=2 * local.kv * spec.key_dim + 2 * local.queries * (spec.value_dim + 1),
+            output=local.queries * spec.value_dim,
             heads=heads,
-            qkv=2 * self.cp * len(mixed.kv) * spec.key_dim + heads * spec.value_dim,
+            qkv=2 * mixed.kv * spec.key_dim + heads * spec.value_dim,
             states=heads * spec.key_dim * spec.value_dim / CHUNK,
             matrix=heads * CHUNK,
         )

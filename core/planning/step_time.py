@@ -4,11 +4,12 @@ The speeds and efficiencies are assumptions: none was measured on a GPU.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stillhouse.core.planning.work import ModelWork, ParallelDims, PipelineStage, Transfer
+from stillhouse.core.planning.layout import ParallelDims
+from stillhouse.core.planning.work import ModelWork, PipelineStage, Transfer
 from stillhouse.core.utils.gpu_specs import GpuSpec
 
 ARITHMETIC_EFFICIENCY = 0.5  # of the peak, over a whole pass with its norms and activations
@@ -26,6 +27,8 @@ UPDATE_BYTES = 32  # that AdamW reads and writes for each element
 
 @dataclass(frozen=True)
 class Cluster:
+    """`gpus` GPUs like `device`, of which `per_node` share a node."""
+
     device: GpuSpec
     gpus: int
     per_node: int
@@ -97,8 +100,9 @@ class SamplingLoad(NamedTuple):
     new_tokens: int
 
 
-def _traffic(cluster: Cluster, transfers: Sequence[Transfer], beside: float) -> TimeBreakdown:
+def _traffic(cluster: Cluster, transfers: Iterable[Transfer], beside: float) -> TimeBreakdown:
     """Returns the transfers' time. Those that overlap can hide behind `beside` seconds of arithmetic."""
+    transfers = [transfer for transfer in transfers if transfer.bytes_sent]  # a group of one has no latency either
     blocking = sum(cluster.transfer_seconds(transfer) for transfer in transfers if not transfer.overlaps)
     overlapped = sum(cluster.transfer_seconds(transfer) for transfer in transfers if transfer.overlaps)
     between_nodes = sum(transfer.bytes_sent * cluster.share_between_nodes(transfer) for transfer in transfers)
@@ -109,7 +113,7 @@ def _traffic(cluster: Cluster, transfers: Sequence[Transfer], beside: float) -> 
     )
 
 
-def _with_traffic(cluster: Cluster, arithmetic: float, transfers: Sequence[Transfer]) -> TimeBreakdown:
+def _with_traffic(cluster: Cluster, arithmetic: float, transfers: Iterable[Transfer]) -> TimeBreakdown:
     return TimeBreakdown(arithmetic=arithmetic) + _traffic(cluster, transfers, beside=arithmetic)
 
 
@@ -130,38 +134,23 @@ def _pipelined(by_stage: Sequence[TimeBreakdown], micro_batches: int, virtual_st
 
 
 def forward_time(
-    cluster: Cluster, work: ModelWork, split: ParallelDims, packs: Packs, *, head: bool = True
+    cluster: Cluster, work: ModelWork, dims: ParallelDims, packs: Packs, *, head: bool = True
 ) -> TimeBreakdown:
     """Returns the time of the forward passes of a teacher, a reference model or the sampler's prefills."""
     by_stage = []
-    for stage in work.stages(split):
-        on_device = cluster.arithmetic_seconds(packs.tokens * work.flops(split, stage, packs.length, head=head))
+    for stage in work.stages(dims):
+        on_device = cluster.arithmetic_seconds(packs.tokens * work.flops(dims, stage, packs.length, head=head))
         arithmetic = max(on_device, stage.layers * HOST_SECONDS_PER_LAYER)
-        by_stage.append(_with_traffic(cluster, arithmetic, work.pass_transfers(split, stage, packs.tokens)))
-    return _pipelined(by_stage, packs.number, split.virtual_stages)
-
-
-def _training_arithmetic(
-    cluster: Cluster,
-    work: ModelWork,
-    split: ParallelDims,
-    stage: PipelineStage,
-    packs: Packs,
-    recompute: Collection[str],
-) -> float:
-    """Returns the seconds that one micro-batch's forward and backward passes compute for."""
-    useful = work.flops(split, stage, packs.length, trains=True)
-    repeated = work.recomputed_flops(split, stage, packs.length, recompute)
-    on_device = cluster.arithmetic_seconds(packs.tokens * (useful + repeated))
-    on_device += cluster.memory_seconds(packs.tokens * work.recomputed_bytes(split, stage, recompute))
-    passes = 4 if "layer" in recompute else 3  # backward costs two forward passes
-    return max(on_device, passes * stage.layers * HOST_SECONDS_PER_LAYER)
+        by_stage.append(
+            _with_traffic(cluster, arithmetic, work.pass_transfers(dims, stage, packs.tokens, trains=False))
+        )
+    return _pipelined(by_stage, packs.number, dims.virtual_stages)
 
 
 def training_time(
     cluster: Cluster,
     work: ModelWork,
-    split: ParallelDims,
+    dims: ParallelDims,
     packs: Packs,
     recompute: Collection[str] = (),
     offload: bool = False,
@@ -169,45 +158,52 @@ def training_time(
     """Returns the time of the student's passes and its update. `offload` goes with recomputing `layer`."""
     passes = []
     updates = []
-    for stage in work.stages(split):
-        arithmetic = _training_arithmetic(cluster, work, split, stage, packs, recompute)
-        transfers = work.pass_transfers(split, stage, packs.tokens, trains=True, recompute=recompute)
+    for stage in work.stages(dims):
+        useful = work.flops(dims, stage, packs.length, trains=True)
+        repeated = work.recomputed_flops(dims, stage, packs.length, recompute)
+        on_device = cluster.arithmetic_seconds(packs.tokens * (useful + repeated))
+        on_device += cluster.memory_seconds(packs.tokens * work.recomputed_bytes(dims, stage, recompute))
+        launches = 4 if "layer" in recompute else 3  # backward costs two forward passes
+        arithmetic = max(on_device, launches * stage.layers * HOST_SECONDS_PER_LAYER)
+
+        transfers = work.pass_transfers(dims, stage, packs.tokens, trains=True, recompute=recompute)
         time = _with_traffic(cluster, arithmetic, transfers)
         if offload:  # each layer's input goes to the host and comes back
-            inputs = stage.layers * packs.tokens / (split.tp * split.cp) * work.spec.hidden * work.element_bytes
+            inputs = stage.layers * packs.tokens / (dims.tp * dims.cp) * work.spec.hidden * work.element_bytes
             time += TimeBreakdown(traffic=2 * inputs / HOST_BYTES_PER_SECOND)
         passes.append(time)
         # ZeRO-1's gradients travel beside the last backward pass, and its weights beside the next step's first pass.
-        updates.append(_traffic(cluster, work.update_transfers(split, stage), beside=arithmetic))
-    optimizer = TimeBreakdown(arithmetic=cluster.memory_seconds(UPDATE_BYTES * work.trained_elements / split.gpus))
-    return _pipelined(passes, packs.number, split.virtual_stages) + _slowest(updates) + optimizer
+        updates.append(_traffic(cluster, work.update_transfers(dims, stage), beside=arithmetic))
+    trained = work.weights.on_stage(ParallelDims(gpus=1), 0).trained
+    optimizer = TimeBreakdown(arithmetic=cluster.memory_seconds(UPDATE_BYTES * trained / dims.gpus))
+    return _pipelined(passes, packs.number, dims.virtual_stages) + _slowest(updates) + optimizer
 
 
 def _decode_step(
-    cluster: Cluster, work: ModelWork, split: ParallelDims, stage: PipelineStage, rows: int, length: int
+    cluster: Cluster, work: ModelWork, dims: ParallelDims, stage: PipelineStage, rows: int, length: int
 ) -> TimeBreakdown:
     """Returns one stage's time for one more token of `rows` samples that have `length` so far."""
-    cache = rows * work.cache_bytes(split, stage, length, windowed=True)
-    reading = cluster.memory_seconds(work.decode_weight_bytes(split, stage, rows) + cache)
+    cache = rows * work.cache_bytes(dims, stage, length, windowed=True)
+    reading = cluster.memory_seconds(work.decode_weight_bytes(dims, stage, rows) + cache)
     # The last token of a sample attends to as many tokens as the average one of a sample twice as long.
-    computing = cluster.arithmetic_seconds(rows * work.flops(split, stage, 2 * length))
+    computing = cluster.arithmetic_seconds(rows * work.flops(dims, stage, 2 * length))
     arithmetic = max(reading, computing) + stage.layers * GRAPH_SECONDS_PER_LAYER
-    if split.shards_weights or split.ep > 1:  # no CUDA graph: see `can_graph`
+    if dims.shards_weights or dims.ep > 1:  # no CUDA graph: see `can_graph`
         arithmetic = max(arithmetic, stage.layers * HOST_SECONDS_PER_LAYER)
-    return _with_traffic(cluster, arithmetic, work.pass_transfers(split, stage, rows))
+    return _with_traffic(cluster, arithmetic, work.pass_transfers(dims, stage, rows, trains=False))
 
 
-def sampling_time(cluster: Cluster, work: ModelWork, split: ParallelDims, rollouts: SamplingLoad) -> TimeBreakdown:
-    """Returns the time of a step's sampling. The sampler treats cp ranks as dp ranks, so `split` has no cp."""
+def sampling_time(cluster: Cluster, work: ModelWork, dims: ParallelDims, rollouts: SamplingLoad) -> TimeBreakdown:
+    """Returns the time of a step's sampling. The sampler treats cp ranks as dp ranks, so `dims` has no cp."""
     rounds = math.ceil(rollouts.samples / rollouts.rows)
     rows = math.ceil(rollouts.samples / rounds)
-    batches = min(rows, split.pp)  # the rows are dealt out, so that each stage has a batch to work on
+    batches = min(rows, dims.pp)  # the rows are dealt out, so that each stage has a batch to work on
     length = rollouts.prompts.length + rollouts.new_tokens // 2
     by_stage = [
-        _decode_step(cluster, work, split, stage, math.ceil(rows / batches), length) for stage in work.stages(split)
+        _decode_step(cluster, work, dims, stage, math.ceil(rows / batches), length) for stage in work.stages(dims)
     ]
     busy = _slowest(by_stage) * batches
     # A sample's next token cannot start before its last one has passed every stage.
     token = busy + TimeBreakdown(bubble=max(0.0, sum(time.seconds for time in by_stage) - busy.seconds))
-    prefill = forward_time(cluster, work, split, rollouts.prompts, head=False)
+    prefill = forward_time(cluster, work, dims, rollouts.prompts, head=False)
     return prefill + token * (rounds * rollouts.new_tokens)

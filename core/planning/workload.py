@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import torch
 
-from stillhouse.core.config.schema import Config
-from stillhouse.core.config.validation import resolve, terms_of
+from stillhouse.core.config.schema import Config, TeacherConfig
+from stillhouse.core.config.validation import terms_of
 from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.objectives.auxiliary_terms import compared_layers
 from stillhouse.core.objectives.interface import LOGITS
 from stillhouse.core.planning.activations import Activations
-from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, Layout
+from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, Layout, ParallelDims
+from stillhouse.core.planning.weights import FP32_BYTES, ModelWeights
 from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.user_code import arguments_of, import_function
 from stillhouse.kernels.head.logits import CHUNK_DIVISOR
@@ -32,44 +34,67 @@ class MicroBatches(NamedTuple):
     tokens: int  # of each, before cp splits them
 
 
-def _implies_reference(config: Config) -> bool:
-    """Returns whether the loss compares the student with the model that it started as: DPO, or GRPO with a KL term."""
+class PlannedTeacher(NamedTuple):
+    """One of a job's teachers."""
+
+    name: str
+    settings: TeacherConfig
+    spec: ModelSpec | None  # None if Stillhouse's layers do not run it here, as for a cache or a server
+    shares_student: bool = False  # it runs in the student's layers: as the base under LoRA, or as a moving average
+
+
+def _largest_with_own_layers(teachers: Sequence[PlannedTeacher]) -> PlannedTeacher | None:
+    def parameters(teacher: PlannedTeacher) -> int:
+        assert teacher.spec is not None
+        return sum(map(math.prod, weight_shapes(teacher.spec).values()))
+
+    own = [teacher for teacher in teachers if teacher.spec and not teacher.shares_student]
+    if len(own) < 2:  # counting a large model's weights takes a while
+        return next(iter(own), None)
+    return max(own, key=parameters)
+
+
+def _term_inputs(config: Config) -> list[Collection[str]]:
+    """Returns the tensors that the user's terms take, and the reference model's if DPO or GRPO's KL needs them."""
     loss = config.loss
-    return bool(loss.dpo_weight or (loss.policy_weight and loss.grpo.kl_weight))
+    inputs: list[Collection[str]] = []
+    if loss.dpo_weight or (loss.policy_weight and loss.grpo.kl_weight):
+        inputs.append(["reference_logprobs"])
+    return inputs + [arguments_of(import_function(term.name, "loss.terms")).named for term in terms_of(config)]
 
 
 class Workload:
-    """One job on `gpus` GPUs, of which `per_node` share a node.
+    """One job. It assumes the worst of the data: every sample has `length` tokens, and all of them are targets.
 
-    It assumes the worst of the data: every sample has `length` tokens, and all of them are targets. By default,
-    `length` is `model.max_seq_len`, all that the config does not freeze is `trainable`, a model that can see gets
-    images, and the job `has_reference` model if the config's loss needs one. `term_inputs` are the tensors that
-    each loss term takes. By default they are read from the functions of `loss.terms`.
+    Args:
+        config: The job's, resolved.
+        student: The model that it trains or runs.
+        teachers: All its teachers. The largest with layers of its own is `teacher`, which a layout may place.
+        length: By default it is `model.max_seq_len`.
+        trainable: The names of the trained weights. By default they are all that the config does not freeze.
+        has_images: Whether a model that can see gets images.
+        term_inputs: The tensors that each loss term takes. By default they follow from the config.
     """
 
     def __init__(
         self,
         config: Config,
         student: ModelSpec,
-        teacher: ModelSpec | None,
-        gpus: int,
-        per_node: int = 8,
+        teachers: Sequence[PlannedTeacher] = (),
         *,
         length: int | None = None,
         trainable: Collection[str] | None = None,
         has_images: bool = True,
-        has_reference: bool | None = None,
         term_inputs: Sequence[Collection[str]] | None = None,
     ) -> None:
-        config = resolve(config)
         self.config = config
+        self.teachers = teachers
+        self.teacher = _largest_with_own_layers(teachers)
         self.compared_layers = compared_layers(config, student) if config.loss.hidden_weight else []
-        if self.compared_layers and teacher and teacher.hidden != student.hidden:
-            student = replace(student, stream_projections=dict.fromkeys(self.compared_layers, teacher.hidden))
+        self.teacher_hidden = self.teacher.spec.hidden if self.teacher and self.teacher.spec else student.hidden
+        if self.compared_layers and self.teacher_hidden != student.hidden:
+            student = replace(student, stream_projections=dict.fromkeys(self.compared_layers, self.teacher_hidden))
         self.student = student
-        self.teacher = teacher
-        self.gpus = gpus
-        self.per_node = per_node
         self.on_gpu = config.run.device != "cpu"
         precision = config.run.precision
         if precision == "auto":
@@ -77,13 +102,10 @@ class Workload:
         self.dtype = DTYPES[precision]
         self.length = length or config.model.max_seq_len
         self.trainable = set(trainable_names(student, config.model.freeze) if trainable is None else trainable)
+        self.weights = ModelWeights(student, self.dtype, self.trainable, bool(config.model.quantize))
         self.has_images = has_images
-        if term_inputs is None:
-            term_inputs = [arguments_of(import_function(term.name, "loss.terms")).named for term in terms_of(config)]
-        self.term_inputs = term_inputs
-        if has_reference is None:
-            has_reference = _implies_reference(config) or self.takes("reference_logprobs")
-        self.has_reference = has_reference
+        self.term_inputs = _term_inputs(config) if term_inputs is None else term_inputs
+        self.has_reference = self.takes("reference_logprobs")
 
     def takes(self, name: str) -> bool:
         """Returns whether a loss term takes the tensor of this name."""
@@ -91,7 +113,8 @@ class Workload:
 
     def local_samples(self, dp: int) -> int:
         """Returns the samples of a step that one of `dp` replicas works on."""
-        return math.ceil(self.config.train.batch_size / dp)
+        samples_per_row = 2 if self.config.loss.dpo_weight else 1  # a pair's two stay on one replica
+        return math.ceil(self.config.train.batch_size / dp) * samples_per_row
 
     def micro_batches(self, dp: int, budget: int | str) -> MicroBatches:
         if isinstance(budget, str):  # auto
@@ -105,7 +128,17 @@ class Workload:
 
     def student_micro_batches(self, layout: Layout) -> MicroBatches:
         budget = layout.micro_batch_tokens or self.config.train.micro_batch_tokens
-        return self.micro_batches(layout.dp(self.gpus), budget)
+        return self.micro_batches(layout.student.dp, budget)
+
+    def teacher_dims(self, teacher: PlannedTeacher, layout: Layout) -> ParallelDims:
+        student = layout.student
+        if teacher.spec is None or teacher.shares_student:
+            return student
+        if teacher is self.teacher and layout.teacher is not None:
+            return layout.teacher
+        given = teacher.settings.parallel
+        ep = given.ep or (student.ep if teacher.spec.experts else 1)
+        return ParallelDims(student.gpus, given.tp or student.tp, pp=student.pp, ep=ep, zero=given.zero).beside(student)
 
     def activations(self, spec: ModelSpec, attention_path: str, *, tp: int = 1, cp: int = 1) -> Activations:
         has_softcap = any(attention.softcap is not None for attention in spec.attention_specs)
@@ -163,4 +196,4 @@ class Workload:
         if any(LOGITS.intersection(inputs) and "sample_indices" in inputs for inputs in self.term_inputs):
             rows = tokens * cp if cp > 1 else max(rows, self.length)  # such a term gets whole samples
         copies = sum(WHOLE_ROW_COPIES[name] for inputs in self.term_inputs for name in LOGITS.intersection(inputs))
-        return copies * rows * self.student.vocab * torch.float32.itemsize
+        return copies * rows * self.student.vocab * FP32_BYTES

@@ -40,8 +40,7 @@ def build_trainer(engine: Engine, stage: Stage, source: BatchSource) -> Trainer:
     inputs = stage.inputs
     mesh = engine.mesh
     teachers = {
-        teacher.name: Flops.of(teacher.native.spec) if teacher.native and teacher.kind == "live" else None
-        for teacher in inputs.teachers
+        teacher.name: Flops.of(teacher.running_spec) if teacher.running_spec else None for teacher in inputs.teachers
     }
     peak = peak_flops(inputs.config.run, mesh.device, inputs.dtype) * mesh.world.size
     flops = StepFlops(Flops.of(inputs.student.spec, stage.groups), teachers, peak)

@@ -7,16 +7,11 @@ average takes the weights' place while the teacher's pass runs. Frozen weights, 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from stillhouse.core.checkpoint.tensors import Tensors, load_boxes
-from stillhouse.core.data.sample import Samples
-from stillhouse.core.model.batch import MicroBatch
-from stillhouse.core.teacher.interface import TeacherScores
-from stillhouse.core.teacher.native import NativeTeacher
 from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.zero.buffers import GradientBuffers
 
@@ -33,13 +28,19 @@ def stored_average(tensors: Tensors, teacher_name: str) -> Tensors:
 
 
 class MovingAverage:
-    """The exponential moving average of the trained weights. All ranks must call each method together."""
+    """The exponential moving average of the trained weights. All ranks must call each method together.
+
+    Args:
+        decay: The share of the average that an update keeps.
+        teacher_name: That of its teacher, under which a checkpoint has it.
+    """
+
+    _buffers: GradientBuffers  # the student's, from `begin`
+    _averages: list[Tensor]  # by bucket: this rank's slice, in fp32
 
     def __init__(self, decay: float, teacher_name: str) -> None:
         self._decay = decay
         self._teacher_name = teacher_name
-        self._buffers: GradientBuffers | None = None
-        self._averages: list[Tensor] = []  # by bucket: this rank's slice, in fp32
 
     def begin(self, buffers: GradientBuffers) -> None:
         """Starts the average at the weights that the student has now."""
@@ -47,7 +48,6 @@ class MovingAverage:
         self._averages = [weights.to(torch.float32, copy=True) for weights in self._weights()]
 
     def _weights(self) -> list[Tensor]:
-        assert self._buffers is not None, "the average has not begun"
         return [bucket.local_data for bucket in self._buffers.buckets]
 
     def update(self, totals: object) -> None:
@@ -56,7 +56,6 @@ class MovingAverage:
             average.lerp_(weights.float(), 1 - self._decay)
 
     def _set_weights(self, slices: Sequence[Tensor]) -> None:
-        assert self._buffers is not None
         self._buffers.wait()  # an all-gather may still be reading them
         for bucket, weights, values in zip(self._buffers.buckets, self._weights(), slices, strict=True):
             weights.copy_(values)
@@ -74,7 +73,6 @@ class MovingAverage:
         self._set_weights(students)
 
     def _views(self, once: bool) -> Iterator[tuple[Box, Tensor]]:
-        assert self._buffers is not None
         for bucket, average in zip(self._buffers.buckets, self._averages, strict=True):
             if bucket.replicas.index == 0 or not once:
                 yield from bucket.local_views(average)
@@ -88,22 +86,3 @@ class MovingAverage:
         """Loads the averages of a checkpoint of any layout. Those that it lacks stay as they began."""
         stored = stored_average(tensors, self._teacher_name)
         load_boxes(stored, [(box, view) for box, view in self._views(once=False) if box.name in stored])
-
-
-class EMATeacher(NativeTeacher):
-    """Runs the student's own model, with `average` in the place of its weights.
-
-    Args:
-        average: The moving average, which the engine updates after each step.
-        **native: As `NativeTeacher` takes them. `head` must return a copy, since the loss reads it later.
-    """
-
-    def __init__(self, average: MovingAverage, **native: Any) -> None:
-        super().__init__(**native)
-        self.average = average
-
-    def score(
-        self, dataset: Samples, samples: Sequence[int], batches: Sequence[MicroBatch], with_states: bool = False
-    ) -> list[TeacherScores]:
-        with self.average.in_place_of_weights():
-            return super().score(dataset, samples, batches, with_states)

@@ -1,19 +1,17 @@
 """Teachers that one rank can ask by itself, such as a transformers model or a server, and how ranks share a step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
-from stillhouse.core.data.packing import MicroBatcher, Prefetcher, spread
-from stillhouse.core.teacher.live import LiveTeacher, SampleScores, ScoreColumns, StepScores
-from stillhouse.core.teacher.view import SequenceScores, TeacherSequence, ViewedSamples, ViewReader
+from stillhouse.core.checkpoint.hf.folders import Folder
+from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.data.packing import Prefetcher, spread
+from stillhouse.core.teacher.live import LiveTeacher, SampleScores, StepScores
+from stillhouse.core.teacher.view import SequenceScores, TeacherSequence, ViewedSamples
 from stillhouse.core.utils.errors import on_every_rank
 from stillhouse.kernels.head.vocabulary import VocabShard
-from stillhouse.parallel.groups import Group
-from stillhouse.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -26,18 +24,25 @@ class ScoreOptions:
 
 
 @dataclass(frozen=True)
-class PlainHead:
-    """A head whose logits are `softcap(hidden @ weight.T)`. A scale or a bias is folded into the two."""
+class ModelFiles:
+    """The small files of a model that Stillhouse's layers do not run. Its architecture may be unknown here."""
 
-    weight: Tensor  # [vocab_rows, hidden]
-    softcap: float | None = None
+    folder: Folder
+    config: dict[str, Any]  # config.json; empty beside a tokenizer alone
+    vocab: int  # the rows of its head
+    stop_ids: list[int]
+
+    def weights(self) -> Tensors:
+        """Downloads the weights, and returns them lazily. A server's are not known."""
+        return {}
 
 
 class SequenceScorer(ABC):
     """A model that scores token sequences. It knows nothing of ranks, views or the student."""
 
     max_length: int | None = None  # the most tokens in a sequence, if there is a limit
-    head: PlainHead | None = None  # with one, it can give hidden states, and so the exact loss
+    # With a head, it can give hidden states, and so the exact loss. It is whole, and has neither a bias nor a scale.
+    head: VocabShard | None = None
     # One that leaves this rank's device alone scores on another thread, during the step before.
     runs_ahead = False
 
@@ -53,69 +58,51 @@ class SequenceScorer(ABC):
         """Makes a running `score` end soon. It may be called from another thread."""
 
 
+@dataclass(kw_only=True, eq=False)
 class DataParallelScorer(LiveTeacher):
-    """A live teacher in which each rank of the last pipeline stage scores its own samples with a `SequenceScorer`.
+    """A live teacher in which each rank of the last pipeline stage scores its own samples, as a replica of `mesh`."""
 
-    Args:
-        scorer: This rank's, or None on the other stages.
-        reader: Reads the samples through the teacher's view.
-        mesh: The student's.
-        columns, head, student_batcher: As `LiveTeacher` takes them.
-    """
+    scorer: SequenceScorer | None  # None on the other stages
 
-    def __init__(
-        self,
-        scorer: SequenceScorer | None,
-        reader: ViewReader,
-        mesh: Mesh,
-        columns: ScoreColumns,
-        head: Callable[[], VocabShard] | None,
-        student_batcher: MicroBatcher | None,
-    ) -> None:
-        super().__init__(
-            replace(mesh, dp=mesh.stage, cp=Group(), tp=Group(), ep=Group()), columns, head, student_batcher
-        )
-        self._scorer = scorer
-        self._reader = reader
-        self._viewing = Prefetcher(reader.read, mesh.device)
-        self._scoring = Prefetcher(self._read_and_score, mesh.device)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._scoring = Prefetcher(self._read_and_score, self.mesh.device)
 
     def _shares(self, dataset: Any, samples: Sequence[int]) -> list[list[int]]:
         return spread(range(len(samples)), dataset.lengths[list(samples)], self.mesh.dp.size)
 
-    def _local_samples(self, shares: list[list[int]], samples: Sequence[int]) -> list[int]:
-        return [samples[index] for index in shares[self.mesh.dp.index]]
-
     def _score(self, viewed: ViewedSamples, with_states: bool) -> list[SampleScores]:
-        assert self._scorer is not None
+        assert self.scorer is not None
         scored = viewed.target_counts.nonzero()[0].tolist()
-        found = self._scorer.score([viewed.sequences[index] for index in scored], with_states) if scored else []
+        found = self.scorer.score([viewed.sequences[index] for index in scored], with_states) if scored else []
         mapped = {index: viewed.to_student(index, scores) for index, scores in zip(scored, found, strict=True)}
-        return [self.columns.split(mapped.get(index), with_states) for index in range(len(viewed.sequences))]
+        return [self.columns.select(mapped.get(index), with_states) for index in range(len(viewed.sequences))]
 
     def _read_and_score(self, dataset: Any, samples: Sequence[int]) -> list[SampleScores]:
-        return self._score(self._reader.read(dataset, samples), with_states=False)
+        return self._score(self.reader.read(dataset, samples), with_states=False)
 
     def prefetch(self, dataset: Any, samples: Sequence[int]) -> None:
-        if self._scorer is not None:
-            work = self._scoring if self._scorer.runs_ahead else self._viewing
-            work.start(dataset, self._local_samples(self._shares(dataset, samples), samples))
+        if self.scorer is not None:
+            work = self._scoring if self.scorer.runs_ahead else self._viewing
+            share = self._shares(dataset, samples)[self.mesh.dp.index]
+            work.start(dataset, [samples[index] for index in share])
 
     def score_samples(self, dataset: Any, samples: Sequence[int], with_states: bool = False) -> StepScores:
         shares = self._shares(dataset, samples)
 
         def score_share() -> dict[int, SampleScores]:
-            if self._scorer is None:
+            if self.scorer is None:
                 return {}
-            local_samples = self._local_samples(shares, samples)
-            if self._scorer.runs_ahead:
+            share = shares[self.mesh.dp.index]
+            local_samples = [samples[index] for index in share]
+            if self.scorer.runs_ahead:
                 scores = self._scoring.take(dataset, local_samples)
             else:
                 scores = self._score(self._viewing.take(dataset, local_samples), with_states)
-            return dict(zip(shares[self.mesh.dp.index], scores, strict=True))
+            return dict(zip(share, scores, strict=True))
 
         return StepScores(on_every_rank(self.mesh.host, score_share), shares)
 
     def close(self) -> None:
-        if self._scorer is not None:
-            self._scorer.close()
+        if self.scorer is not None:
+            self.scorer.close()

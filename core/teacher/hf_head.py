@@ -7,7 +7,7 @@ putting known values in the place of that matmul's result.
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -168,5 +168,5 @@ def choose_head(forward: HFForward, device: torch.device, dtype: torch.dtype, na
             choice = HeadChoice(has_states=True)
             vocab = _plain_head(forward)
             if vocab is not None and gives_own_logits(lambda rows: _plain_logits(vocab, rows)):
-                choice = replace(choice, vocab=vocab)
+                choice = HeadChoice(has_states=True, vocab=vocab)
     return choice

@@ -12,20 +12,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.core.checkpoint.hf.adapters import is_adapter
-from stillhouse.core.checkpoint.hf.folders import Folder, find_folder
+from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.pretrained import read_generation_config, stated_stop_ids
 from stillhouse.core.checkpoint.index import is_checkpoint
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import TeacherConfig
-from stillhouse.core.teacher.data_parallel import PlainHead, ScoreOptions, SequenceScorer
+from stillhouse.core.teacher.data_parallel import ModelFiles, ScoreOptions, SequenceScorer
 from stillhouse.core.teacher.hf_head import HFForward, choose_head
+from stillhouse.core.teacher.live import SampleScores, split_rows
 from stillhouse.core.teacher.view import SequenceScores, TeacherSequence
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.divergence import EMPTY_LOGPROB, LOG_ZERO
-from stillhouse.kernels.head.topk import TopK, TopKWithLabels, find_topk_with_labels
-from stillhouse.kernels.head.vocabulary import cut_into_chunks, select_passes
+from stillhouse.kernels.head.topk import TopK, find_topk_with_labels
+from stillhouse.kernels.head.vocabulary import VocabShard, cut_into_chunks, select_passes
 from stillhouse.kernels.matmul import linear
 
 LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
@@ -34,20 +35,15 @@ BIAS_COLUMNS = 8  # a folded bias takes one, and the others keep rows aligned fo
 
 
 @dataclass(frozen=True)
-class HFModel:
+class HFModel(ModelFiles):
     """A model that transformers will run. Only its small files have been read."""
 
     name: str
-    folder: Folder
-    config: dict[str, Any]  # config.json
-    settings: Any  # the same, as transformers reads it
-    vocab: int  # the rows of its head
-    stop_ids: list[int]
+    settings: Any  # config.json, as transformers reads it
     max_length: int | None  # the length that it was made for, if it states one
     trust_remote_code: bool
 
     def weights(self) -> Tensors:
-        """Downloads the weights, and returns them lazily, under their stored names."""
         return self.folder.tensors()
 
 
@@ -100,19 +96,13 @@ def open_hf_model(teacher: TeacherConfig) -> HFModel:
     stop_ids = stated_stop_ids(read_generation_config(folder), getattr(text, "eos_token_id", None))
     lengths = (getattr(text, key, None) for key in LENGTH_KEYS)
     max_length = next((length for length in lengths if isinstance(length, int) and length > 0), None)
-    return HFModel(name, folder, config, settings, vocab, stop_ids, max_length, teacher.trust_remote_code)
+    return HFModel(folder, config, vocab, stop_ids, name, settings, max_length, teacher.trust_remote_code)
 
 
 def _project(module: torch.nn.Linear, x: Tensor) -> Tensor:
+    """Runs a plain projection with Stillhouse's matmul, which on some processors is twice as fast."""
     rows = x.reshape(-1, x.shape[-1]).contiguous()
     return linear(rows, module.weight, module.bias).view(*x.shape[:-1], len(module.weight))
-
-
-def _use_fastest_matmuls(model: Any) -> None:
-    """Gives the model's plain projections Stillhouse's matmul, which on some processors is twice as fast."""
-    for module in model.modules():
-        if type(module) is torch.nn.Linear:
-            module.forward = partial(_project, module)  # type: ignore[method-assign]
 
 
 def _load_model(source: HFModel, dtype: torch.dtype) -> Any:
@@ -137,21 +127,14 @@ def _depends_on_batch_length(settings: Any) -> bool:
     return "dynamic" in rope or "longrope" in rope
 
 
-def _topk_of_logits(logits: Tensor, labels: Tensor, options: ScoreOptions) -> TopKWithLabels:
+def _topk_of_logits(logits: Tensor, labels: Tensor, options: ScoreOptions) -> SampleScores:
     logprobs = (logits.float() / options.temperature).log_softmax(1)  # [rows, V]
     label_logprobs = logprobs.gather(1, labels[:, None])[:, 0].clamp_min(EMPTY_LOGPROB)
     values, ids = logprobs.topk(min(options.top_k, logprobs.shape[1]))
     tail_logprob = logprobs.scatter_(1, ids, -torch.inf).logsumexp(1).clamp_min(LOG_ZERO)
     spare = (0, options.top_k - ids.shape[1])
     ids = F.pad(ids.masked_fill(values.isneginf(), -1), spare, value=-1)  # a model may forbid tokens
-    return TopKWithLabels(TopK(ids, F.pad(values, spare, value=-torch.inf), tail_logprob), label_logprobs)
-
-
-def _joined(chunks: list[TopKWithLabels]) -> TopKWithLabels:
-    top = TopK(*(torch.cat(column) for column in zip(*(chunk.top for chunk in chunks), strict=True)))
-    return TopKWithLabels(
-        top, torch.cat([chunk.label_logprobs for chunk in chunks if chunk.label_logprobs is not None])
-    )
+    return SequenceScores(TopK(ids, F.pad(values, spare, value=-torch.inf), tail_logprob), label_logprobs).by_name()
 
 
 def _has_position_table(model: Any, length: int | None) -> bool:
@@ -162,7 +145,14 @@ def _has_position_table(model: Any, length: int | None) -> bool:
 
 
 class HFScorer(SequenceScorer):
-    """Loads and runs a transformers model. Sequences of like length share a batch, padded on the right."""
+    """Loads and runs a transformers model. Sequences of like length share a batch, padded on the right.
+
+    Args:
+        source: The model's files.
+        options: What the run wants of it.
+        device, dtype: Where it runs, and in what precision.
+        micro_batch_tokens: The most in a batch, with padding. 0 gives each sequence its own.
+    """
 
     def __init__(
         self, source: HFModel, options: ScoreOptions, device: torch.device, dtype: torch.dtype, micro_batch_tokens: int
@@ -174,19 +164,20 @@ class HFScorer(SequenceScorer):
         source.weights()
         with _naming_model(source.name), torch.no_grad():
             model = _load_model(source, dtype).to(device)
-            if device.type == "cpu":
-                _use_fastest_matmuls(model)
+            for module in model.modules():
+                if device.type == "cpu" and type(module) is torch.nn.Linear:
+                    module.forward = partial(_project, module)  # type: ignore[method-assign]
             self.forward = HFForward(model, options.vocab_rows)
             self.choice = choose_head(self.forward, device, dtype, source.name)
         description = f"{model.num_parameters():,} parameters; {self.choice.describe()}"
         log.info("teacher: %s (%s, by transformers), %s", source.name, type(model).__name__, description)
 
         runs_alone = not self.choice.has_states or _depends_on_batch_length(source.settings)
-        self.batch_tokens = 0 if runs_alone else micro_batch_tokens  # with padding
+        self.batch_tokens = 0 if runs_alone else micro_batch_tokens
         self.max_length = source.max_length if _has_position_table(model, source.max_length) else None
 
     @cached_property
-    def head(self) -> PlainHead | None:  # type: ignore[override]
+    def head(self) -> VocabShard | None:  # type: ignore[override]
         """It is made only when asked for, since folding a bias in copies the weight."""
         vocab = self.choice.vocab
         if vocab is None:
@@ -194,7 +185,7 @@ class HFScorer(SequenceScorer):
         weight = vocab.weight
         if vocab.bias is not None:
             weight = torch.cat([weight, F.pad(vocab.bias[:, None], (0, BIAS_COLUMNS - 1))], 1)
-        return PlainHead(weight.to(self.dtype), vocab.softcap)
+        return VocabShard(weight.to(self.dtype), 0, vocab.total, softcap=vocab.softcap)
 
     def _states(self, hidden: Tensor) -> Tensor:
         """Returns the states that `head` reads, with the scale and the bias folded in."""
@@ -221,17 +212,18 @@ class HFScorer(SequenceScorer):
                 padding = 0
         return batches
 
-    def _top_k(self, rows: Tensor, labels: Tensor) -> TopKWithLabels:
+    def _top_k(self, rows: Tensor, labels: Tensor) -> SampleScores:
         """Returns the top-k of `rows`, which are hidden states or, for a model that gives none, logits."""
         options = self.options
         if self.choice.vocab is not None:
             passes = select_passes("auto", rows)
-            return find_topk_with_labels(rows, self.choice.vocab, options.top_k, options.temperature, passes, labels)
+            found = find_topk_with_labels(rows, self.choice.vocab, options.top_k, options.temperature, passes, labels)
+            return SequenceScores(*found).by_name()
         chunks = []
         for chunk in cut_into_chunks(slice(0, len(rows)), self.device):
             logits = self.forward.logits_of(rows[chunk]) if self.choice.has_states else rows[chunk]
             chunks.append(_topk_of_logits(logits, labels[chunk], options))
-        return _joined(chunks)
+        return {name: torch.cat([scores[name] for scores in chunks]) for name in chunks[0]}
 
     def _score_batch(self, batch: list[TeacherSequence], with_states: bool) -> list[SequenceScores]:
         ids = np.zeros((len(batch), len(batch[0].ids)), np.int64)
@@ -250,21 +242,10 @@ class HFScorer(SequenceScorer):
         assert outputs is not None
         rows = outputs.flatten(0, 1)[on_device(np.concatenate(places))]
         del outputs
-        found = self._top_k(rows, on_device(np.concatenate(labels))) if self.options.top_k else None
-        states = self._states(rows) if with_states or found is None else None
-
-        scores = []
-        start = 0
-        for targets in map(len, labels):
-            own = slice(start, start + targets)
-            top = None
-            label_logprobs = None
-            if found is not None and found.label_logprobs is not None:
-                top = TopK(*(column[own] for column in found.top))
-                label_logprobs = found.label_logprobs[own]
-            scores.append(SequenceScores(top, label_logprobs, None if states is None else states[own]))
-            start += targets
-        return scores
+        scores = self._top_k(rows, on_device(np.concatenate(labels))) if self.options.top_k else {}
+        if with_states or not self.options.top_k:
+            scores["hidden"] = self._states(rows)
+        return [SequenceScores.of(own) for own in split_rows(scores, list(map(len, labels)))]
 
     @torch.no_grad()
     def score(self, sequences: Sequence[TeacherSequence], with_states: bool = False) -> list[SequenceScores]:

@@ -4,8 +4,7 @@
       CachedTeacher           reads them from a teacher cache (cache/)
       RecordedTeacher         reads them from the rollouts that actors have scored (in core/rollout/)
       LiveTeacher             computes them on a layout of its own, and sends them to the student's ranks (live.py)
-        NativeTeacher         runs Stillhouse's layers (native.py)
-          EMATeacher          runs a moving average of the student (average.py)
+        NativeTeacher         runs Stillhouse's layers, which may be the student's or their moving average (native.py)
         DataParallelScorer    has each rank ask a transformers model, or a server (data_parallel.py)
 
 `build/teacher_kinds.py` chooses among them, and says how to add a kind.

@@ -29,6 +29,8 @@ BySample = dict[int, Tensor]  # by step index: [targets, teacher hidden]
 
 
 class LayerPair(NamedTuple):
+    """The indices of two layers whose outputs are compared."""
+
     student: int
     teacher: int
 
@@ -51,23 +53,19 @@ def _stage_of(model: Transformer, layer: int) -> int:
     return chunk % model.mesh.pp.size
 
 
+@dataclass(kw_only=True, eq=False)
 class _LayerRecorder(Observer):
     """Keeps one teacher micro-batch's states. All ranks of a replica get all its samples."""
 
-    def __init__(
-        self, layers: Collection[int], rows: Tensor, batch: MicroBatch, mesh: Mesh, recorded: dict[int, BySample]
-    ) -> None:
-        self.layers = layers
-        self._rows = rows
-        self._batch = batch
-        self._mesh = mesh
-        self._recorded = recorded
+    layers: Collection[int]
+    rows: Tensor  # [targets], in the whole pack
+    batch: MicroBatch
+    mesh: Mesh
+    recorded: dict[int, BySample]
 
     def layer_output(self, layer: int, before: Tensor, after: Tensor) -> Tensor:
-        states = all_gather(gather_sequence(after, self._mesh), self._mesh.cp)[self._rows]
-        if self._batch.samples:
-            by_sample = states.split(self._batch.target_counts)
-            self._recorded[layer].update(zip(self._batch.step_indices, by_sample, strict=True))
+        states = all_gather(gather_sequence(after, self.mesh), self.mesh.cp)[self.rows]
+        self.recorded[layer].update(zip(self.batch.step_indices, states.split(self.batch.target_counts), strict=True))
         return after
 
 
@@ -87,7 +85,8 @@ class TeacherLayers:
         layers = {pair.teacher for pair in self.pairs}
 
         def recorder(dataset: Samples, batch: MicroBatch) -> Observer:
-            return _LayerRecorder(layers, to_mesh_device(_target_rows(dataset, batch), mesh), batch, mesh, recorded)
+            rows = to_mesh_device(_target_rows(dataset, batch), mesh)
+            return _LayerRecorder(layers=layers, rows=rows, batch=batch, mesh=mesh, recorded=recorded)
 
         self.teacher.observer_of = recorder
         try:

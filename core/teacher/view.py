@@ -48,6 +48,20 @@ class SequenceScores:
     hidden: Tensor | None = None  # [targets, hidden] in the model's dtype: what its head reads
     metrics: Mapping[str, Tensor] = field(default_factory=dict)  # each [targets]; a step reports their means
 
+    def by_name(self) -> dict[str, Tensor]:
+        """Returns all its tensors. Those of `top` go by the names of its fields."""
+        tensors = {"label_logprobs": self.label_logprobs, "hidden": self.hidden, **self.metrics}
+        if self.top is not None:
+            tensors |= self.top._asdict()
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+    @staticmethod
+    def of(by_name: Mapping[str, Tensor]) -> "SequenceScores":
+        """Undoes `by_name`."""
+        rest = dict(by_name)
+        top = TopK(*map(rest.pop, TopK._fields)) if "ids" in rest else None
+        return SequenceScores(top, rest.pop("label_logprobs", None), rest.pop("hidden", None), metrics=rest)
+
 
 class ViewedSample(NamedTuple):
     """What a teacher reads for one of the student's samples, and the way back from its scores."""

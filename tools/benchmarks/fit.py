@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from stillhouse.core.build.parts import StartingWeights
 from stillhouse.core.checkpoint.tensors import StoredTensor
-from stillhouse.core.commands.plan import estimators
+from stillhouse.core.commands.plan import estimator_of
 from stillhouse.core.config.loading import load_config
 from stillhouse.core.config.schema import Config, DataConfig
 from stillhouse.core.config.settings import AUTO
@@ -182,10 +182,10 @@ def compare(config: Config, gpus: int) -> Rows:
         raise UserError("A dry run takes one stage of plain samples: no stages, rollouts, DPO, teacher.url or cache")
     with tempfile.TemporaryDirectory() as folder, _gpu_block_sizes():
         config = _at_its_worst(config, Path(folder))
-        (estimator,) = estimators(config, gpus, per_node=gpus)
-        layout = Layout.of(estimator.config, estimator.student, estimator.teacher)
-        for stage in range(layout.pp):
-            rank = stage * gpus // layout.pp
+        estimator = estimator_of(config)
+        layout = Layout.of(estimator.job.config, gpus)
+        for stage in range(layout.student.pp):
+            rank = stage * gpus // layout.student.pp
             peak = peak_of_dry_run(config, gpus, rank)
             planned = sum(estimator.stage_memory(layout, stage).values())
             yield {"rank": rank, "dry_run_gib": peak / GIB, "planned_gib": planned / GIB, "ratio": planned / peak}

@@ -33,6 +33,11 @@ def advice_on_missing(manifest: Manifest) -> str:
     return advice
 
 
+def shared_shard_paths(folder: Path, mesh: Mesh) -> list[Path]:
+    """Returns the first rank's listing on every rank, since a network file system may show them different ones."""
+    return gather_objects(shard_paths(folder), mesh.host)[0]
+
+
 def open_shards(
     folder: Path,
     manifest: Manifest,
@@ -41,8 +46,8 @@ def open_shards(
     mesh: Mesh,
 ) -> ShardSet:
     """Checks every shard, and that all of the teacher's samples are there, so that neither stops a run halfway."""
-    paths = gather_objects(shard_paths(folder), mesh.host)[0]
-    local_paths = paths[mesh.rank :: mesh.world.size]  # ranks share the reading, from the first rank's listing
+    paths = shared_shard_paths(folder, mesh)
+    local_paths = paths[mesh.rank :: mesh.world.size]  # ranks share the reading
     on_every_rank(mesh.host, lambda: list(map(verify_shard, local_paths)))
     shards = ShardSet(paths, manifest.identity)
     for split, dataset in datasets.items():

@@ -8,7 +8,7 @@ import torch
 from stillhouse.core.api import load_config
 from stillhouse.core.build import sizing
 from stillhouse.core.build.models import build_model, join_mesh
-from stillhouse.core.commands.plan import estimators
+from stillhouse.core.commands.plan import estimator_of
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import ParallelConfig
 from stillhouse.core.inference.kv_cache import KVCache
@@ -58,6 +58,15 @@ def test_the_micro_batch_grows_with_the_memory_up_to_the_whole_step(on_a_gpu):
     assert tokens[0] == 2048 and 2048 < tokens[1] < 8192 < tokens[2] < tokens[3] == 32 * 2048
     assert on_a_gpu(79, **{"model.recompute": ["layer"]}).micro_batch_tokens == 32 * 2048
     assert on_a_gpu(79, **{"train.micro_batch_tokens": 999}).micro_batch_tokens == 999
+
+
+def test_a_step_of_pairs_is_sized_as_twice_as_many_samples(bench, on_a_gpu):
+    pair = {"prompt_ids": [5] * 200, "chosen_ids": [6] * 1848, "rejected_ids": [7] * 1848}
+    lora = {"model.lora.rank": 8}  # so that there is no second model for the reference
+    dpo = lora | {"data.train": str(bench.file([pair] * 2)), "loss.dpo_weight": 1, "train.batch_size": 4}
+    plain = on_a_gpu(40, **lora, **{"train.batch_size": 8}).micro_batch_tokens
+    assert 4 * 2048 < plain < 8 * 2048
+    assert on_a_gpu(40, **dpo).micro_batch_tokens == plain
 
 
 def test_the_teacher_keeps_no_activations_and_so_gets_more(on_a_gpu):
@@ -132,8 +141,7 @@ def test_packs_of_many_lengths_pin_what_the_planner_counts_for_the_longest(bench
     job.step()
     job.step()
     pinned = len(job.engine.model.link._spare) * device.PINNED_BLOCK_BYTES
-    (estimator,) = estimators(config, 1, 8)
-    assert pinned == pytest.approx(estimator.pinned_bytes(Layout.of(config, estimator.student, None), 0), rel=0.1)
+    assert pinned == pytest.approx(estimator_of(config).most_pinned_bytes(Layout.of(config, 1)), rel=0.1)
 
 
 def long_rows(bench):

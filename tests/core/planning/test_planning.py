@@ -7,9 +7,8 @@ import pytest
 
 from stillhouse.core.api import load_config
 from stillhouse.core.build.models import join_mesh
-from stillhouse.core.commands.plan import estimators, plan
+from stillhouse.core.commands.plan import estimator_of, plan
 from stillhouse.core.planning.layout import Layout
-from stillhouse.core.planning.search import fullest_stage
 from stillhouse.core.run.stages import plan_stages
 from stillhouse.core.utils.gpu_specs import DEVICES
 from stillhouse.tools.benchmarks.jobs import start_stage
@@ -38,34 +37,32 @@ def _peak_of_a_real_step(path):
 
 
 @pytest.mark.parametrize(
-    ("family", "world", "layout", "more"),
+    ("family", "world", "parallel", "more"),
     [
-        ("llama", 1, Layout(), {}),
-        ("qwen3", 1, Layout(recompute=("layer",)), {"teacher.top_k": 0}),
-        ("llama", 1, Layout(recompute=("norm", "mlp")), {"model.lora.rank": 4}),
-        ("qwen3", 8, Layout(2, 2, recompute=("norm", "mlp_act"), teacher_tp=2), {"teacher.top_k": 16}),
-        ("llama", 1, Layout(), {"optim.name": "muon", "train.micro_batch_tokens": 128, "train.batch_size": 2}),
-        ("mixtral", 2, Layout(ep=2), {}),
-        ("mixtral", 4, Layout(ep=2, cp=2, zero=3), {"train.batch_size": 8}),
+        ("llama", 1, {}, {}),
+        ("qwen3", 1, {}, {"model.recompute": ["layer"], "teacher.top_k": 0}),
+        ("llama", 1, {}, {"model.recompute": ["norm", "mlp"], "model.lora.rank": 4}),
+        ("qwen3", 8, {"tp": 2, "pp": 2}, {"model.recompute": ["norm", "mlp_act"], "teacher.top_k": 16}),
+        ("llama", 1, {}, {"optim.name": "muon", "train.micro_batch_tokens": 128, "train.batch_size": 2}),
+        ("mixtral", 2, {"ep": 2}, {}),
+        ("mixtral", 4, {"ep": 2, "cp": 2, "zero": 3}, {"train.batch_size": 8}),
     ],
 )
-def test_within_a_tenth_of_a_real_runs_peak(bench, family, world, layout, more):
+def test_within_a_tenth_of_a_real_runs_peak(bench, family, world, parallel, more):
     rows = [{"input_ids": [(7 * n + i * i) % 500 for i in range(128)]} for n in range(16)]
     settings = {"model.path": bench.zoo(family, **SMALL), "model.max_seq_len": 128, "data.train": bench.file(rows)}
-    settings |= {"train.batch_size": 16, "train.micro_batch_tokens": 512, "model.recompute": layout.recompute}
-    parallel = {axis: getattr(layout, axis) for axis in ("tp", "cp", "pp", "ep", "zero")}
+    settings |= {"train.batch_size": 16, "train.micro_batch_tokens": 512}
     settings |= {"parallel": parallel, "run.peak_tflops": 1} | more
     path = bench.config(settings | ({"teacher.path": bench.zoo("mistral", **SMALL)} if "teacher.top_k" in more else {}))
-    (estimator,) = estimators(load_config(path), world, 8)
-    planned = sum(fullest_stage(estimator, layout).values())
+    config = load_config(path)
+    planned = sum(estimator_of(config).fullest_stage(Layout.of(config, world)).values())
     assert planned == pytest.approx(max(run_ranks(world, _peak_of_a_real_step, path)), rel=0.1)
 
 
 def test_a_mapped_optimizer_is_planned_with_its_owners_copies(bench):
     def planned(name):
-        path = bench.config({"model.path": bench.zoo(**SMALL), "optim.name": name})
-        (estimator,) = estimators(load_config(path), 2, 8)
-        return estimator.resident_bytes(Layout(), 0)["optimizer"]
+        config = load_config(bench.config({"model.path": bench.zoo(**SMALL), "optim.name": name}))
+        return estimator_of(config).resident_bytes(Layout.of(config, 2), 0)["optimizer"]
 
     adamw = planned("adamw")
     assert planned("muon") == pytest.approx(adamw)  # one moment, and the copy

@@ -1,12 +1,15 @@
 """The time model against cases that are worked out by hand, on a device with round figures."""
 
 import pytest
+import torch
 
 from stillhouse.core.checkpoint.hf.models import random_model
 from stillhouse.core.config.schema import ParallelConfig
 from stillhouse.core.model.transformer import weight_shapes
+from stillhouse.core.planning.layout import ParallelDims
 from stillhouse.core.planning.step_time import Cluster, Packs, SamplingLoad, forward_time, sampling_time, training_time
-from stillhouse.core.planning.work import ModelWork, ParallelDims, PeerGroup, Transfer
+from stillhouse.core.planning.weights import ModelWeights
+from stillhouse.core.planning.work import ModelWork, PeerGroup, Transfer
 from stillhouse.core.utils.gpu_specs import DEVICES, GpuSpec, find_device
 
 DEVICE = GpuSpec(tflops=200, memory_bandwidth=1250, node_bandwidth=125, network_bandwidth=12.5)
@@ -30,7 +33,7 @@ STREAM = LENGTH * 4096 * 2  # bytes
 @pytest.fixture(scope="module")
 def work():
     spec = random_model("llama-3-8b", None, "model.path", {}, 0).spec
-    return ModelWork(spec, ParallelConfig(), element_bytes=2, trainable=set(weight_shapes(spec)))
+    return ModelWork(ModelWeights(spec, torch.bfloat16, trainable=weight_shapes(spec)), ParallelConfig())
 
 
 def cluster(gpus):

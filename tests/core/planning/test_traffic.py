@@ -8,9 +8,10 @@ import torch
 
 from stillhouse.core.api import load_config
 from stillhouse.core.build.models import join_mesh
-from stillhouse.core.commands.plan import estimators
+from stillhouse.core.commands.plan import estimator_of
 from stillhouse.core.planning.job_time import JobTimer
 from stillhouse.core.planning.layout import Layout
+from stillhouse.core.planning.step_time import Cluster
 from stillhouse.core.run.stages import plan_stages
 from stillhouse.core.utils.gpu_specs import DEVICES
 from stillhouse.tools.benchmarks.jobs import start_stage
@@ -20,10 +21,11 @@ from tests.support.traffic import record_traffic
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "head_dim": 16, "vocab_size": 100}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 LENGTH = 32
+TEACHER = {"teacher.top_k": 2, "teacher.parallel.zero": 3}
 CASES = [
-    ("llama", Layout(tp=2, cp=2, zero=3, recompute=("layer",), teacher_tp=2, teacher_zero=3), {"teacher.top_k": 2}),
-    ("llama", Layout(tp=2, pp=2, virtual_stages=2, recompute=("norm", "mlp")), {}),
-    ("mixtral", Layout(ep=4), {}),
+    ("llama", {"tp": 2, "cp": 2, "zero": 3}, {"model.recompute": ["layer"]} | TEACHER),
+    ("llama", {"tp": 2, "pp": 2, "virtual_stages": 2}, {"model.recompute": ["norm", "mlp"]}),
+    ("mixtral", {"ep": 4}, {}),
 ]
 
 
@@ -59,23 +61,25 @@ def _sent_in_a_step(paths):
     return results
 
 
-def _config(bench, family, layout, more):
+def _config(bench, family, parallel, more):
     rows = [{"input_ids": [(7 * n + i * i) % 100 for i in range(LENGTH)]} for n in range(4)]
     model = bench.zoo(family, **SHAPE)
     settings = {"model.path": model, "model.max_seq_len": LENGTH, "data.train": bench.file(rows)}
-    settings |= {"train.batch_size": 4, "train.micro_batch_tokens": 2 * LENGTH, "model.recompute": layout.recompute}
-    settings |= {f"parallel.{key}": getattr(layout, key) for key in ("tp", "cp", "pp", "ep", "zero", "virtual_stages")}
+    settings |= {"train.batch_size": 4, "train.micro_batch_tokens": 2 * LENGTH, "parallel": parallel}
     if "teacher.top_k" in more:
-        settings |= {"teacher.path": model, "teacher.parallel.zero": layout.teacher_zero}
+        settings["teacher.path"] = model
     return bench.config(settings | more)
 
 
 def test_the_bytes_sent_are_those_of_a_real_step(bench):
     paths = [_config(bench, *case) for case in CASES]
     by_rank = run_ranks(4, _sent_in_a_step, paths)
-    for path, (_, layout, _), *sent in zip(paths, CASES, *by_rank, strict=True):
-        (estimator,) = estimators(load_config(path), 4, 8)
-        expected = JobTimer(estimator, DEVICES["h100"]).step_time(layout, 2**40).total.bytes_sent
+    for path, *sent in zip(paths, *by_rank, strict=True):
+        config = load_config(path)
+        layout = Layout.of(config, 4)
+        expected = (
+            JobTimer(estimator_of(config), Cluster(DEVICES["h100"], 4, 8)).step_time(layout, 2**40).total.bytes_sent
+        )
         # A real router is not even, so under ep the busiest rank sends more than the planner expects.
-        sent_bytes = fmean(map(Counter.total, sent)) if layout.ep > 1 else max(map(Counter.total, sent))
+        sent_bytes = fmean(map(Counter.total, sent)) if layout.student.ep > 1 else max(map(Counter.total, sent))
         assert expected == pytest.approx(sent_bytes, rel=0.03), (layout, sent)
