@@ -19,9 +19,11 @@ from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.teacher_rules import (
+    SELF,
     has_own_view,
     largest_top_k,
     map_teachers,
+    section_of,
     teachers_of,
     usual_top_k,
 )
@@ -145,6 +147,23 @@ class TeacherInputs(ABC):
     def unplanned_elements(self) -> int:
         """Returns how many weights it holds on each last-stage rank that the planner does not know of."""
         return 0
+
+    def memory_fixes(self, mesh: Mesh) -> list[str]:
+        """Returns the settings of its own that would save memory in this process, and are not in use yet."""
+        if self.kind != "live" or not self.has_local_weights:
+            return []
+        settings = self.settings
+        is_base = settings.path == SELF and bool(self.config.model.lora.rank or self.config.model.lora.path)
+        can_be_split = self.has_own_layers and not is_base
+        section = section_of(self.name)
+        fixes = {
+            f"{section}.top_k=64": settings.top_k == 0,
+            f"{section}.parallel.zero=3": can_be_split and mesh.stage.size > 1 and settings.parallel.zero < 3,
+            f"a higher {section}.parallel.tp": can_be_split and mesh.world.size > 1,
+            f"{section}.cache": settings.ema is None and not self.config.rollout.is_on_policy,
+            f"{section}.quantize=nf4": can_be_split and not settings.quantize,
+        }
+        return [fix for fix, applies in fixes.items() if applies]
 
     def check_data(self, student: Pretrained, longest: int, has_images: bool) -> None:  # noqa: B027
         """Refuses data that it cannot score. `longest` is the most tokens that it will read."""

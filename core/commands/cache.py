@@ -190,9 +190,8 @@ def _fill_one(
 
 def _fill_all(config: Config) -> None:
     run_has_images = image_check(config, "cache")
-    stage_inputs = [
-        read_inputs(stage, list(SPLITS), "cache", run_has_images=run_has_images) for stage in _cached_stages(config)
-    ]
+    stages = _cached_stages(config)
+    stage_inputs = [read_inputs(stage, list(SPLITS), "cache", run_has_images=run_has_images) for stage in stages]
     inputs = stage_inputs[0]
     teachers = [teacher for teacher in inputs.teachers if teacher.kind == "live"]
     top_k = max(teacher.top_k(inputs.scored_rows) for teacher in teachers)

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import NamedTuple
 
 from stillhouse.core.build.fingerprints import check_ranks_share
 from stillhouse.core.build.inputs import Inputs, read_inputs
@@ -27,6 +26,7 @@ from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.layout import layout_error
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.console import ProgressDisplay
+from stillhouse.core.planning.weights import count_parameters
 from stillhouse.core.pruning.calibration import (
     DEFAULT_HELD_OUT,
     DEFAULT_SAMPLES,
@@ -34,7 +34,7 @@ from stillhouse.core.pruning.calibration import (
     OriginalPredictions,
     choose_samples,
 )
-from stillhouse.core.pruning.configs import ConfigCutter, ModelSizes, PrunedShape, as_flags, count_parameters, sizes_of
+from stillhouse.core.pruning.configs import ConfigCutter, ModelSizes, PrunedShape, as_flags, sizes_of
 from stillhouse.core.pruning.importance import Importance, measure_importance
 from stillhouse.core.pruning.record import RECORD_FILE, PruningRecord
 from stillhouse.core.pruning.search import ShapeSearch, shape_for
@@ -63,11 +63,6 @@ class PruneRequest:
     parameters: int | None = None  # the most; the dimensions that `sizes` lacks are then chosen
     samples: int | None = None
     held_out: int = DEFAULT_HELD_OUT
-
-
-class _Trial(NamedTuple):
-    shape: PrunedShape
-    kl: float
 
 
 def _check_arguments(config: Config, target: Path) -> None:
@@ -106,19 +101,14 @@ def _carried_parameters(original: Pretrained, is_cut: bool) -> int:
     return sum(math.prod(tensor.shape) for tensor in carried_tensors(original, is_cut).values())
 
 
-def _layout_misfit(config: Config, shape: PrunedShape) -> str | None:
-    parallel = config.parallel
-    return layout_error(launched_world_size(), parallel.tp, parallel.pp, parallel.ep, 1, {"pruned model": shape.spec})
-
-
 def _runnable(config: Config, shapes: list[PrunedShape]) -> list[PrunedShape]:
     """Returns the shapes that fit the original's layout, on which the result is measured."""
-    runnable = [shape for shape in shapes if _layout_misfit(config, shape) is None]
-    if not runnable:
-        raise UserError(
-            f"The layout does not fit: {_layout_misfit(config, shapes[0])}. Use parallel.pp, which always does"
-        )
-    return runnable
+    parallel = config.parallel
+    degrees = (launched_world_size(), parallel.tp, parallel.pp, parallel.ep)
+    errors = [layout_error(*degrees, 1, {"pruned model": shape.spec}) for shape in shapes]
+    if all(errors):
+        raise UserError(f"The layout does not fit: {errors[0]}. Use parallel.pp, which always does")
+    return [shape for shape, error in zip(shapes, errors, strict=True) if error is None]
 
 
 def _load(inputs: Inputs, model: Pretrained, mesh: Mesh) -> Transformer:
@@ -173,9 +163,9 @@ def _prune(inputs: Inputs, target: Path, request: PruneRequest) -> PruningRecord
     _runnable(config, [shape_for(cutter, sizes)])
     samples = choose_samples(inputs.datasets, request.samples, request.held_out)
     uncut_parameters = _carried_parameters(original, is_cut=True)
-    budget = None if request.parameters is None else request.parameters - uncut_parameters
+    budget = request.parameters
     if budget is not None:
-        ShapeSearch(cutter, sizes, budget, range(original.spec.layers)[::-1]).check_budget(uncut_parameters)
+        ShapeSearch(cutter, sizes, budget, uncut_parameters).check_budget()
 
     with join_mesh(inputs) as mesh:
         on_main_rank(mesh.host, lambda: _check_writable(target))
@@ -183,31 +173,30 @@ def _prune(inputs: Inputs, target: Path, request: PruneRequest) -> PruningRecord
         importance, predictions = _study_original(inputs, samples, mesh)
         shapes = [shape_for(cutter, sizes, importance.least_useful_layers)]
         if budget is not None:
-            search = ShapeSearch(cutter, sizes, budget, importance.least_useful_layers)
-            search.check_budget(uncut_parameters)
-            shapes = search.shapes()
+            shapes = ShapeSearch(cutter, sizes, budget, uncut_parameters, importance.least_useful_layers).shapes()
 
-        def measure(shape: PrunedShape) -> _Trial:
+        trials = []
+        for shape in _runnable(config, shapes):
             with only_warnings():
                 kl = predictions.kl(_load(inputs, WeightCutter(original, importance, shape).pruned(), mesh))
             if budget is not None:
                 parameters = count_parameters(shape.spec) + uncut_parameters
                 log.info("tried %s: %s parameters, KL %.4f", as_flags(sizes_of(shape.spec)), f"{parameters:,}", kl)
-            return _Trial(shape, kl)
+            trials.append((kl, shape))
 
-        best = min(map(measure, _runnable(config, shapes)), key=lambda trial: (math.isnan(trial.kl), trial.kl))
-        weight_cutter = WeightCutter(original, importance, best.shape)
-        is_cut = best.shape.config != original.config
+        kl, shape = min(trials, key=lambda trial: (math.isnan(trial[0]), trial[0]))
+        weight_cutter = WeightCutter(original, importance, shape)
+        is_cut = shape.config != original.config
         record = PruningRecord(
             original=public_name(original.name),
             original_sizes={str(name): size for name, size in cutter.sizes.items()},
             original_parameters=count_parameters(original.spec) + _carried_parameters(original, is_cut=False),
-            sizes={str(name): size for name, size in sizes_of(best.shape.spec).items()},
-            parameters=count_parameters(best.shape.spec) + _carried_parameters(original, is_cut),
-            kept_layers=list(best.shape.kept_layers),
+            sizes={str(name): size for name, size in sizes_of(shape.spec).items()},
+            parameters=count_parameters(shape.spec) + _carried_parameters(original, is_cut),
+            kept_layers=list(shape.kept_layers),
             kept_hidden=weight_cutter.kept_hidden.tolist(),
             samples=len(samples.ranking),
-            kl=best.kl,
+            kl=kl,
             kl_samples=len(samples.measured),
             is_held_out=samples.is_held_out,
         )

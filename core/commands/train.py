@@ -73,7 +73,9 @@ class _StageRunner:
             self._train_stages()
             failed = False
         except torch.OutOfMemoryError as error:
-            raise UserError(out_of_memory_advice(self.run.config, self.run.mesh, error)) from None
+            teachers = [teacher for stage in self.run.stages for teacher in stage.inputs.teachers]
+            fixes = [fix for teacher in teachers for fix in teacher.memory_fixes(self.run.mesh)]
+            raise UserError(out_of_memory_advice(self.run.config, self.run.mesh, error, fixes)) from None
         finally:
             for tracker in self.trackers:
                 tracker.close(failed)

@@ -1,5 +1,6 @@
 """The bytes of one rank's weights, counted on the real shards, and what ZeRO leaves of them."""
 
+import math
 from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 
 from stillhouse.core.model.layout import split_layers
 from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.model.transformer import Transformer
+from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.planning.layout import ParallelDims
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.mesh import Mesh
@@ -16,6 +17,10 @@ from stillhouse.parallel.weight import Weight
 
 FP32_BYTES = 4
 NF4_BYTES = 0.5 + FP32_BYTES / 64  # four bits, and a scale for each block of 64
+
+
+def count_parameters(spec: ModelSpec) -> int:
+    return sum(map(math.prod, weight_shapes(spec).values()))
 
 
 class HeldWeights(NamedTuple):

@@ -11,12 +11,11 @@ from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.validation import terms_of
 from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.objectives.auxiliary_terms import compared_layers
 from stillhouse.core.objectives.interface import LOGITS
 from stillhouse.core.planning.activations import Activations
 from stillhouse.core.planning.layout import CPU_MICRO_BATCH_TOKENS, Layout, ParallelDims
-from stillhouse.core.planning.weights import FP32_BYTES, ModelWeights
+from stillhouse.core.planning.weights import FP32_BYTES, ModelWeights, count_parameters
 from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.user_code import arguments_of, import_function
 from stillhouse.kernels.head.logits import CHUNK_DIVISOR
@@ -44,14 +43,10 @@ class PlannedTeacher(NamedTuple):
 
 
 def _largest_with_own_layers(teachers: Sequence[PlannedTeacher]) -> PlannedTeacher | None:
-    def parameters(teacher: PlannedTeacher) -> int:
-        assert teacher.spec is not None
-        return sum(map(math.prod, weight_shapes(teacher.spec).values()))
-
-    own = [teacher for teacher in teachers if teacher.spec and not teacher.shares_student]
-    if len(own) < 2:  # counting a large model's weights takes a while
-        return next(iter(own), None)
-    return max(own, key=parameters)
+    own = [(teacher, teacher.spec) for teacher in teachers if teacher.spec and not teacher.shares_student]
+    if len(own) > 1:  # counting a large model's weights takes a while
+        own.sort(key=lambda pair: -count_parameters(pair[1]))
+    return own[0][0] if own else None
 
 
 def _term_inputs(config: Config) -> list[Collection[str]]:

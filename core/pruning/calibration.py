@@ -27,6 +27,8 @@ LEAST_HELD_OUT_SHARE = 1 / 4  # of a file that is too short for the defaults
 
 
 class CalibrationSamples(NamedTuple):
+    """The samples that rank the parts, and those on which the KL is measured."""
+
     ranking: list[int]  # of the training split
     measured_on: Dataset
     measured: list[int]  # of `measured_on`
@@ -47,10 +49,8 @@ def choose_samples(datasets: Mapping[str, Dataset], samples: int | None, held_ou
         log.warning("--samples is %d, but the data has only %d", samples, len(train))
     ranking = list(range(min(samples, len(train))))
 
-    if "val" in datasets:
-        return CalibrationSamples(
-            ranking, datasets["val"], _with_targets(datasets["val"], 0, held_out), is_held_out=True
-        )
+    if (val := datasets.get("val")) is not None:
+        return CalibrationSamples(ranking, val, _with_targets(val, 0, held_out), is_held_out=True)
     if following := _with_targets(train, len(ranking), held_out):
         return CalibrationSamples(ranking, train, following, is_held_out=True)
     log.warning(
@@ -61,7 +61,7 @@ def choose_samples(datasets: Mapping[str, Dataset], samples: int | None, held_ou
 
 
 class OriginalPredictions:
-    """Keeps the original's last hidden states and its head, so that its layers can be freed.
+    """Keeps the last hidden states and the head of `original`, so that its layers can be freed.
 
     `batches` are this rank's, and `targets` counts the target tokens of all ranks.
     """

@@ -5,9 +5,7 @@ that stays still computes what it did. So a setting that is not known here gets 
 """
 
 import copy
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -16,7 +14,6 @@ from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.families.named_sizes import short_names
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec
-from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.utils.errors import UserError
 
 Dimension = Literal["layers", "hidden", "heads", "mlp_width", "experts", "expert_width"]
@@ -48,10 +45,6 @@ def sizes_of(spec: ModelSpec) -> dict[Dimension, int]:
     return {dimension: min(values) for dimension, values in in_layers.items() if values}
 
 
-def count_parameters(spec: ModelSpec) -> int:
-    return sum(map(math.prod, weight_shapes(spec).values()))
-
-
 def flag_of(dimension: Dimension) -> str:
     return f"--{dimension.replace('_', '-')}"
 
@@ -67,22 +60,11 @@ class UnsupportedCutError(Exception):
 
 @dataclass(frozen=True)
 class PrunedShape:
+    """A model that a cut would give, without its weights."""
+
     kept_layers: tuple[int, ...]  # the original's indices
     config: dict[str, Any]
     spec: ModelSpec
-
-
-@contextmanager
-def _without_warnings_from_transformers() -> Iterator[None]:
-    """Silences transformers, which warns when it amends a config. Most that are tried here are never used."""
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 def _changed_fields(before: Any, after: Any, name: str) -> Iterator[str]:
@@ -113,7 +95,7 @@ def _with_layers(spec: ModelSpec, kept_layers: Sequence[int]) -> ModelSpec:
 
 
 class ConfigCutter:
-    """Makes the configs of one model's cuts."""
+    """Makes the configs of the cuts of `model`."""
 
     def __init__(self, model: Pretrained) -> None:
         self.config = model.config
@@ -227,11 +209,16 @@ class ConfigCutter:
         return entries
 
     def _read(self, config: dict[str, Any]) -> ModelSpec:
+        from transformers.utils import logging
+
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()  # it warns when it amends a config, and most that are tried here are never used
         try:
-            with _without_warnings_from_transformers():
-                return self._spec_of(config, "the result")
+            return self._spec_of(config, "the result")
         except UserError as error:
             raise UnsupportedCutError(str(error).rstrip(".")) from None
+        finally:
+            logging.set_verbosity(verbosity)
 
     def _check(self, wanted: ModelSpec, spec: ModelSpec, cuts: ModelSizes) -> None:
         """Refuses a `spec` that differs by more than `cuts` from `wanted`, the kept layers at their old sizes."""

@@ -16,6 +16,8 @@ VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class PruningRecord:
+    """The content of `pruning.json`. The names of these fields are its stored keys."""
+
     original: str  # its name, without the folders of a path
     original_sizes: dict[str, int]
     original_parameters: int

@@ -8,8 +8,10 @@ feed-forward's width.
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import combinations
 
+from stillhouse.core.planning.weights import count_parameters
 from stillhouse.core.pruning.configs import (
     ConfigCutter,
     Dimension,
@@ -17,7 +19,6 @@ from stillhouse.core.pruning.configs import (
     PrunedShape,
     UnsupportedCutError,
     as_flags,
-    count_parameters,
     flag_of,
 )
 from stillhouse.core.utils.errors import UserError
@@ -31,14 +32,15 @@ ROUND_STRIDES = (64, 8)  # matmuls are faster on multiples of these
 FEWEST_STRIDES = 8  # a stride is used only in a dimension that has so many of it
 
 
-def keep_layers(cutter: ConfigCutter, count: int, least_useful_first: Sequence[int]) -> list[int]:
-    """Drops layers in that order, and passes over those that the config cannot do without.
+def keep_layers(cutter: ConfigCutter, count: int, least_useful_first: Sequence[int] = ()) -> list[int]:
+    """Drops layers in that order, or else from the last, and passes over those that the config cannot do without.
 
     More than `count` are returned if no further one can go.
     """
     kept = list(range(cutter.spec.layers))
+    order = least_useful_first or kept[::-1]
     while len(kept) > count:
-        trials = ([layer for layer in kept if layer != dropped] for dropped in least_useful_first if dropped in kept)
+        trials = ([layer for layer in kept if layer != dropped] for dropped in order if dropped in kept)
         fewer = next((trial for trial in trials if cutter.expresses({}, trial)), None)
         if fewer is None:
             break
@@ -52,12 +54,17 @@ def _outwards(size: int, original: int) -> list[int]:
     return sorted(nearby, key=lambda other: (abs(other - size), -other))[:MOST_TRIES]
 
 
+def _single_trials(cutter: ConfigCutter, asked: ModelSizes) -> Iterator[ModelSizes]:
+    """Yields cuts of one of the dimensions at a time, each from the nearest to the size that was asked for."""
+    for dimension, size in asked.items():
+        yield from ({dimension: other} for other in _outwards(size, cutter.sizes[dimension]))
+
+
 def _coupled_trials(cutter: ConfigCutter, asked: ModelSizes) -> Iterator[ModelSizes]:
     """Yields cuts of only the sizes that were asked for, then cuts whose heads keep their share of `hidden`."""
     original = cutter.sizes
     if len(asked) == 1:
-        ((dimension, size),) = asked.items()
-        yield from ({dimension: other} for other in _outwards(size, original[dimension]))
+        yield from _single_trials(cutter, asked)
     if "heads" not in original:
         return
     hidden_per_head = original["hidden"] // original["heads"]
@@ -69,12 +76,7 @@ def _coupled_trials(cutter: ConfigCutter, asked: ModelSizes) -> Iterator[ModelSi
             yield {"hidden": multiple * heads, "heads": heads}
         yield {"hidden": hidden_per_head * heads, "heads": heads}
     if len(asked) == 2:  # one of the two cannot be cut at all
-        for dimension, size in asked.items():
-            yield from ({dimension: other} for other in _outwards(size, original[dimension]))
-
-
-def _first_expressible(cutter: ConfigCutter, trials: Iterator[ModelSizes]) -> ModelSizes:
-    return next((sizes for sizes in trials if cutter.expresses(sizes)), {})
+        yield from _single_trials(cutter, asked)
 
 
 def nearest_sizes(cutter: ConfigCutter, asked: ModelSizes) -> dict[Dimension, int]:
@@ -82,13 +84,12 @@ def nearest_sizes(cutter: ConfigCutter, asked: ModelSizes) -> dict[Dimension, in
     cuts = {dimension: size for dimension, size in asked.items() if size < cutter.sizes[dimension]}
     nearest: dict[Dimension, int] = {}
     if "layers" in cuts:
-        last_first = range(cutter.spec.layers - 1, -1, -1)
-        nearest["layers"] = len(keep_layers(cutter, cuts.pop("layers"), last_first))
-    if coupled := {dimension: cuts.pop(dimension) for dimension in COUPLED if dimension in cuts}:
-        nearest |= _first_expressible(cutter, _coupled_trials(cutter, coupled))
-    for dimension, size in cuts.items():
-        trials = ({dimension: other} for other in _outwards(size, cutter.sizes[dimension]))
-        nearest |= _first_expressible(cutter, trials)
+        nearest["layers"] = len(keep_layers(cutter, cuts.pop("layers")))
+    coupled = {dimension: cuts.pop(dimension) for dimension in COUPLED if dimension in cuts}
+    groups = [_coupled_trials(cutter, coupled)] if coupled else []
+    groups += [_single_trials(cutter, {dimension: size}) for dimension, size in cuts.items()]
+    for trials in groups:
+        nearest |= next((sizes for sizes in trials if cutter.expresses(sizes)), {})
     return {dimension: size for dimension, size in nearest.items() if size < cutter.sizes[dimension]}
 
 
@@ -101,11 +102,11 @@ def _check_within_model(cutter: ConfigCutter, asked: ModelSizes) -> None:
             raise UserError(f"{flag} must be from 1 to the model's {cutter.sizes[dimension]}, not {size}")
 
 
-def shape_for(cutter: ConfigCutter, asked: ModelSizes, least_useful_first: Sequence[int] | None = None) -> PrunedShape:
+def shape_for(cutter: ConfigCutter, asked: ModelSizes, least_useful_first: Sequence[int] = ()) -> PrunedShape:
     """Returns the shape that was asked for, or refuses and names the nearest. By default the last layers go."""
     _check_within_model(cutter, asked)
     layers = asked.get("layers", cutter.spec.layers)
-    kept_layers = keep_layers(cutter, layers, least_useful_first or range(cutter.spec.layers - 1, -1, -1))
+    kept_layers = keep_layers(cutter, layers, least_useful_first)
     try:
         if len(kept_layers) > layers:
             raise UnsupportedCutError("the layers that stay would not keep their settings")
@@ -134,20 +135,27 @@ def _from_share(options: Sequence[int], share: float) -> list[int]:
 
 
 class ShapeSearch:
-    """Finds shapes of at most `budget` parameters that have the `given` sizes."""
+    """Finds the shapes among which `--parameters` chooses.
+
+    Args:
+        cutter: The original's.
+        given: The sizes that the user has fixed.
+        budget: The most parameters of a shape, with the `carried` ones, which no cut touches.
+        least_useful_first: The order in which layers go. By default the last go first.
+    """
 
     def __init__(
-        self, cutter: ConfigCutter, given: ModelSizes, budget: int, least_useful_layers: Sequence[int]
+        self, cutter: ConfigCutter, given: ModelSizes, budget: int, carried: int, least_useful_first: Sequence[int] = ()
     ) -> None:
         self._cutter = cutter
         self._given = given
         self._budget = budget
-        self._least_useful_layers = least_useful_layers
+        self._carried = carried
+        self._kept_layers = cache(lambda count: keep_layers(cutter, count, least_useful_first))
         # Beside experts, dense MLPs hold too little to be worth cutting.
         self._width: Dimension = "expert_width" if "experts" in cutter.sizes else "mlp_width"
         dimensions: list[Dimension] = ["layers", "hidden", "heads", "experts", self._width]
         self._free = [dimension for dimension in dimensions if dimension in cutter.sizes and dimension not in given]
-        self._kept_layers: dict[int, list[int]] = {}  # by how many were asked for
         self._counts: dict[str, int] = {}  # of parameters, by the flags of the sizes
 
     def _options(self, dimension: Dimension, sizes: ModelSizes) -> list[int]:
@@ -178,15 +186,12 @@ class ShapeSearch:
         return sizes
 
     def _shape(self, sizes: ModelSizes) -> PrunedShape:
-        layers = sizes.get("layers", self._cutter.spec.layers)
-        if layers not in self._kept_layers:
-            self._kept_layers[layers] = keep_layers(self._cutter, layers, self._least_useful_layers)
-        return self._cutter.cut(sizes, self._kept_layers[layers])
+        return self._cutter.cut(sizes, self._kept_layers(sizes.get("layers", self._cutter.spec.layers)))
 
     def _count(self, sizes: ModelSizes) -> int:
         key = as_flags(sizes)
         if key not in self._counts:
-            self._counts[key] = count_parameters(self._shape(sizes).spec)
+            self._counts[key] = count_parameters(self._shape(sizes).spec) + self._carried
         return self._counts[key]
 
     def _fits(self, sizes: ModelSizes) -> bool:
@@ -203,17 +208,18 @@ class ShapeSearch:
         wider = [{**sizes, self._width: width} for width in self._options(self._width, sizes)[::-1]]
         return wider[bisect_left(wider, True, key=self._fits)]
 
-    def check_budget(self, other_parameters: int) -> None:
-        """Refuses a budget that no shape meets. `other_parameters` lie outside it, and no cut touches them."""
+    def check_budget(self) -> None:
+        """Refuses a budget that no shape meets."""
         smallest = self._sizes_at(self._free, SHARES[-1])
         if not self._fits(smallest):
             raise UserError(
-                f"--parameters {self._budget + other_parameters:,} is out of reach: the smallest shape that is tried, "
-                f"{as_flags(smallest)}, has {self._count(smallest) + other_parameters:,}. Ask for at least that many"
+                f"--parameters {self._budget:,} is out of reach: the smallest shape that is tried, "
+                f"{as_flags(smallest)}, has {self._count(smallest):,}. Ask for at least that many"
             )
 
     def shapes(self) -> list[PrunedShape]:
         """Returns the distinct shapes that fit the budget."""
+        self.check_budget()
         if self._fits(self._given):
             return [self._shape(self._given)]
         shapes: list[PrunedShape] = []

@@ -72,7 +72,7 @@ def carried_tensors(original: Pretrained, is_cut: bool) -> Tensors:
 
 
 class WeightCutter:
-    """Chooses what stays of `original` in a model of `shape`."""
+    """Chooses what stays of `original` in a model of `shape`: the parts of the highest `importance`."""
 
     def __init__(self, original: Pretrained, importance: Importance, shape: PrunedShape) -> None:
         self._original = original

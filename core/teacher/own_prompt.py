@@ -44,7 +44,7 @@ def _with_text(message: Message, text: str) -> Message:
 
 
 class OwnPrompt:
-    """Rewrites the student's prompt for a teacher. It is false if it has neither a template nor a system prompt."""
+    """Rewrites the student's prompt for a teacher. It is false if it has neither a `template` nor a `system` prompt."""
 
     def __init__(self, template: str | None = None, system: str | None = None) -> None:
         self._template = None if template is None else RowTemplate(template, "prompt_template", section="teacher")

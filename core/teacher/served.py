@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from stillhouse.core.inference.served.client import (
 )
 from stillhouse.core.inference.served.prompt_logprobs import NoPromptLogprobs, PromptLogprobs, read_prompt_logprobs
 from stillhouse.core.teacher.data_parallel import ScoreOptions, SequenceScorer
-from stillhouse.core.teacher.view import SequenceScores, TeacherSequence
+from stillhouse.core.teacher.view import SequenceScores, TeacherSequence, as_fp32
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.divergence import LOG_ZERO
@@ -87,27 +88,25 @@ def _scores_of(found: PromptLogprobs, targets: np.ndarray, labels: np.ndarray, o
         tail_logprob = np.maximum(np.log(tail) - log_total, LOG_ZERO)
     top = TopK(
         ids=torch.from_numpy(np.where(is_empty, -1, ids).astype(np.int64)),
-        logprobs=_fp32(np.where(is_empty, -np.inf, logprobs - log_total[:, None])),
-        tail_logprob=_fp32(tail_logprob),
+        logprobs=as_fp32(np.where(is_empty, -np.inf, logprobs - log_total[:, None])),
+        tail_logprob=as_fp32(tail_logprob),
     )
-    return SequenceScores(top, _fp32(label_logprobs - log_total))
+    return SequenceScores(top, as_fp32(label_logprobs - log_total))
 
 
-def _fp32(values: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(values.astype(np.float32))
-
-
+@dataclass(eq=False)
 class ServedScorer(SequenceScorer):
     """Asks a server. Each sequence is a request of its own: the server batches them, and a retry repeats only one."""
 
+    client: ServerClient
+    model: ServedModel  # the teacher, among those that the server has
+    options: ScoreOptions
+
     runs_ahead = True
 
-    def __init__(self, client: ServerClient, model: ServedModel, options: ScoreOptions) -> None:
-        self.client = client
-        self.model = model
-        self.options = options
+    def __post_init__(self) -> None:
         # The server needs a position for the one token that it must generate.
-        self.max_length = None if model.context is None else model.context - 1
+        self.max_length = None if self.model.context is None else self.model.context - 1
 
     def score(self, sequences: Sequence[TeacherSequence], with_states: bool = False) -> list[SequenceScores]:
         assert not with_states, "a server sends no hidden states"

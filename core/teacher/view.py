@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from stillhouse.core.data.rows.types import NO_TARGET, RowError
@@ -63,6 +64,10 @@ class SequenceScores:
         return SequenceScores(top, rest.pop("label_logprobs", None), rest.pop("hidden", None), metrics=rest)
 
 
+def as_fp32(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(np.float32, copy=False))
+
+
 class ViewedSample(NamedTuple):
     """What a teacher reads for one of the student's samples, and the way back from its scores."""
 
@@ -91,7 +96,7 @@ NOTHING_TO_SCORE = ViewedSample(TeacherSequence(np.zeros(1, np.int64), np.full(1
 
 
 class ViewedSamples(SampleList):
-    """A step's samples as a teacher reads them, numbered as they were given."""
+    """A step's samples as a teacher reads them, which `viewed` gives. They are numbered as they were given."""
 
     def __init__(self, viewed: Sequence[ViewedSample]) -> None:
         self._viewed = viewed

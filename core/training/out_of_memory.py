@@ -1,6 +1,6 @@
 """Handles a run that does not fit in memory: it lowers the micro-batches where it may, and else gives advice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -8,7 +8,6 @@ import torch
 
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.settings import AUTO
-from stillhouse.core.config.teacher_rules import SELF, section_of, teachers_of
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.utils.device import release_memory
@@ -59,25 +58,7 @@ class MemoryRetry:
         return changes
 
 
-def _teacher_remedies(config: Config, mesh: Mesh) -> dict[str, bool]:
-    remedies: dict[str, bool] = {}
-    for name, teacher in teachers_of(config).items():
-        if teacher.cache or teacher.url:
-            continue
-        section = section_of(name)
-        is_base = teacher.path == SELF and bool(config.model.lora.rank or config.model.lora.path)
-        can_be_split = teacher.ema is None and not is_base and teacher.engine != "transformers"
-        remedies |= {
-            f"{section}.top_k=64": teacher.top_k == 0,
-            f"{section}.parallel.zero=3": can_be_split and mesh.stage.size > 1 and teacher.parallel.zero < 3,
-            f"a higher {section}.parallel.tp": can_be_split and mesh.world.size > 1,
-            f"{section}.cache": teacher.ema is None and not config.rollout.is_on_policy,
-            f"{section}.quantize=nf4": can_be_split and not teacher.quantize,
-        }
-    return remedies
-
-
-def out_of_memory_advice(config: Config, mesh: Mesh, error: Exception) -> str:
+def out_of_memory_advice(config: Config, mesh: Mesh, error: Exception, teacher_fixes: Iterable[str]) -> str:
     """Returns a message with the settings that would save memory and are not in use yet, the cheapest first."""
     model = config.model
     tokens = config.train.micro_batch_tokens
@@ -95,7 +76,7 @@ def out_of_memory_advice(config: Config, mesh: Mesh, error: Exception) -> str:
         "model.activation_offloading=true": not model.activation_offloading,
         "a lower rollout.cache_gib": config.rollout.is_colocated,
         "parallel.zero=3": mesh.dp_cp.size > 1 and config.parallel.zero < 3,
-        **_teacher_remedies(config, mesh),
+        **dict.fromkeys(teacher_fixes, True),
         "a higher parallel.tp or parallel.pp": mesh.dp.size > 1,
         "a higher parallel.cp, for long samples": mesh.dp.size > 1,
         "model.lora.rank=16": not lora,

@@ -23,7 +23,7 @@ from stillhouse.core.teacher.alignment.mapping import (
 )
 from stillhouse.core.teacher.alignment.spelling import NO_TOKEN, STOP, Spelling, is_special
 from stillhouse.core.teacher.own_prompt import Frame, OwnPrompt, frame_chat, frame_text, student_answers, student_chat
-from stillhouse.core.teacher.view import SequenceScores, StudentSample, TeacherSequence, View, ViewedSample
+from stillhouse.core.teacher.view import SequenceScores, StudentSample, TeacherSequence, View, ViewedSample, as_fp32
 from stillhouse.kernels.head.topk import TopK
 
 LEADING_SPACE = re.compile(" (?! )")  # more spaces than one are indentation
@@ -96,7 +96,7 @@ class _Transcript:
         return Extents(*(np.concatenate(side) for side in zip(*self.extents, strict=True)))
 
 
-class _Plan(NamedTuple):
+class _Alignment(NamedTuple):
     """What is needed to bring a sequence's scores to the student."""
 
     real_ids: np.ndarray  # [T] the teacher's targets
@@ -107,18 +107,14 @@ class _Plan(NamedTuple):
     is_rollout: bool
 
 
-def _fp32(values: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(values.astype(np.float32, copy=False))
-
-
-def _unmapped_rows(plan: _Plan, top_k: int) -> StudentRows:
+def _unmapped_rows(alignment: _Alignment, top_k: int) -> StudentRows:
     """Returns rows for targets that cannot be mapped. They teach the data's own token, and never a sampled one."""
-    targets = len(plan.labels)
+    targets = len(alignment.labels)
     ids = np.full((targets, top_k), NO_TOKEN)
     probs = np.zeros((targets, top_k), np.float32)
     tail = np.ones(targets)
-    if not plan.is_rollout:
-        ids[:, 0] = plan.labels
+    if not alignment.is_rollout:
+        ids[:, 0] = alignment.labels
         probs[:, 0] = 1 - MIN_TAIL
         tail[:] = MIN_TAIL
     return StudentRows(ids, probs, tail, label_probs=probs[:, 0].copy(), placed_share=np.zeros(targets))
@@ -278,8 +274,8 @@ class ByteView(View):
 
         labels = sample.labels[targets].astype(np.int64)
         stop_ids = np.where(transcript.is_closing[targets], labels, self._usual_stop(sample))
-        plan = _Plan(sequence.ids[sequence.targets], overlap, is_mapped, labels, stop_ids, sample.is_rollout)
-        return ViewedSample(sequence, partial(self._to_student, plan))
+        alignment = _Alignment(sequence.ids[sequence.targets], overlap, is_mapped, labels, stop_ids, sample.is_rollout)
+        return ViewedSample(sequence, partial(self._to_student, alignment))
 
     def _sequence(self, ids: list[int], scored: np.ndarray) -> TeacherSequence:
         if len(scored) == 0:  # a scorer needs a target, though nothing will be read of it
@@ -302,24 +298,26 @@ class ByteView(View):
             stop = text_format.end_of_turn_id
         return NO_TOKEN if stop is None else stop
 
-    def _student_rows(self, plan: _Plan, teacher: TeacherRows) -> StudentRows:
-        is_mapped = plan.is_mapped
+    def _student_rows(self, alignment: _Alignment, teacher: TeacherRows) -> StudentRows:
+        is_mapped = alignment.is_mapped
         if is_mapped.all():
-            return self._mapper.map(teacher, plan.overlap, plan.labels, plan.stop_ids)
-        rows = _unmapped_rows(plan, top_k=teacher.ids.shape[1])
+            return self._mapper.map(teacher, alignment.overlap, alignment.labels, alignment.stop_ids)
+        rows = _unmapped_rows(alignment, top_k=teacher.ids.shape[1])
         if is_mapped.any():
-            mapped = self._mapper.map(teacher, plan.overlap, plan.labels[is_mapped], plan.stop_ids[is_mapped])
+            mapped = self._mapper.map(
+                teacher, alignment.overlap, alignment.labels[is_mapped], alignment.stop_ids[is_mapped]
+            )
             for whole, part in zip(rows, mapped, strict=True):
                 whole[is_mapped] = part
         return rows
 
-    def _to_student(self, plan: _Plan, scores: SequenceScores) -> SequenceScores:
+    def _to_student(self, alignment: _Alignment, scores: SequenceScores) -> SequenceScores:
         assert scores.top is not None and scores.label_logprobs is not None
         columns = (tensor.cpu().numpy() for tensor in (scores.label_logprobs, *scores.top))
-        rows = self._student_rows(plan, TeacherRows(plan.real_ids, *columns))
+        rows = self._student_rows(alignment, TeacherRows(alignment.real_ids, *columns))
         # A token that got nothing, such as half of a word that the student has whole, has an even share of the tail.
         label_probs = np.where(rows.label_probs > 0, rows.label_probs, rows.tail / len(self.student.tokens))
         with np.errstate(divide="ignore"):  # an empty slot has -inf
-            top = TopK(torch.from_numpy(rows.ids), _fp32(np.log(rows.probs)), _fp32(np.log(rows.tail)))
-        metrics = {"aligned_positions": _fp32(plan.is_mapped), "aligned_mass": _fp32(rows.placed_share)}
-        return SequenceScores(top, _fp32(np.log(label_probs)), metrics=metrics)
+            top = TopK(torch.from_numpy(rows.ids), as_fp32(np.log(rows.probs)), as_fp32(np.log(rows.tail)))
+        metrics = {"aligned_positions": as_fp32(alignment.is_mapped), "aligned_mass": as_fp32(rows.placed_share)}
+        return SequenceScores(top, as_fp32(np.log(label_probs)), metrics=metrics)

@@ -67,6 +67,8 @@ def find_overlap(student: Extents, teacher: Extents) -> tuple[TokenOverlap, np.n
 
 
 class TeacherRows(NamedTuple):
+    """The scores of a sequence, in the teacher's vocabulary."""
+
     real_ids: np.ndarray  # [T] the tokens that were scored
     real_logprobs: np.ndarray  # [T]
     ids: np.ndarray  # [T, K]; -1 in an empty slot
@@ -75,6 +77,8 @@ class TeacherRows(NamedTuple):
 
 
 class StudentRows(NamedTuple):
+    """The same scores in the student's vocabulary, as probabilities."""
+
     ids: np.ndarray  # [S, K], most likely first; -1 in an empty slot
     probs: np.ndarray  # [S, K]
     tail: np.ndarray  # [S]
@@ -127,7 +131,7 @@ def _merged(ids: np.ndarray, probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 class TopKMapper:
-    """Maps top-k rows from one teacher's vocabulary onto one student's."""
+    """Maps top-k rows from the vocabulary `teacher` onto `student`."""
 
     def __init__(self, student: Spelling, teacher: Spelling) -> None:
         self._student = student

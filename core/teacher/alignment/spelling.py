@@ -89,7 +89,14 @@ def _verbatim_tokenizer(description: dict[str, Any]) -> Any:
 
 
 class Spelling:
-    """One vocabulary, with a spelling for each of a model's `rows`. `owner` names the model in messages."""
+    """One vocabulary, with a spelling for each token.
+
+    Args:
+        tokenizer, rows: The model's tokenizer, and the rows of its head.
+        stop_ids: The tokens that spell `STOP`.
+        shared: What `shared_symbols` gave.
+        owner: The model's name in messages.
+    """
 
     def __init__(
         self, tokenizer: Any, rows: int, stop_ids: Collection[int], shared: Mapping[str, str], owner: str

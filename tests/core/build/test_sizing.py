@@ -21,6 +21,7 @@ from stillhouse.parallel.groups import Group
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.tools.benchmarks.jobs import start_job
 from stillhouse.tools.benchmarks.measure import peak_bytes
+from tests.support.foreign import write_foreign
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_weights, metric_rows, refusal
 from tests.support.tiny import token_rows
@@ -253,6 +254,14 @@ def test_a_given_size_is_never_changed_and_nor_is_any_with_several_ranks(bench, 
     assert "train.micro_batch_tokens=32 " in bench.refused({"train.micro_batch_tokens": 64})
     _run_out_of_memory_above(0, monkeypatch)
     assert "would help: model.recompute" in bench.refused(AUTO)
+
+
+def test_the_advice_names_only_keys_that_the_teacher_takes(bench, monkeypatch, tmp_path):
+    foreign = write_foreign(tmp_path / "foreign", "gptj")
+    _run_out_of_memory_above(0, monkeypatch)
+    assert "teacher.cache; teacher.quantize=nf4" in bench.refused({"teacher.path": bench.zoo(seed=1)})
+    advice = bench.refused({"teacher.path": foreign})  # `teacher.engine=auto` leaves it to transformers
+    assert "teacher.cache" in advice and "teacher.quantize" not in advice
 
 
 @pytest.mark.cuda
