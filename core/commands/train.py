@@ -35,7 +35,7 @@ from stillhouse.core.run.training import build_loop_config, build_source, build_
 from stillhouse.core.training.batch_source import NoSteps
 from stillhouse.core.training.loop import Hooks, Loop, Outcome
 from stillhouse.core.training.out_of_memory import out_of_memory_advice
-from stillhouse.core.utils.errors import DivergedError, UserError, on_main_rank
+from stillhouse.core.utils.errors import DivergedError, MachineError, UserError, on_main_rank
 from stillhouse.core.utils.files import claim_folder, writing
 from stillhouse.core.utils.logging import log
 from stillhouse.core.utils.run_log import open_log, recording
@@ -75,7 +75,7 @@ class _StageRunner:
         except torch.OutOfMemoryError as error:
             teachers = [teacher for stage in self.run.stages for teacher in stage.inputs.teachers]
             fixes = [fix for teacher in teachers for fix in teacher.memory_fixes(self.run.mesh)]
-            raise UserError(out_of_memory_advice(self.run.config, self.run.mesh, error, fixes)) from None
+            raise MachineError(out_of_memory_advice(self.run.config, self.run.mesh, error, fixes)) from None
         finally:
             for tracker in self.trackers:
                 tracker.close(failed)

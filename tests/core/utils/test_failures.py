@@ -99,6 +99,16 @@ def test_a_full_gpu_gets_advice():
     assert "Tried to allocate 2 GiB" in message and "lower train.micro_batch_tokens" in message
 
 
+def test_a_gpu_that_fills_in_a_step_is_a_fault_of_the_machine(bench, capsys, monkeypatch):
+    def fail(loop):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr("stillhouse.core.training.loop.Loop.run", fail)
+    with pytest.raises(SystemExit) as caught, plain_errors():
+        bench.train()
+    assert caught.value.code == 1 and "These would help" in capsys.readouterr().err
+
+
 def test_any_other_error_keeps_its_traceback():
     for error in (
         RuntimeError("shapes differ"),
