@@ -54,7 +54,7 @@ def _student_tokenizer(config: Config, model: Pretrained) -> tuple[Any, Tokenize
         if name or settings.add_tokens or settings.pad_token:
             raise UserError(f"{'model.tokenizer' if name else 'model.path'}: {name or model.name} holds no tokenizer")
         return None, None
-    files = TokenizerFiles.of(tokenizer, folder.path if folder else None)
+    files = TokenizerFiles(tokenizer, folder.path if folder else None)
     if settings.add_tokens:
         tokenizer.add_tokens(list(settings.add_tokens))
     if settings.pad_token:

@@ -27,7 +27,7 @@ from stillhouse.parallel.mesh import Mesh, launched_rank
 
 TARGET_COLOUR = "\x1b[32;4m"  # green, and underlined so that spaces show
 PLAIN = "\x1b[0m"
-SHOWN_CHARACTERS = 600  # of one stretch of text; the middle of a longer one is left out
+SHOWN_CHARACTERS = 600  # of one span of text; the middle of a longer one is left out
 
 # What a step's line shows after the loss, if the row has it: the label for each metric.
 STEP_LINE_METRICS = {"reward": "reward", "dpo_margin": "margin", "dpo_accuracy": "accuracy"}
@@ -43,7 +43,7 @@ NOT_SHOWN = re.compile(
 )
 
 
-class Stretch(NamedTuple):
+class TextSpan(NamedTuple):
     """The text of neighbouring tokens that are all targets, or all not."""
 
     text: str
@@ -61,16 +61,16 @@ def _token_texts(ids: Sequence[int], tokenizer: Any) -> list[str]:
     return texts
 
 
-def stretches_of(
+def text_spans(
     ids: Sequence[int], is_target: Sequence[bool], tokenizer: Any, images: Sequence[Image] = ()
-) -> list[Stretch]:
+) -> list[TextSpan]:
     """Decodes a sample, split wherever its targets begin or end."""
     texts = _token_texts(ids, tokenizer)
     for image in images:
         size = image.stop - image.start
         texts[image.start : image.stop] = [f"<image {image.path}: {size:,} tokens>"] + [""] * (size - 1)
     runs = groupby(zip(texts, is_target, strict=True), key=lambda pair: pair[1])
-    return [Stretch("".join(text for text, _ in pairs), is_target) for is_target, pairs in runs]
+    return [TextSpan("".join(text for text, _ in pairs), is_target) for is_target, pairs in runs]
 
 
 def shortened(text: str, limit: int | None) -> str:
@@ -81,12 +81,12 @@ def shortened(text: str, limit: int | None) -> str:
     return f"{text[:half]} ... {text[-half:]}"
 
 
-def marked(stretches: Sequence[Stretch], limit: int | None, in_colour: bool = False) -> str:
-    """Returns the text with its targets in [[double brackets]] or in colour, each stretch shortened to `limit`."""
+def marked(spans: Sequence[TextSpan], limit: int | None, in_colour: bool = False) -> str:
+    """Returns the text with its targets in [[double brackets]] or in colour, each span shortened to `limit`."""
     pieces = []
-    for stretch in stretches:
-        text = printable(shortened(stretch.text, limit))
-        if not stretch.is_target:
+    for span in spans:
+        text = printable(shortened(span.text, limit))
+        if not span.is_target:
             pieces.append(text)
         elif in_colour:
             lines = text.replace("\n", "↵\n").split("\n")  # a line break has no colour of its own
@@ -129,8 +129,8 @@ def show_sample(dataset: Dataset, tokenizer: Any) -> None:
     """Logs the first sample that has targets, so that a wrong template or loss mask is seen at once."""
     index = int((dataset.target_counts > 0).argmax())
     is_target = (dataset.labels(index) != NO_TARGET).tolist()
-    stretches = stretches_of(dataset.ids(index).tolist(), is_target, tokenizer, dataset.images(index))
-    log.info("A sample, with its target tokens in [[double brackets]]:\n%s", marked(stretches, SHOWN_CHARACTERS))
+    spans = text_spans(dataset.ids(index).tolist(), is_target, tokenizer, dataset.images(index))
+    log.info("A sample, with its target tokens in [[double brackets]]:\n%s", marked(spans, SHOWN_CHARACTERS))
 
 
 def _describe_step(row: Metrics) -> str:

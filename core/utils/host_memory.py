@@ -1,6 +1,6 @@
 """Tells how much of the host's memory a process has taken, and may still take.
 
-Taking more raises no error: the kernel kills the process, or another one. So it has to be known beforehand.
+Taking too much raises no error: the kernel kills the process, or another one. So it has to be known beforehand.
 """
 
 import os
@@ -63,26 +63,22 @@ def _cgroups() -> Iterator[tuple[Path, _CgroupFiles]]:
                 yield SYSTEM_ROOT / files.mount / cgroup, files
 
 
-def _free_in_cgroup(folder: Path, files: _CgroupFiles) -> int | None:
-    """Returns the bytes left under a cgroup's limit, or None if it has none or is hidden, as outside a container."""
-    try:
-        limit = int((folder / files.limit).read_text())  # "max" is no number
-        usage = int((folder / files.usage).read_text())
-    except (OSError, ValueError):
-        return None
-    with suppress(OSError, ValueError):  # a sandbox may keep no statistics
-        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-        usage -= sum(int(statistics.get(key, 0)) for key in files.page_cache)
-    return max(0, limit - usage)
-
-
 def free_host_memory() -> int:
     """Returns the bytes that are free on the machine, and under the limit of each enclosing container or Slurm job."""
-    on_machine = _proc_bytes("meminfo", "MemAvailable")
-    if on_machine is None:
-        on_machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # macOS tells only the total
-    in_cgroups = (_free_in_cgroup(folder, files) for folder, files in _cgroups())
-    return min([on_machine, *(free for free in in_cgroups if free is not None)])
+    free = _proc_bytes("meminfo", "MemAvailable")
+    if free is None:
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # macOS tells only the total
+    for folder, files in _cgroups():
+        try:
+            limit = int((folder / files.limit).read_text())
+            usage = int((folder / files.usage).read_text())
+        except (OSError, ValueError):  # a cgroup outside the container is hidden, and "max" is no limit
+            continue
+        with suppress(OSError, ValueError):  # a sandbox may keep no statistics
+            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            usage -= sum(int(statistics.get(key, 0)) for key in files.page_cache)
+        free = min(free, max(0, limit - usage))
+    return free
 
 
 def host_memory_share(ranks: Group, other_processes: int = 0) -> float:

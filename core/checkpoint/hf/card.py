@@ -16,7 +16,7 @@ from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import SPLITS, Config, SourceConfig
 from stillhouse.core.config.settings import as_single_teachers_key
 from stillhouse.core.config.teacher_rules import teachers_of
-from stillhouse.core.config.trees import flatten
+from stillhouse.core.config.trees import flatten, is_within
 from stillhouse.core.config.validation import resolve
 from stillhouse.core.utils.names import is_hub_id
 from stillhouse.core.utils.redaction import is_secret_field, redacted
@@ -72,11 +72,10 @@ def _source_line(source: SourceConfig, config: Config) -> str:
 def _listed_settings(config: Config) -> dict[str, Any]:
     """Returns the main settings, and the others that are not at their defaults."""
     defaults = flatten(asdict(Config()))
-    unlisted = tuple(f"{key}." for key in UNLISTED_KEYS)
     settings = {}
     for key, value in flatten(asdict(config)).items():
         single = as_single_teachers_key(key)
-        if not f"{single}.".startswith(unlisted) and (single in MAIN_KEYS or value != defaults.get(single)):
+        if not is_within(single, UNLISTED_KEYS) and (single in MAIN_KEYS or value != defaults.get(single)):
             settings[key] = value
     return _public(settings)
 

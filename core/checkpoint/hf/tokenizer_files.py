@@ -7,7 +7,6 @@ rebuild. Each change here goes to every file in which some reader looks for it.
 import json
 import tempfile
 from collections.abc import Container
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -110,29 +109,22 @@ def _write_template(files: FileBytes, template: str | dict[str, str]) -> None:
         _update(files, PROCESSOR_TEMPLATE_FILE, {"chat_template": template})
 
 
-@dataclass(frozen=True)
 class TokenizerFiles:
-    """A tokenizer before the run changed it. Its files are held in memory, so a run outlives their folder."""
+    """Keeps a tokenizer as it was before the run changed it. Its files are in memory, so a run outlives their folder.
 
-    files: FileBytes
-    class_name: str | None  # which the folder may have implied by its model's type
-    template: str | dict[str, str] | None
-    special_tokens: dict[str, str | None]
-    added_tokens: dict[int, dict[str, Any]]
+    Args:
+        tokenizer: A tokenizer that was just loaded.
+        folder: Where it was loaded from. Without one, transformers writes its files.
+    """
 
-    @staticmethod
-    def of(tokenizer: Any, folder: Path | None) -> "TokenizerFiles":
-        """Reads the files of a `tokenizer` that was just loaded from `folder`, or saves one that has no folder."""
-        files = _saved_by_transformers(tokenizer) if folder is None else read_files(folder)
-        if folder is not None and "auto_map" in _read(files, SETTINGS_FILE):
-            files |= read_files(folder, ("*.py",))
-        return TokenizerFiles(
-            files=files,
-            class_name=declared_class(folder) if folder else None,
-            template=tokenizer.chat_template,
-            special_tokens=_special_tokens(tokenizer),
-            added_tokens=_added_tokens(tokenizer),
-        )
+    def __init__(self, tokenizer: Any, folder: Path | None) -> None:
+        self.files = _saved_by_transformers(tokenizer) if folder is None else read_files(folder)
+        if folder is not None and "auto_map" in _read(self.files, SETTINGS_FILE):
+            self.files |= read_files(folder, ("*.py",))
+        self.class_name = declared_class(folder) if folder else None  # the folder may imply it by its model's type
+        self.template = tokenizer.chat_template
+        self.special_tokens = _special_tokens(tokenizer)
+        self.added_tokens = _added_tokens(tokenizer)
 
     def export(self, tokenizer: Any, keeps_model_config: bool) -> FileBytes:
         """Returns the files of `tokenizer` as it is now. With `keeps_model_config`, they stay beside their config."""

@@ -12,12 +12,12 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.data.dataset import Dataset, SourcePart
 from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.data.rows.types import NO_TARGET
-from stillhouse.core.monitoring.console import Stretch, marked, shortened, stretches_of
+from stillhouse.core.monitoring.console import TextSpan, marked, shortened, text_spans
 from stillhouse.core.run.stages import Stage
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log, markdown_table, printable
 
-SAMPLED_ANSWER = Stretch("<the model's own answer>", is_target=True)
+SAMPLED_ANSWER = TextSpan("<the model's own answer>", is_target=True)
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class ExampleStyle:
     """How many samples the report shows, and how."""
 
     count: int  # of training rows. Each held-out split shows one
-    limit: int | None  # characters in a stretch of text
+    limit: int | None  # characters in a span of text
     in_colour: bool
 
 
@@ -61,7 +61,7 @@ def _show_warnings(warnings: list[str], is_partial: bool) -> None:
 def show_dry_run(config: Config, samples: int, characters: int | None, scanned_rows: int | None) -> None:
     """Prints the dry run, with that many `samples` of each split.
 
-    `characters` limits each stretch of a sample's text, and `scanned_rows` what is read of each source.
+    `characters` limits each span of a sample's text, and `scanned_rows` what is read of each source.
     """
     console = Console()
     style = ExampleStyle(samples, characters, in_colour=console.color_system is not None and not console.no_color)
@@ -108,19 +108,19 @@ def _examples(inputs: Inputs, split: str, style: ExampleStyle) -> list[str]:
 def _sample(inputs: Inputs, dataset: Dataset, index: int, style: ExampleStyle) -> str:
     is_target = (dataset.labels(index) != NO_TARGET).tolist()
     ids = dataset.ids(index).tolist()
-    stretches = stretches_of(ids, is_target, inputs.text_format.tokenizer, dataset.images(index))
+    spans = text_spans(ids, is_target, inputs.text_format.tokenizer, dataset.images(index))
     heading = f"--- {dataset.describe(index)}: {len(is_target):,} tokens, {sum(is_target):,} targets"
     if len(is_target) == inputs.config.model.max_seq_len:
         heading += "; it fills model.max_seq_len"
-    return f"{printable(heading)}\n{marked(stretches, style.limit, style.in_colour)}"
+    return f"{printable(heading)}\n{marked(spans, style.limit, style.in_colour)}"
 
 
 def _prompt(inputs: Inputs, dataset: Dataset, index: int, style: ExampleStyle) -> str:
     prompt = dataset.prompt(index)
-    stretches = stretches_of(prompt.ids, [False] * len(prompt.ids), inputs.text_format.tokenizer, prompt.images)
+    spans = text_spans(prompt.ids, [False] * len(prompt.ids), inputs.text_format.tokenizer, prompt.images)
     lines = [
         printable(f"--- the prompt of {dataset.describe(index)}: {len(prompt.ids):,} tokens"),
-        marked([*stretches, SAMPLED_ANSWER], style.limit, style.in_colour),
+        marked([*spans, SAMPLED_ANSWER], style.limit, style.in_colour),
     ]
     reference = inputs.generator.answer(prompt, []).columns["reference"]
     if reference is not None:
