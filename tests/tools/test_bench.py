@@ -7,13 +7,15 @@ from functools import partial
 import pytest
 import torch
 
+from stillhouse.core.model.families.named_sizes import SIZES
 from stillhouse.kernels.layer.ops import gated, select_kernels
 from stillhouse.tools.benchmarks.harness import time_in_turns
 from stillhouse.tools.benchmarks.op_counter import OpCounter
 from stillhouse.tools.benchmarks.peers import JobResult
 from stillhouse.tools.benchmarks.processes import Workers
 from tests.support.commands import command
-from tests.support.ranks import CONTEXT
+from tests.support.fake_gpu.runtime import fake_gpu
+from tests.support.ranks import CONTEXT, run_ranks
 from tests.support.tiny import token_rows
 
 
@@ -87,6 +89,29 @@ def test_sample(zoo, results):
         ours["useful_tokens_per_second"] / theirs["useful_tokens_per_second"]
     )
     assert steady["tokens_per_second"] == pytest.approx(2 * 1000 / steady["step_milliseconds"])
+
+
+def _on_the_fake_gpu(arguments, path):
+    narrow = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+    SIZES["qwen3-1.7b"] |= narrow | {"num_hidden_layers": 1, "intermediate_size": 64, "vocab_size": 3000}
+    torch.cuda.reset_peak_memory_stats = lambda device: None
+    with fake_gpu():
+        command("bench", *arguments.split(), "--device", "cuda", "--repeats", 1, "--json", path)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "sample --prompts 3 --samples 2 --batch 2 --longest 6",
+        "recompute --layers 1 --tokens 8",
+        "layer --tokens 4 --no-compile",
+        "head --shape 8 16 50 4 --only stillhouse stillhouse-ce stillhouse-exact",
+    ],
+)
+def test_the_gpus_branches_run(arguments, tmp_path):
+    run_ranks(1, _on_the_fake_gpu, arguments, tmp_path / "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert "H100" in report["machine"]["device"] and len(report["results"]) >= 3
 
 
 def test_counts_hold_the_syncs_and_the_captures(zoo, results):

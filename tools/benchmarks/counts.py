@@ -191,7 +191,7 @@ def _sampling_work(model: Transformer, params: SamplingParams, rows: int, new_to
 
 
 def _count(work: Work, repeats: int, per: int = 1) -> Row:
-    """Returns the counts of a call after the first, which warms up, over `per`. Captures count for a whole call."""
+    """Returns a later call's counts, divided by `per`. The first call warms up. Captures count for a whole call."""
     counter = OpCounter()
     first, *later = (counter.count(work) for _ in range(1 + repeats))
     return {

@@ -16,8 +16,7 @@ from stillhouse.kernels.layer import ops
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.optim.update_torch import AdamStep
 from stillhouse.tools.benchmarks.harness import OURS, Options, Rows, Work, time_in_turns
-from stillhouse.tools.benchmarks.models import compute_dtype
-from stillhouse.tools.benchmarks.recompute import MODELS
+from stillhouse.tools.benchmarks.models import MODELS, compute_dtype
 
 CALLS = 10  # in each round
 EPS = 1e-6

@@ -17,6 +17,7 @@ from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.zero.buffers import GradientBuffers
 
+MODELS = {"cpu": "smollm2-135m", "cuda": "qwen3-1.7b"}  # the named size that suits each device
 WEIGHT_STD = 0.02
 
 

@@ -11,9 +11,8 @@ from stillhouse.core.utils.device import OffloadStream
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.tools.benchmarks.harness import Options, Row, Rows, Work, time_in_turns
 from stillhouse.tools.benchmarks.measure import peak_bytes, retained_bytes
-from stillhouse.tools.benchmarks.models import bare_model
+from stillhouse.tools.benchmarks.models import MODELS, bare_model
 
-MODELS = {"cpu": "smollm2-135m", "cuda": "qwen3-1.7b"}
 VOCAB = 256  # small, because the head is not run
 FLAGS = ["none", *RECOMPUTE_PARTS, "norm + mlp_act", "offload", "layer + offload"]
 

@@ -21,8 +21,7 @@ from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.tools.benchmarks.harness import OURS, Options, Rows, Work, median_ratio, time_in_turns
 from stillhouse.tools.benchmarks.measure import profile, profile_rows
-from stillhouse.tools.benchmarks.models import load_peer, with_quick_weights
-from stillhouse.tools.benchmarks.recompute import MODELS
+from stillhouse.tools.benchmarks.models import MODELS, load_peer, with_quick_weights
 
 PREFILL_TOKENS = 8192
 BANDWIDTH_PROBE_BYTES = 2**29  # far more than any cache holds
@@ -38,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--profile", action="store_true", help="also list the longest kernels of a full batch")
 
 
-def _peer_generate(model: Any, options: Options, stop_ids: list[int], prompts: list[list[int]], new_tokens: int) -> int:
+def _peer_generate(model: Any, prompts: list[list[int]], stop_ids: list[int], options: Options) -> int:
     """Runs `generate` in batches, each until its last answer ends. Returns the tokens up to the answers' stops."""
     rows = [prompt for prompt in prompts for _ in range(options.samples)]
     sampling = {"do_sample": True, "top_k": 0, "pad_token_id": stop_ids[0], "eos_token_id": stop_ids}
@@ -47,9 +46,9 @@ def _peer_generate(model: Any, options: Options, stop_ids: list[int], prompts: l
         batch = rows[start : start + options.batch]
         width = max(map(len, batch))
         ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in batch], device=model.device)
-        generated = model.generate(ids, attention_mask=ids > 0, max_new_tokens=new_tokens, **sampling)
+        generated = model.generate(ids, attention_mask=ids > 0, max_new_tokens=options.longest, **sampling)
         before_stop = (~torch.isin(generated[:, width:], ids.new_tensor(stop_ids))).sum(1)
-        useful_tokens += int((before_stop + 1).clamp_max(new_tokens).sum())
+        useful_tokens += int((before_stop + 1).clamp_max(options.longest).sum())
     return useful_tokens
 
 
@@ -63,17 +62,14 @@ def _against_transformers(engine: Engine, options: Options) -> Rows:
     stop_ids = sorted({*drawn, *engine.inputs.generator.sampling.stop_ids})
     peer = load_peer(engine.inputs.student, options.device, engine.model.dtype).eval()
 
-    def generate(prompts: list[list[int]], new_tokens: int) -> int:
-        rollouts = engine.generate(prompts, seed=0, max_new_tokens=new_tokens, stop_tokens=stop_ids)
+    def generate() -> int:
+        rollouts = engine.generate(prompts, seed=0, max_new_tokens=longest, stop_tokens=stop_ids)
         return sum(len(rollout.input_ids) for rollout in rollouts) - options.samples * sum(map(len, prompts))
 
-    contenders: dict[str, Any] = {"transformers": partial(_peer_generate, peer, options, stop_ids), OURS: generate}
-    for contender in contenders.values():
-        contender(prompts[:1], min(3, longest))  # a short warm-up, since a whole round takes long
-    works = {name: partial(contender, prompts, longest) for name, contender in contenders.items()}
-    timings = time_in_turns(works, options.device, options.repeats, warm_ups=0)
+    works: dict[str, Work] = {"transformers": partial(_peer_generate, peer, prompts, stop_ids, options), OURS: generate}
+    timings = time_in_turns(works, options.device, options.repeats)
     speeds = {
-        name: [useful / seconds for useful, seconds in zip(timing.results, timing.seconds, strict=True)]
+        name: [useful / seconds for useful, seconds in zip(timing.results[1:], timing.seconds, strict=True)]
         for name, timing in timings.items()
     }
     sizes = f"{options.prompts} prompts, {options.samples} samples of each, {options.batch} at once"
@@ -81,7 +77,7 @@ def _against_transformers(engine: Engine, options: Options) -> Rows:
         yield {
             "case": f"{options.model}: {sizes}, up to {longest} tokens",
             "name": name,
-            "mean_length": statistics.fmean(timing.results) / (options.prompts * options.samples),
+            "mean_length": statistics.fmean(timing.results[1:]) / (options.prompts * options.samples),
             "useful_tokens_per_second": statistics.median(speeds[name]),
             "ratio_to_transformers": median_ratio(speeds[name], speeds["transformers"]),
         }
