@@ -71,7 +71,7 @@ class Inputs(Models):
 
     @property
     def teachers_data(self) -> TeachersData:
-        return TeachersData(self.datasets, [teacher.name for teacher in self.teachers], self.kind.has_rollouts)
+        return TeachersData(self.datasets, len(self.teachers), self.kind.has_rollouts)
 
     def teacher_weights(self) -> dict[str, Tensors]:
         """Downloads and returns each teacher's weights, by its name."""
@@ -137,8 +137,8 @@ def _read_without_data(given: Config, splits: list[str], command: Command, for_i
 
     stop_ids = student.stop_ids
     for teacher in models.teachers:
-        warn_about_stop_tokens(student, teacher.chat_format, models.text_format)
-        stop_ids = stop_ids + teacher.chat_format.stop_ids
+        warn_about_stop_tokens(student, teacher, models.text_format)
+        stop_ids = stop_ids + teacher.stop_ids
     generator = build_generator(config, models.text_format, stop_ids)
     vocabulary = ModelVocabulary(models.text_format.tokenizer, sorted(generator.sampling.stop_ids), models.scored_rows)
     teachers = []

@@ -88,7 +88,7 @@ def open_models(given: Config, command: Command, for_images: bool = False) -> Mo
         if teacher.manifest is not None:
             with about_teacher(teacher.name):
                 teacher.manifest.check(teacher.config, scored_rows, tokenizer)
-    styles = (teacher.chat_format.style for teacher in teachers if teacher.chat_format.style)
+    styles = (teacher.chat_style for teacher in teachers if teacher.chat_style)
     text_format = choose_format(tokenizer, next(styles, None), config.data)
     vision = student.spec.with_vision().vision
     if vision and student.folder:

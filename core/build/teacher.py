@@ -5,7 +5,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -34,20 +34,11 @@ from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.teacher.cache.manifest import Manifest, read_manifest
 from stillhouse.core.teacher.data_parallel import ModelFiles
-from stillhouse.core.teacher.interface import BaseTeacher, samples_of
+from stillhouse.core.teacher.interface import BaseTeacher
 from stillhouse.core.teacher.view import View
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
-
-
-@dataclass(frozen=True)
-class TeacherChatFormat:
-    """How a teacher writes in the student's vocabulary, known from its own files or from a cache's manifest."""
-
-    style: ChatStyle | None
-    stop_ids: list[int]
-    vocabularies: list[str]  # digests of the tokenizers that fit it; only a cache needs them
 
 
 class TeacherDegrees(NamedTuple):
@@ -85,12 +76,14 @@ class TeacherInputs(ABC):
     name: str  # under `teachers`; empty for the one under `teacher`
     config: Config  # the run's, as if it had this teacher alone, under `teacher`
     kind: TeacherKind  # whether this process runs it, reads its cache, or leaves it to another
-    chat_format: TeacherChatFormat
     vocab: int  # the rows of its head
     model: Pretrained | ModelFiles | None = None  # None when training from its cache
     manifest: Manifest | None = None  # when training from its cache
     tokenizer: Any = None
     is_aligned: bool = False  # it has another vocabulary, which is mapped onto the student's
+    # These two say how it writes in the student's vocabulary. The student's own model adds nothing to that.
+    chat_style: ChatStyle | None = None
+    stop_ids: list[int] = field(default_factory=list)
     view: View | None = None  # None: it reads the student's tokens
     longest: int = 0  # the most tokens that it will read, as far as that is known before the run
 
@@ -185,11 +178,14 @@ class TeachersData:
     """What a run's teachers will be asked to score."""
 
     datasets: Mapping[str, Dataset]
-    teacher_names: list[str]
+    teacher_count: int
     has_rollouts: bool
 
     def samples(self, teacher: TeacherInputs, dataset: Dataset) -> np.ndarray:
-        return samples_of(teacher.name, dataset, self.teacher_names)
+        """Returns the indices of all the dataset's samples that go to `teacher`."""
+        if self.teacher_count == 1:
+            return np.arange(len(dataset))
+        return np.flatnonzero(dataset.teacher_names == teacher.name)
 
     def longest(self, teacher: TeacherInputs) -> int:
         """Returns the most tokens that the teacher will read. A rollout's answer counts in the student's tokens."""
@@ -273,7 +269,7 @@ def warn_about_sparsity(config: Config, kind: RunKind) -> None:
         log.warning("loss.tail=renormalize sees only the cached entries above teacher.min_prob, often far fewer than k")
 
 
-def warn_about_stop_tokens(student: Pretrained, teacher: TeacherChatFormat, text_format: TextFormat) -> None:
+def warn_about_stop_tokens(student: Pretrained, teacher: TeacherInputs, text_format: TextFormat) -> None:
     if not teacher.stop_ids or not student.stop_ids or set(student.stop_ids) & set(teacher.stop_ids):
         return
     is_taught = text_format.end_of_turn_id in teacher.stop_ids

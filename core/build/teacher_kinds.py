@@ -22,13 +22,7 @@ import torch
 from stillhouse.core.build import checks
 from stillhouse.core.build.kind import TeacherKind, teacher_kind
 from stillhouse.core.build.student import Student
-from stillhouse.core.build.teacher import (
-    TeacherChatFormat,
-    TeacherContext,
-    TeacherInputs,
-    cache_folder,
-    teacher_degrees,
-)
+from stillhouse.core.build.teacher import TeacherContext, TeacherInputs, cache_folder, teacher_degrees
 from stillhouse.core.build.teacher_views import aligns
 from stillhouse.core.checkpoint.hf.folders import Folder, find_folder
 from stillhouse.core.checkpoint.hf.models import has_weights, open_model, random_model
@@ -43,7 +37,7 @@ from stillhouse.core.config.teacher_rules import (
     section_of,
     teacher_configs,
 )
-from stillhouse.core.data.tokens.text_format import ChatStyle, vocabulary_digest
+from stillhouse.core.data.tokens.text_format import ChatStyle
 from stillhouse.core.data.tokens.tokenizer import check_same_vocabulary, load_tokenizer
 from stillhouse.core.inference.served.client import Address
 from stillhouse.core.model.families import FAMILIES
@@ -370,21 +364,6 @@ def _choose_kind(settings: TeacherConfig, student: ModelSpec) -> type[NativeInpu
     return HFInputs if settings.engine == "transformers" or _lacking_family(settings) else NativeInputs
 
 
-def _open_self(
-    make: type[TeacherInputs], name: str, config: Config, kind: TeacherKind, student: Student
-) -> TeacherInputs:
-    model = student.model
-    settings = config.teacher
-    if model.base is not None and settings.ema is None:
-        refuse_keys(settings, NATIVE_KEYS, "with teacher.path=self under LoRA: that is the student's own base")
-        model = model.base
-        as_students = replace(settings, quantize=config.model.quantize, attention=config.model.attention)
-        config = replace(config, teacher=as_students)
-    digest = vocabulary_digest(student.tokenizer) if settings.cache else None
-    chat_format = TeacherChatFormat(style=None, stop_ids=[], vocabularies=[digest] if digest else [])
-    return make(name, config, kind, chat_format, model.spec.vocab, model, tokenizer=student.tokenizer)
-
-
 def _open_cache(name: str, config: Config) -> CachedInputs:
     manifest = read_manifest(cache_folder(config))
     if manifest is None:
@@ -394,9 +373,8 @@ def _open_cache(name: str, config: Config) -> CachedInputs:
     manifest.check_teacher_name(config)
     if manifest.is_aligned:
         check_aligned(config)
-    chat_format = TeacherChatFormat(manifest.style, manifest.stop_ids, manifest.vocabularies)
-    vocab = manifest.teacher_rows
-    return CachedInputs(name, config, "cache", chat_format, vocab, manifest=manifest, is_aligned=manifest.is_aligned)
+    cached = CachedInputs(name, config, "cache", manifest.teacher_rows, manifest=manifest)
+    return replace(cached, is_aligned=manifest.is_aligned, chat_style=manifest.style, stop_ids=manifest.stop_ids)
 
 
 def open_teacher_inputs(name: str, config: Config, kind: TeacherKind, student: Student) -> TeacherInputs:
@@ -406,25 +384,26 @@ def open_teacher_inputs(name: str, config: Config, kind: TeacherKind, student: S
         return _open_cache(name, config)
     make = _choose_kind(settings, student.model.spec)
     if settings.path == SELF:
-        return _open_self(make, name, config, kind, student)
+        own = student.model
+        if own.base is not None and settings.ema is None:
+            refuse_keys(settings, NATIVE_KEYS, "with teacher.path=self under LoRA: that is the student's own base")
+            own = own.base
+            as_students = replace(settings, quantize=config.model.quantize, attention=config.model.attention)
+            config = replace(config, teacher=as_students)
+        return make(name, config, kind, own.spec.vocab, own, tokenizer=student.tokenizer)
+
     model = make.open_model(config)
     if isinstance(model, Pretrained) and settings.engine == "auto":
         log.info("teacher.engine=auto chose native for %s, a %s", model.name, model.spec.family)
     vocab = model.spec.vocab if isinstance(model, Pretrained) else model.vocab
     tokenizer = _tokenizer_of(model.folder, config)
-
-    is_aligned = aligns(settings, student.tokenizer, tokenizer)
-    fitting = [student.tokenizer] if is_aligned else [tokenizer, student.tokenizer]
-    digests = map(vocabulary_digest, fitting if settings.cache else [])
-    vocabularies = list(dict.fromkeys(digest for digest in digests if digest))
-    if is_aligned:
+    teacher = make(name, config, kind, vocab, model, tokenizer=tokenizer)
+    if aligns(settings, student.tokenizer, tokenizer):
         check_aligned(config)
-        chat_format = TeacherChatFormat(style=None, stop_ids=[], vocabularies=vocabularies)
-    else:
-        if model.folder is not None:
-            check_same_vocabulary(student.tokenizer, tokenizer)
-        chat_format = TeacherChatFormat(ChatStyle.of(tokenizer), model.stop_ids, vocabularies)
-    return make(name, config, kind, chat_format, vocab, model, tokenizer=tokenizer, is_aligned=is_aligned)
+        return replace(teacher, is_aligned=True)
+    if model.folder is not None:
+        check_same_vocabulary(student.tokenizer, tokenizer)
+    return replace(teacher, chat_style=ChatStyle.of(tokenizer), stop_ids=model.stop_ids)
 
 
 def plan_teachers(config: Config, student: ModelSpec) -> list[PlannedTeacher]:

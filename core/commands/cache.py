@@ -21,7 +21,7 @@ from stillhouse.core.config.loading import stage_configs
 from stillhouse.core.config.schema import SPLITS, Config
 from stillhouse.core.config.teacher_rules import VIEW_KEYS, about_teacher, has_own_view, teachers_of
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
+from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION, vocabulary_digest
 from stillhouse.core.teacher.cache.manifest import Manifest, fingerprint_weights, read_manifest, teacher_names
 from stillhouse.core.teacher.cache.reading import shared_shard_paths, uncached
 from stillhouse.core.teacher.cache.shards import (
@@ -61,22 +61,28 @@ def _cached_stages(config: Config) -> list[Config]:
     return stages
 
 
+def _tokenizers(inputs: Inputs, teacher: TeacherInputs) -> list[Any]:
+    """Returns those whose ids the scores are in. They have been checked against each other."""
+    tokenizers = [None if teacher.is_aligned else teacher.tokenizer, inputs.text_format.tokenizer]
+    return [tokenizer for tokenizer in tokenizers if tokenizer is not None]
+
+
 def _new_manifest(inputs: Inputs, teacher: TeacherInputs, weights: Tensors, mesh: Mesh) -> Manifest:
     """Returns the manifest that a new cache of this teacher would have. All ranks hash its weights together."""
     config = teacher.config
     settings = teacher.settings
-    chat_format = teacher.chat_format
     assert teacher.model is not None and settings.top_k
     name = teacher_names(config)[0]
+    digests = filter(None, map(vocabulary_digest, _tokenizers(inputs, teacher)))
     # A server tells nothing of its weights, so the model's name stands for them.
     model_config = teacher.model.config | ({} if teacher.has_local_weights else {"served": name})
     return Manifest(
         teacher_names=[name],
         weights_fingerprint=fingerprint_weights(model_config, weights, mesh.host),
         teacher_rows=teacher.vocab,
-        stop_ids=chat_format.stop_ids,
-        chat_style=asdict(chat_format.style) if chat_format.style else None,
-        vocabularies=chat_format.vocabularies,
+        stop_ids=teacher.stop_ids,
+        chat_style=asdict(teacher.chat_style) if teacher.chat_style else None,
+        vocabularies=list(dict.fromkeys(digests)),
         vocab_rows=inputs.scored_rows,
         temperature=config.loss.temperature,
         top_k=settings.top_k,
@@ -90,7 +96,7 @@ def _new_manifest(inputs: Inputs, teacher: TeacherInputs, weights: Tensors, mesh
     )
 
 
-def _merged_manifest(new: Manifest, folder: Path, teacher: TeacherInputs, student_tokenizer: Any) -> Manifest:
+def _merged_manifest(new: Manifest, folder: Path, teacher: TeacherInputs, tokenizers: list[Any]) -> Manifest:
     """Returns the folder's own manifest, with the names that `new` adds. Refuses a cache that `new` cannot add to."""
     stored = read_manifest(folder)
     if stored is None and shard_paths(folder):
@@ -102,10 +108,7 @@ def _merged_manifest(new: Manifest, folder: Path, teacher: TeacherInputs, studen
             f"{folder} was scored by the teacher {stored.teacher_names[0]}, and the fingerprint of the weights "
             f"and config in {teacher.settings.path} is not the one recorded. Use another teacher.cache"
         )
-    # Either will do, since the two have been checked against each other. An aligned teacher's own says nothing.
-    tokenizers = [student_tokenizer, None if teacher.is_aligned else teacher.tokenizer]
-    fits = [stored.fits_tokenizer(tokenizer) for tokenizer in tokenizers if tokenizer is not None]
-    if fits and not any(fits):
+    if tokenizers and not any(map(stored.fits_tokenizer, tokenizers)):
         raise UserError(f"{folder} was scored for another tokenizer. Use another teacher.cache")
     if stored.reader != new.reader:
         raise UserError(f"{folder} was scored by a teacher with another chat template. Use another teacher.cache")
@@ -168,8 +171,9 @@ def _fill_one(
     folder = cache_folder(config)
     with claim_folder(folder, mesh, "teacher.cache"):
         new = _new_manifest(inputs, teacher, weights, mesh)
-        tokenizer = inputs.text_format.tokenizer
-        manifest = on_every_rank(mesh.host, lambda: _merged_manifest(new, folder, teacher, tokenizer))
+        manifest = on_every_rank(
+            mesh.host, lambda: _merged_manifest(new, folder, teacher, _tokenizers(inputs, teacher))
+        )
         on_main_rank(mesh.host, lambda: manifest.write(folder))
         shards = ShardSet(_whole_shards(folder, mesh), manifest.identity)
         samples = inputs.teachers_data.samples(teacher, dataset)

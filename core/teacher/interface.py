@@ -81,13 +81,6 @@ def route(dataset: Samples, samples: Sequence[int], teachers: Collection[str]) -
     return {name: places for name, places in routes.items() if places}
 
 
-def samples_of(teacher: str, dataset: Dataset, teachers: Collection[str]) -> np.ndarray:
-    """Returns the indices of all the dataset's samples that go to `teacher`."""
-    if len(teachers) == 1:
-        return np.arange(len(dataset))
-    return np.flatnonzero(dataset.teacher_names == teacher)
-
-
 def check_routes(dataset: Dataset, teachers: Collection[str]) -> None:
     """Refuses a dataset in which a sample names none of `teachers`."""
     allowed = [*teachers, ""] if len(teachers) == 1 else list(teachers)

@@ -155,7 +155,7 @@ def _rendering(tokenizer: Any, variables: dict[str, Any], template: str | dict[s
 
 
 def _compare_templates(inputs: Inputs, teacher: TeacherInputs) -> str:
-    style = teacher.chat_format.style
+    style = teacher.chat_style
     text_format = inputs.text_format
     if style is None and text_format.template is None:
         return "The chat templates agree: neither model uses one."
