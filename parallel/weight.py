@@ -63,6 +63,7 @@ class Weight:
     is_expert: bool = False  # held by the mesh's expert_dp ranks, not by all of dp_cp
     quantizable: bool = False  # a decoder layer's projection
     is_buffer: bool = False  # small, in fp32, whole on every rank, and never changed by the optimizer
+    is_zero_centered: bool = False  # a norm's, which scales by 1 + its values
 
     data: Tensor = field(init=False, repr=False)  # a weight has either this or a `shard`
     shard: Shard | None = field(default=None, repr=False)  # under ZeRO-3

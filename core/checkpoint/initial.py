@@ -10,7 +10,7 @@ from torch import Tensor
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
 from stillhouse.core.model.moe.experts import is_stacked_bias
 from stillhouse.core.model.spec import ModelSpec, is_selection_bias
-from stillhouse.core.model.transformer import weight_shapes
+from stillhouse.core.model.transformer import weight_shapes, zero_centered_names
 from stillhouse.parallel.boxes import Shape
 
 BLOCK_ELEMENTS = 2**20
@@ -45,12 +45,10 @@ def _matrix_std(spec: ModelSpec, name: str) -> float:
 
 def random_weights(spec: ModelSpec, seed: int) -> Tensors:
     """Returns every tensor of the model, drawn from the distribution that transformers starts it with."""
-    delta_net = spec.names.delta_net
-    # These norms scale by 1 + their weight.
-    zero_centered = {f"{module}.weight" for module, norm in spec.norms().items() if norm.kind == "rms_plus_one"}
+    zero_centered = zero_centered_names(spec)
 
     def initial(name: str, shape: Shape) -> StoredTensor:
-        if delta_net is not None and name.endswith(f".{delta_net.log_rate}"):
+        if name.endswith(f".{spec.names.delta_net.log_rate}"):
             return _drawn(name, shape, seed, lambda block, rng: block.uniform_(0.01, 16, generator=rng).log_())
         if is_stacked_bias(name) or is_selection_bias(name):
             return constant(shape, 0.0)

@@ -15,19 +15,16 @@ from stillhouse.core.model.weight_names import is_expert
 
 
 def _is_below_layers(spec: ModelSpec, name: str) -> bool:
-    """Whether a tensor is in an embedding or in the vision encoder."""
+    """Returns whether a tensor is in an embedding or in the vision encoder."""
     names = spec.names
-    modules = [names.embedding]
-    if names.positions:
-        modules.append(names.positions)
-    if names.layer_inputs:
-        modules += [names.layer_inputs.table, names.layer_inputs.projection, names.layer_inputs.projection_norm]
+    inputs = names.layer_inputs
+    modules = filter(None, (names.embedding, names.positions, inputs.table, inputs.projection, inputs.projection_norm))
     return any(name.startswith(names.prefixes(module)) for module in modules) or is_visual(spec, name)
 
 
 def _layer_embedding_flops(spec: ModelSpec, trainable: set[str]) -> float:
     """Returns the FLOPs of projecting one token's embedding to all layers' inputs."""
-    if spec.layer_embedding is None or spec.names.layer_inputs is None:
+    if spec.layer_embedding is None:
         return 0.0
     matmuls = 1 + len({spec.embedding_name, f"{spec.names.layer_inputs.projection}.weight"} & trainable)
     return 2 * spec.hidden * spec.layers * spec.layer_embedding.width * matmuls
@@ -53,7 +50,7 @@ def _matmul_flops(spec: ModelSpec, trainable: set[str], lowest_backward: int) ->
 
 @dataclass(frozen=True)
 class Flops:
-    """The FLOPs of a step, as rates that `count` applies to the step's documents."""
+    """Holds the FLOPs of a step, as rates that `count` applies to the step's documents."""
 
     per_token: float
     per_target: float

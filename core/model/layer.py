@@ -84,16 +84,15 @@ class SideMLP:
     """The MLP beside a layer's experts, with the norms that keep the two in proportion."""
 
     def __init__(self, build: WeightBuilder, spec: SideMLPSpec, model: ModelSpec, index: int) -> None:
-        names = model.names.side_norms
-        assert names is not None
+        names = model.names
 
         def build_norm(module: str) -> Norm:
-            return Norm(build, spec.norm, model.names.in_layer(index, module), model.hidden)
+            return Norm(build, spec.norm, names.in_layer(index, module), model.hidden)
 
         self.mlp = _build_mlp(build, spec.mlp, model, index)
-        self.after_mlp = build_norm(names.after_mlp)
-        self.before_experts = build_norm(names.before_experts)
-        self.after_experts = build_norm(names.after_experts)
+        self.after_mlp = build_norm(names.side_mlp_post_norm)
+        self.before_experts = build_norm(names.experts_pre_norm)
+        self.after_experts = build_norm(names.experts_post_norm)
 
     def beside(self, experts: MixtureOfExperts, context: ForwardContext, block_input: Tensor, stream: Tensor) -> Tensor:
         dense = self.after_mlp.recomputable(self.mlp(block_input, context), context)

@@ -417,7 +417,7 @@ class ModelSpec:
     def vocabulary_modules(self) -> list[str]:
         """The modules that have a row for each token."""
         names = self.names
-        if self.layer_embedding is None or names.layer_inputs is None:
+        if self.layer_embedding is None:
             return [names.embedding, names.head]
         return [names.embedding, names.layer_inputs.table, names.head]
 
@@ -429,40 +429,6 @@ class ModelSpec:
     def aliases(self) -> dict[str, str]:
         """Maps the second name of each tied weight to the name that it is stored under."""
         return {f"{self.names.head}.weight": self.embedding_name} if self.tied else {}
-
-    def norms(self) -> dict[str, NormSpec]:
-        """Returns every norm, by module name."""
-        names = self.names
-        norms = {names.final_norm: self.final_norm}
-        for index, layer in enumerate(self.layer_specs):
-            in_layer = [
-                (names.mixer_pre_norm, layer.mixer_pre_norm),
-                (names.mixer_post_norm, layer.mixer_post_norm),
-                (names.feed_forward_pre_norm, layer.feed_forward_pre_norm),
-                (names.feed_forward_post_norm, layer.feed_forward_post_norm),
-            ]
-            if isinstance(layer.mixer, AttentionSpec):
-                in_layer.append((names.q_norm, layer.mixer.qk_norm))
-                if layer.mixer.kv_source is None:
-                    in_layer.append((names.k_norm, layer.mixer.qk_norm))
-                if (latent := layer.mixer.latent) is not None and names.latent is not None:
-                    latent_norm = NormSpec("rms", latent.norm_eps)
-                    in_layer.append((names.latent.query_norm, latent_norm if latent.query_rank else None))
-                    in_layer.append((names.latent.kv_norm, latent_norm))
-            else:
-                assert names.delta_net is not None
-                in_layer.append((names.delta_net.out_norm, layer.mixer.out_norm))
-            if layer.side_mlp is not None:
-                in_layer += [(module, layer.side_mlp.norm) for module in names.side_norms or ()]
-            if layer.input_block is not None and names.layer_inputs is not None:
-                in_layer.append((names.layer_inputs.out_norm, layer.input_block.norm))
-            norms |= {names.in_layer(index, module): norm for module, norm in in_layer if norm is not None}
-        if self.layer_embedding is not None and names.layer_inputs is not None:
-            norms[names.layer_inputs.projection_norm] = self.layer_embedding.norm
-        if self.vision is not None:
-            norms |= self.vision.tower.norms()
-            norms |= {aligner.norm: self.vision.tower.final_norm for aligner in self.vision.aligners}
-        return norms
 
     def in_adapter(self, name: str) -> bool:
         """Whether a tensor belongs to the adapter, and not to the base model."""

@@ -365,6 +365,12 @@ def weight_shapes(spec: ModelSpec) -> dict[str, Shape]:
     return {box.name: box.global_shape for weight in weights for box in weight.boxes}
 
 
+def zero_centered_names(spec: ModelSpec) -> set[str]:
+    """Returns the weights of the norms that scale by 1 + their weight."""
+    weights = Transformer(spec, Mesh(), torch.float32).weights
+    return {weight.boxes[0].name for weight in weights if weight.is_zero_centered}
+
+
 def projection_shapes(spec: ModelSpec) -> dict[str, Shape]:
     """Returns `(outputs, inputs)` of each module in the layers that can take an adapter."""
     return Transformer(spec, Mesh(), torch.float32).projections

@@ -2,98 +2,93 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentNames:
-    """The modules of latent attention, relative to its layer."""
+    """Names the modules of latent attention, relative to its layer. The defaults are DeepSeek's."""
 
-    query: str  # where queries have no latent
-    query_down: str
-    query_norm: str
-    query_up: str
-    kv_down: str  # gives the latent, and then the keys' rope features
-    kv_norm: str
-    kv_up: str  # gives each head's other key features, and then its value
+    query: str = "self_attn.q_proj"  # where queries have no latent
+    query_down: str = "self_attn.q_a_proj"
+    query_norm: str = "self_attn.q_a_layernorm"
+    query_up: str = "self_attn.q_b_proj"
+    kv_down: str = "self_attn.kv_a_proj_with_mqa"  # gives the latent, and then the keys' rope features
+    kv_norm: str = "self_attn.kv_a_layernorm"
+    kv_up: str = "self_attn.kv_b_proj"  # gives each head's other key features, and then its value
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNetNames:
-    """The modules of a gated delta rule mixer, relative to its layer."""
+    """Names the modules of a gated delta rule mixer, relative to its layer. The defaults are Qwen3.5's."""
 
-    qkv: str
-    gate: str  # multiplies the output
-    beta: str  # how strongly each token writes to the state
-    step: str  # how far the state decays at each token
-    conv: str
-    out_norm: str
-    out: str
+    qkv: str = "linear_attn.in_proj_qkv"
+    gate: str = "linear_attn.in_proj_z"  # multiplies the output
+    beta: str = "linear_attn.in_proj_b"  # how strongly each token writes to the state
+    step: str = "linear_attn.in_proj_a"  # how far the state decays at each token
+    conv: str = "linear_attn.conv1d"
+    out_norm: str = "linear_attn.norm"
+    out: str = "linear_attn.out_proj"
     # These two name tensors, not modules: no `.weight` follows.
-    log_rate: str
-    step_bias: str
+    log_rate: str = "linear_attn.A_log"
+    step_bias: str = "linear_attn.dt_bias"
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerInputNames:
-    """The modules of per-layer embeddings."""
+    """Names the modules of per-layer embeddings. The defaults are Gemma 4's."""
 
-    table: str
-    projection: str
-    projection_norm: str
+    table: str = "model.embed_tokens_per_layer"
+    projection: str = "model.per_layer_model_projection"
+    projection_norm: str = "model.per_layer_projection_norm"
     # Relative to a layer.
-    gate: str
-    out: str
-    out_norm: str
-
-
-class SideNormNames(NamedTuple):
-    """The further norms of a layer that has an MLP beside its experts."""
-
-    after_mlp: str
-    before_experts: str
-    after_experts: str
+    gate: str = "per_layer_input_gate"
+    out: str = "per_layer_projection"
+    out_norm: str = "post_per_layer_input_norm"
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightNames:
-    """Module names as Hugging Face checkpoints store them, without `.weight` or `.bias`.
+    """Names the modules as Hugging Face checkpoints do, without `.weight` or `.bias`. The defaults are Llama's.
 
     The layer specs decide which modules exist. The names of the others are never used.
     """
 
-    body: str  # all but the head
-    embedding: str  # of tokens, or of a vision encoder's patches
+    body: str = "model"  # all but the head
+    embedding: str = "model.embed_tokens"  # of tokens, or of a vision encoder's patches
     positions: str | None = None  # a learned position embedding, if the model has one
-    layers: str  # followed by a layer's index
-    final_norm: str
-    head: str
-    layer_inputs: LayerInputNames | None = None
+    layers: str = "model.layers"  # followed by a layer's index
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+    layer_inputs: LayerInputNames = LayerInputNames()
 
     # Relative to a layer.
-    mixer_pre_norm: str
-    mixer_post_norm: str
-    feed_forward_pre_norm: str
-    feed_forward_post_norm: str
-    qkv: tuple[str, ...]  # three names, or one for a matrix that holds all three
-    q_norm: str
-    k_norm: str
-    attention_out: str
+    mixer_pre_norm: str = "input_layernorm"
+    # Families call whichever norm follows attention by this name. One that has both must rename the second.
+    mixer_post_norm: str = "post_attention_layernorm"
+    feed_forward_pre_norm: str = "post_attention_layernorm"
+    feed_forward_post_norm: str = "post_feedforward_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one that holds all three
+    q_norm: str = "self_attn.q_norm"
+    k_norm: str = "self_attn.k_norm"
+    attention_out: str = "self_attn.o_proj"
     sinks: str = "self_attn.sinks"  # a tensor, not a module
-    latent: LatentNames | None = None
-    delta_net: DeltaNetNames | None = None
-    mlp_gate: str
-    mlp_up: str  # the same name as the gate's for a matrix that holds both, the gate first
-    mlp_down: str
-    moe: str  # a mixture of experts
-    side_norms: SideNormNames | None = None
+    latent: LatentNames = LatentNames()
+    delta_net: DeltaNetNames = DeltaNetNames()
+    mlp_gate: str = "mlp.gate_proj"
+    mlp_up: str = "mlp.up_proj"  # the same name as the gate's for a matrix that holds both, the gate first
+    mlp_down: str = "mlp.down_proj"
+    moe: str = "mlp"  # a mixture of experts
     output_scale: str = "layer_scalar"  # a tensor, not a module
+    # The further norms of a layer that has an MLP beside its experts.
+    side_mlp_post_norm: str = "post_feedforward_layernorm_1"
+    experts_pre_norm: str = "pre_feedforward_layernorm_2"
+    experts_post_norm: str = "post_feedforward_layernorm_2"
 
     # Relative to `moe`. Expert number i is `experts.{i}`, as transformers has it for every family.
-    router: str
-    expert: tuple[str, str, str]  # the gate, up and down projections within one expert
-    shared_expert: str
-    shared_expert_gate: str
+    router: str = "gate"
+    expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # within one expert
+    shared_expert: str = "shared_expert"
+    shared_expert_gate: str = "shared_expert_gate"
 
     input_major: bool = False  # projections are stored [in, out], not [out, in]
     renames: tuple[tuple[str, str], ...] = ()  # a regex in a stored name, and what transformers' modules have there
@@ -126,7 +121,7 @@ class WeightNames:
 
 
 def is_expert(name: str) -> bool:
-    """Whether a tensor belongs to one of the experts that a router chooses from."""
+    """Returns whether a tensor belongs to one of the experts that a router chooses from."""
     return ".experts." in name
 
 

@@ -101,7 +101,6 @@ def _fused_modules(spec: ModelSpec) -> Iterator[tuple[str, dict[str, int]]]:
     for index, layer in enumerate(spec.layer_specs):
         mixer = layer.mixer
         if isinstance(mixer, DeltaNetSpec):
-            assert names.delta_net is not None
             widths = {"q": mixer.key_width, "k": mixer.key_width, "v": mixer.value_width}
             yield names.in_layer(index, names.delta_net.qkv), widths
         elif len(names.qkv) == 1:

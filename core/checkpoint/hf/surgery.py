@@ -44,7 +44,7 @@ def with_vocabulary(model: Pretrained, rows: int) -> Pretrained:
     spec = replace(model.spec, vocab=rows)
     names = [spec.embedding_name, spec.head_name]
     changes = {"vocab": rows}
-    if spec.layer_embedding is not None and spec.names.layer_inputs is not None:
+    if spec.layer_embedding is not None:
         names.append(f"{spec.names.layer_inputs.table}.weight")
         spec = replace(spec, layer_embedding=replace(spec.layer_embedding, vocab=rows))
         changes["vocab_size_per_layer_input"] = rows

@@ -31,7 +31,7 @@ class LatentAttention:
     def __init__(self, build: WeightBuilder, spec: AttentionSpec, model: ModelSpec, layer: int) -> None:
         latent = spec.latent
         names = model.names.latent
-        assert latent is not None and names is not None and spec.rope is not None
+        assert latent is not None and spec.rope is not None
         mesh = build.mesh
         local_heads = mesh.tp.share(spec.heads)
         self.latent = latent

@@ -32,7 +32,6 @@ class DeltaNet:
 
     def __init__(self, build: WeightBuilder, spec: DeltaNetSpec, model: ModelSpec, layer: int) -> None:
         names = model.names.delta_net
-        assert names is not None, "the family must name the modules of its DeltaNet layers"
         self.spec = spec
         self.layer = layer
         local_key_heads = build.mesh.tp.share(spec.key_heads)

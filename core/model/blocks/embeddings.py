@@ -38,7 +38,6 @@ class LayerEmbedding:
 
     def __init__(self, build: WeightBuilder, spec: LayerEmbeddingSpec, model: ModelSpec, dtype: torch.dtype) -> None:
         names = model.names.layer_inputs
-        assert names is not None
         self.mesh = build.mesh
         self.width = spec.width
         self.padding_id = model.padding_id
@@ -69,7 +68,6 @@ class InputBlock:
 
     def __init__(self, build: WeightBuilder, spec: InputBlockSpec, model: ModelSpec, layer: int) -> None:
         names = model.names.layer_inputs
-        assert names is not None
         self.activation = spec.activation
         self.gate = _linear_on_local_tokens(build, model.names.in_layer(layer, names.gate), model.hidden, spec.width)
         self.out = _linear_on_local_tokens(build, model.names.in_layer(layer, names.out), spec.width, model.hidden)

@@ -22,8 +22,9 @@ class Norm:
     """
 
     def __init__(self, build: WeightBuilder, spec: NormSpec, module: str, size: int, *, per_head: bool = False) -> None:
-        self.settings = NormSettings(spec.eps, offset=1.0 if spec.kind == "rms_plus_one" else 0.0)
         self.weight = build.replicated(f"{module}.weight", (size,), inside_shards=per_head)
+        self.weight.is_zero_centered = spec.kind == "rms_plus_one"
+        self.settings = NormSettings(spec.eps, offset=1.0 if self.weight.is_zero_centered else 0.0)
         self.bias = None
         if spec.kind == "layer":
             self.bias = build.replicated(f"{module}.bias", (size,), inside_shards=per_head)

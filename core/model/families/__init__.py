@@ -47,13 +47,10 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_moe_text": qwen.read_qwen3_5_text,
 }
 CAUSAL_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-
-
-def _ways_forward() -> str:
-    return (
-        f"{', '.join(sorted(FAMILIES))}. Any other model can still teach: set teacher.engine=transformers, or serve it "
-        "and set teacher.url. To train one, write its family and set model.family=file.py:function"
-    )
+OTHER_WAYS = (
+    "Any other model can still teach: set teacher.engine=transformers, or serve it and set teacher.url. "
+    "To train one, write its family and set model.family=file.py:function"
+)
 
 
 def _check_raw(raw: dict[str, Any]) -> None:
@@ -74,7 +71,7 @@ def _find_family(model_type: Any, origin: str, family: str | None) -> Family:
 
     if family is None:
         if model_type not in FAMILIES:
-            raise Unsupported("the architecture model_type", model_type, _ways_forward())
+            raise Unsupported("the architecture model_type", model_type, f"{', '.join(sorted(FAMILIES))}. {OTHER_WAYS}")
         return FAMILIES[model_type]
     read = import_function(family, f"The family of {origin}")
     if model_type not in CONFIG_MAPPING:

@@ -1,4 +1,4 @@
-"""What Llama and its descendants share: their weight names, and readers for the keys of their configs.
+"""Reads the config keys that Llama and its descendants share.
 
 `config` is always transformers' config object of a language model.
 """
@@ -26,30 +26,7 @@ from stillhouse.core.model.weight_names import WeightNames
 # Not `dynamic`, whose frequencies change with every token of a long sequence, and with the sequences before it.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
-DECODER_NAMES = WeightNames(
-    body="model",
-    embedding="model.embed_tokens",
-    layers="model.layers",
-    final_norm="model.norm",
-    head="lm_head",
-    mixer_pre_norm="input_layernorm",
-    # Families call whichever norm follows attention by this name. One that has both must rename the second.
-    mixer_post_norm="post_attention_layernorm",
-    feed_forward_pre_norm="post_attention_layernorm",
-    feed_forward_post_norm="post_feedforward_layernorm",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    q_norm="self_attn.q_norm",
-    k_norm="self_attn.k_norm",
-    attention_out="self_attn.o_proj",
-    mlp_gate="mlp.gate_proj",
-    mlp_up="mlp.up_proj",
-    mlp_down="mlp.down_proj",
-    moe="mlp",
-    router="gate",
-    expert=("gate_proj", "up_proj", "down_proj"),
-    shared_expert="shared_expert",
-    shared_expert_gate="shared_expert_gate",
-)
+DECODER_NAMES = WeightNames()
 
 
 class Unsupported(Exception):
@@ -110,30 +87,34 @@ def read_rope(config: Any, layer_type: str | None = None, *, may_be_partial: boo
     return replace(rope, short_length=short_length, long_frequencies=tuple(long_frequencies.tolist()))
 
 
+def read_layer_types(config: Any, *allowed: str) -> list[str]:
+    """Returns the config's `layer_types`, each of which must be one of `allowed`."""
+    for layer_type in config.layer_types:
+        if layer_type not in allowed:
+            raise Unsupported("layer_types", layer_type, ", ".join(allowed))
+    return config.layer_types
+
+
 def read_windows(config: Any) -> list[int | None]:
     """Returns each layer's sliding window, from `layer_types`. None is full attention."""
     windows = {"full_attention": None, "sliding_attention": config.sliding_window}
-    for layer_type in config.layer_types:
-        if layer_type not in windows:
-            raise Unsupported("layer_types", layer_type, ", ".join(windows))
-    return [windows[layer_type] for layer_type in config.layer_types]
+    return [windows[layer_type] for layer_type in read_layer_types(config, *windows)]
 
 
-def read_attention(config: Any, rope: Rope | None, *, bias: bool = False) -> AttentionSpec:
-    """Returns full attention with the config's heads and the usual scale. `bias` is for all four projections."""
+def plain_attention(heads: int, head_dim: int, rope: Rope | None, *, bias: bool) -> AttentionSpec:
+    """Returns full multi-head attention with the usual scale. `bias` is for all four projections."""
+    return AttentionSpec(
+        heads=heads, kv_heads=heads, head_dim=head_dim, scale=head_dim**-0.5, rope=rope, qkv_bias=bias, out_bias=bias
+    )
+
+
+def read_attention(config: Any, rope: Rope | None, *, bias: bool = False, **fields: Any) -> AttentionSpec:
+    """Returns `plain_attention` with the config's query and KV heads, and with any further `fields` of its spec."""
     heads = config.num_attention_heads
     if heads % config.num_key_value_heads:
         raise Unsupported("num_key_value_heads", config.num_key_value_heads, f"divisors of the {heads} heads")
-    head_dim = read_head_dim(config)
-    return AttentionSpec(
-        heads=heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
-        scale=head_dim**-0.5,
-        rope=rope,
-        qkv_bias=bias,
-        out_bias=bias,
-    )
+    attention = plain_attention(heads, read_head_dim(config), rope, bias=bias)
+    return replace(attention, kv_heads=config.num_key_value_heads, **fields)
 
 
 def read_norm(config: Any, kind: NormKind = "rms") -> NormSpec:
@@ -150,22 +131,11 @@ def read_mlp(config: Any, *, activation_key: str = "hidden_act", bias: bool = Fa
     return MLPSpec(width=width, activation=read_activation(config, activation_key), bias=bias)
 
 
-def read_experts(
-    config: Any, *, count: int, width: int, normalized: bool, shared_width: int = 0
-) -> ExpertsSpec | MLPSpec:
-    """Returns a mixture of `count` experts, or the dense MLP if that is 0. The config's keys differ by family."""
+def read_experts(config: Any, *, count: int, **fields: Any) -> ExpertsSpec | MLPSpec:
+    """Returns a mixture of `count` experts with these `fields` of its spec, or the dense MLP if that is 0."""
     if not count:
         return read_mlp(config)
-    if not 0 < config.num_experts_per_tok <= count:
-        raise Unsupported("num_experts_per_tok", config.num_experts_per_tok, f"1 to {count}")
-    return ExpertsSpec(
-        count=count,
-        per_token=config.num_experts_per_tok,
-        width=width,
-        activation=read_activation(config),
-        normalized=normalized,
-        shared_width=shared_width,
-    )
+    return ExpertsSpec(count=count, per_token=config.num_experts_per_tok, activation=read_activation(config), **fields)
 
 
 def pre_norm_layer(

@@ -6,21 +6,9 @@ from typing import Any
 
 from stillhouse.core.model.families import common
 from stillhouse.core.model.spec import ExpertsSpec, LatentSpec, MLPSpec, ModelSpec, RouterSpec
-from stillhouse.core.model.weight_names import LatentNames
+from stillhouse.core.model.weight_names import WeightNames
 
-NAMES = replace(
-    common.DECODER_NAMES,
-    shared_expert="shared_experts",
-    latent=LatentNames(
-        query="self_attn.q_proj",
-        query_down="self_attn.q_a_proj",
-        query_norm="self_attn.q_a_layernorm",
-        query_up="self_attn.q_b_proj",
-        kv_down="self_attn.kv_a_proj_with_mqa",
-        kv_norm="self_attn.kv_a_layernorm",
-        kv_up="self_attn.kv_b_proj",
-    ),
-)
+NAMES = WeightNames(shared_expert="shared_experts")
 LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps says
 
 
@@ -73,19 +61,16 @@ def read_deepseek_v3(config: Any) -> ModelSpec:
     common.require(config, "head_dim", config.qk_rope_head_dim)  # transformers makes its rope for this many features
     norm = common.read_norm(config)
     head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
-    attention = replace(
-        common.read_attention(config, common.read_rope(config), bias=config.attention_bias),
-        head_dim=head_dim,
-        scale=head_dim**-0.5 * _yarn_scale(config.rope_parameters),
-        latent=LatentSpec(
-            query_rank=config.q_lora_rank,
-            kv_rank=config.kv_lora_rank,
-            rope_dim=config.qk_rope_head_dim,
-            value_dim=config.v_head_dim,
-            interleaved=bool(config.rope_interleave),
-            norm_eps=LATENT_NORM_EPS,
-        ),
+    latent = LatentSpec(
+        query_rank=config.q_lora_rank,
+        kv_rank=config.kv_lora_rank,
+        rope_dim=config.qk_rope_head_dim,
+        value_dim=config.v_head_dim,
+        interleaved=bool(config.rope_interleave),
+        norm_eps=LATENT_NORM_EPS,
     )
+    attention = common.read_attention(config, common.read_rope(config), bias=config.attention_bias, latent=latent)
+    attention = replace(attention, head_dim=head_dim, scale=head_dim**-0.5 * _yarn_scale(config.rope_parameters))
     layers = [common.pre_norm_layer(attention, feed_forward, norm) for feed_forward in _read_feed_forwards(config)]
     return common.read_decoder(config, layers, norm, NAMES)
 
@@ -93,10 +78,8 @@ def read_deepseek_v3(config: Any) -> ModelSpec:
 def read_glm4_moe(config: Any) -> ModelSpec:
     """Reads GLM-4.5 and its successors: DeepSeek-V3's experts, and a rope over only a part of each head."""
     norm = common.read_norm(config)
-    attention = replace(
-        common.read_attention(config, common.read_rope(config, may_be_partial=True)),
-        qkv_bias=config.attention_bias,
-        qk_norm=norm if config.use_qk_norm else None,
-    )
+    rope = common.read_rope(config, may_be_partial=True)
+    qk_norm = norm if config.use_qk_norm else None
+    attention = common.read_attention(config, rope, qkv_bias=config.attention_bias, qk_norm=qk_norm)
     layers = [common.pre_norm_layer(attention, feed_forward, norm) for feed_forward in _read_feed_forwards(config)]
     return common.read_decoder(config, layers, norm, NAMES)

@@ -12,77 +12,56 @@ from stillhouse.core.model.spec import (
     LayerSpec,
     ModelSpec,
     NormSpec,
+    Rope,
     RouterSpec,
     SideMLPSpec,
 )
-from stillhouse.core.model.weight_names import LayerInputNames, SideNormNames, WeightNames
+from stillhouse.core.model.weight_names import LayerInputNames, WeightNames
 
-GEMMA_NAMES = replace(common.DECODER_NAMES, feed_forward_pre_norm="pre_feedforward_layernorm")
+GEMMA_NAMES = WeightNames(feed_forward_pre_norm="pre_feedforward_layernorm")
+GEMMA4_NAMES = replace(GEMMA_NAMES, moe="", router="router.proj")
+MULTIMODAL_GEMMA4_NAMES = replace(
+    common.with_body(GEMMA4_NAMES, "model.language_model"),
+    layer_inputs=LayerInputNames(
+        table="model.language_model.embed_tokens_per_layer",
+        projection="model.language_model.per_layer_model_projection",
+        projection_norm="model.language_model.per_layer_projection_norm",
+    ),
+)
+
+
+def _read_gemma(config: Any, ropes: list[Rope], **attention_fields: Any) -> ModelSpec:
+    """Reads what Gemma 2 and 3 share. `ropes` has each layer's."""
+    common.require(config, "use_bidirectional_attention", False, None)
+    norm = common.read_norm(config, "rms_plus_one")
+    mlp = common.read_mlp(config, activation_key="hidden_activation")
+    attention = common.read_attention(config, None, bias=config.attention_bias, **attention_fields)
+    layers = []
+    for rope, window in zip(ropes, common.read_windows(config), strict=True):
+        mixer = replace(attention, rope=rope, window=window, scale=config.query_pre_attn_scalar**-0.5)
+        layers.append(common.sandwich_layer(mixer, mlp, norm))
+    decoder = common.read_decoder(config, layers, norm, GEMMA_NAMES)
+    return replace(decoder, embedding_scale=config.hidden_size**0.5, logit_softcap=config.final_logit_softcapping)
 
 
 def read_gemma2(config: Any) -> ModelSpec:
     """Reads Gemma 2: norms before and after each block, soft caps, and a sliding window in every other layer."""
-    common.require(config, "use_bidirectional_attention", False, None)
-    norm = common.read_norm(config, "rms_plus_one")
-    attention = replace(
-        common.read_attention(config, common.read_rope(config), bias=config.attention_bias),
-        scale=config.query_pre_attn_scalar**-0.5,
-        softcap=config.attn_logit_softcapping,
-    )
-    mlp = common.read_mlp(config, activation_key="hidden_activation")
-    layers = [
-        common.sandwich_layer(replace(attention, window=window), mlp, norm) for window in common.read_windows(config)
-    ]
-    return replace(
-        common.read_decoder(config, layers, norm, GEMMA_NAMES),
-        embedding_scale=config.hidden_size**0.5,
-        logit_softcap=config.final_logit_softcapping,
-    )
+    ropes = [common.read_rope(config)] * len(config.layer_types)
+    return _read_gemma(config, ropes, softcap=config.attn_logit_softcapping)
 
 
 def read_gemma3_text(config: Any) -> ModelSpec:
     """Reads Gemma 3: Gemma 2 with QK norm in place of a soft cap on attention, and a rope for each type of layer."""
-    common.require(config, "use_bidirectional_attention", False, None)
     common.require(config, "attn_logit_softcapping", None)  # transformers reads it, and then does not apply it
-    norm = common.read_norm(config, "rms_plus_one")
-    mlp = common.read_mlp(config, activation_key="hidden_activation")
-    layers = []
-    for layer_type, window in zip(config.layer_types, common.read_windows(config), strict=True):
-        attention = common.read_attention(config, common.read_rope(config, layer_type), bias=config.attention_bias)
-        attention = replace(attention, window=window, qk_norm=norm, scale=config.query_pre_attn_scalar**-0.5)
-        layers.append(common.sandwich_layer(attention, mlp, norm))
-    return replace(
-        common.read_decoder(config, layers, norm, GEMMA_NAMES),
-        embedding_scale=config.hidden_size**0.5,
-        logit_softcap=config.final_logit_softcapping,
-    )
+    layer_types = common.read_layer_types(config, "full_attention", "sliding_attention")
+    ropes = [common.read_rope(config, layer_type) for layer_type in layer_types]
+    return _read_gemma(config, ropes, qk_norm=common.read_norm(config, "rms_plus_one"))
 
 
 def read_gemma3(config: Any) -> ModelSpec:
     """Reads the language model of a multimodal checkpoint."""
     common.require(config.text_config, "final_logit_softcapping", None)  # transformers applies it only to text models
     return common.under_language_model(read_gemma3_text(config.text_config), tied=bool(config.tie_word_embeddings))
-
-
-def _gemma4_names(body: str) -> WeightNames:
-    return replace(
-        common.with_body(GEMMA_NAMES, body),
-        layer_inputs=LayerInputNames(
-            table=f"{body}.embed_tokens_per_layer",
-            projection=f"{body}.per_layer_model_projection",
-            projection_norm=f"{body}.per_layer_projection_norm",
-            gate="per_layer_input_gate",
-            out="per_layer_projection",
-            out_norm="post_per_layer_input_norm",
-        ),
-        side_norms=SideNormNames(
-            after_mlp="post_feedforward_layernorm_1",
-            before_experts="pre_feedforward_layernorm_2",
-            after_experts="post_feedforward_layernorm_2",
-        ),
-        moe="",
-        router="router.proj",
-    )
 
 
 def _kv_source(config: Any, index: int) -> int | None:
@@ -161,7 +140,7 @@ def read_gemma4_text(config: Any) -> ModelSpec:
         config,
         layers,
         norm,
-        _gemma4_names("model"),
+        GEMMA4_NAMES,
         embedding_scale=config.hidden_size**0.5,
         layer_embedding=_read_layer_embedding(config, norm),
         logit_softcap=config.final_logit_softcapping,
@@ -171,6 +150,4 @@ def read_gemma4_text(config: Any) -> ModelSpec:
 def read_gemma4(config: Any) -> ModelSpec:
     """Reads the language model of a multimodal checkpoint."""
     text = read_gemma4_text(config.text_config)
-    return replace(
-        text, names=_gemma4_names("model.language_model"), tied=config.tie_word_embeddings, carries_others=True
-    )
+    return replace(text, names=MULTIMODAL_GEMMA4_NAMES, tied=config.tie_word_embeddings, carries_others=True)

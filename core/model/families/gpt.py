@@ -4,18 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from stillhouse.core.model.families import common
-from stillhouse.core.model.spec import (
-    AttentionSpec,
-    ClampedGate,
-    ExpertsSpec,
-    MLPSpec,
-    ModelSpec,
-    NormSpec,
-    RouterSpec,
-)
+from stillhouse.core.model.spec import AttentionSpec, ClampedGate, ExpertsSpec, MLPSpec, ModelSpec, NormSpec, RouterSpec
+from stillhouse.core.model.weight_names import WeightNames
 
-GPT2_NAMES = replace(
-    common.DECODER_NAMES,
+GPT2_NAMES = WeightNames(
     body="transformer",
     embedding="transformer.wte",
     positions="transformer.wpe",
@@ -33,19 +25,11 @@ GPT2_NAMES = replace(
 
 def _gpt2_attention(config: Any, layer: int) -> AttentionSpec:
     # reorder_and_upcast_attn asks for attention scores in fp32, which every attention path gives.
-    head_dim = config.n_embd // config.n_head
-    scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
+    attention = common.plain_attention(config.n_head, config.n_embd // config.n_head, rope=None, bias=True)
+    scale = attention.scale if config.scale_attn_weights else 1.0
     if config.scale_attn_by_inverse_layer_idx:
         scale /= layer + 1
-    return AttentionSpec(
-        heads=config.n_head,
-        kv_heads=config.n_head,
-        head_dim=head_dim,
-        scale=scale,
-        rope=None,
-        qkv_bias=True,
-        out_bias=True,
-    )
+    return replace(attention, scale=scale)
 
 
 def read_gpt2(config: Any) -> ModelSpec:
@@ -72,14 +56,11 @@ def read_gpt2(config: Any) -> ModelSpec:
     )
 
 
-GPT_OSS_NAMES = replace(common.DECODER_NAMES, router="router")
-
-
 def read_gpt_oss(config: Any) -> ModelSpec:
     """Reads gpt-oss: sinks, a short window in every other layer, and experts with biases and a clamped gate."""
     common.require(config, "hidden_act", "silu")
     norm = common.read_norm(config)
-    attention = replace(common.read_attention(config, common.read_rope(config), bias=config.attention_bias), sinks=True)
+    attention = common.read_attention(config, common.read_rope(config), bias=config.attention_bias, sinks=True)
     experts = ExpertsSpec(
         count=config.num_local_experts,
         per_token=config.num_experts_per_tok,
@@ -94,4 +75,4 @@ def read_gpt_oss(config: Any) -> ModelSpec:
         common.pre_norm_layer(replace(attention, window=window), experts, norm)
         for window in common.read_windows(config)
     ]
-    return common.read_decoder(config, layers, norm, GPT_OSS_NAMES)
+    return common.read_decoder(config, layers, norm, WeightNames(router="router"))

@@ -4,32 +4,38 @@ from dataclasses import replace
 from typing import Any
 
 from stillhouse.core.model.families import common
-from stillhouse.core.model.spec import LayerSpec, ModelSpec, QueryScaling
+from stillhouse.core.model.spec import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec, QueryScaling
+from stillhouse.core.model.weight_names import WeightNames
+
+MIXTRAL_NAMES = WeightNames(
+    moe="block_sparse_moe", expert=("w1", "w3", "w2"), renames=((r"\.block_sparse_moe\.", ".mlp."),)
+)
+PHI3_NAMES = WeightNames(qkv=("self_attn.qkv_proj",), mlp_gate="mlp.gate_up_proj", mlp_up="mlp.gate_up_proj")
+
+
+def _read_uniform(
+    config: Any, attention: AttentionSpec, feed_forward: MLPSpec | ExpertsSpec, block_scale: float = 1.0, **fields: Any
+) -> ModelSpec:
+    """Returns a model whose layers are all alike, with any further `fields` of its spec."""
+    norm = common.read_norm(config)
+    layer = replace(common.pre_norm_layer(attention, feed_forward, norm), block_scale=block_scale)
+    return common.read_decoder(config, [layer] * config.num_hidden_layers, norm, **fields)
 
 
 def read_llama(config: Any) -> ModelSpec:
     """Reads Llama, and the models that are published under its type, such as SmolLM2."""
-    norm = common.read_norm(config)
     attention = common.read_attention(config, common.read_rope(config), bias=config.attention_bias)
-    layer = common.pre_norm_layer(attention, common.read_mlp(config, bias=config.mlp_bias), norm)
-    return common.read_decoder(config, [layer] * config.num_hidden_layers, norm)
+    return _read_uniform(config, attention, common.read_mlp(config, bias=config.mlp_bias))
+
+
+def _mistral_attention(config: Any) -> AttentionSpec:
+    common.require(config, "layer_types", None)
+    return common.read_attention(config, common.read_rope(config), window=config.sliding_window)
 
 
 def read_mistral(config: Any) -> ModelSpec:
     """Reads Mistral: Llama with one sliding window for all layers."""
-    common.require(config, "layer_types", None)
-    norm = common.read_norm(config)
-    attention = replace(common.read_attention(config, common.read_rope(config)), window=config.sliding_window)
-    layer = common.pre_norm_layer(attention, common.read_mlp(config), norm)
-    return common.read_decoder(config, [layer] * config.num_hidden_layers, norm)
-
-
-MIXTRAL_NAMES = replace(
-    common.DECODER_NAMES,
-    moe="block_sparse_moe",
-    expert=("w1", "w3", "w2"),
-    renames=((r"\.block_sparse_moe\.", ".mlp."),),
-)
+    return _read_uniform(config, _mistral_attention(config), common.read_mlp(config))
 
 
 def read_mixtral(config: Any) -> ModelSpec:
@@ -38,23 +44,16 @@ def read_mixtral(config: Any) -> ModelSpec:
     experts = common.read_experts(
         config, count=config.num_local_experts, width=config.intermediate_size, normalized=True
     )
-    dense = read_mistral(config)
-    layers = tuple(replace(layer, feed_forward=experts) for layer in dense.layer_specs)
-    return replace(dense, names=MIXTRAL_NAMES, layer_specs=layers)
+    return _read_uniform(config, _mistral_attention(config), experts, names=MIXTRAL_NAMES)
 
 
 def read_ministral3(config: Any) -> ModelSpec:
     """Reads Ministral 3: Mistral whose queries grow with their position."""
+    attention = _mistral_attention(config)
     rope = config.rope_parameters
-    growth = None
-    if rope.get("llama_4_scaling_beta"):
-        growth = QueryScaling(rate=rope["llama_4_scaling_beta"], period=rope["original_max_position_embeddings"])
-    plain = read_mistral(config)
-    layers = tuple(
-        replace(layer, mixer=replace(attention, query_scaling=growth))
-        for layer, attention in zip(plain.layer_specs, plain.attention_specs, strict=True)
-    )
-    return replace(plain, layer_specs=layers)
+    if rate := rope.get("llama_4_scaling_beta"):
+        attention = replace(attention, query_scaling=QueryScaling(rate, rope["original_max_position_embeddings"]))
+    return _read_uniform(config, attention, common.read_mlp(config))
 
 
 def read_mistral3(config: Any) -> ModelSpec:
@@ -82,29 +81,22 @@ def read_smollm3(config: Any) -> ModelSpec:
 
 def read_granite(config: Any) -> ModelSpec:
     """Reads Granite: Llama with constant multipliers on the embedding, the scores, each block and the logits."""
-    norm = common.read_norm(config)
     attention = common.read_attention(config, common.read_rope(config), bias=config.attention_bias)
-    attention = replace(attention, scale=float(config.attention_multiplier))
-    layer = common.pre_norm_layer(attention, common.read_mlp(config, bias=config.mlp_bias), norm)
-    layer = replace(layer, block_scale=config.residual_multiplier)
-    return replace(
-        common.read_decoder(config, [layer] * config.num_hidden_layers, norm),
+    return _read_uniform(
+        config,
+        replace(attention, scale=float(config.attention_multiplier)),
+        common.read_mlp(config, bias=config.mlp_bias),
+        block_scale=config.residual_multiplier,
         embedding_scale=config.embedding_multiplier,
         logit_scale=1 / config.logits_scaling,
     )
 
 
-PHI3_NAMES = replace(
-    common.DECODER_NAMES, qkv=("self_attn.qkv_proj",), mlp_gate="mlp.gate_up_proj", mlp_up="mlp.gate_up_proj"
-)
-
-
 def read_phi3(config: Any) -> ModelSpec:
     """Reads Phi-3 and Phi-4: Llama with one matrix for q, k and v, another for gate and up, and a partial rope."""
-    norm = common.read_norm(config)
-    attention = common.read_attention(config, common.read_rope(config, may_be_partial=True))
-    layer = common.pre_norm_layer(replace(attention, window=config.sliding_window), common.read_mlp(config), norm)
-    return common.read_decoder(config, [layer] * config.num_hidden_layers, norm, PHI3_NAMES)
+    rope = common.read_rope(config, may_be_partial=True)
+    attention = common.read_attention(config, rope, window=config.sliding_window)
+    return _read_uniform(config, attention, common.read_mlp(config), names=PHI3_NAMES)
 
 
 def read_olmo3(config: Any) -> ModelSpec:

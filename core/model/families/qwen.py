@@ -1,5 +1,6 @@
 """Qwen2 to Qwen3.5, with their mixtures of experts and their vision encoders."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,61 +10,59 @@ from stillhouse.core.model.spec import (
     AttentionSpec,
     DeltaNetSpec,
     ExpertsSpec,
+    LayerSpec,
     MLPSpec,
     ModelSpec,
     NormSpec,
     Rope,
     VisionSpec,
 )
-from stillhouse.core.model.weight_names import DeltaNetNames
+from stillhouse.core.model.weight_names import WeightNames
+
+
+def _read_dense(config: Any, attention: AttentionSpec) -> ModelSpec:
+    norm = common.read_norm(config)
+    mlp = common.read_mlp(config)
+    mixers = [replace(attention, window=window) for window in common.read_windows(config)]
+    return common.read_decoder(config, [common.pre_norm_layer(mixer, mlp, norm) for mixer in mixers], norm)
 
 
 def read_qwen2(config: Any, rope: Rope | None = None) -> ModelSpec:
     """Reads Qwen2 and Qwen2.5: Llama with biases on q, k and v, and optionally a window in the upper layers."""
-    norm = common.read_norm(config)
-    attention = replace(common.read_attention(config, rope or common.read_rope(config)), qkv_bias=True)
-    mlp = common.read_mlp(config)
-    layers = [
-        common.pre_norm_layer(replace(attention, window=window), mlp, norm) for window in common.read_windows(config)
-    ]
-    return common.read_decoder(config, layers, norm)
+    return _read_dense(config, common.read_attention(config, rope or common.read_rope(config), qkv_bias=True))
+
+
+def _qwen3_attention(config: Any, rope: Rope) -> AttentionSpec:
+    return common.read_attention(config, rope, bias=config.attention_bias, qk_norm=common.read_norm(config))
 
 
 def read_qwen3(config: Any) -> ModelSpec:
     """Reads Qwen3: Llama with QK norm, and optionally a sliding window in the upper layers."""
-    norm = common.read_norm(config)
-    attention = common.read_attention(config, common.read_rope(config), bias=config.attention_bias)
-    attention = replace(attention, qk_norm=norm)
-    mlp = common.read_mlp(config)
-    layers = [
-        common.pre_norm_layer(replace(attention, window=window), mlp, norm) for window in common.read_windows(config)
-    ]
-    return common.read_decoder(config, layers, norm)
+    return _read_dense(config, _qwen3_attention(config, common.read_rope(config)))
+
+
+def _qwen3_layers(config: Any, attention: AttentionSpec, **experts_fields: Any) -> Iterator[LayerSpec]:
+    """Yields layers that have experts, unless the config has none or keeps that layer dense."""
+    count = getattr(config, "num_experts", 0)
+    for index in range(config.num_hidden_layers):
+        feed_forward: MLPSpec | ExpertsSpec = common.read_mlp(config)
+        if count and (index + 1) % config.decoder_sparse_step == 0 and index not in config.mlp_only_layers:
+            width = config.moe_intermediate_size
+            feed_forward = common.read_experts(config, count=count, width=width, **experts_fields)
+        yield common.pre_norm_layer(attention, feed_forward, common.read_norm(config))
 
 
 def read_qwen3_moe(config: Any) -> ModelSpec:
     """Reads Qwen3's mixtures of experts. Some layers may be dense."""
-    norm = common.read_norm(config)
-    attention = common.read_attention(config, common.read_rope(config), bias=config.attention_bias)
-    attention = replace(attention, qk_norm=norm, window=config.sliding_window)
-    mlp = common.read_mlp(config)
-    experts = common.read_experts(
-        config, count=config.num_experts, width=config.moe_intermediate_size, normalized=config.norm_topk_prob
-    )
-    layers = []
-    for index in range(config.num_hidden_layers):
-        is_sparse = (index + 1) % config.decoder_sparse_step == 0 and index not in config.mlp_only_layers
-        layers.append(common.pre_norm_layer(attention, experts if is_sparse else mlp, norm))
-    return common.read_decoder(config, layers, norm)
+    attention = replace(_qwen3_attention(config, common.read_rope(config)), window=config.sliding_window)
+    layers = _qwen3_layers(config, attention, normalized=config.norm_topk_prob)
+    return common.read_decoder(config, layers, common.read_norm(config))
 
 
 # The form that needs no torchvision.
 IMAGE_PROCESSOR = "transformers.models.qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil"
-QWEN2_5_VL_NAMES = replace(
-    common.DECODER_NAMES, renames=((r"^model\.", "model.language_model."), (r"^visual\.", "model.visual."))
-)
-QWEN2_5_TOWER_NAMES = replace(
-    common.DECODER_NAMES,
+QWEN2_5_VL_NAMES = WeightNames(renames=((r"^model\.", "model.language_model."), (r"^visual\.", "model.visual.")))
+QWEN2_5_TOWER_NAMES = WeightNames(
     body="visual",
     embedding="visual.patch_embed.proj",
     layers="visual.blocks",
@@ -95,27 +94,13 @@ def _read_patch_attention(vision_config: Any) -> AttentionSpec:
     # Half of the pairs go by a patch's row, and half by its column.
     frequencies = common.rope_frequencies(theta, head_dim // 2)
     rope = Rope(frequencies + frequencies, axes=(0,) * len(frequencies) + (1,) * len(frequencies))
-    return AttentionSpec(
-        heads=vision_config.num_heads,
-        kv_heads=vision_config.num_heads,
-        head_dim=head_dim,
-        scale=head_dim**-0.5,
-        rope=rope,
-        qkv_bias=True,
-        out_bias=True,
-    )
+    return common.plain_attention(vision_config.num_heads, head_dim, rope, bias=True)
 
 
-def _qwen2_5_tower(vision_config: Any, text: ModelSpec) -> ModelSpec:
-    norm = NormSpec("rms", eps=1e-6)
-    layer = common.pre_norm_layer(_read_patch_attention(vision_config), common.read_mlp(vision_config, bias=True), norm)
-    return replace(
-        text,
-        names=QWEN2_5_TOWER_NAMES,
-        hidden=vision_config.hidden_size,
-        layer_specs=(layer,) * vision_config.depth,
-        final_norm=norm,
-    )
+def _read_tower(vision_config: Any, text: ModelSpec, names: WeightNames, norm: NormSpec, *, gated: bool) -> ModelSpec:
+    mlp = replace(common.read_mlp(vision_config, bias=True), gated=gated)
+    layers = (common.pre_norm_layer(_read_patch_attention(vision_config), mlp, norm),) * vision_config.depth
+    return replace(text, names=names, hidden=vision_config.hidden_size, layer_specs=layers, final_norm=norm)
 
 
 def read_qwen2_5_vl(config: Any) -> ModelSpec:
@@ -127,7 +112,7 @@ def read_qwen2_5_vl(config: Any) -> ModelSpec:
     patch = vision_config.patch_size
     merge = vision_config.spatial_merge_size
     vision = VisionSpec(
-        tower=_qwen2_5_tower(vision_config, text),
+        tower=_read_tower(vision_config, text, QWEN2_5_TOWER_NAMES, NormSpec("rms", eps=1e-6), gated=True),
         patch_shape=(vision_config.in_channels, vision_config.temporal_patch_size, patch, patch),
         merge=merge,
         window=vision_config.window_size // merge // patch,  # the config's is in pixels
@@ -145,7 +130,7 @@ def read_qwen2_5_vl(config: Any) -> ModelSpec:
     return replace(text, names=QWEN2_5_VL_NAMES, tied=config.tie_word_embeddings, vision=vision)
 
 
-QWEN3_VL_NAMES = common.with_body(common.DECODER_NAMES, "model.language_model")
+MULTIMODAL_NAMES = common.with_body(common.DECODER_NAMES, "model.language_model")
 QWEN3_TOWER_NAMES = replace(
     QWEN2_5_TOWER_NAMES,
     body="model.visual",
@@ -184,20 +169,9 @@ def _qwen3_vision(config: Any, text: ModelSpec, deep_stack_layers: list[int]) ->
     visual = config.vision_config
     if deep_stack_layers != [layer for layer in range(visual.depth) if layer in deep_stack_layers]:
         raise common.Unsupported("deepstack_visual_indexes", deep_stack_layers, f"rising numbers below {visual.depth}")
-    norm = NormSpec("layer", eps=1e-6)
-    layer = common.pre_norm_layer(
-        _read_patch_attention(visual), replace(common.read_mlp(visual, bias=True), gated=False), norm
-    )
-    tower = replace(
-        text,
-        names=QWEN3_TOWER_NAMES,
-        hidden=visual.hidden_size,
-        max_positions=visual.num_position_embeddings,
-        layer_specs=(layer,) * visual.depth,
-        final_norm=norm,
-    )
+    tower = _read_tower(visual, text, QWEN3_TOWER_NAMES, NormSpec("layer", eps=1e-6), gated=False)
     return VisionSpec(
-        tower=tower,
+        tower=replace(tower, max_positions=visual.num_position_embeddings),
         patch_shape=(visual.in_channels, visual.temporal_patch_size, visual.patch_size, visual.patch_size),
         patch_bias=True,
         merge=visual.spatial_merge_size,
@@ -211,51 +185,22 @@ def _qwen3_vision(config: Any, text: ModelSpec, deep_stack_layers: list[int]) ->
     )
 
 
-def _qwen3_vl_feed_forward(config: Any, layer: int) -> ExpertsSpec | MLPSpec:
-    count = getattr(config, "num_experts", 0)
-    if not count or (layer + 1) % config.decoder_sparse_step or layer in config.mlp_only_layers:
-        return common.read_mlp(config)
-    # transformers' router ignores this key, and the published configs have it true.
-    normalized = common.require(config, "norm_topk_prob", True)
-    experts = common.read_experts(config, count=count, width=config.moe_intermediate_size, normalized=normalized)
-    assert isinstance(experts, ExpertsSpec)
-    return replace(experts, storage="stacked", published_input_major=True)
-
-
 def read_qwen3_vl(config: Any) -> ModelSpec:
     """Reads Qwen3-VL: Qwen3, dense or with experts, and an encoder whose middle layers also feed its first layers."""
     text_config = config.text_config
     deep_stack_layers = list(config.vision_config.deepstack_visual_indexes)
     if not text_config.rope_parameters.get("mrope_interleaved", True):
         raise common.Unsupported("rope_parameters.mrope_interleaved", False, "True")
-    norm = common.read_norm(text_config)
+    if getattr(text_config, "num_experts", 0):
+        # transformers' router ignores this key, and the published configs have it true.
+        common.require(text_config, "norm_topk_prob", True)
     rope = _interleave_axes(common.read_rope(text_config), text_config, default_sections=[24, 20, 20])
-    attention = replace(common.read_attention(text_config, rope, bias=text_config.attention_bias), qk_norm=norm)
-    layers = []
-    for index in range(text_config.num_hidden_layers):
-        layer = common.pre_norm_layer(attention, _qwen3_vl_feed_forward(text_config, index), norm)
-        layers.append(replace(layer, deep_stack_level=index if index < len(deep_stack_layers) else None))
-    text = common.read_decoder(text_config, layers, norm, QWEN3_VL_NAMES)
+    attention = _qwen3_attention(text_config, rope)
+    layers = list(_qwen3_layers(text_config, attention, normalized=True, storage="stacked", published_input_major=True))
+    for level, layer in enumerate(layers[: len(deep_stack_layers)]):
+        layers[level] = replace(layer, deep_stack_level=level)
+    text = common.read_decoder(text_config, layers, common.read_norm(text_config), MULTIMODAL_NAMES)
     return replace(text, tied=config.tie_word_embeddings, vision=_qwen3_vision(config, text, deep_stack_layers))
-
-
-QWEN3_5_LAYER_TYPES = ("linear_attention", "full_attention")
-
-QWEN3_5_TEXT_NAMES = replace(
-    common.DECODER_NAMES,
-    delta_net=DeltaNetNames(
-        qkv="linear_attn.in_proj_qkv",
-        gate="linear_attn.in_proj_z",
-        beta="linear_attn.in_proj_b",
-        step="linear_attn.in_proj_a",
-        conv="linear_attn.conv1d",
-        out_norm="linear_attn.norm",
-        out="linear_attn.out_proj",
-        log_rate="linear_attn.A_log",
-        step_bias="linear_attn.dt_bias",
-    ),
-)
-QWEN3_5_NAMES = common.with_body(QWEN3_5_TEXT_NAMES, "model.language_model")
 
 
 def _qwen3_5_feed_forward(config: Any) -> ExpertsSpec | MLPSpec:
@@ -272,16 +217,13 @@ def _qwen3_5_feed_forward(config: Any) -> ExpertsSpec | MLPSpec:
 
 def read_qwen3_5_text(config: Any) -> ModelSpec:
     """Reads Qwen3.5: layers of Gated DeltaNet and of gated attention, with a dense MLP or with experts."""
-    for layer_type in config.layer_types:
-        if layer_type not in QWEN3_5_LAYER_TYPES:
-            raise common.Unsupported("layer_types", layer_type, ", ".join(QWEN3_5_LAYER_TYPES))
+    layer_types = common.read_layer_types(config, "linear_attention", "full_attention")
     common.require(config, "hidden_act", "silu", "swish")
     common.require(config, "attn_output_gate", True)
 
     norm = common.read_norm(config, "rms_plus_one")
     rope = _interleave_axes(common.read_rope(config, may_be_partial=True), config, default_sections=[11, 11, 10])
-    attention = common.read_attention(config, rope, bias=config.attention_bias)
-    attention = replace(attention, qk_norm=norm, gated=True)
+    attention = common.read_attention(config, rope, bias=config.attention_bias, qk_norm=norm, gated=True)
     delta_net = DeltaNetSpec(
         key_heads=config.linear_num_key_heads,
         value_heads=config.linear_num_value_heads,
@@ -293,15 +235,15 @@ def read_qwen3_5_text(config: Any) -> ModelSpec:
     feed_forward = _qwen3_5_feed_forward(config)
     layers = [
         common.pre_norm_layer(delta_net if layer_type == "linear_attention" else attention, feed_forward, norm)
-        for layer_type in config.layer_types
+        for layer_type in layer_types
     ]
-    return common.read_decoder(config, layers, norm, QWEN3_5_TEXT_NAMES)
+    return common.read_decoder(config, layers, norm)
 
 
 def read_qwen3_5(config: Any) -> ModelSpec:
     """Reads a multimodal checkpoint. Its layers for multi-token prediction pass unchanged into an export."""
     text = read_qwen3_5_text(config.text_config)
     whole_class = "Qwen3_5MoeForConditionalGeneration" if text.experts else "Qwen3_5ForConditionalGeneration"
-    names = replace(QWEN3_5_NAMES, class_with_two_namings=whole_class)
+    names = replace(MULTIMODAL_NAMES, class_with_two_namings=whole_class)
     vision = _qwen3_vision(config, text, deep_stack_layers=[])
     return replace(text, names=names, tied=config.tie_word_embeddings, optional_vision=vision, carries_others=True)
