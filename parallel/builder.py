@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 from stillhouse.parallel.boxes import Box, Shape
 from stillhouse.parallel.groups import Group
@@ -31,20 +31,12 @@ class WeightSlice:
     replicas: Group = field(default_factory=Group)  # ranks that hold the same ones, as when they share a KV head
 
 
-class _FusionKey(NamedTuple):
-    """Neighbouring slices can share a weight only if they agree on all of this."""
-
-    replicas: Group
-    trainable: bool
-    replaced: bool
-
-
 def _insert(shape: Shape, axis: int, extent: int) -> Shape:
     return (*shape[:axis], extent, *shape[axis:])
 
 
-def _side_by_side(parts: Sequence[WeightSlice], suffix: str, axis: int, other: Shape) -> list[Box]:
-    """Returns the boxes of a local tensor that holds `parts` one after another along `axis`."""
+def side_by_side(parts: Sequence[WeightSlice], suffix: str, axis: int, other: Shape) -> tuple[Shape, list[Box]]:
+    """Returns the shape and the boxes of a local tensor that holds `parts` one after another along `axis`."""
     origin = (0,) * len(other)
     boxes = []
     local_start = 0
@@ -58,7 +50,7 @@ def _side_by_side(parts: Sequence[WeightSlice], suffix: str, axis: int, other: S
         )
         boxes.append(box)
         local_start += len(part.span)
-    return boxes
+    return _insert(other, axis, local_start), boxes
 
 
 @dataclass
@@ -129,14 +121,13 @@ class WeightBuilder:
         without `axis`.
         """
 
-        def fusion_key(part: WeightSlice) -> _FusionKey:
+        def fusion_key(part: WeightSlice) -> tuple[Group, bool, bool]:
             name = part.module + suffix
-            return _FusionKey(part.replicas, trainable=self.trains(name), replaced=name in self.replaced)
+            return part.replicas, self.trains(name), name in self.replaced
 
         weights = []
-        for key, neighbours in groupby(parts, fusion_key):
-            boxes = _side_by_side(list(neighbours), suffix, axis, other)
-            shape = _insert(other, axis, sum(box.size[axis] for box in boxes))
+        for (replicas, *_), neighbours in groupby(parts, fusion_key):
+            shape, boxes = side_by_side(list(neighbours), suffix, axis, other)
             # Replicas of a slice, such as a KV head, each use it for their own query heads, so their gradients add up.
-            weights.append(self.add(shape, boxes, replicas=key.replicas, partial_grad=True, **weight_fields))
+            weights.append(self.add(shape, boxes, replicas=replicas, partial_grad=True, **weight_fields))
         return weights

@@ -65,13 +65,7 @@ def reduce_scatter(tensor: Tensor, group: Group) -> Tensor:
 def all_to_all(rows: Tensor, send_counts: list[int], receive_counts: list[int], group: Group) -> Tensor:
     """Exchanges rows, which are in the order of the ranks that they go to or came from. The counts are by rank."""
     received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
-    dist.all_to_all_single(
-        received,
-        rows.contiguous(),
-        output_split_sizes=receive_counts,
-        input_split_sizes=send_counts,
-        group=group.handle,
-    )
+    dist.all_to_all_single(received, rows.contiguous(), receive_counts, send_counts, group.handle)
     return received
 
 

@@ -13,7 +13,7 @@ There a stage holds the activations of at most `pp - stage` micro-batches, howev
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -84,41 +84,22 @@ def _pass_order(stage: int, pp: int, virtual_stages: int, micro_batches: int, lo
     return order
 
 
-class _Simulation:
-    """Plays all stages' passes out on one clock, and notes when each action happens."""
-
-    def __init__(self, pp: int, chunks: int, micro_batches: int, lowest_trained: int) -> None:
-        self._pp = pp
-        self._chunks = chunks
-        self._lowest_trained = lowest_trained
-        self._free_at = [0] * pp  # by stage
-        self._input_ready_at = {Pass(backward=False, micro_batch=batch, chunk=0): 0 for batch in range(micro_batches)}
-        self._timelines: list[list[tuple[_Event, Action]]] = [[] for _ in range(pp)]
-
-    def can_run(self, work: Pass) -> bool:
-        return work in self._input_ready_at
-
-    def run(self, stage: int, work: Pass) -> None:
-        start = max(self._free_at[stage], self._input_ready_at[work])
-        end = start + (BACKWARD_COST if work.backward else FORWARD_COST)
-        self._free_at[stage] = end
-        self._timelines[stage].append((_Event(start, is_computation=True, stage=stage), Action("run", work)))
-        following = work.feeds()
-        if following.chunk == self._chunks:  # the last chunk has the loss, and turns round
-            self._input_ready_at[work._replace(backward=True)] = end
-        elif not following.backward or following.chunk >= self._lowest_trained:
-            self._hand_over(stage, following, end)
-
-    def _hand_over(self, sender: int, work: Pass, time: int) -> None:
-        self._input_ready_at[work] = time
-        receiver = work.chunk % self._pp
-        if receiver != sender:
-            moment = _Event(time, is_computation=False, stage=sender)
-            self._timelines[sender].append((moment, Action("send", work, peer=receiver)))
-            self._timelines[receiver].append((moment, Action("receive", work, peer=sender)))
-
-    def actions(self, stage: int) -> list[Action]:
-        return [action for _, action in sorted(self._timelines[stage])]
+def _simulate(waiting: list[deque[Pass]], chunks: int) -> Iterator[tuple[Pass, int, int]]:
+    """Plays each stage's passes out on one clock. Yields each pass, when its input is ready, and when it starts."""
+    free_at = [0] * len(waiting)  # by stage
+    ready_at = {work: 0 for work in waiting[0] if work.chunk == 0 and not work.backward}
+    while any(waiting):
+        runnable = [stage for stage, passes in enumerate(waiting) if passes and passes[0] in ready_at]
+        assert runnable, "the order of passes has a cycle"
+        for stage in runnable:
+            work = waiting[stage].popleft()
+            start = max(free_at[stage], ready_at[work])
+            yield work, ready_at[work], start
+            free_at[stage] = start + (BACKWARD_COST if work.backward else FORWARD_COST)
+            following = work.feeds()
+            if following.chunk == chunks:  # the last chunk has the loss, and turns round
+                following = work._replace(backward=True)
+            ready_at[following] = free_at[stage]
 
 
 @lru_cache(maxsize=256)
@@ -128,15 +109,19 @@ def build_schedule(pp: int, virtual_stages: int, micro_batches: int, lowest_trai
     Each transfer is placed on both of its stages at the simulated moment when its data is ready. All lists then follow
     one global order, which cannot deadlock even if every send blocks until it is received.
     """
-    stages = range(pp)
-    waiting = [_pass_order(stage, pp, virtual_stages, micro_batches, lowest_trained) for stage in stages]
-    simulation = _Simulation(pp, pp * virtual_stages, micro_batches, lowest_trained)
-    while any(waiting):
-        runnable = [stage for stage in stages if waiting[stage] and simulation.can_run(waiting[stage][0])]
-        assert runnable, "the order of passes has a cycle"
-        for stage in runnable:
-            simulation.run(stage, waiting[stage].popleft())
-    return [simulation.actions(stage) for stage in stages]
+    chunks = pp * virtual_stages
+    orders = [_pass_order(stage, pp, virtual_stages, micro_batches, lowest_trained) for stage in range(pp)]
+    timelines: list[list[tuple[_Event, Action]]] = [[] for _ in range(pp)]
+    for work, ready, start in _simulate(orders, chunks):
+        stage = work.chunk % pp
+        timelines[stage].append((_Event(start, is_computation=True, stage=stage), Action("run", work)))
+        source_chunk = work.chunk + 1 if work.backward else work.chunk - 1
+        sender = source_chunk % pp
+        if 0 <= source_chunk < chunks and sender != stage:
+            moment = _Event(ready, is_computation=False, stage=sender)
+            timelines[sender].append((moment, Action("send", work, peer=stage)))
+            timelines[stage].append((moment, Action("receive", work, peer=sender)))
+    return [[action for _, action in sorted(timeline)] for timeline in timelines]
 
 
 SENDS_IN_FLIGHT = 2  # each holds on to its tensor

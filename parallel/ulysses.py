@@ -59,6 +59,4 @@ def heads_to_tokens(x: Tensor, shares: Sequence[range], cp: Group) -> Tensor:
 
 def gather_tokens(x: Tensor, cp: Group) -> Tensor:
     """Gathers `[local tokens, ...]` into `[tokens, ...]`."""
-    if cp.size == 1:
-        return x
     return DifferentiableCollective.apply(x, cp, all_gather, reduce_scatter)

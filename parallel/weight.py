@@ -25,17 +25,12 @@ def no_hook() -> None:
     pass
 
 
-def sharding_group(mesh: Mesh, is_expert: bool = False) -> Group:
-    """Returns the ranks that ZeRO shards a weight over: all that use the same values, each on tokens of its own."""
-    return mesh.expert_dp if is_expert else mesh.dp_cp
-
-
 class Shard(Protocol):
-    """The part of a weight that ZeRO-3 keeps on this rank."""
+    """Holds the part of a weight that ZeRO-3 keeps on this rank."""
 
     @property
     def is_empty(self) -> bool:
-        """Whether all of the weight lies with other ranks."""
+        """Says whether all of the weight lies with other ranks."""
 
     def gathered(self) -> Tensor:
         """Returns the whole weight, as it is stored."""
@@ -97,8 +92,8 @@ class Weight:
         return _ANCHOR if self.trainable else None
 
     def dp_group(self, mesh: Mesh) -> Group:
-        """Returns the data- and context-parallel ranks that hold this weight, each for tokens of its own."""
-        return sharding_group(mesh, self.is_expert)
+        """Returns the data- and context-parallel ranks that use this weight. ZeRO shards it over them."""
+        return mesh.expert_dp if self.is_expert else mesh.dp_cp
 
     def read(self) -> Tensor:
         """Returns the values, outside autograd, once any update that is still in flight has arrived.

@@ -7,7 +7,6 @@ batch axis.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -20,6 +19,7 @@ from stillhouse.core.model.observer import NO_OBSERVER, Observer
 from stillhouse.core.model.spec import Rope
 from stillhouse.core.utils.device import to_device
 from stillhouse.kernels.attention.inputs import ScoreSettings
+from stillhouse.kernels.documents import Documents
 from stillhouse.kernels.layer.ops import Kernels
 from stillhouse.parallel.collectives import all_to_all
 from stillhouse.parallel.dropout import ForwardMode
@@ -67,16 +67,12 @@ class Routing:
 
 
 @dataclass
-class Pack:
-    """Describes documents that lie end to end, and do not attend to each other.
+class Pack(Documents):
+    """Describes documents that lie end to end and do not attend to each other, and how a pass treats them.
 
     It covers all the tokens, also under context parallelism, where a rank's activations have only `local_rows`.
     """
 
-    lengths: list[int]  # of the documents
-    positions: Tensor  # [tokens], from 0 in each document
-    cu_seqlens: Tensor  # [documents + 1] in int32: where each document starts, and where the last one ends
-    causal: bool = True
     coordinates: Tensor | None = None  # [tokens] or [axes, tokens]: rope's positions, where images make them differ
     images: PackImages | None = None
     mode: ForwardMode = field(default_factory=ForwardMode)  # whether dropout and the adapters are on
@@ -85,12 +81,6 @@ class Pack:
     observer: Observer = NO_OBSERVER  # sees the activations
     cp: Group = field(default_factory=Group)  # the ranks that hold equal shares of the tokens. Not while sampling
     cp_filler: int = 0  # the tokens that were added only to make those shares equal
-
-    @cached_property
-    def document_bounds(self) -> Tensor:
-        """Returns `[tokens, 2]` in int32: where each token's document starts, and where it stops."""
-        by_document = self.cu_seqlens.unfold(0, 2, 1)
-        return by_document.repeat_interleave(self.cu_seqlens.diff(), 0, output_size=len(self.positions))
 
     @property
     def local_rows(self) -> range:

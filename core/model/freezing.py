@@ -14,12 +14,12 @@ from stillhouse.parallel.mesh import Mesh
 
 
 def _is_within(module: str, name: str) -> bool:
-    """Whether a tensor is in `module`. An adapter's name for the tensor may have further modules in front."""
+    """Returns whether a tensor is in `module`. An adapter's name for the tensor may have further modules in front."""
     return f".{module}." in f".{name}"
 
 
 def is_visual(spec: ModelSpec, name: str) -> bool:
-    """Whether a tensor belongs to the vision encoder or to its aligner."""
+    """Returns whether a tensor belongs to the vision encoder or to its aligner."""
     return spec.vision is not None and _is_within(spec.vision.tower.names.body, name)
 
 
@@ -28,35 +28,11 @@ def _in_modules(spec: ModelSpec, names: list[str], modules: Iterable[str]) -> se
     return {name for name in names if name.startswith(prefixes)}
 
 
-def _frozen_by_adapter(spec: ModelSpec, names: list[str]) -> set[str]:
-    """Returns the tensors that LoRA freezes: the base model's, and those that the adapter only stores."""
-    if not spec.adapters:
-        return set()
-    return {name for name in names if not spec.in_adapter(name)} | spec.replaced_frozen
-
-
-def _frozen_layers(spec: ModelSpec, names: list[str], trained_layers: int | None) -> set[str]:
-    if trained_layers is None:
-        return set()
-    if trained_layers > spec.layers:
-        raise UserError(
-            f"model.freeze.all_but_last_n_layers is {trained_layers}, but the model has {spec.layers} layers"
-        )
-    return _in_modules(spec, names, map(spec.names.layer, range(spec.layers - trained_layers)))
-
-
-def _frozen_visual(spec: ModelSpec, names: list[str], freeze: FreezeConfig) -> set[str]:
-    if spec.vision is None:
-        return set()
-    visual = {name for name in names if is_visual(spec, name)}
-    modules = [aligner.module for aligner in spec.vision.aligners]
-    aligner = {name for name in visual if any(_is_within(module, name) for module in modules)}
-    frozen = set()
-    if freeze.visual_aligner:
-        frozen |= aligner
-    if freeze.visual_encoder:
-        frozen |= visual - aligner
-    return frozen
+def _is_frozen_visual(spec: ModelSpec, name: str, freeze: FreezeConfig) -> bool:
+    if spec.vision is None or not is_visual(spec, name):
+        return False
+    in_aligner = any(_is_within(aligner.module, name) for aligner in spec.vision.aligners)
+    return freeze.visual_aligner if in_aligner else freeze.visual_encoder
 
 
 def _check_experts_agree(names: list[str], frozen: set[str]) -> None:
@@ -73,13 +49,17 @@ def _check_experts_agree(names: list[str], frozen: set[str]) -> None:
 def frozen_names(spec: ModelSpec, freeze: FreezeConfig) -> set[str]:
     """Returns the tensors that LoRA or `model.freeze` freezes."""
     names = list(weight_shapes(spec))
-    frozen = _frozen_by_adapter(spec, names)
+    frozen = {name for name in names if _is_frozen_visual(spec, name, freeze)}
+    if spec.adapters:  # LoRA freezes the base model, and what the adapter only stores
+        frozen |= {name for name in names if not spec.in_adapter(name)} | spec.replaced_frozen
     if freeze.vocab:
         frozen |= _in_modules(spec, names, spec.vocabulary_modules)
-    frozen |= _frozen_layers(spec, names, freeze.all_but_last_n_layers)
+    if (trained := freeze.all_but_last_n_layers) is not None:
+        if trained > spec.layers:
+            raise UserError(f"model.freeze.all_but_last_n_layers is {trained}, but the model has {spec.layers} layers")
+        frozen |= _in_modules(spec, names, map(spec.names.layer, range(spec.layers - trained)))
     for pattern in freeze.patterns:
         frozen |= matching_names(pattern, names, spec.aliases, "model.freeze.patterns")
-    frozen |= _frozen_visual(spec, names, freeze)
     _check_experts_agree(names, frozen)
     return frozen
 

@@ -21,15 +21,7 @@ from stillhouse.core.model.blocks.mlp import MLP
 from stillhouse.core.model.blocks.norm import Norm
 from stillhouse.core.model.moe.experts import MixtureOfExperts
 from stillhouse.core.model.skip_connections import deep_stack_features, input_of, keys_and_values_of, skip_tensors
-from stillhouse.core.model.spec import (
-    AttentionSpec,
-    DeltaNetSpec,
-    ExpertsSpec,
-    MLPSpec,
-    ModelSpec,
-    NormSpec,
-    SideMLPSpec,
-)
+from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, MLPSpec, ModelSpec, NormSpec, SideMLPSpec
 from stillhouse.parallel.builder import WeightBuilder
 from stillhouse.parallel.dropout import stream_site
 from stillhouse.parallel.groups import Group
@@ -63,21 +55,8 @@ def _build_mixer(build: WeightBuilder, model: ModelSpec, index: int, kv_replicas
 
 def _build_mlp(build: WeightBuilder, spec: MLPSpec, model: ModelSpec, index: int) -> MLP:
     names = model.names
-    return MLP(
-        build,
-        spec,
-        model.hidden,
-        gate=names.in_layer(index, names.mlp_gate),
-        up=names.in_layer(index, names.mlp_up),
-        down=names.in_layer(index, names.mlp_down),
-    )
-
-
-def _build_feed_forward(build: WeightBuilder, model: ModelSpec, index: int, dispatch: str) -> MLP | MixtureOfExperts:
-    spec = model.layer_specs[index].feed_forward
-    if isinstance(spec, ExpertsSpec):
-        return MixtureOfExperts(build, spec, model, index, dispatch)
-    return _build_mlp(build, spec, model, index)
+    gate, up, down = (names.in_layer(index, module) for module in (names.mlp_gate, names.mlp_up, names.mlp_down))
+    return MLP(build, spec, model.hidden, gate=gate, up=up, down=down)
 
 
 class SideMLP:
@@ -150,7 +129,11 @@ class Layer:
         self.mixer_post_norm = build_norm(spec.mixer_post_norm, names.mixer_post_norm)
         self.feed_forward_pre_norm = build_norm(spec.feed_forward_pre_norm, names.feed_forward_pre_norm)
         self.side_mlp = SideMLP(build, spec.side_mlp, model, index) if spec.side_mlp else None
-        self.feed_forward = _build_feed_forward(build, model, index, dispatch)
+        self.feed_forward: MLP | MixtureOfExperts
+        if isinstance(spec.feed_forward, MLPSpec):
+            self.feed_forward = _build_mlp(build, spec.feed_forward, model, index)
+        else:
+            self.feed_forward = MixtureOfExperts(build, spec.feed_forward, model, index, dispatch)
         self.feed_forward_post_norm = build_norm(spec.feed_forward_post_norm, names.feed_forward_post_norm)
         self.input_block = InputBlock(build, spec.input_block, model, index) if spec.input_block else None
         self.output_scale = build.buffer(names.in_layer(index, names.output_scale), (1,)) if spec.output_scale else None

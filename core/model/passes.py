@@ -1,7 +1,7 @@
 """Takes a step's micro-batches through the model: forward only, or forward and backward."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,13 +20,6 @@ T = TypeVar("T")
 # that shape, it fills it with their gradient through this rank's rows of the vocabulary. Under context parallelism,
 # the targets are only those of the batch's `target_share`.
 LossBackward = Callable[[int, Tensor, Tensor | None], None]
-
-
-class _Graph(NamedTuple):
-    """Holds what a chunk's forward pass leaves for its backward pass."""
-
-    received: Tensor | None  # from the chunk before; None for the first
-    output: Tensor
 
 
 def run_actions(
@@ -109,14 +102,15 @@ def forward_backward(
     The loss runs at the start of each backward pass, so the logits never wait in memory.
     """
     lowest_trained_chunk = model.lowest_trained_chunk
-    graphs: dict[tuple[int, int], _Graph] = {}  # by micro-batch and chunk
+    # By micro-batch and chunk: what the forward pass received from the chunk before, if any, and its output.
+    graphs: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
 
     def forward(work: Pass, received: Tensor | None) -> Tensor | None:
         if received is not None:
             received.requires_grad_(work.chunk > lowest_trained_chunk)
         output = _forward(model, batches[work.micro_batch], work.chunk, received)
         if work.chunk >= lowest_trained_chunk:
-            graphs[work.micro_batch, work.chunk] = _Graph(received, output)
+            graphs[work.micro_batch, work.chunk] = received, output
         return None if work.chunk == model.last_chunk else output.detach()
 
     def loss_gradient(index: int, hidden: Tensor) -> Tensor | None:
@@ -133,14 +127,14 @@ def forward_backward(
         return reduce_partials(grad_hidden, model.mesh).to(hidden.dtype)
 
     def backward(work: Pass, received: Tensor | None) -> Tensor | None:
-        graph = graphs.pop((work.micro_batch, work.chunk))
+        chunk_input, output = graphs.pop((work.micro_batch, work.chunk))
         if work.micro_batch == len(batches) - 1:
             buffers.expect_last_gradients(model.chunks[work.chunk].weights)
-        grad_output = loss_gradient(work.micro_batch, graph.output) if work.chunk == model.last_chunk else received
-        if graph.output.requires_grad:
+        grad_output = loss_gradient(work.micro_batch, output) if work.chunk == model.last_chunk else received
+        if output.requires_grad:
             assert grad_output is not None
-            with_gradient(graph.output, grad_output).backward()
-        return None if graph.received is None else graph.received.grad
+            with_gradient(output, grad_output).backward()
+        return None if chunk_input is None else chunk_input.grad
 
     def run_pass(work: Pass, received: Tensor | None) -> Tensor | None:
         return backward(work, received) if work.backward else forward(work, received)

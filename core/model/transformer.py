@@ -33,7 +33,7 @@ from stillhouse.parallel.dropout import WHOLE_PACK, TokenShare, stream_site
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.layers import vocab_parallel_embedding
 from stillhouse.parallel.mesh import Mesh
-from stillhouse.parallel.weight import Weight, sharding_group
+from stillhouse.parallel.weight import Weight
 from stillhouse.parallel.zero.stage3 import ShardedWeights
 
 
@@ -61,11 +61,6 @@ def _faster_paths(
         if (path := choose_path(alone, device, dtype, wanted)) != common:
             paths |= dict.fromkeys(layers, path)
     return paths
-
-
-def _with_dropout_share(pack: Pack, mesh: Mesh) -> Pack:
-    filler = 0 if mesh.sequence_parallel else pack.cp_filler  # under that, the masks are not one process's anyway
-    return replace(pack, mode=replace(pack.mode, share=TokenShare(pack.cp.index, pack.cp.size, filler)))
 
 
 class Transformer:
@@ -119,8 +114,8 @@ class Transformer:
         self.attention_path = choose_path(spec, mesh.device, dtype, attention)
         self.faster_paths = _faster_paths(spec, mesh.device, dtype, attention, self.attention_path)  # by layer
         self.kernels = select_kernels(backend, mesh.device)
-        self.link = OffloadStream(mesh.device) if offload else None
-        self.vision_link = OffloadStream(mesh.device) if offload_vision else None
+        self.offload_stream = OffloadStream(mesh.device) if offload else None
+        self.vision_offload_stream = OffloadStream(mesh.device) if offload_vision else None
         # Rounded to the dtype, as it was when the models that scale their embeddings were trained.
         self.embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype))
 
@@ -209,12 +204,14 @@ class Transformer:
         rope_tables = chunk.rope_tables(pack)
         if pack.cp.size > 1:
             rope_tables = {rope: pack.local(table).clone() for rope, table in rope_tables.items()}
-            pack = _with_dropout_share(pack, self.mesh)
+            # Under sequence parallelism, the dropout masks are not one process's anyway.
+            filler = 0 if self.mesh.sequence_parallel else pack.cp_filler
+            pack = replace(pack, mode=replace(pack.mode, share=TokenShare(pack.cp.index, pack.cp.size, filler)))
         context = ForwardContext(
             pack=pack,
             rope_tables=rope_tables,
             attend=PATHS[self.attention_path],
-            saved_tensors=self._saved_tensors(self.recompute, self.link, [pack.positions, pack.cu_seqlens]),
+            saved_tensors=self._saved_tensors(self.recompute, self.offload_stream, [pack.positions, pack.cu_seqlens]),
             kernels=self.kernels,
         )
         faster = {layer: replace(context, attend=PATHS[path]) for layer, path in self.faster_paths.items()}
@@ -243,12 +240,12 @@ class Transformer:
         return x
 
     def _saved_tensors(
-        self, recompute: Collection[str], link: OffloadStream | None, tables: list[Tensor]
+        self, recompute: Collection[str], stream: OffloadStream | None, tables: list[Tensor]
     ) -> SavedTensors:
-        if link is None:
+        if stream is None:
             return SavedTensors(recompute)
         resident = [*tables, *(weight.data for weight in self.weights if weight.shard is None)]
-        return SavedTensors(recompute, Offloader(link, resident))
+        return SavedTensors(recompute, Offloader(stream, resident))
 
     def _embed(self, ids: Tensor, pack: Pack, skips: dict[str, Tensor]) -> Tensor:
         spec = self.spec
@@ -276,7 +273,7 @@ class Transformer:
         if self.vision is None or pack.images is None or not pack.images.local_images:
             return None
         recompute = ["layer"] if "visual" in self.recompute else []
-        saved_tensors = self._saved_tensors(recompute, self.vision_link, [])
+        saved_tensors = self._saved_tensors(recompute, self.vision_offload_stream, [])
         if pack.cp.size == 1:
             return self.vision(pack, saved_tensors, self.kernels)
         # An image that lies on several context-parallel ranks is encoded by each, and each keeps its own rows.
@@ -384,7 +381,7 @@ def shard_weights(model: Transformer, zero: int) -> None:
     mesh = model.mesh
     if zero < 3:
         return
-    if sharding_group(mesh).size == 1:
+    if mesh.dp_cp.size == 1:
         log.info("ZeRO-3 has nothing to shard, since this layout leaves the model one data-parallel rank")
         return
     for weight in model.weights:

@@ -18,7 +18,7 @@ MAX_FAILURES_IN_A_ROW = 3
 
 @dataclass
 class LossScaler:
-    """The loss scale, and the counts that change it or stop the run. Checkpoints store the fields by these names."""
+    """Holds the loss scale, and the counts that change it or stop the run. Checkpoints store its fields by name."""
 
     dynamic: bool  # whether the scale is searched for, as in fp16. Otherwise it stays 1
     loss_scale: float = 1.0
@@ -34,18 +34,12 @@ class LossScaler:
     def accepts(self, step: int, loss: float, grad_norm: float) -> bool:
         """Returns whether this step may update the weights. It also adjusts the scale, so call it once for a step."""
         if math.isfinite(loss) and math.isfinite(grad_norm):
-            self._count_good_step()
+            self.failures = 0
+            self.good_steps += 1
+            if self.dynamic and self.good_steps % GROWTH_INTERVAL == 0:
+                self.loss_scale *= 2
             return True
-        self._count_skipped_step(step, loss, grad_norm)
-        return False
 
-    def _count_good_step(self) -> None:
-        self.failures = 0
-        self.good_steps += 1
-        if self.dynamic and self.good_steps % GROWTH_INTERVAL == 0:
-            self.loss_scale *= 2
-
-    def _count_skipped_step(self, step: int, loss: float, grad_norm: float) -> None:
         self.good_steps = 0
         # If the loss is finite, only the scaled gradient overflowed. That is the search for a scale, not a fault.
         if self.dynamic and math.isfinite(loss) and self.loss_scale > 1:
@@ -54,6 +48,7 @@ class LossScaler:
         else:
             self.failures += 1
             log.warning("step %d is non-finite (loss %s, gradient norm %s) and was skipped", step, loss, grad_norm)
+        return False
 
     def raise_if_diverged(self, step: int, never_updated: bool) -> None:
         """Stops the run after too many failures. One is enough if the run has finished and `never_updated`."""

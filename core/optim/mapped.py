@@ -6,13 +6,12 @@ same tensors on every layout, and knows nothing of any.
 """
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.optim.matrices import TensorPart, expert_parts, fused_parts
 from stillhouse.core.optim.muon import Muon
@@ -28,12 +27,14 @@ from stillhouse.parallel.zero.owners import ExchangeRound, OwnerExchange
 BoxViews = Iterable[tuple[Box, Tensor]]
 
 
-def _split_views(views: BoxViews, parts: Mapping[str, Sequence[TensorPart]]) -> Iterator[tuple[Box, Tensor]]:
-    """Yields `views`, with those of the parts in place of each tensor that has some."""
+def _select_views(
+    views: BoxViews, names: Collection[str], parts: Mapping[str, Sequence[TensorPart]]
+) -> Iterator[tuple[Box, Tensor]]:
+    """Yields the views of the named tensors, with those of the parts in place of each tensor that has some."""
     for box, view in views:
-        if box.name in parts:
+        if box.name in names and box.name in parts:
             yield from filter(None, (part.within(box, view) for part in parts[box.name]))
-        else:
+        elif box.name in names:
             yield box, view
 
 
@@ -69,27 +70,25 @@ class MappedOptimizer:
         for stored, decay in weight_decays.items():
             self._weight_decays |= {part.name: decay for part in parts.get(stored, ())}
 
-        def own_views(views: BoxViews) -> list[tuple[Box, Tensor]]:
-            return list(_split_views(((box, view) for box, view in views if box.name in weight_decays), parts))
-
-        master_views = own_views(masters)
+        master_views = list(_select_views(masters, weight_decays, parts))
         self._boxes = [box for box, _ in master_views]
         self._masters = [view for _, view in master_views]
-        self._gradients = [view for _, view in own_views(gradients)]
+        self._gradients = [view for _, view in _select_views(gradients, weight_decays, parts)]
         boxes_by_rank = gather_objects(self._boxes, mesh.host)
         self._exchange = OwnerExchange([boxes_by_rank[rank] for rank in mesh.stage.ranks], mesh.stage, mesh.device)
         self.reset()
 
     def reset(self) -> None:
         """Gathers the master weights, and makes the optimizer anew."""
+        # The old tensors are dropped before the new ones take their room.
         self._optimizer: Optimizer | None = None  # stays None on a rank that owns nothing
-        self._state: NamedState | None = None
         self._parameters: dict[str, nn.Parameter] = {}
+        self._groups: list[dict] = []
+        self.state = NamedState(None, {})
         self._has_stepped = False
         self._parameters = {name: nn.Parameter(whole) for name, whole in self._gather_weights().items()}
         self._optimizer = on_every_rank(self._mesh.host, self._make_optimizer)
-        if self._optimizer is not None:
-            self._state = NamedState(self._optimizer, self._parameters)
+        self.state = NamedState(self._optimizer, self._parameters)
 
         # Which groups a rank has depends on what it owns, so their rates are compared over all ranks.
         self._groups = [group for group in self._optimizer.param_groups if group["params"]] if self._optimizer else []
@@ -205,7 +204,7 @@ class MappedOptimizer:
     def state_views(self) -> list[tuple[Box, Tensor]]:
         """Returns the state of the tensors that this rank owns, as the checkpoint's tensors."""
         try:
-            tensors = list(self._state.tensors()) if self._state else []
+            tensors = list(self.state.tensors())
         except UnsavableError as error:
             rank_log.warning(
                 "The optimizer %s keeps a value of the type %s, so checkpoints leave its state out, and it starts anew "
@@ -214,11 +213,3 @@ class MappedOptimizer:
             )
             return []
         return [(Box.whole(name, tuple(tensor.shape)), tensor) for name, tensor in tensors]
-
-    def has_state_in(self, tensors: Tensors) -> bool:
-        """Returns whether a checkpoint has this optimizer's state for all that this rank owns."""
-        return self._state is None or self._state.is_in(tensors)
-
-    def load_state(self, tensors: Tensors) -> None:
-        if self._state is not None:
-            self._state.load(tensors)

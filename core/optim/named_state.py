@@ -109,16 +109,16 @@ class NamedState:
     `optimizer.state`, and the entries of its group and the optimizer's numeric attributes that steps have changed.
 
     Args:
-        optimizer: What the user's function returned.
+        optimizer: What the user's function returned, or None on a rank that owns no parameter.
         parameters: Its parameters, by name.
     """
 
-    def __init__(self, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(self, optimizer: Optimizer | None, parameters: Mapping[str, Tensor]) -> None:
         self._parameters = parameters
         # By parameter, and then by the name of an optimizer's class: that optimizer, and the parameter's group in it.
         self._holders: dict[Tensor, dict[str, tuple[Optimizer, dict]]] = {each: {} for each in parameters.values()}
         self._initial: dict[int, dict[str, Any]] = {}  # by the id of an optimizer or group
-        for holder in _with_inner_optimizers(optimizer):
+        for holder in _with_inner_optimizers(optimizer) if optimizer else ():
             self._initial[id(holder)] = dict(vars(holder))
             for group in holder.param_groups:
                 self._initial[id(group)] = dict(group)

@@ -24,7 +24,6 @@ from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.optim.mapped import MappedOptimizer
 from stillhouse.core.optim.muon import Muon
 from stillhouse.core.optim.param_groups import OptimizerFunction, ParamGroup
-from stillhouse.core.utils.errors import UserError
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.optim.update_torch import AdamStep
 from stillhouse.parallel.boxes import Box
@@ -44,7 +43,6 @@ class _Segment:
     span: slice  # within the shard
     group: ParamGroup
     moments: dict[str, Tensor] = field(default_factory=dict)  # `[span]` in fp32, by name. Only AdamW has any
-    moment_views: list[tuple[Box, Tensor]] = field(default_factory=list)
 
 
 class _Shard:
@@ -56,6 +54,7 @@ class _Shard:
         self.weights = bucket.local_data  # in the training precision
         self.has_master = has_master  # otherwise the weights are their own master
         self.master = torch.zeros_like(self.grad) if has_master else self.weights
+        self.moment_views: list[tuple[Box, Tensor]] = []  # the segments' moments, as a checkpoint's tensors
         self.segments = list(self._cut_into_segments(groups))
         # Some weights, such as a norm's under tensor parallelism, have equal copies on several ranks. Only the first
         # of those counts towards the gradient's norm, goes into a checkpoint, and meets a mapped optimizer.
@@ -83,7 +82,7 @@ class _Shard:
                 moment = segment.moments[kind] = torch.zeros_like(self.grad[segment.span])
                 for box, view in members:
                     in_moment = moment.as_strided(view.shape, view.stride(), start_of(view) - start)
-                    segment.moment_views.append((replace(box, name=f"{kind}/{box.name}"), in_moment))
+                    self.moment_views.append((replace(box, name=f"{kind}/{box.name}"), in_moment))
             yield segment
 
 
@@ -116,21 +115,19 @@ class DistributedOptimizer:
         has_masters = self._has_updates and model.dtype != torch.float32
         self._shards = [_Shard(bucket, groups, has_masters) for bucket in self.buffers.buckets]
         self._load_masters(weights)
-        self._mapped = list(self._map_optimizers({"muon": Muon, **functions}))
+        self._first_replicas = [shard for shard in self._shards if shard.is_first_replica]
+        self._moment_views = [pair for shard in self._shards for pair in shard.moment_views]
 
-    def _map_optimizers(
-        self, functions: Mapping[str, OptimizerFunction]
-    ) -> Iterator[tuple[MappedOptimizer, float | None]]:
-        """Yields a mapped optimizer for each function and learning rate, with that rate. All ranks have the same."""
+        # There is a mapped optimizer for each function and learning rate. All ranks have the same.
         weight_decays: dict[tuple[str, float | None], dict[str, float]] = defaultdict(dict)
-        for name, group in self.groups.items():
+        for name, group in groups.items():
             if group.optimizer not in ELEMENTWISE:
                 weight_decays[group.optimizer, group.lr][name] = group.weight_decay
-        for (name, lr), decays in weight_decays.items():
-            yield (
-                MappedOptimizer(name, functions[name], decays, self.model, self.master_views(), self.gradient_views()),
-                lr,
-            )
+        functions = {"muon": Muon, **functions}
+        self._mapped = [
+            (MappedOptimizer(name, functions[name], decays, model, self.master_views(), self.gradient_views()), lr)
+            for (name, lr), decays in weight_decays.items()
+        ]
 
     def restart(self, weights: Tensors) -> None:
         """Loads the model and the master weights, and forgets all state. Weights that `weights` lacks stay."""
@@ -138,7 +135,7 @@ class DistributedOptimizer:
         load_weights(self.model, weights)
         self._load_masters(weights)
         self.updates = 0
-        for _, moment in self._moment_views(self._shards):
+        for _, moment in self._moment_views:
             moment.zero_()
         for mapped, _ in self._mapped:
             mapped.reset()
@@ -191,7 +188,10 @@ class DistributedOptimizer:
                 shard.grad.copy_(kept)
             shard.bucket.after_update()
         if any(not mapped.is_built_in for mapped, _ in self._mapped):
-            self._raise_everywhere(next(filter(None, failures), None))
+            local_failure = next(filter(None, failures), None)
+            for failure in [local_failure, *gather_objects(local_failure, self.model.mesh.host)]:
+                if failure is not None:
+                    raise failure
 
     def _update(self, shard: _Shard, segment: _Segment, lr: float, grad_scale: float) -> None:
         """Updates a segment's master weights, unless a mapped optimizer has, and rounds them into the model's."""
@@ -212,15 +212,6 @@ class DistributedOptimizer:
         if rounded is not None:
             rounded.copy_(master)
 
-    def _raise_everywhere(self, local_failure: UserError | None) -> None:
-        for failure in [local_failure, *gather_objects(local_failure, self.model.mesh.host)]:
-            if failure is not None:
-                raise failure
-
-    @property
-    def _first_replicas(self) -> list[_Shard]:
-        return [shard for shard in self._shards if shard.is_first_replica]
-
     def master_views(self) -> Iterator[tuple[Box, Tensor]]:
         """Yields this rank's part of the master weights. Over all ranks, each element comes once."""
         for shard in self._first_replicas:
@@ -233,26 +224,22 @@ class DistributedOptimizer:
 
     def state_views(self) -> Iterator[tuple[Box, Tensor]]:
         """Yields this rank's part of all the optimizers' state. Over all ranks, each element comes once."""
-        yield from self._moment_views(self._first_replicas)
+        for shard in self._first_replicas:
+            yield from shard.moment_views
         for mapped, _ in self._mapped:
             yield from mapped.state_views()
-
-    @staticmethod
-    def _moment_views(shards: list[_Shard]) -> list[tuple[Box, Tensor]]:
-        return [pair for shard in shards for segment in shard.segments for pair in segment.moment_views]
 
     def load_state(self, tensors: Tensors, updates: int) -> bool:
         """Loads the state from a checkpoint's tensors, and returns whether it did. All ranks must call it together.
 
         All weights share one count of updates, so if any lacks its state, none is loaded.
         """
-        moments = self._moment_views(self._shards)
-        has_moments = all(box.name in tensors for box, _ in moments)
-        is_complete = has_moments and all(mapped.has_state_in(tensors) for mapped, _ in self._mapped)
+        has_moments = all(box.name in tensors for box, _ in self._moment_views)
+        is_complete = has_moments and all(mapped.state.is_in(tensors) for mapped, _ in self._mapped)
         if not all(gather_objects(is_complete, self.model.mesh.host)):
             return False
-        load_boxes(tensors, moments)
+        load_boxes(tensors, self._moment_views)
         for mapped, _ in self._mapped:
-            mapped.load_state(tensors)
+            mapped.state.load(tensors)
         self.updates = updates
         return True

@@ -18,7 +18,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stillhouse.kernels.attention.inputs import DocumentBounds, ScoreSettings
+from stillhouse.kernels.attention.inputs import ScoreSettings
+from stillhouse.kernels.documents import Documents
 from stillhouse.kernels.matmul import can_use_onednn, onednn_linear, upcast
 
 LOG2_E = math.log2(math.e)
@@ -63,7 +64,7 @@ class _Tile(NamedTuple):
         sums[self.kv_heads, :, self.keys].add_(product, alpha=alpha)
 
 
-def _tiles(q: Tensor, documents: DocumentBounds, window: int | None) -> Iterator[_Tile]:
+def _tiles(q: Tensor, documents: Documents, window: int | None) -> Iterator[_Tile]:
     """Yields the tiles of a pack. `q` is grouped by KV head."""
     kv_heads, _, group, head_dim = q.shape
     min_products = ONEDNN_MIN_PRODUCTS * torch.get_num_threads() if can_use_onednn(q) else math.inf
@@ -91,7 +92,7 @@ def _group(heads: Tensor, kv_heads: int) -> Tensor:
 class _Operands:
     """Makes any tile's logits. It holds q grouped, and k and v as `[KV heads, tokens, features]`, all in fp32."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, documents: DocumentBounds, scores: ScoreSettings) -> None:
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> None:
         self.causal = documents.causal
         self.window = scores.window
         self.softcap = scores.softcap
@@ -128,7 +129,7 @@ class _Operands:
         return logits, sigmoids
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, documents: DocumentBounds, scores: ScoreSettings) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> tuple[Tensor, Tensor]:
     """Returns the result, `[tokens, heads, value_dim]`, and `log_sums`."""
     tokens, heads, _ = q.shape
     kv_heads = k.shape[1]
@@ -164,7 +165,7 @@ def backward(
     v: Tensor,
     out: Tensor,
     log_sums: Tensor,
-    documents: DocumentBounds,
+    documents: Documents,
     scores: ScoreSettings,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the gradients of q, k and v, and `deltas`."""

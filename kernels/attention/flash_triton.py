@@ -17,8 +17,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from stillhouse.kernels.attention.inputs import DocumentBounds, ScoreSettings
+from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.kernels.attention.tiles import TMA_BYTES, Tiles, block_width, tiles_for
+from stillhouse.kernels.documents import Documents
 from stillhouse.kernels.launch import launch
 from stillhouse.kernels.triton_math import store_rounded
 
@@ -274,7 +275,7 @@ def _grid(owned: Tensor, tiles: Tiles) -> tuple[int]:
     return (triton.cdiv(tokens, tiles.block) * heads,)
 
 
-def _settings(q: Tensor, v: Tensor, documents: DocumentBounds, scores: ScoreSettings, tiles: Tiles) -> dict[str, Any]:
+def _settings(q: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings, tiles: Tiles) -> dict[str, Any]:
     """Returns the arguments that all three kernels take."""
     return {
         "tokens": len(q),
@@ -296,7 +297,7 @@ def _settings(q: Tensor, v: Tensor, documents: DocumentBounds, scores: ScoreSett
     }
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, documents: DocumentBounds, scores: ScoreSettings) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> tuple[Tensor, Tensor]:
     out = q.new_empty(*q.shape[:2], v.shape[2])
     log_sums = _new_statistics(q)
     tiles = tiles_for(q, v, scores).forward
@@ -315,7 +316,7 @@ def backward(
     v: Tensor,
     out: Tensor,
     log_sums: Tensor,
-    documents: DocumentBounds,
+    documents: Documents,
     scores: ScoreSettings,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     grad = grad.contiguous()

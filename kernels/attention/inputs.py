@@ -1,22 +1,13 @@
-"""What attention over a pack takes, besides q, k and v."""
+"""What attention over a pack takes, besides q, k, v and the documents."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
 
-class DocumentBounds(NamedTuple):
-    """Describes documents that lie end to end, and do not attend to each other."""
-
-    lengths: list[int]
-    bounds: Tensor  # [tokens, 2] in int32: where each token's document starts, and where it stops
-    causal: bool = True
-
-
 @dataclass(frozen=True)
 class ScoreSettings:
-    """How q · k becomes attention weights."""
+    """Says how q · k becomes attention weights."""
 
     scale: float
     window: int | None = None  # a token sees itself and the `window - 1` tokens before it

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.kernels.attention.inputs import DocumentBounds, ScoreSettings
+from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.kernels.backends import select_twin
+from stillhouse.kernels.documents import Documents
 
 
 class _Attention(torch.autograd.Function):
@@ -20,7 +21,7 @@ class _Attention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
-        documents: DocumentBounds,
+        documents: Documents,
         scores: ScoreSettings,
         kernel: ModuleType,
     ) -> Tensor:
@@ -44,7 +45,7 @@ class _Attention(torch.autograd.Function):
         return grad_q, grad_k, grad_v, grad_sinks, None, None, None
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, documents: DocumentBounds, scores: ScoreSettings, backend: str) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings, backend: str) -> Tensor:
     """Returns `[tokens, heads, value_dim]`. `backend` is triton or torch."""
     assert not scores.dropout, "these kernels have no dropout"
     kernel = select_twin("attention.flash", backend, q.device)

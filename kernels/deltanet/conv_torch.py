@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.kernels.deltanet.documents import Documents
+from stillhouse.kernels.documents import Documents
 from stillhouse.kernels.matmul import upcast
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stillhouse.kernels.deltanet.documents import Documents
+from stillhouse.kernels.documents import Documents
 from stillhouse.kernels.launch import launch
 from stillhouse.kernels.triton_math import load_fp32, store_rounded
 

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from types import ModuleType
 from typing import Any
 
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from stillhouse.kernels import backends
 from stillhouse.kernels.backends import select_twin
-from stillhouse.kernels.deltanet.documents import Documents
 from stillhouse.kernels.deltanet.rule_torch import RuleInputs
+from stillhouse.kernels.documents import Documents
 from stillhouse.kernels.layer.norm_torch import NormSettings
 
 
@@ -26,13 +27,8 @@ def rule_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
 
 def _convolved_columns(widths: Sequence[int], weight: Tensor) -> list[slice]:
     """Returns the columns of each part that the weight covers."""
-    columns = []
-    start = 0
-    for width in widths:
-        if start < len(weight):
-            columns.append(slice(start, start + width))
-        start += width
-    return columns
+    bounds = pairwise(accumulate(widths, initial=0))
+    return [slice(start, stop) for start, stop in bounds if start < len(weight)]
 
 
 class _SplitAndConvolve(torch.autograd.Function):

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from stillhouse.kernels.deltanet import rule_backward_triton as backward_kernels
 from stillhouse.kernels.deltanet import rule_forward_triton as forward_kernels
-from stillhouse.kernels.deltanet.documents import Documents
 from stillhouse.kernels.deltanet.rule_tiles import FACTORS
 from stillhouse.kernels.deltanet.rule_torch import CHUNK, RuleInputs, RuleResult
+from stillhouse.kernels.documents import Documents
 from stillhouse.kernels.launch import is_hopper, launch
 
 # A program takes ROWS rows of a state in a scan, and elsewhere ROWS tokens of a chunk. It loads STEP features at once.

@@ -13,7 +13,10 @@ from stillhouse.kernels.matmul import upcast
 
 class NormSettings(NamedTuple):
     eps: float
-    offset: float  # added to the weight, because some families store the scale less one
+    offset: float = 0.0  # added to the weight, because some families store the scale less one
+
+
+NO_NORM = NormSettings(eps=0.0)  # for the rope kernel, which reads its settings only if it gets norm weights
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:

@@ -19,7 +19,7 @@ from stillhouse.kernels.layer.norm_torch import NormSettings
 
 @dataclass(frozen=True)
 class Kernels:
-    """One back end's layer operations: the Triton kernels, their twins, or the twins under `torch.compile`.
+    """Holds one back end's layer operations: the Triton kernels, their twins, or the twins under `torch.compile`.
 
     Each has a `forward` and a `backward`.
     """

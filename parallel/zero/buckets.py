@@ -4,8 +4,7 @@ Under ZeRO-1 a rank holds the whole bucket, and `buffers.py` says when its trans
 its slice, and `stage3.py` says when the rest is gathered.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -27,7 +26,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 class BucketKind(NamedTuple):
-    """The properties that the weights of one bucket have in common.
+    """Lists the properties that the weights of one bucket have in common.
 
     Replicas must sit at equal offsets of equal buckets: with three or more ranks, a reduction's rounding depends on
     the offset, and the copies would drift apart.
@@ -53,38 +52,33 @@ class BucketKind(NamedTuple):
         )
 
 
-class FlatBucket(ABC):
+def group_by_kind(weights: Iterable[Weight]) -> dict[BucketKind, list[Weight]]:
+    by_kind: dict[BucketKind, list[Weight]] = {}
+    for weight in weights:
+        by_kind.setdefault(BucketKind.of(weight), []).append(weight)
+    return by_kind
+
+
+class FlatBucket:
     """Holds weights of one kind. Its slices are equal, and are cut with no regard for where a weight begins."""
+
+    local_data: Tensor  # this rank's slice of the weights, as the model computes with them
+    local_grad: Tensor  # its slice of the gradient, in fp32. At the end of a step it is the sum over all ranks
 
     def __init__(self, weights: list[Weight], mesh: Mesh) -> None:
         self.weights = weights
         self.kind = BucketKind.of(weights[0])
         self.dp = weights[0].dp_group(mesh)
         self.replicas = weights[0].replicas
+        self.sums_replicas = self.kind.partial_grad  # each of `replicas` has only a part of the gradient
         aligned_sizes = [_round_up(weight.stored_numel, ALIGNMENT) for weight in weights]
         self._starts = dict(zip(weights, accumulate(aligned_sizes, initial=0), strict=False))
         self.numel = _round_up(sum(aligned_sizes), ALIGNMENT * self.dp.size)
         self.slice_numel = self.numel // self.dp.size
         self.local_slice = slice(self.dp.index * self.slice_numel, (self.dp.index + 1) * self.slice_numel)
 
-    @property
-    @abstractmethod
-    def local_data(self) -> Tensor:
-        """This rank's slice of the weights, as the model computes with them."""
-
-    @property
-    @abstractmethod
-    def local_grad(self) -> Tensor:
-        """This rank's slice of the gradient, in fp32. At the end of a step it is the sum over all ranks."""
-
-    @abstractmethod
     def after_update(self) -> None:
-        """Tells the bucket that the optimizer has written `local_data`."""
-
-    @property
-    def sums_replicas(self) -> bool:
-        """Whether other tensor-parallel ranks or stages hold these weights too, each with a part of the gradient."""
-        return self.kind.partial_grad
+        """Tells the bucket that the optimizer has written `local_data`. Under ZeRO-3, the next pass gathers it."""
 
     def part_of(self, whole: Tensor, weight: Weight) -> Tensor:
         """Returns `weight`'s view of a tensor that is laid out like the whole bucket. A packed weight stays flat."""
@@ -121,20 +115,14 @@ class ReplicatedBucket(FlatBucket):
         super().__init__(weights, mesh)
         self.data = torch.zeros(self.numel, dtype=dtype, device=mesh.device)
         self.grad = torch.zeros_like(self.data, dtype=torch.float32)
+        self.local_data = self.data[self.local_slice]
+        self.local_grad = self.grad[self.local_slice]
         self.unfinished = 0  # weights whose last gradient of the step is still to come
         self._transfer: dist.Work | None = None
         for weight in weights:
             weight.data = self.part_of(self.data, weight)
             weight.grad = self.part_of(self.grad, weight)
             weight.before_read = self.wait
-
-    @property
-    def local_data(self) -> Tensor:
-        return self.data[self.local_slice]
-
-    @property
-    def local_grad(self) -> Tensor:
-        return self.grad[self.local_slice]
 
     def start_reduce(self) -> None:
         """Starts the reduce-scatter. After `wait`, `local_grad` is the ranks' sum, and the rest of `grad` is stale."""
@@ -171,15 +159,12 @@ class ShardedBucket(FlatBucket):
         self._reduce: dist.Work | None = None
 
     @cached_property
-    def local_data(self) -> Tensor:
+    def local_data(self) -> Tensor:  # type: ignore[override]
         return torch.zeros(self.slice_numel, dtype=self._dtype, device=self._device)
 
     @cached_property
-    def local_grad(self) -> Tensor:
+    def local_grad(self) -> Tensor:  # type: ignore[override]
         return torch.zeros(self.slice_numel, dtype=torch.float32, device=self._device)
-
-    def after_update(self) -> None:
-        """Nothing travels: the next pass gathers the new weights as it comes to them."""
 
     def start_gather(self) -> None:
         """Starts the all-gather, unless the weights are here already or on their way."""

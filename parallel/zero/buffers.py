@@ -11,7 +11,6 @@ and gradients, but owns only one slice of it: it keeps optimizer state for that 
 Weights that ZeRO-3 has sharded come with buckets of their own, which `stage3.py` reduces in each backward pass.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -20,7 +19,7 @@ import torch
 from stillhouse.parallel.collectives import all_reduce
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.weight import Weight, no_hook
-from stillhouse.parallel.zero.buckets import BucketKind, FlatBucket, ReplicatedBucket
+from stillhouse.parallel.zero.buckets import FlatBucket, ReplicatedBucket, group_by_kind
 from stillhouse.parallel.zero.stage3 import buckets_of
 
 BUCKET_ELEMENTS = 40_000_000  # large enough to fill a link, small enough that the first is ready early
@@ -39,10 +38,7 @@ def _cut_by_size(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
 
 def bucket_members(weights: Sequence[Weight]) -> list[list[Weight]]:
     """Returns the trainable weights that are held whole, grouped into buckets."""
-    by_kind: dict[BucketKind, list[Weight]] = defaultdict(list)
-    for weight in weights:
-        if weight.trainable and weight.shard is None:
-            by_kind[BucketKind.of(weight)].append(weight)
+    by_kind = group_by_kind(weight for weight in weights if weight.trainable and weight.shard is None)
     # Sorted, so that ranks which share several kinds sum them in one order.
     return [members for kind in sorted(by_kind) for members in _cut_by_size(by_kind[kind])]
 

@@ -13,7 +13,7 @@ before anything runs, as a list of visits to units. A rank that skips a unit, as
 encoder, makes that unit's collectives when it enters the next. Ranks with fewer micro-batches run empty ones.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,12 +28,12 @@ from stillhouse.parallel.boxes import Box
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.pipeline import Pass
 from stillhouse.parallel.weight import Unit, Weight, no_hook
-from stillhouse.parallel.zero.buckets import BucketKind, ShardedBucket
+from stillhouse.parallel.zero.buckets import ShardedBucket, group_by_kind
 
 
 @dataclass(frozen=True)
 class WeightShard:
-    """One weight's part of a sharded bucket. It implements `Shard`."""
+    """Implements `Shard`, as one weight's part of a sharded bucket."""
 
     weight: Weight
     bucket: ShardedBucket
@@ -67,14 +67,6 @@ class _Visit(NamedTuple):
     reduces: list[ShardedBucket]  # their gradients are reduced when the visit ends
 
 
-def _bucket_members(unit: Unit, mesh: Mesh) -> Iterable[list[Weight]]:
-    by_kind: dict[BucketKind, list[Weight]] = defaultdict(list)
-    for weight in unit.weights:
-        if weight.dp_group(mesh).size > 1 and not weight.is_buffer:
-            by_kind[BucketKind.of(weight)].append(weight)
-    return by_kind.values()
-
-
 def buckets_of(weights: Iterable[Weight]) -> list[ShardedBucket]:
     """Returns the buckets of the sharded ones among `weights`, each once."""
     return list(dict.fromkeys(weight.shard.bucket for weight in weights if isinstance(weight.shard, WeightShard)))
@@ -102,7 +94,8 @@ class ShardedWeights:
         self._depth = {unit: depth for depth, unit in enumerate(chain.from_iterable(units.values()))}
         for unit in self._depth:
             unit.on_enter = self._enter
-            for members in _bucket_members(unit, mesh):
+            sharded = [weight for weight in unit.weights if weight.dp_group(mesh).size > 1 and not weight.is_buffer]
+            for members in group_by_kind(sharded).values():
                 bucket = ShardedBucket(members, mesh, dtype)
                 for weight in members:
                     weight.shard = WeightShard(weight, bucket, self)

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.deltanet import ops
-from stillhouse.kernels.deltanet.documents import Documents
 from stillhouse.kernels.deltanet.rule_torch import RuleInputs
+from stillhouse.kernels.documents import Documents
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from tests.kernels.layer.test_layer import compare, outputs_and_grads
 from tests.support.heads import BACKENDS

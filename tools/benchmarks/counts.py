@@ -15,7 +15,7 @@ from stillhouse.core.inference.sampler import sample
 from stillhouse.core.model.attention.kv_views import Decode
 from stillhouse.core.model.attention.paths import PATHS
 from stillhouse.core.model.batch import ForwardContext, MicroBatch, Routing, pack_documents, to_mesh_device
-from stillhouse.core.model.blocks.deltanet import DeltaNet, documents_of
+from stillhouse.core.model.blocks.deltanet import DeltaNet
 from stillhouse.core.model.memory.recompute import SavedTensors
 from stillhouse.core.model.moe.experts import MixtureOfExperts
 from stillhouse.core.model.passes import forward_backward
@@ -125,7 +125,7 @@ def deltanet_rows(name: str, model: Transformer, tokens: int, rows: int) -> Rows
         return
     spec = mixer.spec
     context = training_context(model, tokens)
-    documents = documents_of(context.pack)
+    documents = context.pack
     backend = model.kernels.backend
     empty = partial(torch.empty, device=model.mesh.device, dtype=model.dtype, requires_grad=True)
     qkv_widths = mixer.local_widths[:3]

@@ -43,7 +43,7 @@ def run(options: Options) -> Rows:
 
     def forward(flags: str) -> torch.Tensor:
         model.recompute = flags.split(" + ")
-        model.link = host_link if "offload" in flags else None
+        model.offload_stream = host_link if "offload" in flags else None
         return model.forward(0, ids, pack)
 
     works = {flags: partial(forward_backward, partial(forward, flags)) for flags in FLAGS}

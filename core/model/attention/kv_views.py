@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.decode.attention_torch import DecodeRows
 
 # By layer. Attention keeps keys and values by page, one for each token. A recurrent layer keeps its state by slot, one
@@ -14,7 +13,7 @@ States = dict[int, tuple[Tensor, ...]]
 
 @dataclass(frozen=True)
 class Prefill:
-    """A pass over packed prompts, which only writes to the cache. Filler at the end of the pack has no place there."""
+    """Serves a pass over packed prompts, which only writes to the cache. The pack's filler has no place there."""
 
     states: States
     pages: Tensor  # [tokens]: where each token's key and value go
@@ -29,29 +28,7 @@ class Prefill:
 
 @dataclass(frozen=True)
 class Decode:
-    """A pass over one new token of each row."""
+    """Serves a pass over one new token of each row. Each mixer's decode kernel adds that token to its state."""
 
     states: States
     rows: DecodeRows
-
-    def attend(
-        self,
-        layer: int,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scale: float,
-        window: int | None,
-        softcap: float | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        """Adds k and v to the cache, and attends over all that each row has there. q is `[rows, heads, head_dim]`."""
-        keys, values = self.states[layer]
-        kernel = select_twin("decode.attention", "auto", q.device)
-        return kernel.attend(q, k, v, keys, values, self.rows, scale, window, softcap, sinks)
-
-    def attend_latent(self, layer: int, q: Tensor, latent: Tensor, value_dim: int, scale: float) -> Tensor:
-        """Does the same for latent attention, where all heads read one vector per token: `latent`, `[rows, width]`."""
-        (latents,) = self.states[layer]
-        kernel = select_twin("decode.attention", "auto", q.device)
-        return kernel.attend_latent(q, latent, latents, self.rows, value_dim, scale)

@@ -19,7 +19,8 @@ from stillhouse.core.model.blocks.norm import Norm
 from stillhouse.core.model.layout import features_of
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec, NormSpec
 from stillhouse.kernels.attention.inputs import ScoreSettings
-from stillhouse.kernels.layer.norm_torch import NormSettings
+from stillhouse.kernels.backends import select_twin
+from stillhouse.kernels.layer.norm_torch import NO_NORM
 from stillhouse.kernels.layer.ops import rope
 from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.collectives import enter_tensor_parallel_region
@@ -28,6 +29,8 @@ from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
 
 
 class LatentAttention:
+    """Latent attention, as a `Mixer`. It takes the same arguments as `Attention`, without `kv_replicas`."""
+
     def __init__(self, build: WeightBuilder, spec: AttentionSpec, model: ModelSpec, layer: int) -> None:
         latent = spec.latent
         names = model.names.latent
@@ -99,8 +102,7 @@ class LatentAttention:
         heads = torch.cat([q, k, k], 1)  # the kernel expects a v, which it leaves alone
         if self.latent.interleaved:
             heads = heads.unflatten(2, (-1, 2)).mT.flatten(2)
-        no_norm = NormSettings(eps=0.0, offset=0.0)
-        q, k, _ = rope(heads, 1, context.rope_tables[self.rope], None, None, no_norm, context.kernels)
+        q, k, _ = rope(heads, 1, context.rope_tables[self.rope], None, None, NO_NORM, context.kernels)
         return q, k
 
     def mix(self, context: ForwardContext, *projected: Tensor) -> Tensor:
@@ -126,5 +128,7 @@ class LatentAttention:
         q_plain, q_rope = q.split([self.plain_dim, latent.rope_dim], 2)
         q_latent = torch.einsum("rhp,hpl->rhl", q_plain, key_up)  # [rows, local heads, kv_rank]
         queries = torch.cat([q_latent, q_rope], 2)
-        mixed = cache.attend_latent(self.layer, queries, cached, latent.kv_rank, self.scores.scale)
+        kernel = select_twin("decode.attention", "auto", q.device)
+        (latents,) = cache.states[self.layer]
+        mixed = kernel.attend_latent(queries, cached, latents, cache.rows, latent.kv_rank, self.scores.scale)
         return torch.einsum("rhl,hvl->rhv", mixed, value_up).flatten(1)

@@ -12,13 +12,12 @@ from stillhouse.core.model.blocks.norm import Norm, WideQKNorm
 from stillhouse.core.model.layout import HeadShare, features_of, share_heads
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec, QueryScaling
 from stillhouse.kernels.attention.inputs import ScoreSettings
-from stillhouse.kernels.layer.norm_torch import NormSettings
+from stillhouse.kernels.backends import select_twin
+from stillhouse.kernels.layer.norm_torch import NO_NORM, NormSettings
 from stillhouse.kernels.layer.ops import Kernels, rms_norm, rope
 from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
-
-_NO_NORM = NormSettings(eps=0.0, offset=0.0)  # the rope kernel reads its settings only if it gets norm weights
 
 
 def _query_slices(spec: AttentionSpec, module: str, local_heads: range) -> list[WeightSlice]:
@@ -59,7 +58,7 @@ def _normalize_heads(norm: Norm, heads: Tensor, kernels: Kernels) -> Tensor:
 
 def _normalize_values(v: Tensor, eps: float, kernels: Kernels) -> Tensor:
     no_weight = v.new_ones(v.shape[2])
-    return rms_norm(v.contiguous().flatten(0, 1), no_weight, NormSettings(eps, offset=0.0), kernels).view(v.shape)
+    return rms_norm(v.contiguous().flatten(0, 1), no_weight, NormSettings(eps), kernels).view(v.shape)
 
 
 def _scale_queries(q: Tensor, scaling: QueryScaling, pack: Pack) -> Tensor:
@@ -97,34 +96,26 @@ class Attention:
         qkv_modules = [names.in_layer(layer, module) for module in names.qkv]
         qkv_slices = _qkv_slices(spec, qkv_modules, local, kv_replicas)
         self.qkv = ColumnParallelLinear(build, qkv_slices, model.hidden, spec.qkv_bias)
-        self._build_norms(build, names.in_layer(layer, names.q_norm), names.in_layer(layer, names.k_norm), kv_replicas)
+
+        def by_query_head(module: str, dim: int = spec.head_dim) -> WeightSlice:
+            return WeightSlice(names.in_layer(layer, module), spec.heads * dim, features_of(local.queries, dim))
+
+        self.q_norm = None
+        self.k_norm = None
+        self.wide_norm = None
+        k_norm_module = names.in_layer(layer, names.k_norm)
+        if spec.qk_norm is not None and spec.qk_norm_is_wide:
+            local_keys = features_of(local.kv, spec.head_dim)
+            k_slice = WeightSlice(k_norm_module, spec.kv_heads * spec.head_dim, local_keys, kv_replicas)
+            self.wide_norm = WideQKNorm(build, spec.qk_norm, by_query_head(names.q_norm), k_slice)
+        elif spec.qk_norm is not None:
+            self.q_norm = Norm(build, spec.qk_norm, names.in_layer(layer, names.q_norm), spec.head_dim, per_head=True)
+            if spec.kv_source is None:
+                self.k_norm = Norm(build, spec.qk_norm, k_norm_module, spec.head_dim, per_head=True)
         self.sinks = None
         if spec.sinks:
-            sinks = WeightSlice(names.in_layer(layer, names.sinks), spec.heads, local.queries)
-            (self.sinks,) = build.fused([sinks], "", axis=0, other=())
-        out_slice = WeightSlice(
-            names.in_layer(layer, names.attention_out),
-            spec.heads * spec.head_dim,
-            features_of(local.queries, spec.head_dim),
-        )
-        self.out = RowParallelLinear(build, out_slice, model.hidden, spec.out_bias)
-
-    def _build_norms(self, build: WeightBuilder, q_module: str, k_module: str, kv_replicas: Group) -> None:
-        spec = self.spec
-        self.q_norm: Norm | None = None
-        self.k_norm: Norm | None = None
-        self.wide_norm: WideQKNorm | None = None
-        if spec.qk_norm is None:
-            return
-        if spec.qk_norm_is_wide:
-            local = share_heads(spec, build.mesh.tp)
-            q = WeightSlice(q_module, spec.heads * spec.head_dim, features_of(local.queries, spec.head_dim))
-            k = WeightSlice(k_module, spec.kv_heads * spec.head_dim, features_of(local.kv, spec.head_dim), kv_replicas)
-            self.wide_norm = WideQKNorm(build, spec.qk_norm, q, k)
-            return
-        self.q_norm = Norm(build, spec.qk_norm, q_module, spec.head_dim, per_head=True)
-        if spec.kv_source is None:
-            self.k_norm = Norm(build, spec.qk_norm, k_module, spec.head_dim, per_head=True)
+            (self.sinks,) = build.fused([by_query_head(names.sinks, dim=1)], "", axis=0, other=())
+        self.out = RowParallelLinear(build, by_query_head(names.attention_out), model.hidden, spec.out_bias)
 
     def empty_state(self, like: Tensor, slots: int, pages: int) -> tuple[Tensor, ...]:
         """Returns this layer's KV cache: keys and values, each `[pages, local KV heads, head_dim]`."""
@@ -169,7 +160,7 @@ class Attention:
         table = context.rope_tables[self.spec.rope]
         kv_heads = self.local_kv_heads if self.spec.kv_source is None else 0
         if self.q_norm is None:
-            return rope(qkv, kv_heads, table, None, None, _NO_NORM, context.kernels)
+            return rope(qkv, kv_heads, table, None, None, NO_NORM, context.kernels)
         q_weight = self.q_norm.weight.tracked()
         k_weight = q_weight.detach() if self.k_norm is None else self.k_norm.weight.tracked()  # unused without keys
         return rope(qkv, kv_heads, table, q_weight, k_weight, self.q_norm.settings, context.kernels)
@@ -193,7 +184,10 @@ class Attention:
         pack = context.pack
         scores = self.scores if self.sinks is None else replace(self.scores, sinks=self.sinks.tracked())
         if isinstance(pack.cache, Decode):
-            return pack.cache.attend(self.layer, q, k, v, scores.scale, scores.window, scores.softcap, scores.sinks)
+            keys, values = pack.cache.states[self.layer]
+            return select_twin("decode.attention", "auto", q.device).attend(
+                q, k, v, keys, values, pack.cache.rows, scores.scale, scores.window, scores.softcap, scores.sinks
+            )
         if isinstance(pack.cache, Prefill):
             pack.cache.store(self.layer, k, v)
         return attend_over_pack(context, q, k, v, scores, self.dropout_site)

@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,7 @@ from stillhouse.core.model.batch import Attend, Pack
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.kernels.attention import ops
-from stillhouse.kernels.attention.inputs import DocumentBounds, ScoreSettings
+from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.kernels.attention.tiles import widest_head
 
 # Attention sinks, for kernels that have none. A sink is a learned logit for each head, which takes part in every
@@ -166,28 +166,21 @@ def _flash_kernel(path: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores
     )
 
 
-def _run_flash(kernel: Callable[..., Any], sinks: Tensor | None, **options: Any) -> Tensor:
-    """Runs version 2 or 3, which have no sinks of their own."""
-    if sinks is not None:
-        return flash_with_sinks(partial(kernel, return_attn_probs=True, **options), sinks)
-    result = kernel(**options)
-    return result[0] if isinstance(result, tuple) else result  # early version 3 also gives the log-sum-exp
-
-
 def _flash_4(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
     window = (None, None) if scores.window is None else _flash_window(pack, scores.window)
     out, _ = _flash_kernel("flash-attn-4", q, k, v, pack, scores)(window_size=window, learnable_sink=scores.sinks)
     return out
 
 
-def _flash_3(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
-    kernel = _flash_kernel("flash-attn-3", q, k, v, pack, scores)
-    return _run_flash(kernel, scores.sinks, window_size=_flash_window(pack, scores.window))
-
-
-def _flash_2(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
-    kernel = _flash_kernel("flash-attn-2", q, k, v, pack, scores)
-    return _run_flash(kernel, scores.sinks, window_size=_flash_window(pack, scores.window), dropout_p=scores.dropout)
+def _flash_2_or_3(path: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
+    """Runs version 2 or 3, which have no sinks of their own. Only version 2 has dropout."""
+    kernel = partial(_flash_kernel(path, q, k, v, pack, scores), window_size=_flash_window(pack, scores.window))
+    if path == "flash-attn-2":
+        kernel = partial(kernel, dropout_p=scores.dropout)
+    if scores.sinks is not None:
+        return flash_with_sinks(partial(kernel, return_attn_probs=True), scores.sinks)
+    result = kernel()
+    return result[0] if isinstance(result, tuple) else result  # early version 3 also gives the log-sum-exp
 
 
 @cache
@@ -209,13 +202,6 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) 
     out = kernel()
     assert isinstance(out, Tensor)
     return out
-
-
-# Our own kernels, which take every feature but dropout.
-
-
-def _own_kernel(backend: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
-    return ops.attend(q, k, v, DocumentBounds(pack.lengths, pack.document_bounds, pack.causal), scores, backend)
 
 
 # The paths that take one document at a time.
@@ -290,12 +276,12 @@ def _maths(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -
 
 PATHS: dict[str, Attend] = {
     "flash-attn-4": _with_equal_widths(_flash_4),
-    "flash-attn-3": _with_equal_widths(_flash_3),
-    "flash-attn-2": _with_equal_widths(_flash_2),
+    "flash-attn-3": _with_equal_widths(partial(_flash_2_or_3, "flash-attn-3")),
+    "flash-attn-2": _with_equal_widths(partial(_flash_2_or_3, "flash-attn-2")),
     "varlen": _with_equal_widths(_varlen),
-    "triton": partial(_own_kernel, "triton"),
+    "triton": partial(ops.attend, backend="triton"),  # this and `blocked` are ours, and take all but dropout
     "sdpa": _with_equal_widths(_sdpa),
-    "blocked": partial(_own_kernel, "torch"),
+    "blocked": partial(ops.attend, backend="torch"),
     "maths": _maths,
 }
 
@@ -315,14 +301,6 @@ ON_GPU = (*FLASH_PATHS, "triton", "sdpa", "blocked", "maths")
 ON_GPU_IN_FP32 = ("sdpa", "triton", "blocked", "maths")  # in fp32, only SDPA uses the tensor cores
 
 
-class _Requirement(NamedTuple):
-    """A condition without which some paths cannot run."""
-
-    paths: tuple[str, ...]
-    is_met: bool
-    wording: str  # completes "this path needs ..."
-
-
 def _is_installed(package: str) -> bool:
     return any(importlib.metadata.distributions(name=package))
 
@@ -332,58 +310,41 @@ def _nvidia_generation(device: torch.device) -> int:
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and not torch.version.hip else 0
 
 
-def _interprets_triton() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
-def _head_requirements(head_dim: int, generation: int, dtype: torch.dtype) -> list[_Requirement]:
-    fits_flash = head_dim % 8 == 0 and head_dim <= 256
-    fits_flash_4 = head_dim <= 128 or (head_dim == 256 and generation == 9)
-    return [
-        _Requirement(FLASH_PATHS, fits_flash, f"heads of a multiple of 8 up to 256, not {head_dim}"),
-        _Requirement(("flash-attn-4",), fits_flash_4, f"heads of at most 128, or 256 on Hopper, not {head_dim}"),
-        _Requirement(
-            ("triton",), head_dim <= widest_head(dtype), f"heads of at most {widest_head(dtype)}, not {head_dim}"
-        ),
-    ]
-
-
-def _requirements(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> list[_Requirement]:
-    """Returns the requirements of all layers together, since one path serves them all."""
+def _unmet_requirement(path: str, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Returns what keeps a path from running every layer of the model, in words that complete "it needs ..."."""
     on_gpu = device.type == "cuda"
     generation = torch.cuda.get_device_capability(device)[0] if on_gpu else 0
     nvidia_generation = _nvidia_generation(device)
-    needs = [
-        _Requirement(FLASH_PATHS, on_gpu, "a GPU"),
-        _Requirement(("triton",), generation >= 8 if on_gpu else _interprets_triton(), "an Ampere GPU or a later one"),
-        _Requirement(FLASH_PATHS, dtype != torch.float32, "run.precision bf16 or fp16"),
-        _Requirement(FLASH_PATHS, generation >= 8, "an Ampere GPU or a later one"),
-        _Requirement(("flash-attn-4",), nvidia_generation in (9, 10, 11), "a Hopper or a data-centre Blackwell GPU"),
-        _Requirement(("flash-attn-3",), nvidia_generation == 9, "a Hopper GPU"),
+    runs_triton = generation >= 8 if on_gpu else os.environ.get("TRITON_INTERPRET") == "1"
+    # Each has the paths that it applies to, whether it is met, and its wording.
+    requirements = [
+        (FLASH_PATHS, on_gpu, "a GPU"),
+        (("triton",), runs_triton, "an Ampere GPU or a later one"),
+        (FLASH_PATHS, dtype != torch.float32, "run.precision bf16 or fp16"),
+        (FLASH_PATHS, generation >= 8, "an Ampere GPU or a later one"),
+        (("flash-attn-4",), nvidia_generation in (9, 10, 11), "a Hopper or a data-centre Blackwell GPU"),
+        (("flash-attn-3",), nvidia_generation == 9, "a Hopper GPU"),
     ]
     for head_dim in sorted({max(attention.head_dim, attention.value_dim) for attention in spec.attention_specs}):
-        needs += _head_requirements(head_dim, generation, dtype)
+        fits_flash_4 = head_dim <= 128 or (head_dim == 256 and generation == 9)
+        requirements += [
+            (FLASH_PATHS, head_dim % 8 == 0 and head_dim <= 256, f"heads of a multiple of 8 up to 256, not {head_dim}"),
+            (("flash-attn-4",), fits_flash_4, f"heads of at most 128, or 256 on Hopper, not {head_dim}"),
+            (("triton",), head_dim <= widest_head(dtype), f"heads of at most {widest_head(dtype)}, not {head_dim}"),
+        ]
     has_softcap = any(attention.softcap is not None for attention in spec.attention_specs)
     has_sinks = any(attention.sinks for attention in spec.attention_specs)
     has_dropout = spec.dropout.attention > 0
-    needs += [
-        _Requirement(("varlen", "sdpa"), not has_softcap, "a model without a soft cap on attention"),
-        _Requirement(WITHOUT_DROPOUT, not has_dropout, "model.dropout.attention=0"),
-        _Requirement(
-            ("flash-attn-2",), not (has_softcap and has_dropout), "model.dropout.attention=0 beside a soft cap"
-        ),
+    requirements += [
+        (("varlen", "sdpa"), not has_softcap, "a model without a soft cap on attention"),
+        (WITHOUT_DROPOUT, not has_dropout, "model.dropout.attention=0"),
+        (("flash-attn-2",), not (has_softcap and has_dropout), "model.dropout.attention=0 beside a soft cap"),
         # Asked for its log-sum-exp, it would also return a whole dropout mask.
-        _Requirement(
-            ("flash-attn-2",), not (has_sinks and has_dropout), "model.dropout.attention=0 beside attention sinks"
-        ),
+        (("flash-attn-2",), not (has_sinks and has_dropout), "model.dropout.attention=0 beside attention sinks"),
     ]
-    return needs
-
-
-def _unmet_requirement(path: str, needs: list[_Requirement]) -> str | None:
-    for need in needs:
-        if path in need.paths and not need.is_met:
-            return need.wording
+    for paths, is_met, wording in requirements:
+        if path in paths and not is_met:
+            return wording
     if path in FLASH_PACKAGES and not _is_installed(FLASH_PACKAGES[path]):
         return f"the package {FLASH_PACKAGES[path]}, which is not installed"
     return None
@@ -399,8 +360,7 @@ def _fastest_first(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
 
 def usable_paths(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
     """Returns the paths that can run every layer of the model, with the fastest first."""
-    needs = _requirements(spec, device, dtype)
-    return [path for path in _fastest_first(device, dtype) if _unmet_requirement(path, needs) is None]
+    return [path for path in _fastest_first(device, dtype) if _unmet_requirement(path, spec, device, dtype) is None]
 
 
 def choose_path(
@@ -409,7 +369,7 @@ def choose_path(
     """Returns the key of `PATHS` that is `wanted`, or for `auto` the fastest that can run. Errors name `key`."""
     usable = usable_paths(spec, device, dtype)
     path = usable[0] if wanted == "auto" else wanted
-    if need := _unmet_requirement(path, _requirements(spec, device, dtype)):
+    if need := _unmet_requirement(path, spec, device, dtype):
         raise UserError(f"{key}={path} needs {need}. These can run: {', '.join(usable)}")
     if path in FLASH_MODULES:
         try:

@@ -13,21 +13,17 @@ from stillhouse.core.model.layout import HeadShare, features_of
 from stillhouse.core.model.spec import DeltaNetSpec, ModelSpec
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.deltanet import ops
-from stillhouse.kernels.deltanet.documents import Documents
 from stillhouse.kernels.deltanet.rule_torch import RuleInputs, log_decay_of
 from stillhouse.kernels.matmul import upcast
 from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
 
 
-def documents_of(pack: Pack) -> Documents:
-    return Documents(pack.lengths, pack.positions, pack.cu_seqlens)
-
-
 class DeltaNet:
     """A recurrent `Mixer`. Each tensor-parallel rank computes some key heads, and the value heads that read those.
 
-    The state and the convolution start again with each document of a pack.
+    The state and the convolution start again with each document of a pack. It takes the same arguments as
+    `Attention`, without `kv_replicas`.
     """
 
     def __init__(self, build: WeightBuilder, spec: DeltaNetSpec, model: ModelSpec, layer: int) -> None:
@@ -100,18 +96,15 @@ class DeltaNet:
 
     def _mix_pack(self, projected: Tensor, pack: Pack, backend: str) -> tuple[Tensor, Tensor]:
         """Returns the rule's outputs `[tokens, local heads, value_dim]`, and the gate. So do the next two paths."""
-        documents = documents_of(pack)
         weight = self.conv_weight.tracked().flatten(1)
-        q, k, v, gate, beta_logit, step = ops.split_and_convolve(
-            projected, weight, self.local_widths, documents, backend
-        )
+        q, k, v, gate, beta_logit, step = ops.split_and_convolve(projected, weight, self.local_widths, pack, backend)
         inputs = RuleInputs(*self._by_head(q, k, v), self._log_decay(step), upcast(beta_logit))
         if not isinstance(pack.cache, Prefill):
-            return ops.delta_rule(inputs, documents, backend), gate
+            return ops.delta_rule(inputs, pack, backend), gate
 
         conv_state, recurrent_state = pack.cache.states[self.layer]
         slots = pack.cache.slots  # the pack's filler has none
-        out, last_states = ops.delta_rule_with_states(inputs, documents, backend)
+        out, last_states = ops.delta_rule_with_states(inputs, pack, backend)
         recurrent_state[slots] = last_states[: len(slots)]
         # Rows from before a short prompt are stored too. A decode step ignores them.
         last_rows = pack.cu_seqlens[1 : len(slots) + 1, None] + torch.arange(-conv_state.shape[1], 0, device=out.device)
@@ -123,11 +116,11 @@ class DeltaNet:
         q, k, v, gate, beta_logit, step = projected.split(self.local_widths, 1)
         q, k, v = self._by_head(q, k, v)
         gates = torch.stack([self._log_decay(step), upcast(beta_logit)], 2)
-        mix = partial(self._mix_heads, documents_of(pack), backend)
+        mix = partial(self._mix_heads, pack, backend)
         return mix_over_pack(mix, by_kv_head=(q, k), by_head=(v, gates), cp=pack.cp), gate
 
     def _mix_heads(
-        self, documents: Documents, backend: str, share: HeadShare, q: Tensor, k: Tensor, v: Tensor, gates: Tensor
+        self, pack: Pack, backend: str, share: HeadShare, q: Tensor, k: Tensor, v: Tensor, gates: Tensor
     ) -> Tensor:
         """Mixes all tokens, for one context-parallel rank's heads."""
         weights = self.conv_weight.tracked().flatten(1).split(self.local_widths[:3])
@@ -135,11 +128,11 @@ class DeltaNet:
         def convolve(x: Tensor, weight: Tensor, heads: range) -> Tensor:
             features = features_of(heads, x.shape[2])
             own_weight = weight[features.start : features.stop]
-            (convolved,) = ops.split_and_convolve(x.flatten(1), own_weight, [len(features)], documents, backend)
+            (convolved,) = ops.split_and_convolve(x.flatten(1), own_weight, [len(features)], pack, backend)
             return convolved.view(x.shape)
 
         q, k, v = map(convolve, (q, k, v), weights, (share.kv, share.kv, share.queries))
-        return ops.delta_rule(RuleInputs(q, k, v, *gates.unbind(2)), documents, backend)
+        return ops.delta_rule(RuleInputs(q, k, v, *gates.unbind(2)), pack, backend)
 
     def _decode(self, projected: Tensor, cache: Decode, backend: str) -> tuple[Tensor, Tensor]:
         kernels = select_twin("deltanet.decode", backend, projected.device)

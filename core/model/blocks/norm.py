@@ -89,7 +89,7 @@ class WideQKNorm:
 
     def __init__(self, build: WeightBuilder, spec: NormSpec, q: WeightSlice, k: WeightSlice) -> None:
         self.tp = build.mesh.tp
-        self.settings = NormSettings(spec.eps, offset=0.0)
+        self.settings = NormSettings(spec.eps)
         self.parts = (q, k)
         (self.q_weight,) = build.fused([q], ".weight", axis=0, other=())
         (self.k_weight,) = build.fused([k], ".weight", axis=0, other=())

@@ -4,6 +4,7 @@ Copies run beside the computation: a layer's activations leave while the next la
 while the layer above runs.
 """
 
+import math
 import weakref
 from collections.abc import Iterable
 
@@ -60,7 +61,7 @@ class Offloader:
         self.arriving: list[OffloadedStorage] = []
         self._leaving: list[OffloadedStorage] = []
         self._by_layer: list[list[weakref.ref[OffloadedStorage]]] = [[]]  # the last is the layer that is running
-        self._lowest_fetched_layer: int | None = None
+        self._lowest_fetched_layer = math.inf
         self._resident = WeakIdKeyDictionary({tensor.untyped_storage(): True for tensor in resident})
         self._by_storage = WeakIdKeyDictionary()  # storage -> a weak reference to its `OffloadedStorage`
 
@@ -90,13 +91,9 @@ class Offloader:
             offloaded.start_offload()
         self._by_layer.append([])
 
-    def finish(self) -> None:
-        """Frees the last layer too, since a pipeline runs other micro-batches before this one's backward."""
-        self.end_layer()
-
     def prefetch(self, layer: int) -> None:
         """Waits for the storages of `layer`, which backward has reached, and starts on those of the layer below."""
-        if self._lowest_fetched_layer is not None and self._lowest_fetched_layer <= layer:
+        if self._lowest_fetched_layer <= layer:
             return
         self._lowest_fetched_layer = layer
         for offloaded in self._still_needed(layer):

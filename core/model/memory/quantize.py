@@ -2,8 +2,6 @@
 
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
 
@@ -20,27 +18,21 @@ CODE_BYTES = BLOCK // 2  # of a block
 SCALE_BYTES = 4
 
 
-@contextmanager
-def _without_hub_kernels() -> Iterator[None]:
-    """Hides the `kernels` package. On some CPUs, importing bitsandbytes has it download a matmul that we never call."""
+@cache
+def import_quantizer() -> ModuleType:
+    """Imports bitsandbytes with the `kernels` package hidden, or on some CPUs it would download a matmul."""
     modules: dict[str, ModuleType | None] = sys.modules  # type: ignore[assignment]
     kernels = modules.get("kernels")
     modules["kernels"] = None  # makes its import fail
     complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")
     complaints.disabled = True
     try:
-        yield
+        return import_extra("bitsandbytes.functional", "bitsandbytes", "quantize=nf4")
     finally:
         complaints.disabled = False
         del modules["kernels"]
         if kernels is not None:
             modules["kernels"] = kernels
-
-
-@cache
-def import_quantizer() -> ModuleType:
-    with _without_hub_kernels():
-        return import_extra("bitsandbytes.functional", "bitsandbytes", "quantize=nf4")
 
 
 def is_quantizable(weight: Weight, spec: ModelSpec) -> bool:

@@ -7,10 +7,13 @@ earlier part made is recomputed in turn, so the flags combine freely.
 All of this goes through saved-tensor hooks: in place of each tensor, autograd holds a function that restores it.
 """
 
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, Protocol, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,29 +27,18 @@ Result = TypeVar("Result", Tensor, tuple[Tensor, ...])
 Restore = Callable[[], Tensor]  # what autograd holds in place of a saved tensor
 
 
-class ReleasedStorage(Protocol):
-    """A storage that was dropped or offloaded, and can be had again."""
-
-    def fetch(self) -> Tensor:
-        """Returns a tensor on a storage with the same contents as the released one."""
-
-
-def _restore_view(released: ReleasedStorage, view: Tensor) -> Restore:
-    """Returns a function that restores `view`. It keeps only the view's geometry, so that the storage can be freed."""
+def _restore_view(fetch: Restore, view: Tensor) -> Restore:
+    """Returns a function that restores `view`, whose storage `fetch` brings back. Only the view's geometry is kept."""
     offset = view.storage_offset()
     shape = view.shape
     stride = view.stride()
     dtype = view.dtype
 
     def restore() -> Tensor:
-        base = released.fetch()
+        base = fetch()
         return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, stride)
 
     return restore
-
-
-def _unpack(restore: Restore) -> Tensor:
-    return restore()
 
 
 def _as_tuple(result: Any) -> tuple[Tensor, ...]:
@@ -67,11 +59,6 @@ class _Dropped:
         return self.tensor
 
 
-class _SavedInput(NamedTuple):
-    restore: Restore
-    requires_grad: bool
-
-
 class _Region:
     """One call of a recomputed part.
 
@@ -82,26 +69,22 @@ class _Region:
     def __init__(self, saved_tensors: "SavedTensors", part: Callable[..., Any], inputs: tuple[Tensor, ...]) -> None:
         self.saved_tensors = saved_tensors
         self.part = part
-        self.inputs = [_SavedInput(saved_tensors.save(tensor), tensor.requires_grad) for tensor in inputs]
+        self.inputs = [(saved_tensors.save(tensor), tensor.requires_grad) for tensor in inputs]
         self.dropped: weakref.WeakValueDictionary[int, _Dropped] = weakref.WeakValueDictionary()  # by number
-        self._numbered = 0
-
-    def next_number(self) -> int:
-        self._numbered += 1
-        return self._numbered - 1
+        self.numbers = itertools.count()
 
     def drop(self, number: int) -> _Dropped:
         return self.dropped.setdefault(number, _Dropped(self))
 
     def replay(self) -> None:
         """Runs the part again, and fills in each dropped tensor that backward still needs."""
-        inputs = [saved.restore().detach().requires_grad_(saved.requires_grad) for saved in self.inputs]
+        inputs = [restore().detach().requires_grad_(requires_grad) for restore, requires_grad in self.inputs]
         self.inputs = []  # a region is replayed once, so they can be freed
         last_needed = max(self.dropped)
-        self._numbered = 0
+        self.numbers = itertools.count()
 
         def refill(tensor: Tensor) -> None:
-            number = self.next_number()
+            number = next(self.numbers)
             if dropped := self.dropped.get(number):
                 dropped.tensor = tensor.detach()
             if number >= last_needed:
@@ -117,11 +100,6 @@ class _Region:
                 refill(result)
 
 
-class _RegionResult(NamedTuple):
-    region: _Region
-    number: int
-
-
 class SavedTensors:
     """Holds the tensors that one forward pass saves for backward.
 
@@ -133,7 +111,7 @@ class SavedTensors:
     def __init__(self, recompute: Collection[str] = (), offloader: Offloader | None = None) -> None:
         self._recompute = recompute
         self._offloader = offloader
-        self._region_results = WeakIdKeyDictionary()  # storage -> the `_RegionResult` that lies in it
+        self._region_results = WeakIdKeyDictionary()  # a result's storage -> a function that drops it
         self._in_region = False
 
     def recomputes(self, name: str) -> bool:
@@ -145,15 +123,15 @@ class SavedTensors:
         if not (torch.is_grad_enabled() and (self._recompute or self._offloader)):
             yield
             return
-        with saved_tensors_hooks(self.save, _unpack):
+        with saved_tensors_hooks(self.save, operator.call):
             yield
         if self._offloader is not None:
             self._offloader.end_layer()
 
     def finish(self) -> None:
-        """Ends the pass, after its last layer."""
+        """Frees the last layer too, since a pipeline runs other micro-batches before this one's backward."""
         if self._offloader is not None:
-            self._offloader.finish()
+            self._offloader.end_layer()
 
     @contextmanager
     def inside_region(self) -> Iterator[None]:
@@ -166,11 +144,11 @@ class SavedTensors:
 
     def save(self, tensor: Tensor) -> Restore:
         """Drops a tensor that a recomputed part made. Any other is offloaded if it can be, or else kept."""
-        if result := self._region_results.get(tensor.untyped_storage()):
-            return _restore_view(result.region.drop(result.number), tensor)
+        if drop := self._region_results.get(tensor.untyped_storage()):
+            return _restore_view(drop().fetch, tensor)
         offloaded = None if self._offloader is None else self._offloader.take(tensor)
         if offloaded is not None:
-            return _restore_view(offloaded, tensor)
+            return _restore_view(offloaded.fetch, tensor)
         kept = tensor.detach()  # a node that held its own result would never be freed
         return lambda: kept
 
@@ -183,14 +161,14 @@ class SavedTensors:
         input_storages = WeakIdKeyDictionary({tensor.untyped_storage(): True for tensor in inputs})
 
         def save_inside(tensor: Tensor) -> Restore:
-            number = region.next_number()
+            number = next(region.numbers)
             if tensor.untyped_storage() in input_storages:
                 return self.save(tensor)
             return region.drop(number).fetch
 
-        with self.inside_region(), saved_tensors_hooks(save_inside, _unpack):
+        with self.inside_region(), saved_tensors_hooks(save_inside, operator.call):
             result = part(*inputs)
         if name != "layer":  # a layer's result is the next layer's kept input
             for tensor in _as_tuple(result):
-                self._region_results[tensor.untyped_storage()] = _RegionResult(region, region.next_number())
+                self._region_results[tensor.untyped_storage()] = partial(region.drop, next(region.numbers))
         return result

@@ -5,6 +5,7 @@ Tensor-parallel ranks hold different features of the same experts, and see the s
 checkpoint's names and shapes (see `ExpertStorage`), so saving and exporting convert nothing.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from stillhouse.core.model.moe.router import Router, fp32_linear
 from stillhouse.core.model.spec import ClampedGate, ExpertsSpec, MLPSpec, ModelSpec
 from stillhouse.kernels.layer.ops import Kernels, clamped_gate
 from stillhouse.parallel.boxes import Box, Shape
-from stillhouse.parallel.builder import WeightBuilder, WeightSlice
+from stillhouse.parallel.builder import WeightBuilder, WeightSlice, side_by_side
 from stillhouse.parallel.collectives import enter_tensor_parallel_region, leave_tensor_parallel_region
 from stillhouse.parallel.dispatch import TokenDispatcher, plan_dispatch
 from stillhouse.parallel.layers import GroupedLinear
@@ -37,7 +38,7 @@ class ExpertProjections(NamedTuple):
 
 
 def is_stacked_bias(name: str) -> bool:
-    """Whether a tensor holds a bias for each expert, and so has two dimensions without being a matrix."""
+    """Returns whether a tensor holds a bias for each expert, and so has two dimensions without being a matrix."""
     return name.endswith((GATE_UP_STACK + STACK_BIAS, DOWN_STACK + STACK_BIAS))
 
 
@@ -70,19 +71,10 @@ def _separate(
 def _share_of_stack(build: WeightBuilder, name: str, shape: Shape, axis: int, spans: list[range]) -> Weight:
     """Returns the local experts of a tensor that has all on its first axis, with `spans` side by side on `axis`."""
     local_experts = build.mesh.ep.share(shape[0])
-    origin = [0] * len(shape)
-
-    def along_axis(values: list[int], value: int) -> Shape:
-        return (*values[:axis], value, *values[axis + 1 :])
-
-    whole_experts = [len(local_experts), *shape[1:]]
-    boxes = []
-    extent = 0
-    for span in spans:
-        offset = along_axis([local_experts.start, *origin[1:]], span.start)
-        boxes.append(Box(name, shape, offset, along_axis(whole_experts, len(span)), along_axis(origin, extent)))
-        extent += len(span)
-    return build.add(along_axis(whole_experts, extent), boxes, is_expert=True, quantizable=not is_stacked_bias(name))
+    other_axes = (len(local_experts), *shape[1:axis], *shape[axis + 1 :])
+    local_shape, boxes = side_by_side([WeightSlice(name, shape[axis], span) for span in spans], "", axis, other_axes)
+    boxes = [replace(box, global_shape=shape, offset=(local_experts.start, *box.offset[1:])) for box in boxes]
+    return build.add(local_shape, boxes, is_expert=True, quantizable=not is_stacked_bias(name))
 
 
 def _stacked(build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: int) -> ExpertProjections:
@@ -117,17 +109,6 @@ def _interleaved(build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: i
     return ExpertProjections([gate_up], down)
 
 
-def build_experts(
-    build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: int, projections: tuple[str, str, str]
-) -> ExpertProjections:
-    """Returns this rank's share of the experts in `module`. `projections` names a separate expert's gate, up, down."""
-    if spec.storage == "separate":
-        return _separate(build, spec, module, hidden, projections)
-    if spec.storage == "stacked":
-        return _stacked(build, spec, module, hidden)
-    return _interleaved(build, spec, module, hidden)
-
-
 WAVES = 2  # in which tokens travel between ranks. More would hide more of the traffic, but in smaller matmuls
 
 
@@ -154,7 +135,10 @@ class SharedExpert:
 
 
 class MixtureOfExperts:
-    """Routes each token to a few experts, and sums their weighted outputs and any shared expert's."""
+    """Routes each token to a few experts, and sums their weighted outputs and any shared expert's.
+
+    It takes the arguments of `Attention`, with `dispatch` (`alltoall` or `allgather`) in place of `kv_replicas`.
+    """
 
     def __init__(self, build: WeightBuilder, spec: ExpertsSpec, model: ModelSpec, layer: int, dispatch: str) -> None:
         names = model.names
@@ -164,7 +148,12 @@ class MixtureOfExperts:
         self.mesh = build.mesh
         self.dispatch = dispatch
         self.router = Router(build, spec, prefix + names.router, model.hidden, layer)
-        self.experts = build_experts(build, spec, f"{prefix}experts", model.hidden, names.expert)
+        if spec.storage == "separate":
+            self.experts = _separate(build, spec, f"{prefix}experts", model.hidden, names.expert)
+        elif spec.storage == "stacked":
+            self.experts = _stacked(build, spec, f"{prefix}experts", model.hidden)
+        else:
+            self.experts = _interleaved(build, spec, f"{prefix}experts", model.hidden)
         self.shared = SharedExpert(build, spec, model, prefix) if spec.shared_width else None
 
     def _activate(self, kernels: Kernels, gate_up: Tensor) -> Tensor:

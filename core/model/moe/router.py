@@ -109,7 +109,7 @@ class Router:
         if eps is None or self.input_scale is None:
             logits = fp32_linear(tokens, self.weight)
         else:
-            normed = rms_norm(tokens, self.input_scale.tracked(), NormSettings(eps, offset=0.0), kernels)
+            normed = rms_norm(tokens, self.input_scale.tracked(), NormSettings(eps), kernels)
             logits = fp32_linear(normed, self.weight) * tokens.shape[1] ** -0.5
         return logits if self.logit_bias is None else logits + self.logit_bias.tracked()
 

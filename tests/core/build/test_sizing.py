@@ -141,7 +141,7 @@ def test_packs_of_many_lengths_pin_what_the_planner_counts_for_the_longest(bench
     job = start_job(config)
     job.step()
     job.step()
-    pinned = len(job.engine.model.link._spare) * device.PINNED_BLOCK_BYTES
+    pinned = len(job.engine.model.offload_stream._spare) * device.PINNED_BLOCK_BYTES
     assert pinned == pytest.approx(estimator_of(config).most_pinned_bytes(Layout.of(config, 1)), rel=0.1)
 
 

@@ -211,7 +211,7 @@ def test_recompute_and_offload_leave_the_gradients_bit_equal(zoo, family):
 
     def gradients_with(recompute, link=None):
         model.recompute = recompute
-        model.link = link
+        model.offload_stream = link
         for weight in model.weights:
             if weight.trainable:
                 weight.grad.zero_()

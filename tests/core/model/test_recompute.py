@@ -31,7 +31,7 @@ def test_every_combination_leaves_the_gradients_bit_equal(zoo, family):
     expected = gradient_of(model)
     for index, chosen in enumerate(itertools.product([False, True], repeat=len(RECOMPUTE_PARTS))):
         model.recompute = list(itertools.compress(RECOMPUTE_PARTS, chosen))
-        model.link = OffloadStream(torch.device("cpu")) if index % 3 == 0 else None
+        model.offload_stream = OffloadStream(torch.device("cpu")) if index % 3 == 0 else None
         assert torch.equal(gradient_of(model), expected), model.recompute
 
 
@@ -112,7 +112,7 @@ def test_offloading_frees_the_device_and_waits_for_every_copy(zoo, monkeypatch, 
     monkeypatch.setattr("stillhouse.core.utils.device.PINNED_BLOCK_BYTES", 4096)  # so that tensors span blocks
     model = build_model(zoo("qwen3"), recompute=recompute)
     expected, kept = gradient_of(model), kept_by_forward(model)
-    link = model.link = LateLink()
+    link = model.offload_stream = LateLink()
     for weight in model.weights:
         weight.grad.zero_()
 

@@ -4,13 +4,14 @@ import torch
 import triton
 
 from stillhouse.kernels.attention import ops, tiles
-from stillhouse.kernels.attention.inputs import DocumentBounds, ScoreSettings
+from stillhouse.kernels.attention.inputs import ScoreSettings
+from stillhouse.kernels.documents import Documents
 from tests.kernels.launches import empty
 
 
 def attend(heads, kv_heads, dim, dtype, tokens, softcap, has_sinks):
     qkv = empty(tokens, heads + 2 * kv_heads, dim, dtype=dtype, grad=True)
-    documents = DocumentBounds([tokens], empty(tokens, 2, dtype=torch.int32), causal=tokens != 17)
+    documents = Documents([tokens], empty(tokens, dtype=torch.int64), empty(2, dtype=torch.int32), causal=tokens != 17)
     sinks = empty(heads, dtype=dtype) if has_sinks else None
     scores = ScoreSettings(0.1, window=tokens if tokens % 2 else None, softcap=softcap, sinks=sinks)
     out = ops.attend(*qkv.split([heads, kv_heads, kv_heads], 1), documents, scores, "triton")

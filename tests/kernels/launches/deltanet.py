@@ -4,8 +4,8 @@ import torch
 import triton
 
 from stillhouse.kernels.deltanet import decode_triton, ops, rule_triton
-from stillhouse.kernels.deltanet.documents import Documents
 from stillhouse.kernels.deltanet.rule_torch import RuleInputs
+from stillhouse.kernels.documents import Documents
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from tests.kernels.launches import empty
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from stillhouse.core.inference import graphs
 from stillhouse.core.model.attention.paths import PATHS
 from stillhouse.kernels import backends
+from stillhouse.kernels.documents import Documents
 from tests.support.fake_gpu.marks import GPU, Functions, GpuGenerator, is_on_device, marking, tensors_in
 from tests.support.fake_gpu.rules import WrongDevice
 from tests.support.graphs import Recorder
@@ -163,7 +164,8 @@ class _Kernels:
             return function
 
         def launch(*arguments, **keywords):
-            _require_on_device([arguments, keywords], f"The Triton kernel behind {self._twin.__name__}.{name}")
+            bounds = [(each.positions, each.cu_seqlens) for each in arguments if isinstance(each, Documents)]
+            _require_on_device([arguments, keywords, bounds], f"The Triton kernel behind {self._twin.__name__}.{name}")
             with torch._C.DisableTorchFunction():  # what the twin makes lies beside its arguments
                 return function(*arguments, **keywords)
 
