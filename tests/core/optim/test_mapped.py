@@ -8,11 +8,12 @@ import torch
 from stillhouse.core.api import Engine, Model, UserError, load_config, open_mesh, train
 from stillhouse.core.optim import loss_scaler
 from stillhouse.core.optim.muon import Muon
-from stillhouse.parallel.boxes import Box
+from stillhouse.parallel.boxes import Box, slices
+from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.zero import owners
 from tests.support import optimizers
-from tests.support.engines import as_samples, assert_same_everywhere, gradients_of, on_ranks, weights_of
+from tests.support.engines import as_samples, assert_same_everywhere, on_ranks, weights_of
 from tests.support.fake_gpu.runtime import fake_gpu
 from tests.support.gradients import their_gradients
 from tests.support.nccl_replay import replay
@@ -32,6 +33,16 @@ def function(name):
     return f"{optimizers.__file__}:{name}"
 
 
+def _wholes(views, mesh):
+    """All tensors in one transfer. The engine takes four for each, which would be most of these tests' time."""
+    wholes = {}
+    for pieces in gather_objects([(box, view.to("cpu").numpy()) for box, view in views], mesh.host):
+        for box, values in pieces:
+            whole = wholes.setdefault(box.name, torch.full(box.global_shape, torch.nan))
+            whole[slices(box.offset, box.size)] = torch.from_numpy(values)
+    return wholes
+
+
 def _train(folder, layout, optim, model=(), steps=STEPS, load=None, save=None):
     """Returns the first weights, and each step's gradients, norm and weights. It saves before the last step."""
     with pytest.MonkeyPatch.context() as patch, open_mesh(**{"device": "cpu"} | layout) as mesh:
@@ -40,18 +51,31 @@ def _train(folder, layout, optim, model=(), steps=STEPS, load=None, save=None):
         engine = Engine(Model.from_pretrained(folder, mesh, **dict(model)), optim=optim)
         if load:
             engine.load(load)
-        start = weights_of(engine)
+        state = engine.parts.state
+
+        def frozen_weights():
+            return {name: engine.weight(name) for name in engine.weight_names if name not in engine.trainable_names}
+
+        def read_gradients():
+            scaled = _wholes(state.optimizer.gradient_views(), mesh)
+            gradients = {name: scaled[name] / state.loss_scaler.loss_scale for name in engine.trainable_names}
+            assert torch.equal(engine.gradient(engine.trainable_names[-1]), gradients[engine.trainable_names[-1]])
+            return gradients
+
+        frozen = frozen_weights()
+        start = frozen | _wholes(state.optimizer.master_views(), mesh)
         found = []
         for rows, lr in steps:
             if save and len(found) == len(steps) - 1:
                 engine.save(save)
             loss = engine.forward_backward(as_samples(rows)).metrics["loss"]
-            gradients = gradients_of(engine)
+            gradients = read_gradients()
             update = engine.optim_step(lr, clear=False)
-            torch.testing.assert_close(gradients_of(engine), gradients, atol=0, rtol=0)
+            torch.testing.assert_close(read_gradients(), gradients, atol=0, rtol=0)
             engine.zero_grad()
             assert not update.skipped
-            found.append((gradients, update.grad_norm, weights_of(engine), loss))
+            found.append((gradients, update.grad_norm, frozen | _wholes(state.optimizer.master_views(), mesh), loss))
+        torch.testing.assert_close(frozen_weights(), frozen, atol=0, rtol=0)
         return start, found
 
 
