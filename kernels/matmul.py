@@ -28,7 +28,7 @@ def onednn_linear(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 def can_use_onednn(x: Tensor) -> bool:
-    """Whether matmuls of this device and dtype are faster through oneDNN, once it has generated code for a shape."""
+    """Returns whether oneDNN is faster for this device and dtype, once it has generated code for a shape."""
     return PREFERS_ONEDNN and x.is_cpu and x.dtype == torch.float32
 
 

@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Box:
-    """A block of a named global tensor, and where it lies in a local one."""
+    """Says where a block of a named global tensor lies in a local one."""
 
     name: str
     global_shape: Shape
@@ -41,7 +41,7 @@ class Box:
 
 
 class Block(NamedTuple):
-    """A rectangular part of a tensor."""
+    """Bounds a rectangular part of a tensor."""
 
     offset: Shape
     size: Shape

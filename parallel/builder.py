@@ -13,7 +13,7 @@ from stillhouse.parallel.weight import Unit, Weight
 
 @dataclass(frozen=True)
 class Adapter:
-    """The LoRA settings of one stored projection."""
+    """Holds the LoRA settings of one stored projection."""
 
     rank: int
     scale: float  # multiplies B @ A

@@ -164,7 +164,7 @@ def launch_reduce_scatter(rows: Tensor, group: Group) -> AsyncTensor:
 
 
 class AsyncCollective:
-    """A differentiable collective that runs beside other work, in the forward pass and in the backward pass.
+    """Runs a differentiable collective beside other work, in the forward pass and in the backward pass.
 
     Its start and its finish are separate autograd nodes. Autograd runs nodes in the reverse of the order that made
     them. So in backward the finish launches the adjoint, the start waits for it, and the same work lies in between.

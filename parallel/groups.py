@@ -14,7 +14,7 @@ DEFAULT_TIMEOUT = timedelta(minutes=10)
 
 @dataclass(frozen=True)
 class Group:
-    """Ranks that communicate. A group of one has no process group, and its collectives do nothing."""
+    """Lists ranks that communicate. A group of one has no process group, and its collectives do nothing."""
 
     ranks: tuple[int, ...] = (0,)  # global ranks
     index: int = 0  # this rank's place among them
@@ -37,7 +37,7 @@ def split_evenly(total: int, parts: int) -> list[range]:
 
 
 class ProcessGroups:
-    """The process groups of one mesh. Every rank of the world makes the same calls, in the same order."""
+    """Holds the process groups of one mesh. Every rank of the world makes the same calls, in the same order."""
 
     def __init__(self) -> None:
         self._world = dist.group.WORLD

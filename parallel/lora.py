@@ -35,7 +35,7 @@ EMBEDDING_UP = ".lora_embedding_B"
 
 @dataclass(frozen=True)
 class UpProjection:
-    """One stored projection's B."""
+    """Holds one stored projection's B."""
 
     weight: Weight  # [out, rank]
     scale: float
@@ -46,7 +46,7 @@ class UpProjection:
 
 @dataclass(frozen=True)
 class AdapterStack:
-    """Adapters that read the same input. Their As are stored one above the other, so one matmul serves them all."""
+    """Runs adapters that read the same input. Their As lie one above the other, so one matmul serves them all."""
 
     down: Weight  # [sum of ranks, in]
     ups: list[UpProjection]
@@ -102,7 +102,7 @@ class AdapterStack:
 
 @dataclass(frozen=True)
 class _FusedModule:
-    """One of the stored projections in a column-parallel layer."""
+    """Describes one of the stored projections in a column-parallel layer."""
 
     name: str  # as PEFT calls it
     parts: list[WeightSlice]  # this rank's output features of it, under that name

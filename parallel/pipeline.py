@@ -29,7 +29,7 @@ BACKWARD_COST = 2
 
 
 class Pass(NamedTuple):
-    """One micro-batch through one chunk, forward or backward."""
+    """Takes one micro-batch through one chunk, forward or backward."""
 
     backward: bool
     micro_batch: int
@@ -49,7 +49,7 @@ class Action(NamedTuple):
 
 
 class _Event(NamedTuple):
-    """An action's place in the one order that all stages follow."""
+    """Gives an action's place in the one order that all stages follow."""
 
     time: int
     is_computation: bool  # at equal times, transfers come first

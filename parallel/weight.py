@@ -47,7 +47,7 @@ class Shard(Protocol):
 
 @dataclass(eq=False)
 class Weight:
-    """A local tensor. It is described before it has storage, so that layouts and freezing are checked first."""
+    """Describes a local tensor, even before it has storage, so that layouts and freezing are checked first."""
 
     shape: Shape  # on this rank
     boxes: tuple[Box, ...]  # the blocks of named global tensors that it consists of
@@ -79,7 +79,7 @@ class Weight:
 
     @property
     def grad(self) -> Tensor:
-        """The fp32 gradient. Only a weight that trains has one, and under ZeRO-3 only in a backward pass."""
+        """Returns the fp32 gradient. Only a weight that trains has one, and under ZeRO-3 only in a backward pass."""
         return self._grad if self.shard is None else self.shard.grad()
 
     @grad.setter
@@ -88,7 +88,7 @@ class Weight:
 
     @property
     def anchor(self) -> Tensor | None:
-        """The weight's stand-in among the inputs of an autograd function that adds to `grad` itself."""
+        """Returns the weight's stand-in among the inputs of an autograd function that adds to `grad` itself."""
         return _ANCHOR if self.trainable else None
 
     def dp_group(self, mesh: Mesh) -> Group:
@@ -123,7 +123,7 @@ class Weight:
 
 @dataclass(eq=False)
 class Unit:
-    """The weights of one stretch of a pass, such as a layer. ZeRO-3 gathers and frees them together."""
+    """Lists the weights of one stretch of a pass, such as a layer. ZeRO-3 gathers and frees them together."""
 
     weights: list[Weight] = field(default_factory=list)
     borrowed: list[Weight] = field(default_factory=list)  # another unit's that it uses too, as a tied head does

@@ -29,7 +29,7 @@ from stillhouse.parallel.mesh import Mesh
 
 @dataclass(frozen=True)
 class Image:
-    """An image in a sample. Its tokens are a grid, row by row from `start`."""
+    """Describes an image in a sample. Its tokens are a grid, row by row from `start`."""
 
     path: str
     digest: str  # of its content and its preprocessing
@@ -134,7 +134,7 @@ class TargetShare:
 
     @property
     def rows(self) -> slice:
-        """The slice that takes this rank's share from any `[targets, ...]`."""
+        """Returns the slice that takes this rank's share from any `[targets, ...]`."""
         if not self.is_split:
             return slice(None)
         local = self.scored[self.cp.index]
@@ -180,7 +180,7 @@ class MicroBatch:
 
     @property
     def tokens(self) -> int:
-        """The number of tokens on this context-parallel rank."""
+        """Returns the number of tokens on this context-parallel rank."""
         return len(self.pack.local_rows)
 
 

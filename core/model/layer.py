@@ -29,7 +29,7 @@ from stillhouse.parallel.layers import RowParallelLinear
 
 
 class Mixer(Protocol):
-    """The block through which tokens see each other. Each part of `out(mix(*project(x)))` can be recomputed."""
+    """Lets tokens see each other, as `out(mix(*project(x)))`. Each of those parts can be recomputed."""
 
     layer: int  # the index of its layer, under which the sampler keeps its state
     out: RowParallelLinear
@@ -60,7 +60,7 @@ def _build_mlp(build: WeightBuilder, spec: MLPSpec, model: ModelSpec, index: int
 
 
 class SideMLP:
-    """The MLP beside a layer's experts, with the norms that keep the two in proportion."""
+    """Runs the MLP beside a layer's experts, with the norms that keep the two in proportion."""
 
     def __init__(self, build: WeightBuilder, spec: SideMLPSpec, model: ModelSpec, index: int) -> None:
         names = model.names
@@ -94,7 +94,7 @@ def _enter_block(
 
 
 class Layer:
-    """One transformer layer.
+    """Runs one transformer layer.
 
     Args:
         build: Makes this rank's shares of the layer's weights.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, pairwise, product
 from statistics import fmean
 from typing import NamedTuple
@@ -26,11 +27,6 @@ def features_of(heads: range, head_dim: int, offset: int = 0) -> range:
     return range(offset + heads.start * head_dim, offset + heads.stop * head_dim)
 
 
-def _kv_replica_ranks(kv_heads: int, tp_size: int) -> list[range]:
-    """Returns the ranks that share each KV head, when there are more ranks than KV heads."""
-    return split_evenly(tp_size, kv_heads) if tp_size > kv_heads else []
-
-
 def kv_replica_groups(spec: ModelSpec, mesh: Mesh) -> dict[int, Group]:
     """Returns the ranks that hold the same KV head as this one, for each count of KV heads that is below tp.
 
@@ -38,26 +34,27 @@ def kv_replica_groups(spec: ModelSpec, mesh: Mesh) -> dict[int, Group]:
     """
     groups = {}
     for kv_heads in sorted({attention.kv_heads for attention in spec.attention_specs}):
-        if replica_ranks := _kv_replica_ranks(kv_heads, mesh.tp.size):
-            groups[kv_heads] = mesh.split_tp(replica_ranks)
+        if kv_heads < mesh.tp.size:
+            groups[kv_heads] = mesh.split_tp(split_evenly(mesh.tp.size, kv_heads))
     return groups
 
 
-def share_grouped_heads(heads: int, kv_heads: int, group: Group) -> HeadShare:
-    """Returns this rank's heads: whole KV heads with all their query heads, or one KV head with some of its own."""
+@cache
+def split_heads(heads: int, kv_heads: int, ranks: int) -> list[HeadShare]:
+    """Returns each rank's heads: whole KV heads with all their query heads, or one KV head with some of its own."""
     queries_per_kv = heads // kv_heads
-    for kv_head, ranks in enumerate(_kv_replica_ranks(kv_heads, group.size)):
-        if group.index in ranks:
-            within_group = split_evenly(queries_per_kv, len(ranks))[group.index - ranks.start]
-            first = kv_head * queries_per_kv
-            queries = range(first + within_group.start, first + within_group.stop)
-            return HeadShare(queries=queries, kv=range(kv_head, kv_head + 1))
-    kv = group.share(kv_heads)
-    return HeadShare(queries=range(kv.start * queries_per_kv, kv.stop * queries_per_kv), kv=kv)
+    if ranks <= kv_heads:
+        return [HeadShare(features_of(kv, queries_per_kv), kv) for kv in split_evenly(kv_heads, ranks)]
+    shares = []
+    for kv_head, replicas in enumerate(split_evenly(ranks, kv_heads)):
+        first = kv_head * queries_per_kv
+        for part in split_evenly(queries_per_kv, len(replicas)):
+            shares.append(HeadShare(range(first + part.start, first + part.stop), kv=range(kv_head, kv_head + 1)))
+    return shares
 
 
 def share_heads(spec: AttentionSpec, tp: Group) -> HeadShare:
-    return share_grouped_heads(spec.heads, spec.kv_heads, tp)
+    return split_heads(spec.heads, spec.kv_heads, tp.size)[tp.index]
 
 
 def share_vocab(rows: int, scored_rows: int, tp: Group) -> range:

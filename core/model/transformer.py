@@ -64,7 +64,7 @@ def _faster_paths(
 
 
 class Transformer:
-    """This rank's part of a model. Its weights have no storage until they are loaded or the optimizer takes them.
+    """Runs this rank's part of a model. Its weights have no storage until they are loaded, or an optimizer has them.
 
     Pipeline stage s holds chunks s, s + pp, s + 2 pp and so on. So the embedding exists only on the first stage, and
     the final norm and the head only on the last. Tensor-parallel ranks hold different vocabulary rows of the embedding

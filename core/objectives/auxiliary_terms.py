@@ -39,7 +39,7 @@ def _zero_sums(count: int, mesh: Mesh) -> Tensor:
 
 @dataclass(frozen=True)
 class RouterLosses(AuxiliaryTerm):
-    """The load-balancing loss, the z-loss and the experts' load. Each router computes its own, in `model/moe/`."""
+    """Sums the load-balancing loss, the z-loss and the experts' load, which each router computes for itself."""
 
     name = "routers"
     experts: ExpertLayers
@@ -162,7 +162,7 @@ class _HiddenStateObserver(Observer):
 
 @dataclass(frozen=True)
 class HiddenStateLoss(AuxiliaryTerm):
-    """A loss between the student's and the teacher's residual streams, after chosen layers.
+    """Compares the student's and the teacher's residual streams, after chosen layers.
 
     For a pair of layers and a target token it is 1 - cos(P student, teacher), as in DistilBERT (Sanh et al., 2019,
     arXiv:1910.01108). P is a learned projection where the widths differ (Romero et al., 2014, arXiv:1412.6550). The
@@ -195,7 +195,7 @@ class HiddenStateLoss(AuxiliaryTerm):
 
 @dataclass(frozen=True)
 class ExactKL(AuxiliaryTerm):
-    """The metric `kl`: the forward KL over the whole vocabulary at temperature 1, whatever the run's own loss is."""
+    """Reports `kl`: the forward KL over the whole vocabulary at temperature 1, whatever the run's own loss is."""
 
     name = "kl"
     needs_teacher_states = True
@@ -216,7 +216,7 @@ class ExactKL(AuxiliaryTerm):
 
 @dataclass(frozen=True)
 class TopKOverlap(AuxiliaryTerm):
-    """The metric `topk_overlap`: the share of ids that are in both models' top k. It takes matmuls of its own."""
+    """Reports `topk_overlap`: the share of ids that are in both models' top k. It takes matmuls of its own."""
 
     name = "overlap"
     model: Transformer

@@ -28,7 +28,7 @@ LOGITS = frozenset({"student_logits", "teacher_logits"})  # the inputs that have
 
 @dataclass(frozen=True)
 class Counts:
-    """What the terms are divided by. The counts are over all ranks, so the loss does not depend on the layout.
+    """Holds what the terms are divided by. It counts over all ranks, so the loss does not depend on the layout.
 
     `targets` leaves out those of gold samples, which are `gold_tokens`. `policy_tokens` are the targets that GRPO
     counts. The two samples of a pair share its 1 in `pairs`, by their targets.
@@ -57,7 +57,7 @@ class Counts:
 
 @dataclass(frozen=True)
 class Term:
-    """A loss by token, which is taken through the fused head."""
+    """Describes a loss by token, which is taken through the fused head."""
 
     name: str  # of the metric that reports its mean, without the weight
     function: Callable[..., TermResult]
@@ -85,7 +85,7 @@ class Term:
 
     @property
     def is_gold(self) -> bool:
-        """Whether it scores the rows' own answers beside rollouts. No other term sees those."""
+        """Says whether it scores the rows' own answers beside rollouts. No other term sees those."""
         return self.count == "gold_tokens"
 
     def check_samples(self, samples: Mapping[int, Sample]) -> None:
@@ -108,7 +108,7 @@ class Term:
 
 @dataclass(frozen=True)
 class LossBatch:
-    """A micro-batch, with all that is known about its targets before the student's pass.
+    """Holds a micro-batch, with all that is known about its targets before the student's pass.
 
     Only the last pipeline stage has the teacher's scores and the tensors.
     """
@@ -126,7 +126,7 @@ class LossBatch:
 
 
 class AuxiliaryTerm(ABC):
-    """A loss or a metric that is no function of the head's outputs, such as one that is taken inside the model.
+    """Takes a loss or a metric that is no function of the head's outputs, such as one inside the model.
 
     Each rank adds up a few sums during a call. Those are reduced with the other terms' sums, and become metrics.
     """
@@ -140,7 +140,7 @@ class AuxiliaryTerm(ABC):
         """Prepares this rank's micro-batches, and returns the sums, as float64 zeros. `scale` multiplies gradients."""
 
     def at_head(self, batch: LossBatch, hidden: Tensor, sums: Tensor) -> None:  # noqa: B027
-        """May add to `sums` from the hidden states of a micro-batch's targets, `[targets, hidden]`."""
+        """Lets the term add to `sums` from the hidden states of a micro-batch's targets, `[targets, hidden]`."""
 
     def finish(self, batches: Sequence[LossBatch], sums: Tensor) -> Tensor:
         """Returns this rank's sums after the last pass. Tensor-parallel ranks must return the same."""
@@ -153,7 +153,7 @@ class AuxiliaryTerm(ABC):
 
 @dataclass(frozen=True)
 class LossSums:
-    """What the micro-batches of all ranks add up to. Every rank has the same."""
+    """Holds what the micro-batches of all ranks add up to. Every rank has the same."""
 
     counts: Counts
     terms: np.ndarray  # [samples, metric names]: the sums over each sample's tokens

@@ -47,7 +47,7 @@ def metric_names(terms: Sequence[Term]) -> list[str]:
 
 @dataclass(frozen=True)
 class Objective:
-    """The weighted sum of `terms`.
+    """Takes the weighted sum of `terms`.
 
     Args:
         model: The student, whose head gives the logits.
@@ -63,7 +63,7 @@ class Objective:
 
     @property
     def sample_tensors(self) -> list[str]:
-        """The names of the tensors that each sample must bring."""
+        """Returns the names of the tensors that each sample must bring."""
         return list(dict.fromkeys(name for term in self.terms for name in term.sample_tensors))
 
     def run(

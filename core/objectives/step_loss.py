@@ -16,14 +16,14 @@ from stillhouse.parallel.collectives import all_reduce, gather_objects
 
 @dataclass(frozen=True)
 class Loss:
-    """All that a pass computes from its samples: the terms that go through the head, and the auxiliary ones."""
+    """Lists all that a pass computes from its samples: the terms that go through the head, and the auxiliary ones."""
 
     objective: Objective
     auxiliary: Sequence[AuxiliaryTerm] = ()
 
     @property
     def needs_teacher_states(self) -> bool:
-        """Whether a teacher must give its last hidden states even beside a top-k."""
+        """Says whether a teacher must give its last hidden states even beside a top-k."""
         return takes(self.objective.terms, "teacher_logits") or any(t.needs_teacher_states for t in self.auxiliary)
 
     @property

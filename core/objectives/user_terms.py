@@ -51,7 +51,7 @@ TRIAL_TOKENS = sum(TRIAL_SAMPLES)
 
 @dataclass(frozen=True)
 class TermContext:
-    """What a run can give its terms."""
+    """Says what a run can give its terms."""
 
     lacking: Mapping[str, str]  # those of `INPUTS` and `ROLLOUT_TENSORS` that it has not, each with what that needs
     vocab_rows: int
@@ -61,7 +61,7 @@ class TermContext:
 
     @property
     def offered(self) -> list[str]:
-        """The tensors that every call has."""
+        """Returns the tensors that every call has."""
         names = INPUTS if self.is_script else INPUTS + ROLLOUT_TENSORS
         return [name for name in names if name not in self.lacking]
 
@@ -85,7 +85,7 @@ def _describe(value: Any) -> str:
 
 @dataclass(frozen=True)
 class _CheckedFunction:
-    """A user's function, held to the form of a built-in term on every call."""
+    """Holds a user's function to the form of a built-in term, on every call."""
 
     name: str
     function: Callable[..., Any]

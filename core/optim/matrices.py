@@ -17,7 +17,7 @@ from stillhouse.parallel.boxes import Box, Shape
 
 
 class TensorPart(NamedTuple):
-    """A part of a stored tensor that an optimizer gets as a tensor of its own."""
+    """Names a part of a stored tensor that an optimizer gets as a tensor of its own."""
 
     name: str
     spans: tuple[range, ...]  # its indices along each axis of the stored tensor

@@ -24,7 +24,7 @@ class _MatmulsInFp32(TorchFunctionMode):
 
 
 class Muon(torch.optim.Muon):
-    """Muon with its updates scaled to the size of AdamW's, so that it takes the same rate (arXiv:2502.16982).
+    """Scales Muon's updates to the size of AdamW's, so that it takes the same rate (arXiv:2502.16982).
 
     Args:
         matrices: The matrices that this rank owns, by name. The run decays them, and sets the learning rate.

@@ -38,7 +38,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's. In a checkpoint, those of the we
 
 @dataclass
 class _Segment:
-    """A stretch of a shard whose weights are in one group, so that one kernel call updates it."""
+    """Covers a stretch of a shard whose weights are in one group, so that one kernel call updates it."""
 
     span: slice  # within the shard
     group: ParamGroup
@@ -87,7 +87,7 @@ class _Shard:
 
 
 class DistributedOptimizer:
-    """The optimizer of one rank. It gives the trainable weights their storage, so it is also what loads the model.
+    """Updates this rank's shards. It gives the trainable weights their storage, so it also loads the model.
 
     Args:
         model: The student, whose weights have no storage yet.

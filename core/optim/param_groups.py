@@ -20,7 +20,7 @@ OptimizerFunction = Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]
 
 
 class ParamGroup(NamedTuple):
-    """How one weight is updated.
+    """Says how one weight is updated.
 
     Args:
         optimizer: One of `BUILT_IN_OPTIMIZERS`, or the name of the user's function.

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stillhouse.core.model.attention.paths import SINK_FEATURES
-from stillhouse.core.model.layout import share_grouped_heads
+from stillhouse.core.model.layout import split_heads
 from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LatentSpec, LayerSpec, MLPSpec
 from stillhouse.core.planning.weights import FP32_BYTES
 from stillhouse.kernels.deltanet.rule_torch import CHUNK
-from stillhouse.parallel.groups import Group
 
 
 class HeadCounts(NamedTuple):
@@ -75,9 +74,9 @@ class Activations:
 
         Under cp the latter see all ranks' tokens, so each counts cp times.
         """
-        local = share_grouped_heads(heads, kv_heads, Group(tuple(range(self.tp))))
+        local = split_heads(heads, kv_heads, self.tp)[0]
         counts = HeadCounts(len(local.queries), len(local.kv))
-        mixed = share_grouped_heads(*counts, Group(tuple(range(self.cp))))
+        mixed = split_heads(*counts, self.cp)[0]
         return counts, HeadCounts(self.cp * len(mixed.queries), self.cp * len(mixed.kv))
 
     def _attention(self, spec: AttentionSpec, scores: float) -> dict[str, float]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from stillhouse.core.config.schema import ParallelConfig
 from stillhouse.core.model.flops import Flops
-from stillhouse.core.model.layout import share_grouped_heads
+from stillhouse.core.model.layout import split_heads
 from stillhouse.core.model.skip_connections import StageBoundary
 from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec
 from stillhouse.core.planning.activations import HeadCounts
@@ -55,7 +55,7 @@ class PipelineStage:
 @cache
 def _most_heads(heads: int, kv_heads: int, ranks: int) -> HeadCounts:
     """Returns the heads of the rank that gets the most, when `ranks` share them out."""
-    shares = [share_grouped_heads(heads, kv_heads, Group(tuple(range(ranks)), rank)) for rank in range(ranks)]
+    shares = split_heads(heads, kv_heads, ranks)
     return HeadCounts(queries=max(len(share.queries) for share in shares), kv=max(len(share.kv) for share in shares))
 
 

@@ -31,7 +31,7 @@ ONEDNN_MIN_PRODUCTS = 2**22  # the multiplications of one head's matmul, for eac
 
 
 class _Tile(NamedTuple):
-    """The pairs of a block of queries with the keys that any of them sees."""
+    """Covers the pairs of a block of queries with the keys that any of them sees."""
 
     kv_heads: slice
     queries: slice

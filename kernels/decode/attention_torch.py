@@ -16,7 +16,7 @@ GATHERED_BYTES = 2**20
 
 @dataclass(frozen=True)
 class DecodeRows:
-    """Where the rows of one decode step stand. All layers share it."""
+    """Says where the rows of one decode step stand. All layers share it."""
 
     page_table: Tensor  # [slots, longest sequence], int32: the page of each position
     slots: Tensor  # [rows]
@@ -27,7 +27,7 @@ class DecodeRows:
 
 @dataclass(frozen=True)
 class _Visible:
-    """The pages that each row attends to. The span is the most tokens that any row can see."""
+    """Lists the pages that each row attends to. The span is the most tokens that any row can see."""
 
     new_pages: Tensor  # [rows]
     pages: Tensor  # [rows, span], from the newest token backwards

@@ -23,7 +23,7 @@ DIGIT_BITS = 10  # three digits hold the bits of any fp32 number from 0 to 1
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How a token is drawn from the logits."""
+    """Says how a token is drawn from the logits."""
 
     temperature: float = 1.0  # 0: greedy
     top_p: float = 1.0  # of the mass that top-k leaves

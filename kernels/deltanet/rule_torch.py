@@ -88,7 +88,7 @@ def _exp_where(logs: Tensor, keep: Tensor) -> Tensor:
 
 
 class _Chunks:
-    """What forward and backward both work out from the inputs. Tensors are `[chunks, heads, CHUNK, ...]`."""
+    """Holds what forward and backward both work out. Tensors are `[chunks, heads, CHUNK, ...]`."""
 
     def __init__(self, q: Tensor, k: Tensor, log_decay: Tensor, beta_logit: Tensor, positions: Tensor) -> None:
         heads = log_decay.shape[1]

@@ -16,7 +16,7 @@ from torch.optim.adamw import adamw
 
 
 class AdamStep(NamedTuple):
-    """The scalars of one update."""
+    """Holds the scalars of one update."""
 
     number: int  # t, from 1
     lr: float

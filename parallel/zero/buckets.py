@@ -109,7 +109,7 @@ class FlatBucket:
 
 
 class ReplicatedBucket(FlatBucket):
-    """A ZeRO-1 bucket: every data-parallel rank holds all of its weights and gradients."""
+    """Holds all of its weights and gradients on every data-parallel rank, for ZeRO-1."""
 
     def __init__(self, weights: list[Weight], mesh: Mesh, dtype: torch.dtype) -> None:
         super().__init__(weights, mesh)
@@ -144,7 +144,7 @@ class ReplicatedBucket(FlatBucket):
 
 
 class ShardedBucket(FlatBucket):
-    """A ZeRO-3 bucket: a rank keeps only its slice of the weights and of their gradient.
+    """Keeps only this rank's slice of the weights and of their gradient, for ZeRO-3.
 
     Every rank of `dp` must make the same calls. The bucket takes no memory until its weights are loaded.
     """

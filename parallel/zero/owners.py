@@ -21,7 +21,7 @@ ROUND_ELEMENTS = 2**26  # the most that a rank holds or owns of one round's tens
 
 
 class ExchangeRound(NamedTuple):
-    """This rank's part in one all-to-all."""
+    """Describes this rank's part in one all-to-all."""
 
     owned: list[str]
     held: list[list[int]]  # by the rank that owns their tensor: the numbers of this rank's boxes

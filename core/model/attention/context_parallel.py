@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stillhouse.core.model.attention.paths import attend_with_dropout
 from stillhouse.core.model.batch import ForwardContext
-from stillhouse.core.model.layout import HeadShare, share_grouped_heads
+from stillhouse.core.model.layout import HeadShare, split_heads
 from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.ulysses import gather_tokens, heads_to_tokens, tokens_to_heads
@@ -30,7 +30,7 @@ class _HeadPlan(NamedTuple):
 
 @cache
 def _plan_heads(heads: int, kv_heads: int, ranks: int) -> _HeadPlan:
-    shares = [share_grouped_heads(heads, kv_heads, Group(tuple(range(ranks)), rank)) for rank in range(ranks)]
+    shares = split_heads(heads, kv_heads, ranks)
     computed = [share if share.queries else SPARE_HEAD for share in shares]
     return _HeadPlan(
         queries=[share.queries for share in computed],

@@ -29,7 +29,7 @@ from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
 
 
 class LatentAttention:
-    """Latent attention, as a `Mixer`. It takes the same arguments as `Attention`, without `kv_replicas`."""
+    """Computes latent attention, as a `Mixer`. It takes the same arguments as `Attention`, without `kv_replicas`."""
 
     def __init__(self, build: WeightBuilder, spec: AttentionSpec, model: ModelSpec, layer: int) -> None:
         latent = spec.latent

@@ -69,7 +69,7 @@ def _scale_queries(q: Tensor, scaling: QueryScaling, pack: Pack) -> Tensor:
 
 
 class Attention:
-    """Softmax attention, as a `Mixer`.
+    """Computes softmax attention, as a `Mixer`.
 
     Args:
         build: Makes this rank's shares of the weights.

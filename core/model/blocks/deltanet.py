@@ -20,7 +20,7 @@ from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
 
 
 class DeltaNet:
-    """A recurrent `Mixer`. Each tensor-parallel rank computes some key heads, and the value heads that read those.
+    """Mixes recurrently. Each tensor-parallel rank computes some key heads, and the value heads that read those.
 
     The state and the convolution start again with each document of a pack. It takes the same arguments as
     `Attention`, without `kv_replicas`.

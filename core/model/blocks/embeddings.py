@@ -81,7 +81,7 @@ class InputBlock:
 
 
 class EmbeddingAdapter:
-    """LoRA on the embedding. It is small enough for every tensor-parallel rank to hold whole."""
+    """Adds LoRA to the embedding. It is small enough for every tensor-parallel rank to hold whole."""
 
     def __init__(self, build: WeightBuilder, spec: ModelSpec, settings: Adapter) -> None:
         module = build.peft_name(spec.names.embedding)
@@ -96,7 +96,7 @@ class EmbeddingAdapter:
 
 
 class HeadAdapter:
-    """LoRA on the head. Every tensor-parallel rank holds A whole, and its own vocabulary rows of B.
+    """Adds LoRA to the head. Every tensor-parallel rank holds A whole, and its own vocabulary rows of B.
 
     `h W.T + s (h A.T) B.T` is `[h, s h A.T] [W, B].T`, so the fused head serves the adapter as a few more features.
     """

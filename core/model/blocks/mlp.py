@@ -43,7 +43,7 @@ def _input_slices(spec: MLPSpec, gate: str, up: str, local_features: range) -> l
 
 
 class MLP:
-    """A dense feed-forward. Each tensor-parallel rank computes some features (Shoeybi et al., 2019, arXiv:1909.08053).
+    """Computes this tensor-parallel rank's features of a dense feed-forward (Shoeybi et al., 2019, arXiv:1909.08053).
 
     `gate`, `up` and `down` are the projections' module names. The first two run as one matmul.
     """

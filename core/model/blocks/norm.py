@@ -81,7 +81,7 @@ class _ShardedNorm(torch.autograd.Function):
 
 
 class WideQKNorm:
-    """QK norm over all heads at once (OLMo Team, 2024, arXiv:2501.00656). `q` and `k` are this rank's features.
+    """Normalizes all heads at once (OLMo Team, 2024, arXiv:2501.00656). `q` and `k` are this rank's features.
 
     Each tensor-parallel rank normalizes its own features by the root mean square of all of them. So the ranks add up
     one number for each token's q and one for its k, once in forward and once in backward.

@@ -30,7 +30,7 @@ DECODER_NAMES = WeightNames()
 
 
 class Unsupported(Exception):
-    """A config value that the model cannot honour. `read_spec` reports it to the user."""
+    """Names a config value that the model cannot honour. `read_spec` reports it to the user."""
 
     def __init__(self, key: str, value: Any, supported: str) -> None:
         super().__init__(f"{key}={value!r} is not supported. Supported: {supported}")

@@ -46,7 +46,7 @@ def _as_tuple(result: Any) -> tuple[Tensor, ...]:
 
 
 class _Dropped:
-    """A tensor that its region can make again. It lives as long as some autograd node needs it."""
+    """Stands for a tensor that its region can make again. It lives as long as some autograd node needs it."""
 
     def __init__(self, region: "_Region") -> None:
         self.region = region
@@ -60,7 +60,7 @@ class _Dropped:
 
 
 class _Region:
-    """One call of a recomputed part.
+    """Records one call of a recomputed part.
 
     Its tensors are numbered as they appear: those that autograd saves inside it, and then its results. A replay makes
     them in the same order, and so knows which is which.

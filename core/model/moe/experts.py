@@ -113,7 +113,7 @@ WAVES = 2  # in which tokens travel between ranks. More would hide more of the t
 
 
 class SharedExpert:
-    """An MLP that every token goes through, perhaps scaled by a sigmoid gate. Every expert-parallel rank holds it."""
+    """Runs an MLP on every token, perhaps scaled by a sigmoid gate. Every expert-parallel rank holds it."""
 
     def __init__(self, build: WeightBuilder, spec: ExpertsSpec, model: ModelSpec, prefix: str) -> None:
         names = model.names
