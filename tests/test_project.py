@@ -62,7 +62,8 @@ def test_the_layering_check_can_fail(tmp_path, sources, fault):
 def test_an_install_outside_the_checkout_runs_the_quickstart(tmp_path, zoo, kind):
     """With tiny models in place of the real ones."""
     source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "runs", "build"))
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "runs"))
+    shutil.rmtree(source / "build", ignore_errors=True)  # only the top one: core/build is source
     if kind == "wheel":  # built from the sdist, which checks that too
         finish(start("build", "--no-isolation", source))
         (package,) = source.glob("dist/*.whl")

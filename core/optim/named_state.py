@@ -54,7 +54,7 @@ def _encode(value: Any, tensors: list[Tensor]) -> Any:
     raise UnsavableError(type(value).__name__)
 
 
-class _Decoder:
+class _StateDecoder:
     """Undoes `_encode` for one parameter, which may now lie on another kind of device."""
 
     def __init__(self, tensors: Tensors, key: str, device: torch.device, was_on_cpu: bool, group: dict) -> None:
@@ -161,7 +161,7 @@ class NamedState:
         for name, parameter in self._parameters.items():
             record = _read_json(tensors, name)
             for kind, (holder, group) in self._holders[parameter].items():
-                decode = _Decoder(tensors, PREFIX + name, parameter.device, record["on_cpu"], group)
+                decode = _StateDecoder(tensors, PREFIX + name, parameter.device, record["on_cpu"], group)
                 saved = decode(record["optimizers"][kind])
                 if saved["own"] is not None:
                     holder.state[parameter] = saved["own"]
