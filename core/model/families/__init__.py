@@ -49,7 +49,7 @@ FAMILIES: dict[str, Family] = {
 CAUSAL_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 OTHER_WAYS = (
     "Any other model can still teach: set teacher.engine=transformers, or serve it and set teacher.url. "
-    "To train one, write its family and set model.family=file.py:function"
+    "To train one, write its family and set model.family=file.py:function, as docs/extending.md#a-family shows"
 )
 
 

@@ -151,7 +151,8 @@ def test_a_multimodal_checkpoint_under_transformers_own_names(bench, family):
 
 def test_an_unknown_family_can_still_teach(zoo, tmp_path):
     message = refusal(open_model, str(edited(zoo(), tmp_path / "model", model_type="mamba")), None, "model.path")
-    assert "'mamba'" in message and "teacher.engine=transformers" in message and "model.family" in message
+    assert "'mamba'" in message and "teacher.engine=transformers" in message and "docs/extending.md" in message
+    assert "model.family" in message
 
 
 @pytest.mark.parametrize("scaling", [None, LLAMA3, {"type": "yarn", **ORIGINAL}])
