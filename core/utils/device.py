@@ -175,8 +175,9 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        # Each lap's name and end: a CUDA event, or else the time. The first has been read, and starts the second.
+        # Each lap's name and end: a CUDA event, or else the time. The first is counted, and starts the second.
         self._laps: deque[tuple[str, Any]] = deque()
+        self._seconds: defaultdict[str, float] = defaultdict(float)  # by name, since the last reading
         self.lap("")
 
     def lap(self, name: str) -> None:
@@ -187,17 +188,22 @@ class Stopwatch:
             self._laps.append((name, event))
         else:
             self._laps.append((name, time.perf_counter()))
+        self._count_finished_laps()  # a script or an actor never reads, so its events would pile up
 
     def read(self) -> dict[str, float]:
         """Returns the seconds by name, for the laps that the device has finished since the last reading."""
-        seconds: defaultdict[str, float] = defaultdict(float)
+        self._count_finished_laps()
+        seconds = dict(self._seconds)
+        self._seconds.clear()
+        return seconds
+
+    def _count_finished_laps(self) -> None:
         while len(self._laps) > 1:
             name, end = self._laps[1]
             if self._on_gpu and not end.query():
                 break
             _, start = self._laps.popleft()
-            seconds[name] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
-        return dict(seconds)
+            self._seconds[name] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
 
 
 def release_memory(device: torch.device) -> None:
