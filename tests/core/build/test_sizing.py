@@ -106,6 +106,17 @@ def test_a_learner_counts_the_answers_that_its_actors_will_sample(on_a_gpu):
     assert on_a_gpu(79, **settings).micro_batch_tokens == 2 * (200 + 3896)
 
 
+def test_a_learner_leaves_no_room_for_a_teacher_that_only_its_actors_run(bench, tmp_path):
+    teacher = {"teacher.path": write_foreign(tmp_path / "foreign", "gptj"), "teacher.top_k": 4}
+
+    def elements_held(mode):
+        (stage,) = plan_stages(load_config(bench.config(teacher | {"rollout.mode": mode})))
+        return stage.inputs.teachers[0].unplanned_elements()
+
+    assert elements_held("colocated") > 0
+    assert elements_held("async") == 0
+
+
 def test_a_gpu_that_an_actor_shares_is_not_filled(bench, on_a_gpu, monkeypatch):
     alone = on_a_gpu(79).micro_batch_tokens
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
