@@ -56,6 +56,8 @@ class Sample:
 class Rollout(Sample):
     """A prompt with a sampled completion, whose tokens are the targets. `tensors` has their `sampler_logprobs`.
 
+    It has the arguments of `Sample`, and these.
+
     Args:
         temperature: The temperature at which it was sampled. 0 is greedy.
         truncated: Whether it reached its limit without a stop token.

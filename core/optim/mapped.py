@@ -162,11 +162,13 @@ class MappedOptimizer:
         failure = None
         # Muon keeps nothing across matrices, so it can step after each round, with only that round's gradients in
         # memory. Any other optimizer may count its steps, and takes one.
-        for together in [[each] for each in rounds] if self.is_built_in else [rounds]:
-            for exchange_round in together:
+        rounds_by_update = [[each] for each in rounds] if self.is_built_in else [rounds]
+        for update_rounds in rounds_by_update:
+            for exchange_round in update_rounds:
                 self._gather_gradients(exchange_round, grad_scale)
-            failure = self._update([name for exchange_round in together for name in exchange_round.owned])
-            for exchange_round in together:
+            names = [name for exchange_round in update_rounds for name in exchange_round.owned]
+            failure = self._update(names)
+            for exchange_round in update_rounds:
                 self._exchange.scatter(exchange_round, self._masters, self._parameters)
         if not self._has_stepped:
             self.state_views()  # warns now, and not hours later, if the state cannot be saved

@@ -75,7 +75,9 @@ class _StateDecoder:
             case {"deque": items, "maxlen": maxlen}:
                 return deque(self(items), maxlen)
             case {"tensor": number, "shape": shape, "dtype": dtype, "on_cpu": on_cpu}:
-                if self._was_on_cpu:  # so was all else. Beside a GPU, torch.optim keeps only its step counts there
+                if self._was_on_cpu:
+                    # A CPU run's record cannot tell which tensors belong on a GPU. torch.optim keeps only its step
+                    # counts, which are scalars, on the CPU.
                     on_cpu = not shape and not self._counts_on_device
                 tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=CPU if on_cpu else self._device)
                 stored = self._tensors[f"{self._key}/{number}"]
