@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from stillhouse.core.api import Engine, Model, UserError, load_config, open_mesh, train
 from stillhouse.core.optim import loss_scaler
@@ -180,16 +181,26 @@ def test_muon_is_torchs_on_each_matrix_and_adamw_on_the_rest(zoo, family, world,
         weights = after
 
 
+class _MatmulDtypes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            self.dtypes.append(args[0].dtype)
+        return operation(*args, **kwargs or {})
+
+
 def test_muon_multiplies_large_matrices_in_fp32_on_the_cpu():
     ours, theirs = torch.zeros(2, 256, 128)
     ours.grad = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
     theirs.grad = ours.grad.clone()
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with _MatmulDtypes() as matmuls:
         Muon({"matrix": ours}).step()
     torch.optim.Muon([theirs], adjust_lr_fn="match_rms_adamw").step()
     assert (ours - theirs).norm() < 0.02 * theirs.norm()  # sums in another order round to other bf16 values
-    matmuls = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-    assert [event.input_dtypes[0] for event in matmuls] == ["float"] * 15
+    assert matmuls.dtypes == [torch.float32] * 15
 
 
 @pytest.mark.parametrize("model", [{"lora": {"rank": 2}}, {"freeze": {"patterns": ["k_proj", "layers.0"]}}], ids=str)
