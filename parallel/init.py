@@ -5,6 +5,7 @@ looks like one that has frozen. So while the ranks do work of unequal length, a 
 timeout applies to those.
 """
 
+import atexit
 import ipaddress
 import logging
 import os
@@ -17,6 +18,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from enum import IntEnum
+from functools import cache
 from typing import ClassVar
 
 import torch
@@ -26,6 +28,7 @@ from stillhouse.parallel.groups import BACKENDS, Group, ProcessGroups
 
 HEARTBEAT_SECONDS = 2.0
 POLL_SECONDS = 0.02
+EXIT_SECONDS = 0.25
 
 
 class _Status(IntEnum):
@@ -245,6 +248,16 @@ def _destroy_abandoned() -> None:
         _abandoned.pop().destroy()
 
 
+@cache
+def _pause_before_exit() -> None:
+    """Lets gloo's threads free the tensors of their last collectives before the interpreter shuts down.
+
+    They need the GIL for that, and one that asks for it during the shutdown aborts the process. torch joins them only
+    when the last reference to their group goes, and a script may still hold its mesh.
+    """
+    atexit.register(time.sleep, EXIT_SECONDS)
+
+
 def current_rendezvous() -> Rendezvous | None:
     return _open[-1] if _open else None
 
@@ -264,6 +277,7 @@ def rendezvous(device: torch.device, timeout: timedelta) -> Iterator[Rendezvous]
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         _default_group.create(device, timeout)
+    _pause_before_exit()
     ranks = Rendezvous(timeout)
     _destroy_abandoned()
     _open.append(ranks)

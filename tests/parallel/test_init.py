@@ -195,6 +195,11 @@ def test_under_torchrun_meshes_open_again_in_any_order_and_leave_nothing(bench, 
     assert output.count("all went well") == 2
 
 
+def test_a_script_that_ends_right_after_a_collective_exits_cleanly(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    assert "terminate called" not in finish(torchrun(2, "tests.support.exiting"), status=0)
+
+
 @pytest.mark.parametrize(
     ("address", "environment", "is_refused"),
     [
