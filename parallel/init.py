@@ -28,7 +28,7 @@ from stillhouse.parallel.groups import BACKENDS, Group, ProcessGroups
 
 HEARTBEAT_SECONDS = 2.0
 POLL_SECONDS = 0.02
-EXIT_SECONDS = 0.25
+EXIT_PAUSE_SECONDS = 0.25
 
 
 class _Status(IntEnum):
@@ -248,14 +248,14 @@ def _destroy_abandoned() -> None:
         _abandoned.pop().destroy()
 
 
-@cache
-def _pause_before_exit() -> None:
+@cache  # once for a process, however many meshes it opens
+def _register_exit_pause() -> None:
     """Lets gloo's threads free the tensors of their last collectives before the interpreter shuts down.
 
     They need the GIL for that, and one that asks for it during the shutdown aborts the process. torch joins them only
     when the last reference to their group goes, and a script may still hold its mesh.
     """
-    atexit.register(time.sleep, EXIT_SECONDS)
+    atexit.register(time.sleep, EXIT_PAUSE_SECONDS)
 
 
 def current_rendezvous() -> Rendezvous | None:
@@ -277,7 +277,7 @@ def rendezvous(device: torch.device, timeout: timedelta) -> Iterator[Rendezvous]
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         _default_group.create(device, timeout)
-    _pause_before_exit()
+    _register_exit_pause()
     ranks = Rendezvous(timeout)
     _destroy_abandoned()
     _open.append(ranks)

@@ -14,4 +14,4 @@ if __name__ == "__main__":
         mesh.host.handle.allreduce_coalesced(tensors)
         del tensors
         sum(range(30_000_000))  # holds the GIL while the collective runs
-        raise ValueError
+        raise ValueError  # without an error, the barrier that closes the mesh would let go of the GIL
