@@ -11,7 +11,7 @@ backward each run beside the matmul that does not need them.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from stillhouse.parallel.collectives import (
     start_reduce_partials,
 )
 from stillhouse.parallel.dropout import ForwardMode
+from stillhouse.parallel.expert_lora import ExpertAdapter
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.lora import AdapterStack, column_parallel_adapters, row_parallel_adapters
 from stillhouse.parallel.mesh import Mesh
@@ -265,14 +266,21 @@ class GroupedLinear:
     input_major: bool = False  # the matrices are [in, out], not [out, in]
     bias: Weight | None = None  # [local experts, biased outputs]
     bias_start: int = 0  # the first of the outputs that this rank adds a bias to
+    adapter: ExpertAdapter | None = None
 
-    def __call__(self, rows: Tensor, ends: Tensor, *, is_first_use: bool = True) -> Tensor:
+    def __call__(self, rows: Tensor, ends: Tensor, mode: ForwardMode, *, is_first_use: bool = True) -> Tensor:
         """Maps `[rows, in]` to `[rows, out]`. Rows are sorted by expert, and `ends` bounds each one's.
 
         A pass may use the layer several times. Backward reaches the first use last, and then its gradients are whole.
         """
-        bias_anchor = None if self.bias is None else self.bias.anchor
-        return _GroupedLinearFunction.apply(rows, ends, self, is_first_use, self.weight.anchor, bias_anchor)
+        layer = self if mode.adapters else replace(self, adapter=None)
+        anchors = [weight.anchor for weight in layer.trained_weights]
+        return _GroupedLinearFunction.apply(rows, ends, layer, is_first_use, *anchors)
+
+    @property
+    def trained_weights(self) -> list[Weight]:
+        weights = (self.weight, self.bias, *(self.adapter.weights if self.adapter else ()))
+        return [weight for weight in weights if weight is not None and weight.trainable]
 
     def matrices(self, stacked: Tensor, experts: int) -> Tensor:
         """Returns the weight's values or its gradient as `[experts, in, out]`."""
@@ -289,26 +297,29 @@ class _GroupedLinearFunction(torch.autograd.Function):
         ctx.ends = ends
         ctx.is_first_use = is_first_use
         ctx.kernels = select_twin("experts.matmul", "auto", rows.device)
-        ctx.save_for_backward(rows if layer.weight.trainable else None)
         matrices = layer.matrices(layer.weight.read(), len(ends))
         bias = None if layer.bias is None else layer.bias.read()
-        return ctx.kernels.multiply(rows, matrices, ends, bias, layer.bias_start)
+        out = ctx.kernels.multiply(rows, matrices, ends, bias, layer.bias_start)
+        low_rank = layer.adapter.forward(ctx.kernels, rows, ends, out) if layer.adapter else None
+        ctx.save_for_backward(rows if layer.weight.trainable or layer.adapter else None, low_rank)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layer = ctx.layer
         ends = ctx.ends
+        rows, low_rank = ctx.saved_tensors
         grad_rows = None
         if ctx.needs_input_grad[0]:
             grad_rows = ctx.kernels.multiply(grad, layer.matrices(layer.weight.read(), len(ends)).mT, ends)
-
-        trained = [weight for weight in (layer.weight, layer.bias) if weight is not None and weight.trainable]
-        if trained:
-            (rows,) = ctx.saved_tensors
+        trained = layer.trained_weights
+        if layer.weight in trained or layer.bias in trained:
             matrices_grad = layer.matrices(layer.weight.grad, len(ends)) if layer.weight in trained else None
             bias_grad = layer.bias.grad if layer.bias in trained else None
             ctx.kernels.add_grads(rows, grad, ends, matrices_grad, bias_grad, layer.bias_start)
+        if layer.adapter:
+            layer.adapter.backward(ctx.kernels, rows, low_rank, ends, grad, grad_rows)
         if ctx.is_first_use:
             for weight in trained:
                 weight.after_grad()
-        return grad_rows, None, None, None, None, None
+        return grad_rows, *[None] * (len(ctx.needs_input_grad) - 1)

@@ -31,6 +31,7 @@ LORA_UP = ".lora_B.weight"
 LORA_MAGNITUDE = ".lora_magnitude_vector"
 EMBEDDING_DOWN = ".lora_embedding_A"  # [rank, vocabulary]
 EMBEDDING_UP = ".lora_embedding_B"
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # [tokens, width]: the rows themselves, despite the name
 
 
 @dataclass(frozen=True)

@@ -124,6 +124,13 @@ class Mesh:
         groups = [[first_rank + index for index in part] for first_rank in first_ranks for part in parts]
         return self._local_group("tp_part", groups)
 
+    def tp_of_pipeline_ends(self) -> Group:
+        """Returns this rank's tensor-parallel group, with its like at the pipeline's other end. All must call."""
+        if self.pp.size == 1 or self.tp.size == 1:
+            return self.tp if self.pp.size == 1 else self.pipeline_ends
+        grid = torch.arange(self.world.size).view(self.pp.size, -1, self.tp.size)  # [pp, dp * cp, tp]
+        return self._local_group("tp_of_ends", torch.cat([grid[0], grid[-1]], 1).tolist())
+
     def _local_group(self, name: str, groups: list[list[int]], connects: bool = True) -> Group:
         """Returns the one of `groups` that this rank is in."""
         if self.process_groups is None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stillhouse.core.build.adapter import with_unreached_parts
 from stillhouse.core.build.inputs import Inputs, build_generator, read_inputs
 from stillhouse.core.build.keywords import Settings, section_settings
 from stillhouse.core.build.model_files import carried_tensors, fp32_source, model_files
@@ -16,6 +17,7 @@ from stillhouse.core.build.parts import StartingWeights, build_parts, evaluate_s
 from stillhouse.core.build.pretrained import Model, PathName, Teachers, checked_student, teacher_settings
 from stillhouse.core.build.samples import GivenPrompt, read_prompt
 from stillhouse.core.build.sizing import SamplerCapacity, choose_sizes, show_decoder_limits
+from stillhouse.core.checkpoint.hf.peft_format import trained_tokens
 from stillhouse.core.checkpoint.index import is_checkpoint, open_verified
 from stillhouse.core.checkpoint.publishing import Files, replacing
 from stillhouse.core.checkpoint.saver import Saver
@@ -89,7 +91,9 @@ class Engine(BaseEngine):
         config = _engine_config(settings)
 
         def read() -> tuple[Inputs, StartingWeights, dict[str, ParamGroup]]:
-            inputs = read_inputs(config, [], "engine", run_has_images=lambda: student.has_images)
+            inputs = read_inputs(
+                config, [], "engine", run_has_images=lambda: student.has_images, text_format=student.text_format
+            )
             spec = inputs.student.spec
             groups = assign_groups(spec, trainable_names(spec, config.model.freeze), config.optim)
             return inputs, StartingWeights.of(inputs), groups
@@ -101,6 +105,8 @@ class Engine(BaseEngine):
         self._start(inputs, mesh, _continued(weights, student.trained_weights, inputs), groups)
         self.has_changed = bool(student.trained_weights)
         student.trained_weights = {}
+        if tokens := trained_tokens(inputs.student.adapter_config or {}):  # a later engine trains the same rows
+            student.settings = student.settings | {"model.lora.tokens": tokens}
         self._student: Model | None = student
         self._has_own_peak_lr = "optim.lr" in settings
         student.engine = self
@@ -306,7 +312,7 @@ class Engine(BaseEngine):
                 f"{path} is not a checkpoint. Give what `save` wrote, or a run's checkpoints/step-N. "
                 "A Hugging Face folder goes to Model.from_pretrained"
             )
-        self.parts.state.load(open_verified(path, self.mesh))
+        self.parts.state.load(with_unreached_parts(open_verified(path, self.mesh), self.inputs.student))
         self.zero_grad()
         self.has_changed = True
         self._generate_calls = (0, 0)

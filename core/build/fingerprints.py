@@ -13,6 +13,7 @@ from stillhouse.core.build.teacher import TeacherInputs
 from stillhouse.core.checkpoint.fingerprint import digest_of, is_in_files, remembered, value_digests, weights_digest
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.surgery import with_vision_carried
+from stillhouse.core.checkpoint.index import CARRIED
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import SELF, VIEW_KEYS, needs_rows
@@ -67,6 +68,8 @@ def _weights_digest(model: Pretrained, weights: Tensors, init: str) -> str:
     if init == "random" and not any(map(is_in_files, weights.values())):
         return "random"
     kept = {name: tensor for name, tensor in weights.items() if is_in_files(tensor) or not model.spec.in_adapter(name)}
+    if not model.spec.carries_others:  # what it carries changes no result, and a stored digest does not cover it
+        kept = {name: tensor for name, tensor in kept.items() if not name.startswith(CARRIED)}
     return weights_digest(with_vision_carried(kept, model.spec))
 
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
+from stillhouse.core.build.adapter import with_end_token_row
 from stillhouse.core.build.checks import check_length, check_models, warn_about_costs
 from stillhouse.core.build.hidden_loss import HiddenLossPlan, plan_hidden_loss
 from stillhouse.core.build.kind import Command, RunKind
 from stillhouse.core.build.losses import Losses, plan_losses
 from stillhouse.core.build.opening import Models, has_new_tokens, needs_vision, open_datasets, open_models
-from stillhouse.core.build.student import warn_about_frozen_end_token, warn_about_unused_vision, with_stored_weights
+from stillhouse.core.build.student import warn_about_unused_vision, with_stored_weights
 from stillhouse.core.build.teacher import (
     TeachersData,
     check_teacher_fits_data,
@@ -28,6 +28,7 @@ from stillhouse.core.config.teacher_rules import about_teacher
 from stillhouse.core.config.validation import check_losses_have_samples, generates_on, resolve
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.tokens.text_format import TextFormat
+from stillhouse.core.data.tokens.tokenizer import token_id
 from stillhouse.core.evaluation.evaluator import held_out_metric_names, parts_by_suffix
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.rollout_engine import Sampling
@@ -78,24 +79,10 @@ class Inputs(Models):
         return {teacher.name: teacher.weights() for teacher in self.teachers}
 
 
-def _stop_token_id(token: Any, tokenizer: Any) -> int:
-    """Reads an entry of `rollout.stop_tokens`: an id, a token as the vocabulary spells it, or a token's text."""
-    if type(token) is int:
-        return token
-    ids: list[int] = []
-    if tokenizer is not None:
-        vocabulary = tokenizer.get_vocab()
-        text = str(token)
-        ids = [vocabulary[text]] if text in vocabulary else tokenizer.encode(text, add_special_tokens=False)
-    if len(ids) != 1:
-        raise UserError(f"rollout.stop_tokens: {token!r} is not one token. Give a token's id or its text")
-    return ids[0]
-
-
 def build_generator(config: Config, text_format: TextFormat, model_stop_ids: Collection[int]) -> CompletionGenerator:
     rollout = config.rollout
     stop_ids = {*model_stop_ids, text_format.eos_id, text_format.end_of_turn_id}
-    stop_ids |= {_stop_token_id(token, text_format.tokenizer) for token in rollout.stop_tokens}
+    stop_ids |= {token_id(token, text_format.tokenizer, "rollout.stop_tokens") for token in rollout.stop_tokens}
     sampling = Sampling(
         SamplingParams(temperature=rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k),
         stop_ids=frozenset(stop for stop in stop_ids if stop is not None),
@@ -231,11 +218,13 @@ def read_inputs(
     scan_limit: int | None = None,
     run_has_images: Callable[[], bool] = lambda: False,
     has_trained_weights: bool = False,
+    text_format: TextFormat | None = None,
 ) -> Inputs:
     """Opens the models, imports the user's functions, and tokenizes those of `splits` that the config provides.
 
     The stages of a run share one `run_has_images`.
     With `has_trained_weights`, the caller evaluates a run, and loads that run's weights itself.
+    `text_format` is the one in which a script has read its samples.
     With `scan_limit`, a dry run tokenizes only so many rows of each source.
     """
     if command != "engine":
@@ -255,11 +244,11 @@ def read_inputs(
     datasets = open_datasets(inputs, splits, scan_limit, [reward.function for reward in inputs.scoring.metrics])
     for_images = needs_vision(inputs, datasets, run_has_images)
     for_new_tokens = has_new_tokens(inputs, datasets)
-    if for_images or for_new_tokens:
+    given = config
+    if inputs.kind.trains or command == "actor":
+        config = with_end_token_row(config, inputs.student, text_format or inputs.text_format, inputs.kind)
+    if for_images or for_new_tokens or config is not given:
         with silenced():
             inputs = _read_without_data(config, splits, command, for_images, for_new_tokens)
     warn_about_unused_vision(inputs.config, inputs.student.spec)
-    inputs = _with_data(inputs, datasets)
-    if inputs.kind.trains:
-        warn_about_frozen_end_token(inputs.student, inputs.text_format, inputs.kind.is_dry_run)
-    return inputs
+    return _with_data(inputs, datasets)

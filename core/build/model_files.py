@@ -9,8 +9,8 @@ from torch import Tensor
 
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.student import with_config_entries
-from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.card import CARD_FILE, model_card, origin_of
+from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.tokenizer_files import read_files
 from stillhouse.core.checkpoint.index import CARRIED
@@ -44,14 +44,14 @@ def _config_files(student: Pretrained) -> dict[str, Any]:
     if student.adapter_config:
         return files | {ADAPTER_CONFIG: student.adapter_config}
     code = read_files(folder.path, ("*.py",)) if folder and "auto_map" in student.config else {}
-    config = {key: value for key, value in student.config.items() if code or key != "auto_map"}
+    config = {key: value for key, value in student.exported_config.items() if code or key != "auto_map"}
     return files | code | {"config.json": config}
 
 
 def carried_tensors(student: Pretrained, weights: Tensors) -> Tensors:
     """Returns the tensors of modules that the model does not run, but that its export must have."""
     if student.spec.adapters:
-        return {}
+        return {CARRIED + name: tensor for name, tensor in student.carried_adapter.items()}
     return {name: tensor for name, tensor in weights.items() if name.startswith(CARRIED)}
 
 

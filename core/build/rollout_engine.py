@@ -62,6 +62,11 @@ def _connect(inputs: Inputs) -> RolloutServer:
     assert config.rollout.url is not None
     if inputs.datasets["train"].has_images:
         raise UserError("rollout.url samples from text alone, and data.train has images. Unset rollout.url")
+    if spec.token_rows:
+        raise UserError(
+            "vLLM loads no adapter with trained rows for tokens. Set 'model.lora.tokens=[]' and add no tokens, "
+            "or unset rollout.url"
+        )
     address = Address.of_section("rollout", config.rollout.url, config.rollout.api_key_env)
     client = ServerClient(address, config.rollout.timeout_seconds)
     model = _base_model(inputs, client)

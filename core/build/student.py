@@ -1,34 +1,28 @@
 """Opens the student and its tokenizer, as the config describes them, and warns of settings that cannot work on it."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-import torch
-
+from stillhouse.core.build.adapter import with_adapter
 from stillhouse.core.checkpoint.hf.folders import find_folder
-from stillhouse.core.checkpoint.hf.models import has_weights, open_model, random_model, with_lora
+from stillhouse.core.checkpoint.hf.models import has_weights, open_model, random_model
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.surgery import with_vision, with_vocabulary
 from stillhouse.core.checkpoint.hf.tokenizer_files import TokenizerFiles
-from stillhouse.core.checkpoint.tensors import StoredTensor
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import changed_keys
-from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.data.tokens.tokenizer import byte_tokenizer, load_tokenizer
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.families.named_sizes import with_config_changes
 from stillhouse.core.model.spec import Dropout, ModelSpec, has_selection_bias
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
-from stillhouse.parallel.mesh import launched_rank
 
 VISION_KEYS = (
     "model.freeze.visual_encoder", "model.freeze.visual_aligner", "model.visual_activation_offloading",
     "optim.visual_lr", "model.recompute=visual",
 )  # fmt: skip
-DUPLICATE_DISTANCE = 0.02  # as a share of a row's mean length; unused rows drift apart a little, by rounding
 EXPERT_KEYS = ("loss.router_z_weight", "loss.router_balance_weight", "model.recompute=dispatch")
 
 
@@ -92,10 +86,6 @@ def _fit_to_tokenizer(model: Pretrained, tokenizer: Any, config: Config) -> Pret
     if settings.init == "random" and (settings.tokenizer or model.folder is None or lacks_rows):
         model = _random_model_for(tokenizer, tokenizer_rows, model, config)
     elif (settings.add_tokens or settings.pad_token) and lacks_rows:
-        if model.spec.adapters or settings.lora.rank or settings.lora.path:
-            raise UserError(
-                "New tokens need new embedding rows, which LoRA does not train. Add them in a run without it"
-            )
         log.info("The embeddings grow from %d to %d rows", model.spec.vocab, tokenizer_rows)
         model = with_vocabulary(model, tokenizer_rows)
     if settings.pad_token:
@@ -138,9 +128,11 @@ def open_student(config: Config, for_images: bool = True) -> Student:
     if for_images:
         model = with_vision(model)
     tokenizer, tokenizer_files = _student_tokenizer(config, model)
+    stored_rows = model.spec.vocab
     model = _fit_to_tokenizer(model, tokenizer, config)
+    new_rows = range(0) if settings.init == "random" else range(stored_rows, model.spec.vocab)
     model = replace(model, spec=replace(model.spec, dropout=Dropout(**asdict(settings.dropout))))
-    model = with_lora(model, settings.lora, config.run.seed)
+    model = with_adapter(model, tokenizer, config, new_rows)
     if settings.init == "random" and model.spec.adapters:
         log.warning("This adapter's base is random and is not saved, so its export will be of no use")
     _warn_about_missing_parts(config, model.spec)
@@ -168,43 +160,3 @@ def with_stored_weights(config: Config) -> Config:
             )
     log.info("Using the weights in %s. model.init=random applies only to training", settings.path)
     return replace(config, model=replace(settings, init="pretrained", config={}))
-
-
-def _count_duplicate_rows(head: StoredTensor, token: int) -> int:
-    """Returns how many other rows of `head`, `[vocab, hidden]`, are nearly the same as the token's."""
-    row = head.read_rows(range(token, token + 1))  # [1, hidden]
-    distances = []
-    lengths = []
-    for block in head.blocks(torch.float32):
-        distances.append((block - row).norm(dim=1))
-        lengths.append(block.norm(dim=1))
-    return int((torch.cat(distances) <= DUPLICATE_DISTANCE * torch.cat(lengths).mean()).sum()) - 1
-
-
-def warn_about_frozen_end_token(student: Pretrained, text_format: TextFormat, is_dry_run: bool) -> None:
-    """Warns if the end token's row is untrained and frozen. A dry run checks only if that needs no download.
-
-    A base model may never have seen its chat template's end token. That token's row of the head is then the same as
-    those of the other unused tokens. All of them get the same logit, so under a frozen head none can become likely.
-    """
-    spec = student.spec
-    token = text_format.eos_id if text_format.end_of_turn_id is None else text_format.end_of_turn_id
-    if student.base is None or token is None or token >= spec.vocab:
-        return
-    trains_whole_head = spec.head_name in spec.replaced and spec.replaced[spec.head_name] not in spec.replaced_frozen
-    if spec.adapter_on(spec.names.head) or trains_whole_head or launched_rank() != 0:  # only the first rank warns
-        return
-    if is_dry_run and not (student.base.folder and student.base.folder.has_weights_here):
-        return
-    with suppress(UserError) if is_dry_run else nullcontext():  # a dry run does not depend on the weights
-        head = student.weights()[spec.replaced.get(spec.head_name, spec.head_name)]
-        if duplicates := _count_duplicate_rows(head, token):
-            log.warning(
-                "This adapter cannot learn to stop: in the frozen head of %s, the row of the end token %r is the same "
-                "as those of %d other tokens, which the model never learned. Set 'model.lora.targets=[all-linear,%s]', "
-                "train without LoRA, or use a chat template that ends on a token which the model knows",
-                student.name,
-                text_format.tokenizer.convert_ids_to_tokens(token),
-                duplicates,
-                spec.names.module_name(spec.names.head),
-            )

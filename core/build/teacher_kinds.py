@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import starmap
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -27,9 +28,11 @@ from stillhouse.core.build.teacher import TeacherContext, TeacherInputs, cache_f
 from stillhouse.core.build.teacher_views import aligns
 from stillhouse.core.checkpoint.fingerprint import remembered
 from stillhouse.core.checkpoint.hf.folders import Folder, find_folder, is_on_this_machine
+from stillhouse.core.checkpoint.hf.merging import merged
 from stillhouse.core.checkpoint.hf.models import has_weights, open_model, random_model
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained, load_weights, read_generation_config, stated_stop_ids
-from stillhouse.core.checkpoint.hf.surgery import merged, with_vision
+from stillhouse.core.checkpoint.hf.quantizers import quantizes_activations, stated_quantization
+from stillhouse.core.checkpoint.hf.surgery import with_vision
 from stillhouse.core.checkpoint.starting_adapter import StartingAdapter
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import Config, TeacherConfig
@@ -84,7 +87,7 @@ def _reader(teacher: TeacherInputs, max_length: int | None) -> ViewReader:
 
 def _with_plain_head(model: Pretrained) -> Pretrained:
     """A teacher's head is read from the files again, to be cut as the student's is, so no adapter may be left on it."""
-    has_adapted_head = model.spec.replaced or model.spec.adapter_on(model.spec.names.head)
+    has_adapted_head = model.spec.replaced or model.spec.head_width > model.spec.hidden
     return merged(model) if has_adapted_head else model
 
 
@@ -154,12 +157,11 @@ class NativeInputs(TeacherInputs):
         self, model: Transformer, head: Callable[[], VocabShard] | None, context: TeacherContext, **options: Any
     ) -> NativeTeacher:
         spec = model.spec
-        head_adapter = spec.adapter_on(spec.names.head)
         max_length = spec.max_positions if spec.names.positions else None  # a learned table has no more rows
         return NativeTeacher(
             mesh=model.mesh,
             reader=_reader(self, max_length),
-            columns=_columns(self, context, spec.hidden + (head_adapter.rank if head_adapter else 0)),
+            columns=_columns(self, context, spec.head_width),
             head=head,
             student_batcher=context.student_batcher,
             model=model,
@@ -288,7 +290,9 @@ class HFInputs(DataParallelInputs):
     def open_model(config: Config) -> HFModel:
         settings = config.teacher
         path = settings.path
-        if settings.engine != "transformers":
+        if settings.engine != "transformers" and _needs_quantized_activations(settings):
+            log.info("teacher.engine=auto chose transformers for %s, since it quantizes its activations", path)
+        elif settings.engine != "transformers":
             family = _lacking_family(settings)
             if settings.engine == "native":
                 raise UserError(
@@ -371,6 +375,16 @@ def _lacking_family(settings: TeacherConfig) -> str | None:
     return None if family is None or family in FAMILIES else str(family)
 
 
+def _needs_quantized_activations(settings: TeacherConfig) -> bool:
+    """Returns whether only transformers gives the teacher's logits, and no key asks for Stillhouse's layers anyway."""
+    plain = TeacherConfig()
+    if settings.path in SIZES or any(
+        attrgetter(key)(settings) != attrgetter(key)(plain) for key in ("engine", *NATIVE_KEYS)
+    ):
+        return False
+    return quantizes_activations(stated_quantization(_stated_config(settings)[1]))
+
+
 def _choose_kind(settings: TeacherConfig, student: ModelSpec) -> type[NativeInputs] | type[DataParallelInputs]:
     """Returns the class of a teacher that is not read from its cache."""
     if settings.url is not None:
@@ -379,7 +393,9 @@ def _choose_kind(settings: TeacherConfig, student: ModelSpec) -> type[NativeInpu
         return EMAInputs
     if settings.path == SELF:  # `stillhouse cache` has no student whose layers it could share
         return StartingAdapterInputs if student.adapters and settings.cache is None else NativeInputs
-    return HFInputs if settings.engine == "transformers" or _lacking_family(settings) else NativeInputs
+    if settings.engine == "transformers" or _lacking_family(settings) or _needs_quantized_activations(settings):
+        return HFInputs
+    return NativeInputs
 
 
 def _check_cached_teacher(manifest: Manifest, name: str, config: Config, student: Student) -> None:

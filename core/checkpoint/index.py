@@ -125,6 +125,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     """Reads and checks the index alone. `Checkpoint.verify` checks the other files."""
     content = read_sealed(folder / INDEX_NAME, FORMAT, VERSION)
     tensors = {name: _stored_tensor(folder, entry) for name, entry in content["tensors"].items()}
+    tensors.pop(f"{CARRIED}lm_head.weight", None)  # some checkpoints carry their source's copy of a tied, trained head
     return Checkpoint(folder, content["step"], content["state"], tensors, content["files"])
 
 

@@ -26,7 +26,7 @@ class StartingAdapter:
         """Reads the adapter among a student's `tensors`. A new one, whose product is zero, needs no copy."""
         spec = model.spec
         factors = [tensor for name, tensor in tensors.items() if name.endswith((LORA_UP, EMBEDDING_DOWN))]
-        has_other_weights = spec.replaced or any(adapter.dora for adapter in spec.adapters.values())
+        has_other_weights = spec.replaced or spec.token_rows or any(adapter.dora for adapter in spec.adapters.values())
         if not has_other_weights and not any(factor.read_rows().any() for factor in factors):
             return StartingAdapter()
         values = {}

@@ -35,8 +35,11 @@ DTYPE_CODES = {
     torch.bfloat16: "BF16",
     torch.float16: "F16",
     torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
     torch.int64: "I64",
     torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
@@ -170,6 +173,10 @@ class StoredTensor:
     def read_block(self, offset: Shape, size: Shape, device: torch.device) -> Tensor:
         """Returns the block at `offset`, on `device` and in the stored dtype."""
         return self.read_into(torch.empty(size, dtype=self.dtype, device=device), offset)
+
+    def read(self, device: torch.device) -> Tensor:
+        """Returns the whole tensor, on `device` and in the stored dtype."""
+        return self.read_block((0,) * len(self.shape), self.shape, device)
 
     def read_into(self, target: Tensor, offset: Shape) -> Tensor:
         """Fills `target` with the block at `offset`, casting it and reading nothing else. Returns `target`."""

@@ -14,8 +14,8 @@ from stillhouse.core.build.models import join_mesh, reference_export, trained_we
 from stillhouse.core.build.parts import StartingWeights
 from stillhouse.core.build.teacher_models import evaluated_teacher_weights
 from stillhouse.core.checkpoint.fingerprint import weights_digest
-from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG, stored_weights
 from stillhouse.core.checkpoint.hf.folders import find_folder
+from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG, stored_weights
 from stillhouse.core.checkpoint.index import is_checkpoint, open_checkpoint, saved_steps
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.loading import Overrides, make_config, stage_configs
@@ -24,6 +24,7 @@ from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import SELF, map_teachers, teachers_of
 from stillhouse.core.config.trees import as_plain_data
 from stillhouse.core.monitoring.metrics import Metrics
+from stillhouse.core.run.adapter import as_saved_in
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.migration import SPLIT_BY_PROMPT, TrainedModel, load_saved_config, open_trained_model
 from stillhouse.core.run.saved_settings import with_paths_of_run
@@ -162,7 +163,7 @@ def evaluate_run(run_dir: str | Path, overrides: Overrides = (), checkpoint: str
     base_path = config.model.path
     # What an earlier command accepted is in the record by now.
     config = replace(config, run=replace(config.run, dir=str(run.path), accept_changed=[]))
-    config = make_config(asdict(config), overrides)
+    config = as_saved_in(make_config(asdict(config), overrides), folder)
 
     may_use_reference = bool(config.loss.dpo_weight or config.loss.terms)
     teaches_itself = any(teacher.path == SELF for teacher in teachers_of(config).values())

@@ -16,8 +16,8 @@ from stillhouse.core.build.models import build_batcher, build_model, join_mesh
 from stillhouse.core.build.sizing import choose_sizes
 from stillhouse.core.checkpoint.hf.card import front_matter, origin_of, public_name
 from stillhouse.core.checkpoint.hf.convert import export_model
+from stillhouse.core.checkpoint.hf.merging import merged_for_export
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained, load_weights
-from stillhouse.core.checkpoint.hf.surgery import merged_for_export
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.validation import changed_keys
 from stillhouse.core.data.dataset import Dataset

@@ -53,6 +53,8 @@ RUN_WIDE_KEYS = (
     "model.lora.rank",
     "model.lora.alpha",
     "model.lora.targets",
+    "model.lora.experts",
+    "model.lora.tokens",
     "model.lora.path",
     # How its best checkpoint is chosen.
     "eval.best_metric",

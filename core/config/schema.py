@@ -125,8 +125,16 @@ class DropoutConfig:
 class LoraConfig:
     rank: int = setting(0, "The rank of the LoRA adapters. 0 turns LoRA off.", range=up_to(2**16, NON_NEGATIVE))
     alpha: float = setting(16.0, "An adapter's output is scaled by `alpha / rank`.", range=POSITIVE)
-    dropout: float = setting(0.0, "Dropout on an adapter's input.", range=FRACTION_BELOW_ONE)
+    dropout: float = setting(0.0, "Dropout on an adapter's input, except in routed experts.", range=FRACTION_BELOW_ONE)
     targets: Any = setting("all-linear", "The weights that get an adapter: `all-linear`, or a list of patterns.")
+    experts: bool | None = setting(
+        None, "Whether the targets reach routed experts. If unset they do, except with `rollout.url`."
+    )
+    tokens: list[Any] | None = setting(
+        None,
+        "The tokens whose rows of the embedding and the head train, as ids or text. If unset, `model.add_tokens` and "
+        "an end token that the base never learned.",
+    )
     path: str | None = setting(None, "A PEFT adapter to continue from.")
 
 

@@ -9,9 +9,8 @@ import numpy as np
 
 from stillhouse.core.model.freezing import is_visual
 from stillhouse.core.model.moe.experts import is_stacked_bias
-from stillhouse.core.model.spec import DeltaNetSpec, ModelSpec
+from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ModelSpec
 from stillhouse.core.model.transformer import weight_shapes
-from stillhouse.core.model.weight_names import is_expert
 
 
 def _is_below_layers(spec: ModelSpec, name: str) -> bool:
@@ -43,7 +42,9 @@ def _matmul_flops(spec: ModelSpec, trainable: set[str], lowest_backward: int) ->
             matmuls += 1  # for the gradient of its input
         if name in trainable:
             matmuls += 1  # for its own gradient
-        share_of_tokens = expert_specs[layer].per_token / expert_specs[layer].count if is_expert(name) else 1
+        share_of_tokens = 1.0
+        if spec.names.is_expert(name):
+            share_of_tokens = expert_specs[layer].per_token / expert_specs[layer].count
         flops += 2 * math.prod(shape) * share_of_tokens * matmuls
     return flops
 
@@ -71,7 +72,7 @@ class Flops:
             mixer = layer.mixer
             if isinstance(mixer, DeltaNetSpec):
                 per_token += passes * 6 * mixer.value_heads * mixer.key_dim * mixer.value_dim
-            else:
+            elif isinstance(mixer, AttentionSpec):
                 per_pair[mixer.window] += passes * 2 * mixer.heads * (mixer.head_dim + mixer.value_dim)
 
         head_matmuls = 1

@@ -19,9 +19,18 @@ from stillhouse.core.model.blocks.deltanet import DeltaNet
 from stillhouse.core.model.blocks.embeddings import InputBlock
 from stillhouse.core.model.blocks.mlp import MLP
 from stillhouse.core.model.blocks.norm import Norm
+from stillhouse.core.model.blocks.short_conv import ShortConv
 from stillhouse.core.model.moe.experts import MixtureOfExperts
 from stillhouse.core.model.skip_connections import deep_stack_features, input_of, keys_and_values_of, skip_tensors
-from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, MLPSpec, ModelSpec, NormSpec, SideMLPSpec
+from stillhouse.core.model.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    MLPSpec,
+    ModelSpec,
+    NormSpec,
+    ShortConvSpec,
+    SideMLPSpec,
+)
 from stillhouse.parallel.builder import WeightBuilder
 from stillhouse.parallel.dropout import stream_site
 from stillhouse.parallel.groups import Group
@@ -48,6 +57,8 @@ def _build_mixer(build: WeightBuilder, model: ModelSpec, index: int, kv_replicas
     spec = model.layer_specs[index].mixer
     if isinstance(spec, DeltaNetSpec):
         return DeltaNet(build, spec, model, index)
+    if isinstance(spec, ShortConvSpec):
+        return ShortConv(build, spec, model, index)
     if spec.latent is not None:
         return LatentAttention(build, spec, model, index)
     return Attention(build, spec, model, index, kv_replicas.get(spec.kv_heads, Group()))

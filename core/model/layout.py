@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise, product
 from statistics import fmean
 from typing import NamedTuple
 
-from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec
+from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec, ShortConvSpec
 from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.groups import Group, split_evenly
 from stillhouse.parallel.mesh import Mesh
@@ -74,6 +74,8 @@ def _projected_features(layer: LayerSpec, hidden: int) -> float:
     features: float
     if isinstance(mixer, DeltaNetSpec):
         features = 2 * mixer.key_width + 3 * mixer.value_width  # q and k; v, the gate and the output
+    elif isinstance(mixer, ShortConvSpec):
+        features = 4 * mixer.width  # two gates, the values and the output
     elif (latent := mixer.latent) is not None:
         # Projections up from a latent have fewer inputs than the stream is wide, and cost that much less.
         queries = mixer.heads * mixer.head_dim * (latent.query_rank or hidden) / hidden
@@ -131,6 +133,7 @@ def _split_over_tp(spec: ModelSpec) -> Iterator[tuple[str, int]]:
         yield from (("KV heads in an adapted projection", attention.kv_heads) for attention in spec.attention_specs)
     yield "rows", spec.vocab
     yield from (("DeltaNet key heads", mixer.key_heads) for mixer in mixers if isinstance(mixer, DeltaNetSpec))
+    yield from (("convolved features", mixer.width) for mixer in mixers if isinstance(mixer, ShortConvSpec))
     yield from (("expert features", mixture.width) for mixture in experts)
     yield from (("shared expert features", mixture.shared_width) for mixture in experts if mixture.shared_width)
 

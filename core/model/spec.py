@@ -10,6 +10,7 @@ from typing import Literal
 
 from stillhouse.core.model.weight_names import WeightNames
 from stillhouse.parallel.builder import Adapter
+from stillhouse.parallel.lora import TOKEN_ROWS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,7 @@ class LatentSpec:
 # - stacked: `gate_up_proj` is [experts, 2 * width, hidden], gates first, and `down_proj` is [experts, hidden, width].
 # - interleaved: as stacked, but each matrix is [in, out], and gate and up features alternate.
 ExpertStorage = Literal["separate", "stacked", "interleaved"]
-SELECTION_BIAS = "e_score_correction_bias"  # the tensor's name, relative to its router
+SELECTION_BIAS_ENDINGS = (".e_score_correction_bias", ".expert_bias")  # of the tensor's name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class RouterSpec:
     selection_bias: bool = False  # is added to the scores for choosing, but not for weighing. It has no gradient
     groups: int = 1  # of consecutive experts. A group's score is the sum of its two best
     groups_per_token: int = 1  # a token chooses within this many of its best groups
+    sum_eps: float = 1e-20  # is added to a sum of sigmoid scores before they are divided by it
     scale: float = 1.0  # multiplies the weights
     expert_scales: bool = False  # each expert has a learned factor on its weight
     input_norm_eps: float | None = None  # if set, the input passes an RMSNorm, and is divided by sqrt(hidden)
@@ -93,10 +95,11 @@ def has_selection_bias(mixtures: Iterable[ExpertsSpec]) -> bool:
 
 def is_selection_bias(name: str) -> bool:
     """Whether a tensor is a router's selection bias. It stays in fp32, since rounding would change the routing."""
-    return name.endswith(f".{SELECTION_BIAS}")
+    return name.endswith(SELECTION_BIAS_ENDINGS)
 
 
 STREAM_PROJECTIONS = "hidden_loss/"  # how their names begin
+ROW_ALIGNMENT = 8  # features. A matmul is fastest on rows whose width is a multiple of it
 
 NormKind = Literal["rms", "rms_plus_one", "layer"]
 
@@ -193,6 +196,18 @@ class DeltaNetSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ShortConvSpec:
+    """A gated short convolution: `out(c * convolve(b * x))`, where b, c and x are projections of the token."""
+
+    width: int  # of each of the three
+    taps: int  # how many tokens each token sees, itself included
+    bias: bool = False  # in both projections and in the convolution
+
+
+MixerSpec = AttentionSpec | DeltaNetSpec | ShortConvSpec
+
+
+@dataclass(frozen=True, kw_only=True)
 class MLPSpec:
     """A dense feed-forward: `down(activation(gate(x)) * up(x))` if it is gated, or else `down(activation(up(x)))`."""
 
@@ -238,7 +253,7 @@ class LayerSpec:
     A norm that is None is left out.
     """
 
-    mixer: AttentionSpec | DeltaNetSpec
+    mixer: MixerSpec
     feed_forward: MLPSpec | ExpertsSpec
     mixer_pre_norm: NormSpec | None = None
     mixer_post_norm: NormSpec | None = None
@@ -341,9 +356,11 @@ class ModelSpec:
 
     # What a run adds to the family's spec.
     dropout: Dropout = Dropout()
-    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # LoRA, by transformers' module name
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # LoRA, by transformers' name for a module or a stack
     replaced: Mapping[str, str] = field(default_factory=dict)  # tensors that an adapter holds whole -> its own names
     replaced_frozen: frozenset[str] = frozenset()  # those of its own names that the adapter does not train
+    # By one of `vocabulary_modules`: the tokens for which an adapter trains rows of its own, in place of that module's.
+    token_rows: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # By layer: the width that its output is projected to, for the hidden-state loss.
     stream_projections: Mapping[int, int] = field(default_factory=dict)
 
@@ -391,7 +408,8 @@ class ModelSpec:
         return mixer
 
     def is_recurrent(self, layer: int) -> bool:
-        return isinstance(self.layer_specs[layer].mixer, DeltaNetSpec)
+        """Whether the layer's mixer keeps a state of a fixed size, in place of keys and values."""
+        return not isinstance(self.layer_specs[layer].mixer, AttentionSpec)
 
     @property
     def experts(self) -> ExpertLayers | None:
@@ -402,8 +420,8 @@ class ModelSpec:
         return ExpertLayers(layers=tuple(by_layer), count=next(iter(by_layer.values())).count)
 
     @property
-    def has_recurrent_layers(self) -> bool:
-        return any(self.is_recurrent(layer) for layer in range(self.layers))
+    def has_delta_net(self) -> bool:
+        return any(isinstance(layer.mixer, DeltaNetSpec) for layer in self.layer_specs)
 
     @property
     def embedding_name(self) -> str:
@@ -432,7 +450,21 @@ class ModelSpec:
 
     def in_adapter(self, name: str) -> bool:
         """Whether a tensor belongs to the adapter, and not to the base model."""
-        return ".lora_" in name or name.startswith(STREAM_PROJECTIONS) or name in self.replaced.values()
+        is_added = ".lora_" in name or name.endswith(TOKEN_ROWS) or name.startswith(STREAM_PROJECTIONS)
+        return is_added or name in self.replaced.values()
+
+    @property
+    def head_rows_module(self) -> str | None:
+        """The key of `token_rows` whose rows the head uses. As in PEFT, a tied head follows the embedding."""
+        modules = (self.names.head, self.names.embedding) if self.tied else (self.names.head,)
+        return next((module for module in modules if module in self.token_rows), None)
+
+    @property
+    def head_width(self) -> int:
+        """The features that the head reads: the hidden ones, then one for each trained row, then those of LoRA."""
+        tokens = len(self.token_rows[self.head_rows_module]) if self.head_rows_module else 0
+        adapter = self.adapter_on(self.names.head)
+        return self.hidden + tokens + -tokens % ROW_ALIGNMENT + (adapter.rank if adapter else 0)
 
     def adapter_on(self, module: str) -> Adapter | None:
         return self.adapters.get(self.names.module_name(module))

@@ -13,6 +13,7 @@ from stillhouse.core.model.attention.rope import RopeTables
 from stillhouse.core.model.batch import ForwardContext, Pack
 from stillhouse.core.model.blocks.embeddings import EmbeddingAdapter, HeadAdapter, LayerEmbedding
 from stillhouse.core.model.blocks.norm import Norm
+from stillhouse.core.model.blocks.token_rows import TokenRows
 from stillhouse.core.model.blocks.vision import VisionEncoder, split_deep_stack
 from stillhouse.core.model.layer import Layer, run_layers
 from stillhouse.core.model.layout import kv_replica_groups, share_vocab, split_layers
@@ -132,6 +133,8 @@ class Transformer:
         self.sharded: ShardedWeights | None = None  # set by `shard_weights`
         self.projections = build.projections
         kv_replicas = kv_replica_groups(spec, mesh)
+        self._shares_token_rows = spec.head_rows_module == spec.names.embedding
+        self._token_row_replicas = mesh.tp_of_pipeline_ends() if self._shares_token_rows else mesh.tp
         self.chunks: dict[int, Chunk] = {}  # this rank's, by their index among all
         for index in range(mesh.pp.index, len(self.chunk_layers), mesh.pp.size):
             first_weight = len(self.weights)
@@ -151,6 +154,7 @@ class Transformer:
         self.embedding = self._build_vocab_weight(build, spec.embedding_name)
         adapter = spec.adapter_on(spec.names.embedding)
         self.embedding_adapter = EmbeddingAdapter(build, spec, adapter) if adapter else None
+        self.embedding_rows = self._build_token_rows(build, spec.names.embedding)
         if spec.names.positions:
             shape = (spec.max_positions, spec.hidden)
             self.position_embedding = build.replicated(f"{spec.names.positions}.weight", shape)
@@ -167,8 +171,19 @@ class Transformer:
             self.head_unit.borrowed.append(self.head)
         else:
             self.head = self._build_vocab_weight(build, spec.head_name)
+        if self._shares_token_rows and self.mesh.pp.index == 0:
+            self.head_rows = self.embedding_rows
+            assert self.head_rows is not None
+            self.head_unit.borrowed.append(self.head_rows.weight)
+        else:
+            self.head_rows = self._build_token_rows(build, spec.head_rows_module)
         adapter = spec.adapter_on(spec.names.head)
         self.head_adapter = HeadAdapter(build, spec, adapter, self._local_vocab_rows()) if adapter else None
+
+    def _build_token_rows(self, build: WeightBuilder, module: str | None) -> TokenRows | None:
+        if module is None or module not in self.spec.token_rows:
+            return None
+        return TokenRows(build, self.spec, module, self.spec.hidden, self._token_row_replicas)
 
     def _local_vocab_rows(self) -> range:
         return share_vocab(self.spec.vocab, self.scored_rows, self.mesh.tp)
@@ -226,7 +241,9 @@ class Transformer:
         x = self.final_norm(x, self.kernels)
         if self.spec.logit_scale != 1:  # the head is linear, so every kernel that reads it gets scaled logits
             x = x * self.spec.logit_scale
-        return self.head_adapter.widen(x, pack.mode) if self.head_adapter else x
+        added = [self.head_rows.head_features(x, self.head, pack.mode)] if self.head_rows else []
+        added += [self.head_adapter.head_features(x, pack.mode)] if self.head_adapter else []
+        return torch.cat([x, *added], 1) if added else x
 
     def _enter(self, index: int, chunk_input: Tensor, skips: dict[str, Tensor], context: ForwardContext) -> Tensor:
         """Returns the residual stream at the start of chunk `index`, and puts its skip tensors in `skips`."""
@@ -254,6 +271,8 @@ class Transformer:
         self.embedding_unit.enter(*images or ())
         # Each tensor-parallel rank fills in the tokens and images that it holds. Leaving the region sums the ranks.
         x = vocab_parallel_embedding(self.embedding, ids, spec.padding_id)  # [tokens, hidden]
+        if self.embedding_rows:
+            x = self.embedding_rows.embed(x, ids, pack.mode)
         if self.embedding_adapter and pack.mode.adapters:
             x = x + self.embedding_adapter(ids)
         x = self._insert_images(x, pack, images)
@@ -297,12 +316,18 @@ class Transformer:
             x = x.requires_grad_().clone()
         return x
 
+    def _added_head_columns(self) -> list[Tensor]:
+        """Returns the head's columns for the features that an adapter adds, each `[local scored rows, features]`."""
+        rows = self.mesh.tp.share(self.scored_rows)
+        columns = [self.head_rows.head_columns(rows, self.dtype)] if self.head_rows else []
+        return columns + ([self.head_adapter.up.read()[: len(rows)]] if self.head_adapter else [])
+
     def vocab(self) -> VocabShard:
         """Returns this rank's scored rows of the output head."""
         rows = self.mesh.tp.share(self.scored_rows)
         weight = self.head.read()[: len(rows)]
-        if self.head_adapter:
-            weight = torch.cat([weight, self.head_adapter.up.read()[: len(rows)]], 1)
+        if added := self._added_head_columns():
+            weight = torch.cat([weight, *added], 1)
         return VocabShard(weight, rows.start, self.scored_rows, self.mesh.tp.handle, self.spec.logit_softcap)
 
     def local_logits(self, hidden: Tensor) -> Tensor:
@@ -313,8 +338,8 @@ class Transformer:
         local_rows = len(self.mesh.tp.share(self.scored_rows))
         head = self.head.read() if self.head.prepacked is None else self.head.prepacked
         logits = linear(hidden[:, : self.spec.hidden], head)[:, :local_rows]
-        if self.head_adapter:
-            logits.addmm_(hidden[:, self.spec.hidden :], self.head_adapter.up.read()[:local_rows].T)
+        if added := self._added_head_columns():
+            logits.addmm_(hidden[:, self.spec.hidden :], torch.cat(added, 1).T)
         return logits
 
     def _dense_matrices(self) -> dict[Weight, Tensor]:

@@ -19,7 +19,11 @@ class LatentNames:
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNetNames:
-    """Names the modules of a gated delta rule mixer, relative to its layer. The defaults are Qwen3.5's."""
+    """Names the modules of a gated delta rule mixer, relative to its layer. The defaults are Qwen3.5's.
+
+    If `gate` has the name of `qkv`, and `step` that of `beta`, each of those two matrices has its rows key head by key
+    head: a head's q, k, values and gates, and its betas and steps.
+    """
 
     qkv: str = "linear_attn.in_proj_qkv"
     gate: str = "linear_attn.in_proj_z"  # multiplies the output
@@ -31,6 +35,19 @@ class DeltaNetNames:
     # These two name tensors, not modules: no `.weight` follows.
     log_rate: str = "linear_attn.A_log"
     step_bias: str = "linear_attn.dt_bias"
+
+    @property
+    def is_by_key_head(self) -> bool:
+        return self.qkv == self.gate
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConvNames:
+    """Names the modules of a gated short convolution, relative to its layer. The defaults are LFM2's."""
+
+    inputs: str = "conv.in_proj"  # gives b, then c, then x
+    conv: str = "conv.conv"
+    out: str = "conv.out_proj"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +91,7 @@ class WeightNames:
     sinks: str = "self_attn.sinks"  # a tensor, not a module
     latent: LatentNames = LatentNames()
     delta_net: DeltaNetNames = DeltaNetNames()
+    short_conv: ShortConvNames = ShortConvNames()
     mlp_gate: str = "mlp.gate_proj"
     mlp_up: str = "mlp.up_proj"  # the same name as the gate's for a matrix that holds both, the gate first
     mlp_down: str = "mlp.down_proj"
@@ -86,8 +104,11 @@ class WeightNames:
 
     # Relative to `moe`. Expert number i is `experts.{i}`, as transformers has it for every family.
     router: str = "gate"
+    selection_bias: str = "gate.e_score_correction_bias"  # a tensor, whose name has one of `SELECTION_BIAS_ENDINGS`
     expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # within one expert
-    shared_expert: str = "shared_expert"
+    # The tensors that hold all experts at once: their gate and up projections, and their down projections.
+    stacks: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    shared_expert: str = "shared_expert"  # within it, the projections have the last names of the MLP's
     shared_expert_gate: str = "shared_expert_gate"
 
     input_major: bool = False  # projections are stored [in, out], not [out, in]
@@ -100,6 +121,20 @@ class WeightNames:
 
     def in_layer(self, index: int, module: str) -> str:
         return f"{self.layer(index)}.{module}"
+
+    def in_moe(self, index: int, name: str) -> str:
+        return self.in_layer(index, f"{self.moe}.{name}" if self.moe else name)
+
+    def stacks_of(self, index: int) -> tuple[str, str]:
+        gate_up, down = self.stacks
+        return self.in_moe(index, gate_up), self.in_moe(index, down)
+
+    def is_stack(self, name: str) -> bool:
+        return name.endswith(tuple(f".{stack}" for stack in self.stacks))
+
+    def is_expert(self, name: str) -> bool:
+        """Returns whether a tensor belongs to the experts that a router chooses from, or to their adapters."""
+        return ".experts." in name or self.is_stack(name)
 
     def module_name(self, stored: str) -> str:
         """Returns the name that transformers, and so PEFT, gives a stored module."""
@@ -118,11 +153,6 @@ class WeightNames:
             if name.startswith(prefix):
                 return int(name.removeprefix(prefix).partition(".")[0])
         return None
-
-
-def is_expert(name: str) -> bool:
-    """Returns whether a tensor belongs to one of the experts that a router chooses from."""
-    return ".experts." in name
 
 
 def without_expert_index(name: str) -> str:

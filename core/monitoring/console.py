@@ -102,7 +102,7 @@ def show_model(role: str, name: str, model: Transformer, trainable: Sequence[str
     trainable_count = sum(sizes[tensor] for tensor in trainable)
     counts = f"{sum(sizes.values()):,} parameters, {trainable_count:,} trainable"
     kernels = model.attention_path
-    if model.spec.has_recurrent_layers:
+    if model.spec.has_delta_net:
         kernels += f"; DeltaNet: {rule_backend(model.kernels.backend, model.mesh.device, model.dtype)}"
     log.info("%s: %s (%s), %s; attention: %s", role, name, model.spec.family, counts, kernels)
     if model.mesh.world.size == 1:

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from stillhouse.core.model.moe.experts import DOWN_STACK, GATE_UP_STACK, STACK_BIAS, is_stacked_bias
-from stillhouse.core.model.spec import DeltaNetSpec, ModelSpec
+from stillhouse.core.model.moe.experts import STACK_BIAS, is_stacked_bias
+from stillhouse.core.model.spec import DeltaNetSpec, ModelSpec, ShortConvSpec
 from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.parallel.boxes import Box, Shape
+from stillhouse.parallel.expert_lora import tensor_prefix
+from stillhouse.parallel.lora import LORA_DOWN, LORA_UP
 
 
 class TensorPart(NamedTuple):
@@ -45,7 +47,7 @@ def is_layer_matrix(spec: ModelSpec, name: str, shape: Shape) -> bool:
     in_encoder = spec.vision is not None and f".{spec.vision.tower.names.layers}." in f".{name}"
     if spec.names.layer_of(name) is None and not in_encoder:
         return False
-    return name.endswith((GATE_UP_STACK, DOWN_STACK)) or (len(shape) == 2 and not is_stacked_bias(name))
+    return spec.names.is_stack(name) or (len(shape) == 2 and not is_stacked_bias(name))
 
 
 def expert_parts(spec: ModelSpec) -> dict[str, list[TensorPart]]:
@@ -54,14 +56,15 @@ def expert_parts(spec: ModelSpec) -> dict[str, list[TensorPart]]:
     gate, up, down = spec.names.expert
     parts = {}
     for layer, experts in spec.expert_specs.items():
-        module = spec.names.in_layer(layer, f"{spec.names.moe}.experts")
+        module = spec.names.in_moe(layer, "experts")
+        gate_up_stack, down_stack = spec.names.stacks_of(layer)
         features = range(2 * experts.width)
         is_interleaved = experts.storage == "interleaved"  # each matrix is then [in, out], and otherwise [out, in]
         halves = {gate: features[: experts.width], up: features[experts.width :]}
         if is_interleaved:
             halves = {gate: features[0::2], up: features[1::2]}
-        for stack, outputs in ((GATE_UP_STACK, halves), (DOWN_STACK, {down: range(spec.hidden)})):
-            for name, kind in ((f"{module}.{stack}", "weight"), (f"{module}.{stack}{STACK_BIAS}", "bias")):
+        for stack, outputs in ((gate_up_stack, halves), (down_stack, {down: range(spec.hidden)})):
+            for name, kind in ((stack, "weight"), (stack + STACK_BIAS, "bias")):
                 if name not in shapes:
                     continue
                 output_axis = len(shapes[name]) - 1 if is_interleaved else 1
@@ -74,6 +77,28 @@ def expert_parts(spec: ModelSpec) -> dict[str, list[TensorPart]]:
                     for expert in range(experts.count)
                     for projection, span in outputs.items()
                 ]
+        for stack in (gate_up_stack, down_stack):
+            parts |= _adapter_parts(spec, spec.names.module_name(stack), experts.count, shapes)
+    return parts
+
+
+def _adapter_parts(spec: ModelSpec, stack: str, count: int, shapes: dict[str, Shape]) -> dict[str, list[TensorPart]]:
+    """Returns each expert's A and B, by the name of the tensor that stacks them."""
+    if stack not in spec.adapters:
+        return {}
+    rank = spec.adapters[stack].rank
+    module, _, projection = stack.rpartition(".")
+    spans_by_suffix = {
+        LORA_DOWN: [{0: range(expert * rank, (expert + 1) * rank)} for expert in range(count)],
+        LORA_UP: [{1: range(expert, rank * count, count)} for expert in range(count)],
+    }
+    parts = {}
+    for suffix, by_expert in spans_by_suffix.items():
+        name = tensor_prefix(stack, spec.adapters) + suffix
+        parts[name] = [
+            TensorPart(f"{module}.{expert}.{projection}{suffix}", _spans(shapes[name], spans))
+            for expert, spans in enumerate(by_expert)
+        ]
     return parts
 
 
@@ -102,7 +127,10 @@ def _fused_modules(spec: ModelSpec) -> Iterator[tuple[str, dict[str, int]]]:
         mixer = layer.mixer
         if isinstance(mixer, DeltaNetSpec):
             widths = {"q": mixer.key_width, "k": mixer.key_width, "v": mixer.value_width}
-            yield names.in_layer(index, names.delta_net.qkv), widths
+            if not names.delta_net.is_by_key_head:  # there a projection's rows are scattered, and stay in the whole
+                yield names.in_layer(index, names.delta_net.qkv), widths
+        elif isinstance(mixer, ShortConvSpec):
+            yield names.in_layer(index, names.short_conv.inputs), dict.fromkeys(("b", "c", "x"), mixer.width)
         elif len(names.qkv) == 1:
             kv_width = mixer.kv_heads * mixer.head_dim
             widths = {"q": mixer.heads * mixer.head_dim, "k": kv_width, "v": kv_width}

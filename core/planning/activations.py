@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 from stillhouse.core.model.attention.paths import SINK_FEATURES
 from stillhouse.core.model.layout import split_heads
-from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LatentSpec, LayerSpec, MLPSpec
+from stillhouse.core.model.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    LatentSpec,
+    LayerSpec,
+    MLPSpec,
+    ShortConvSpec,
+)
 from stillhouse.core.planning.weights import FP32_BYTES
 from stillhouse.kernels.deltanet.rule_torch import CHUNK
 
@@ -179,6 +187,9 @@ class Activations:
     def _mixer(self, layer: LayerSpec) -> dict[str, float]:
         if isinstance(layer.mixer, DeltaNetSpec):
             return self.delta_net(layer.mixer)
+        if isinstance(layer.mixer, ShortConvSpec):
+            features = self._local(layer.mixer.width)
+            return {"attn_up_proj": 3 * features, "attn": 3 * features}  # the convolution's input, output, and gated
         if layer.mixer.latent is not None:
             return self._latent_attention(layer.mixer, layer.mixer.latent, self.scores(layer))
         return self._attention(layer.mixer, self.scores(layer))

@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from stillhouse.core.model.layout import layout_error
-from stillhouse.core.model.spec import DeltaNetSpec
+from stillhouse.core.model.spec import DeltaNetSpec, MixerSpec, ShortConvSpec
 from stillhouse.core.planning.job_time import JobTimer, StepTime
 from stillhouse.core.planning.layout import USABLE, Layout, ParallelDims
 from stillhouse.core.planning.weights import ModelWeights
@@ -52,9 +52,15 @@ def _splits(timer: JobTimer, model: ModelWeights, role: str, pp: int, virtual_st
                 yield dims._replace(zero=3)
 
 
+def _heads_of(mixer: MixerSpec) -> int:
+    """Returns into how many parts context parallelism can split a mixer."""
+    if isinstance(mixer, ShortConvSpec):
+        return mixer.width
+    return mixer.value_heads if isinstance(mixer, DeltaNetSpec) else mixer.heads
+
+
 def _student_layouts(timer: JobTimer, pp: int) -> Iterator[Layout]:
-    mixers = [layer.mixer for layer in timer.job.student.layer_specs]
-    heads = min(mixer.value_heads if isinstance(mixer, DeltaNetSpec) else mixer.heads for mixer in mixers)
+    heads = min(_heads_of(layer.mixer) for layer in timer.job.student.layer_specs)
     for virtual_stages in (1, 2) if pp > 1 else (1,):
         for dims in _splits(timer, timer.job.weights, "model", pp, virtual_stages):
             for cp in _divisors(dims.dp_cp):

@@ -176,6 +176,8 @@ class StudentMemory:
         job = self.job
         element_bytes = job.dtype.itemsize
         total = tokens * job.student.hidden * (3 * element_bytes + FP32_BYTES)
+        if job.student.head_width > job.student.hidden:  # a copy of the head, with an adapter's columns
+            total += job.student.vocab / tp * job.student.head_width * element_bytes
         if not job.on_gpu and element_bytes < FP32_BYTES:  # the CPU's matmuls first copy both operands to fp32
             head_elements = job.student.vocab / tp * job.student.hidden
             total += FP32_BYTES * (job.logit_bytes(tokens, tp) / element_bytes + head_elements)

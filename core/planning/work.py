@@ -12,7 +12,7 @@ from stillhouse.core.config.schema import ParallelConfig
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.model.layout import split_heads
 from stillhouse.core.model.skip_connections import StageBoundary
-from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec
+from stillhouse.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, ShortConvSpec
 from stillhouse.core.planning.activations import HeadCounts
 from stillhouse.core.planning.layout import ParallelDims
 from stillhouse.core.planning.weights import FP32_BYTES, HeldWeights, ModelWeights
@@ -170,6 +170,9 @@ class ModelWork:
             if isinstance(mixer, DeltaNetSpec):
                 total += count * mixer.value_heads * mixer.key_dim * mixer.value_dim * FP32_BYTES / dims.tp
                 continue
+            if isinstance(mixer, ShortConvSpec):
+                total += count * (mixer.taps - 1) * mixer.width * self.element_bytes / dims.tp
+                continue
             if mixer.latent is None:
                 features = 2 * _most_heads(mixer.heads, mixer.kv_heads, dims.tp).kv * mixer.head_dim
             else:
@@ -223,6 +226,8 @@ class ModelWork:
             if isinstance(mixer, DeltaNetSpec):
                 heads = _most_heads(*_most_heads(mixer.value_heads, mixer.key_heads, dims.tp), dims.cp)
                 features += count * 2 * (heads.kv * mixer.key_dim + heads.queries * mixer.value_dim)
+            elif isinstance(mixer, ShortConvSpec):
+                features += count * 2 * mixer.width / (dims.tp * dims.cp)
             else:
                 heads = _most_heads(*_most_heads(mixer.heads, mixer.kv_heads, dims.tp), dims.cp)
                 features += count * (heads.queries + heads.kv) * (mixer.head_dim + mixer.value_dim)

@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
-from stillhouse.core.model.families import read_spec
-from stillhouse.core.model.families.named_sizes import short_names
+from stillhouse.core.model.families import read_config, read_spec
+from stillhouse.core.model.families.named_sizes import dependent_entries, short_names
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec
 from stillhouse.core.utils.errors import UserError
 
@@ -21,7 +21,7 @@ ModelSizes = Mapping[Dimension, int]
 
 # Keys that set something for each layer.
 LISTS_BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers")
-COUNTS_OF_FIRST_LAYERS = ("first_k_dense_replace", "max_window_layers")
+COUNTS_OF_FIRST_LAYERS = ("first_k_dense_replace", "max_window_layers", "num_dense_layers")
 COUNTS_OF_LAST_LAYERS = ("num_kv_shared_layers",)
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -112,9 +112,7 @@ class ConfigCutter:
     @cached_property
     def _resolved(self) -> dict[str, Any]:
         """The language model's settings, with those that transformers fills in or derives."""
-        from transformers import AutoConfig
-
-        return AutoConfig.for_model(**copy.deepcopy(self.config)).get_text_config().to_dict()
+        return read_config(self.config).get_text_config().to_dict()
 
     def cut(self, sizes: ModelSizes, kept_layers: Sequence[int] | None = None) -> PrunedShape:
         """Returns the shape with these sizes and layers, by default all layers. Raises `UnsupportedCutError`."""
@@ -134,6 +132,7 @@ class ConfigCutter:
         if "layers" in cuts:
             text_config |= self._layer_entries(kept_layers, text_config)
         text_config |= {key: 0 for key in DRAFT_LAYER_KEYS if key in text_config}
+        text_config |= dependent_entries(text_config, self.config.get("text_config") or self.config)
         if "hidden" in cuts and self.spec.vision is not None:
             config["vision_config"]["out_hidden_size"] = cuts["hidden"]
 
@@ -171,7 +170,7 @@ class ConfigCutter:
             spellings = [key for key in EXPERT_COUNT_KEYS if key in text_config or key in self._resolved]
             entries |= dict.fromkeys(spellings, cuts["experts"])
         if "expert_width" in cuts:
-            key = "moe_intermediate_size" if "moe_intermediate_size" in self._resolved else keys["mlp_width"]
+            key = "moe_intermediate_size" if "moe_intermediate_size" in self._resolved else "intermediate_size"
             entries[key] = cuts["expert_width"]
         return entries
 

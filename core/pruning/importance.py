@@ -23,7 +23,7 @@ from torch import Tensor
 from stillhouse.core.model.batch import MicroBatch, to_mesh_device
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.passes import forward_only
-from stillhouse.core.model.spec import ModelSpec
+from stillhouse.core.model.spec import ModelSpec, ShortConvSpec
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.collectives import all_reduce, gather_objects, gather_sequence
@@ -39,7 +39,7 @@ class Importance:
     layers: Tensor  # [layers]
     hidden: Tensor  # [hidden]
     heads: dict[int, Tensor]  # by layer: [heads]
-    neurons: dict[str, Tensor]  # by the module name of an MLP's down projection: [width]
+    neurons: dict[str, Tensor]  # by the name of an MLP's down projection, or of a convolution's output one: [width]
     experts: dict[int, Tensor]  # by layer: [experts]
     expert_neurons: dict[int, Tensor]  # by layer: [experts, width]
 
@@ -117,9 +117,12 @@ class _ActivationRecorder(Observer):
         return after
 
     def mixer_features(self, layer: int, features: Tensor) -> None:
+        names = self.spec.names
         if not self.spec.is_recurrent(layer):
-            module = self.spec.names.in_layer(layer, self.spec.names.attention_out)
+            module = names.in_layer(layer, names.attention_out)
             self.tables.add_to_inputs_of(module, ("heads", layer), self._squares(features))
+        elif isinstance(self.spec.layer_specs[layer].mixer, ShortConvSpec):  # its width follows the hidden size
+            self.mlp_features(names.in_layer(layer, names.short_conv.out), features)
 
     def mlp_features(self, down: str, features: Tensor) -> None:
         self.tables.add_to_inputs_of(down, ("neurons", down), self._squares(features))

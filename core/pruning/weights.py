@@ -17,7 +17,6 @@ from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.index import CARRIED
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
 from stillhouse.core.model.transformer import weight_shapes
-from stillhouse.core.model.weight_names import is_expert
 from stillhouse.core.pruning.configs import PrunedShape
 from stillhouse.core.pruning.importance import Importance
 from stillhouse.parallel.boxes import Shape
@@ -78,15 +77,17 @@ class WeightCutter:
         self._original = original
         self._importance = importance
         self._shape = shape
+        self._is_cut = shape.config != original.config
         self._names = original.spec.names
         self.kept_hidden = most_useful(importance.hidden, shape.spec.hidden)
 
     def pruned(self) -> Pretrained:
-        return replace(self._original, config=self._shape.config, spec=self._shape.spec, weights=cache(self._tensors))
+        pruned = replace(self._original, config=self._shape.config, spec=self._shape.spec, weights=cache(self._tensors))
+        return replace(pruned, prediction_entries={}) if self._is_cut else pruned
 
     def _tensors(self) -> Tensors:
         tensors = {name: self._cut(name, shape) for name, shape in weight_shapes(self._shape.spec).items()}
-        return tensors | carried_tensors(self._original, is_cut=self._shape.config != self._original.config)
+        return tensors | carried_tensors(self._original, self._is_cut)
 
     @cached_property
     def _shapes_if_wider(self) -> dict[str, Shape]:
@@ -114,7 +115,7 @@ class WeightCutter:
         if source.shape == shape:
             return source
         # Each expert keeps neurons of its own, so a tensor that stacks them is cut an expert at a time.
-        is_stack = is_expert(name) and not EXPERT_INDEX.search(name)
+        is_stack = self._names.is_expert(name) and not EXPERT_INDEX.search(name)
         layer = self._names.layer_of(name)
 
         def kept_along(axis: int, first_row: int) -> Tensor:

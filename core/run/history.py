@@ -13,9 +13,9 @@ import torch
 from stillhouse.core.build.fingerprints import Fingerprints
 from stillhouse.core.build.models import reference_export, trained_weights
 from stillhouse.core.checkpoint.fingerprint import weights_digest
-from stillhouse.core.checkpoint.hf.adapters import stored_weights
 from stillhouse.core.checkpoint.hf.card import CARD_FILE, with_results
 from stillhouse.core.checkpoint.hf.convert import to_hugging_face
+from stillhouse.core.checkpoint.hf.peft_format import stored_weights
 from stillhouse.core.checkpoint.index import Checkpoint, open_verified, replace_state, saved_steps
 from stillhouse.core.checkpoint.publishing import Files
 from stillhouse.core.checkpoint.saver import Saver

@@ -20,9 +20,9 @@ from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.models import uses_reference
 from stillhouse.core.build.opening import open_datasets
 from stillhouse.core.checkpoint.checksums import DamagedError
-from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.card import CARD_FILE, model_card
 from stillhouse.core.checkpoint.hf.models import has_weights
+from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.tokenizer_files import portable_settings
 from stillhouse.core.checkpoint.index import Checkpoint, is_checkpoint, newest_in, open_checkpoint, saved_steps
 from stillhouse.core.config.fragments import file_fragments

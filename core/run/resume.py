@@ -9,7 +9,7 @@ from stillhouse.core.build.fingerprints import DESCRIPTIONS, UNKNOWN, changed_di
 from stillhouse.core.build.models import reference_export, uses_reference
 from stillhouse.core.checkpoint.checksums import DamagedError
 from stillhouse.core.checkpoint.fingerprint import weights_digest
-from stillhouse.core.checkpoint.hf.adapters import ADAPTER_CONFIG, stored_weights
+from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG, stored_weights
 from stillhouse.core.checkpoint.index import (
     CARRIED,
     Checkpoint,
@@ -22,6 +22,7 @@ from stillhouse.core.checkpoint.index import (
 from stillhouse.core.data.tokens.text_format import TOKENIZATION_VERSION
 from stillhouse.core.evaluation.evaluator import BestMetric
 from stillhouse.core.model.freezing import is_visual
+from stillhouse.core.run.adapter import check_same_reach
 from stillhouse.core.run.checks import branch_source, check_same_run
 from stillhouse.core.run.folder import RunFolder
 from stillhouse.core.run.history import RunState
@@ -243,6 +244,7 @@ def _newest_whole_checkpoint(run: RunState, steps: list[int]) -> Checkpoint:
 def _resume(run: RunState, settings: list[Settings], checkpoint: Checkpoint) -> RunState | None:
     host = run.mesh.host
     _check_keeps_vision(run, checkpoint)
+    check_same_reach(run.stages[0].inputs.student.adapter_config, checkpoint.folder)
     saved = on_every_rank(host, lambda: open_saved_run(checkpoint, run.folder, run.config, run.stages))
     resumed = on_every_rank(host, lambda: _check_resume(run, settings, saved))
     resumed.checkpoint = checkpoint
@@ -270,7 +272,8 @@ def _check_same_shape(checkpoint: Checkpoint, stage: Stage) -> None:
     student = stage.inputs.student
     adapter = student.adapter_config
     wanted = {name: t.shape for name, t in student.weights().items() if not adapter or student.spec.in_adapter(name)}
-    fits = wanted == {name: tensor.shape for name, tensor in checkpoint.weights.items()}
+    found = {name: tensor.shape for name, tensor in checkpoint.weights.items()}
+    fits = all(wanted.get(name) == found.get(name) for name in wanted | found if not name.startswith(CARRIED))
     if fits and adapter:
         saved = read_json(checkpoint.folder / ADAPTER_CONFIG)
         fits = all(saved.get(key) == adapter.get(key) for key in ADAPTER_SCALES)
@@ -286,6 +289,7 @@ def _branch(run: RunState, checkpoint: Checkpoint) -> RunState:
     source = RunFolder.of_checkpoint(checkpoint.folder)
     index = run.index_of(step)
     _check_same_shape(checkpoint, run.stages[index])
+    check_same_reach(run.stages[index].inputs.student.adapter_config, checkpoint.folder)
     saved = open_saved_run(checkpoint, source, run.config, run.stages)
     record = saved.record
     changes = _changed_inputs(run, index, saved, record.stage)

@@ -17,7 +17,7 @@ from stillhouse.core.utils.files import read_text
 
 Settings = dict[str, Any]  # one stage's, by dotted key. `stage` is its name
 
-# These change only how a run is carried out or watched. The data is compared by content instead.
+# These change only how a run is carried out or watched. The data and the adapter are compared by content.
 FREE_KEYS = (
     "run.dir", "run.device", "run.log_to", "run.tracker", "model.recompute", "model.activation_offloading",
     "model.trust_remote_code", "parallel", "teacher.parallel", "train.micro_batch_tokens", "train.eval_every",
@@ -25,7 +25,7 @@ FREE_KEYS = (
     "model.visual_activation_offloading", "rollout.max_batch", "rollout.cache_gib", "model.attention",
     "teacher.attention", "train.callbacks", "run.accept_changed", "run.branch_from",
     "teacher.engine", "teacher.trust_remote_code", "teacher.url", "teacher.api_key_env",
-    "rollout.url", "rollout.api_key_env",
+    "rollout.url", "rollout.api_key_env", "model.lora.experts", "model.lora.tokens",
     "rollout.drain_threshold", *(f"rollout.{name}" for name in ASYNC_KEYS),
     *(f"eval.{item.name}" for item in fields(EvalConfig) if not item.name.startswith("best_")),
     *(f"data.{item.name}" for item in fields(DataConfig) if item.name != "shuffle"),

@@ -18,8 +18,10 @@ from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.monitoring.trackers import check_trackers
 from stillhouse.core.optim.lr_schedule import lr_factor
 from stillhouse.core.optim.param_groups import ParamGroup, assign_groups
+from stillhouse.core.run.adapter import as_begun, shared_by_stages
 from stillhouse.core.run.record import DataPosition
 from stillhouse.core.utils.errors import UserError
+from stillhouse.core.utils.logging import silenced
 
 
 @dataclass(frozen=True)
@@ -159,13 +161,18 @@ def read_stages(
         check_trackers(config)
     names: Sequence[str | None] = [stage.name for stage in config.stages] if config.stages else [None]
     run_has_images = image_check(config, command, scan_limit)
-    for name, stage_config in zip(names, stage_configs(config), strict=True):
+    for name, stage_config in zip(names, stage_configs(as_begun(config)), strict=True):
         yield _read_stage(name, config, adjust(stage_config), command, run_has_images, scan_limit)
 
 
 def plan_stages(config: Config, command: Command = "train") -> list[Stage]:
     """Returns the stages of a run that starts at its first step."""
-    first, *later = read_stages(config, command)
+    stages = list(read_stages(config, command))
+    shared = shared_by_stages(config, [stage.inputs.student.adapter_config for stage in stages])
+    if shared is not config:
+        with silenced():
+            stages = [replace(stage, run_config=config) for stage in read_stages(shared, command)]
+    first, *later = stages
     return _followed_by([first], later)
 
 

@@ -11,12 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.core.checkpoint.hf.adapters import is_adapter
+from stillhouse.core.checkpoint.hf.accounting import ignored_tensor_error
 from stillhouse.core.checkpoint.hf.folders import find_folder
+from stillhouse.core.checkpoint.hf.names import BUFFER_NAMES
+from stillhouse.core.checkpoint.hf.peft_format import is_adapter
 from stillhouse.core.checkpoint.hf.pretrained import read_generation_config, stated_stop_ids
+from stillhouse.core.checkpoint.hf.quantizers import stated_quantization
 from stillhouse.core.checkpoint.index import is_checkpoint
 from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.schema import TeacherConfig
+from stillhouse.core.model.memory.quantize import import_quantizer
 from stillhouse.core.teacher.data_parallel import ModelFiles, ScoreOptions, SequenceScorer
 from stillhouse.core.teacher.hf_head import HFForward, choose_head
 from stillhouse.core.teacher.live import SampleScores, split_rows
@@ -105,20 +109,46 @@ def _project(module: torch.nn.Linear, x: Tensor) -> Tensor:
     return linear(rows, module.weight, module.bias).view(*x.shape[:-1], len(module.weight))
 
 
-def _load_model(source: HFModel, dtype: torch.dtype) -> Any:
+def _is_in_a_layer(model: Any, name: str) -> bool:
+    """Returns whether a stored name lies in a part of the language model. A further layer or head does not."""
+    from transformers import PreTrainedModel
+
+    modules = dict(model.named_modules())
+    parent = name
+    while parent not in modules:
+        parent = parent.rpartition(".")[0]
+    module = modules[parent]
+    is_running = module is model.get_output_embeddings() or module in set(model.get_decoder().modules())
+    return is_running and not isinstance(module, PreTrainedModel | torch.nn.ModuleList)
+
+
+def _load_model(source: HFModel, device: torch.device, dtype: torch.dtype) -> Any:
     # transformers' usual attention, PyTorch's, leaves a soft cap out with no word.
     caps_attention = getattr(source.settings.get_text_config(decoder=True), "attn_logit_softcapping", None)
+    quantization = stated_quantization(source.config)
+    if quantization.get("quant_method") == "bitsandbytes":
+        import_quantizer()  # before transformers does, so that it fetches no kernel
     model, report = _model_class(source.settings).from_pretrained(
         source.folder.path,
         dtype=dtype,
         attn_implementation="eager" if caps_attention else None,
         trust_remote_code=source.trust_remote_code,
+        device_map={"": device} if quantization else None,  # a quantized model may refuse to be moved
         output_loading_info=True,
     )
     if report["missing_keys"]:  # transformers has filled them with random values
         missing = min(report["missing_keys"])
         raise UserError(f"teacher.path: {source.name} has no tensor {missing}, which its config.json calls for")
-    return model.eval().requires_grad_(False)
+    for name in sorted(report["unexpected_keys"]):
+        if not BUFFER_NAMES.search(name) and _is_in_a_layer(model, name):
+            raise ignored_tensor_error("teacher.path", source.name, name)
+    model.eval().requires_grad_(False)
+    if quantization:  # its projections have forward passes of their own
+        return model
+    for module in model.modules():
+        if device.type == "cpu" and type(module) is torch.nn.Linear:
+            module.forward = partial(_project, module)  # type: ignore[method-assign]
+    return model.to(device)
 
 
 def _depends_on_batch_length(settings: Any) -> bool:
@@ -163,10 +193,7 @@ class HFScorer(SequenceScorer):
         self.dtype = dtype
         source.weights()
         with _naming_model(source.name), torch.no_grad():
-            model = _load_model(source, dtype).to(device)
-            for module in model.modules():
-                if device.type == "cpu" and type(module) is torch.nn.Linear:
-                    module.forward = partial(_project, module)  # type: ignore[method-assign]
+            model = _load_model(source, device, dtype)
             self.forward = HFForward(model, options.vocab_rows)
             self.choice = choose_head(self.forward, device, dtype, source.name)
         description = f"{model.num_parameters():,} parameters; {self.choice.describe()}"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stillhouse.core.checkpoint.hf.adapters import PEFT_PREFIX
+from stillhouse.core.checkpoint.hf.peft_format import PEFT_PREFIX
 from stillhouse.core.checkpoint.index import CARRIED, Checkpoint
 from stillhouse.core.checkpoint.tensors import load_boxes
 from stillhouse.core.model.spec import STREAM_PROJECTIONS

@@ -1,7 +1,8 @@
-"""The short causal convolution and its SiLU, over packed documents, in PyTorch. `conv_triton` is its twin.
+"""The short causal convolution, with or without a SiLU after it, over packed documents, in PyTorch.
 
 Each feature is convolved on its own, along the tokens. The last tap of `weight` `[features, taps]` reads the token
-itself, the one before it the token before, and so on. Sums are in fp32, and are rounded once.
+itself, the one before it the token before, and so on. Sums are in fp32, and are rounded once. `conv_triton` is its
+twin.
 """
 
 import torch
@@ -25,17 +26,18 @@ def _convolve(x: Tensor, by_lag: Tensor) -> Tensor:
     return total
 
 
-def forward(x: Tensor, weight: Tensor, documents: Documents) -> Tensor:
+def forward(x: Tensor, weight: Tensor, documents: Documents, silu: bool) -> Tensor:
     """Convolves `[tokens, features]`, which may be some columns of a wider tensor. The result is contiguous."""
     by_lag = _by_lag(weight)
     out = x.new_empty(x.shape)
     for x_rows, out_rows in zip(x.split(documents.lengths), out.split(documents.lengths), strict=True):
-        out_rows.copy_(F.silu(_convolve(upcast(x_rows), by_lag), inplace=True))
+        total = _convolve(upcast(x_rows), by_lag)
+        out_rows.copy_(F.silu(total, inplace=True) if silu else total)
     return out
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, documents: Documents, grad_x: Tensor, trains_weight: bool
+    grad: Tensor, x: Tensor, weight: Tensor, documents: Documents, silu: bool, grad_x: Tensor, trains_weight: bool
 ) -> Tensor | None:
     """Writes the gradient of `x` to `grad_x`, which has the same strides. Returns the weight's, in fp32."""
     by_lag = _by_lag(weight)
@@ -43,7 +45,9 @@ def backward(
     by_document = (tensor.split(documents.lengths) for tensor in (grad, x, grad_x))
     for grad_rows, x_rows, grad_x_rows in zip(*by_document, strict=True):
         x_rows = upcast(x_rows)
-        grad_total = torch.ops.aten.silu_backward(upcast(grad_rows), _convolve(x_rows, by_lag))
+        grad_total = upcast(grad_rows)
+        if silu:
+            grad_total = torch.ops.aten.silu_backward(grad_total, _convolve(x_rows, by_lag))
         result = grad_total * by_lag[0]
         for lag in range(1, len(by_lag)):
             result[:-lag].addcmul_(grad_total[lag:], by_lag[lag])

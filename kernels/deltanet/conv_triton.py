@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, disable-error-code="assignment, var-annotated"
 # ruff: noqa: RUF005
 # (In Triton a tuple grows by + only, and takes no annotation.)
-"""The short causal convolution and its SiLU, in Triton. `conv_torch` is its twin and documents it."""
+"""The short causal convolution, in Triton. `conv_torch` is its twin and documents it."""
 
 import torch
 import triton
@@ -36,7 +36,8 @@ def _load_by_lag(weight, columns, WIDTH: tl.constexpr, TAPS: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens"])
 def conv_forward_kernel(
     x, weight, positions, out, tokens,
-    WIDTH: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr, SILU: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Loads its tile once for each lag. All but the first of those loads hit the cache."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -46,8 +47,9 @@ def conv_forward_kernel(
     total = 0.0
     for lag in tl.static_range(TAPS):
         total += by_lag[lag] * load_fp32(x + (rows - lag) * STRIDE + columns, (position >= lag) & (columns < WIDTH))
-    activated, _ = silu_and_slope(total)
-    store_rounded(out + rows * WIDTH + columns, activated, (rows < tokens) & (columns < WIDTH))
+    if SILU:
+        total, _ = silu_and_slope(total)
+    store_rounded(out + rows * WIDTH + columns, total, (rows < tokens) & (columns < WIDTH))
 
 
 @triton.jit
@@ -60,15 +62,18 @@ def _load_token(x, grad, positions, token, columns, tokens, WIDTH: tl.constexpr,
 
 
 @triton.jit
-def _grad_products(grad_row, window, by_lag, position, TAPS: tl.constexpr):
+def _grad_products(grad_row, window, by_lag, position, TAPS: tl.constexpr, SILU: tl.constexpr):
     """Returns, by lag, the gradient of each product in a token's sum. It is 0 where that is of another document."""
-    total = 0.0
-    for lag in tl.static_range(TAPS):
-        total += by_lag[lag] * tl.where(position >= lag, window[lag], 0.0)
-    _, slope = silu_and_slope(total)
+    grad_total = grad_row.to(tl.float32)
+    if SILU:
+        total = 0.0
+        for lag in tl.static_range(TAPS):
+            total += by_lag[lag] * tl.where(position >= lag, window[lag], 0.0)
+        _, slope = silu_and_slope(total)
+        grad_total *= slope
     grad_products = ()
     for lag in tl.static_range(TAPS):
-        grad_products += (tl.where(position >= lag, slope * grad_row, 0.0),)
+        grad_products += (tl.where(position >= lag, grad_total, 0.0),)
     return grad_products
 
 
@@ -84,7 +89,7 @@ def _add_products(totals, left, right, TAPS: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens"])
 def conv_backward_kernel(
     grad, x, weight, positions, grad_x, grad_weight_parts, tokens,
-    WIDTH: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr, SILU: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Walks along its tokens, and computes each one's convolution again, so that forward keeps only its input.
@@ -108,7 +113,7 @@ def conv_backward_kernel(
             token = first + offset
             x_row, grad_row, position = loaded[offset]
             window = (x_row.to(tl.float32),) + window[:-1]
-            grad_products = _grad_products(grad_row, window, by_lag, position, TAPS)
+            grad_products = _grad_products(grad_row, window, by_lag, position, TAPS, SILU)
             grad_window = _add_products((zeros[0],) + grad_window[:-1], grad_products, by_lag, TAPS)
             if start <= token and token < end:
                 grad_by_lag = _add_products(grad_by_lag, grad_products, window, TAPS)
@@ -121,23 +126,22 @@ def conv_backward_kernel(
             tl.store(part + columns, grad_by_lag[lag], mask=columns < WIDTH)
 
 
-def _sizes(x: Tensor, weight: Tensor) -> dict[str, int]:
+def _settings(x: Tensor, weight: Tensor, silu: bool) -> dict[str, int]:
     assert x.stride(1) == 1 and weight.is_contiguous()
-    return {"WIDTH": x.shape[1], "STRIDE": x.stride(0), "TAPS": weight.shape[1]}
+    return {"WIDTH": x.shape[1], "STRIDE": x.stride(0), "TAPS": weight.shape[1], "SILU": silu}
 
 
-def forward(x: Tensor, weight: Tensor, documents: Documents) -> Tensor:
+def forward(x: Tensor, weight: Tensor, documents: Documents, silu: bool) -> Tensor:
     tokens, width = x.shape
     out = x.new_empty(tokens, width)
     grid = (triton.cdiv(tokens, FORWARD_LAUNCH["ROWS"]), triton.cdiv(width, FORWARD_LAUNCH["BLOCK"]))
-    launch(
-        conv_forward_kernel, grid, x, weight, documents.positions, out, tokens, **_sizes(x, weight), **FORWARD_LAUNCH
-    )
+    settings = _settings(x, weight, silu)
+    launch(conv_forward_kernel, grid, x, weight, documents.positions, out, tokens, **settings, **FORWARD_LAUNCH)
     return out
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, documents: Documents, grad_x: Tensor, trains_weight: bool
+    grad: Tensor, x: Tensor, weight: Tensor, documents: Documents, silu: bool, grad_x: Tensor, trains_weight: bool
 ) -> Tensor | None:
     tokens, width = x.shape
     row_programs = triton.cdiv(tokens, BACKWARD_LAUNCH["ROWS"])
@@ -148,6 +152,6 @@ def backward(
         grad_weight_parts = x.new_empty(row_programs, weight.shape[1], width, dtype=torch.float32)
     launch(
         conv_backward_kernel, grid, grad.contiguous(), x, weight, documents.positions, grad_x, grad_weight_parts,
-        tokens, **_sizes(x, weight), **BACKWARD_LAUNCH,
+        tokens, **_settings(x, weight, silu), **BACKWARD_LAUNCH,
     )  # fmt: skip
     return None if grad_weight_parts is None else grad_weight_parts.sum(0).T

@@ -12,13 +12,14 @@ from stillhouse.kernels.deltanet.rule_torch import inverse_length, log_decay_of
 from stillhouse.kernels.matmul import upcast
 
 
-def conv_step(state: Tensor, slots: Tensor, positions: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def conv_step(state: Tensor, slots: Tensor, positions: Tensor, x: Tensor, weight: Tensor, silu: bool = True) -> Tensor:
     """Convolves one token of each row, `[rows, features]`. `state`, `[slots, taps - 1, features]`, has those before."""
     lags = torch.arange(weight.shape[1] - 1, -1, -1, device=x.device)
     window = torch.cat([state[slots], x[:, None]], 1)  # [rows, taps, features]
     window.masked_fill_((positions[:, None] < lags)[..., None], 0)
     state[slots] = window[:, 1:]
-    return F.silu((upcast(window) * weight.T.contiguous()).sum(1)).to(x.dtype)
+    total = (upcast(window) * weight.T.contiguous()).sum(1)
+    return (F.silu(total) if silu else total).to(x.dtype)
 
 
 def rule_step(

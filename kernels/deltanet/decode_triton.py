@@ -21,7 +21,7 @@ RULE_LAUNCH = {"ROWS": 32, "num_warps": 4}  # of one head's state
 @triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
 def conv_step_kernel(
     state, slots, positions, x, weight, out,
-    WIDTH: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -35,8 +35,9 @@ def conv_step_kernel(
     total = 0.0
     for tap in tl.static_range(TAPS):
         total += window[tap] * load_fp32(weight + columns * TAPS + tap, mask)
-    activated, _ = silu_and_slope(total)
-    store_rounded(out + row * WIDTH + columns, activated, mask)
+    if SILU:
+        total, _ = silu_and_slope(total)
+    store_rounded(out + row * WIDTH + columns, total, mask)
     tl.debug_barrier()  # all of the window is read before it moves
     for tap in tl.static_range(TAPS - 1):
         store_rounded(history + tap * WIDTH, window[tap + 1], mask)
@@ -73,13 +74,13 @@ def rule_step_kernel(
     store_rounded(out + (row * HEADS + head) * VALUE_SIZE + values, tl.sum(tile * q[None, :], 1), values < VALUE_SIZE)
 
 
-def conv_step(state: Tensor, slots: Tensor, positions: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def conv_step(state: Tensor, slots: Tensor, positions: Tensor, x: Tensor, weight: Tensor, silu: bool = True) -> Tensor:
     assert state.is_contiguous() and weight.is_contiguous() and x.stride(1) == 1
     rows, width = x.shape
     out = x.new_empty(rows, width)
     launch(
         conv_step_kernel, (rows, triton.cdiv(width, CONV_LAUNCH["BLOCK"])), state, slots, positions, x, weight, out,
-        WIDTH=width, STRIDE=x.stride(0), TAPS=weight.shape[1], **CONV_LAUNCH,
+        WIDTH=width, STRIDE=x.stride(0), TAPS=weight.shape[1], SILU=silu, **CONV_LAUNCH,
     )  # fmt: skip
     return out
 

@@ -36,13 +36,15 @@ class _SplitAndConvolve(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, widths: Sequence[int], documents: Documents, twin: ModuleType
+        ctx: Any, x: Tensor, weight: Tensor, widths: Sequence[int], documents: Documents, silu: bool, twin: ModuleType
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x, weight)
+        ctx.silu = silu
         ctx.widths = widths
         ctx.documents = documents
         ctx.twin = twin
-        convolved = [twin.forward(x[:, part], weight[part], documents) for part in _convolved_columns(widths, weight)]
+        columns = _convolved_columns(widths, weight)
+        convolved = [twin.forward(x[:, part], weight[part], documents, silu) for part in columns]
         return *convolved, *x.split_with_sizes(widths, 1)[len(convolved) :]
 
     @staticmethod
@@ -52,23 +54,23 @@ class _SplitAndConvolve(torch.autograd.Function):
         grad_x = torch.empty_like(x)
         columns = _convolved_columns(ctx.widths, weight)
         grad_weights = [
-            ctx.twin.backward(grad, x[:, part], weight[part], ctx.documents, grad_x[:, part], trains_weight)
+            ctx.twin.backward(grad, x[:, part], weight[part], ctx.documents, ctx.silu, grad_x[:, part], trains_weight)
             for grad, part in zip(grads, columns, strict=False)
         ]
         for place, grad in list(zip(grad_x.split(ctx.widths, 1), grads, strict=True))[len(columns) :]:
             place.copy_(grad)
-        return grad_x, torch.cat(grad_weights) if trains_weight else None, None, None, None
+        return grad_x, torch.cat(grad_weights) if trains_weight else None, None, None, None, None
 
 
 def split_and_convolve(
-    x: Tensor, weight: Tensor, widths: Sequence[int], documents: Documents, backend: str
+    x: Tensor, weight: Tensor, widths: Sequence[int], documents: Documents, backend: str, silu: bool = True
 ) -> tuple[Tensor, ...]:
     """Splits the columns of `x` `[tokens, features]` into parts of `widths`, and convolves the first parts.
 
     Those are as many as `weight` `[convolved features, taps]` covers. The others are returned as they are, as views.
     """
     twin = select_twin("deltanet.conv", backend, x.device)
-    return _SplitAndConvolve.apply(x.contiguous(), weight.contiguous(), widths, documents, twin)
+    return _SplitAndConvolve.apply(x.contiguous(), weight.contiguous(), widths, documents, silu, twin)
 
 
 class _DeltaRule(torch.autograd.Function):

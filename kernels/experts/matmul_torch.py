@@ -56,6 +56,12 @@ def multiply(x: Tensor, matrices: Tensor, ends: Tensor, bias: Tensor | None = No
     return out
 
 
+def add_product(total: Tensor, x: Tensor, matrices: Tensor, ends: Tensor) -> None:
+    """Adds the result of `multiply`, without a bias, to the contiguous `total` `[rows, out]`."""
+    for expert, rows in _rows_by_expert(ends):
+        total[rows].addmm_(x[rows], matrices[expert])
+
+
 def _add_matrix_grad(matrix_grad: Tensor, x: Tensor, grad: Tensor) -> None:
     if _suits_onednn(x, matrix_grad) and len(x) >= ONEDNN_MIN_SIDE:
         onednn_add_matmul(matrix_grad, _padded(x).T, _padded(grad))

@@ -62,7 +62,7 @@ def grouped_matmul_kernel(
     x, matrices, ends, bias, out,
     EXPERTS: tl.constexpr, IN: tl.constexpr, OUT: tl.constexpr,
     EXPERT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
-    BIAS_START: tl.constexpr, BIAS_WIDTH: tl.constexpr,
+    BIAS_START: tl.constexpr, BIAS_WIDTH: tl.constexpr, ADDS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr,
 ):  # fmt: skip
     row_tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
@@ -90,6 +90,8 @@ def grouped_matmul_kernel(
         if bias is not None:
             biased = outputs - BIAS_START
             accumulator += load_fp32(bias + expert * BIAS_WIDTH + biased, (biased >= 0) & (biased < BIAS_WIDTH))
+        if ADDS:
+            accumulator += load_fp32(out + rows * OUT + outputs, is_row & is_output)
         store_rounded(out + rows * OUT + outputs, accumulator, is_row & is_output)
 
 
@@ -171,9 +173,10 @@ def _settings(table: dict[str, dict[str, int]], x: Tensor, shorter_side: int) ->
     return table["hopper" if is_hopper(x.device) else "portable"]
 
 
-def multiply(x: Tensor, matrices: Tensor, ends: Tensor, bias: Tensor | None = None, bias_start: int = 0) -> Tensor:
+def _multiply_into(
+    out: Tensor, x: Tensor, matrices: Tensor, ends: Tensor, bias: Tensor | None, bias_start: int, *, adds: bool
+) -> None:
     experts, inputs, outputs = matrices.shape
-    out = x.new_empty(len(x), outputs)
     settings = _settings(MULTIPLY_LAUNCH, x, min(inputs, outputs))
     row_tiles = len(x) // settings["BLOCK_ROWS"] + experts
     grid = (ROW_TILES_TOGETHER, triton.cdiv(outputs, settings["BLOCK_OUT"]), triton.cdiv(row_tiles, ROW_TILES_TOGETHER))
@@ -182,10 +185,19 @@ def multiply(x: Tensor, matrices: Tensor, ends: Tensor, bias: Tensor | None = No
         grouped_matmul_kernel, grid, x.contiguous(), matrices, ends, bias, out,
         EXPERTS=experts, IN=inputs, OUT=outputs,
         EXPERT_STRIDE=expert_stride, IN_STRIDE=in_stride, OUT_STRIDE=out_stride,
-        BIAS_START=bias_start, BIAS_WIDTH=0 if bias is None else bias.shape[1],
+        BIAS_START=bias_start, BIAS_WIDTH=0 if bias is None else bias.shape[1], ADDS=adds,
         BLOCK_EXPERTS=triton.next_power_of_2(experts), **settings,
     )  # fmt: skip
+
+
+def multiply(x: Tensor, matrices: Tensor, ends: Tensor, bias: Tensor | None = None, bias_start: int = 0) -> Tensor:
+    out = x.new_empty(len(x), matrices.shape[2])
+    _multiply_into(out, x, matrices, ends, bias, bias_start, adds=False)
     return out
+
+
+def add_product(total: Tensor, x: Tensor, matrices: Tensor, ends: Tensor) -> None:
+    _multiply_into(total, x, matrices, ends, None, 0, adds=True)
 
 
 def add_grads(

@@ -124,6 +124,12 @@ class Zoo:
             model.save_pretrained(self.made[key])
         return self.made[key]
 
+    def full_adapter(self, base, **options):
+        """On every linear layer and every expert. PEFT's `all-linear` finds the experts of only some families."""
+        if any(name.endswith("experts.down_proj") for name, _ in load_reference(base).named_parameters()):
+            options["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+        return self.adapter(base, **options)
+
 
 def token_rows(count=7, seed=0, vocab=60, longest=19):
     """Rows of unequal length, each with a prompt that has no targets."""

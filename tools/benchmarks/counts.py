@@ -108,8 +108,8 @@ def expert_rows(name: str, model: Transformer, tokens: int) -> Rows:
         return [plan.combine()]
 
     def project() -> list[Tensor]:
-        gate_up = [projection(rows, ends) for projection in mixture.experts.gate_up]
-        return [*gate_up, mixture.experts.down(features, ends)]
+        gate_up = [projection(rows, ends, context.pack.mode) for projection in mixture.experts.gate_up]
+        return [*gate_up, mixture.experts.down(features, ends, context.pack.mode)]
 
     case = f"{name}: a layer's experts, outside their matmuls"
     yield {"case": case, "name": "router", **_count_passes(route, [x], tokens)}

@@ -14,17 +14,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stillhouse.core.checkpoint.hf.adapters import (
+from stillhouse.core.checkpoint.hf.card import CARD_FILE, merged_card
+from stillhouse.core.checkpoint.hf.folders import SMALL_FILES, WEIGHT_FILES
+from stillhouse.core.checkpoint.hf.merging import merged_for_export
+from stillhouse.core.checkpoint.hf.peft_format import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PEFT_PREFIX,
     is_adapter,
     with_both_names,
 )
-from stillhouse.core.checkpoint.hf.card import CARD_FILE, merged_card
-from stillhouse.core.checkpoint.hf.folders import SMALL_FILES, WEIGHT_FILES
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
-from stillhouse.core.checkpoint.hf.surgery import merged_for_export
 from stillhouse.core.checkpoint.hf.tokenizer_class import with_same_ids
 from stillhouse.core.checkpoint.hf.weight_formats import with_published_stacks
 from stillhouse.core.checkpoint.index import INDEX_NAME, Checkpoint
@@ -156,14 +156,14 @@ def merge_adapter(
     card = files.get(CARD_FILE, "") if is_adapter(model.folder) else ""
     files[CARD_FILE] = merged_card(read_text(card) if isinstance(card, Path) else card, model)
     precision = Precision(kept_fp32=kept_in_fp32(model.base.weights()))
-    files["config.json"] = _with_dtype(plain.config, dtype, weights, precision)
+    files["config.json"] = _with_dtype(plain.exported_config, dtype, weights, precision)
     _export(target, _plan_model_files(precision.exported(weights, None), shard_bytes), with_same_ids(files), ALONE)
 
 
 def export_model(model: Pretrained, target: Path, ranks: Group, card: str, notes: Files) -> None:
     """Exports a model whose config and lazy weights were derived from its folder's. Each tensor keeps its dtype."""
     exported = Precision().exported(with_published_stacks(model.weights(), model.spec), dtype=None)
-    files = {**_source_files(model), "config.json": model.config, CARD_FILE: card, **notes}
+    files = {**_source_files(model), "config.json": model.exported_config, CARD_FILE: card, **notes}
     _export(target, _plan_model_files(exported, SHARD_BYTES), with_same_ids(files), ranks)
 
 

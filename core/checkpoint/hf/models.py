@@ -4,14 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stillhouse.core.checkpoint.hf.adapters import (
-    is_adapter,
-    read_adapter_config,
-    target_modules,
-    with_new_adapter,
-    with_stored_adapter,
-)
+from stillhouse.core.checkpoint.hf.adapters import chosen_targets, with_new_adapter, with_stored_adapter
 from stillhouse.core.checkpoint.hf.folders import Folder, find_folder
+from stillhouse.core.checkpoint.hf.peft_format import adapts_experts, is_adapter, read_adapter_config
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained, read_generation_config, read_pretrained
 from stillhouse.core.checkpoint.initial import random_weights
 from stillhouse.core.config.schema import LoraConfig
@@ -70,12 +65,14 @@ def open_model(
 
 
 def _check_settings_match_adapter(model: Pretrained, lora: LoraConfig) -> None:
-    """Refuses a rank, alpha or targets in the config that contradict the stored adapter's."""
+    """Refuses settings that contradict the stored adapter's."""
     peft_config = model.adapter_config or {}
+    has_experts = adapts_experts(peft_config)
     matches = {
         "rank": lora.rank == peft_config["r"],
         "alpha": lora.alpha == peft_config["lora_alpha"],
-        "targets": target_modules(model, lora.targets) == list(model.spec.adapters),
+        "experts": lora.experts == has_experts,
+        "targets": chosen_targets(model.spec, lora.targets, has_experts) == list(model.spec.adapters),
     }
     defaults = LoraConfig()
     for key, is_match in matches.items():

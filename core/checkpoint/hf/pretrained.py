@@ -1,30 +1,33 @@
 """A Hugging Face model or a Stillhouse checkpoint, with its stored tensors checked against its config."""
 
-import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import torch
 
-from stillhouse.core.checkpoint.hf.folders import Folder
-from stillhouse.core.checkpoint.hf.weight_formats import dequantize, split_experts, unpack_mxfp4
-from stillhouse.core.checkpoint.index import CARRIED
+from stillhouse.core.checkpoint.hf.accounting import accounted_weights
+from stillhouse.core.checkpoint.hf.folders import WEIGHT_FILES, Folder
+from stillhouse.core.checkpoint.hf.names import BUFFER_NAMES, TransformersNames
+from stillhouse.core.checkpoint.hf.quantizers import (
+    Settings,
+    dequantized,
+    quantizes_activations,
+    stated_quantization,
+    unsupported_setting,
+)
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors, load_boxes
-from stillhouse.core.model.families import read_spec
+from stillhouse.core.model.families import CAUSAL_ARCHITECTURES, causal_class, read_config, read_spec
 from stillhouse.core.model.memory.quantize import is_quantizable, store_quantized
 from stillhouse.core.model.spec import ModelSpec
-from stillhouse.core.model.transformer import Transformer, weight_shapes
+from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
-from stillhouse.parallel.boxes import Shape
 from stillhouse.parallel.init import without_timeout
 
-# Masks and frequencies that older transformers releases stored beside the weights.
-BUFFER_NAMES = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
 PREDICTION_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")  # the makers' name, and transformers'
 
 
@@ -44,8 +47,15 @@ class Pretrained:
     weights: Callable[[], Tensors]
     adapter_config: dict[str, Any] | None = None  # PEFT's adapter_config.json, if the model has an adapter
     base: "Pretrained | None" = None  # the model under that adapter
+    carried_adapter: Tensors = field(default_factory=dict)  # what that adapter holds for the carried modules
     has_stored_adapter: bool = False  # the adapter was trained before, and is not a new one
     stored: Callable[[], list[StoredTensor]] = list  # all tensors of the files that `weights` are made from
+    # The entries of config.json that count the carried layers for multi-token prediction. In `config` they are 0.
+    prediction_entries: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def exported_config(self) -> dict[str, Any]:
+        return self.config | self.prediction_entries
 
     @property
     def stop_ids(self) -> list[int]:
@@ -61,70 +71,25 @@ def stated_stop_ids(generation_config: dict[str, Any], of_model: int | list[int]
     return ids if isinstance(ids, list) else [ids]
 
 
-def check_tensor(owner: str, name: str, tensor: StoredTensor, shape: Shape) -> None:
-    """Refuses a tensor that is not floating-point or not of `shape`. `owner` says where it is, for the message."""
-    if tensor.shape != shape or not tensor.dtype.is_floating_point:
-        raise UserError(
-            f"{name} in {owner} is {tensor.dtype} {list(tensor.shape)}, "
-            f"but the model's config.json calls for floating-point {list(shape)}"
-        )
-
-
-def _find_stored_name(name: str, stored: Tensors, spec: ModelSpec) -> str | None:
-    """Returns the name under which a checkpoint has the model's weight `name`, if it has it."""
-    candidates = [
-        name,
-        name.removeprefix(f"{spec.names.body}."),  # GPT-2 was published without the body's prefix
-        spec.names.module_name(name),
-    ]
-    # A tied weight may have either of its names.
-    candidates += [alias for alias, target in spec.aliases.items() if target == name]
-    return next((candidate for candidate in candidates if candidate in stored), None)
-
-
-def _have_equal_values(first: StoredTensor, second: StoredTensor) -> bool:
-    block_pairs = zip(first.blocks(torch.float32), second.blocks(torch.float32), strict=False)
-    return all(torch.equal(first_block, second_block) for first_block, second_block in block_pairs)
-
-
-def _checked_weights(
-    folder: Folder, stored: Tensors, spec: ModelSpec, fp8_block_shape: list[int] | None, prediction_layers: list[str]
-) -> Tensors:
-    """Returns a folder's weights under the model's own names, and refuses any that do not fit `spec`."""
-    prefixes = tuple(f"{module}." for module in prediction_layers)
-    kept = {name: tensor for name, tensor in stored.items() if not name.startswith(prefixes)}
-    if len(kept) < len(stored):
-        message = "%s holds multi-token-prediction layers (%s). They are not trained, and exports leave them out"
-        log.warning(message, folder.name, ", ".join(prediction_layers))
-
-    unclaimed = split_experts(unpack_mxfp4(dequantize(kept, fp8_block_shape)), spec)
-    weights = {}
-    for name, shape in weight_shapes(spec).items():
-        stored_name = _find_stored_name(name, unclaimed, spec)
-        if stored_name is None:
-            raise UserError(f"{folder.key}: {folder.name} has no tensor {name}, which its config.json calls for")
-        weights[name] = unclaimed.pop(stored_name)
-        check_tensor(folder.name, stored_name, weights[name], shape)
-
-    for alias, target in spec.aliases.items():
-        second_copy = unclaimed.pop(alias, None)
-        if second_copy is not None and not _have_equal_values(second_copy, weights[target]):
-            raise UserError(
-                f"{folder.key}: {folder.name} ties {alias} to {target}, yet stores different values for them. "
-                "Set tie_word_embeddings to false in its config.json"
-            )
-
-    if spec.carries_others:
-        return weights | {CARRIED + name: tensor for name, tensor in unclaimed.items()}
-    unused = [name for name in unclaimed if not BUFFER_NAMES.search(name)]
-    if unused:
-        log.warning("%s holds %d tensors that its model does not use, such as %s", folder.name, len(unused), unused[0])
-    return weights
-
-
 def read_generation_config(folder: Folder) -> dict[str, Any]:
     path = folder.path / "generation_config.json"
     return read_json(path) if path.is_file() else {}
+
+
+def _pop_quantization(config: dict[str, Any], folder: Folder) -> Settings:
+    """Takes the `quantization_config` out of `config`, and refuses a format that cannot be read."""
+    settings = stated_quantization(config)
+    for part in (config, config.get("text_config") or {}):
+        part.pop("quantization_config", None)
+    if setting := unsupported_setting(settings):
+        raise UserError(
+            f"{folder.key}: {folder.name} has a quantization_config with {setting}, which is not supported. A teacher "
+            "may still run with teacher.engine=transformers. Otherwise give the unquantized model, with any adapter "
+            "as model.lora.path"
+        )
+    if quantizes_activations(settings):
+        log.warning("%s was made to run on quantized activations. Here only its weights are rounded", folder.name)
+    return settings
 
 
 def read_pretrained(folder: Folder, family: str | None = None) -> Pretrained:
@@ -135,18 +100,30 @@ def read_pretrained(folder: Folder, family: str | None = None) -> Pretrained:
         raise UserError(f"{folder.key}: {folder.name} has no config.json. {hint}")
     config = read_json(folder.path / "config.json")
     spec = read_spec(config, f"{folder.name}/config.json", family)
-    # This config goes into exports, and no export is quantized.
-    fp8_block_shape = (config.pop("quantization_config", None) or {}).get("weight_block_size")
-    prediction_layers = _pop_prediction_layers(config, spec)
-    stored = cache(lambda: folder.tensors())
+    # This config goes into exports, which have a head, usual file names and no quantization.
+    quantization = _pop_quantization(config, folder)
+    weight_files = [config.pop("transformers_weights")] if config.get("transformers_weights") else WEIGHT_FILES
+    if not all(name.endswith(CAUSAL_ARCHITECTURES) for name in config.get("architectures") or []):
+        model_class = causal_class(read_config(config))
+        config["architectures"] = model_class and [model_class.__name__]
+    prediction_entries = {} if spec.carries_others else {k: config[k] for k in PREDICTION_LAYER_KEYS if config.get(k)}
+    config |= dict.fromkeys(prediction_entries, 0)
+    stored = cache(lambda: folder.tensors(weight_files))
+
+    def weights() -> Tensors:
+        tensors = dequantized(stored(), quantization, spec)
+        names = TransformersNames(config)
+        return accounted_weights(folder, tensors, spec, names, has_prediction_layers=bool(prediction_entries))
+
     return Pretrained(
         name=folder.name,
         folder=folder,
         config=config,
         generation_config=read_generation_config(folder),
         spec=spec,
-        weights=cache(lambda: _checked_weights(folder, stored(), spec, fp8_block_shape, prediction_layers)),
+        weights=cache(weights),
         stored=lambda: [tensor for name, tensor in stored().items() if not BUFFER_NAMES.search(name)],
+        prediction_entries=prediction_entries,
     )
 
 
@@ -175,16 +152,3 @@ def load_weights(model: Transformer, tensors: Tensors) -> None:
     # Gives back the memory of the unquantized copies. An actor that only takes a new adapter does not pay for this.
     if quantized_any:
         release_memory(model.mesh.device)
-
-
-def _pop_prediction_layers(config: dict[str, Any], spec: ModelSpec) -> list[str]:
-    """Sets the number of multi-token-prediction layers in `config` to 0, and returns the modules that they had.
-
-    They only draft tokens for speculative decoding, and no longer fit a model once it has been trained.
-    """
-    count = 0
-    for key in PREDICTION_LAYER_KEYS:
-        if isinstance(config.get(key), int) and not spec.carries_others:
-            count = max(count, config[key])
-            config[key] = 0
-    return [spec.names.layer(spec.layers + index) for index in range(min(count, spec.layers))]

@@ -8,14 +8,12 @@ expert's gate above its up projection. Its `down_proj` is `[experts, hidden, int
 """
 
 import math
-import re
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
-from stillhouse.core.model.moe.experts import DOWN_STACK, GATE_UP_STACK
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.utils.errors import UserError
 from stillhouse.parallel.boxes import Shape
@@ -34,7 +32,7 @@ MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the three low bits. 
 def _scales_at(scales: StoredTensor, block_shape: list[int] | None, values: Tensor, offset: Shape) -> Tensor:
     """Returns the scale of each of the `values` at `offset`: its block's, or without blocks the tensor's only one."""
     if block_shape is None:
-        return scales.read_block((0,) * len(scales.shape), scales.shape, values.device).reshape(())
+        return scales.read(values.device).reshape(())
     *experts, rows, columns = values.shape
     *first_expert, first_row, first_column = offset
     # A matrix has few scales, so all of them are read.
@@ -63,7 +61,7 @@ def _dequantized(name: str, weight: StoredTensor, scales: StoredTensor, block_sh
     return StoredTensor.derived(weight.shape, torch.bfloat16, fill, rows=1 if stack_shape else ROWS_PER_PIECE)
 
 
-def dequantize(stored: Tensors, block_shape: list[int] | None) -> Tensors:
+def dequantize_fp8(stored: Tensors, block_shape: list[int] | None) -> Tensors:
     """Returns `stored`, with one lazy bf16 tensor in place of each FP8 weight and its scales."""
     tensors = dict(stored)
     for name, weight in stored.items():
@@ -152,9 +150,8 @@ def _oriented_stacks(weights: Tensors, spec: ModelSpec, as_published: bool) -> T
     """
     tensors = dict(weights)
     for layer, experts in spec.expert_specs.items():
-        shapes = {GATE_UP_STACK: (2 * experts.width, spec.hidden), DOWN_STACK: (spec.hidden, experts.width)}
-        for stack, (outputs, inputs) in shapes.items():
-            name = spec.names.in_layer(layer, f"{spec.names.moe}.experts.{stack}")
+        shapes = ((2 * experts.width, spec.hidden), (spec.hidden, experts.width))
+        for name, (outputs, inputs) in zip(spec.names.stacks_of(layer), shapes, strict=True):
             if experts.storage != "stacked" or outputs == inputs or name not in weights:
                 continue
             unwanted = (outputs, inputs) if as_published and experts.published_input_major else (inputs, outputs)
@@ -168,24 +165,39 @@ def with_published_stacks(weights: Tensors, spec: ModelSpec) -> Tensors:
     return _oriented_stacks(weights, spec, as_published=True)
 
 
-def split_experts(stored: Tensors, spec: ModelSpec) -> Tensors:
-    """Returns `stored`, with the experts' own matrices in place of each fused tensor."""
-    if any(experts.storage != "separate" for experts in spec.expert_specs.values()):
-        return _oriented_stacks(stored, spec, as_published=False)  # the model holds this family's experts fused
+def expert_matrices(spec: ModelSpec) -> dict[str, list[list[str]]]:
+    """Returns, by the name of a stack, what its matrices are called outside it: for each expert, from top to bottom."""
     gate, up, down = spec.names.expert
-    layers = re.escape(spec.names.layers)
-    fused_name = re.compile(rf"(?P<layer>{layers}\.\d+)\.\w+\.experts\.(?P<kind>gate_up|down)_proj")
+    matrices = {}
+    for layer, experts in spec.expert_specs.items():
+        modules = [spec.names.in_moe(layer, f"experts.{expert}") for expert in range(experts.count)]
+        for stack, projections in zip(spec.names.stacks_of(layer), ([gate, up], [down]), strict=True):
+            matrices[stack] = [[f"{module}.{projection}.weight" for projection in projections] for module in modules]
+    return matrices
 
-    tensors = dict(stored)
-    for name, fused in stored.items():
-        match = fused_name.fullmatch(name)
-        if not match or len(fused.shape) != 3:
-            continue
-        del tensors[name]
-        projections = [gate, up] if match["kind"] == "gate_up" else [down]  # each expert has them one above the other
-        height = fused.shape[1] // len(projections)
-        for expert in range(fused.shape[0]):
-            for index, projection in enumerate(projections):
-                own_name = f"{match['layer']}.{spec.names.moe}.experts.{expert}.{projection}.weight"
-                tensors[own_name] = _expert_matrix(fused, expert, first_row=index * height, height=height)
+
+def _stacked(by_expert: list[list[StoredTensor]]) -> StoredTensor:
+    def read_expert(experts: range) -> Tensor:
+        return torch.cat([matrix.read_rows() for matrix in by_expert[experts.start]])[None]
+
+    height, width = by_expert[0][0].shape
+    shape = (len(by_expert), len(by_expert[0]) * height, width)
+    return StoredTensor.computed(shape, by_expert[0][0].dtype, read_expert, rows=1)
+
+
+def with_own_experts(stored: Tensors, spec: ModelSpec) -> Tensors:
+    """Returns `stored`, with the experts in the form that the model has: each alone, or a layer's in two stacks."""
+    storages = {experts.storage for experts in spec.expert_specs.values()}
+    tensors = _oriented_stacks(stored, spec, as_published=False)
+    for stack, by_expert in expert_matrices(spec).items():
+        if "separate" in storages and stack in tensors and tensors[stack].shape[:-2] == (len(by_expert),):
+            fused = tensors.pop(stack)
+            for expert, names in enumerate(by_expert):
+                height = fused.shape[1] // len(names)
+                tensors |= {
+                    name: _expert_matrix(fused, expert, part * height, height) for part, name in enumerate(names)
+                }
+        # Quantizers give each expert modules of its own.
+        elif "stacked" in storages and all(name in tensors for names in by_expert for name in names):
+            tensors[stack] = _stacked([[tensors.pop(name) for name in names] for names in by_expert])
     return tensors

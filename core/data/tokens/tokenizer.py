@@ -180,3 +180,17 @@ def _first_conflict(student_vocab: dict[str, int], teacher_vocab: dict[str, int]
         if index in teacher_tokens and teacher_tokens[index] != token:
             return f"id {index} is {token!r} for the student and {teacher_tokens[index]!r} for the teacher"
     return None
+
+
+def token_id(token: Any, tokenizer: Any, key: str) -> int:
+    """Reads an entry of the config's `key`: an id, a token as the vocabulary spells it, or a token's text."""
+    if type(token) is int:
+        return token
+    ids: list[int] = []
+    if tokenizer is not None:
+        vocabulary = tokenizer.get_vocab()
+        text = str(token)
+        ids = [vocabulary[text]] if text in vocabulary else tokenizer.encode(text, add_special_tokens=False)
+    if len(ids) != 1:
+        raise UserError(f"{key}: {token!r} is not one token. Give a token's id or its text")
+    return ids[0]

@@ -1,6 +1,7 @@
 """The Gated DeltaNet mixer (Yang et al., 2024, arXiv:2412.06464). Its kernels are in `kernels/deltanet`."""
 
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from stillhouse.core.model.attention.context_parallel import mix_over_pack
 from stillhouse.core.model.attention.kv_views import Decode, Prefill
 from stillhouse.core.model.batch import ForwardContext, Pack
 from stillhouse.core.model.blocks.norm import Norm
+from stillhouse.core.model.blocks.short_conv import keep_last_inputs
 from stillhouse.core.model.layout import HeadShare, features_of
 from stillhouse.core.model.spec import DeltaNetSpec, ModelSpec
 from stillhouse.kernels.backends import select_twin
@@ -17,6 +19,24 @@ from stillhouse.kernels.deltanet.rule_torch import RuleInputs, log_decay_of
 from stillhouse.kernels.matmul import upcast
 from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
+
+
+def _slices_by_key_head(spec: DeltaNetSpec, model: ModelSpec, layer: int, key_heads: range) -> list[WeightSlice]:
+    """Returns the rows of q, k, v, the gate, beta and the step, in that order, from matrices that go head by head."""
+    names = model.names.delta_net
+    group = spec.value_heads // spec.key_heads
+    widths_in_head = {
+        names.qkv: [spec.key_dim, spec.key_dim, group * spec.value_dim, group * spec.value_dim],
+        names.beta: [group, group],
+    }
+    slices = []
+    for module, widths in widths_in_head.items():
+        per_head = sum(widths)
+        for start, stop in pairwise(accumulate(widths, initial=0)):
+            for head in key_heads:
+                span = range(head * per_head + start, head * per_head + stop)
+                slices.append(WeightSlice(model.names.in_layer(layer, module), spec.key_heads * per_head, span))
+    return slices
 
 
 class DeltaNet:
@@ -56,6 +76,8 @@ class DeltaNet:
             by_value_head(names.step),
         ]
         self.local_widths = [len(part.span) for part in input_slices]
+        if names.is_by_key_head:
+            input_slices = _slices_by_key_head(spec, model, layer, local_key_heads)
         self.inputs = ColumnParallelLinear(build, input_slices, model.hidden, False)
         (self.conv_weight,) = build.fused(qkv_slices(names.conv), ".weight", 0, (1, spec.conv_width))
         (self.log_rate,) = build.fused([by_value_head(names.log_rate)], "", 0, ())
@@ -106,9 +128,7 @@ class DeltaNet:
         slots = pack.cache.slots  # the pack's filler has none
         out, last_states = ops.delta_rule_with_states(inputs, pack, backend)
         recurrent_state[slots] = last_states[: len(slots)]
-        # Rows from before a short prompt are stored too. A decode step ignores them.
-        last_rows = pack.cu_seqlens[1 : len(slots) + 1, None] + torch.arange(-conv_state.shape[1], 0, device=out.device)
-        conv_state[slots] = projected[last_rows.clamp_min(0), : len(weight)]
+        keep_last_inputs(conv_state, projected[:, : len(weight)], pack, slots)
         return out, gate
 
     def _mix_across_ranks(self, projected: Tensor, pack: Pack, backend: str) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from stillhouse.core.model.batch import ForwardContext
 from stillhouse.core.model.blocks.mlp import gated_activation
 from stillhouse.core.model.blocks.norm import Norm
+from stillhouse.core.model.blocks.token_rows import TokenRows
 from stillhouse.core.model.skip_connections import input_of
 from stillhouse.core.model.spec import InputBlockSpec, LayerEmbeddingSpec, ModelSpec
 from stillhouse.parallel.boxes import Box
@@ -46,6 +47,9 @@ class LayerEmbedding:
         rows = build.mesh.tp.share(spec.vocab)
         box = Box(f"{names.table}.weight", (spec.vocab, all_layers), (rows.start, 0), (len(rows), all_layers), (0, 0))
         self.table = build.add(box.size, [box])
+        self.token_rows = None
+        if names.table in model.token_rows:
+            self.token_rows = TokenRows(build, model, names.table, all_layers, build.mesh.tp)
         self.unit = build.start_unit()  # the table stays in the embedding's unit, which backward does not read
         self.projection = _linear_on_local_tokens(build, names.projection, model.hidden, all_layers)
         self.norm = Norm(build, spec.norm, names.projection_norm, spec.width)
@@ -53,7 +57,10 @@ class LayerEmbedding:
     def __call__(self, ids: Tensor, embedded: Tensor, context: ForwardContext) -> dict[str, Tensor]:
         """Returns each layer's input, `[local tokens, width]`, by name. `embedded` is `[local tokens, hidden]`."""
         local_tokens, hidden = embedded.shape
-        rows = leave_tensor_parallel_region(vocab_parallel_embedding(self.table, ids, self.padding_id), self.mesh)
+        rows = vocab_parallel_embedding(self.table, ids, self.padding_id)
+        if self.token_rows:
+            rows = self.token_rows.embed(rows, ids, context.pack.mode)
+        rows = leave_tensor_parallel_region(rows, self.mesh)
         self.unit.enter(embedded, rows)
         projected = self.projection(embedded, context.pack.mode) * hidden**-0.5  # [local tokens, layers * width]
         normalized = self.norm(projected.view(-1, self.width), context.kernels).view(projected.shape)
@@ -108,9 +115,9 @@ class HeadAdapter:
         self.down = build.replicated(module + LORA_DOWN, (settings.rank, spec.hidden))
         (self.up,) = build.fused([WeightSlice(module, spec.vocab, local_rows)], LORA_UP, 0, (settings.rank,))
 
-    def widen(self, hidden: Tensor, mode: ForwardMode) -> Tensor:
-        """Returns `[h, s h A.T]`, `[tokens, hidden + rank]`. With the adapters off, the added features are zero."""
+    def head_features(self, hidden: Tensor, mode: ForwardMode) -> Tensor:
+        """Returns `s h A.T`, `[tokens, rank]`. With the adapters off, it is zero."""
         dropped = mode.drop(hidden, self.settings.dropout, self.dropout_site)
         low_rank = F.linear(dropped, self.down.tracked())
         scale = self.settings.scale if mode.adapters else 0.0
-        return torch.cat([hidden, low_rank * scale], 1)
+        return low_rank * scale

@@ -1,12 +1,13 @@
 """The supported families. A family is a function from transformers' config object to a `ModelSpec`."""
 
-import copy
+import json
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 from typing import Any
 
-from stillhouse.core.model.families import deepseek, gemma, gpt, llama, qwen
+from stillhouse.core.model.families import deepseek, gemma, gpt, granite, lfm2, llama, qwen
 from stillhouse.core.model.families.common import Unsupported, check_rope_type
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.utils.errors import UserError
@@ -26,8 +27,13 @@ FAMILIES: dict[str, Family] = {
     "gemma4": gemma.read_gemma4,
     "gemma4_text": gemma.read_gemma4_text,
     "gemma4_unified": gemma.read_gemma4,
+    "gemma4_unified_text": gemma.read_gemma4_text,
     "gpt2": gpt.read_gpt2,
-    "granite": llama.read_granite,
+    "granite": granite.read_granite,
+    "granitemoehybrid": granite.read_granite4,
+    "lfm2": lfm2.read_lfm2,
+    "lfm2_moe": lfm2.read_lfm2_moe,
+    "ministral": llama.read_ministral,
     "ministral3": llama.read_ministral3,
     "mistral3": llama.read_mistral3,
     "olmo3": llama.read_olmo3,
@@ -37,10 +43,12 @@ FAMILIES: dict[str, Family] = {
     "mixtral": llama.read_mixtral,
     "gpt_oss": gpt.read_gpt_oss,
     "glm4_moe": deepseek.read_glm4_moe,
+    "glm4_moe_lite": deepseek.read_glm4_moe_lite,
     "deepseek_v3": deepseek.read_deepseek_v3,
     "qwen2_5_vl": qwen.read_qwen2_5_vl,
     "qwen3_vl": qwen.read_qwen3_vl,
     "qwen3_vl_moe": qwen.read_qwen3_vl,
+    "qwen3_next": qwen.read_qwen3_next,
     "qwen3_5": qwen.read_qwen3_5,
     "qwen3_5_text": qwen.read_qwen3_5_text,
     "qwen3_5_moe": qwen.read_qwen3_5,
@@ -53,33 +61,46 @@ OTHER_WAYS = (
 )
 
 
-def _check_raw(raw: dict[str, Any]) -> None:
+def read_config(raw: dict[str, Any]) -> Any:
+    """Returns transformers' config object for the contents of a `config.json`.
+
+    It goes through a file, because only that loader knows which model type a config really means.
+    """
+    from transformers import AutoConfig
+
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(raw))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def causal_class(config: Any) -> Any:
+    """Returns transformers' class for the whole model with its head, or None if it has none."""
+    import transformers
+
+    for classes in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        if type(config) in classes:
+            return classes[type(config)]
+    return None
+
+
+def _check_raw(raw: dict[str, Any], origin: str, family: str | None) -> None:
     """Refuses what no family supports, before transformers reads the config."""
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method", quantization)
-        if method not in ("fp8", "mxfp4"):
-            raise Unsupported("quantization_config", method, "unquantized checkpoints, fp8 and mxfp4")
-    for architecture in raw.get("architectures") or []:
-        if not architecture.endswith(CAUSAL_ARCHITECTURES):
-            raise Unsupported("architectures", architecture, "causal language models")
-    text = raw.get("text_config") or raw
-    check_rope_type(text.get("rope_scaling") or text.get("rope_parameters") or {})
-
-
-def _find_family(model_type: Any, origin: str, family: str | None) -> Family:
     from transformers import CONFIG_MAPPING
 
-    if family is None:
-        if model_type not in FAMILIES:
-            raise Unsupported("the architecture model_type", model_type, f"{', '.join(sorted(FAMILIES))}. {OTHER_WAYS}")
-        return FAMILIES[model_type]
-    read = import_function(family, f"The family of {origin}")
+    model_type = raw.get("model_type")
+    if family is None and model_type not in FAMILIES:
+        raise Unsupported("the architecture model_type", model_type, f"{', '.join(sorted(FAMILIES))}. {OTHER_WAYS}")
     if model_type not in CONFIG_MAPPING:
-        raise UserError(
-            f"{origin}: transformers has no config class for model_type={model_type!r}. "
-            f"Call AutoConfig.register with one in the file of {family}"
-        )
-    return partial(_read_by_user_family, read, family)
+        fix = f"Call AutoConfig.register with one in the file of {family}" if family else "Upgrade transformers"
+        raise UserError(f"{origin}: transformers has no config class for model_type={model_type!r}. {fix}")
+    for architecture in raw.get("architectures") or []:
+        if "For" in architecture and not architecture.endswith(CAUSAL_ARCHITECTURES):
+            raise UserError(
+                f"{origin} has architectures={architecture!r}, which is no causal language model. If you want the "
+                "language model inside it, and that has a head or ties one, remove `architectures` from the file"
+            )
+    text = raw.get("text_config") or raw
+    check_rope_type(text.get("rope_scaling") or text.get("rope_parameters") or {})
 
 
 def _read_by_user_family(read: Family, name: str, config: Any) -> ModelSpec:
@@ -102,14 +123,15 @@ def read_spec(raw: dict[str, Any], origin: str, family: str | None = None) -> Mo
         origin: The file's name, for messages.
         family: A user's family, as `file.py:function`. It takes the place of any that `model_type` selects.
     """
-    from transformers import AutoConfig
-
     try:
-        read = _find_family(raw.get("model_type"), origin, family)
-        _check_raw(raw)
-        config = AutoConfig.for_model(**copy.deepcopy(raw))
+        users_family = None if family is None else import_function(family, f"The family of {origin}")
+        _check_raw(raw, origin, family)
+        config = read_config(raw)
         config.stated_keys = frozenset(raw)  # for a family whose published models contradict one of those defaults
-        spec = read(config)
+        if users_family is None:
+            spec = FAMILIES[type(config).model_type](config)
+        else:
+            spec = _read_by_user_family(users_family, str(family), config)
         initial_std = getattr(config.get_text_config(), "initializer_range", 0.02)
         return replace(spec, family=raw["model_type"], initial_std=initial_std)
     except Unsupported as error:

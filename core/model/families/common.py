@@ -12,9 +12,9 @@ import torch
 from stillhouse.core.model.blocks.mlp import ACTIVATIONS
 from stillhouse.core.model.spec import (
     AttentionSpec,
-    DeltaNetSpec,
     ExpertsSpec,
     LayerSpec,
+    MixerSpec,
     MLPSpec,
     ModelSpec,
     NormKind,
@@ -138,9 +138,7 @@ def read_experts(config: Any, *, count: int, **fields: Any) -> ExpertsSpec | MLP
     return ExpertsSpec(count=count, per_token=config.num_experts_per_tok, activation=read_activation(config), **fields)
 
 
-def pre_norm_layer(
-    mixer: AttentionSpec | DeltaNetSpec, feed_forward: MLPSpec | ExpertsSpec, norm: NormSpec
-) -> LayerSpec:
+def pre_norm_layer(mixer: MixerSpec, feed_forward: MLPSpec | ExpertsSpec, norm: NormSpec) -> LayerSpec:
     """Returns the usual layer, with a norm before each block and none after."""
     return LayerSpec(mixer=mixer, feed_forward=feed_forward, mixer_pre_norm=norm, feed_forward_pre_norm=norm)
 

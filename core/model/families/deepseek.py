@@ -1,4 +1,4 @@
-"""DeepSeek-V3, and GLM-4.5, which has its experts."""
+"""DeepSeek-V3, and GLM-4.5 and GLM-4.7-Flash, which have its experts."""
 
 import math
 from dataclasses import replace
@@ -32,8 +32,7 @@ def _read_router(config: Any) -> RouterSpec:
     )
 
 
-def _read_feed_forwards(config: Any) -> list[MLPSpec | ExpertsSpec]:
-    common.require(config, "moe_layer_freq", 1)
+def _read_feed_forwards(config: Any, are_dense: list[bool]) -> list[MLPSpec | ExpertsSpec]:
     experts = ExpertsSpec(
         count=config.n_routed_experts,
         per_token=config.num_experts_per_tok,
@@ -45,7 +44,12 @@ def _read_feed_forwards(config: Any) -> list[MLPSpec | ExpertsSpec]:
     )
     experts = replace(experts, router=_read_router(config))
     mlp = common.read_mlp(config)
-    return [mlp if index < config.first_k_dense_replace else experts for index in range(config.num_hidden_layers)]
+    return [mlp if is_dense else experts for is_dense in are_dense]
+
+
+def _first_are_dense(config: Any) -> list[bool]:
+    common.require(config, "moe_layer_freq", 1)
+    return [index < config.first_k_dense_replace for index in range(config.num_hidden_layers)]
 
 
 def _yarn_scale(rope: dict[str, Any]) -> float:
@@ -55,8 +59,7 @@ def _yarn_scale(rope: dict[str, Any]) -> float:
     return (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
 
 
-def read_deepseek_v3(config: Any) -> ModelSpec:
-    """Reads DeepSeek-V3 and R1: latent attention, and after a few dense layers, experts under a sigmoid router."""
+def _read_with_latent_attention(config: Any, are_dense: list[bool]) -> ModelSpec:
     common.require(config, "num_key_value_heads", config.num_attention_heads)
     common.require(config, "head_dim", config.qk_rope_head_dim)  # transformers makes its rope for this many features
     norm = common.read_norm(config)
@@ -71,8 +74,18 @@ def read_deepseek_v3(config: Any) -> ModelSpec:
     )
     attention = common.read_attention(config, common.read_rope(config), bias=config.attention_bias, latent=latent)
     attention = replace(attention, head_dim=head_dim, scale=head_dim**-0.5 * _yarn_scale(config.rope_parameters))
-    layers = [common.pre_norm_layer(attention, feed_forward, norm) for feed_forward in _read_feed_forwards(config)]
+    layers = [common.pre_norm_layer(attention, each, norm) for each in _read_feed_forwards(config, are_dense)]
     return common.read_decoder(config, layers, norm, NAMES)
+
+
+def read_deepseek_v3(config: Any) -> ModelSpec:
+    """Reads DeepSeek-V3 and R1: latent attention, and after a few dense layers, experts under a sigmoid router."""
+    return _read_with_latent_attention(config, _first_are_dense(config))
+
+
+def read_glm4_moe_lite(config: Any) -> ModelSpec:
+    """Reads GLM-4.7-Flash: DeepSeek-V3, with a list that says which layers are dense."""
+    return _read_with_latent_attention(config, [kind != "sparse" for kind in config.mlp_layer_types])
 
 
 def read_glm4_moe(config: Any) -> ModelSpec:
@@ -81,5 +94,6 @@ def read_glm4_moe(config: Any) -> ModelSpec:
     rope = common.read_rope(config, may_be_partial=True)
     qk_norm = norm if config.use_qk_norm else None
     attention = common.read_attention(config, rope, qkv_bias=config.attention_bias, qk_norm=qk_norm)
-    layers = [common.pre_norm_layer(attention, feed_forward, norm) for feed_forward in _read_feed_forwards(config)]
+    feed_forwards = _read_feed_forwards(config, _first_are_dense(config))
+    layers = [common.pre_norm_layer(attention, feed_forward, norm) for feed_forward in feed_forwards]
     return common.read_decoder(config, layers, norm, NAMES)

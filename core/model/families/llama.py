@@ -1,4 +1,4 @@
-"""Llama, and the families that differ from it in a detail: Mistral's, SmolLM3, Granite, Phi and Olmo."""
+"""Llama, and the families that differ from it in a detail: Mistral's, SmolLM3, Phi and Olmo."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,11 +14,11 @@ PHI3_NAMES = WeightNames(qkv=("self_attn.qkv_proj",), mlp_gate="mlp.gate_up_proj
 
 
 def _read_uniform(
-    config: Any, attention: AttentionSpec, feed_forward: MLPSpec | ExpertsSpec, block_scale: float = 1.0, **fields: Any
+    config: Any, attention: AttentionSpec, feed_forward: MLPSpec | ExpertsSpec, **fields: Any
 ) -> ModelSpec:
     """Returns a model whose layers are all alike, with any further `fields` of its spec."""
     norm = common.read_norm(config)
-    layer = replace(common.pre_norm_layer(attention, feed_forward, norm), block_scale=block_scale)
+    layer = common.pre_norm_layer(attention, feed_forward, norm)
     return common.read_decoder(config, [layer] * config.num_hidden_layers, norm, **fields)
 
 
@@ -36,6 +36,15 @@ def _mistral_attention(config: Any) -> AttentionSpec:
 def read_mistral(config: Any) -> ModelSpec:
     """Reads Mistral: Llama with one sliding window for all layers."""
     return _read_uniform(config, _mistral_attention(config), common.read_mlp(config))
+
+
+def read_ministral(config: Any) -> ModelSpec:
+    """Reads Ministral 8B: Mistral with a window in only some layers. Its config may call itself a `mistral`."""
+    norm = common.read_norm(config)
+    attention = common.read_attention(config, common.read_rope(config))
+    mixers = [replace(attention, window=window) for window in common.read_windows(config)]
+    mlp = common.read_mlp(config)
+    return common.read_decoder(config, [common.pre_norm_layer(mixer, mlp, norm) for mixer in mixers], norm)
 
 
 def read_mixtral(config: Any) -> ModelSpec:
@@ -77,19 +86,6 @@ def read_smollm3(config: Any) -> ModelSpec:
         attention = common.read_attention(config, rope if has_rope else None, bias=config.attention_bias)
         layers.append(common.pre_norm_layer(replace(attention, window=window), mlp, norm))
     return common.read_decoder(config, layers, norm)
-
-
-def read_granite(config: Any) -> ModelSpec:
-    """Reads Granite: Llama with constant multipliers on the embedding, the scores, each block and the logits."""
-    attention = common.read_attention(config, common.read_rope(config), bias=config.attention_bias)
-    return _read_uniform(
-        config,
-        replace(attention, scale=float(config.attention_multiplier)),
-        common.read_mlp(config, bias=config.mlp_bias),
-        block_scale=config.residual_multiplier,
-        embedding_scale=config.embedding_multiplier,
-        logit_scale=1 / config.logits_scaling,
-    )
 
 
 def read_phi3(config: Any) -> ModelSpec:

@@ -26,10 +26,34 @@ GPT2_KEYS = {
     "context": "n_positions",
     "vocab": "vocab_size",
 }
+GRANITE4_KEYS = DECODER_KEYS | {"mlp_width": "shared_intermediate_size"}
+# LFM2's makers state some sizes again, under the names that vLLM reads.
+LFM2_SYNONYMS = {
+    "hidden_size": ("block_dim", "conv_dim", "conv_dim_out"),
+    "num_attention_heads": ("num_heads",),
+    "intermediate_size": ("block_ff_dim",),
+}
 
 
 def short_names(model_type: str | None) -> dict[str, str]:
-    return GPT2_KEYS if model_type == "gpt2" else DECODER_KEYS
+    return {"gpt2": GPT2_KEYS, "granitemoehybrid": GRANITE4_KEYS}.get(str(model_type), DECODER_KEYS)
+
+
+def dependent_entries(config: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    """Returns the entries of a language model's config that must follow those in which it differs from `before`."""
+    changed = {key: value for key, value in config.items() if value != before.get(key)}
+    entries: dict[str, Any] = {}
+    if config.get("model_type") in ("lfm2", "lfm2_moe"):
+        for key, synonyms in LFM2_SYNONYMS.items():
+            entries |= {synonym: changed[key] for synonym in synonyms if key in changed and synonym in config}
+        if "intermediate_size" in changed and config["model_type"] == "lfm2":  # or it would not be the MLP's width
+            entries["block_auto_adjust_ff_dim"] = changed.get("block_auto_adjust_ff_dim", False)
+        if "layer_types" in changed and config.get("full_attn_idxs"):
+            entries["full_attn_idxs"] = [layer for layer, kind in enumerate(config["layer_types"]) if kind != "conv"]
+    if config.get("model_type") == "granitemoehybrid" and "hidden_size" in changed:
+        # transformers checks these even in a model without Mamba layers.
+        entries |= {"mamba_n_heads": config["hidden_size"], "mamba_d_head": config.get("mamba_expand", 2)}
+    return entries
 
 
 def _size(base: dict[str, Any], **settings: Any) -> dict[str, Any]:
@@ -147,7 +171,7 @@ def _repeat_layer_patterns(text_config: dict[str, Any], depth: int) -> None:
         text_config["per_layer_config"] = {
             str(layer): by_layer[layer % period] for layer in range(depth) if layer % period in by_layer
         }
-    for key in ("layer_types", "no_rope_layers"):
+    for key in ("layer_types", "mlp_layer_types", "no_rope_layers"):
         if text_config.get(key):
             text_config[key] = (text_config[key] * depth)[:depth]
     if shared := text_config.get("num_kv_shared_layers"):
@@ -161,6 +185,7 @@ def with_config_changes(config: dict[str, Any], changes: dict[str, Any]) -> dict
 
     config = copy.deepcopy(config)
     text_config = config.get("text_config") or config
+    before = dict(text_config)
     short = short_names(config.get("model_type"))
     defaults = AutoConfig.for_model(config["model_type"]).get_text_config()
     # The depth comes first, so that it does not undo a change to what the config says layer by layer.
@@ -178,4 +203,5 @@ def with_config_changes(config: dict[str, Any], changes: dict[str, Any]) -> dict
         if key == "num_hidden_layers":
             _repeat_layer_patterns(text_config, value)
         text_config[key] = value
+    text_config |= dependent_entries(text_config, before)
     return config

@@ -1,6 +1,6 @@
 """Qwen2 to Qwen3.5, with their mixtures of experts and their vision encoders."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from stillhouse.core.model.spec import (
     Rope,
     VisionSpec,
 )
-from stillhouse.core.model.weight_names import WeightNames
+from stillhouse.core.model.weight_names import DeltaNetNames, WeightNames
 
 
 def _read_dense(config: Any, attention: AttentionSpec) -> ModelSpec:
@@ -41,15 +41,19 @@ def read_qwen3(config: Any) -> ModelSpec:
     return _read_dense(config, _qwen3_attention(config, common.read_rope(config)))
 
 
-def _qwen3_layers(config: Any, attention: AttentionSpec, **experts_fields: Any) -> Iterator[LayerSpec]:
-    """Yields layers that have experts, unless the config has none or keeps that layer dense."""
+def _qwen3_feed_forwards(config: Any, **experts_fields: Any) -> Iterator[MLPSpec | ExpertsSpec]:
+    """Yields experts for each layer, unless the config has none or keeps that layer dense."""
     count = getattr(config, "num_experts", 0)
     for index in range(config.num_hidden_layers):
-        feed_forward: MLPSpec | ExpertsSpec = common.read_mlp(config)
         if count and (index + 1) % config.decoder_sparse_step == 0 and index not in config.mlp_only_layers:
-            width = config.moe_intermediate_size
-            feed_forward = common.read_experts(config, count=count, width=width, **experts_fields)
-        yield common.pre_norm_layer(attention, feed_forward, common.read_norm(config))
+            yield common.read_experts(config, count=count, width=config.moe_intermediate_size, **experts_fields)
+        else:
+            yield common.read_mlp(config)
+
+
+def _qwen3_layers(config: Any, attention: AttentionSpec, **experts_fields: Any) -> list[LayerSpec]:
+    feed_forwards = _qwen3_feed_forwards(config, **experts_fields)
+    return [common.pre_norm_layer(attention, each, common.read_norm(config)) for each in feed_forwards]
 
 
 def read_qwen3_moe(config: Any) -> ModelSpec:
@@ -196,7 +200,7 @@ def read_qwen3_vl(config: Any) -> ModelSpec:
         common.require(text_config, "norm_topk_prob", True)
     rope = _interleave_axes(common.read_rope(text_config), text_config, default_sections=[24, 20, 20])
     attention = _qwen3_attention(text_config, rope)
-    layers = list(_qwen3_layers(text_config, attention, normalized=True, storage="stacked", published_input_major=True))
+    layers = _qwen3_layers(text_config, attention, normalized=True, storage="stacked", published_input_major=True)
     for level, layer in enumerate(layers[: len(deep_stack_layers)]):
         layers[level] = replace(layer, deep_stack_level=level)
     text = common.read_decoder(text_config, layers, common.read_norm(text_config), MULTIMODAL_NAMES)
@@ -215,14 +219,13 @@ def _qwen3_5_feed_forward(config: Any) -> ExpertsSpec | MLPSpec:
     )
 
 
-def read_qwen3_5_text(config: Any) -> ModelSpec:
-    """Reads Qwen3.5: layers of Gated DeltaNet and of gated attention, with a dense MLP or with experts."""
+def _read_hybrid(config: Any, rope: Rope, feed_forwards: Iterable[MLPSpec | ExpertsSpec]) -> ModelSpec:
+    """Returns a model with layers of Gated DeltaNet and of gated attention."""
     layer_types = common.read_layer_types(config, "linear_attention", "full_attention")
     common.require(config, "hidden_act", "silu", "swish")
     common.require(config, "attn_output_gate", True)
 
     norm = common.read_norm(config, "rms_plus_one")
-    rope = _interleave_axes(common.read_rope(config, may_be_partial=True), config, default_sections=[11, 11, 10])
     attention = common.read_attention(config, rope, bias=config.attention_bias, qk_norm=norm, gated=True)
     delta_net = DeltaNetSpec(
         key_heads=config.linear_num_key_heads,
@@ -232,16 +235,40 @@ def read_qwen3_5_text(config: Any) -> ModelSpec:
         conv_width=config.linear_conv_kernel_dim,
         out_norm=common.read_norm(config, "rms"),
     )
-    feed_forward = _qwen3_5_feed_forward(config)
     layers = [
         common.pre_norm_layer(delta_net if layer_type == "linear_attention" else attention, feed_forward, norm)
-        for layer_type in layer_types
+        for layer_type, feed_forward in zip(layer_types, feed_forwards, strict=True)
     ]
     return common.read_decoder(config, layers, norm)
 
 
+QWEN3_NEXT_NAMES = WeightNames(
+    delta_net=DeltaNetNames(
+        qkv="linear_attn.in_proj_qkvz",
+        gate="linear_attn.in_proj_qkvz",
+        beta="linear_attn.in_proj_ba",
+        step="linear_attn.in_proj_ba",
+    )
+)
+
+
+def read_qwen3_next(config: Any) -> ModelSpec:
+    """Reads Qwen3-Next, which has Qwen3.5's layers with fused projections. Some of them may be dense."""
+    feed_forwards = _qwen3_feed_forwards(
+        config, normalized=config.norm_topk_prob, shared_width=config.shared_expert_intermediate_size
+    )
+    rope = common.read_rope(config, may_be_partial=True)
+    return replace(_read_hybrid(config, rope, feed_forwards), names=QWEN3_NEXT_NAMES)
+
+
+def read_qwen3_5_text(config: Any) -> ModelSpec:
+    """Reads Qwen3.5, with a dense MLP or with experts."""
+    rope = _interleave_axes(common.read_rope(config, may_be_partial=True), config, default_sections=[11, 11, 10])
+    return _read_hybrid(config, rope, [_qwen3_5_feed_forward(config)] * config.num_hidden_layers)
+
+
 def read_qwen3_5(config: Any) -> ModelSpec:
-    """Reads a multimodal checkpoint. Its layers for multi-token prediction pass unchanged into an export."""
+    """Reads a multimodal checkpoint."""
     text = read_qwen3_5_text(config.text_config)
     whole_class = "Qwen3_5MoeForConditionalGeneration" if text.experts else "Qwen3_5ForConditionalGeneration"
     names = replace(MULTIMODAL_NAMES, class_with_two_namings=whole_class)

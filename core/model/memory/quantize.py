@@ -27,7 +27,7 @@ def import_quantizer() -> ModuleType:
     complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")
     complaints.disabled = True
     try:
-        return import_extra("bitsandbytes.functional", "bitsandbytes", "quantize=nf4")
+        return import_extra("bitsandbytes.functional", "bitsandbytes", "A four- or eight-bit model")
     finally:
         complaints.disabled = False
         del modules["kernels"]

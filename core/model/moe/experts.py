@@ -16,19 +16,17 @@ from stillhouse.core.model.attention.kv_views import Decode
 from stillhouse.core.model.batch import ForwardContext
 from stillhouse.core.model.blocks.mlp import MLP, gated_activation
 from stillhouse.core.model.layout import features_of
-from stillhouse.core.model.moe.router import Router, fp32_linear
+from stillhouse.core.model.moe.router import GateLinear, Router
 from stillhouse.core.model.spec import ClampedGate, ExpertsSpec, MLPSpec, ModelSpec
 from stillhouse.kernels.layer.ops import Kernels, clamped_gate
 from stillhouse.parallel.boxes import Box, Shape
 from stillhouse.parallel.builder import WeightBuilder, WeightSlice, side_by_side
 from stillhouse.parallel.collectives import enter_tensor_parallel_region, leave_tensor_parallel_region
 from stillhouse.parallel.dispatch import TokenDispatcher, plan_dispatch
+from stillhouse.parallel.expert_lora import expert_adapter
 from stillhouse.parallel.layers import GroupedLinear
 from stillhouse.parallel.weight import Weight
 
-# The tensors that hold all experts of a layer, relative to `experts`.
-GATE_UP_STACK = "gate_up_proj"
-DOWN_STACK = "down_proj"
 STACK_BIAS = "_bias"  # follows a stack's name
 
 
@@ -39,7 +37,7 @@ class ExpertProjections(NamedTuple):
 
 def is_stacked_bias(name: str) -> bool:
     """Returns whether a tensor holds a bias for each expert, and so has two dimensions without being a matrix."""
-    return name.endswith((GATE_UP_STACK + STACK_BIAS, DOWN_STACK + STACK_BIAS))
+    return ".experts." in name and name.endswith(STACK_BIAS)
 
 
 def _separate(
@@ -77,36 +75,53 @@ def _share_of_stack(build: WeightBuilder, name: str, shape: Shape, axis: int, sp
     return build.add(local_shape, boxes, is_expert=True, quantizable=not is_stacked_bias(name))
 
 
-def _stacked(build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: int) -> ExpertProjections:
+def _stacked(build: WeightBuilder, spec: ExpertsSpec, stacks: tuple[str, str], hidden: int) -> ExpertProjections:
+    gate_up_name, down_name = stacks
     features = build.mesh.tp.share(spec.width)
     halves = [features, features_of(features, 1, offset=spec.width)]
-    gate_up = _share_of_stack(build, f"{module}.{GATE_UP_STACK}", (spec.count, 2 * spec.width, hidden), 1, halves)
-    down = _share_of_stack(build, f"{module}.{DOWN_STACK}", (spec.count, hidden, spec.width), 2, [features])
+    gate_up = _share_of_stack(build, gate_up_name, (spec.count, 2 * spec.width, hidden), 1, halves)
+    down = _share_of_stack(build, down_name, (spec.count, hidden, spec.width), 2, [features])
     return ExpertProjections([GroupedLinear(gate_up)], GroupedLinear(down))
 
 
-def _interleaved(build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: int) -> ExpertProjections:
+def _interleaved(build: WeightBuilder, spec: ExpertsSpec, stacks: tuple[str, str], hidden: int) -> ExpertProjections:
+    gate_up_name, down_name = stacks
     features = build.mesh.tp.share(spec.width)
     pairs = features_of(features, 2)
 
     def bias(stack: str, outputs: int, span: range) -> Weight | None:
-        name = f"{module}.{stack}{STACK_BIAS}"
-        return _share_of_stack(build, name, (spec.count, outputs), 1, [span]) if spec.bias else None
+        return _share_of_stack(build, stack + STACK_BIAS, (spec.count, outputs), 1, [span]) if spec.bias else None
 
     gate_up = GroupedLinear(
-        _share_of_stack(build, f"{module}.{GATE_UP_STACK}", (spec.count, hidden, 2 * spec.width), 2, [pairs]),
+        _share_of_stack(build, gate_up_name, (spec.count, hidden, 2 * spec.width), 2, [pairs]),
         input_major=True,
-        bias=bias(GATE_UP_STACK, 2 * spec.width, pairs),
+        bias=bias(gate_up_name, 2 * spec.width, pairs),
     )
     # The ranks' outputs are summed, so each adds another part of this bias.
     biased_outputs = build.mesh.tp.share(hidden)
     down = GroupedLinear(
-        _share_of_stack(build, f"{module}.{DOWN_STACK}", (spec.count, spec.width, hidden), 1, [features]),
+        _share_of_stack(build, down_name, (spec.count, spec.width, hidden), 1, [features]),
         input_major=True,
-        bias=bias(DOWN_STACK, hidden, biased_outputs),
+        bias=bias(down_name, hidden, biased_outputs),
         bias_start=biased_outputs.start,
     )
     return ExpertProjections([gate_up], down)
+
+
+def _with_adapters(
+    experts: ExpertProjections, build: WeightBuilder, spec: ExpertsSpec, stacks: tuple[str, str], hidden: int
+) -> ExpertProjections:
+    """Returns the projections with any LoRA on them. It goes by stacks, however the base's weights are stored."""
+    features = build.mesh.tp.share(spec.width)
+    gate_and_up = [features, features_of(features, 1, offset=spec.width)]
+    if spec.storage == "interleaved":
+        gate_and_up = [features_of(features, 2)]
+    gate_up_name, down_name = stacks
+    gate_up = expert_adapter(build, gate_up_name, (spec.count, 2 * spec.width, hidden), gate_and_up, range(hidden))
+    down = expert_adapter(build, down_name, (spec.count, hidden, spec.width), [range(hidden)], features)
+    # Under LoRA the base is frozen, and so gate and up are one matmul.
+    adapted = [replace(projection, adapter=gate_up) for projection in experts.gate_up]
+    return ExpertProjections(adapted, replace(experts.down, adapter=down))
 
 
 WAVES = 2  # in which tokens travel between ranks. More would hide more of the traffic, but in smaller matmuls
@@ -115,23 +130,23 @@ WAVES = 2  # in which tokens travel between ranks. More would hide more of the t
 class SharedExpert:
     """Runs an MLP on every token, perhaps scaled by a sigmoid gate. Every expert-parallel rank holds it."""
 
-    def __init__(self, build: WeightBuilder, spec: ExpertsSpec, model: ModelSpec, prefix: str) -> None:
+    def __init__(self, build: WeightBuilder, spec: ExpertsSpec, model: ModelSpec, layer: int) -> None:
         names = model.names
         assert isinstance(spec.activation, str)
-        gate, up, down = (f"{prefix}{names.shared_expert}.{projection}" for projection in names.expert)
+        projections = (module.rpartition(".")[2] for module in (names.mlp_gate, names.mlp_up, names.mlp_down))
+        gate, up, down = (names.in_moe(layer, f"{names.shared_expert}.{projection}") for projection in projections)
         mlp_spec = MLPSpec(width=spec.shared_width, activation=spec.activation)
         self.mlp = MLP(build, mlp_spec, model.hidden, gate=gate, up=up, down=down)
         self.gate = None
         if spec.shared_gated:
-            gate_name = f"{prefix}{names.shared_expert_gate}.weight"
-            self.gate = build.replicated(gate_name, (1, model.hidden), inside_shards=True)
+            self.gate = GateLinear(build, names.in_moe(layer, names.shared_expert_gate), 1, model.hidden)
 
     def partial_output(self, features: Tensor, tokens: Tensor, context: ForwardContext) -> Tensor:
         """Returns this tensor-parallel rank's term of the output, from the MLP's `features` of `tokens`."""
         out = self.mlp.down.partial(features, context.pack.mode)
         if self.gate is None:
             return out
-        return fp32_linear(tokens, self.gate).sigmoid().to(out.dtype) * out
+        return self.gate(tokens, context.pack.mode).sigmoid().to(out.dtype) * out
 
 
 class MixtureOfExperts:
@@ -142,19 +157,19 @@ class MixtureOfExperts:
 
     def __init__(self, build: WeightBuilder, spec: ExpertsSpec, model: ModelSpec, layer: int, dispatch: str) -> None:
         names = model.names
-        prefix = names.in_layer(layer, f"{names.moe}." if names.moe else "")
         self.spec = spec
         self.layer = layer
         self.mesh = build.mesh
         self.dispatch = dispatch
-        self.router = Router(build, spec, prefix + names.router, model.hidden, layer)
+        self.router = Router(build, spec, model, layer)
         if spec.storage == "separate":
-            self.experts = _separate(build, spec, f"{prefix}experts", model.hidden, names.expert)
+            self.experts = _separate(build, spec, names.in_moe(layer, "experts"), model.hidden, names.expert)
         elif spec.storage == "stacked":
-            self.experts = _stacked(build, spec, f"{prefix}experts", model.hidden)
+            self.experts = _stacked(build, spec, names.stacks_of(layer), model.hidden)
         else:
-            self.experts = _interleaved(build, spec, f"{prefix}experts", model.hidden)
-        self.shared = SharedExpert(build, spec, model, prefix) if spec.shared_width else None
+            self.experts = _interleaved(build, spec, names.stacks_of(layer), model.hidden)
+        self.experts = _with_adapters(self.experts, build, spec, names.stacks_of(layer), model.hidden)
+        self.shared = SharedExpert(build, spec, model, layer) if spec.shared_width else None
 
     def _activate(self, kernels: Kernels, gate_up: Tensor) -> Tensor:
         activation = self.spec.activation
@@ -165,14 +180,15 @@ class MixtureOfExperts:
     def _run_wave(self, plan: TokenDispatcher, wave: int, tokens: Tensor, context: ForwardContext) -> None:
         """Takes one wave's rows through this rank's experts, and starts the results on their way back."""
         saved_tensors = context.saved_tensors
+        mode = context.pack.mode
         ends = plan.ends[wave]
         rows = saved_tensors.run("dispatch", partial(plan.receive, wave), tokens)  # a token for each of its experts
-        projected = [projection(rows, ends, is_first_use=wave == 0) for projection in self.experts.gate_up]
+        projected = [projection(rows, ends, mode, is_first_use=wave == 0) for projection in self.experts.gate_up]
         del rows
         gate_up = projected[0] if len(projected) == 1 else torch.cat(projected, 1)  # [rows, 2 * local features]
         features = saved_tensors.run("mlp_act", partial(self._activate, context.kernels), gate_up)
         del projected, gate_up
-        outputs = self.experts.down(features, ends, is_first_use=wave == 0)
+        outputs = self.experts.down(features, ends, mode, is_first_use=wave == 0)
         context.pack.observer.expert_rows(self.layer, features, outputs, ends, partial(plan.receive, wave))
         plan.send_back(wave, outputs)
 

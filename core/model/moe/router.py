@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.model.batch import ForwardContext, Pack
-from stillhouse.core.model.spec import SELECTION_BIAS, ExpertsSpec
+from stillhouse.core.model.spec import ExpertsSpec, ModelSpec
 from stillhouse.kernels.autograd import also_minimize
 from stillhouse.kernels.layer.norm_torch import NormSettings
-from stillhouse.kernels.layer.ops import Kernels, rms_norm
+from stillhouse.kernels.layer.ops import rms_norm
 from stillhouse.kernels.matmul import add_matmul, linear
 from stillhouse.parallel.builder import WeightBuilder
 from stillhouse.parallel.collectives import all_reduce
+from stillhouse.parallel.dropout import ForwardMode
+from stillhouse.parallel.lora import LORA_DOWN, LORA_MAGNITUDE, LORA_UP
 from stillhouse.parallel.weight import Weight
-
-TINY = 1e-20  # keeps a sum of sigmoids above zero
 
 
 class _Fp32Linear(torch.autograd.Function):
@@ -43,9 +43,33 @@ class _Fp32Linear(torch.autograd.Function):
         return grad_x, None, None
 
 
-def fp32_linear(x: Tensor, weight: Weight) -> Tensor:
-    """Returns `x @ weight.T` in fp32. Products of 16-bit values are exact there, so a GPU needs no fp32 copy of `x`."""
-    return _Fp32Linear.apply(x, weight, weight.anchor)
+class GateLinear:
+    """Projects tokens to a router's logits, or to a gate's, in fp32. Every tensor-parallel rank holds it whole.
+
+    Products of 16-bit values are exact in fp32, so a GPU needs no fp32 copy of the tokens.
+    """
+
+    def __init__(self, build: WeightBuilder, module: str, outputs: int, hidden: int) -> None:
+        self.weight = build.replicated(f"{module}.weight", (outputs, hidden), inside_shards=True)
+        self.peft_name = name = build.peft_name(module)
+        self.adapter = adapter = build.adapters.get(name)
+        if adapter is not None:
+            self.down = build.replicated(name + LORA_DOWN, (adapter.rank, hidden), inside_shards=True)
+            self.up = build.replicated(name + LORA_UP, (outputs, adapter.rank), inside_shards=True)
+        if adapter is not None and adapter.dora:
+            self.magnitude = build.replicated(name + LORA_MAGNITUDE, (outputs,), inside_shards=True)
+
+    def __call__(self, tokens: Tensor, mode: ForwardMode) -> Tensor:
+        logits = _Fp32Linear.apply(tokens, self.weight, self.weight.anchor)  # [tokens, outputs]
+        adapter = self.adapter
+        if adapter is None or not mode.adapters:
+            return logits
+        low_rank = _Fp32Linear.apply(mode.drop(tokens, adapter.dropout, self.peft_name), self.down, self.down.anchor)
+        logits = logits.addmm(low_rank, self.up.tracked().float().T, alpha=adapter.scale)
+        if not adapter.dora:
+            return logits
+        adapted = self.weight.read().addmm(self.up.read(), self.down.read(), alpha=adapter.scale)
+        return logits * (self.magnitude.tracked() / adapted.float().norm(dim=1))
 
 
 def _count(values: Tensor, limit: int) -> Tensor:
@@ -62,8 +86,10 @@ class ExpertChoice(NamedTuple):
 class Router:
     """Chooses each token's experts. Every tensor-parallel rank holds the whole router, and routes all tokens alike."""
 
-    def __init__(self, build: WeightBuilder, spec: ExpertsSpec, module: str, hidden: int, layer: int) -> None:
+    def __init__(self, build: WeightBuilder, spec: ExpertsSpec, model: ModelSpec, layer: int) -> None:
         router = spec.router
+        module = model.names.in_moe(layer, model.names.router)
+        hidden = model.hidden
         self.spec = spec
         self.layer = layer
         self.tp_size = build.mesh.tp.size
@@ -73,22 +99,22 @@ class Router:
 
         parent = module.rpartition(".")[0]  # a router with scales keeps them beside its projection
         self.input_scale = vector(f"{parent}.scale", hidden, router.input_norm_eps is not None)
-        self.weight = build.replicated(f"{module}.weight", (spec.count, hidden), inside_shards=True)
+        self.projection = GateLinear(build, module, spec.count, hidden)
         self.logit_bias = vector(f"{module}.bias", spec.count, router.logit_bias)
         self.expert_scales = vector(f"{parent}.per_expert_scale", spec.count, router.expert_scales)
         self.selection_bias = None
         if router.selection_bias:
-            self.selection_bias = build.buffer(f"{module}.{SELECTION_BIAS}", (spec.count,))
+            self.selection_bias = build.buffer(model.names.in_moe(layer, model.names.selection_bias), (spec.count,))
 
     def __call__(self, tokens: Tensor, context: ForwardContext) -> ExpertChoice:
         router = self.spec.router
         is_softmax = router.scoring == "softmax"
-        logits = self._logits(tokens, context.kernels)  # [tokens, experts]
+        logits = self._logits(tokens, context)  # [tokens, experts]
         scores = logits.softmax(1) if is_softmax else logits.sigmoid()
 
         def shares(values: Tensor) -> Tensor:
             total = values.sum(1, keepdim=True)
-            return values / (total if is_softmax else total + TINY)
+            return values / (total if is_softmax else total + router.sum_eps)
 
         weights, chosen = self._choose(scores)
         if self.spec.normalized:
@@ -104,13 +130,14 @@ class Router:
                 weights = also_minimize(weights, loss)
         return ExpertChoice(experts=chosen, weights=weights)
 
-    def _logits(self, tokens: Tensor, kernels: Kernels) -> Tensor:
+    def _logits(self, tokens: Tensor, context: ForwardContext) -> Tensor:
+        mode = context.pack.mode
         eps = self.spec.router.input_norm_eps
         if eps is None or self.input_scale is None:
-            logits = fp32_linear(tokens, self.weight)
+            logits = self.projection(tokens, mode)
         else:
-            normed = rms_norm(tokens, self.input_scale.tracked(), NormSettings(eps), kernels)
-            logits = fp32_linear(normed, self.weight) * tokens.shape[1] ** -0.5
+            normed = rms_norm(tokens, self.input_scale.tracked(), NormSettings(eps), context.kernels)
+            logits = self.projection(normed, mode) * tokens.shape[1] ** -0.5
         return logits if self.logit_bias is None else logits + self.logit_bias.tracked()
 
     def _choose(self, scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,8 @@ from enum import Enum, auto
 
 import numpy as np
 
-from stillhouse.core.checkpoint.hf.adapters import stored_weights
 from stillhouse.core.checkpoint.hf.folders import find_folder
+from stillhouse.core.checkpoint.hf.peft_format import stored_weights
 from stillhouse.core.data.sample import SampleList, Selection
 from stillhouse.core.rewards.functions import logged_metrics
 from stillhouse.core.rollout.actors.folder import LEARNER_HEARTBEAT, POLL_SECONDS, RolloutDir, version_of

@@ -14,7 +14,8 @@ from stillhouse.core.inference.rollout_engine import Request, Sampling
 from stillhouse.core.inference.sampler import sample
 from stillhouse.core.model.families import FAMILIES
 from stillhouse.core.model.flops import Flops
-from stillhouse.core.model.transformer import projection_shapes, weight_shapes
+from stillhouse.core.model.spec import ShortConvSpec
+from stillhouse.core.model.transformer import weight_shapes
 from stillhouse.core.planning.activations import Activations
 from stillhouse.core.utils.device import OffloadStream
 from stillhouse.kernels.decode.draw_torch import SamplingParams
@@ -112,7 +113,7 @@ def whole_layout(spec):
 
 def lora_tolerance(spec):
     """Through DeltaNet layers, fp32 rounding reaches 6e-5 of an adapter's smallest gradients."""
-    return 1.5e-4 if spec.has_recurrent_layers else 5e-5
+    return 1.5e-4 if spec.has_delta_net else 5e-5
 
 
 def _train_and_sample(configs, folder):
@@ -128,7 +129,7 @@ def test_on_several_ranks(bench, family):
     student = bench.zoo(family, **steadying(family))
     teacher = bench.zoo(family, 1)
     spec = spec_of(student)
-    adapter = bench.zoo.adapter(student, target_modules=list(SHIPPED[family].lora_targets or projection_shapes(spec)))
+    adapter = bench.zoo.full_adapter(student)
     rows = token_rows(4)
     common = PROBE | {"model.path": student, "data.train": bench.file(rows)}
     common |= {"parallel.tp": 2, "parallel.pp": 2}
@@ -172,7 +173,7 @@ def test_with_images_on_several_ranks(bench, family):
     student = settings["model.path"] = bench.zoo(family, **steadying(family))
     teacher = bench.zoo(family, 1)
     spec = spec_of(student).with_vision()
-    adapter = bench.zoo.adapter(student, target_modules=list(projection_shapes(spec)))
+    adapter = bench.zoo.full_adapter(student)
     common = PROBE | settings | {"parallel.tp": 2, "parallel.pp": 2, "train.micro_batch_tokens": 80}
     whole = {"run.dir": bench.folder / "whole", "teacher.path": teacher, "teacher.top_k": 0, "loss.ce_weight": 0.5}
     whole |= {"model.recompute": [*PARTS, "visual"]} | whole_layout(spec)
@@ -232,7 +233,9 @@ def test_the_flop_formula_counts_transformers_matmuls(zoo, family):
     counted = counter.get_flop_counts()["Global"]
     flops = Flops.of(spec, weight_shapes(spec))
     matmuls = counted[torch.ops.aten.mm] + counted.get(torch.ops.aten.addmm, 0)
-    if spec.has_recurrent_layers:  # transformers runs the recurrence in padded chunks, so only a bound is shared
+    convolutions = [layer.mixer for layer in spec.layer_specs if isinstance(layer.mixer, ShortConvSpec)]
+    matmuls += sum(3 * 2 * tokens * mixer.width * mixer.taps for mixer in convolutions)  # theirs run over padding too
+    if spec.has_delta_net:  # transformers runs the recurrence in padded chunks, so only a bound is shared
         assert matmuls < flops.count(np.array([tokens]), tokens) < 1.4 * matmuls
         return
     assert (flops.per_token + flops.per_target) * tokens == pytest.approx(matmuls, rel=1e-9)

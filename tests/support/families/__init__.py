@@ -33,7 +33,7 @@ class Case:
 
 def steadying(family):
     """Changes to a family's config. A tiny DeltaNet head's output can be near zero, and its norm magnifies rounding."""
-    return {"rms_norm_eps": 0.01} if family.startswith("qwen3_5") else {}
+    return {"rms_norm_eps": 0.01} if family.startswith(("qwen3_5", "qwen3_next")) else {}
 
 
 @cache

@@ -29,6 +29,20 @@ CASES = {
         refused=({"n_group": 3}, {"topk_group": 2}),
         lora_targets=("q_proj", "k_proj", "v_proj", "o_proj"),
     ),
+    "glm4_moe_lite": Case(
+        {
+            **DECODER,
+            **SIGMOID_ROUTER,
+            "mlp_layer_types": ["dense", "sparse", "dense", "sparse"],
+            "num_attention_heads": 3,
+            "q_lora_rank": 10,
+            "kv_lora_rank": 12,
+            "qk_nope_head_dim": 6,
+            "qk_rope_head_dim": 4,
+            "v_head_dim": 10,
+        },
+        lora_targets=("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"),
+    ),
     "deepseek_v3": Case(
         {
             **DECODER,

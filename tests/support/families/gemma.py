@@ -62,6 +62,7 @@ CASES = {
     "gemma4_unified": Case(
         GEMMA4 | K_IS_V, shrunk=KEY_NORMS, outer={"vision_config": None}, variants=({"attention_bias": True},)
     ),
+    "gemma4_unified_text": Case(GEMMA4 | K_IS_V, shrunk=KEY_NORMS),
     "gemma4": Case(
         {
             **GEMMA4,

@@ -3,6 +3,8 @@ from tests.support.families import DECODER, Case
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 32}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
 MULTIPLIERS = {"embedding_multiplier": 3, "attention_multiplier": 0.3, "residual_multiplier": 0.22, "logits_scaling": 6}
+GRANITE4 = {**DECODER, **MULTIPLIERS, "layer_types": ["attention"] * 4, "position_embedding_type": "rope"}
+GRANITE4 |= {"shared_intermediate_size": 19, "mamba_n_heads": 4}
 LONGROPE = {
     "original_max_position_embeddings": 18,
     "partial_rotary_factor": 0.75,
@@ -27,6 +29,14 @@ CASES = {
     "granite": Case(
         {**DECODER, **MULTIPLIERS, "tie_word_embeddings": True},
         variants=({"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},),
+    ),
+    "granitemoehybrid": Case(
+        GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0, "tie_word_embeddings": True},
+        variants=({"position_embedding_type": "nope", "attention_bias": True},),
+        refused=({"layer_types": ["attention", "mamba"] * 2},),
+    ),
+    "granite4_experts": Case(
+        GRANITE4 | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 13}, "granitemoehybrid"
     ),
     "phi3": Case(
         {**DECODER, **LONGROPE, "hidden_size": 48, "pad_token_id": 0, "sliding_window": 7},

@@ -16,5 +16,8 @@ CASES = {
         refused=({"model_type": "llama"},),
     ),
     "mistral": Case({**DECODER, "sliding_window": 5, "head_dim": 8}),
+    "ministral": Case(
+        {**DECODER, "sliding_window": 5, "head_dim": 8, "layer_types": ["full_attention", "sliding_attention"] * 2}
+    ),
     "mixtral": Case({**DECODER, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 16}),
 }

@@ -35,6 +35,7 @@ CASES = {
         refused=({"norm_topk_prob": False},),
         transposed=("experts.gate_up_proj", "experts.down_proj"),
     ),
+    "qwen3_next": Case(HYBRID_MOE | {"mlp_only_layers": [2]}, variants=({"norm_topk_prob": False},)),
     "qwen3_5_text": Case(HYBRID | {"tie_word_embeddings": True}),
     "qwen3_5_moe_text": Case(HYBRID_MOE),
     "qwen3_5": Case(HYBRID | HYBRID_ROPE, outer=with_tower(num_position_embeddings=16)),

@@ -13,7 +13,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from stillhouse.core.checkpoint.hf.models import open_model
-from stillhouse.core.checkpoint.hf.weight_formats import dequantize, unpack_mxfp4
+from stillhouse.core.checkpoint.hf.weight_formats import dequantize_fp8, unpack_mxfp4
 from stillhouse.core.checkpoint.tensors import FilePiece, list_tensors
 from stillhouse.core.model.families import read_spec
 from stillhouse.core.model.transformer import weight_shapes
@@ -83,7 +83,7 @@ def quantized(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     listed = list_tensors(tmp_path / "model.safetensors")
     whole = {name: listed.pop(name) for name in ("whole", "whole_scale_inv")}
-    lazy = dequantize(unpack_mxfp4(listed), [4, 16]) | dequantize(whole, None)
+    lazy = dequantize_fp8(unpack_mxfp4(listed), [4, 16]) | dequantize(whole, None)
     return [(lazy[name], values) for name, values in expected.items()]
 
 
