@@ -18,6 +18,7 @@ from stillhouse.core.checkpoint.hf.token_rows import (
 )
 from stillhouse.core.checkpoint.index import Checkpoint
 from stillhouse.core.config.schema import Config
+from stillhouse.core.config.settings import as_list
 from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.data.tokens.tokenizer import token_id
 from stillhouse.core.model.spec import ModelSpec
@@ -70,7 +71,7 @@ def with_adapter(model: Pretrained, tokenizer: Any, config: Config, new_rows: ra
     if tokens is None:
         ids = [tokenizer.convert_tokens_to_ids(token) for token in config.model.add_tokens]
     else:
-        ids = [token_id(token, tokenizer, "model.lora.tokens") for token in tokens]
+        ids = [token_id(token, tokenizer, "model.lora.tokens") for token in as_list(tokens)]
     if outside := [token for token in ids if not 0 <= token < max(model.spec.vocab, new_rows.stop)]:
         raise UserError(
             f"model.lora.tokens: the model has no token {outside[0]}. Its ids end at {model.spec.vocab - 1}"

@@ -10,7 +10,7 @@ from torch import Tensor
 from stillhouse.core.checkpoint.tensors import Tensors, load_boxes
 from stillhouse.core.model.spec import STREAM_PROJECTIONS
 from stillhouse.core.model.transformer import Transformer
-from stillhouse.parallel.lora import EMBEDDING_DOWN, LORA_UP
+from stillhouse.parallel.lora import EMBEDDING_DOWN, LORA_UP, TOKEN_ROWS
 from stillhouse.parallel.weight import Weight
 
 
@@ -26,7 +26,8 @@ class StartingAdapter:
         """Reads the adapter among a student's `tensors`. A new one, whose product is zero, needs no copy."""
         spec = model.spec
         factors = [tensor for name, tensor in tensors.items() if name.endswith((LORA_UP, EMBEDDING_DOWN))]
-        has_other_weights = spec.replaced or spec.token_rows or any(adapter.dora for adapter in spec.adapters.values())
+        has_rows = any(name.endswith(TOKEN_ROWS) for name in tensors)
+        has_other_weights = spec.replaced or has_rows or any(adapter.dora for adapter in spec.adapters.values())
         if not has_other_weights and not any(factor.read_rows().any() for factor in factors):
             return StartingAdapter()
         values = {}

@@ -130,7 +130,7 @@ class LoraConfig:
     experts: bool | None = setting(
         None, "Whether the targets reach routed experts. If unset they do, except with `rollout.url`."
     )
-    tokens: list[Any] | None = setting(
+    tokens: Any = setting(
         None,
         "The tokens whose rows of the embedding and the head train, as ids or text. If unset, `model.add_tokens` and "
         "an end token that the base never learned.",

@@ -195,7 +195,9 @@ class HFScorer(SequenceScorer):
         with _naming_model(source.name), torch.no_grad():
             model = _load_model(source, device, dtype)
             self.forward = HFForward(model, options.vocab_rows)
-            self.choice = choose_head(self.forward, device, dtype, source.name)
+            # Quantized kernels round about as coarsely as bf16, and LLM.int8() differently in each batch.
+            precision = torch.bfloat16 if stated_quantization(source.config) else dtype
+            self.choice = choose_head(self.forward, device, precision, source.name)
         description = f"{model.num_parameters():,} parameters; {self.choice.describe()}"
         log.info("teacher: %s (%s, by transformers), %s", source.name, type(model).__name__, description)
 

@@ -22,12 +22,12 @@ def documents_of(lengths, device):
     return Documents(lengths, positions, torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device))
 
 
-def convolved(x, weight, lengths):
+def convolved(x, weight, lengths, silu=True):
     features, taps = weight.shape
     by_document = [
         F.conv1d(F.pad(part.T, (taps - 1, 0)), weight[:, None], groups=features).T for part in x.split(lengths)
     ]
-    return F.silu(torch.cat(by_document))
+    return F.silu(torch.cat(by_document)) if silu else torch.cat(by_document)
 
 
 def recurrence(q, k, v, log_decay, beta_logit, lengths):
@@ -49,7 +49,8 @@ def recurrence(q, k, v, log_decay, beta_logit, lengths):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("dtype", "taps", "lengths"), [(torch.float32, 4, [1, 2, 7, 3]), (torch.float16, 3, [9, 2])])
-def test_the_convolution_restarts_with_each_document(backend, dtype, taps, lengths, monkeypatch):
+@pytest.mark.parametrize("silu", [True, False])
+def test_the_convolution_restarts_with_each_document(backend, dtype, taps, lengths, silu, monkeypatch):
     name, device = backend
     if name == "triton":  # so that documents cross from one program to the next
         monkeypatch.setitem(select_twin("deltanet.conv", name, torch.device(device)).BACKWARD_LAUNCH, "ROWS", 8)
@@ -57,10 +58,10 @@ def test_the_convolution_restarts_with_each_document(backend, dtype, taps, lengt
     features = sum(widths[:2])
 
     def ours(x, weight):
-        return ops.split_and_convolve(x, weight, widths, documents_of(lengths, device), name)
+        return ops.split_and_convolve(x, weight, widths, documents_of(lengths, device), name, silu)
 
     def formula(x, weight):
-        return *convolved(x[:, :features], weight, lengths).split(widths[:2], 1), x[:, features:]
+        return *convolved(x[:, :features], weight, lengths, silu).split(widths[:2], 1), x[:, features:]
 
     compare(ours, formula, [(sum(lengths), sum(widths)), (features, taps)], device, dtype)
 
@@ -153,3 +154,16 @@ def test_decode_steps_update_their_own_slots_whatever_those_held(backend, dtype)
     assert relative_error(torch.stack(outs, 1).flatten(0, 1), exact) < bound
     assert relative_error(state[slots], last_states) < bound
     assert state[::2].isnan().all() and conv_state[::2].isnan().all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_decode_steps_of_a_convolution_without_activation(backend):
+    name, device = backend
+    twin = select_twin("deltanet.decode", name, torch.device(device))
+    torch.manual_seed(0)
+    x, weight = torch.randn(5, 7, device=device), torch.randn(7, 3, device=device)
+    state, slots = torch.full((2, 2, 7), torch.nan, device=device), torch.tensor([1], device=device)
+    steps = [
+        twin.conv_step(state, slots, slots * position, x[position][None], weight, silu=False) for position in range(5)
+    ]
+    assert relative_error(torch.cat(steps), convolved(x.double(), weight.double(), [5], silu=False)) < 1e-6

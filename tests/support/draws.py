@@ -10,9 +10,10 @@ from tests.support.tiny import WITH_IMAGES
 STEPS = 6
 ALL_FAMILIES = sorted(name for name, case in cases().items() if case.shipped)
 EXPERT_COUNTS = {"num_experts", "num_local_experts", "n_routed_experts"}
-WITH_EXPERTS = [family for family in ALL_FAMILIES if EXPERT_COUNTS & cases()[family].config.keys()]
+WITH_EXPERTS = [family for family in ALL_FAMILIES if any(map(cases()[family].config.get, EXPERT_COUNTS))]
 WITH_PLAIN_ROUTERS = ["mixtral", "qwen3_moe", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_5_moe_text"]
 WITH_THREE_HEADS = ["gpt2", "qwen2_5_vl", "deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5", "qwen3_5_moe"]
+WITH_THREE_HEADS += ["glm4_moe_lite", "qwen3_next"]
 # With their odds. Those of the first three kinds run in Stillhouse's layers, on a layout of their own.
 TEACHER_KINDS = {"native": 4, "own prompt": 1, "several": 1, "cached": 2, "self": 1, "average": 1}
 TEACHER_KINDS |= {"transformers": 1, "served": 1}
@@ -179,9 +180,13 @@ def _lora(rng, family):
         options["target_modules"] = list(cases()[family].lora_targets or attention)
     if cases()[family].outer:
         options["exclude_modules"] = ".*vision_tower.*"
+    if family in WITH_EXPERTS and not options["use_dora"]:  # PEFT has no DoRA for experts
+        options["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
     if family in ("mistral", "qwen2", "qwen3") and chance(rng, 0.5):  # their heads are not tied
         on_vocabulary = {"target_modules": [*attention, "embed_tokens", "lm_head"]}
         options = rng.choice([on_vocabulary, options | {"modules_to_save": ["lm_head"]}])
+    elif len(family) % 2:  # by no draw, so that the seeds keep their other choices
+        options["trainable_token_indices"] = [41, 5, 13, 30]
     return options
 
 
@@ -190,6 +195,9 @@ def _freezable(family):
     if family == "gpt2":
         return ["wpe", "ln_2"]
     lacking = {"mixtral": ["up_proj"], "gpt_oss": ["up_proj"], "deepseek_v3": ["k_proj"], "phi3": ["k_proj", "up_proj"]}
+    lacking |= {"glm4_moe_lite": ["k_proj"], "granitemoehybrid": ["up_proj"], "granite4_experts": ["up_proj"]}
+    if family.startswith("lfm2"):
+        return ["k_proj", "conv.conv", "ffn_norm", "w3"]
     modules = ["k_proj", "o_proj", "post_attention_layernorm", "up_proj"]
     return [module for module in modules if module not in lacking.get(family, [])]
 

@@ -23,6 +23,7 @@ from stillhouse.core.checkpoint.hf.peft_format import (
     whole_tensor_keys,
     with_multimodal_names,
     with_present_names,
+    with_rank,
     with_targets,
 )
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
@@ -168,6 +169,9 @@ def with_new_adapter(base: Pretrained, lora: LoraConfig, seed: int) -> Pretraine
         "fan_in_fan_out": base.spec.names.input_major,
     }
     peft_config = _with_named_targets(peft_config, base, targets)
+    if any(target.endswith(".experts.gate_up_proj") for target in targets):
+        # PEFT doubles this rank for a config that names gate_proj and up_proj, as this one does once PEFT has saved it.
+        peft_config = with_rank(peft_config, "experts.gate_up_proj", lora.rank, lora.alpha / lora.rank)
     spec = _spec_with_adapters(base.spec, peft_config, targets, lora.dropout)
     adapter_weights = {name: _initial_weight(name, shape, seed) for name, shape in _adapter_shapes(spec).items()}
     return _attach(base, spec, peft_config, lora.dropout, adapter_weights)

@@ -94,7 +94,7 @@ def whole_tensor_keys(stored: Tensors) -> dict[str, str]:
 def _module_setting(target: str, overrides: dict[str, Any] | None, default: Any) -> Any:
     """Returns a target's rank or alpha. The keys of `overrides` are regular expressions for its name's end."""
     for pattern, value in (overrides or {}).items():
-        if re.match(rf"(.*\.)?({pattern})(\.weight)?$", target):  # PEFT knows a router by its tensor
+        if re.match(rf"(.*\.)?({pattern})$", target):
             return value
     return default
 
@@ -105,6 +105,9 @@ def _divisor(peft_config: PeftConfig, rank: int) -> float:
 
 
 def adapter_for(target: str, peft_config: PeftConfig, dropout: float = 0.0) -> Adapter:
+    tensor = f"{target}.weight"  # PEFT knows a router by this, since that is no linear layer
+    if any(f".{tensor}".endswith(f".{name}") for name in peft_config.get("target_parameters") or ()):
+        target = tensor
     rank = _module_setting(target, peft_config.get("rank_pattern"), default=peft_config["r"])
     alpha = _module_setting(target, peft_config.get("alpha_pattern"), default=peft_config["lora_alpha"])
     scale = alpha / _divisor(peft_config, rank)

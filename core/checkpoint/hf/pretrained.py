@@ -83,9 +83,9 @@ def _pop_quantization(config: dict[str, Any], folder: Folder) -> Settings:
         part.pop("quantization_config", None)
     if setting := unsupported_setting(settings):
         raise UserError(
-            f"{folder.key}: {folder.name} has a quantization_config with {setting}, which is not supported. A teacher "
-            "may still run with teacher.engine=transformers. Otherwise give the unquantized model, with any adapter "
-            "as model.lora.path"
+            f"{folder.key}: {folder.name} has a quantization_config with {setting}, which is not supported. Give the "
+            "unquantized model, with any adapter as model.lora.path. As a teacher, "
+            "teacher.engine=transformers may run it"
         )
     if quantizes_activations(settings):
         log.warning("%s was made to run on quantized activations. Here only its weights are rounded", folder.name)

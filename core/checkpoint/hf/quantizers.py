@@ -81,12 +81,8 @@ class _Matrix(NamedTuple):
     unpack: Callable[[dict[str, Tensor]], Tensor]  # from those
 
 
-def _weight_parts(module: Tensors) -> Tensors:
-    return {name: tensor for name, tensor in module.items() if name.startswith("weight") or name == "SCB"}
-
-
 def _bitsandbytes(settings: Settings, name: str, module: Tensors) -> _Matrix | None:
-    parts = _weight_parts(module)
+    parts = {part: tensor for part, tensor in module.items() if part != "bias"}
     if "SCB" in parts:  # eight bits, with a scale for each row
 
         def unpack_8bit(values: dict[str, Tensor]) -> Tensor:
@@ -155,15 +151,19 @@ def _awq(settings: Settings, name: str, module: Tensors) -> _Matrix | None:
 def _compressed_tensors(settings: Settings, name: str, module: Tensors) -> _Matrix | None:
     if "weight_scale" not in module:
         return None
-    library = import_extra("compressed_tensors", "compressed-tensors", "A compressed-tensors checkpoint")
+    import_extra("compressed_tensors", "compressed-tensors", "A compressed-tensors checkpoint")
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+    from compressed_tensors.utils.match import match_name
+
     schemes = [scheme for scheme in settings["config_groups"].values() if scheme.get("weights")]
     # A scheme that names the module comes before one for its whole class.
-    named = [scheme for scheme in schemes if any(library.match_name(name, target) for target in scheme["targets"])]
+    named = [scheme for scheme in schemes if any(match_name(name, target) for target in scheme["targets"])]
     of_class = [scheme for scheme in schemes if ("Embedding" if "embed" in name else "Linear") in scheme["targets"]]
     stated = (named or of_class or schemes)[0]
-    scheme = library.QuantizationScheme.model_validate(stated)
-    compressor = library.BaseCompressor.get_value_from_registry(stated.get("format") or settings["format"])
-    parts = _weight_parts(module)
+    scheme = QuantizationScheme.model_validate(stated)
+    compressor = BaseCompressor.get_value_from_registry(stated.get("format") or settings["format"])
+    parts = {part: module[part] for part in compressor.compression_param_names(scheme) if part.startswith("weight")}
 
     def unpack(values: dict[str, Tensor]) -> Tensor:
         return compressor.decompress(values, scheme)["weight"]
@@ -212,4 +212,9 @@ def dequantized(stored: Tensors, settings: Settings, spec: ModelSpec) -> Tensors
         shape = matrix.shape[::-1] if input_major else matrix.shape
         fill = partial(_fill, matrix, input_major)
         tensors[f"{name}.weight"] = StoredTensor.derived(shape, matrix.dtype, fill, rows=shape[0])
+    if tensors == stored:
+        raise UserError(
+            f"config.json has a quantization_config for {method}, but no weight is stored in that format. "
+            "If the model has been dequantized, remove that entry"
+        )
     return tensors

@@ -250,7 +250,6 @@ def test_qlora_and_a_four_bit_teacher_equal_peft_on_the_rounded_weights(bench, w
         ({"model.config": {"width": 8}}, "needs model.init=random"),
         (RANDOM | {"model.config": {"widht": 8}}, "has no widht"),
         (RANDOM | {"model.path": "gpt2-tiny", "model.config": {"width": 30}}, "do not divide"),
-        ({"model.add_tokens": ["<x>", "<y>"], "model.lora.rank": 2}, "LoRA does not train"),
         ({"model.quantize": "nf4"}, "needs an adapter"),
     ],
 )

@@ -86,7 +86,7 @@ def test_a_teacher_with_stored_weights_is_never_random(bench, caplog):
 
 
 @pytest.mark.parametrize("command", ["train", "inspect"])
-def test_an_adapter_that_cannot_learn_to_stop_is_named(bench, caplog, command):
+def test_an_untrained_end_token_gets_a_row_or_else_a_warning(bench, caplog, command):
     model = shutil.copytree(bench.zoo(), bench.folder / "model")
     settings = {"model.path": model, "data.train": bench.file(CHAT), "model.lora.rank": 2}
     read(bench, settings, command)
@@ -96,6 +96,8 @@ def test_an_adapter_that_cannot_learn_to_stop_is_named(bench, caplog, command):
     save_file(tensors, model / "model.safetensors")
     read(bench, settings | {"model.lora.targets": ["all-linear", "lm_head"]}, command)
     read(bench, settings | {"model.lora.rank": 0}, command)
+    assert "end token" not in caplog.text
+    assert read(bench, settings, command).student.spec.token_rows == {"model.embed_tokens": (4,)}
     assert "cannot learn to stop" not in caplog.text
-    read(bench, settings, command)
+    read(bench, settings | {"model.lora.tokens": []}, command)
     assert "'<|end|>' is the same as those of 2 other tokens" in caplog.text

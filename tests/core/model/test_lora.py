@@ -130,7 +130,7 @@ def test_dropout_keeps_the_mean():
         ({"model.lora.path": {}, "model.lora.rank": 7}, "model.lora.rank is 7"),
         ({"model.lora.path": {"use_dora": True}, "model.lora.dropout": 0.1}, "without dropout"),
         ({"model.lora.path": {"use_dora": True, "target_modules": ["lm_head"]}}, "lm_head.lora_magnitude_vector"),
-        ({"model.lora.path": {"trainable_token_indices": [1]}}, "trainable_token_indices"),
+        ({"model.lora.path": {"layer_replication": [[0, 4]]}}, "layer_replication"),
     ],
 )
 def test_bad_adapters(bench, settings, message):

@@ -1,17 +1,22 @@
 """Adapters that are more than low-rank terms on the layers' projections."""
 
+import shutil
+
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import save_file
 
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.initial import constant
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.parallel.mesh import Mesh
+from tests.core.model.test_families import every_family
 from tests.support.commands import command
+from tests.support.families import steadying
 from tests.support.oracle import load_reference, reference_loss, target_logits
-from tests.support.runs import assert_same_weights, metric_rows
+from tests.support.runs import assert_same_weights, metric_rows, stored
 from tests.support.tiny import token_rows
 
 TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
@@ -115,3 +120,55 @@ def test_an_actor_on_a_four_bit_base_takes_every_tensor_of_a_new_version(bench, 
     views = {box.name: view for weight in model.weights for box, view in weight.views(weight.read())}
     assert version and all((views[name] == 0.3).all() for name in version)
     assert not any(weight.unpack for weight in model.weights if weight.boxes[0].name in version)
+
+
+@every_family
+def test_pefts_usual_targets_train_export_and_merge(bench, family):
+    """On a multimodal model they also match the encoders, whose adapters pass through and are merged."""
+    base = bench.zoo(family, **steadying(family))
+    usual = ["q_proj", "v_proj", "qkv_proj", "c_attn", "q_b_proj"] if family != "gemma4" else "all-linear"
+    adapter = bench.zoo.adapter(base, target_modules=usual)
+    run = bench.check_parity({"model.path": adapter, "optim.lr": 0.1}, tolerance=1.5e-4)
+    exported, source = stored(run / "final"), stored(adapter)
+    assert source.keys() <= exported.keys()
+    assert all(torch.equal(exported[name], source[name]) for name in source if "vision_tower" in name)
+    command("convert", "to-hf", run, bench.folder / "merged", "--merge")
+    expected = load_reference(run / "final").merge_and_unload().state_dict()
+    torch.testing.assert_close(load_reference(bench.folder / "merged").state_dict(), expected, atol=1e-5, rtol=1e-5)
+
+
+def test_a_convolution_and_a_trained_copy_in_a_carried_encoder_are_merged(bench):
+    options = {"target_modules": ["q_proj", "patch_embedding"], "modules_to_save": ["multi_modal_projector"]}
+    adapter = bench.zoo.adapter(bench.zoo("gemma3"), **options)
+    run = bench.train({"model.path": adapter, "optim.name": "none"})
+    command("convert", "to-hf", run / "final", bench.folder / "merged", "--merge")
+    expected = load_reference(adapter).merge_and_unload().state_dict()
+    torch.testing.assert_close(load_reference(bench.folder / "merged").state_dict(), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "present", "earlier"),
+    [
+        ("gemma3", "model.language_model.", "language_model.model."),
+        ("qwen2_5_vl", "model.language_model.", "model."),
+        ("llama", "model.layers.", "layers."),  # as on AutoModel
+    ],
+)
+def test_an_adapter_with_the_names_that_its_modules_once_had(bench, family, present, earlier):
+    adapter = bench.zoo.adapter(bench.zoo(family), target_modules=["q_proj"])
+    old = shutil.copytree(adapter, bench.folder / "old")
+    tensors = {
+        name.replace(f"base_model.model.{present}", f"base_model.model.{earlier}"): tensor
+        for name, tensor in stored(old).items()
+    }
+    save_file(tensors, old / "adapter_model.safetensors")
+    run = bench.train({"model.path": old, "optim.name": "none"})
+    assert_same_weights(run / "final", adapter)
+    assert_same_logits(load_reference(run / "final"), load_reference(adapter))
+
+
+def test_an_adapters_tensor_for_no_module_is_an_error(bench):
+    adapter = shutil.copytree(bench.zoo.adapter(bench.zoo("gemma3")), bench.folder / "adapter")
+    name = "model.vision_tower.no_such_layer.lora_A.weight"
+    save_file(stored(adapter) | {f"base_model.model.{name}": torch.ones(3, 8)}, adapter / "adapter_model.safetensors")
+    assert name in bench.refused({"model.path": adapter})

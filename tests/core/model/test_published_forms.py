@@ -198,7 +198,7 @@ def test_pickled_weights_load_as_tensors_only(zoo, tmp_path):
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ("llama", {"rope_scaling": {"type": "longrope", "factor": 2.0}}, "longrope"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ("llama", {"quantization_config": {"quant_method": "aqlm"}}, "aqlm"),
         ("llama", {"hidden_size": "wide"}, "hidden_size"),
     ],
 )

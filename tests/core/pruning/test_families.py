@@ -21,6 +21,7 @@ from tests.support.models import DOCUMENTS, build_model, make_pack
 from tests.support.oracle import load_reference
 
 SHIPPED = [name for name, case in cases().items() if case.shipped and (case.model_type or name) in CONFIG_MAPPING]
+EXPERTS = ("mlp.experts", "experts", "feed_forward.experts", "block_sparse_moe.experts")
 
 
 def importance_of(folder):
@@ -44,11 +45,11 @@ def children(layer, *names):
 
 
 def attention_out(layer):
-    return children(layer, "self_attn.o_proj", "attn.c_proj")
+    return children(layer, "self_attn.o_proj", "self_attn.out_proj", "attn.c_proj")
 
 
 def mlp_downs(layer):
-    ends = ("mlp.c_proj", "down_proj")
+    ends = ("mlp.c_proj", "down_proj", "feed_forward.w2", "shared_mlp.output_linear", "conv.out_proj")
     return {name: module for name, module in layer.named_modules() if name.endswith(ends)}
 
 
@@ -98,13 +99,13 @@ def assert_ranks_as_hooks_do(importance, reference, spec):
     for index, layer in enumerate(layers_of(reference)):
         cosines = F.cosine_similarity(torch.cat(first_inputs(layer), 1), torch.cat(seen[layer, "output"], 1), dim=2)
         close(importance.layers[index], 1 - cosines.double().mean())
-        blocks = children(layer, "self_attn", "linear_attn", "attn", "mlp")
+        blocks = children(layer, "self_attn", "linear_attn", "attn", "conv", "mlp", "feed_forward", "shared_mlp")
         hidden = hidden + sum(s(first_inputs(block)) for block in blocks)
         for out in attention_out(layer):
             close(importance.heads[index], s(first_inputs(out)).view(len(importance.heads[index]), -1).norm(dim=1))
         for name, down in mlp_downs(layer).items():
             close(importance.neurons[spec.names.in_layer(index, name)], s(first_inputs(down)))
-        for experts in children(layer, "mlp.experts", "experts"):
+        for experts in children(layer, *EXPERTS):
             close(importance.experts[index], expert_norms(experts, seen[experts], spec.experts.count))
     close(importance.hidden, hidden)
 
@@ -144,7 +145,7 @@ def silence_what_was_cut(reference, importance, spec, shape, pruned):
         for name, down in mlp_downs(layer).items():
             width = mlp_downs(kept[index])[name].weight.numel() // shape.spec.hidden
             mask_input(down, best(importance.neurons[spec.names.in_layer(index, name)], width))
-        for experts in children(layer, "mlp.experts", "experts"):
+        for experts in children(layer, *EXPERTS):
             width = next(iter(shape.spec.expert_specs.values())).width
             for down, scores in zip(experts.down_proj, importance.expert_neurons[index], strict=True):
                 by_neuron = down if down.shape[1] == spec.hidden else down.T
@@ -159,7 +160,12 @@ def assert_is_slice(pruned, reference, importance, spec, shape):
         for axis, size in enumerate(values.shape):
             if size == expected.shape[axis]:
                 continue
-            if expected.shape[axis] == spec.hidden:
+            if ".conv." in name and (
+                axis == 1 if name.endswith("out_proj.weight") else axis == 0 and "out_proj" not in name
+            ):
+                scores = importance.neurons[name.partition(".conv.")[0] + ".conv.out_proj"]
+                mask = best(scores, shape.spec.hidden).repeat(size // shape.spec.hidden)
+            elif expected.shape[axis] == spec.hidden:
                 mask = best(importance.hidden, size)
             else:
                 layer = int(name.split("layers.")[1].split(".")[0])

@@ -131,6 +131,6 @@ def test_auto_names_its_engine_and_points_an_unsupported_variant_to_the_other(be
     folder = shutil.copytree(bench.zoo(seed=1), bench.folder / "teacher")
     bench.train({"teachers.a.path": folder})
     assert f"teacher.engine=auto chose native for {folder}, a llama" in caplog.text
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "gptq"}}
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "hqq"}}
     (folder / "config.json").write_text(json.dumps(config))
     assert bench.refused({"teachers.a.path": folder}).endswith("teachers.a.engine=transformers may run it")

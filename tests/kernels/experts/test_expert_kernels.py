@@ -58,6 +58,9 @@ def test_grouped_matmuls_round_only_their_result(
         roundings = 2 if biased and backend[0] == "torch" else 1
         assert relative_error(out, exact) < roundings * one_rounding(dtype)
         assert relative_error(kernels.multiply(grad, matrices.mT, ends), exact_x.grad) < one_rounding(dtype)
+        total = x.clone()
+        kernels.add_product(total, grad, matrices.mT, ends)
+        assert relative_error(total, x.double() + exact_x.grad) < one_rounding(dtype)
 
     # Each buffer is added to twice: once with the other, and once while that is frozen.
     matrices_grad, bias_grad = stack(), torch.randn(bias.shape, device=device)

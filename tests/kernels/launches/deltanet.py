@@ -34,3 +34,9 @@ def launch(model, tokens, softcap):
     conv_state, state = empty(9, 3, qkv_width, dtype=dtype), empty(9, heads, SIZE, SIZE, dtype=torch.float32)
     convolved = decode_triton.conv_step(conv_state, slots, positions, projected[:, :qkv_width], weight)
     decode_triton.rule_step(state, slots, positions, convolved, beta, step, by_head, by_head)
+
+    # LFM2's convolution has three taps, and no activation.
+    x, weight = empty(tokens, model.hidden, dtype=dtype, grad=True), empty(model.hidden, 3, dtype=dtype, grad=True)
+    (convolved,) = ops.split_and_convolve(x, weight, [model.hidden], documents, "triton", silu=False)
+    convolved.backward(torch.empty_like(convolved))
+    decode_triton.conv_step(empty(9, 2, model.hidden, dtype=dtype), slots, positions, x, weight, silu=False)

@@ -8,6 +8,7 @@ from tests.kernels.launches import empty
 
 EXPERTS = 24
 PER_TOKEN = 6
+RANK = 16
 
 
 def launch(model, tokens, softcap):
@@ -24,4 +25,5 @@ def launch(model, tokens, softcap):
     with patch.object(matmul_triton, "is_hopper", lambda device: is_hopper):
         out = matmul_triton.multiply(rows, matrices, ends, bias)
         matmul_triton.multiply(out, matrices.mT, ends)
+        matmul_triton.add_product(out, empty(len(rows), RANK, dtype=model.dtype), matrices[:, :RANK].contiguous(), ends)
         matmul_triton.add_grads(rows, out, ends, matrices.float(), bias.float())

@@ -91,7 +91,9 @@ def _chats(count: int, length: int, answer_columns: tuple[str, ...], tokenizer: 
 HEAD_SIZE = 64
 EXPERTS_PER_TOKEN = 4
 LORA_RANK = 16
-LAYER_KINDS = ("llama", "gpt2", "qwen3-moe", "gpt-oss", "deltanet", "gemma2", "gemma4", "latent-attention")
+DENSE_KINDS = ("llama", "gpt2", "granite4", "lfm2", "deltanet", "gemma2", "gemma4", "latent-attention")
+EXPERT_KINDS = ("qwen3-moe", "gpt-oss", "lfm2-moe", "glm4-moe-lite", "qwen3-next")
+LAYER_KINDS = (*DENSE_KINDS, *EXPERT_KINDS)
 
 
 def _settings(kind: str, size: CaseSize) -> dict[str, Any]:
@@ -111,16 +113,54 @@ def _settings(kind: str, size: CaseSize) -> dict[str, Any]:
         "head_dim": HEAD_SIZE,
         "max_position_embeddings": 131_072,
     }
+    experts = {"num_experts_per_tok": EXPERTS_PER_TOKEN, "moe_intermediate_size": width // 2, "norm_topk_prob": True}
+    convolutions = {"layer_types": ["conv"] * (size.layers - 1) + ["full_attention"]}
+    delta_net = {
+        "layer_types": ["linear_attention"] * (size.layers - 1) + ["full_attention"],
+        "linear_num_key_heads": heads,
+        "linear_num_value_heads": heads,
+        "linear_key_head_dim": HEAD_SIZE,
+        "linear_value_head_dim": HEAD_SIZE,
+    }
+    latent = {
+        "num_key_value_heads": heads,
+        "q_lora_rank": width // 2,
+        "kv_lora_rank": width // 4,
+        "qk_nope_head_dim": HEAD_SIZE,
+        "qk_rope_head_dim": HEAD_SIZE // 2,
+        "head_dim": HEAD_SIZE // 2,  # in these families, the part that rope turns
+        "v_head_dim": HEAD_SIZE,
+    }
     by_kind: dict[str, dict[str, Any]] = {
         "llama": {"model_type": "llama"},
         "qwen3": {"model_type": "qwen3"},
-        "qwen3-moe": {
-            "model_type": "qwen3_moe",
-            "num_experts": size.experts,
-            "num_experts_per_tok": EXPERTS_PER_TOKEN,
-            "moe_intermediate_size": width // 2,
-            "norm_topk_prob": True,
+        "granite4": {
+            "model_type": "granitemoehybrid",
+            "layer_types": ["attention"] * size.layers,
+            "position_embedding_type": "rope",
+            "num_local_experts": 0,
+            "shared_intermediate_size": 2 * width,
+            "attention_multiplier": 1 / HEAD_SIZE,
+            "residual_multiplier": 0.25,
+            "logits_scaling": 4,
         },
+        "lfm2": {"model_type": "lfm2", **convolutions, "block_auto_adjust_ff_dim": False},
+        "lfm2-moe": {
+            "model_type": "lfm2_moe",
+            **convolutions,
+            **experts,
+            "num_experts": size.experts,
+            "num_dense_layers": 1,
+        },
+        "qwen3-moe": {"model_type": "qwen3_moe", **experts, "num_experts": size.experts},
+        "qwen3-next": {
+            "model_type": "qwen3_next",
+            **delta_net,
+            **experts,
+            "num_experts": size.experts,
+            "shared_expert_intermediate_size": width // 2,
+        },
+        "glm4-moe-lite": {"model_type": "glm4_moe_lite", **latent, **experts, "n_routed_experts": size.experts},
         "gpt-oss": {
             "model_type": "gpt_oss",
             "num_local_experts": size.experts,
@@ -128,14 +168,7 @@ def _settings(kind: str, size: CaseSize) -> dict[str, Any]:
             "intermediate_size": width // 2,
             "sliding_window": window,
         },
-        "deltanet": {
-            "model_type": "qwen3_5_text",
-            "layer_types": ["linear_attention"] * (size.layers - 1) + ["full_attention"],
-            "linear_num_key_heads": heads,
-            "linear_num_value_heads": heads,
-            "linear_key_head_dim": HEAD_SIZE,
-            "linear_value_head_dim": HEAD_SIZE,
-        },
+        "deltanet": {"model_type": "qwen3_5_text", **delta_net},
         "gemma2": {"model_type": "gemma2", "sliding_window": window, "query_pre_attn_scalar": HEAD_SIZE},
         "gemma4": {
             "model_type": "gemma4_text",
@@ -146,17 +179,8 @@ def _settings(kind: str, size: CaseSize) -> dict[str, Any]:
             "vocab_size_per_layer_input": size.vocab,
             "final_logit_softcapping": 30.0,
         },
-        "latent-attention": {
-            "model_type": "deepseek_v3",
-            "first_k_dense_replace": size.layers,  # no experts, which have cases of their own
-            "num_key_value_heads": heads,
-            "q_lora_rank": width // 2,
-            "kv_lora_rank": width // 4,
-            "qk_nope_head_dim": HEAD_SIZE,
-            "qk_rope_head_dim": HEAD_SIZE // 2,
-            "head_dim": HEAD_SIZE // 2,  # in this family, the part that rope turns
-            "v_head_dim": HEAD_SIZE,
-        },
+        # It has no experts, which have cases of their own.
+        "latent-attention": {"model_type": "deepseek_v3", **latent, "first_k_dense_replace": size.layers},
     }
     return decoder | by_kind[kind]
 

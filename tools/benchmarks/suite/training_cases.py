@@ -15,7 +15,7 @@ from stillhouse.tools.benchmarks.peers import run_peer
 from stillhouse.tools.benchmarks.processes import Pause
 from stillhouse.tools.benchmarks.served import CannedServer
 from stillhouse.tools.benchmarks.suite import hooks
-from stillhouse.tools.benchmarks.suite.inputs import LAYER_KINDS, LORA_RANK, CaseInputs
+from stillhouse.tools.benchmarks.suite.inputs import EXPERT_KINDS, LAYER_KINDS, LORA_RANK, CaseInputs
 from stillhouse.tools.benchmarks.suite.scripts import batches, commands, loop
 from stillhouse.tools.benchmarks.suite.timing import Job, SuiteCase, time_jobs
 
@@ -95,7 +95,7 @@ def _time(
 
 def _layers(kind: str, inputs: CaseInputs) -> Timings:
     model = inputs.student(kind)
-    if kind in ("qwen3-moe", "gpt-oss"):
+    if kind in EXPERT_KINDS:
         loops = _loops(inputs, name="grouped_mm loop", model=model, experts_implementation="grouped_mm")
         loops |= _loops(inputs, name="eager loop", model=model, experts_implementation="eager")
         del loops["eager loop, single"]  # a loop over the experts for each sample is never the fastest
@@ -110,16 +110,26 @@ def _sft(inputs: CaseInputs) -> Timings:
     return _time(inputs, {}, _loops(inputs), trl=("padded",))
 
 
-def _with_our_adapter(config: Config) -> Any:
+def _with_our_adapter(config: Config, **options: Any) -> Any:
     """Returns PEFT's model, with the random adapter that Stillhouse starts from."""
     inputs = benchmark_stage(config).inputs
-    return load_peer(inputs.student, inputs.device, inputs.dtype)
+    return load_peer(inputs.student, inputs.device, inputs.dtype, **options)
 
 
 def _lora(inputs: CaseInputs) -> Timings:
     settings = {"model.lora.rank": LORA_RANK}
     loops = _loops(inputs, name="PEFT loop", make_model=partial(_with_our_adapter, _config(inputs, settings)))
     return _time(inputs, settings, loops, trl=("padded",))
+
+
+def _expert_lora(inputs: CaseInputs) -> Timings:
+    settings = {"model.path": inputs.student("qwen3-moe"), "model.lora.rank": LORA_RANK}
+    loops: dict[str, Job] = {}
+    for experts in ("grouped_mm", "eager"):
+        make_model = partial(_with_our_adapter, _config(inputs, settings), experts_implementation=experts)
+        loops |= _loops(inputs, name=f"PEFT {experts} loop", make_model=make_model)
+    del loops["PEFT eager loop, single"]
+    return _time(inputs, settings, loops)
 
 
 def _dpo(inputs: CaseInputs) -> Timings:
@@ -189,6 +199,7 @@ LAYER_CASES = {kind: SuiteCase(partial(_layers, kind)) for kind in LAYER_KINDS}
 OBJECTIVE_CASES = {
     "sft": SuiteCase(_sft),
     "lora": SuiteCase(_lora, needs="peft"),
+    "expert-lora": SuiteCase(_expert_lora, needs="peft"),
     "dpo": SuiteCase(_dpo, needs="trl"),
     "grpo": SuiteCase(_grpo, "sampled tokens", SAMPLING_NOISE, needs="trl"),
     "on-policy": SuiteCase(_on_policy, tolerance=SAMPLING_NOISE, needs="trl"),

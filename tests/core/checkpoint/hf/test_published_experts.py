@@ -83,7 +83,7 @@ def quantized(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     listed = list_tensors(tmp_path / "model.safetensors")
     whole = {name: listed.pop(name) for name in ("whole", "whole_scale_inv")}
-    lazy = dequantize_fp8(unpack_mxfp4(listed), [4, 16]) | dequantize(whole, None)
+    lazy = dequantize_fp8(unpack_mxfp4(listed), [4, 16]) | dequantize_fp8(whole, None)
     return [(lazy[name], values) for name, values in expected.items()]
 
 
@@ -130,14 +130,15 @@ def test_block_fp8_with_a_multi_token_prediction_layer(bench, caplog):
         packed[name] = (plain[name] / spread).to(torch.float8_e4m3fn)
         plain[name] = packed[name].float() * spread
     packed |= {name.replace("layers.3.", "layers.4."): packed[name].clone() for name in packed if "layers.3." in name}
-    packed["model.layers.4.eh_proj.weight"] = torch.randn(24, 48)
+    plain |= {name.replace("layers.3.", "layers.4."): plain[name] for name in plain if "layers.3." in name}
+    plain |= {name: plain[name].bfloat16() for name in plain if "layers.4." in name and "proj" in name}
+    plain["model.layers.4.eh_proj.weight"] = packed["model.layers.4.eh_proj.weight"] = torch.randn(24, 48)
     save_file(packed, folder / "model.safetensors")
 
     run = bench.train({"model.path": folder, "optim.name": "none"})
 
     torch.testing.assert_close(stored(run / "final"), plain, atol=0, rtol=0)
-    assert json.loads((run / "final/config.json").read_text())["num_nextn_predict_layers"] == 0
-    assert "multi-token-prediction layers (model.layers.4)" in caplog.text
+    assert json.loads((run / "final/config.json").read_text())["num_nextn_predict_layers"] == 1
     assert "does not use" not in caplog.text
 
 
