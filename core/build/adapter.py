@@ -105,13 +105,13 @@ def with_end_token_row(config: Config, student: Pretrained, text_format: TextFor
     spelling = text_format.tokenizer.convert_ids_to_tokens(token)
     trained = trained_tokens(student.adapter_config or {})
     is_served = config.rollout.url is not None  # vLLM loads no adapter with trained rows
-    if config.model.lora.tokens is None and token not in trained and not is_served:
+    if config.model.lora.tokens is None and token not in trained and not (is_served or config.model.freeze.vocab):
         log.info("%s never learned the end token %r, so the adapter trains its rows", student.base.name, spelling)
         return with_lora_keys(config, tokens=[*trained, token])
     log.warning(
         "This adapter cannot learn to stop: in the frozen head of %s, the row of the end token %r is the same as those "
         "of %d other tokens, which the model never learned. A new run trains that row, unless it sets "
-        "model.lora.tokens or rollout.url. There, set 'model.lora.targets=[all-linear,%s]'",
+        "model.lora.tokens, model.freeze.vocab or rollout.url. 'model.lora.targets=[all-linear,%s]' also learns it",
         *(student.name, spelling, duplicates, spec.names.module_name(spec.names.head)),
     )
     return config

@@ -219,7 +219,8 @@ def load_boxes(tensors: Tensors, views: Iterable[tuple[Box, Tensor]]) -> None:
 
 def _shapes_and_dtypes(path: Path) -> dict[str, tuple[Shape, torch.dtype]]:
     if path.suffix == ".bin":
-        return {key: (tuple(tensor.shape), tensor.dtype) for key, tensor in _load_pickled(path).items()}
+        tensors = {key: value for key, value in _load_pickled(path).items() if isinstance(value, Tensor)}
+        return {key: (tuple(tensor.shape), tensor.dtype) for key, tensor in tensors.items()}
     with safe_open(path, "pt") as file:
         entries = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
         return {key: (tuple(entry.get_shape()), DTYPES_BY_CODE[entry.get_dtype()]) for key, entry in entries.items()}

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stillhouse.core.build.fingerprints import UNKNOWN, Fingerprints, dataset_digest, training_data_at
+from stillhouse.core.build.fingerprints import UNKNOWN, Fingerprints, dataset_digest, model_digests, training_data_at
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.models import uses_reference
 from stillhouse.core.build.opening import open_datasets
@@ -24,7 +24,7 @@ from stillhouse.core.checkpoint.hf.card import CARD_FILE, model_card
 from stillhouse.core.checkpoint.hf.models import has_weights
 from stillhouse.core.checkpoint.hf.peft_format import ADAPTER_CONFIG
 from stillhouse.core.checkpoint.hf.tokenizer_files import portable_settings
-from stillhouse.core.checkpoint.index import Checkpoint, is_checkpoint, newest_in, open_checkpoint, saved_steps
+from stillhouse.core.checkpoint.index import CARRIED, Checkpoint, is_checkpoint, newest_in, open_checkpoint, saved_steps
 from stillhouse.core.config.fragments import file_fragments
 from stillhouse.core.config.loading import checked_config, save_config
 from stillhouse.core.config.schema import Config
@@ -120,7 +120,7 @@ def migrated(saved: SavedRun, stages: list[Stage]) -> SavedRun:
     """Returns a saved run with what has changed for it since its release. `stages` are those of the run to resume."""
     if saved.tokenization >= SPLIT_BY_PROMPT:
         return saved
-    record = saved.record
+    record = _without_carried_head(saved.record, stages[0].inputs)
     inputs = stages[min(record.stage, len(stages) - 1)].inputs
     student = inputs.student
     started_trained = student.has_stored_adapter or record.reference_folder is not None
@@ -157,6 +157,22 @@ def migrated(saved: SavedRun, stages: list[Stage]) -> SavedRun:
         split_warning=f"data.val_fraction now splits by each row's prompt, and this run has trained on {which} that "
         "are now held out, so its validation scores will look too good. For clean ones, set data.val to other rows"
     )
+
+
+def _without_carried_head(record: RunRecord, inputs: Inputs) -> RunRecord:
+    """Returns the record with today's digest of a model that stores its tied head twice. It once covered both."""
+    student = inputs.student
+    if not (student.spec.tied and student.spec.carries_others):
+        return record
+    weights = student.weights()
+    with_head = weights | {f"{CARRIED}lm_head.weight": weights[student.spec.embedding_name]}
+    earlier = model_digests(replace(inputs, student=replace(student, weights=lambda: with_head)))["model"]
+    present = {"model": model_digests(inputs)["model"]}
+    fingerprints = [
+        replace(old, digests=old.digests | present) if old.digests.get("model") == earlier else old
+        for old in record.inputs
+    ]
+    return replace(record, inputs=fingerprints)
 
 
 def _earlier_training_data(inputs: Inputs, max_seq_len: int, window: int | None) -> Dataset:

@@ -14,6 +14,7 @@ from stillhouse.core.checkpoint.tensors import StoredTensor
 from stillhouse.core.config.schema import FreezeConfig, LoraConfig
 from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.model.transformer import Transformer
+from stillhouse.parallel.lora import TOKEN_ROWS
 from stillhouse.parallel.mesh import Mesh
 from stillhouse.parallel.zero.buffers import GradientBuffers
 
@@ -80,7 +81,7 @@ def load_peer(source: Pretrained, device: torch.device, dtype: torch.dtype, **op
     base = {
         name: tensor.read_into(torch.empty(tensor.shape, dtype=dtype, device=device), (0,) * len(tensor.shape))
         for name, tensor in stored.items()
-        if ".lora_" not in name
+        if ".lora_" not in name and not name.endswith(TOKEN_ROWS)
     }
     model = transformers_model(source.config, base, dtype, **options)
     if not source.adapter_config:

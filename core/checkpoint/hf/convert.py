@@ -42,6 +42,7 @@ from stillhouse.parallel.mesh import ALONE
 
 SHARD_BYTES = 5 * 10**9
 COPIED_FILES = (*SMALL_FILES, CARD_FILE, "tokenizer.model.v*", "*.py", "additional_chat_templates/*.jinja")
+OUTDATED_FILES = (ADAPTER_CONFIG, "quantize_config.json", "quant_config.json")  # in a merged or pruned model
 DTYPE_KEYS = ["dtype", "torch_dtype"]
 
 FilePlan = dict[str, Tensors]  # the tensors that each weight file will hold, by the file's name
@@ -137,8 +138,7 @@ def to_hugging_face(
 def _source_files(model: Pretrained) -> Files:
     """Returns the small files of a plain model. If it was an adapter, its base gives those that it lacks."""
     assert model.folder is not None
-    files = small_files(model.folder.path)
-    files.pop(ADAPTER_CONFIG, None)
+    files = {name: path for name, path in small_files(model.folder.path).items() if name not in OUTDATED_FILES}
     if model.base is None or model.base.folder is None:
         return files
     return small_files(model.base.folder.path, ("*.py", "generation_config.json", *PROCESSOR_FILES)) | files

@@ -106,7 +106,7 @@ def _check_raw(raw: dict[str, Any], origin: str, family: str | None) -> None:
 def _read_by_user_family(read: Family, name: str, config: Any) -> ModelSpec:
     try:
         spec = read(config)
-    except Unsupported:
+    except (Unsupported, UserError):
         raise
     except Exception as error:
         raise UserError(f"The family {name} failed on a {config.model_type}: {describe_exception(error)}") from error

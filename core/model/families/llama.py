@@ -23,9 +23,12 @@ def _read_uniform(
 
 
 def read_llama(config: Any) -> ModelSpec:
-    """Reads Llama, and the models that are published under its type, such as SmolLM2."""
-    attention = common.read_attention(config, common.read_rope(config), bias=config.attention_bias)
-    return _read_uniform(config, attention, common.read_mlp(config, bias=config.mlp_bias))
+    """Reads Llama, and the models that are published under its type, such as SmolLM2.
+
+    A user's family starts from this too, so a config may lack the keys for biases.
+    """
+    attention = common.read_attention(config, common.read_rope(config), bias=getattr(config, "attention_bias", False))
+    return _read_uniform(config, attention, common.read_mlp(config, bias=getattr(config, "mlp_bias", False)))
 
 
 def _mistral_attention(config: Any) -> AttentionSpec:

@@ -7,7 +7,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from stillhouse.core.api import Engine, Model, open_mesh
+from stillhouse.core.api import Engine, Model, load_config, open_mesh
+from stillhouse.core.build.student import open_student
+from stillhouse.core.checkpoint.hf.models import open_model
+from stillhouse.core.optim.matrices import expert_parts
 from tests.core.model.test_peft_variants import assert_same_logits
 from tests.support.commands import command
 from tests.support.draws import WITH_EXPERTS
@@ -155,6 +158,21 @@ def test_muon_takes_each_experts_factors_as_matrices_of_their_own(zoo):
         by_expert = (engine.weight(name) - before).unflatten(1, (3, 4)).permute(2, 0, 1)
     singular_values = torch.linalg.svdvals(by_expert)  # [experts, rank]. Muon brings each matrix's near to one size
     assert singular_values.min() > 0.5 * singular_values.max()
+
+
+@pytest.mark.parametrize("family", ["gemma4", "granite4_experts"])
+def test_muon_splits_stacks_that_lie_outside_an_mlp_module(zoo, family):
+    spec = open_model(str(zoo(family)), None, "model.path").spec
+    assert [len(parts) for parts in expert_parts(spec).values()] == [8, 4] * 4
+
+
+def test_experts_stay_out_of_an_adapter_that_a_server_must_load(bench, caplog):
+    settings = {"model.path": bench.zoo("mixtral"), "model.lora.rank": 2}
+    settings |= {"rollout.mode": "colocated", "rollout.url": "http://127.0.0.1:1", "teacher.path": bench.zoo()}
+    assert "target_parameters" not in open_student(load_config(bench.config(settings))).model.adapter_config
+    assert "set model.lora.experts=true" in caplog.text
+    asked = load_config(bench.config(settings | {"model.lora.experts": True}))
+    assert open_student(asked).model.adapter_config["target_parameters"]
 
 
 def test_a_run_keeps_the_targets_that_it_began_with(bench):

@@ -13,6 +13,12 @@ corrected: one has a turn of weight 0, and one has digits that the first release
     split-run        at step 2, with `data.val_fraction`, on `repeated.jsonl`, which has two answers to each prompt
 
 `expected-losses.json` has the losses of four steps, as the release that wrote each run computed them.
+
+Three more runs of 8b42bda are at step 2 of `experts.yaml`, and have their losses in `experts-losses.json`:
+
+    drafting-run     of `experts-model`, which has a layer for multi-token prediction, and an untrained end token
+    adapter-run      with `all-linear` on that model. It was made to name its base by a relative path
+    two-heads-run    of `two-heads-model`, a multimodal Gemma 3 that stores its tied head under both names
 """
 
 import json
@@ -39,8 +45,10 @@ from stillhouse.core.run.stages import plan_stages
 from stillhouse.core.teacher.cache.manifest import Manifest, read_manifest
 from stillhouse.tools import convert
 from tests.support.byte_level import write_tokenizer
+from tests.support.oracle import load_reference, reference_loss
 from tests.support.resuming import contents
 from tests.support.runs import metric_rows, refusal
+from tests.support.tiny import write_rows
 
 HERE = Path(__file__).parent
 BASE = HERE.parent / "setup" / "format-1"
@@ -301,3 +309,43 @@ def test_what_an_engine_saved_is_a_model_and_not_a_run(stored):
     shutil.move("saved", "unchanged-run/checkpoints/step-3")  # as a callback might have saved it
     message = refusal(train, config("run.dir=unchanged-run", "teacher.cache=grown-cache", "train.steps=4"))
     assert "was not saved by a training run" in message
+
+
+@second_release
+@pytest.mark.parametrize(
+    ("run", "overrides"),
+    [
+        ("adapter-run", ["model.lora.rank=2"]),
+        ("drafting-run", []),
+        ("two-heads-run", ["model.path=two-heads-model", "optim.name=sgd"]),
+    ],
+)
+def test_a_run_keeps_its_targets_and_its_base_though_more_is_adapted_and_carried_now(stored, run, overrides):
+    convert.main(["to-hf", run, "export"])
+    rows = [{"input_ids": [5, 6, 7, 8], "labels": [5, 6, 7, 8]}]
+    ours = evaluate_run(run, [f"data.val={write_rows(Path('ids.jsonl'), rows)}"], checkpoint="last")["val_loss"]
+    assert reference_loss(load_reference(Path("export")), rows).item() == pytest.approx(ours, rel=1e-5)
+
+    branch = ["run.dir=branch", f"run.branch_from={run}", "train.steps=3"]
+    train(config(*branch, *overrides, base="experts.yaml"))
+    for steps in (3, 4):
+        train(config(f"run.dir={run}", f"train.steps={steps}", *overrides, base="experts.yaml"))
+    expected = json.loads(Path("experts-losses.json").read_text())[run]
+    assert losses(run) == pytest.approx(expected, rel=1e-5) and losses("branch")[-1] == pytest.approx(
+        expected[2], rel=1e-5
+    )
+
+
+@second_release
+def test_an_engine_loads_an_adapter_that_left_out_the_experts(stored, caplog):
+    samples = [Sample([5, 6, 7, 8], [5, 6, 7, 8])]
+    expected = reference_loss(
+        load_reference("adapter-run/final"), [{"input_ids": [5, 6, 7, 8], "labels": [5, 6, 7, 8]}]
+    )
+    for lora in ({"experts": False, "tokens": []}, {}):
+        with open_mesh(device="cpu") as mesh:
+            engine = Engine(Model.from_pretrained("experts-model", mesh, lora={"rank": 2} | lora))
+            engine.load("adapter-run/checkpoints/step-2")
+            assert engine.forward(samples).metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)
+        assert ("anew" in caplog.text) == (not lora)
+    assert "add {'experts': False, 'tokens': []} to `lora`" in caplog.text

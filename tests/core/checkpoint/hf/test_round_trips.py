@@ -10,11 +10,7 @@ from safetensors.torch import save_file
 
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.checkpoint.hf.names import TransformersNames
-from stillhouse.core.checkpoint.index import CARRIED, open_checkpoint, whole_boxes, write_checkpoint
-from stillhouse.core.checkpoint.tensors import StoredTensor
-from stillhouse.core.model.families import llama
 from stillhouse.core.model.transformer import weight_shapes
-from stillhouse.parallel.mesh import ALONE
 from tests.core.model.test_families import every_family
 from tests.support.commands import command
 from tests.support.models import assert_same_logits, edited
@@ -175,13 +171,8 @@ def test_a_tensor_that_an_engine_would_ignore_is_an_error_with_a_way_on(bench, n
 
 
 def test_a_family_that_forgets_a_tensor_is_refused(zoo):
-    model = open_model(str(zoo("qwen3")), None, "model.path", family=f"{__name__}:read_as_llama")
+    model = open_model(str(zoo("qwen3")), None, "model.path", family="stillhouse.core.api:read_llama")
     assert "has no place for model.layers.0.self_attn.k_norm.weight" in refusal(model.weights)
-
-
-def read_as_llama(config):
-    config.mlp_bias = False
-    return llama.read_llama(config)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
@@ -211,16 +202,3 @@ def test_a_classifier_is_refused_with_a_way_on(zoo, tmp_path):
     folder = saved_by("AutoModelForSequenceClassification")(zoo(), tmp_path / "classifier")
     assert "remove `architectures`" in refusal(weights_of, folder)
     assert_same_logits(edited(folder, tmp_path / "model", drop=["architectures"]), zoo())
-
-
-def test_a_checkpoint_that_carries_its_sources_head_exports_the_trained_one(bench):
-    run = bench.train(STEP | {"model.path": bench.zoo("gemma3")})
-    checkpoint = open_checkpoint(run / "checkpoints/step-1")
-    tensors = checkpoint.weights | {f"{CARRIED}lm_head.weight": StoredTensor.in_memory(torch.randn(61, 24))}
-    shards = {"shard-00000.safetensors": whole_boxes(tensors)}
-    write_checkpoint(
-        bench.folder / "old", 1, checkpoint.state, shards, {"config.json": run / "final/config.json"}, ALONE
-    )
-    command("convert", "to-hf", bench.folder / "old", bench.folder / "export")
-    assert_same_logits(bench.folder / "old", bench.folder / "export")
-    assert stored(bench.folder / "export").keys() == stored(run / "final").keys()
