@@ -37,7 +37,6 @@ def _write_derivatives(gate: Tensor, up: Tensor, kind: str, dout_dgate: Tensor, 
         aten.silu_backward(up, gate, grad_input=dout_dgate)
         aten.silu(gate, out=dout_dup)
         return
-    gate = upcast(gate)
     sigmoid = _gelu_sigmoid(gate)
     torch.mul(gate, sigmoid, out=dout_dup)
     # With u as the sigmoid's argument, the derivative is sigmoid + (1 - sigmoid) * sigmoid * gate * u'.
@@ -46,19 +45,24 @@ def _write_derivatives(gate: Tensor, up: Tensor, kind: str, dout_dgate: Tensor, 
 
 
 def _times_derivative(factor: Tensor, gate: Tensor, kind: str) -> Tensor:
-    """Returns `factor * act'(gate)`, for the compiler."""
+    """Returns `factor * act'(gate)`."""
     if kind == "silu":
         return aten.silu_backward(factor, gate)
     return aten.gelu_backward(factor, gate, approximate="tanh")
 
 
-def forward(gate_up: Tensor, kind: str, needs_grad: bool) -> tuple[Tensor, Tensor]:
-    """Returns the result `[tokens, features]`, and what `backward` needs.
+def _saves_derivatives(dtype: torch.dtype) -> bool:
+    """Whether forward saves the result's two partial derivatives, which take as much room as `gate_up`.
 
-    That is the result's two partial derivatives, which take as much room as `gate_up`. Backward is
-    then one multiplication, and no exponential is taken twice. Compiled, taking it twice costs nothing.
+    Backward is then one multiplication, and no exponential is taken twice. Compiled, taking it twice costs nothing.
+    In 16 bits the result would be rounded twice, and so differ from that of a pass without a gradient.
     """
-    if not needs_grad or torch.compiler.is_compiling():
+    return dtype.itemsize > 2 and not torch.compiler.is_compiling()
+
+
+def forward(gate_up: Tensor, kind: str, needs_grad: bool) -> tuple[Tensor, Tensor]:
+    """Returns the result `[tokens, features]`, and what `backward` needs: the derivatives, or else `gate_up`."""
+    if not (needs_grad and _saves_derivatives(gate_up.dtype)):
         gate, up = upcast(gate_up).chunk(2, dim=1)
         return _activation(gate, kind).mul_(up).to(gate_up.dtype), gate_up
     derivatives = gate_up.new_empty(gate_up.shape)
@@ -75,7 +79,8 @@ def forward(gate_up: Tensor, kind: str, needs_grad: bool) -> tuple[Tensor, Tenso
 
 def backward(grad: Tensor, saved: Tensor, kind: str) -> Tensor:
     """Returns the gradient of `gate_up`. May overwrite `saved`."""
-    if torch.compiler.is_compiling():
+    if not _saves_derivatives(saved.dtype):
+        grad = upcast(grad)
         gate, up = upcast(saved).chunk(2, dim=1)
         grad_gate = _times_derivative(grad * up, gate, kind)
         grad_up = grad * _activation(gate, kind)

@@ -203,9 +203,16 @@ def test_a_run_that_an_earlier_release_compared_with_the_bare_base_needs_consent
 
 
 def test_in_bf16_the_starting_adapter_is_rounded_as_the_students_is(bench):
-    """Evaluation shows it exactly. In a step, the pass with a gradient rounds otherwise than the reference's."""
     data = bench.file(pair_rows())
     settings = DPO | {"data.train": data, "data.val": data, "model.lora.path": bench.zoo.adapter(bench.zoo())}
     run = bench.train(settings | {"run.precision": "bf16", "train.eval_first": True})
     before, after = metric_rows(run, "val_loss")
     assert before["val_dpo_margin"] == 0 and abs(after["val_dpo_margin"]) > 0.01
+    assert metric_rows(run)[0]["dpo_margin"] == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_moe_text"])
+def test_in_bf16_the_pass_with_a_gradient_rounds_as_the_references_does(bench, family):
+    settings = DPO | {"model.path": bench.zoo(family), "data.train": bench.file(pair_rows())}
+    run = bench.train(settings | {"run.precision": "bf16", "train.steps": 1})
+    assert metric_rows(run)[0]["dpo_margin"] == 0
