@@ -41,6 +41,8 @@ UNSUPPORTED_KEYS = (
     "use_bdlora",
     "kasa_config",
 )
+# An adapter that sets one of these acts on some tokens only, or adds tokens of its own, so no weights can hold it.
+UNMERGEABLE_KEYS = ("num_virtual_tokens", "adapter_len", "alora_invocation_tokens", "arrow_config")
 UNREAD_COPIES = re.compile(r"\.(modules_to_save|original_module)\.")  # PEFT writes them beside a resized embedding
 # What follows a module's name in a key: PEFT's wrappers, and then its own tensor or one of the module's.
 AFTER_MODULE = re.compile(r"(\.token_adapter|\.base_layer)*\.(lora_.*|[^.]+)$")
@@ -60,14 +62,31 @@ def read_adapter_config(folder: Folder) -> PeftConfig:
     if not is_adapter(folder):
         raise UserError(f"{folder.key}: {folder.name} has no {ADAPTER_CONFIG}. Give a PEFT adapter's folder")
     peft_config = PEFT_DEFAULTS | read_json(folder.path / ADAPTER_CONFIG)
+    _check_method(peft_config, folder)
+    _check_numbers(peft_config, folder)
+    return peft_config
+
+
+def _check_method(peft_config: PeftConfig, folder: Folder) -> None:
     unsupported = [key for key, values in SUPPORTED_VALUES.items() if peft_config.get(key, values[0]) not in values]
     unsupported += [key for key in UNSUPPORTED_KEYS if peft_config.get(key)]
-    if unsupported:
-        key = unsupported[0]
-        raise UserError(
-            f"{folder.key}: {folder.name} has {key}={peft_config[key]!r}, which is not supported. {MERGE_IT}"
-        )
-    return peft_config
+    if not unsupported:
+        return
+    key = unsupported[0]
+    way_on = MERGE_IT
+    if any(peft_config.get(name) for name in UNMERGEABLE_KEYS):
+        way_on = "PEFT cannot merge it either. Use its base model, with a new LoRA adapter"
+    raise UserError(f"{folder.key}: {folder.name} has {key}={peft_config[key]!r}, which is not supported. {way_on}")
+
+
+def _check_numbers(peft_config: PeftConfig, folder: Folder) -> None:
+    path = folder.path / ADAPTER_CONFIG
+    for rank in [peft_config["r"], *(peft_config.get("rank_pattern") or {}).values()]:
+        if not isinstance(rank, int) or rank < 1:
+            raise UserError(f"{path}: a rank must be a positive integer, but `r` or `rank_pattern` has {rank!r}")
+    for alpha in [peft_config["lora_alpha"], *(peft_config.get("alpha_pattern") or {}).values()]:
+        if not isinstance(alpha, int | float):
+            raise UserError(f"{path}: alpha must be a number, but `lora_alpha` or `alpha_pattern` has {alpha!r}")
 
 
 def stored_weights(folder: Folder) -> Tensors:

@@ -1,7 +1,9 @@
 """Adapters that are more than low-rank terms on the layers' projections."""
 
+import json
 import shutil
 
+import peft
 import pytest
 import torch
 from peft import PeftModel
@@ -172,3 +174,43 @@ def test_an_adapters_tensor_for_no_module_is_an_error(bench):
     name = "model.vision_tower.no_such_layer.lora_A.weight"
     save_file(stored(adapter) | {f"base_model.model.{name}": torch.ones(3, 8)}, adapter / "adapter_model.safetensors")
     assert name in bench.refused({"model.path": adapter})
+
+
+def saved_by_peft(bench, config):
+    model = peft.get_peft_model(load_reference(bench.zoo()), config)
+    model.save_pretrained(bench.folder / "adapter")
+    return model, bench.folder / "adapter"
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (peft.IA3Config(init_ia3_weights=False), "peft_type='IA3'"),
+        (peft.LoraConfig(r=2, init_lora_weights="pissa"), "init_lora_weights='pissa'"),
+    ],
+    ids=["ia3", "pissa"],
+)
+def test_another_method_is_refused_and_trains_once_merged(bench, config, cause):
+    model, adapter = saved_by_peft(bench, config)
+    message = bench.refused({"model.path": adapter})
+    assert cause in message and "merge_and_unload" in message
+    expected = reference_loss(model, token_rows()).item()
+    merged = shutil.copytree(bench.zoo(), bench.folder / "merged")
+    model.merge_and_unload().save_pretrained(merged)
+    assert metric_rows(bench.train({"model.path": merged}))[0]["loss"] == pytest.approx(expected, rel=3e-5)
+
+
+def test_a_method_that_cannot_be_merged_is_not_sent_to_be_merged(bench):
+    _, adapter = saved_by_peft(bench, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    message = bench.refused({"model.path": adapter})
+    assert "PROMPT_TUNING" in message and "Use its base model" in message and "merge_and_unload" not in message
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("r", 4.0), ("r", "4"), ("lora_alpha", "8"), ("rank_pattern", {"q_proj": 0})]
+)
+def test_a_rank_or_alpha_of_the_wrong_kind_is_named(bench, key, value):
+    adapter = shutil.copytree(bench.zoo.adapter(bench.zoo()), bench.folder / "adapter")
+    path = adapter / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: value}))
+    assert f"`{key}`" in bench.refused({"model.path": adapter})
