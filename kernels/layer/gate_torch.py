@@ -31,12 +31,18 @@ def _activation(gate: Tensor, kind: str) -> Tensor:
     return aten.silu(gate) if kind == "silu" else _gelu_sigmoid(gate).mul_(gate)
 
 
+def _gated(gate_up: Tensor, kind: str) -> Tensor:
+    gate, up = upcast(gate_up).chunk(2, dim=1)
+    return _activation(gate, kind).mul_(up).to(gate_up.dtype)
+
+
 def _write_derivatives(gate: Tensor, up: Tensor, kind: str, dout_dgate: Tensor, dout_dup: Tensor) -> None:
     """Writes `up * act'(gate)` and `act(gate)`."""
     if kind == "silu":
         aten.silu_backward(up, gate, grad_input=dout_dgate)
         aten.silu(gate, out=dout_dup)
         return
+    gate = upcast(gate)
     sigmoid = _gelu_sigmoid(gate)
     torch.mul(gate, sigmoid, out=dout_dup)
     # With u as the sigmoid's argument, the derivative is sigmoid + (1 - sigmoid) * sigmoid * gate * u'.
@@ -45,26 +51,20 @@ def _write_derivatives(gate: Tensor, up: Tensor, kind: str, dout_dgate: Tensor, 
 
 
 def _times_derivative(factor: Tensor, gate: Tensor, kind: str) -> Tensor:
-    """Returns `factor * act'(gate)`."""
+    """Returns `factor * act'(gate)`, for the compiler."""
     if kind == "silu":
         return aten.silu_backward(factor, gate)
     return aten.gelu_backward(factor, gate, approximate="tanh")
 
 
-def _saves_derivatives(dtype: torch.dtype) -> bool:
-    """Whether forward saves the result's two partial derivatives, which take as much room as `gate_up`.
-
-    Backward is then one multiplication, and no exponential is taken twice. Compiled, taking it twice costs nothing.
-    In 16 bits the result would be rounded twice, and so differ from that of a pass without a gradient.
-    """
-    return dtype.itemsize > 2 and not torch.compiler.is_compiling()
-
-
 def forward(gate_up: Tensor, kind: str, needs_grad: bool) -> tuple[Tensor, Tensor]:
-    """Returns the result `[tokens, features]`, and what `backward` needs: the derivatives, or else `gate_up`."""
-    if not (needs_grad and _saves_derivatives(gate_up.dtype)):
-        gate, up = upcast(gate_up).chunk(2, dim=1)
-        return _activation(gate, kind).mul_(up).to(gate_up.dtype), gate_up
+    """Returns the result `[tokens, features]`, and what `backward` needs.
+
+    That is the result's two partial derivatives, which take as much room as `gate_up`. Backward is
+    then one multiplication, and no exponential is taken twice. Compiled, taking it twice costs nothing.
+    """
+    if not needs_grad or torch.compiler.is_compiling():
+        return _gated(gate_up, kind), gate_up
     derivatives = gate_up.new_empty(gate_up.shape)
     out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
     block_rows = max(1, BLOCK_ELEMENTS // gate_up.shape[1])
@@ -73,14 +73,16 @@ def forward(gate_up: Tensor, kind: str, needs_grad: bool) -> tuple[Tensor, Tenso
         gate, up = gate_up[rows].chunk(2, dim=1)
         dout_dgate, dout_dup = derivatives[rows].chunk(2, dim=1)
         _write_derivatives(gate, up, kind, dout_dgate, dout_dup)
-        torch.mul(dout_dup, up, out=out[rows])
+        if gate_up.dtype.itemsize > 2:
+            torch.mul(dout_dup, up, out=out[rows])
+        else:  # `dout_dup` is rounded, so its product would differ from that of a pass without a gradient
+            out[rows] = _gated(gate_up[rows], kind)
     return out, derivatives
 
 
 def backward(grad: Tensor, saved: Tensor, kind: str) -> Tensor:
     """Returns the gradient of `gate_up`. May overwrite `saved`."""
-    if not _saves_derivatives(saved.dtype):
-        grad = upcast(grad)
+    if torch.compiler.is_compiling():
         gate, up = upcast(saved).chunk(2, dim=1)
         grad_gate = _times_derivative(grad * up, gate, kind)
         grad_up = grad * _activation(gate, kind)
