@@ -53,9 +53,12 @@ class ExpertAdapter:
         return values.view(len(values), -1, experts).permute(2, 1, 0)
 
     def forward(self, kernels: ModuleType, rows: Tensor, ends: Tensor, out: Tensor) -> Tensor:
-        """Adds to `out` in place. Returns the scaled low-rank activations `[rows, rank]`, for backward."""
-        low_rank = kernels.multiply(rows, self._downs(self.down.read(), len(ends)).mT, ends).mul_(self.scale)
-        kernels.add_product(out, low_rank, self._ups(self.up.read(), len(ends)).contiguous(), ends)
+        """Adds to `out` `[rows, out]` in place. Returns the scaled low-rank activations, for backward."""
+        experts = len(ends)
+        downs = self._downs(self.down.read(), experts)
+        ups = self._ups(self.up.read(), experts).contiguous()
+        low_rank = kernels.multiply(rows, downs.mT, ends).mul_(self.scale)  # [rows, rank]
+        kernels.add_product(out, low_rank, ups, ends)
         return low_rank
 
     def backward(
@@ -64,7 +67,7 @@ class ExpertAdapter:
         """Adds to the gradients of A and B, and to that of the rows if it is wanted."""
         experts = len(ends)
         ups = self._ups(self.up.read(), experts).contiguous()
-        grad_low_rank = kernels.multiply(grad, ups.mT, ends).mul_(self.scale)
+        grad_low_rank = kernels.multiply(grad, ups.mT, ends).mul_(self.scale)  # [rows, rank]
         if grad_rows is not None:
             kernels.add_product(grad_rows, grad_low_rank, self._downs(self.down.read(), experts), ends)
         if self.down.trainable:
@@ -75,17 +78,21 @@ class ExpertAdapter:
             self._ups(self.up.grad, experts).add_(grad_ups)
 
 
-def _up_boxes(name: str, outputs: int, spans: Sequence[range], rank: int, count: int, local: range) -> list[Box]:
-    # Each is a first column in the whole, one in the local tensor, and a width.
-    runs = [(j * count + local.start, j * len(local), len(local)) for j in range(rank)]
-    if len(local) == count:
-        runs = [(0, 0, rank * count)]
+def _up_boxes(name: str, outputs: int, spans: Sequence[range], rank: int, experts: int, local: range) -> list[Box]:
+    """Returns where this rank's B lies in the whole one: in the rows of `spans`, and the `local` experts' columns.
+
+    PEFT's columns go by j first, so those of some experts lie in one run for each j.
+    """
+    # A run is a first column in the whole, a first column in the local tensor, and a width.
+    runs = [(j * experts + local.start, j * len(local), len(local)) for j in range(rank)]
+    if len(local) == experts:  # the runs then adjoin
+        runs = [(0, 0, rank * experts)]
     boxes = []
     local_row = 0
     for span in spans:
         for column, local_column, width in runs:
             size = (len(span), width)
-            boxes.append(Box(name, (outputs, rank * count), (span.start, column), size, (local_row, local_column)))
+            boxes.append(Box(name, (outputs, rank * experts), (span.start, column), size, (local_row, local_column)))
         local_row += len(span)
     return boxes
 
@@ -99,18 +106,21 @@ def expert_adapter(
     if adapter is None:
         return None
     prefix = tensor_prefix(target, build.adapters)
-    count, outputs, inputs = shape
+    experts, outputs, inputs = shape
     rank = adapter.rank
-    local = build.mesh.ep.share(count)
+    local = build.mesh.ep.share(experts)
 
     def add(size: Shape, boxes: list[Box], is_whole: bool) -> Weight:
-        return build.add(
-            size, boxes, is_expert=True, replicas=build.mesh.tp if is_whole else Group(), partial_grad=True
-        )
+        # Tensor parallelism splits one factor. Each rank holds the other whole, but gets only a term of its gradient.
+        replicas = build.mesh.tp if is_whole else Group()
+        return build.add(size, boxes, is_expert=True, replicas=replicas, partial_grad=True)
 
-    size = (len(local) * rank, len(local_inputs))
-    box = Box(prefix + LORA_DOWN, (count * rank, inputs), (local.start * rank, local_inputs.start), size, (0, 0))
-    down = add(size, [box], is_whole=len(local_inputs) == inputs)
-    rows = sum(map(len, local_outputs))
-    boxes = _up_boxes(prefix + LORA_UP, outputs, local_outputs, rank, count, local)
-    return ExpertAdapter(down, add((rows, rank * len(local)), boxes, is_whole=rows == outputs), adapter.scale)
+    down_size = (len(local) * rank, len(local_inputs))
+    down_offset = (local.start * rank, local_inputs.start)
+    down_box = Box(prefix + LORA_DOWN, (experts * rank, inputs), down_offset, down_size, (0, 0))
+    down = add(down_size, [down_box], is_whole=len(local_inputs) == inputs)
+
+    up_rows = sum(map(len, local_outputs))
+    up_boxes = _up_boxes(prefix + LORA_UP, outputs, local_outputs, rank, experts, local)
+    up = add((up_rows, rank * len(local)), up_boxes, is_whole=up_rows == outputs)
+    return ExpertAdapter(down, up, adapter.scale)

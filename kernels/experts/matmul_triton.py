@@ -197,6 +197,7 @@ def multiply(x: Tensor, matrices: Tensor, ends: Tensor, bias: Tensor | None = No
 
 
 def add_product(total: Tensor, x: Tensor, matrices: Tensor, ends: Tensor) -> None:
+    assert total.is_contiguous()
     _multiply_into(total, x, matrices, ends, None, 0, adds=True)
 
 

@@ -38,7 +38,8 @@ class TokenRows:
         """Puts the rows into this rank's term of a lookup, `[tokens, width]`. The ranks' terms are summed later."""
         if not mode.adapters:
             return embedded
-        is_trained, rows = (ids[:, None] == self._ids).max(1)
+        matches = ids[:, None] == self._ids  # [tokens, rows]
+        is_trained, rows = matches.max(1)  # both [tokens]
         # The first rank gives the rows. For any other, -1 is a row that it does not hold.
         rows = torch.where(is_trained & (self.mesh.tp.index == 0), rows, -1)
         trained = vocab_parallel_embedding(self.weight, rows, self.padding_row)
@@ -50,14 +51,18 @@ class TokenRows:
         Against `head_columns`, the fused head then gives the right logits, and the gradient of these alone.
         """
         with torch.no_grad():
-            frozen = all_reduce(vocab_parallel_embedding(head, self._ids), self.mesh.tp)
+            # Each of the head's rows lies on one tensor-parallel rank, so the sum gives every rank all of them.
+            frozen = all_reduce(vocab_parallel_embedding(head, self._ids), self.mesh.tp)  # [rows, hidden]
         change = (self.weight.tracked() - frozen) * float(mode.adapters)  # [rows, hidden]
         if not self.mesh.sequence_parallel and self.mesh.tp.size > 1:
             # Each rank then computes the whole gradient, and theirs are summed. The values stay as they are.
             change = change.detach() + (change - change.detach()) / self.mesh.tp.size
-        return F.linear(hidden, F.pad(change, (0, 0, 0, -len(change) % ROW_ALIGNMENT)))
+        padding = -len(change) % ROW_ALIGNMENT
+        return F.linear(hidden, F.pad(change, (0, 0, 0, padding)))
 
     def head_columns(self, rows: range, dtype: torch.dtype) -> Tensor:
         """Returns the head's columns for those features, `[rows, padded rows]`: each has a 1 in its token's row."""
         vocabulary = torch.arange(rows.start, rows.stop, device=self.mesh.device)
-        return F.pad((vocabulary[:, None] == self._ids).to(dtype), (0, -len(self.tokens) % ROW_ALIGNMENT))
+        one_hot = (vocabulary[:, None] == self._ids).to(dtype)
+        padding = -len(self.tokens) % ROW_ALIGNMENT
+        return F.pad(one_hot, (0, padding))

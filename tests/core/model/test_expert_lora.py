@@ -11,6 +11,7 @@ from stillhouse.core.api import Engine, Model, load_config, open_mesh
 from stillhouse.core.build.student import open_student
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.optim.matrices import expert_parts
+from tests.core.build.test_from_scratch import rounded_to_nf4
 from tests.core.model.test_peft_variants import assert_same_logits
 from tests.support.commands import command
 from tests.support.draws import WITH_EXPERTS
@@ -193,3 +194,20 @@ def test_a_run_keeps_the_targets_that_it_began_with(bench):
 )
 def test_settings_that_would_do_nothing(bench, lora, message):
     assert message in bench.refused({"model.path": bench.zoo("qwen3_moe"), "model.lora": {"rank": 2} | lora})
+
+
+def test_a_step_under_nf4_equals_one_on_the_rounded_experts(bench):
+    base = bench.zoo("qwen3_moe", moe_intermediate_size=16, intermediate_size=16)  # each matrix is whole blocks
+    rounded = rounded_to_nf4(base, bench.folder / "rounded")
+    settings = {"model.lora.path": bench.zoo.full_adapter(base), "optim.name": "sgd", "optim.lr": 0.1}
+    quantized = bench.train(settings | {"model.path": base, "model.quantize": "nf4"})
+    plain = bench.train(settings | {"model.path": rounded})
+    assert_same_weights(quantized / "final", plain / "final", 1e-5)
+
+
+@pytest.mark.parametrize(("settings", "gap"), [({"model.quantize": "nf4"}, 1e-4), ({"run.precision": "fp16"}, 0.02)])
+def test_the_sampler_follows_the_experts_adapters_and_the_rows_as_they_learn(bench, settings, gap):
+    model = {"model.path": bench.zoo("lfm2_moe"), "model.lora": {"rank": 2, "tokens": [5, 6, 7]}, "optim.lr": 0.05}
+    rollouts = {"teacher.path": bench.zoo(seed=1), "rollout.mode": "colocated", "rollout.max_new_tokens": 4}
+    rows = metric_rows(bench.train(model | rollouts | settings | {"train.steps": 3}))
+    assert len(rows) == 3 and all(row["logprob_gap"] < gap for row in rows)
