@@ -18,7 +18,7 @@ from tests.support.draws import WITH_EXPERTS
 from tests.support.engines import as_samples
 from tests.support.families import steadying
 from tests.support.oracle import load_reference, reference_loss
-from tests.support.runs import assert_same_weights, metric_rows, stored
+from tests.support.runs import ON_GPU, assert_same_weights, metric_rows, stored
 from tests.support.tiny import token_rows
 
 NEW = {"model.lora.rank": 2, "optim.lr": 0.01, "optim.eps": 1e-4, "train.steps": 2, "optim.schedule": "constant"}
@@ -211,3 +211,10 @@ def test_the_sampler_follows_the_experts_adapters_and_the_rows_as_they_learn(ben
     rollouts = {"teacher.path": bench.zoo(seed=1), "rollout.mode": "colocated", "rollout.max_new_tokens": 4}
     rows = metric_rows(bench.train(model | rollouts | settings | {"train.steps": 3}))
     assert len(rows) == 3 and all(row["logprob_gap"] < gap for row in rows)
+
+
+@pytest.mark.parametrize(("device", "tolerance"), [({}, 1e-4), pytest.param(ON_GPU, 1e-3, marks=pytest.mark.cuda)])
+def test_experts_rows_and_short_convolutions_together_equal_peft(bench, device, tolerance):
+    base = bench.zoo("lfm2_moe", **steadying("lfm2_moe"))
+    adapter = bench.zoo.full_adapter(base, trainable_token_indices=[5, 6, 7])
+    bench.check_parity(device | {"model.path": base, "model.lora.path": adapter}, tolerance=tolerance)
