@@ -47,7 +47,7 @@ SCHEDULE_KEYS = ("schedule", "warmup_steps", "warmup_ratio", "warmup_start_ratio
 SECTION_KEYS = {
     "rollout": (*SAMPLING_KEYS, "max_batch", "cache_gib"),
     "train": ("micro_batch_tokens", "compile"),
-    "data": ("packing",),
+    "data": ("packing", "share_prefixes"),
     "run": ("seed", "export_dtype"),
 }
 LENGTH_STEP = 128  # the sampler's longest sequence grows by this, so that it is seldom made anew
@@ -65,7 +65,7 @@ class Engine(BaseEngine):
         optim: The optimizer, such as `{"name": "muon"}`. It has no schedule: pass each step's rate to `optim_step`.
         rollout: The sampling keys, as defaults for `generate`, and `max_batch` and `cache_gib`.
         train: `micro_batch_tokens` and `compile`.
-        data: `packing`.
+        data: `packing` and `share_prefixes`.
         run: `seed` and `export_dtype`.
     """
 

@@ -164,7 +164,7 @@ def _check_split(inputs: Inputs, split: str, dataset: Dataset) -> int:
         if not is_train and config.eval.max_new_tokens:
             new_tokens = config.eval.max_new_tokens
         longest = max(longest, min(max_length, int(dataset.prompt_lengths.max()) + new_tokens))
-        if dataset.prompt_lengths.min() >= max_length:
+        if dataset.prompt_lengths[dataset.row_starts[:-1]].min() >= max_length:
             raise UserError(f"Every prompt of data.{split} fills model.max_seq_len. Raise it")
         with_metrics = not is_train or inputs.kind.command == "generate"
         inputs.scoring.check_fit(split, dataset, inputs.generator, with_metrics=with_metrics)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +59,16 @@ def build_model(inputs: Inputs, mesh: Mesh, trainable: Collection[str] = (), rol
     return model
 
 
-def build_batcher(inputs: Inputs, model: Transformer, micro_batch_tokens: int) -> MicroBatcher:
+def build_batcher(
+    inputs: Inputs, model: Transformer, micro_batch_tokens: int, tree_tokens: int = 0, reads_every_token: bool = False
+) -> MicroBatcher:
+    """Returns the model's batcher. Routers' losses and pruning read every token, and not only the targets."""
     config = inputs.config
     images = inputs.text_format.images
+    spec = model.spec
+    # Dropout's masks are drawn for a whole pack, and the hidden-state loss finds its targets by their rows in that.
+    has_dropout = any([*astuple(spec.dropout), *(adapter.dropout for adapter in spec.adapters.values())])
+    needs_whole_last_layer = reads_every_token or has_dropout or bool(config.loss.hidden_weight)
     return MicroBatcher(
         mesh=model.mesh,
         lockstep=lockstep_group(model),
@@ -70,6 +77,11 @@ def build_batcher(inputs: Inputs, model: Transformer, micro_batch_tokens: int) -
         read_pixels=images.pixels if images else None,
         # A cache is filled sample by sample, whatever their rows.
         samples_per_row=1 if inputs.kind.command == "cache" else inputs.kind.samples_per_row,
+        shares_prefixes=config.data.share_prefixes,
+        tree_budget=tree_tokens,
+        short_length=spec.short_length,
+        keeps_ends=reads_every_token,
+        narrows_last_layer=bool(model.chunk_layers[-1]) and not needs_whole_last_layer,
     )
 
 

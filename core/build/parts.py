@@ -69,9 +69,8 @@ def _training_losses(inputs: Inputs, model: Transformer, trains: bool) -> tuple[
     terms = inputs.losses
     auxiliary: list[AuxiliaryTerm] = []
     if model.spec.experts:
-        auxiliary.append(
-            RouterLosses(model.spec.experts, model.mesh, settings.router_balance_weight, settings.router_z_weight)
-        )
+        weights = (settings.router_balance_weight, settings.router_z_weight)
+        auxiliary.append(RouterLosses(model.spec.experts, model.mesh, *weights, bool(settings.router_bias_rate)))
     if inputs.hidden_loss and trains:
         auxiliary.append(inputs.hidden_loss.loss(model))
     overlap = [TopKOverlap(model, _overlap_k(inputs))] if inputs.teachers else []
@@ -111,7 +110,8 @@ def build_parts(
         log.warning("%s on each pass, so decode steps are not replayed as CUDA graphs", cause)
     sizes = choose_sizes(inputs, mesh, groups, model, capacity or sampler_capacity(inputs, mesh, rolls_out))
     show_sizes(sizes, inputs)
-    batcher = build_batcher(inputs, model, sizes.micro_batch_tokens)
+    has_router_losses = bool(model.spec.experts) and inputs.kind.trains
+    batcher = build_batcher(inputs, model, sizes.micro_batch_tokens, sizes.tree_tokens, has_router_losses)
 
     teachers = load_teachers(inputs, model, batcher, sizes, weights.teachers, trains)
     by_name = teachers.by_name

@@ -1,7 +1,8 @@
 """Settles the sizes that a config leaves at `auto`. They change speed and memory, and no result.
 
 On a GPU each is the largest that the planner's memory model lets fit: on the device and, with offloading, on the host.
-Every rank works that out for its own pipeline stage and its own free memory, and all take the smallest.
+Every rank works that out for its own pipeline stage and its own free memory, and all take the smallest. On
+the CPU small micro-batches are the fastest, so only samples with a long prefix in common get as much as fits.
 """
 
 import math
@@ -11,6 +12,8 @@ from dataclasses import dataclass, replace
 
 from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.config.settings import AUTO
+from stillhouse.core.data.order import SampleOrder
+from stillhouse.core.data.packing import count_distinct
 from stillhouse.core.evaluation.evaluator import samples_to_answer
 from stillhouse.core.inference.decoder import DecoderLimits
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape
@@ -40,6 +43,8 @@ TOKEN_STEP = 256
 EVALUATION_MAX_ROWS = 256  # beside rollouts, so that a rare evaluation does not enlarge every step's cache
 CPU_MAX_ROWS = 256
 CPU_CACHE_GIB = 4.0
+CPU_TREE_TOKENS = (2048, 4096, 8192)  # far apart, so that a change in the free memory seldom changes the choice
+CPU_TREE_SHARE = 0.5  # of the spare memory. Other programs run beside a job on the CPU
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class Sizes:
     micro_batch_tokens: int
     teacher_micro_batch_tokens: int
     decoder: DecoderLimits | None  # None for a job that never samples
+    tree_tokens: int = 0  # see `Budget.tree_tokens`
+    teacher_tree_tokens: int = 0
 
 
 def _sampled_length(inputs: Inputs, split: str, new_tokens: int) -> int:
@@ -116,20 +123,40 @@ def _decoder_limits(
         cache_bytes=cache_bytes if rollout.cache_gib == AUTO else rollout.cache_gib * 2**30,
         prefill_tokens=min(_given_or(inputs.config.train.micro_batch_tokens, BUSY_TOKENS), BUSY_TOKENS),
         keeps_cache=capacity.is_frequent,
+        shares_prefixes=inputs.config.data.share_prefixes,
     )
 
 
-def _cpu_sizes(inputs: Inputs, mesh: Mesh, capacity: SamplerCapacity | None) -> Sizes:
-    tokens = _given_or(inputs.config.train.micro_batch_tokens, CPU_MICRO_BATCH_TOKENS)
-    teacher_tokens = _given_or(inputs.config.teacher.parallel.micro_batch_tokens, CPU_MICRO_BATCH_TOKENS)
-    if capacity is None:
-        return Sizes(tokens, teacher_tokens, None)
-    limits = _decoder_limits(inputs, mesh, capacity, CPU_MAX_ROWS, CPU_CACHE_GIB * 2**30)
-    return Sizes(tokens, teacher_tokens, replace(limits, prefill_tokens=tokens))
+def _cpu_sizes(inputs: Inputs, mesh: Mesh, trainable: Collection[str], capacity: SamplerCapacity | None) -> Sizes:
+    config = inputs.config
+    settings = (config.train.micro_batch_tokens, config.teacher.parallel.micro_batch_tokens)
+    tokens, teacher_tokens = (_given_or(setting, CPU_MICRO_BATCH_TOKENS) for setting in settings)
+    limits = None
+    if capacity is not None:
+        limits = _decoder_limits(inputs, mesh, capacity, CPU_MAX_ROWS, CPU_CACHE_GIB * 2**30)
+        limits = replace(limits, prefill_tokens=tokens)
+    sizes = Sizes(tokens, teacher_tokens, limits)
+    has_auto = settings[0] == AUTO or (settings[1] == AUTO and bool(inputs.teachers))
+    if not (has_auto and config.data.packing and config.data.share_prefixes):
+        return sizes
+    free = host_memory_share(mesh.host, other_processes=config.rollout.actors)
+    tree_tokens, teacher_tree_tokens = _Sizer(inputs, mesh, trainable, capacity, int(free)).cpu_trees()
+    return replace(sizes, tree_tokens=tree_tokens, teacher_tree_tokens=teacher_tree_tokens)
 
 
-class _GpuSizer:
-    """Fits the sizes to a GPU's free memory. All ranks must call each method together, to agree on each answer."""
+def _distinct_tokens_per_sample(inputs: Inputs) -> float:
+    """Returns what a sample adds to a step, by the first step's rows. An answer is taken to reach half its limit."""
+    config = inputs.config
+    dataset = inputs.datasets["train"]
+    order = SampleOrder.for_run(config, dataset)
+    _, distinct = count_distinct(dataset, order.samples(1), of_prompts=inputs.kind.has_rollouts)
+    if not inputs.kind.has_rollouts:
+        return distinct / (len(order.positions(1)) * inputs.kind.samples_per_row)
+    return distinct / config.train.batch_size + config.rollout.max_new_tokens / 2
+
+
+class _Sizer:
+    """Fits the sizes to a device's free memory. All ranks must call each method together, to agree on each answer."""
 
     def __init__(
         self, inputs: Inputs, mesh: Mesh, trainable: Collection[str], capacity: SamplerCapacity | None, free: int
@@ -146,11 +173,14 @@ class _GpuSizer:
             self.longest = max(self.longest, _sampled_length(inputs, "train", config.rollout.max_new_tokens))
         is_fixed = bool(lengths) and not inputs.kind.has_rollouts
         self.usual_length = float(lengths[0].mean()) if is_fixed else self.longest / 2  # answers are not known yet
+        if mesh.pp.size > 1 and config.data.share_prefixes and "train" in inputs.datasets:
+            self.usual_length = min(self.usual_length, _distinct_tokens_per_sample(inputs))
         self.job = Workload(
             config,
             inputs.student.spec,
             [PlannedTeacher(one.name, one.settings, one.running_spec, one.shares_student) for one in inputs.teachers],
             length=self.longest,
+            row_targets=max((dataset.most_row_targets for dataset in inputs.datasets.values()), default=0),
             trainable=trainable,
             has_images=any(dataset.has_images for dataset in inputs.datasets.values()),
             term_inputs=[term.inputs for term in (inputs.losses.training if trainable else inputs.losses.evaluation)],
@@ -203,6 +233,20 @@ class _GpuSizer:
         teacher = self._largest(config.teacher.parallel.micro_batch_tokens, teacher_dp, self._teacher_bytes, room)
         return min(for_device, for_host), teacher
 
+    def cpu_trees(self) -> tuple[int, int]:
+        """Returns the most tokens in a tree of the student, and in one of the teacher, or 0 if a size is set."""
+        config = self.config
+        # The planner counts a whole longest sample or more, so its bytes are scaled to the sizes in question.
+        planned = self.job.micro_batches(self.mesh.dp.size, AUTO).tokens
+
+        def largest(setting: int | str, bytes_for: Callable[[int], float]) -> int:
+            per_token = bytes_for(planned) / planned
+            fitting = [tokens for tokens in CPU_TREE_TOKENS if tokens * per_token <= CPU_TREE_SHARE * self.spare]
+            return int(self._smallest(max(fitting, default=0))) if setting == AUTO else 0
+
+        student = largest(config.train.micro_batch_tokens, self._student_bytes)
+        return student, largest(config.teacher.parallel.micro_batch_tokens, self._teacher_bytes)
+
     def warn_if_host_is_short(self, tokens: int) -> None:
         """Warns if offloading may pin more than the host has, since the kernel would kill the run with no word."""
         by_rank = gather_objects((self._pinned_bytes(tokens), self.host_share), self.mesh.host)
@@ -250,8 +294,8 @@ def choose_sizes(
     """
     free = free_at_start or free_gpu_memory(mesh.device)
     if free is None:
-        return _cpu_sizes(inputs, mesh, capacity)
-    sizer = _GpuSizer(inputs, mesh, trainable, capacity, free)
+        return _cpu_sizes(inputs, mesh, trainable, capacity)
+    sizer = _Sizer(inputs, mesh, trainable, capacity, free)
     limits = sizer.decoder(capacity, CacheCosts.of(model)) if capacity and model else None
     kept_cache = limits.cache_bytes if limits and limits.keeps_cache else 0
     tokens, teacher_tokens = sizer.micro_batches(sizer.spare - kept_cache)
@@ -270,6 +314,7 @@ def show_sizes(sizes: Sizes, inputs: Inputs) -> None:
         tokens = sizes.teacher_micro_batch_tokens
         has_own = any(teacher.has_own_layers for teacher in inputs.teachers)
         teacher = f", and the teacher's up to {tokens:,}" if has_own else ""
-        log.info("micro-batches: up to %s tokens%s", f"{sizes.micro_batch_tokens:,}", teacher)
+        trees = f" ({sizes.tree_tokens:,} with a long prefix in common)" if sizes.tree_tokens else ""
+        log.info("micro-batches: up to %s tokens%s%s", f"{sizes.micro_batch_tokens:,}", trees, teacher)
     if sizes.decoder is not None:
         show_decoder_limits(sizes.decoder)

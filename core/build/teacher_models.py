@@ -35,8 +35,10 @@ def load_teacher(
 ) -> BaseTeacher:
     """Loads one teacher. `stillhouse cache` has no `student`."""
     tokens = teacher.settings.parallel.micro_batch_tokens
+    tree_tokens = 0
     if tokens == AUTO:
         tokens = sizes.teacher_micro_batch_tokens if teacher.has_own_layers else sizes.micro_batch_tokens
+        tree_tokens = sizes.teacher_tree_tokens if teacher.has_own_layers else sizes.tree_tokens
     command = inputs.kind.command
     # A rollout record holds the labels' scores, and the sampled reverse KL of a script's rollouts reads them.
     script_reads_labels = command == "engine" and takes(inputs.losses.rollouts, "teacher_logprobs")
@@ -56,7 +58,7 @@ def load_teacher(
         student=student,
         student_batcher=student_batcher,
         model_options=shared_options(inputs),
-        build_batcher=partial(build_batcher, inputs),
+        build_batcher=partial(build_batcher, inputs, tree_tokens=tree_tokens),
         build_student=partial(build_model, inputs, mesh, role=teacher.role),
     )
     with about_teacher(teacher.name):

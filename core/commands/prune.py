@@ -135,9 +135,9 @@ def _rounds(batcher: MicroBatcher, dataset: Dataset, samples: Sequence[int]) -> 
 
 def _study_original(inputs: Inputs, samples: CalibrationSamples, mesh: Mesh) -> tuple[Importance, OriginalPredictions]:
     """Runs all the original's forward passes. Its layers are freed on return."""
-    micro_batch_tokens = choose_sizes(inputs, mesh).micro_batch_tokens
+    sizes = choose_sizes(inputs, mesh)
     model = _load(inputs, inputs.student, mesh)
-    batcher = build_batcher(inputs, model, micro_batch_tokens)
+    batcher = build_batcher(inputs, model, sizes.micro_batch_tokens, sizes.tree_tokens, reads_every_token=True)
     importance = measure_importance(model, _rounds(batcher, inputs.datasets["train"], samples.ranking))
     targets = int(samples.measured_on.target_counts[samples.measured].sum())
     return importance, OriginalPredictions(model, batcher.micro_batches(samples.measured_on, samples.measured), targets)

@@ -156,6 +156,7 @@ def _layout_requirements(config: Config) -> list[Requirement]:
         Requirement("parallel", ["distributed_dataloading"], needs="a pp above 1", met=parallel.pp > 1),
         # The sampler packs its prefills whatever `data.packing` says.
         Requirement("train", ["micro_batch_tokens"], needs="data.packing", met=packs or _samples_at_all(config)),
+        Requirement("data", ["share_prefixes"], needs="data.packing", met=packs or _samples_at_all(config)),
     ]
 
 

@@ -392,6 +392,7 @@ class DataConfig(RowConfig):
     val_fraction: float = setting(0.0, "Holds out this share of `train`, in place of `val`.", range=FRACTION_BELOW_ONE)
     shuffle: bool = setting(True, "Shuffles the training samples. `false` keeps the files' order.")
     packing: bool = setting(True, "Packs samples end to end. `false` gives each sample its own micro-batch.")
+    share_prefixes: bool = setting(True, "Computes a prefix once for all the samples or prompts that begin with it.")
     store_dir: str | None = setting(None, "The folder of the token store. If unset, `~/.cache/stillhouse/tokens`.")
     workers: int | None = setting(
         None, "How many processes tokenize. If unset, one for each core, up to 16.", range=up_to(MAX_PROCESSES)
@@ -424,7 +425,7 @@ class ParallelConfig:
         None, "Layers in the last pipeline stage. If unset, the balance counts the head's cost.", range=NON_NEGATIVE
     )
     distributed_dataloading: bool = setting(
-        True, "Only the first pipeline stage reads ids, and only the last reads targets."
+        True, "Only the first pipeline stage's device gets the ids, and only the last one's the targets."
     )
     token_dispatch: str = setting(
         "alltoall", "The collective that takes tokens to their experts.", choices=("alltoall", "allgather")
@@ -496,8 +497,8 @@ class TrainConfig:
     )
     micro_batch_tokens: Any = auto_size(
         int,
-        "The most tokens in a micro-batch; gradient accumulation makes up the step. A longer sample goes alone. "
-        "`auto` fills the device.",
+        "The most distinct tokens in a micro-batch; gradient accumulation makes up the step. A longer sample goes "
+        "alone. `auto` fills the device.",
     )
     eval_every: int = setting(
         0,

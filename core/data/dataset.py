@@ -37,15 +37,20 @@ class SourcePart:
     samples_per_row: int = 1
 
     @property
-    def expected_samples(self) -> int:
-        """How many samples a run gets from here. It is an estimate if a dry run has tokenized only some rows."""
+    def rows(self) -> int:
+        """How many rows its samples are of. Each window of plain text counts as one."""
+        return int(self.store.samples["ends_row"][self.store_indices].sum())
+
+    @property
+    def expected_rows(self) -> int:
+        """How many rows a run gets from here. It is an estimate if a dry run has tokenized only some of them."""
         scan = self.store.scan
         if scan is None:
-            return len(self.store_indices)
+            return self.rows
         scale = scan.total_rows / scan.rows_read
         if self.source.max_samples is not None:
-            scale = min(scale, self.source.max_samples * self.samples_per_row / len(self.store.samples))
-        return round(len(self.store_indices) * scale)
+            scale = min(scale, self.source.max_samples / self.store.samples["ends_row"].sum())
+        return round(self.rows * scale)
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,24 @@ class Dataset:
         """The indices of each part's samples."""
         edges = accumulate((len(part.store_indices) for part in self.parts), initial=0)
         return [range(start, stop) for start, stop in pairwise(edges)]
+
+    @cached_property
+    def row_starts(self) -> np.ndarray:
+        """[rows + 1] The first sample of each row, which has the row's prompt, and then the number of samples."""
+        return np.append(0, np.flatnonzero(self._entries("ends_row")) + 1)
+
+    def first_samples(self, span: range) -> list[int]:
+        """Returns the first sample of each row in a part's span."""
+        first, stop = np.searchsorted(self.row_starts, [span.start, span.stop])
+        return self.row_starts[first:stop].tolist()
+
+    def by_row(self, by_sample: np.ndarray) -> np.ndarray:
+        """Returns `[rows]`: the sums of `[samples]` over each row's samples."""
+        return np.diff(np.append(0, by_sample.cumsum())[self.row_starts])
+
+    @property
+    def most_row_targets(self) -> int:
+        return int(self.by_row(self.target_counts).max(initial=0))
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -163,10 +186,15 @@ class Dataset:
         """Returns a sample's name in messages."""
         part, store_index = self._locate(index)
         row = "pair" if self.samples_per_row == 2 else "sample"
+        ends_row = part.store.samples["ends_row"]
+        ends_before = np.flatnonzero(ends_row[:store_index])
+        place_in_row = store_index - (ends_before[-1] + 1 if len(ends_before) else 0)
         # Its number among the rows that a dry run happened to read would mislead.
-        name = f"a {row}" if part.store.scan else f"{row} {store_index // self.samples_per_row + 1}"
+        name = f"a {row}" if part.store.scan else f"{row} {len(ends_before) + 1}"
         if row == "pair":
-            name = f"the {'rejected' if store_index % 2 else 'chosen'} answer of {name}"
+            name = f"the {'rejected' if place_in_row else 'chosen'} answer of {name}"
+        elif place_in_row or not ends_row[store_index]:
+            name = f"answer {place_in_row + 1} of {name}"
         return f"{name} of {part.source.path}"
 
     def _entries(self, field: str, array: str = "samples") -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ BEGINNING = Start(step=0, rows=0)
 class SampleOrder:
     """The endless, shuffled stream of a dataset's rows, cut into steps. A position is a place in that stream.
 
-    A row is one sample, one prompt of a run with rollouts, or one preference pair.
+    A row is one sample, a chat with a sample for each turn, a prompt of a run with rollouts, or a preference pair.
 
     Epochs follow one another without a gap, and only a run that is measured in epochs ends on a short step.
     An epoch has as many rows as all sources together. With weights, each source supplies its
@@ -39,14 +39,14 @@ class SampleOrder:
     total_rows: int  # the position at which the last step ends
     seed: int | None  # None: file order
     steps_before: int = 0  # those of earlier stages, on other data
-    samples_per_row: int = 1  # 2 for preference pairs
+    row_starts: np.ndarray | None = field(default=None, compare=False)  # the dataset's. None: each row is one sample
     start: Start = BEGINNING  # earlier steps may have had another batch size
 
     @staticmethod
     def for_run(config: Config, dataset: Dataset, sizes: tuple[int, ...] | None = None) -> "SampleOrder":
         """Returns the order of a run on `dataset`. A dry run gives the `sizes` that it expects of the sources."""
         train = config.train
-        sizes = sizes or tuple(len(span) // dataset.samples_per_row for span in dataset.spans)
+        sizes = sizes or tuple(part.rows for part in dataset.parts)
         weights = tuple(part.source.weight for part in dataset.parts if part.source.weight is not None)
         batch_size = train.batch_size
         if config.rollout.is_on_policy:  # train.batch_size counts the completions
@@ -59,7 +59,7 @@ class SampleOrder:
             batch_size=batch_size,
             total_rows=total_rows,
             seed=config.run.seed if config.data.shuffle else None,
-            samples_per_row=dataset.samples_per_row,
+            row_starts=dataset.row_starts,
         )
 
     @property
@@ -82,8 +82,8 @@ class SampleOrder:
         samples: list[int] = []
         for position in positions:
             epoch, offset = divmod(position, epoch_size)
-            first_sample = int(_epoch_rows(self, epoch)[offset]) * self.samples_per_row
-            samples.extend(range(first_sample, first_sample + self.samples_per_row))
+            row = int(_epoch_rows(self, epoch)[offset])
+            samples.extend([row] if self.row_starts is None else range(*self.row_starts[row : row + 2]))
         return samples
 
     def samples(self, step: int) -> list[int]:

@@ -1,24 +1,29 @@
-"""Spreads a step's samples over data-parallel ranks, and packs each rank's into micro-batches."""
+"""Builds this rank's micro-batches of a step, as `step_plan.py` has planned them."""
 
-import heapq
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.sample import Samples
+from stillhouse.core.data.step_plan import Budget, StepPlan, plan_step
+from stillhouse.core.data.trie import Trie
 from stillhouse.core.model.batch import (
     Image,
     MicroBatch,
     TargetShare,
     concatenate_ints,
+    narrow_last_layer,
     pack_documents,
     pack_ids,
     to_mesh_device,
@@ -29,60 +34,9 @@ from stillhouse.parallel.mesh import Mesh
 
 T = TypeVar("T")
 
-
-def spread(items: Sequence[int], lengths: np.ndarray, ranks: int) -> list[list[int]]:
-    """Returns each rank's items. They are dealt longest first, each to the rank with the fewest tokens so far."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]  # a heap
-    for item in sorted(items, key=lambda item: -lengths[item]):
-        load, rank = loads[0]
-        shares[rank].append(item)
-        heapq.heapreplace(loads, (load + int(lengths[item]), rank))
-    return shares
-
-
-class _SegmentTree:
-    """Holds the free tokens of each pack, and finds the first pack with enough of them in log time.
-
-    Node 1 is the root, node n has the children 2n and 2n + 1, and each holds the most room of any pack below it.
-    """
-
-    def __init__(self, packs: int, budget: int) -> None:
-        self._first_leaf = 2 ** packs.bit_length()
-        self._most = [budget] * (2 * self._first_leaf)
-
-    def first_with(self, length: int) -> int:
-        """Returns the first pack that takes `length` tokens. There must be one."""
-        node = 1
-        while node < self._first_leaf:
-            node *= 2
-            if self._most[node] < length:
-                node += 1
-        return node - self._first_leaf
-
-    def take(self, index: int, length: int) -> None:
-        node = self._first_leaf + index
-        self._most[node] -= length
-        while node > 1:
-            node //= 2
-            most = max(self._most[2 * node], self._most[2 * node + 1])
-            if most == self._most[node]:
-                break
-            self._most[node] = most
-
-
-def pack(items: Sequence[int], lengths: np.ndarray, budget: int) -> list[list[int]]:
-    """Packs the items first-fit. An item is never split, so one that exceeds the budget goes alone."""
-    packs: list[list[int]] = []
-    room = _SegmentTree(len(items), budget)  # with the packs that are still to be opened, which are empty
-    for item in items:
-        length = int(lengths[item])
-        index = room.first_with(length) if length <= budget else len(packs)
-        if index == len(packs):
-            packs.append([])
-        packs[index].append(item)
-        room.take(index, length)
-    return packs
+# With more targets than this share of a step's tokens, narrowing the last layer would copy more than it saves.
+NARROWED_SHARE = 3 / 4
+KEPT_PLANS = 16  # of a dataset. Two steps are under way, each with a plan for each teacher
 
 
 class Prefetcher(Generic[T]):
@@ -110,60 +64,99 @@ class Prefetcher(Generic[T]):
         return future.result()
 
 
+def predicting_rows(dataset: Samples, samples: Sequence[int], token_rows: Sequence[np.ndarray]) -> np.ndarray:
+    """Returns `[targets]`: the row in the pack of the token before each target, which predicts it."""
+    pairs = zip(samples, token_rows, strict=True)
+    return concatenate_ints(rows[np.flatnonzero(dataset.labels(sample) != NO_TARGET) - 1] for sample, rows in pairs)
+
+
+def count_distinct(dataset: Dataset, samples: Sequence[int], of_prompts: bool) -> tuple[int, int]:
+    """Returns the tokens of these samples or of their prompts, and how many are left if each prefix counts once."""
+    if of_prompts:
+        prompts = [dataset.prompt(sample) for sample in samples]
+        ids = [np.array(prompt.ids) for prompt in prompts]
+        images: Sequence[Sequence[Image]] = [prompt.images for prompt in prompts]
+    else:
+        ids = [dataset.ids(sample) for sample in samples]
+        images = [dataset.images(sample) for sample in samples]
+    tokens = sum(map(len, ids))
+    return tokens, tokens - int(Trie.of(ids, images).shared.sum())
+
+
+def _predicting_span(labels: np.ndarray, images: Sequence[Image]) -> tuple[int, int]:
+    """Returns the first position that predicts a target, and the number of tokens that all targets need."""
+    targets = (labels != NO_TARGET).nonzero()[0]
+    if not len(targets):
+        return 0, 0
+    length = int(targets[-1])
+    for image in images:
+        if image.start < length < image.stop:  # an image is encoded whole
+            length = image.stop
+    return int(targets[0]) - 1, length
+
+
+class StepWork(NamedTuple):
+    """Says what a model computes for a step, on all ranks."""
+
+    plan: StepPlan
+    # [samples]: the position from which the last layer needs each one's queries. None if it computes every token.
+    first_queries: np.ndarray | None
+
+
 @dataclass
 class MicroBatcher:
-    """Plans and builds a step's micro-batches. Every rank works out the same plan, so none has to be sent.
-
-    A plan names each sample by its *step index*, its place in the step's list, since a step may hold a sample twice.
-    """
+    """Plans and builds a step's micro-batches. A plan is kept, since the teachers and the metrics ask for it too."""
 
     mesh: Mesh
-    budget: int  # tokens per micro-batch, over all context-parallel ranks; 0 gives each sample its own
-    by_stage: bool = True  # the first pipeline stage alone reads ids, and the last alone reads targets
+    budget: int  # distinct tokens per micro-batch, over all context-parallel ranks; 0 gives each sample its own
+    by_stage: bool = True  # the first pipeline stage alone gets ids, and the last alone gets targets
     read_pixels: Callable[[Image], Tensor] | None = None
-    # 2 for preference pairs. A row's samples go to one rank and, if they fit in one, side by side in one micro-batch.
-    samples_per_row: int = 1
+    samples_per_row: int = 1  # 2 for preference pairs
     # The ranks of dp × cp that share a collective in every layer. Empty micro-batches make their counts equal.
     lockstep: Group = field(default_factory=Group)
+    shares_prefixes: bool = True
+    tree_budget: int = 0  # see `Budget.tree_tokens`
+    short_length: int | None = None  # a longer sample has another rope, so it shares nothing with a shorter one
+    keeps_ends: bool = False  # computes the tokens after a sample's last target too
+    narrows_last_layer: bool = False  # to the tokens that predict a target
 
-    def _row_lengths(self, dataset: Samples, samples: Sequence[int]) -> np.ndarray:
-        return dataset.lengths[list(samples)].reshape(-1, self.samples_per_row).sum(1)
+    def __post_init__(self) -> None:
+        self._planners = WeakIdKeyDictionary()  # by dataset: a cached `_plan`
+
+    def work(self, dataset: Samples, samples: Sequence[int]) -> StepWork:
+        if dataset not in self._planners:
+            self._planners[dataset] = lru_cache(KEPT_PLANS)(partial(self._plan, weakref.proxy(dataset)))
+        return self._planners[dataset](tuple(samples), Budget(self.budget, self.tree_budget))
+
+    def _plan(self, dataset: Samples, samples: Sequence[int], budget: Budget) -> StepWork:
+        whole_lengths = dataset.lengths[list(samples)]
+        target_counts = dataset.target_counts[list(samples)]
+        images = [dataset.images(sample) for sample in samples]
+        spans = [_predicting_span(dataset.labels(sample), own) for sample, own in zip(samples, images, strict=True)]
+        first_queries, needed_lengths = np.array(spans, np.int64).reshape(-1, 2).T
+        lengths = whole_lengths if self.keeps_ends else needed_lengths
+
+        trie = Trie.separate(range(len(samples)))
+        if self.shares_prefixes and budget.tokens:
+            ids = [dataset.ids(sample)[:length] for sample, length in zip(samples, lengths.tolist(), strict=True)]
+            trie = Trie.of(ids, images, is_apart=whole_lengths > (self.short_length or math.inf))
+        plan = plan_step(trie, lengths, target_counts, self.samples_per_row, self.mesh.dp.size, budget)
+        narrows = self.narrows_last_layer and target_counts.sum() <= NARROWED_SHARE * plan.computed_tokens.sum()
+        return StepWork(plan, first_queries if narrows else None)
 
     def shares(self, dataset: Samples, samples: Sequence[int]) -> list[list[int]]:
         """Returns the step indices of each data-parallel rank. They do not depend on the budget."""
-        row_lengths = self._row_lengths(dataset, samples)
-        step_indices = np.arange(len(samples)).reshape(-1, self.samples_per_row)  # [rows, samples in a row]
-        row_shares = spread(range(len(row_lengths)), row_lengths, self.mesh.dp.size)
-        return [step_indices[rows].ravel().tolist() for rows in row_shares]
-
-    def splits_a_row(self, dataset: Samples, samples: Sequence[int]) -> bool:
-        """Returns whether any rank has a row whose samples may be in different micro-batches."""
-        return self.samples_per_row > 1 and bool((self._row_lengths(dataset, samples) > self.budget).any())
-
-    def _pack_share(self, share: list[int], lengths: np.ndarray) -> list[list[int]]:
-        """Returns the step indices in each micro-batch of one rank's share. `lengths` is by step index."""
-        units: list[list[int]] = []  # step indices that stay together
-        for first in range(0, len(share), self.samples_per_row):
-            indices = share[first : first + self.samples_per_row]
-            if lengths[indices].sum() <= self.budget:
-                units.append(indices)
-            else:
-                units.extend([index] for index in indices)
-        unit_lengths = np.array([lengths[unit].sum() for unit in units])
-        packs = pack(range(len(units)), unit_lengths, self.budget)
-        return [[index for unit in members for index in units[unit]] for members in packs]
+        return self.work(dataset, samples).plan.shares
 
     def plan(self, dataset: Samples, samples: Sequence[int]) -> list[list[int]]:
         """Returns the step indices of each of this rank's micro-batches."""
+        by_rank = self.work(dataset, samples).plan.micro_batches
         cp = self.mesh.cp.size
         peers = math.lcm(self.lockstep.size, cp) // cp  # the data-parallel ranks that must keep in step
-        lengths = dataset.lengths[list(samples)]
-        peer_index = self.mesh.dp.index % peers
-        first_peer = self.mesh.dp.index - peer_index
-        peer_shares = self.shares(dataset, samples)[first_peer : first_peer + peers]
-        peer_plans = [self._pack_share(share, lengths) for share in peer_shares]
-        local_plan = peer_plans[peer_index]
-        return local_plan + [[] for _ in range(max(map(len, peer_plans)) - len(local_plan))]
+        first_peer = self.mesh.dp.index - self.mesh.dp.index % peers
+        local_plan = by_rank[self.mesh.dp.index]
+        most = max(map(len, by_rank[first_peer : first_peer + peers]))
+        return local_plan + [[] for _ in range(most - len(local_plan))]
 
     @cached_property
     def _prefetcher(self) -> Prefetcher[list[MicroBatch]]:
@@ -181,26 +174,53 @@ class MicroBatcher:
         return self._prefetcher.take(dataset, samples)
 
     def _build_all(self, dataset: Samples, samples: Sequence[int]) -> list[MicroBatch]:
-        plan = self.plan(dataset, samples)
-        return [self._build(dataset, [samples[index] for index in indices], indices) for indices in plan]
+        work = self.work(dataset, samples)
+        return [self._build(dataset, samples, step_indices, work) for step_indices in self.plan(dataset, samples)]
 
-    def _build(self, dataset: Samples, samples: list[int], step_indices: list[int]) -> MicroBatch:
+    def _build(self, dataset: Samples, step: Sequence[int], step_indices: list[int], work: StepWork) -> MicroBatch:
         mesh = self.mesh
-        images = [dataset.images(sample) for sample in samples]
-        packed = pack_documents(dataset.lengths[samples].tolist(), mesh, images, self.read_pixels, is_split=True)
-        ids = None
+        plan = work.plan
+        # The tokens lie in the trie's order. The samples keep theirs, and so do the targets.
+        order = plan.trie.subset(step_indices).order.tolist()
+        in_order = [step[index] for index in order]
+        packed = pack_documents(
+            dataset.lengths[in_order].tolist(),
+            mesh,
+            [dataset.images(sample) for sample in in_order],
+            self.read_pixels,
+            is_split=True,
+            spans=[range(plan.shared[index], plan.lengths[index]) for index in order],
+            most_gathered=self.budget,
+        )
+        assert packed.tree is not None
+        rows_by_index = dict(zip(order, packed.tree.rows, strict=False))  # filler follows the samples
+
+        samples = [step[index] for index in step_indices]
+        batch = MicroBatch(
+            samples,
+            packed,
+            target_counts=dataset.target_counts[samples].tolist(),
+            step_indices=step_indices,
+            token_rows=[rows_by_index[index] for index in step_indices],
+        )
         if mesh.pp.index == 0 or not self.by_stage:
-            ids = pack_ids([dataset.ids(sample) for sample in samples], packed, mesh)
-        target_rows = None
-        target_labels = None
-        share = TargetShare()
+            batch = replace(batch, ids=pack_ids([dataset.ids(sample) for sample in in_order], packed, mesh))
         if mesh.is_last_stage or not self.by_stage:
-            labels = concatenate_ints(dataset.labels(sample) for sample in samples)
-            targets = np.flatnonzero(labels != NO_TARGET)
-            rows = targets - 1  # a token is predicted from the position before it
-            share = TargetShare.of(rows, sum(packed.lengths), mesh.cp)
-            held = share.held[mesh.cp.index]
-            target_rows = to_mesh_device(rows[held.start : held.stop] - packed.local_rows.start, mesh)
-            target_labels = to_mesh_device(labels[targets], mesh)
-        target_counts = dataset.target_counts[samples].tolist()
-        return MicroBatch(samples, packed, ids, target_rows, target_labels, target_counts, step_indices, share)
+            batch = self._with_targets(batch, dataset, narrows=work.first_queries is not None)
+        return batch
+
+    def _with_targets(self, batch: MicroBatch, dataset: Samples, narrows: bool) -> MicroBatch:
+        mesh = self.mesh
+        local = batch.pack.local_rows
+        rows = predicting_rows(dataset, batch.samples, batch.token_rows)
+        holders = rows // len(local)
+        target_rows = rows[holders == mesh.cp.index] - local.start
+        if narrows:
+            target_rows = np.searchsorted(narrow_last_layer(batch.pack, rows, mesh), target_rows)
+        labels = concatenate_ints(dataset.labels(sample) for sample in batch.samples)
+        return replace(
+            batch,
+            target_rows=to_mesh_device(target_rows, mesh),
+            labels=to_mesh_device(labels[labels != NO_TARGET], mesh),
+            target_share=TargetShare.of(holders, mesh),
+        )

@@ -81,7 +81,7 @@ def samples_to_answer(dataset: Dataset, settings: EvalConfig, scoring: Scoring, 
     most = settings.max_samples if scoring.names else _shown_samples(settings)
     by_source = []
     for span in dataset.spans:
-        fitting = [sample for sample in span[:: dataset.samples_per_row] if dataset.prompt_lengths[sample] < max_length]
+        fitting = [sample for sample in dataset.first_samples(span) if dataset.prompt_lengths[sample] < max_length]
         by_source.append(fitting[:most])
     return by_source
 

@@ -135,7 +135,7 @@ class Scoring:
         """Refuses functions that cannot score some rows' own answers. In a mixture, one source is enough."""
         answers = []
         for span in dataset.spans:
-            for sample in span[:: dataset.samples_per_row][:PROBED_SAMPLES]:
+            for sample in dataset.first_samples(span)[:PROBED_SAMPLES]:
                 answer = generator.answer(dataset.prompt(sample), [])
                 reference = answer.columns["reference"]
                 text = "" if reference is None else str(reference)

@@ -14,13 +14,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.data.packing import pack
 from stillhouse.core.inference.decode_batch import DecodeBatch, RowInput
 from stillhouse.core.inference.graphs import CudaGraphRunner, can_graph
 from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape, KVCache
 from stillhouse.core.inference.rollout_engine import Completion, Sampling
 from stillhouse.core.model.attention.kv_views import Prefill
-from stillhouse.core.model.batch import Image, MicroBatch, concatenate_ints, pack_documents, pack_ids, to_mesh_device
+from stillhouse.core.model.batch import (
+    Image,
+    MicroBatch,
+    added_tokens,
+    narrow_last_layer,
+    pack_documents,
+    pack_ids,
+    to_mesh_device,
+)
 from stillhouse.core.model.passes import forward_only, run_actions
 from stillhouse.core.model.transformer import Transformer, lockstep_group
 from stillhouse.core.utils.errors import UserError
@@ -47,6 +54,7 @@ class DecoderLimits:
     cache_bytes: float
     prefill_tokens: int  # in one pack
     keeps_cache: bool = True  # between calls. If not, the graphs go with it
+    shares_prefixes: bool = True
 
 
 class PrefillInput(NamedTuple):
@@ -56,6 +64,7 @@ class PrefillInput(NamedTuple):
     images: Sequence[Image]
     pages: np.ndarray
     slot: int
+    shared: int  # its first tokens, which are those of the prompt that was prefilled before it, on the same pages
 
 
 def _unpack_results(results: np.ndarray, steps: int) -> list[Completion]:
@@ -174,25 +183,48 @@ class Decoder:
 
     def prefill(self, prompts: Sequence[PrefillInput], settings: Sampling) -> None:
         """Runs the prompts through the model in packs, which writes their keys, values and states to the cache."""
-        lengths = np.array([len(prompt.ids) for prompt in prompts], np.int64)
-        packs = pack(np.flatnonzero(lengths).tolist(), lengths, self.limits.prefill_tokens)
+        packs: list[list[PrefillInput]] = []
+        room = 0
+        for prompt in prompts:  # in their order, in which those that share a prefix follow each other
+            added = len(prompt.ids) - prompt.shared
+            if not added:  # a prompt of one token, which the first decode step takes
+                continue
+            if added > room:
+                packs.append([])
+                room = self.limits.prefill_tokens
+            packs[-1].append(prompt)
+            room -= added
         (passes,) = self.most_among_peers(len(packs))
         packs += [[] for _ in range(passes - len(packs))]
-        batches = [self._prefill_batch(prompts, members, settings) for members in packs]
-        if batches:
-            forward_only(self.model, batches, lambda batch, hidden: None)
+        if packs:
+            forward_only(
+                self.model, [self._prefill_batch(pack, settings) for pack in packs], lambda index, hidden: None
+            )
 
-    def _prefill_batch(self, all_prompts: Sequence[PrefillInput], members: list[int], settings: Sampling) -> MicroBatch:
-        mesh = self.model.mesh
-        prompts = [all_prompts[index] for index in members]
+    def _prefill_batch(self, prompts: Sequence[PrefillInput], settings: Sampling) -> MicroBatch:
+        model = self.model
+        mesh = model.mesh
+        spans = [range(prompt.shared, len(prompt.ids)) for prompt in prompts]
+        if prompts and any(map(model.spec.is_recurrent, range(model.spec.layers))):
+            spans[0] = range(spans[0].stop)  # the cache has no state from the middle of a prompt to start from
         lengths = [len(prompt.ids) for prompt in prompts]
-        packed = pack_documents(lengths, mesh, [prompt.images for prompt in prompts], settings.read_pixels)
-        pages = to_mesh_device(concatenate_ints(prompt.pages for prompt in prompts), mesh)
-        slots = to_mesh_device(np.array([prompt.slot for prompt in prompts]), mesh)
+        images = [prompt.images for prompt in prompts]
+        packed = pack_documents(
+            lengths, mesh, images, settings.read_pixels, spans=spans, most_gathered=self.limits.prefill_tokens
+        )
         packed.mode = settings.mode
-        packed.cache = Prefill(self._open.cache.states, pages, slots)
+        packed.cache = Prefill(
+            self._open.cache.states,
+            pages=to_mesh_device(added_tokens([prompt.pages for prompt in prompts], packed), mesh),
+            slots=to_mesh_device(np.array([prompt.slot for prompt in prompts]), mesh),
+            past_pages=to_mesh_device(prompts[0].pages[: spans[0].start] if prompts else np.empty(0), mesh),
+        )
+        # A prefill gives no logits, so the last layer is left with nothing but to store its keys and values.
+        no_rows = np.empty(0, np.int64)
+        if model.chunk_layers[-1]:
+            narrow_last_layer(packed, no_rows, mesh)
         ids = pack_ids([prompt.ids for prompt in prompts], packed, mesh)
-        return MicroBatch(members, packed, ids, target_rows=slots[:0])  # none: a prefill gives no logits
+        return MicroBatch([], packed, ids, target_rows=to_mesh_device(no_rows, mesh))
 
     def decode(self, rows: Sequence[RowInput], uniforms: np.ndarray, settings: Sampling) -> list[Completion]:
         """Runs a burst: a step for each column of `uniforms` `[rows, steps]`, and then one sync with the host."""

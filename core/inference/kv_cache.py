@@ -81,6 +81,7 @@ class KVCache:
         # The page that was freed last is used first, so the CPU never touches pages that it does not need.
         self._page_stack = np.arange(RESERVED_PAGES, RESERVED_PAGES + shape.pages, dtype=np.int32)
         self._used_pages = 0
+        self._holders = np.zeros(RESERVED_PAGES + shape.pages, np.int32)  # by page: prompts share a prefix's pages
 
     @property
     def free_pages(self) -> int:
@@ -88,9 +89,16 @@ class KVCache:
 
     def take_pages(self, count: int) -> np.ndarray:
         self._used_pages += count
-        return self._page_stack[self._used_pages - count : self._used_pages].copy()
+        return self.hold_pages(self._page_stack[self._used_pages - count : self._used_pages].copy())
+
+    def hold_pages(self, pages: np.ndarray) -> np.ndarray:
+        """Returns the pages, which now stay taken until they have been returned once more."""
+        self._holders[pages] += 1
+        return pages
 
     def return_pages(self, pages: np.ndarray) -> None:
+        self._holders[pages] -= 1
+        pages = pages[self._holders[pages] == 0]
         self._page_stack[self._used_pages - len(pages) : self._used_pages] = pages
         self._used_pages -= len(pages)
 

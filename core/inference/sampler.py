@@ -15,6 +15,8 @@ import torch
 
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.data.tokens.images import outside_images
+from stillhouse.core.data.trie import Trie
 from stillhouse.core.inference.decode_batch import RowInput
 from stillhouse.core.inference.decoder import Decoder, PrefillInput
 from stillhouse.core.inference.kv_cache import SPARE_SLOT, KVCache
@@ -39,6 +41,20 @@ def share_samples(requests: Sequence[Request], dp: Group) -> list[SampleId]:
     dealt = sorted(range(len(requests)), key=lambda index: index % dp.size)
     samples = [SampleId(index, number) for index in dealt for number in range(len(requests[index].seeds))]
     return [samples[index] for index in dp.share(len(samples))]
+
+
+def _prefill_order(requests: Sequence[Request], indices: list[int], shares_prefixes: bool) -> dict[int, int]:
+    """Returns these requests in the order to start them, each with how many tokens it shares with the next one."""
+    if not shares_prefixes or not indices:
+        return dict.fromkeys(indices, 0)
+    own = [requests[index] for index in indices]
+    trie = Trie.of([np.array(request.prompt[:-1]) for request in own], [request.images for request in own])
+    shared_with_next = {}
+    for number, shared in zip(trie.order.tolist(), [*trie.shared[1:].tolist(), 0], strict=True):
+        # Each prompt keeps its last token to itself, so that it ends a chain, where a recurrence leaves its state.
+        shared = max(0, min(shared, own[number].prefilled - 1))
+        shared_with_next[indices[number]] = outside_images(shared, own[number].images)
+    return shared_with_next
 
 
 @dataclass(frozen=True)
@@ -69,19 +85,24 @@ class _Row:
 
 
 class _Scheduler:
-    """Takes one data-parallel rank's samples through the decoder, in order."""
+    """Takes one data-parallel rank's samples through the decoder. Prompts that share a prefix follow each other."""
 
     def __init__(self, decoder: Decoder, cache: KVCache, requests: Sequence[Request], settings: Sampling) -> None:
         self.decoder = decoder
         self.cache = cache
         self.requests = requests
         self.settings = settings
-        self.waiting = deque(share_samples(requests, decoder.model.mesh.dp_cp))
+        samples = share_samples(requests, decoder.model.mesh.dp_cp)
+        indices = list(dict.fromkeys(sample.request for sample in samples))
+        self._shared_with_next = _prefill_order(requests, indices, decoder.limits.shares_prefixes)
+        places = {index: place for place, index in enumerate(self._shared_with_next)}
+        self.waiting = deque(sorted(samples, key=lambda sample: places[sample.request]))
         self.running: list[_Row] = []
         self.completions: dict[SampleId, Completion] = {}
         self.steps = 0
         self._unfinished = Counter(sample.request for sample in self.waiting)
         self._prompt_pages: dict[int, np.ndarray] = {}  # by request, from its first sample's start to its last's end
+        self._next_prefix = cache.take_pages(0)  # the pages that the next new prompt begins with, held for it
         self._finished_since_prefill = 0
 
     def run(self) -> None:
@@ -94,7 +115,7 @@ class _Scheduler:
         request = self.requests[sample.request]
         pages = request.max_new_tokens
         if sample.request not in self._prompt_pages:
-            pages += request.prefilled
+            pages += request.prefilled - len(self._next_prefix)
         return bool(self.cache.free_slots) and pages <= self.cache.free_pages
 
     def _start(self, sample: SampleId) -> _Row:
@@ -105,6 +126,15 @@ class _Scheduler:
         self.completions[sample] = row.completion
         self.running.append(row)
         return row
+
+    def _start_prompt(self, row: _Row) -> PrefillInput:
+        """Gives the row's prompt its pages, and holds those that the next prompt will share."""
+        index = row.sample.request
+        shared = len(self._next_prefix)
+        pages = np.concatenate([self._next_prefix, self.cache.take_pages(row.request.prefilled - shared)])
+        self._prompt_pages[index] = pages
+        self._next_prefix = self.cache.hold_pages(pages[: self._shared_with_next[index]])
+        return PrefillInput(np.array(row.request.prompt[:-1], np.int64), row.request.images, pages, row.slot, shared)
 
     def _admit(self) -> None:
         """Starts as many waiting samples as fit, and prefills those of their prompts that are new."""
@@ -121,10 +151,8 @@ class _Scheduler:
             if index in self._prompt_pages:
                 state_sources[row.slot] = prefill_slots.get(index, SPARE_SLOT)
             else:
-                self._prompt_pages[index] = self.cache.take_pages(row.request.prefilled)
                 prefill_slots[index] = row.slot
-                ids = np.array(row.request.prompt[:-1], np.int64)
-                prompts.append(PrefillInput(ids, row.request.images, self._prompt_pages[index], row.slot))
+                prompts.append(self._start_prompt(row))
                 self._finished_since_prefill = 0
             pages_by_slot[row.slot] = np.concatenate([self._prompt_pages[index], row.pages])
         # If the last prompt still has samples waiting, its state is set aside before decoding changes it.

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import dropwhile
 
 import numpy as np
 
@@ -29,10 +30,10 @@ def _layer_embedding_flops(spec: ModelSpec, trainable: set[str]) -> float:
     return 2 * spec.hidden * spec.layers * spec.layer_embedding.width * matmuls
 
 
-def _matmul_flops(spec: ModelSpec, trainable: set[str], lowest_backward: int) -> float:
-    """Returns the FLOPs of the layers' matrices for one token. Backward reaches down to layer `lowest_backward`."""
+def _matmul_flops(spec: ModelSpec, trainable: set[str], lowest_backward: int) -> dict[str, float]:
+    """Returns one token's FLOPs in each matrix of the layers, in order of use. Backward ends at `lowest_backward`."""
     expert_specs = spec.expert_specs
-    flops = 0.0
+    flops = {}
     for name, shape in weight_shapes(spec).items():
         layer = spec.names.layer_of(name)
         if layer is None or len(shape) == 1 or is_stacked_bias(name):
@@ -45,8 +46,24 @@ def _matmul_flops(spec: ModelSpec, trainable: set[str], lowest_backward: int) ->
         share_of_tokens = 1.0
         if spec.names.is_expert(name):
             share_of_tokens = expert_specs[layer].per_token / expert_specs[layer].count
-        flops += 2 * math.prod(shape) * share_of_tokens * matmuls
+        flops[name] = 2 * math.prod(shape) * share_of_tokens * matmuls
     return flops
+
+
+def _after_last_mixer(spec: ModelSpec, by_matrix: dict[str, float]) -> float:
+    """Returns the FLOPs of the last layer's matrices, from its mixer's output projection on."""
+    names = spec.names
+    modules = (names.attention_out, names.delta_net.out, names.short_conv.out)
+    outs = {f"{names.in_layer(spec.layers - 1, module)}.weight" for module in modules}
+    return sum(by_matrix[name] for name in dropwhile(lambda name: name not in outs, by_matrix))
+
+
+def _pairs(lengths: np.ndarray, window: int | None) -> float:
+    """Returns how many keys the tokens of sequences of these lengths see, in all."""
+    lengths = lengths.astype(np.float64)
+    # A sequence's first tokens see 1, 2, ..., `reach` tokens, and each later one sees `reach`.
+    reach = lengths if window is None else np.minimum(lengths, window)
+    return float((reach * (reach + 1) / 2 + (lengths - reach) * reach).sum())
 
 
 @dataclass(frozen=True)
@@ -56,6 +73,9 @@ class Flops:
     per_token: float
     per_target: float
     per_pair: dict[int | None, float]  # of a token and one that it attends to, by attention window
+    # The parts of `per_token` and `per_pair` that the last layer needs only for the tokens that predict a target.
+    per_output: float
+    per_output_pair: dict[int | None, float]
 
     @staticmethod
     def of(spec: ModelSpec, trainable: Collection[str] = ()) -> "Flops":
@@ -65,15 +85,20 @@ class Flops:
         trained_layers = [layer for layer in map(spec.names.layer_of, trainable) if layer is not None]
         lowest_backward = 0 if trains_below_layers else min(trained_layers, default=spec.layers)
 
-        per_token = _matmul_flops(spec, trainable, lowest_backward) + _layer_embedding_flops(spec, trainable)
+        by_matrix = _matmul_flops(spec, trainable, lowest_backward)
+        per_token = sum(by_matrix.values()) + _layer_embedding_flops(spec, trainable)
         per_pair: dict[int | None, float] = defaultdict(int)
+        per_output_pair = {}
         for index, layer in enumerate(spec.layer_specs):
             passes = 3 if index >= lowest_backward else 1  # backward costs two forward passes
             mixer = layer.mixer
             if isinstance(mixer, DeltaNetSpec):
                 per_token += passes * 6 * mixer.value_heads * mixer.key_dim * mixer.value_dim
             elif isinstance(mixer, AttentionSpec):
-                per_pair[mixer.window] += passes * 2 * mixer.heads * (mixer.head_dim + mixer.value_dim)
+                flops = passes * 2 * mixer.heads * (mixer.head_dim + mixer.value_dim)
+                per_pair[mixer.window] += flops
+                if index == spec.layers - 1:
+                    per_output_pair[mixer.window] = float(flops)
 
         head_matmuls = 1
         if trains_below_layers or trainable - {spec.head_name}:
@@ -81,15 +106,27 @@ class Flops:
         if spec.head_name in trainable:
             head_matmuls += 1
         per_target = 2 * spec.vocab * spec.hidden * head_matmuls
-        return Flops(per_token=per_token, per_target=per_target, per_pair=dict(per_pair))
+        return Flops(per_token, per_target, dict(per_pair), _after_last_mixer(spec, by_matrix), per_output_pair)
 
-    def count(self, lengths: np.ndarray, targets: float) -> float:
-        """Returns the FLOPs of documents of these lengths, which have `targets` target tokens in all."""
-        total = self.per_token * float(lengths.sum()) + self.per_target * targets
-        lengths = lengths.astype(np.float64)
+    def count(
+        self,
+        lengths: np.ndarray,
+        targets: float,
+        shared: np.ndarray | None = None,
+        first_queries: np.ndarray | None = None,
+    ) -> float:
+        """Returns the FLOPs of samples of these lengths, which have `targets` target tokens in all.
+
+        The first `shared` tokens of each are not computed. With `first_queries`, the last layer attends only from
+        those positions on, and goes on only with the tokens that predict a target.
+        """
+        shared = np.zeros_like(lengths) if shared is None else shared
+        tokens = float((lengths - shared).sum())
+        total = self.per_token * tokens + self.per_target * targets
         for window, flops in self.per_pair.items():
-            # A document's first tokens see 1, 2, ..., `reach` tokens, and each later one sees `reach`.
-            reach = lengths if window is None else np.minimum(lengths, window)
-            pairs = reach * (reach + 1) / 2 + (lengths - reach) * reach
-            total += flops * float(pairs.sum())
-        return total
+            total += flops * (_pairs(lengths, window) - _pairs(shared, window))
+        if first_queries is None:
+            return total
+        for window, flops in self.per_output_pair.items():
+            total -= flops * (_pairs(np.maximum(first_queries, shared), window) - _pairs(shared, window))
+        return total - self.per_output * (tokens - targets)

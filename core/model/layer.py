@@ -165,9 +165,12 @@ class Layer:
         if self.input_block is not None:
             x = x + pending_residual
             block = partial(self.input_block, context=context)
-            pending_residual = context.saved_tensors.run("mlp", block, x, skips[input_of(self.index)])
+            pending_residual = context.saved_tensors.run(
+                "mlp", block, x, context.output_rows_of(skips[input_of(self.index)])
+            )
         if self.deep_stack_level is not None:
-            pending_residual = pending_residual + skips[deep_stack_features(self.deep_stack_level)]
+            image_features = context.output_rows_of(skips[deep_stack_features(self.deep_stack_level)])
+            pending_residual = pending_residual + image_features
         if self.output_scale is not None:
             return (x + pending_residual) * self.output_scale.read()[0], None
         return x, pending_residual
@@ -191,8 +194,9 @@ class Layer:
         context.pack.observer.block_input(block_input)
         projected = saved_tensors.run("attn_up_proj", partial(self.mixer.project, context), block_input)
         projected = self._share_keys_and_values(projected, skips)
-        mixed = saved_tensors.run("attn", partial(self.mixer.mix, context), *projected)
+        mixed = saved_tensors.run("attn", partial(self._mix, context), *projected)
         context.pack.observer.mixer_features(self.index, mixed)
+        x = context.output_rows_of(x)
         if not saved_tensors.recomputes("attn_down_proj"):
             return x, self._mixer_output(mixed, context)
 
@@ -201,6 +205,10 @@ class Layer:
             return stream + self._mixer_output(mixed, context)
 
         return saved_tensors.run("attn_down_proj", project_and_add, mixed, x), None
+
+    def _mix(self, context: ForwardContext, *projected: Tensor) -> Tensor:
+        mixed = self.mixer.mix(context, *projected)  # [tokens, local features]
+        return mixed if context.outputs is None else mixed.index_select(0, context.outputs.rows)
 
     def _mixer_output(self, mixed: Tensor, context: ForwardContext) -> Tensor:
         out = self.mixer.out(mixed, context.pack.mode)

@@ -9,6 +9,7 @@ from torch import Tensor
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.kernels.autograd import with_gradient
+from stillhouse.kernels.gather import Gather
 from stillhouse.parallel.collectives import gather_sequence, reduce_partials
 from stillhouse.parallel.pipeline import Action, Pass, build_schedule, run_pipeline
 from stillhouse.parallel.weight import Unit
@@ -121,8 +122,10 @@ def forward_backward(
             return None
         grad_states = torch.empty_like(states, dtype=torch.float32)
         loss_backward(index, states, grad_states)
-        grad_hidden = grad_states.new_zeros(batch.tokens, hidden.shape[1])
-        grad_hidden[batch.target_rows] = batch.target_share.from_head(grad_states)
+        assert batch.target_rows is not None
+        outputs = batch.pack.outputs
+        targets = Gather(batch.target_rows, source_rows=len(outputs.rows) if outputs else batch.tokens)
+        grad_hidden = targets.add_up(batch.target_share.from_head(grad_states))
         # Each tensor-parallel rank has the part that comes through its own rows of the vocabulary.
         return reduce_partials(grad_hidden, model.mesh).to(hidden.dtype)
 

@@ -19,7 +19,7 @@ from stillhouse.core.model.layer import Layer, run_layers
 from stillhouse.core.model.layout import kv_replica_groups, share_vocab, split_layers
 from stillhouse.core.model.memory.offload import Offloader
 from stillhouse.core.model.memory.quantize import describe_packing, is_quantizable
-from stillhouse.core.model.memory.recompute import SavedTensors
+from stillhouse.core.model.memory.recompute import BRANCHES, SavedTensors
 from stillhouse.core.model.skip_connections import StageBoundary
 from stillhouse.core.model.spec import AttentionSpec, ModelSpec
 from stillhouse.core.utils.device import OffloadStream, trim_heap
@@ -212,8 +212,9 @@ class Transformer:
         """Runs chunk `index`. The first chunk takes token ids, `[tokens]`, and any other the result of the one before.
 
         The result is the residual stream, `[tokens, hidden]`, with further columns for any skip tensors. The last chunk
-        returns the head's input. Under sequence parallelism, each tensor-parallel rank has only its share of the
-        tokens. Under context parallelism, `tokens` are the pack's `local_rows`, here and in every layer.
+        returns the head's input, for the pack's `outputs` if it has those. Under sequence parallelism, each
+        tensor-parallel rank has only its share of the tokens. Under context parallelism, `tokens` are the pack's
+        `local_rows`, here and in every layer.
         """
         chunk = self.chunks[index]
         rope_tables = chunk.rope_tables(pack)
@@ -222,15 +223,18 @@ class Transformer:
             # Under sequence parallelism, the dropout masks are not one process's anyway.
             filler = 0 if self.mesh.sequence_parallel else pack.cp_filler
             pack = replace(pack, mode=replace(pack.mode, share=TokenShare(pack.cp.index, pack.cp.size, filler)))
+        recompute = [*self.recompute, BRANCHES] if pack.has_prefixes else self.recompute
         context = ForwardContext(
             pack=pack,
             rope_tables=rope_tables,
             attend=PATHS[self.attention_path],
-            saved_tensors=self._saved_tensors(self.recompute, self.offload_stream, [pack.positions, pack.cu_seqlens]),
+            saved_tensors=self._saved_tensors(recompute, self.offload_stream, [pack.positions, pack.cu_seqlens]),
             kernels=self.kernels,
         )
         faster = {layer: replace(context, attend=PATHS[path]) for layer, path in self.faster_paths.items()}
         contexts = [faster.get(layer.index, context) for layer in chunk.layers]
+        if index == self.last_chunk and pack.outputs is not None:
+            contexts[-1] = replace(contexts[-1], outputs=pack.outputs)
         skips: dict[str, Tensor] = {}
         # Passed on without a name, so that the embeddings can be freed after the first layer.
         x = run_layers(chunk.layers, contexts, self._enter(index, x, skips, context), skips)

@@ -29,8 +29,8 @@ TIME_PARTS = (
 # The other built-in metrics, which are left to metrics.jsonl and the trackers.
 DETAILS = {
     # Of every run.
-    "step", "best_step", "tokens", "target_tokens", "token_accuracy", "mfu", "peak_memory_bytes", "skipped",
-    "loss_scale", "step_seconds", "startup_seconds", *(f"{part}_seconds" for part in TIME_PARTS),
+    "step", "best_step", "tokens", "computed_tokens", "target_tokens", "token_accuracy", "mfu", "peak_memory_bytes",
+    "skipped", "loss_scale", "step_seconds", "startup_seconds", *(f"{part}_seconds" for part in TIME_PARTS),
     # With a teacher.
     "teacher_entropy", "teacher_mass", "top1_agreement", "topk_overlap",
     "val_kd_loss", "val_teacher_entropy", "val_teacher_mass", "val_top1_agreement",

@@ -46,20 +46,20 @@ class RouterLosses(AuxiliaryTerm):
     mesh: Mesh
     balance_weight: float
     z_weight: float
+    moves_biases: bool = False  # whether `SelectionBiasUpdate` reads the experts' load
+
+    @property
+    def needs_every_sample(self) -> bool:
+        return bool(self.balance_weight or self.z_weight or self.moves_biases)
 
     def begin(self, batches: Sequence[LossBatch], counts: Counts, scale: float) -> Tensor:
         """Asks the routers for their losses. A sample weighs as much as its share of the call's targets."""
         layers = len(self.experts.layers)
+        step_targets = max(counts.total("targets") + counts.total("gold_tokens"), 1)
         for batch in (each.batch for each in batches):
-            lengths = batch.pack.lengths
-            samples = len(batch.samples)  # filler follows them
-            shares = np.pad(batch.target_counts, (0, len(lengths) - samples)) / max(counts.all_targets, 1)
-            batch.pack.routing = Routing(
-                to_mesh_device(shares, self.mesh, torch.float32),
-                real_tokens=sum(lengths[:samples]),
-                balance_scale=self.balance_weight * (scale / layers),
-                z_scale=self.z_weight * (scale / layers),
-            )
+            shares = np.array(batch.target_counts) / step_targets
+            scales = (self.balance_weight * (scale / layers), self.z_weight * (scale / layers))
+            batch.pack.routing = Routing.of(batch.token_rows, shares, batch.pack.local_rows, self.mesh, *scales)
         return _zero_sums(layers * (LOSS_COLUMNS + self.experts.count), self.mesh)
 
     def finish(self, batches: Sequence[LossBatch], sums: Tensor) -> Tensor:
@@ -76,6 +76,8 @@ class RouterLosses(AuxiliaryTerm):
         by_layer = totals.reshape(len(self.experts.layers), -1)
         balance_loss, z_loss = by_layer[:, :LOSS_COLUMNS].mean(0).tolist()
         tokens = by_layer[:, LOSS_COLUMNS:]
+        if not tokens.any():  # no sample was computed
+            return {}
         load = tokens / tokens.mean(1, keepdims=True)
         return {
             "loss": self.balance_weight * balance_loss + self.z_weight * z_loss,

@@ -20,7 +20,7 @@ from stillhouse.kernels.head.terms import cross_entropy, exact_distillation, top
 
 
 def cross_entropy_term(weight: float) -> Term:
-    return Term("ce_loss", cross_entropy, weight, metrics=("token_accuracy",))
+    return Term("ce_loss", cross_entropy, weight, metrics=("token_accuracy",), needs_every_sample=bool(weight))
 
 
 def chosen_cross_entropy_term(weight: float) -> Term:
@@ -145,13 +145,13 @@ def logprob_gap(policy_logprobs: Tensor, sampler_logprobs: Tensor) -> TermResult
 
 
 def logprob_gap_term() -> Term:
-    return Term("logprob_gap", logprob_gap, weight=0.0)
+    return Term("logprob_gap", logprob_gap, weight=0.0, needs_every_sample=False)
 
 
 def grpo_terms(weight: float, settings: GrpoConfig) -> list[Term]:
     """Returns GRPO (Shao et al. 2024, arXiv 2402.03300): a clipped policy gradient, and a KL towards a reference."""
     surrogate = partial(clipped_surrogate, clip=settings.clip, importance_cap=settings.importance_cap)
-    terms = [Term("policy_loss", surrogate, weight, metrics=("clipped_share",), count="policy_tokens")]
+    terms = [Term("policy_loss", surrogate, weight, ("clipped_share",), "policy_tokens", needs_every_sample=False)]
     if settings.kl_weight:
         terms.append(Term("reference_kl", reference_kl, weight * settings.kl_weight, count="policy_tokens"))
     return terms

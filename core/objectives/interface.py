@@ -21,7 +21,7 @@ from stillhouse.core.utils.user_code import arguments_of
 
 # A loss `[T]`, and metrics `[T]` by name.
 TermResult = tuple[Tensor, dict[str, Tensor]]
-CountName = Literal["targets", "policy_tokens", "gold_tokens", "pairs", "chosen_tokens"]
+CountName = Literal["targets", "policy_tokens", "gold_tokens", "pairs", "chosen_tokens", "skipped_targets"]
 ROLLOUT_TENSORS = ("sampler_logprobs", "advantages", "policy_mask")  # a rollout brings these in its `tensors`
 LOGITS = frozenset({"student_logits", "teacher_logits"})  # the inputs that have whole rows of the vocabulary
 
@@ -31,7 +31,8 @@ class Counts:
     """Holds what the terms are divided by. It counts over all ranks, so the loss does not depend on the layout.
 
     `targets` leaves out those of gold samples, which are `gold_tokens`. `policy_tokens` are the targets that GRPO
-    counts. The two samples of a pair share its 1 in `pairs`, by their targets.
+    counts. The two samples of a pair share its 1 in `pairs`, by their targets. The targets of a sample that is not
+    computed, since it has no advantage, are `skipped_targets` and not `targets`.
     """
 
     by_sample: Mapping[str, np.ndarray]  # by `CountName`, each [samples]
@@ -46,7 +47,7 @@ class Counts:
 
     @property
     def all_targets(self) -> int:
-        return self.total("targets") + self.total("gold_tokens")
+        return self.total("targets") + self.total("gold_tokens") + self.total("skipped_targets")
 
     def total(self, name: CountName) -> int:
         return round(float(self.by_sample[name].sum())) if name in self.by_sample else 0
@@ -69,6 +70,8 @@ class Term:
     sample_tensors: tuple[str, ...] = ()  # those that each sample brings in its `tensors`
     # For each metric that only some of the tokens have: the metric that says what share of the tokens that is.
     shares: Mapping[str, str] = field(default_factory=dict)
+    # Whether it needs a sample whose advantages are all 0. GRPO's loss is 0 there, and a mere metric does without it.
+    needs_every_sample: bool = True
     # Returns the term for one call's samples. A script's term has this, since its tensors depend on what they bring.
     for_samples: Callable[[Mapping[int, Sample]], "Term"] | None = None
 
@@ -134,6 +137,11 @@ class AuxiliaryTerm(ABC):
     name: ClassVar[str]  # of its sums in `LossSums.others`
     needs_teacher_states: ClassVar[bool] = False  # the teacher's last hidden states, and its head
     needs_teacher_layers: ClassVar[bool] = False  # `LossBatch.layer_states`
+
+    @property
+    def needs_every_sample(self) -> bool:
+        """Says the same as `Term.needs_every_sample`."""
+        return True
 
     @abstractmethod
     def begin(self, batches: Sequence[LossBatch], counts: Counts, scale: float) -> Tensor:

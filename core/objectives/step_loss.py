@@ -30,6 +30,14 @@ class Loss:
     def needs_teacher_layers(self) -> bool:
         return any(term.needs_teacher_layers for term in self.auxiliary)
 
+    @property
+    def needs_only_advantages(self) -> bool:
+        """Says whether a rollout whose advantages are all 0 adds nothing to the loss, so that it can be left out."""
+        terms = [term for term in self.objective.terms if not term.is_gold]
+        needs_every_sample = any(term.needs_every_sample for term in terms)
+        needs_every_sample |= any(term.needs_every_sample for term in self.auxiliary)
+        return "advantages" in self.objective.sample_tensors and not needs_every_sample
+
     def metrics(self, sums: LossSums) -> dict[str, float]:
         """Returns the means over tokens, and `loss`, their weighted sum."""
         metrics = self.objective.metrics(sums.terms.sum(0).tolist(), sums.counts)

@@ -99,9 +99,10 @@ class TeacherMemory:
         in_a_layer += units.layer.weight_bytes + max(unit.weight_bytes for unit in units)
         if stage < dims.pp - 1:
             return in_a_layer
-        in_the_head = units.head.weight_bytes + 2 * tokens * self._state_bytes
+        targets = job.most_targets(dims.dp, micro_batches.tokens) / dims.cp
+        in_the_head = units.head.weight_bytes + (tokens + targets) * self._state_bytes
         if self._top_k:
-            in_the_head += job.logit_bytes(tokens, dims.tp)
+            in_the_head += job.logit_bytes(targets, dims.tp)
         if micro_batches.number > 1:
             in_the_head += max(units.embedding.weight_bytes, units.layer.weight_bytes)
         return max(in_a_layer, in_the_head)

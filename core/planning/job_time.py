@@ -67,22 +67,37 @@ class JobTimer:
     # The sizes that a config leaves at `auto`, by the rules of `core/build/sizing.py`.
 
     def _packs(self, local_samples: int, pp: int, setting: int | str, fits: Callable[[int], bool] | None) -> Packs:
-        """Returns the fewest micro-batches of which each `fits`, by its tokens."""
+        """Returns the fewest micro-batches of which each `fits`, by its distinct tokens."""
         length = self.job.length
+        rollout = self.config.rollout
+        # Without the data, the only prefix that is known to be shared is a group's prompt.
+        group = rollout.samples_per_prompt if rollout.is_on_policy and self.job.shares_prefixes else 1
+        prompt = length - min(rollout.max_new_tokens, length - 1)
+
+        def tokens_of(samples: int) -> int:
+            return samples * (length - prompt) + math.ceil(samples / group) * prompt
+
+        def most_samples(is_within: Callable[[int], bool]) -> int:
+            return 1 + bisect_right(
+                range(2, local_samples + 1), False, key=lambda count: not is_within(tokens_of(count))
+            )
+
         if not self.config.data.packing:
             per_pack = 1
         elif not isinstance(setting, str):
-            per_pack = setting // length
+            per_pack = most_samples(lambda tokens: tokens <= setting)
         elif not self.job.on_gpu:
-            per_pack = CPU_MICRO_BATCH_TOKENS // length
+            per_pack = most_samples(lambda tokens: tokens <= CPU_MICRO_BATCH_TOKENS)
         else:
-            per_pack = local_samples
+            useful = tokens_of(local_samples)
             if pp > 1:
-                per_pack = max(PIPELINE_MIN_TOKENS // length, local_samples // (PIPELINE_ROUNDS * pp))
-            if fits is not None and per_pack > 1 and not fits(per_pack * length):
-                per_pack = 1 + bisect_right(range(2, per_pack), False, key=lambda count: not fits(count * length))
-        number = math.ceil(local_samples / max(1, per_pack))
-        return Packs(number, tokens=local_samples * length / number, length=length)
+                useful = max(PIPELINE_MIN_TOKENS, useful // (PIPELINE_ROUNDS * pp))
+            per_pack = most_samples(lambda tokens: tokens <= useful)
+            if fits is not None and per_pack > 1 and not fits(tokens_of(per_pack)):
+                per_pack = most_samples(lambda tokens: tokens <= useful and fits(tokens))
+        number = math.ceil(local_samples / per_pack)
+        tokens = max(tokens_of(local_samples) / number, prompt + local_samples / number * (length - prompt))
+        return Packs(number, tokens, length)
 
     def _rollouts(self, dims: ParallelDims, spare: float) -> SamplingLoad:
         """Returns what a rank samples, if every answer has the most tokens that it may, and its prompt the rest."""

@@ -171,16 +171,16 @@ class StudentMemory:
         tokens = job.student_micro_batches(layout).tokens / layout.student.cp
         return tokens * self._at_fullest(by_chunk, layout, stage)
 
-    def _bytes_beside_logits(self, tokens: float, tp: int) -> float:
-        """Returns what else the head needs: three copies of the last hidden states, and their fp32 gradient."""
+    def _bytes_beside_logits(self, tokens: float, targets: float, tp: int) -> float:
+        """Returns what else the head needs: the last hidden states twice, and the targets' with their fp32 gradient."""
         job = self.job
         element_bytes = job.dtype.itemsize
-        total = tokens * job.student.hidden * (3 * element_bytes + FP32_BYTES)
+        total = job.student.hidden * (2 * tokens * element_bytes + targets * (element_bytes + FP32_BYTES))
         if job.student.head_width > job.student.hidden:  # a copy of the head, with an adapter's columns
             total += job.student.vocab / tp * job.student.head_width * element_bytes
         if not job.on_gpu and element_bytes < FP32_BYTES:  # the CPU's matmuls first copy both operands to fp32
             head_elements = job.student.vocab / tp * job.student.hidden
-            total += FP32_BYTES * (job.logit_bytes(tokens, tp) / element_bytes + head_elements)
+            total += FP32_BYTES * (job.logit_bytes(targets, tp) / element_bytes + head_elements)
         return total
 
     def peak(self, layout: Layout, stage: int) -> StudentPeak:
@@ -198,8 +198,9 @@ class StudentMemory:
         logits = 0.0
         beside_logits = 0.0
         if stage == dims.pp - 1:
-            logits = job.logit_bytes(tokens, dims.tp)
-            beside_logits = self._bytes_beside_logits(tokens, dims.tp) + job.whole_row_bytes(tokens, dims.cp)
+            targets = job.most_targets(dims.dp, job.student_micro_batches(layout).tokens) / dims.cp
+            logits = job.logit_bytes(targets, dims.tp)
+            beside_logits = self._bytes_beside_logits(tokens, targets, dims.tp) + job.whole_row_bytes(targets, dims.cp)
             if is_exact(job.config) or job.takes("teacher_logits"):
                 logits *= 2  # the teacher's, beside the student's
         if not job.on_gpu:  # where the head's buffer is kept between calls

@@ -9,6 +9,7 @@ import torch
 
 from stillhouse.core.config.schema import Config, TeacherConfig
 from stillhouse.core.config.validation import terms_of
+from stillhouse.core.data.step_plan import TARGETS_PER_TOKEN
 from stillhouse.core.model.freezing import trainable_names
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.objectives.auxiliary_terms import compared_layers
@@ -66,6 +67,7 @@ class Workload:
         student: The model that it trains or runs.
         teachers: All its teachers. The largest with layers of its own is `teacher`, which a layout may place.
         length: By default it is `model.max_seq_len`.
+        row_targets: The most targets in a row. A chat that is a sample for each turn may have more than `length`.
         trainable: The names of the trained weights. By default they are all that the config does not freeze.
         has_images: Whether a model that can see gets images.
         term_inputs: The tensors that each loss term takes. By default they follow from the config.
@@ -78,6 +80,7 @@ class Workload:
         teachers: Sequence[PlannedTeacher] = (),
         *,
         length: int | None = None,
+        row_targets: int = 0,
         trainable: Collection[str] | None = None,
         has_images: bool = True,
         term_inputs: Sequence[Collection[str]] | None = None,
@@ -96,6 +99,9 @@ class Workload:
             precision = "bf16" if self.on_gpu else "fp32"
         self.dtype = DTYPES[precision]
         self.length = length or config.model.max_seq_len
+        # A pair's two samples stay on one replica.
+        self._samples_per_row = max(2 if config.loss.dpo_weight else 1, math.ceil(row_targets / self.length))
+        self.shares_prefixes = config.data.packing and config.data.share_prefixes
         self.trainable = set(trainable_names(student, config.model.freeze) if trainable is None else trainable)
         self.weights = ModelWeights(student, self.dtype, self.trainable, bool(config.model.quantize))
         self.has_images = has_images
@@ -108,8 +114,13 @@ class Workload:
 
     def local_samples(self, dp: int) -> int:
         """Returns the samples of a step that one of `dp` replicas works on."""
-        samples_per_row = 2 if self.config.loss.dpo_weight else 1  # a pair's two stay on one replica
-        return math.ceil(self.config.train.batch_size / dp) * samples_per_row
+        return math.ceil(self.config.train.batch_size / dp) * self._samples_per_row
+
+    def most_targets(self, dp: int, tokens: int) -> int:
+        """Returns the most targets in a micro-batch of `tokens`. A shared token may predict one in each sample."""
+        if not self.shares_prefixes:
+            return tokens
+        return min(TARGETS_PER_TOKEN * tokens, self.local_samples(dp) * self.length)
 
     def micro_batches(self, dp: int, budget: int | str) -> MicroBatches:
         if isinstance(budget, str):  # auto

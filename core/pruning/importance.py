@@ -14,6 +14,7 @@ Each rank adds what it sees into tables of the whole model's size, and the table
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -74,6 +75,11 @@ class _Tables:
         return {key: all_reduce(self.table(key, *shape).cpu(), ranks) for key, shape in shapes.items()}
 
 
+def _squared_means(shares: Tensor, x: Tensor) -> Tensor:
+    """Returns the sum over the samples of their squared mean of |x|, from `[rows, samples]` and `[rows, features]`."""
+    return (shares.T @ x.float().abs()).double().square().sum(0)
+
+
 class _ActivationRecorder(Observer):
     """Adds one micro-batch's activations to the tables."""
 
@@ -86,33 +92,32 @@ class _ActivationRecorder(Observer):
         self.layers = range(self.spec.layers)
         self._blocks: list[Tensor] = []  # the squares of the present layer's block inputs
 
-        lengths = np.array(batch.pack.lengths)
-        fillers = len(lengths) - len(batch.samples)  # documents after the samples, which must not count
-        self._documents = len(lengths)
-        self._real_tokens = int(lengths[: len(batch.samples)].sum())
-        # Each is [tokens].
-        self._document_of = to_mesh_device(np.arange(len(lengths)).repeat(lengths), self.mesh)
-        self._sample_of = to_mesh_device(np.array(batch.step_indices + [0] * fillers).repeat(lengths), self.mesh)
-        self._share_of_sample = to_mesh_device(1 / lengths.repeat(lengths), self.mesh, torch.float32)
-        self._share_of_sample[self._real_tokens :] = 0
+        # An expert sees the tokens of all expert-parallel ranks, so each of their samples has a column.
+        ep = self.mesh.ep if self.spec.experts else Group()
+        counts = gather_objects(len(batch.samples), ep)
+        first = sum(counts[: ep.index])
+        shares = np.zeros((batch.tokens, max(sum(counts), 1)), np.float32)
+        for column, rows in enumerate(batch.token_rows, first):
+            shares[rows, column] = 1 / len(rows)
+        self._shares = to_mesh_device(shares, self.mesh, torch.float32)  # [tokens, samples]: of each sample's mean
+        self._own_shares = self._shares[:, first : first + len(batch.samples)]
+        self._sample_counts = (self._shares > 0).sum(1)  # [tokens]: the samples that have each. Filler has none
 
     def _squares(self, x: Tensor) -> Tensor:
         """Returns this micro-batch's part of s², `[features]`, from `[tokens, features]`."""
-        weighted = x.float().abs() * self._share_of_sample[:, None]
-        means = weighted.new_zeros(self._documents, x.shape[1]).index_add_(0, self._document_of, weighted)
-        return means.double().square().sum(0)
+        return _squared_means(self._own_shares, x)
 
     def block_input(self, x: Tensor) -> None:
         self._blocks.append(self._squares(gather_sequence(x, self.mesh)))
 
     def layer_output(self, layer: int, before: Tensor, after: Tensor) -> Tensor:
-        cosines = gather_sequence(F.cosine_similarity(before.float(), after.float()), self.mesh)[: self._real_tokens]
+        cosines = gather_sequence(F.cosine_similarity(before.float(), after.float()), self.mesh)
         if self.mesh.tp.index == 0:  # tensor-parallel ranks see the same residual stream, so one speaks for them
             self.tables.table(("block inputs", layer), len(self._blocks), self.spec.hidden).add_(
                 torch.stack(self._blocks)
             )
-            self.tables.table(("turn", layer)).add_((1 - cosines.double()).sum())
-            self.tables.table(("tokens", layer)).add_(self._real_tokens)
+            self.tables.table(("turn", layer)).add_(((1 - cosines.double()) * self._sample_counts).sum())
+            self.tables.table(("tokens", layer)).add_(self._sample_counts.sum())
         self._blocks = []
         return after
 
@@ -132,23 +137,19 @@ class _ActivationRecorder(Observer):
     ) -> None:
         mesh = self.mesh
         mixture = self.spec.expert_specs[layer]
-        # Rows may have come from other ranks, so what is known of their tokens takes the same way. Each is [rows].
-        samples, shares = send(torch.stack([self._sample_of.float(), self._share_of_sample], 1)).unbind(1)
-        rows = torch.arange(len(features), device=ends.device)
-        experts = mesh.ep.share(mixture.count).start + torch.bucketize(rows, ends.long(), right=True)
-
-        pairs, pair_of_row = (samples.long() * mixture.count + experts).unique(return_inverse=True)
-        weighted = features.float().abs() * shares[:, None]
-        means = weighted.new_zeros(len(pairs), features.shape[1]).index_add_(0, pair_of_row, weighted)
-        local_features = mesh.tp.share(mixture.width)
-        table = self.tables.table(("expert neurons", layer), mixture.count, mixture.width)
-        table[:, local_features.start : local_features.stop].index_add_(0, pairs % mixture.count, means.double() ** 2)
-
+        # Rows may have come from other ranks, so what is known of their tokens takes the same way.
+        shares = send(self._shares)  # [rows, samples]
+        sample_counts = (shares > 0).sum(1).double()
         norms = all_reduce(outputs.to(torch.float32, copy=True), mesh.tp).norm(dim=1)
-        if mesh.tp.index == 0:
-            is_real = (shares > 0).double()
-            self.tables.table(("expert norms", layer), mixture.count).index_add_(0, experts, norms * is_real)
-            self.tables.table(("expert tokens", layer), mixture.count).index_add_(0, experts, is_real)
+        local_features = mesh.tp.share(mixture.width)
+        neurons = self.tables.table(("expert neurons", layer), mixture.count, mixture.width)
+        for expert, (start, stop) in zip(mesh.ep.share(mixture.count), pairwise([0, *ends.tolist()]), strict=True):
+            rows = slice(start, stop)
+            neurons[expert, local_features.start : local_features.stop] += _squared_means(shares[rows], features[rows])
+            if mesh.tp.index == 0:
+                counts = sample_counts[rows]
+                self.tables.table(("expert norms", layer), mixture.count)[expert] += (norms[rows] * counts).sum()
+                self.tables.table(("expert tokens", layer), mixture.count)[expert] += counts.sum()
 
 
 def _from_sums(spec: ModelSpec, sums: dict[TableKey, Tensor]) -> Importance:
@@ -172,7 +173,10 @@ def _from_sums(spec: ModelSpec, sums: dict[TableKey, Tensor]) -> Importance:
 
 
 def measure_importance(model: Transformer, rounds: Iterable[Sequence[MicroBatch]]) -> Importance:
-    """Runs the model on each round's micro-batches, and returns the scores. All ranks must call it together."""
+    """Runs the model on each round's micro-batches, and returns the scores. All ranks must call it together.
+
+    The micro-batches must have all of their samples' tokens, in every layer.
+    """
     tables = _Tables(model)
     for batches in rounds:
         observed = [

@@ -63,7 +63,7 @@ def _row_ends(order: SampleOrder, dataset: Dataset) -> np.ndarray:
     """
     sizes = np.ones(sum(order.sizes))
     if order.seed is None and order.weights is None:
-        sizes = dataset.lengths.reshape(-1, order.samples_per_row).sum(axis=1)
+        sizes = dataset.by_row(dataset.lengths)
     return np.cumsum(sizes) / sizes.sum()
 
 
@@ -107,7 +107,7 @@ def _rows_of(stage: Stage) -> object:
     """Returns all that decides a stage's rows, but for the lengths that they are cut to."""
     data = stage.inputs.config.data
     sources = [replace(source, window=None) for source in sources_of(data, "train")]
-    return sources, data.val_fraction, stage.inputs.kind.has_rollouts, stage.order.samples_per_row
+    return sources, data.val_fraction, stage.inputs.kind.has_rollouts, stage.dataset.samples_per_row
 
 
 def _after(previous: Stage, stage: Stage) -> Stage:

@@ -41,7 +41,7 @@ def start_engine(stage: Stage, mesh: Mesh, weights: StartingWeights, checkpoint:
 def build_trainer(engine: Engine, stage: Stage, source: BatchSource) -> Trainer:
     inputs = stage.inputs
     mesh = engine.mesh
-    teachers = {
+    teachers: dict[str | None, Flops | None] = {
         teacher.name: Flops.of(teacher.running_spec) if teacher.running_spec else None for teacher in inputs.teachers
     }
     peak = peak_flops(inputs.config.run, mesh.device, inputs.dtype) * mesh.world.size

@@ -7,7 +7,8 @@ from typing import Any
 
 from stillhouse.core.checkpoint.hf.folders import Folder
 from stillhouse.core.checkpoint.tensors import StoredTensor, Tensors
-from stillhouse.core.data.packing import Prefetcher, spread
+from stillhouse.core.data.packing import Prefetcher
+from stillhouse.core.data.step_plan import spread
 from stillhouse.core.teacher.live import LiveTeacher, SampleScores, StepScores
 from stillhouse.core.teacher.view import SequenceScores, TeacherSequence, ViewedSamples
 from stillhouse.core.utils.errors import on_every_rank

@@ -19,6 +19,7 @@ import numpy as np
 from torch import Tensor
 
 from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.data.packing import StepWork
 from stillhouse.core.data.sample import Samples
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.utils.errors import UserError
@@ -48,6 +49,7 @@ class BaseTeacher(ABC):
     """Scores the student's target tokens. All ranks must call each method together."""
 
     probe: list[float] | None = None  # a server's scores of a fixed text, which stand for its weights
+    last_work: StepWork | None = None  # what it computed when it was last asked, if it runs in Stillhouse's layers
 
     @property
     def gives_states(self) -> bool:

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.core.data.rows.types import NO_TARGET
+from stillhouse.core.data.packing import predicting_rows
 from stillhouse.core.data.sample import Samples
-from stillhouse.core.model.batch import MicroBatch, concatenate_ints, to_mesh_device
+from stillhouse.core.model.batch import MicroBatch, to_mesh_device
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.teacher.live import SampleExchange, SamplePlacement, joined_rows
@@ -41,11 +41,6 @@ class LayerStates:
 
     rows: Tensor  # [local targets]: where they lie in this rank's part of the residual stream
     by_layer: Mapping[int, Tensor]  # [local targets, teacher hidden], by the student's layers on this stage
-
-
-def _target_rows(dataset: Samples, batch: MicroBatch) -> np.ndarray:
-    """Returns what `MicroBatch.target_rows` is, but for the whole pack, and on any stage."""
-    return np.flatnonzero(concatenate_ints(dataset.labels(sample) for sample in batch.samples) != NO_TARGET) - 1
 
 
 def _stage_of(model: Transformer, layer: int) -> int:
@@ -85,7 +80,7 @@ class TeacherLayers:
         layers = {pair.teacher for pair in self.pairs}
 
         def recorder(dataset: Samples, batch: MicroBatch) -> Observer:
-            rows = to_mesh_device(_target_rows(dataset, batch), mesh)
+            rows = to_mesh_device(predicting_rows(dataset, batch.samples, batch.token_rows), mesh)
             return _LayerRecorder(layers=layers, rows=rows, batch=batch, mesh=mesh, recorded=recorded)
 
         self.teacher.observer_of = recorder
@@ -131,12 +126,13 @@ class TeacherLayers:
     ) -> LayerStates:
         mesh = self.student.mesh
         tokens = mesh.tp.share(batch.tokens) if mesh.sequence_parallel else range(batch.tokens)
-        rows = _target_rows(dataset, batch) - batch.pack.local_rows.start
-        first, stop = np.searchsorted(rows, [tokens.start, tokens.stop])
+        rows = predicting_rows(dataset, batch.samples, batch.token_rows) - batch.pack.local_rows.start
+        held = np.flatnonzero((rows >= tokens.start) & (rows < tokens.stop))
+        targets = to_mesh_device(held, mesh)
         return LayerStates(
-            rows=to_mesh_device(rows[first:stop] - tokens.start, mesh),
-            by_layer={  # copies, since a view would keep the other ranks' rows too
-                layer: joined_rows(states, batch.step_indices, self._no_rows())[first:stop].clone()
+            rows=to_mesh_device(rows[held] - tokens.start, mesh),
+            by_layer={
+                layer: joined_rows(states, batch.step_indices, self._no_rows())[targets]
                 for layer, states in by_layer.items()
             },
         )

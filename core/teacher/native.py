@@ -85,7 +85,8 @@ class NativeTeacher(LiveTeacher):
             results.update(zip(batch.step_indices, split_rows(columns, batch.target_counts), strict=True))
 
         forward_only(self.model, batches, keep)
-        return StepScores(results, self.batcher.shares(dataset, samples))
+        self.last_work = self.batcher.work(dataset, samples)
+        return StepScores(results, self.last_work.plan.shares)
 
     def _top_k(self, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
         passes = select_passes("auto", hidden)

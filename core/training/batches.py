@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from stillhouse.core.checkpoint.starting_adapter import StartingAdapter
-from stillhouse.core.data.packing import MicroBatcher
+from stillhouse.core.data.packing import MicroBatcher, StepWork
+from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.sample import Sample, SampleList, Selection
 from stillhouse.core.model.batch import MicroBatch
 from stillhouse.core.model.transformer import Transformer
@@ -42,6 +43,32 @@ class _Part(NamedTuple):
     places: list[int]  # among the call's samples
     teacher: str | None  # None for a run without a teacher, and for gold samples
     is_gold: bool = False
+
+
+class PartWork(NamedTuple):
+    """Says what the models compute for one part of a call."""
+
+    student: StepWork
+    teacher_name: str | None
+    teacher: StepWork | None
+
+
+class BuiltCall(NamedTuple):
+    """Holds what the student's passes over one call's samples need."""
+
+    batches: list[LossBatch]  # this rank's. Only the last pipeline stage gets their scores and tensors
+    counts: Counts
+    work: list[PartWork]
+
+
+def _lacks_advantage(selection: Selection) -> np.ndarray:
+    """Returns `[samples]`: whether each is a rollout in which no target that counts has an advantage."""
+    lacks = np.zeros(len(selection.indices), bool)
+    for place, sample in enumerate(selection.in_memory):
+        if not sample.is_gold:
+            advantages = sample.tensors["advantages"] * sample.tensors["policy_mask"]
+            lacks[place] = not advantages[sample.labels != NO_TARGET].any()
+    return lacks
 
 
 def _check_pairs(samples: Sequence[Sample]) -> None:
@@ -99,26 +126,38 @@ class BatchBuilder:
             if part.teacher is not None:
                 self.teachers[part.teacher].prefetch(selection.dataset, samples)
 
-    def build(self, selection: Selection, loss: Loss, modes: ForwardModes) -> list[LossBatch]:
-        """Returns this rank's micro-batches. Only the last pipeline stage gets their scores and tensors."""
+    def build(
+        self, selection: Selection, loss: Loss, modes: ForwardModes, only_for_gradient: bool = False
+    ) -> BuiltCall:
+        """Returns this rank's micro-batches. With `only_for_gradient`, samples that can have none are left out."""
         if len(self.teachers) > 1:
             self.prefetch(selection)  # so that servers work at the same time, and beside the local teachers
+        is_skipped = np.zeros(len(selection.indices), bool)
+        if only_for_gradient and loss.needs_only_advantages:
+            is_skipped = _lacks_advantage(selection)
+
         batches: list[LossBatch] = []
-        for part in self._parts(selection):
+        work = []
+        for part in self._parts(selection, is_skipped):
             for batch in self._build_part(selection, part, loss):
                 batches.append(replace(batch, batch=_with_mode(batch.batch, modes(len(batches)))))
-        if not self.has_pairs:
-            return batches
-        batches = with_pair_tensors(batches, selection.target_counts, self.student.mesh)
-        if self.batcher.splits_a_row(*selection):
-            return with_pair_log_ratios(batches, len(selection.indices) // 2, self.student)
-        return [replace(batch, has_whole_pairs=True) for batch in batches]
+            of_student = self.batcher.work(selection.dataset, [selection.indices[place] for place in part.places])
+            of_teacher = None if part.teacher is None else self.teachers[part.teacher].last_work
+            work.append(PartWork(of_student, part.teacher, of_teacher))
 
-    def count(self, selection: Selection) -> Counts:
+        if self.has_pairs:
+            batches = with_pair_tensors(batches, selection.target_counts, self.student.mesh)
+            if any(part.student.plan.splits_a_row for part in work):
+                batches = with_pair_log_ratios(batches, len(selection.indices) // 2, self.student)
+            else:
+                batches = [replace(batch, has_whole_pairs=True) for batch in batches]
+        return BuiltCall(batches, self._count(selection, is_skipped), work)
+
+    def _count(self, selection: Selection, is_skipped: np.ndarray) -> Counts:
         """Returns what the terms are divided by."""
-        is_gold = selection.is_gold
-        targets = np.where(is_gold, 0, selection.target_counts)
-        by_sample = {"targets": targets, "gold_tokens": selection.target_counts - targets}
+        targets = np.where(selection.is_gold, 0, selection.target_counts)
+        by_sample = {"targets": targets * ~is_skipped, "skipped_targets": targets * is_skipped}
+        by_sample["gold_tokens"] = selection.target_counts - targets
         by_sample["policy_tokens"] = targets.copy()
         for place, sample in enumerate(selection.in_memory):
             if "policy_mask" in sample.tensors and not sample.is_gold:
@@ -132,9 +171,9 @@ class BatchBuilder:
         for teacher in self.teachers.values():
             teacher.close()
 
-    def _parts(self, selection: Selection) -> Iterator[_Part]:
+    def _parts(self, selection: Selection, is_skipped: np.ndarray | bool = False) -> Iterator[_Part]:
         is_gold = selection.is_gold
-        scored = np.flatnonzero(~is_gold).tolist()
+        scored = np.flatnonzero(~(is_gold | is_skipped)).tolist()
         if scored and not self.teachers:
             yield _Part(scored, teacher=None)
         elif scored:

@@ -22,7 +22,7 @@ from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.interface import LossSums
 from stillhouse.core.objectives.step_loss import Loss, StepLoss
 from stillhouse.core.optim.optimizer import DistributedOptimizer
-from stillhouse.core.training.batches import BatchBuilder
+from stillhouse.core.training.batches import BatchBuilder, PartWork
 from stillhouse.core.training.out_of_memory import MemoryRetry
 from stillhouse.core.training.state import TrainState
 from stillhouse.core.utils.device import Stopwatch, release_memory
@@ -136,6 +136,7 @@ class BaseEngine:
         self._parts: EngineParts | None = parts
         self._why_closed = ""
         self.has_changed = False  # whether the weights are no longer those of the student's files
+        self.last_work: list[PartWork] = []  # what the latest pass over samples has computed
         self._gradient = _Gradient(parts.state.loss_scaler.loss_scale)
 
     def __enter__(self) -> Self:
@@ -191,8 +192,8 @@ class BaseEngine:
         def dropout_mode(index: int) -> ForwardMode:
             return ForwardMode((parts.seed, self.step + 1, self.mesh.dp.index, gradient.micro_batches + index))
 
-        batches = parts.batches.build(selection, loss, dropout_mode)
-        step_loss = StepLoss(loss, batches, parts.batches.count(selection), scale=weight * gradient.loss_scale)
+        batches, counts, self.last_work = parts.batches.build(selection, loss, dropout_mode, only_for_gradient=True)
+        step_loss = StepLoss(loss, batches, counts, scale=weight * gradient.loss_scale)
         try:
             buffers.begin_pass(accumulate=bool(gradient.sums))
             passes.forward_backward(self.model, buffers, step_loss.micro_batches, step_loss.backward)
@@ -221,8 +222,8 @@ class BaseEngine:
     def measure(self, selection: Selection, loss: Loss, adapters: bool = True, with_teachers: bool = True) -> StepLoss:
         """Takes any loss without a gradient. Evaluation has its own, and may leave out the adapters or the teachers."""
         builder = self.parts.batches if with_teachers else replace(self.parts.batches, teachers={})
-        batches = builder.build(selection, loss, lambda index: ForwardMode(adapters=adapters))
-        step_loss = StepLoss(loss, batches, builder.count(selection))
+        batches, counts, self.last_work = builder.build(selection, loss, lambda index: ForwardMode(adapters=adapters))
+        step_loss = StepLoss(loss, batches, counts)
         passes.forward_only(self.model, step_loss.micro_batches, step_loss.forward)
         return step_loss
 
@@ -364,9 +365,9 @@ class BaseEngine:
             return loss
         return replace(loss, objective=replace(loss.objective, sampler_temperature=temperatures.pop()))
 
-    @staticmethod
-    def _result(selection: Selection, loss: Loss, sums: LossSums) -> ForwardResult:
+    def _result(self, selection: Selection, loss: Loss, sums: LossSums) -> ForwardResult:
         metrics = loss.metrics(sums)
         metrics["tokens"] = int(selection.lengths.sum())
-        metrics["target_tokens"] = sums.counts.total("targets")
+        metrics["computed_tokens"] = sum(int(part.student.plan.computed_tokens.sum()) for part in self.last_work)
+        metrics["target_tokens"] = sums.counts.total("targets") + sums.counts.total("skipped_targets")
         return ForwardResult(metrics, loss.sample_losses(sums))

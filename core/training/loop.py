@@ -1,7 +1,7 @@
 """The training loop of `stillhouse train`: a step on the engine, and the evaluations and checkpoints between steps."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -9,16 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from stillhouse.core.data.sample import Selection
+from stillhouse.core.data.packing import StepWork
 from stillhouse.core.evaluation.evaluator import BestMetric
 from stillhouse.core.inference.served.client import ServerError
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.monitoring.callbacks import Callbacks, Event
 from stillhouse.core.monitoring.metrics import Metrics
-from stillhouse.core.teacher.interface import route
 from stillhouse.core.training.batch_source import BatchSource
+from stillhouse.core.training.batches import PartWork
 from stillhouse.core.training.engine import BaseEngine
 from stillhouse.core.training.state import Best
 from stillhouse.core.utils.device import peak_memory
@@ -27,24 +25,22 @@ from stillhouse.parallel.collectives import gather_objects
 
 @dataclass(frozen=True)
 class StepFlops:
-    """Counts the arithmetic of a step, for MFU."""
+    """Counts the arithmetic that a step has done, for MFU."""
 
     student: Flops
-    teachers: Mapping[str, Flops | None]  # by name; None for one that does not run in Stillhouse's layers here
+    teachers: Mapping[str | None, Flops | None]  # by name; None for one that does not run in Stillhouse's layers here
     peak: float  # per second, of all ranks together
 
-    def count(self, samples: Selection) -> float:
-        lengths = samples.lengths
-        targets = samples.target_counts
-        flops = self.student.count(lengths, int(targets.sum()))
-        if not self.teachers:
-            return flops
-        scored = np.flatnonzero(~samples.is_gold)
-        indices = np.asarray(samples.indices)[scored].tolist()
-        for name, members in route(samples.dataset, indices, self.teachers).items():
-            if teacher := self.teachers[name]:
-                flops += teacher.count(lengths[scored[members]], int(targets[scored[members]].sum()))
-        return flops
+    def count(self, parts: Sequence[PartWork]) -> float:
+        def of_model(flops: Flops | None, work: StepWork | None) -> float:
+            if flops is None or work is None:
+                return 0.0
+            plan = work.plan
+            return flops.count(plan.lengths, int(plan.target_counts.sum()), plan.shared, work.first_queries)
+
+        of_student = sum(of_model(self.student, part.student) for part in parts)
+        of_teachers = sum(of_model(self.teachers.get(part.teacher_name), part.teacher) for part in parts)
+        return of_student + of_teachers
 
 
 @dataclass(frozen=True)
@@ -95,7 +91,7 @@ def train_step(trainer: Trainer, wants_stop: Callable[[], bool]) -> StepResult:
         "lr": parts.optim.lr * lr_factor,
         "step_seconds": seconds,
         "tokens_per_second": result.metrics["tokens"] / seconds,
-        "mfu": trainer.flops.count(data.samples) / seconds / trainer.flops.peak,
+        "mfu": trainer.flops.count(engine.last_work) / seconds / trainer.flops.peak,
         "peak_memory_bytes": peak_memory(engine.mesh.device),
         "skipped": update.skipped,
         **{f"{name}_seconds": spent for name, spent in parts.stopwatch.read().items()},

@@ -1,6 +1,7 @@
 """Attention over a pack in linear memory, in PyTorch. `flash_triton` is its twin.
 
 - q is `[tokens, heads, head_dim]`, k is `[tokens, KV heads, head_dim]`, and v is `[tokens, KV heads, value_dim]`.
+- If only each document's last tokens have queries, q and all that goes by query have only their rows.
 - `log_sums` is `[heads, tokens]` in fp32: the logarithm to base 2 of each softmax's denominator, with its sink.
 - `deltas` is `[heads, tokens]` in fp32: `grad · out`, which is the softmax's mean of its weights' gradients.
 
@@ -36,6 +37,7 @@ class _Tile(NamedTuple):
     kv_heads: slice
     queries: slice
     keys: slice
+    own_key: int  # that of the first query's token
     uses_onednn: bool  # which has no batched matmul, so the tile has one KV head
 
     def of_queries(self, grouped: Tensor) -> Tensor:
@@ -68,20 +70,24 @@ def _tiles(q: Tensor, documents: Documents, window: int | None) -> Iterator[_Til
     """Yields the tiles of a pack. `q` is grouped by KV head."""
     kv_heads, _, group, head_dim = q.shape
     min_products = ONEDNN_MIN_PRODUCTS * torch.get_num_threads() if can_use_onednn(q) else math.inf
+    key_stop = 0
     stop = 0
-    for length in documents.lengths:
-        start, stop = stop, stop + length
+    for length, query_count in zip(documents.lengths, documents.queries.lengths, strict=True):
+        key_start, key_stop = key_stop, key_stop + length
+        start, stop = stop, stop + query_count
+        shift = key_stop - stop  # from a query's row to that of its own key
         block = LONG_BLOCK if min(length, window or length) >= LONG_KEYS else BLOCK
         for first in range(start, stop, block):
             queries = slice(first, min(first + block, stop))
-            first_key = start if window is None else max(start, first - window)
-            keys = slice(first_key, queries.stop if documents.causal else stop)
+            first_key = key_start if window is None else max(key_start, first + shift - window)
+            keys = slice(first_key, queries.stop + shift if documents.causal else key_stop)
             # oneDNN generates code for each new shape, so it gets only those that other documents have too.
             is_common = documents.causal and first + block <= stop
             if is_common and block * group * (keys.stop - keys.start) * head_dim >= min_products:
-                yield from (_Tile(slice(head, head + 1), queries, keys, uses_onednn=True) for head in range(kv_heads))
+                for head in range(kv_heads):
+                    yield _Tile(slice(head, head + 1), queries, keys, first + shift, uses_onednn=True)
             else:
-                yield _Tile(slice(None), queries, keys, uses_onednn=False)
+                yield _Tile(slice(None), queries, keys, first + shift, uses_onednn=False)
 
 
 def _group(heads: Tensor, kv_heads: int) -> Tensor:
@@ -114,7 +120,7 @@ class _Operands:
             logits[..., -count:].add_(self.too_new[:count, :, :count])
         if self.window is not None:
             # The triangle would begin a whole window before the first query, but the document may begin later.
-            missing = tile.keys.start - (tile.queries.start - self.window)
+            missing = tile.keys.start - (tile.own_key - self.window)
             if missing < count:
                 logits[..., : count - missing].add_(self.too_old[:count, :, missing:count])
 

@@ -2,8 +2,9 @@
 """FlashAttention 2 (Dao, 2023, arXiv:2307.08691) over a pack, in Triton. `flash_torch` is its twin and documents it.
 
 The pack is cut into blocks of tokens with no regard to its documents, so short ones waste little. Each token is paired
-with one range of tokens, which covers documents, causality and the window alike. A program owns one block of one head,
-and steps through the union of its tokens' ranges. It masks only the steps that do not lie inside all of them.
+with one range of tokens, from `Documents.ranges`, which covers documents, causality and the window alike. A program
+owns one block of one head, and steps through the union of its tokens' ranges. It masks only the steps that do not lie
+inside all of them.
 
 Backward is one kernel for q, and one for k and v. So each gradient has one writer, and repeats bit for bit.
 """
@@ -26,8 +27,7 @@ from stillhouse.kernels.triton_math import store_rounded
 LOG2_E = tl.constexpr(math.log2(math.e))
 LOWEST = tl.constexpr(-1e30)  # a running maximum starts here: from -inf, a step that is all masked would give NaN
 ALIGNMENT = tl.constexpr(4)  # tokens. TMA reads their fp32 statistics only from multiples of 16 bytes
-UNBOUNDED = 2**30  # tokens, as one side of a window
-RUN_TIME_COUNTS = ["tokens", "before", "after"]
+RUN_TIME_COUNTS = ["query_count", "key_count"]
 
 
 @triton.jit
@@ -73,20 +73,18 @@ def _load_statistics(source, start, head, tokens, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _range_of(token, bounds, tokens, before, after):
+def _range_of(token, bounds, tokens):
     """Returns the start and the stop of the tokens that `token` is paired with. Neither falls as `token` rises."""
     token = tl.minimum(token, tokens - 1)
-    start = tl.maximum(tl.load(bounds + 2 * token), token - before)
-    stop = tl.minimum(tl.load(bounds + 2 * token + 1), token + after + 1)
-    return start, stop
+    return tl.load(bounds + 2 * token), tl.load(bounds + 2 * token + 1)
 
 
 @triton.jit
-def _plan_steps(start, bounds, tokens, before, after, BLOCK: tl.constexpr, STEP: tl.constexpr):
+def _plan_steps(start, bounds, tokens, BLOCK: tl.constexpr, STEP: tl.constexpr):
     """Returns the first token of the block's steps, their number, and what `_mask` needs to know of its ranges."""
-    starts, stops = _range_of(start + tl.arange(0, BLOCK), bounds, tokens, before, after)
-    union_start, common_stop = _range_of(start, bounds, tokens, before, after)
-    common_start, union_stop = _range_of(start + BLOCK - 1, bounds, tokens, before, after)
+    starts, stops = _range_of(start + tl.arange(0, BLOCK), bounds, tokens)
+    union_start, common_stop = _range_of(start, bounds, tokens)
+    common_start, union_stop = _range_of(start + BLOCK - 1, bounds, tokens)
     first = union_start // ALIGNMENT * ALIGNMENT
     # There is always a step. A compiler that does not know it makes Hopper's matmuls wait for each other.
     steps = tl.maximum(tl.cdiv(union_stop - first, STEP), 1)
@@ -134,14 +132,14 @@ def _own_queries(HEADS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=RUN_TIME_COUNTS)
 def attention_forward_kernel(
-    bounds, out, log_sums, q, k, v, sinks, tokens, before, after,
+    bounds, out, log_sums, q, k, v, sinks, query_count, key_count,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TO_LOG2: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     head, start = _own_queries(HEADS, BLOCK)
-    queries = _load(q, start, head, tokens, BLOCK, DIM, WIDTH)
-    first_key, steps, ranges = _plan_steps(start, bounds, tokens, before, after, BLOCK, STEP)
+    queries = _load(q, start, head, query_count, BLOCK, DIM, WIDTH)
+    first_key, steps, ranges = _plan_steps(start, bounds, query_count, BLOCK, STEP)
 
     # Online softmax: both sums are relative to the running maximum. A sink is a first key with no value.
     row_max = tl.full((BLOCK,), LOWEST, tl.float32)
@@ -152,56 +150,56 @@ def attention_forward_kernel(
     accumulator = tl.zeros((BLOCK, VALUE_WIDTH), tl.float32)
     for step in range(steps):
         key_start = first_key + step * STEP
-        keys = _load(k, key_start, head // GROUP, tokens, STEP, DIM, WIDTH)
+        keys = _load(k, key_start, head // GROUP, key_count, STEP, DIM, WIDTH)
         scores = _mask(_scores(queries, keys, SCALE, CAP), float("-inf"), key_start, ranges)  # [BLOCK, STEP]
         new_max = tl.maximum(row_max, tl.max(scores, 1) * TO_LOG2)
         weights = tl.exp2(scores * TO_LOG2 - new_max[:, None])
         rescale = tl.exp2(row_max - new_max)
         row_sum = row_sum * rescale + tl.sum(weights, 1)
         row_max = new_max
-        values = _load(v, key_start, head // GROUP, tokens, STEP, VALUE_DIM, VALUE_WIDTH)
+        values = _load(v, key_start, head // GROUP, key_count, STEP, VALUE_DIM, VALUE_WIDTH)
         accumulator = tl.dot(weights.to(values.dtype), values, accumulator * rescale[:, None], input_precision="ieee")
 
-    _store(out, accumulator * (1.0 / row_sum)[:, None], start, head, tokens, HEADS, VALUE_DIM)
+    _store(out, accumulator * (1.0 / row_sum)[:, None], start, head, query_count, HEADS, VALUE_DIM)
     rows = start + tl.arange(0, BLOCK)
-    tl.store(_statistics_of(log_sums, head, tokens) + rows, row_max + tl.log2(row_sum), rows < tokens)
+    tl.store(_statistics_of(log_sums, head, query_count) + rows, row_max + tl.log2(row_sum), rows < query_count)
 
 
 @triton.jit(do_not_specialize=RUN_TIME_COUNTS)
 def attention_grad_q_kernel(
-    bounds, grad_q, deltas, grad, q, k, v, out, log_sums, tokens, before, after,
+    bounds, grad_q, deltas, grad, q, k, v, out, log_sums, query_count, key_count,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TO_LOG2: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Writes the gradient of a block of queries, and `deltas` for the next kernel."""
     head, start = _own_queries(HEADS, BLOCK)
-    queries = _load(q, start, head, tokens, BLOCK, DIM, WIDTH)
-    grads = _load(grad, start, head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH)
-    outs = _load(out, start, head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH)
+    queries = _load(q, start, head, query_count, BLOCK, DIM, WIDTH)
+    grads = _load(grad, start, head, query_count, BLOCK, VALUE_DIM, VALUE_WIDTH)
+    outs = _load(out, start, head, query_count, BLOCK, VALUE_DIM, VALUE_WIDTH)
     rows = start + tl.arange(0, BLOCK)
-    log_sum = tl.load(_statistics_of(log_sums, head, tokens) + rows, rows < tokens, 0.0)
+    log_sum = tl.load(_statistics_of(log_sums, head, query_count) + rows, rows < query_count, 0.0)
     delta = tl.sum(grads.to(tl.float32) * outs.to(tl.float32), 1)
-    tl.store(_statistics_of(deltas, head, tokens) + rows, delta, rows < tokens)
-    first_key, steps, ranges = _plan_steps(start, bounds, tokens, before, after, BLOCK, STEP)
+    tl.store(_statistics_of(deltas, head, query_count) + rows, delta, rows < query_count)
+    first_key, steps, ranges = _plan_steps(start, bounds, query_count, BLOCK, STEP)
 
     accumulator = tl.zeros((BLOCK, WIDTH), tl.float32)
     for step in range(steps):
         key_start = first_key + step * STEP
-        keys = _load(k, key_start, head // GROUP, tokens, STEP, DIM, WIDTH)
-        values = _load(v, key_start, head // GROUP, tokens, STEP, VALUE_DIM, VALUE_WIDTH)
+        keys = _load(k, key_start, head // GROUP, key_count, STEP, DIM, WIDTH)
+        values = _load(v, key_start, head // GROUP, key_count, STEP, VALUE_DIM, VALUE_WIDTH)
         scores = _scores(queries, keys, SCALE, CAP)  # [BLOCK, STEP]
         grad_weights = tl.dot(grads, tl.trans(values), input_precision="ieee")
         weights = _mask(tl.exp2(scores * TO_LOG2 - log_sum[:, None]), 0.0, key_start, ranges)
         grad_scores = _grad_scores(weights, grad_weights, delta[:, None], scores, CAP)
         accumulator = tl.dot(grad_scores.to(keys.dtype), keys, accumulator, input_precision="ieee")
 
-    _store(grad_q, accumulator * SCALE, start, head, tokens, HEADS, DIM)
+    _store(grad_q, accumulator * SCALE, start, head, query_count, HEADS, DIM)
 
 
 @triton.jit(do_not_specialize=RUN_TIME_COUNTS)
 def attention_grad_kv_kernel(
-    bounds, grad_k, grad_v, grad, q, k, v, log_sums, deltas, tokens, before, after,
+    bounds, grad_k, grad_v, grad, q, k, v, log_sums, deltas, query_count, key_count,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TO_LOG2: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr,
@@ -213,31 +211,30 @@ def attention_grad_kv_kernel(
     KV_HEADS: tl.constexpr = HEADS // GROUP
     kv_head = tl.program_id(0) % KV_HEADS
     start = tl.program_id(0) // KV_HEADS * BLOCK
-    keys = _load(k, start, kv_head, tokens, BLOCK, DIM, WIDTH)
-    values = _load(v, start, kv_head, tokens, BLOCK, VALUE_DIM, VALUE_WIDTH)
-    # Seen from a key, the two sides of the window change places.
-    first_query, steps, ranges = _plan_steps(start, bounds, tokens, after, before, BLOCK, STEP)
+    keys = _load(k, start, kv_head, key_count, BLOCK, DIM, WIDTH)
+    values = _load(v, start, kv_head, key_count, BLOCK, VALUE_DIM, VALUE_WIDTH)
+    first_query, steps, ranges = _plan_steps(start, bounds, key_count, BLOCK, STEP)
 
     key_accumulator = tl.zeros((BLOCK, WIDTH), tl.float32)
     value_accumulator = tl.zeros((BLOCK, VALUE_WIDTH), tl.float32)
     for index in range(steps * GROUP):
         head = kv_head * GROUP + index % GROUP
         query_start = first_query + index // GROUP * STEP
-        queries = _load(q, query_start, head, tokens, STEP, DIM, WIDTH)
-        grads = _load(grad, query_start, head, tokens, STEP, VALUE_DIM, VALUE_WIDTH)
+        queries = _load(q, query_start, head, query_count, STEP, DIM, WIDTH)
+        grads = _load(grad, query_start, head, query_count, STEP, VALUE_DIM, VALUE_WIDTH)
         scores = _scores(keys, queries, SCALE, CAP)  # [BLOCK, STEP]: a row for each key
-        log_sum = _load_statistics(log_sums, query_start, head, tokens, STEP)
+        log_sum = _load_statistics(log_sums, query_start, head, query_count, STEP)
         weights = _mask(tl.exp2(scores * TO_LOG2 - log_sum), 0.0, query_start, ranges)
         grad_weights = tl.dot(values, tl.trans(grads), input_precision="ieee")
-        delta = _load_statistics(deltas, query_start, head, tokens, STEP)
+        delta = _load_statistics(deltas, query_start, head, query_count, STEP)
         value_accumulator = tl.dot(weights.to(grads.dtype), grads, value_accumulator, input_precision="ieee")
         grad_scores = _grad_scores(weights, grad_weights, delta, scores, CAP)
         key_accumulator = tl.dot(grad_scores.to(queries.dtype), queries, key_accumulator, input_precision="ieee")
 
     if grad_k is not None:
-        _store(grad_k, key_accumulator * SCALE, start, kv_head, tokens, KV_HEADS, DIM)
+        _store(grad_k, key_accumulator * SCALE, start, kv_head, key_count, KV_HEADS, DIM)
     if grad_v is not None:
-        _store(grad_v, value_accumulator, start, kv_head, tokens, KV_HEADS, VALUE_DIM)
+        _store(grad_v, value_accumulator, start, kv_head, key_count, KV_HEADS, VALUE_DIM)
 
 
 def _source(heads: Tensor, block_tokens: int, tma: bool) -> Any:
@@ -275,12 +272,11 @@ def _grid(owned: Tensor, tiles: Tiles) -> tuple[int]:
     return (triton.cdiv(tokens, tiles.block) * heads,)
 
 
-def _settings(q: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings, tiles: Tiles) -> dict[str, Any]:
+def _settings(q: Tensor, v: Tensor, scores: ScoreSettings, tiles: Tiles) -> dict[str, Any]:
     """Returns the arguments that all three kernels take."""
     return {
-        "tokens": len(q),
-        "before": min(scores.window or UNBOUNDED, UNBOUNDED) - 1,
-        "after": 0 if documents.causal else UNBOUNDED,
+        "query_count": len(q),
+        "key_count": len(v),
         "HEADS": q.shape[1],
         "GROUP": q.shape[1] // v.shape[1],
         "DIM": q.shape[2],
@@ -302,9 +298,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: Score
     log_sums = _new_statistics(q)
     tiles = tiles_for(q, v, scores).forward
     launch(
-        attention_forward_kernel, _grid(q, tiles), documents.bounds, out, log_sums,
+        attention_forward_kernel, _grid(q, tiles), documents.ranges(scores.window, of_keys=False), out, log_sums,
         _owned(q, tiles), _stepped(k, tiles), _stepped(v, tiles), scores.sinks,
-        **_settings(q, v, documents, scores, tiles),
+        **_settings(q, v, scores, tiles),
     )  # fmt: skip
     return out, log_sums
 
@@ -325,17 +321,17 @@ def backward(
     by_kernel = tiles_for(q, v, scores)
     tiles = by_kernel.grad_q
     launch(
-        attention_grad_q_kernel, _grid(q, tiles), documents.bounds, grad_q, deltas,
+        attention_grad_q_kernel, _grid(q, tiles), documents.ranges(scores.window, of_keys=False), grad_q, deltas,
         _owned(grad, tiles), _owned(q, tiles), _stepped(k, tiles), _stepped(v, tiles),
-        _owned(out, tiles), log_sums, **_settings(q, v, documents, scores, tiles),
+        _owned(out, tiles), log_sums, **_settings(q, v, scores, tiles),
     )  # fmt: skip
 
     def write_key_gradients(grad_k: Tensor | None, grad_v: Tensor | None, tiles: Tiles) -> None:
         launch(
-            attention_grad_kv_kernel, _grid(k, tiles), documents.bounds, grad_k, grad_v,
+            attention_grad_kv_kernel, _grid(k, tiles), documents.ranges(scores.window, of_keys=True), grad_k, grad_v,
             _stepped(grad, tiles), _stepped(q, tiles), _owned(k, tiles), _owned(v, tiles),
             _stepped_statistics(log_sums, tiles), _stepped_statistics(deltas, tiles),
-            **_settings(q, v, documents, scores, tiles),
+            **_settings(q, v, scores, tiles),
         )  # fmt: skip
 
     if by_kernel.grad_v is None:

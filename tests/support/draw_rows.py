@@ -8,6 +8,8 @@
 | no targets | no update |
 | images, one image | the vision encoder's only gradients, on all ranks or on one |
 | one row | ranks without samples. Only the last step can be short |
+
+Most rows begin as an earlier row of their step does, or are that row again, so that the packs are trees.
 """
 
 import itertools
@@ -65,6 +67,24 @@ def _row(rng, kind, is_first, folder, is_pair):
     return _ids(rng, kind, has_targets)
 
 
+def _sharing(rng, row, earlier):
+    """The row, with a beginning from one of the `earlier` rows of its step."""
+    if not earlier or rng.random() < 0.25:
+        return row
+    other = {key: value for key, value in rng.choice(earlier).items() if key in row}
+    if "input_ids" in row:  # its length and its targets' places stay
+        shared = rng.randint(1, min(len(row["input_ids"]), len(other["input_ids"])))
+        ids = other["input_ids"][:shared] + row["input_ids"][shared:]
+        labels = [label if label == -100 else token for token, label in zip(ids, row["labels"], strict=True)]
+        return {"input_ids": ids, "labels": labels}
+    if "images" not in row:
+        return row | {"prompt": other["prompt"] + row["prompt"][: rng.randint(0, 2)]}
+    if len(other["images"]) != len(row["images"]):
+        return row
+    shared = rng.randint(0, len(row["images"]))
+    return row | {"images": other["images"][:shared] + row["images"][shared:]}
+
+
 def _numbered(draw, row, number):
     route = {"teacher": teacher_of_row(number)} if draw.teacher_kind == "several" else {}
     return row | {"number": number} | route
@@ -75,9 +95,12 @@ def write_data(draw, bench):
     rng = random.Random(draw.seed)
     is_pair = draw.objective == "dpo"
     rows = []
+    sharing_rng = random.Random(f"{draw.seed} sharing")
     for kind in draw.steps:
+        first = len(rows)
         for index in range(1 if kind == "one row" else draw.rows_per_step):
-            rows.append(_numbered(draw, _row(rng, kind, index == 0, bench.folder, is_pair), len(rows)))
+            row = _sharing(sharing_rng, _row(rng, kind, index == 0, bench.folder, is_pair), rows[first:])
+            rows.append(_numbered(draw, row, len(rows)))
     # A file holds rows of one form.
     files = [bench.file(list(alike)) for _, alike in itertools.groupby(rows, lambda row: "images" in row)]
     settings = {"data.train": files}

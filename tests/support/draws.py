@@ -270,6 +270,8 @@ def _leg(rng, family, live_teacher, settings, has_val, has_images):
     how = _layout(rng, world, family, live_teacher, settings)
     if chance(rng, 0.75):
         how["train.micro_batch_tokens"] = rng.choice([16, 30, 70, 500])
+        # By a generator of its own, so that the seeds keep their other choices.
+        how["data.share_prefixes"] = chance(random.Random(str(how)), 0.85)
     else:
         how["data.packing"] = False
     parts = list(RECOMPUTE_PARTS)

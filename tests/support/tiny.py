@@ -141,6 +141,36 @@ def token_rows(count=7, seed=0, vocab=60, longest=19):
     return rows
 
 
+def tree_rows(seed=0, vocab=60):
+    """Rows that share in every way. Some are equal, end inside another, or have other targets on shared tokens."""
+    rng = random.Random(seed)
+
+    def ids(count):
+        return [rng.randrange(vocab) for _ in range(count)]
+
+    def row(tokens, *targets):
+        labels = [token if any(place in span for span in targets) else -100 for place, token in enumerate(tokens)]
+        return {"input_ids": tokens, "labels": labels}
+
+    system = ids(9)
+    first, second = system + ids(5), system + ids(3)
+    answered = first + ids(4)
+    relabelled = row(answered, range(15, 18))
+    relabelled["labels"][16] = (answered[16] + 1) % vocab
+    return [
+        row(answered, range(14, 18)),
+        row(second + ids(3), range(12, 15)),
+        row(ids(6), range(4, 6)),  # it shares nothing
+        row(first + ids(6), range(14, 17)),  # with tokens after its last target
+        row(answered, range(14, 18)),
+        row(first[:12], range(3, 5), range(11, 12)),
+        row(second + ids(2)),  # without targets
+        relabelled,
+        row(answered + ids(5), range(21, 23)),
+        row(second + ids(1), range(12, 13)),
+    ]
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -31,7 +31,7 @@ def _hidden_gradients(run: StartedRun) -> Tensor:
     dataset = run.stage.inputs.datasets["train"]
     parts = run.engine.parts
     loss = parts.fixed_loss
-    batches = parts.batches.build(Selection(dataset, range(len(dataset))), loss, lambda index: ForwardMode())
+    batches = parts.batches.build(Selection(dataset, range(len(dataset))), loss, lambda index: ForwardMode()).batches
 
     def gradient(index: int, hidden: Tensor) -> Tensor:
         grad_hidden = torch.empty_like(hidden, dtype=torch.float32)

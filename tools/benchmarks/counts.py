@@ -73,7 +73,7 @@ def _count_passes(forward: Callable[[], list[Tensor]], inputs: list[Tensor], tok
 
 def training_context(model: Transformer, tokens: int) -> ForwardContext:
     """Returns the context of one document, for which both router losses are taken."""
-    routing = Routing(torch.ones(1, device=model.mesh.device), real_tokens=tokens, balance_scale=1.0, z_scale=1.0)
+    routing = Routing.of([np.arange(tokens)], np.ones(1), range(tokens), model.mesh, balance_scale=1.0, z_scale=1.0)
     return ForwardContext(
         pack=replace(pack_documents([tokens], model.mesh), routing=routing),
         rope_tables={},

@@ -13,6 +13,7 @@ from stillhouse.core.commands.inspect.dry_run import collect_warnings, describe_
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.dataset import Dataset, SourcePart, unusable_pairs
 from stillhouse.core.data.order import SampleOrder
+from stillhouse.core.data.packing import count_distinct
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.monitoring.console import TextSpan, marked, shortened, text_spans
 from stillhouse.core.run.stages import Stage
@@ -22,6 +23,7 @@ from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log, markdown_table, printable
 
 SAMPLED_ANSWER = TextSpan("<the model's own answer>", is_target=True)
+SHARING_STEPS = 8  # the first so many give the ratio of tokens
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def _show_stage(stage: Stage, style: ExampleStyle) -> None:
     _section(f"{prefix}Sizes, and lengths in tokens", _describe_basis(inputs.datasets), _size_table(inputs))
     max_length = inputs.config.model.max_seq_len
     _section(f"{prefix}Rows that are lost or cut, at model.max_seq_len={max_length}", _dropped_rows_table(inputs))
-    _section(f"{prefix}Mixture and steps", _describe_mixture(stage))
+    _section(f"{prefix}Mixture and steps", _describe_mixture(stage), _describe_sharing(stage))
     for teacher in inputs.teachers:
         readings = _teacher_readings(inputs, teacher, style)
         _section(f"{prefix}Teacher {teacher.name}".strip(), describe_agreement(inputs, teacher), *readings)
@@ -98,10 +100,10 @@ def _examples(inputs: Inputs, split: str, style: ExampleStyle) -> list[str]:
     """Returns a few samples as the model will see them. The sources take turns, and one without targets is added."""
     dataset = inputs.datasets[split]
     count = style.count if split == "train" else 1
-    size = dataset.samples_per_row
-    in_turns = chain.from_iterable(zip_longest(*(span[::size] for span in dataset.spans)))
+    in_turns = chain.from_iterable(zip_longest(*map(dataset.first_samples, dataset.spans)))
     firsts = islice((first for first in in_turns if first is not None), count)
-    indices = [first + side for first in firsts for side in range(size)]
+    rows = np.searchsorted(dataset.row_starts, list(firsts))
+    indices = [index for row in rows for index in range(*dataset.row_starts[row : row + 2])]
     if _holds_prompts(inputs, split):
         return [_prompt(inputs, dataset, index, style) for index in indices]
     without_targets = np.flatnonzero(dataset.target_counts == 0)
@@ -163,7 +165,7 @@ def _count(value: float, part: SourcePart) -> str:
 
 def _total(count: int, part: SourcePart) -> str:
     """Scales a count from the samples that were read to those that a run gets."""
-    return _count(count * part.expected_samples / max(len(part.store_indices), 1), part)
+    return _count(count * part.expected_rows / max(part.rows, 1), part)
 
 
 def _row_unit(inputs: Inputs) -> str:
@@ -181,7 +183,7 @@ def _size_table(inputs: Inputs) -> str:
         for part, span in zip(dataset.parts, dataset.spans, strict=True):
             lengths = all_lengths[span.start : span.stop]
             row = {"split": split, "source": str(part.source.name)}
-            row[_row_unit(inputs)] = _count(part.expected_samples // dataset.samples_per_row, part)
+            row[_row_unit(inputs)] = _count(part.expected_rows, part)
             row["tokens"] = _total(lengths.sum(), part)
             row["targets"] = "" if is_prompts else _total(dataset.target_counts[span.start : span.stop].sum(), part)
             for name, percentile in (("shortest", 0), ("median", 50), ("p95", 95), ("longest", 100)):
@@ -216,7 +218,7 @@ def _dropped_rows_table(inputs: Inputs) -> str:
 def _expected_order(stage: Stage) -> SampleOrder:
     """Returns the order of a real run, whose sizes are estimates if only some rows were read."""
     dataset = stage.dataset
-    sizes = tuple(part.expected_samples // dataset.samples_per_row for part in dataset.parts)
+    sizes = tuple(part.expected_rows for part in dataset.parts)
     return SampleOrder.for_run(stage.inputs.config, dataset, sizes)
 
 
@@ -228,7 +230,9 @@ def _describe_mixture(stage: Stage) -> str:
     order = _expected_order(stage)
     weights = np.array(order.weights or order.sizes)
     shares = weights / weights.sum()
-    targets = shares * [dataset.target_counts[span.start : span.stop].mean() for span in dataset.spans]
+    targets = shares * [
+        dataset.target_counts[span].sum() / part.rows for part, span in zip(dataset.parts, dataset.spans, strict=True)
+    ]
     rows = []
     for index, part in enumerate(dataset.parts):
         row = {"source": str(part.source.name)}
@@ -244,6 +248,24 @@ def _describe_mixture(stage: Stage) -> str:
         step_size += f", each answered {inputs.config.rollout.samples_per_prompt:,} times"
     epochs = order.total_rows / sum(order.sizes)
     return f"{markdown_table(rows)}\n\n{steps} steps of {step_size}; {mark}{epochs:,.2f} epochs"
+
+
+def _describe_sharing(stage: Stage) -> str:
+    """Says how many times as many tokens as distinct ones the first steps have."""
+    config = stage.inputs.config
+    has_rollouts = stage.inputs.kind.has_rollouts
+    steps = [stage.order.samples(step) for step in stage.steps[:SHARING_STEPS]]
+    tokens, distinct = np.mean([count_distinct(stage.dataset, samples, has_rollouts) for samples in steps], 0)
+    whose = "A step has"
+    if has_rollouts:
+        whose = "Without their answers, a step's samples have"
+        tokens *= config.rollout.samples_per_prompt
+    sentence = (
+        f"{whose} about {tokens:,.0f} tokens and {distinct:,.0f} distinct ones, a ratio of {tokens / distinct:.2f}."
+    )
+    if config.data.packing and config.data.share_prefixes:
+        return f"{sentence} A prefix is computed once in each micro-batch that has it."
+    return f"{sentence} Every copy is computed, since data.packing or data.share_prefixes is false."
 
 
 def _describe_basis(datasets: dict[str, Dataset]) -> str:

@@ -72,7 +72,7 @@ def render_chat(conversation: Conversation, template: ChatTemplate) -> RenderedC
             suffix = locator.last_generation_suffix()
             if suffix is not None and _restore_reasoning(sample, suffix, conversation, template):
                 found |= reasoning
-    sample.notices += template_warnings.lost_parts(marked, found)
+    sample.notices += template_warnings.lost_parts(marked, found, trained)
     sample.notices += _duplicate_think_warnings(sample, conversation)
     _finish_turns(sample, conversation, template)
     sample.masked = [span for turn in sample.turns for span in _masked_spans(sample, turn, given.messages[turn])]

@@ -39,9 +39,11 @@ LOST = {
         f"Describe them in the system prompt, or {OTHER_TEMPLATE} them.",
     ),
 }
+# Elsewhere such a chat becomes a sample for each turn.
 LOST_EARLIER_REASONING = Notice(
-    "have reasoning before their last turn that the chat template leaves out",
-    "To train on it, give each of those turns a row that ends with it, and set data.train_on=last.",
+    "have reasoning before their last turn that the chat template leaves out, and must stay one sample",
+    "That is so of a pair's sides, of prompts, and under data.train_on=all or data.cut. "
+    "To train on it there, give each of those turns a row that ends with it.",
 )
 RESTORED_REASONING = Notice(
     "have reasoning in their last answer that the chat template leaves out, and that is put back and trained",
@@ -94,11 +96,14 @@ KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "id", "type", M
 FIXED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 
-def lost_parts(marked: MarkedChat, found: Collection[int]) -> Iterator[Notice]:
-    """Yields a notice for each part whose number is not among those `found` in the rendering."""
+def lost_parts(marked: MarkedChat, found: Collection[int], trained: Collection[int]) -> Iterator[Notice]:
+    """Yields a notice for each part whose number is not among those `found` in the rendering.
+
+    Earlier reasoning is missed only in the `trained` turns. In the others, the model would not have seen it either.
+    """
     for number, part in enumerate(marked.parts):
-        if number not in found:
-            is_earlier_reasoning = part.kind is PartKind.REASONING and part.turn < len(marked.messages) - 1
+        is_earlier_reasoning = part.kind is PartKind.REASONING and part.turn < len(marked.messages) - 1
+        if number not in found and (part.turn in trained or not is_earlier_reasoning):
             notice = LOST_EARLIER_REASONING if is_earlier_reasoning else LOST[part.kind]
             yield notice._replace(example=part.example)
 

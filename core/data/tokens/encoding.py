@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from stillhouse.core.config.schema import SourceConfig
+from stillhouse.core.data.chat.marks import PartKind
 from stillhouse.core.data.chat.rendering import is_formatted, render_chat, render_prompt
-from stillhouse.core.data.chat.template_warnings import lost_without_template
+from stillhouse.core.data.chat.template_warnings import LOST, LOST_EARLIER_REASONING, lost_without_template
 from stillhouse.core.data.readers.plain_text import text_blocks
 from stillhouse.core.data.readers.records import TextBlock
 from stillhouse.core.data.rows.parsing import RowParser
@@ -79,6 +80,7 @@ class EncodedSample:
     form: str = "ids"  # or "text", or "chat" if a chat template wrote it
     row: bytes = b""  # `SourceRow.to_bytes()`, if a teacher needs it
     teacher: str = ""  # the one that its row names, likewise
+    ends_row: bool = True  # False if the next sample is of the same row: a pair's, or a chat's with one for each turn
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ class SampleBuilder:
     def row_samples(self, raw: Any, folder: Path) -> tuple[list[EncodedSample], list[Notice]]:
         """Returns a row's samples and the notices about it. A pair has two, and a long text one for each window.
 
-        `folder` holds the row's file, and relative paths of images start from it.
+        A chat has one for each turn, if the template drops the reasoning of earlier turns. `folder` holds the row's
+        file, and relative paths of images start from it.
         """
         sides, notices, is_cut, split_key = self.parser.parse(raw)
         if not sides:
@@ -107,6 +110,8 @@ class SampleBuilder:
         samples = [sample for side in sides for sample in self._side_samples(side, raw, images, notices, is_cut)]
         for sample in samples:
             sample.split_key = split_key
+        if self.parser.pairs:
+            samples[0].ends_row = False
         return samples, notices
 
     def _side_samples(
@@ -130,8 +135,57 @@ class SampleBuilder:
             tokens = encode_row(row, self.text_format, max_length)
             if is_cut and self._ends_on_stop(tokens.ids):
                 tokens = Tokens(tokens.ids[:-1], tokens.labels[:-1])
+        whole = self._sample(row, tokens, raw, images)
+        if isinstance(row, Conversation) and self._can_split_chats and _loses_earlier_reasoning(tokens):
+            return self._turn_samples(replace(row, is_cut=is_cut), tokens, whole, raw, images, notices)
         notices += tokens.notices
-        return [self._sample(row, tokens, raw, images)]
+        return [whole]
+
+    @property
+    def _can_split_chats(self) -> bool:
+        """Whether a chat's targets are its answers, and it may have several samples."""
+        has_own_targets = self.source.train_on == "all" or self.source.cut != "none"
+        return not (self.parser.pairs or self.parser.prompt_only or has_own_targets)
+
+    def _turn_samples(
+        self,
+        chat: Conversation,
+        tokens: Tokens,
+        whole: EncodedSample,
+        raw: dict[str, Any],
+        images: list[Image],
+        notices: list[Notice],
+    ) -> list[EncodedSample]:
+        """Returns a sample for each trained turn, which ends with that turn, so that the template keeps its reasoning.
+
+        `tokens` and `whole` are of the whole chat, which stays one sample if the template never prints reasoning.
+        """
+        without_prompts = replace(self, keeps_prompts=False)
+        samples: list[EncodedSample] = []
+        turn_notices: list[Notice] = []
+        for turn, start in {answer.turn: answer.start for answer in reversed(tokens.answers)}.items():
+            if start >= self.max_length:  # even without any reasoning before it
+                continue
+            is_cut = chat.is_cut and all(message["role"] != "assistant" for message in chat.messages[turn + 1 :])
+            so_far = replace(chat, messages=chat.messages[: turn + 1], first_target=turn, is_cut=is_cut)
+            own_images = images[: count_image_parts(so_far)]
+            own = encode_row(so_far, self.text_format, None if own_images else self.max_length)
+            samples.insert(0, without_prompts._sample(so_far, own, raw, own_images))
+            turn_notices += own.notices
+        samples = [sample for sample in samples if (sample.labels != NO_TARGET).any()]
+
+        notices += [notice for notice in tokens.notices if notice.what != LOST_EARLIER_REASONING.what]
+        notices += turn_notices
+        if not samples or any(notice.what == LOST[PartKind.REASONING].what for notice in turn_notices):
+            return [whole]
+        for sample in samples[:-1]:
+            sample.ends_row = False
+        samples[-1].truncated |= whole.truncated
+        # A row's prompt is with its first sample, and is that of the whole chat.
+        samples[0].prompt = whole.prompt
+        samples[0].pathless_prompt = whole.pathless_prompt
+        samples[0].prompt_length = whole.prompt_length
+        return samples
 
     def _ends_on_stop(self, ids: list[int]) -> bool:
         return len(ids) > 1 and ids[-1] in (self.text_format.eos_id, self.text_format.end_of_turn_id)
@@ -285,6 +339,10 @@ class SampleBuilder:
         ids = [*opening, *text_ids.tolist(), *closing]
         tokens = Tokens(ids, labels=ids)
         return replace(self._sample(tokens, tokens, raw={}, images=()), split_key=split_key)
+
+
+def _loses_earlier_reasoning(tokens: Tokens) -> bool:
+    return any(notice.what == LOST_EARLIER_REASONING.what for notice in tokens.notices)
 
 
 def encode_row(row: Row, text_format: TextFormat, max_length: int | None = None) -> Tokens:

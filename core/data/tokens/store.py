@@ -24,7 +24,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, astuple, dataclass, replace
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,7 @@ SAMPLE_ENTRY = np.dtype(
         ("prompt_length", "<i4"),
         ("prompts_end", "<i8"),  # the byte at which its JSON ends in `prompts`
         ("images_end", "<i8"),  # and in `images`
+        ("ends_row", "?"),  # False if the next sample is of the same row
     ]
 )
 ROW_ENTRY = np.dtype(
@@ -231,14 +232,20 @@ def _build(folder: Path, reader: SourceReader, builder: SampleBuilder, workers: 
 
 
 def _first_samples(samples: Iterator[EncodedSample], builder: SampleBuilder) -> Iterator[EncodedSample]:
-    """Returns the samples within `data.max_samples`. A text file's held-out start gives only its share of them."""
+    """Yields the samples of `data.max_samples` rows. A text file's held-out start gives only its share of them."""
     limit = builder.source.max_samples
     if limit is None:
-        return samples
+        yield from samples
+        return
     held_out_windows = count()
     share = max(1, round(builder.val_fraction * limit))
-    kept = (sample for sample in samples if sample.split_key > 0 or next(held_out_windows) < share)
-    return islice(kept, 2 * limit if builder.parser.pairs else limit)
+    rows = 0
+    for sample in samples:
+        if sample.split_key > 0 or next(held_out_windows) < share:
+            yield sample
+            rows += sample.ends_row
+        if rows == limit:
+            return
 
 
 def _write(folder: Path, records: Iterable[Record], builder: SampleBuilder, workers: int) -> None:
@@ -276,7 +283,7 @@ def _write(folder: Path, records: Iterable[Record], builder: SampleBuilder, work
             is_target = sample.labels != NO_TARGET
             key = sample_key(sample.ids, is_target, sample.images)
             targets = np.count_nonzero(is_target)
-            ends = (prompts_end, sizes["images"])
+            ends = (prompts_end, sizes["images"], sample.ends_row)
             entry = (start, len(sample.ids), targets, key, sample.split_key, sample.prompt_length, *ends)
             append("samples", np.array(entry, SAMPLE_ENTRY).tobytes())
             if sample.row:

@@ -19,7 +19,7 @@ from stillhouse.core.utils.logging import log
 
 # Raise this with any change to a row's ids, targets or split key, so that token stores are built again. Checkpoints
 # and teacher caches record it as `data_rules`, so that a refusal can say why their samples differ.
-TOKENIZATION_VERSION = 3
+TOKENIZATION_VERSION = 4
 # Arguments of the rendering call that would change what is rendered, or how it is returned.
 RESERVED_VARIABLES = {"tokenize", "add_generation_prompt", "continue_final_message", "tools", "chat_template"}
 # A tokenizer takes some 170 bytes for each character. Of a longer text than this, it is given only the start.

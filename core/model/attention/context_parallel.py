@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stillhouse.core.model.attention.paths import attend_with_dropout
+from stillhouse.core.model.attention.branches import attend_over_branches
 from stillhouse.core.model.batch import ForwardContext
 from stillhouse.core.model.layout import HeadShare, split_heads
 from stillhouse.kernels.attention.inputs import ScoreSettings
@@ -70,11 +70,11 @@ def attend_over_pack(
     pack = context.pack
     cp = pack.cp
     if cp.size == 1:
-        return attend_with_dropout(context.attend, q, k, v, pack, scores, site)
+        return attend_over_branches(context, q, k, v, scores, site)
     if scores.dropout and pack.mode.seed is not None:
         # A kernel draws one mask for all the heads of a call. To draw that of one process, each rank runs them all.
         q, k, v = (gather_tokens(heads, cp) for heads in (q, k, v))
-        return pack.local(attend_with_dropout(context.attend, q, k, v, pack, scores, site)).clone()
+        return pack.local(attend_over_branches(context, q, k, v, scores, site)).clone()
 
     plan = _plan_heads(q.shape[1], k.shape[1], cp.size)
     if scores.sinks is not None:
@@ -82,7 +82,7 @@ def attend_over_pack(
         scores = replace(scores, sinks=scores.sinks[local_heads.start : local_heads.stop])
     # What attention keeps for backward is the exchanged q, k and v, so it is those that `attn_up_proj` must drop.
     q, k, v = context.saved_tensors.run("attn_up_proj", partial(_exchange_qkv, plan, cp), q, k, v)
-    out = attend_with_dropout(context.attend, q, k, v, pack, scores, site)
+    out = attend_over_branches(context, q, k, v, scores, site)
     if context.saved_tensors.recomputes("attn_up_proj"):
         out = _RestoreInputs.apply(out, q, k, v)
     return _return_results(out, plan, cp)

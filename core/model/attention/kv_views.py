@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from stillhouse.kernels.decode.attention_torch import DecodeRows
@@ -13,17 +14,25 @@ States = dict[int, tuple[Tensor, ...]]
 
 @dataclass(frozen=True)
 class Prefill:
-    """Serves a pass over packed prompts, which only writes to the cache. The pack's filler has no place there."""
+    """Serves a pass over packed prompts, which writes them to the cache. The pack's filler has no place there."""
 
     states: States
     pages: Tensor  # [tokens]: where each token's key and value go
-    slots: Tensor  # [documents]: where each prompt's recurrent state goes
+    slots: Tensor  # [prompts]: where each one's recurrent state goes
+    past_pages: Tensor  # [past]: those of the first prompt's prefix, which an earlier pass has written
 
-    def store(self, layer: int, *by_token: Tensor) -> None:
-        """Stores k and v, each `[tokens, KV heads, head_dim]`, or whatever else the layer keeps of each token."""
+    def store(self, layer: int, *by_token: Tensor) -> tuple[Tensor, ...]:
+        """Stores k and v, each `[tokens, KV heads, head_dim]`, or whatever else the layer keeps of each token.
+
+        Returns the same, after the rows of the past.
+        """
         real_tokens = len(self.pages)
-        for cached, new in zip(self.states[layer], by_token, strict=True):
+        pairs = list(zip(self.states[layer], by_token, strict=True))
+        for cached, new in pairs:
             cached.index_copy_(0, self.pages, new[:real_tokens])
+        if not len(self.past_pages):
+            return by_token
+        return tuple(torch.cat([cached[self.past_pages], new]) for cached, new in pairs)
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,9 @@ class LatentAttention:
         if isinstance(pack.cache, Decode):
             return q, torch.cat([all_latents, k_rope[:, 0]], 1)
         if isinstance(pack.cache, Prefill):
-            pack.cache.store(self.layer, torch.cat([all_latents, k_rope[:, 0]], 1))
+            (with_past,) = pack.cache.store(self.layer, torch.cat([all_latents, k_rope[:, 0]], 1))
+            all_latents = with_past[:, : latent.kv_rank].contiguous()
+            k_rope = with_past[:, None, latent.kv_rank :]
 
         kv = self.kv_up(kv_latent, pack.mode, all_latents).unflatten(1, (self.local_heads, -1))
         k_plain, v = kv.split([self.plain_dim, latent.value_dim], 2)

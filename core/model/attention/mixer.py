@@ -62,7 +62,7 @@ def _normalize_values(v: Tensor, eps: float, kernels: Kernels) -> Tensor:
 
 
 def _scale_queries(q: Tensor, scaling: QueryScaling, pack: Pack) -> Tensor:
-    if not isinstance(pack.cache, Decode) and max(pack.lengths) <= scaling.period:
+    if not isinstance(pack.cache, Decode) and pack.longest <= scaling.period:
         return q  # every factor would be 1
     factors = 1 + scaling.rate * (pack.local(pack.positions) // scaling.period).float().log1p()  # [tokens]
     return q * factors.to(q.dtype)[:, None, None]
@@ -189,5 +189,5 @@ class Attention:
                 q, k, v, keys, values, pack.cache.rows, scores.scale, scores.window, scores.softcap, scores.sinks
             )
         if isinstance(pack.cache, Prefill):
-            pack.cache.store(self.layer, k, v)
+            k, v = pack.cache.store(self.layer, k, v)
         return attend_over_pack(context, q, k, v, scores, self.dropout_site)

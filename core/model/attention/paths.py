@@ -1,7 +1,8 @@
 """The attention paths, one for each kernel that can attend over packed documents, and the choice among them.
 
 Every path takes q as `[tokens, heads, head_dim]`, k as `[tokens, KV heads, head_dim]` and v as `[tokens, KV heads,
-value_dim]`. Its result is `[tokens, heads, value_dim]`.
+value_dim]`. Its result is `[tokens, heads, value_dim]`. Where only a document's last tokens have queries, q and the
+result have only their rows, and the causal mask is aligned at the lower right.
 """
 
 import importlib
@@ -18,12 +19,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from stillhouse.core.model.batch import Attend, Pack
+from stillhouse.core.model.batch import Attend
 from stillhouse.core.model.spec import ModelSpec
 from stillhouse.core.utils.errors import UserError, first_line
 from stillhouse.kernels.attention import ops
 from stillhouse.kernels.attention.inputs import ScoreSettings
 from stillhouse.kernels.attention.tiles import widest_head
+from stillhouse.kernels.documents import Documents
+from stillhouse.parallel.dropout import ForwardMode
 
 # Attention sinks, for kernels that have none. A sink is a learned logit for each head, which takes part in every
 # softmax of that head and has no value. So it only scales a token's output, by `sigmoid(log_sum_exp - sink)`.
@@ -105,15 +108,22 @@ FLASH_UNBOUNDED = -1  # as one side of a window
 
 
 def attend_with_dropout(
-    attend: Attend, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings, site: str
+    attend: Attend,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Documents,
+    scores: ScoreSettings,
+    mode: ForwardMode,
+    site: str,
 ) -> Tensor:
     """Calls a path, with the dropout mask that `site` seeds, so that a recompute draws the same one."""
     if not scores.dropout:
-        return attend(q, k, v, pack, scores)
-    if pack.mode.seed is None:  # a pass without dropout, such as an evaluation
-        return attend(q, k, v, pack, replace(scores, dropout=0.0))
-    with pack.mode.seeding(q.device, site):
-        return attend(q, k, v, pack, scores)
+        return attend(q, k, v, documents, scores)
+    if mode.seed is None:  # a pass without dropout, such as an evaluation
+        return attend(q, k, v, documents, replace(scores, dropout=0.0))
+    with mode.seeding(q.device, site):
+        return attend(q, k, v, documents, scores)
 
 
 def _repeat_heads(kv: Tensor, heads: int) -> Tensor:
@@ -124,15 +134,15 @@ def _repeat_heads(kv: Tensor, heads: int) -> Tensor:
 def _with_equal_widths(attend: Attend) -> Attend:
     """Wraps a path whose kernel needs q, k and v of one width. Zeros change no score, and are cut from the result."""
 
-    def padded(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
+    def padded(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> Tensor:
         head_dim = q.shape[2]
         value_dim = v.shape[2]
         if value_dim < head_dim:
-            return attend(q, k, F.pad(v, (0, head_dim - value_dim)), pack, scores)[..., :value_dim]
+            return attend(q, k, F.pad(v, (0, head_dim - value_dim)), documents, scores)[..., :value_dim]
         if value_dim > head_dim:
             q = F.pad(q, (0, value_dim - head_dim))
             k = F.pad(k, (0, value_dim - head_dim))
-        return attend(q, k, v, pack, scores)
+        return attend(q, k, v, documents, scores)
 
     return padded
 
@@ -140,41 +150,50 @@ def _with_equal_widths(attend: Attend) -> Attend:
 # FlashAttention (Dao et al., 2022, arXiv:2205.14135), which takes a whole pack in one call.
 
 
-def _flash_window(pack: Pack, window: int | None) -> tuple[int, int]:
+def _flash_window(documents: Documents, window: int | None) -> tuple[int, int]:
     """Returns how many tokens each token sees before itself, and after itself."""
     before = FLASH_UNBOUNDED if window is None else window - 1
-    after = 0 if pack.causal else FLASH_UNBOUNDED
+    after = 0 if documents.causal else FLASH_UNBOUNDED
     return before, after
 
 
-def _flash_kernel(path: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Callable[..., Any]:
+def _longest(documents: Documents) -> tuple[int, int]:
+    """Returns bounds on a document's queries and keys. At one query, FlashAttention would take it for a decode step."""
+    return max(2, *documents.queries.lengths), max(2, *documents.lengths)
+
+
+def _flash_kernel(
+    path: str, q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings
+) -> Callable[..., Any]:
     """Returns the path's kernel, bound to the arguments that all three versions take."""
-    longest = max(pack.lengths)
+    most_queries, most_keys = _longest(documents)
     # By keyword, because the three versions order their arguments differently.
     return partial(
         importlib.import_module(FLASH_MODULES[path]).flash_attn_varlen_func,
         q,
         k,
         v,
-        cu_seqlens_q=pack.cu_seqlens,
-        cu_seqlens_k=pack.cu_seqlens,
-        max_seqlen_q=longest,
-        max_seqlen_k=longest,
+        cu_seqlens_q=documents.queries.cu_seqlens,
+        cu_seqlens_k=documents.cu_seqlens,
+        max_seqlen_q=most_queries,
+        max_seqlen_k=most_keys,
         softmax_scale=scores.scale,
-        causal=pack.causal,
+        causal=documents.causal,
         softcap=scores.softcap or 0.0,
     )
 
 
-def _flash_4(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
-    window = (None, None) if scores.window is None else _flash_window(pack, scores.window)
-    out, _ = _flash_kernel("flash-attn-4", q, k, v, pack, scores)(window_size=window, learnable_sink=scores.sinks)
+def _flash_4(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> Tensor:
+    window = (None, None) if scores.window is None else _flash_window(documents, scores.window)
+    out, _ = _flash_kernel("flash-attn-4", q, k, v, documents, scores)(window_size=window, learnable_sink=scores.sinks)
     return out
 
 
-def _flash_2_or_3(path: str, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
+def _flash_2_or_3(path: str, q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> Tensor:
     """Runs version 2 or 3, which have no sinks of their own. Only version 2 has dropout."""
-    kernel = partial(_flash_kernel(path, q, k, v, pack, scores), window_size=_flash_window(pack, scores.window))
+    kernel = partial(
+        _flash_kernel(path, q, k, v, documents, scores), window_size=_flash_window(documents, scores.window)
+    )
     if path == "flash-attn-2":
         kernel = partial(kernel, dropout_p=scores.dropout)
     if scores.sinks is not None:
@@ -189,14 +208,14 @@ def _grouped_head_options(varlen_attn: Callable[..., Any]) -> dict[str, bool]:
     return {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-def _varlen(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
+def _varlen(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> Tensor:
     """Runs the FlashAttention 2 that comes with torch."""
     from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
-    options: dict[str, Any] = {"scale": scores.scale, "window_size": _flash_window(pack, scores.window)}
+    options: dict[str, Any] = {"scale": scores.scale, "window_size": _flash_window(documents, scores.window)}
     options |= _grouped_head_options(varlen_attn)
-    longest = max(pack.lengths)
-    kernel = partial(varlen_attn, q, k, v, pack.cu_seqlens, pack.cu_seqlens, longest, longest, **options)
+    bounds = (documents.queries.cu_seqlens, documents.cu_seqlens, *_longest(documents))
+    kernel = partial(varlen_attn, q, k, v, *bounds, **options)
     if scores.sinks is not None:
         return flash_with_sinks(partial(kernel, return_aux=AuxRequest(lse=True)), scores.sinks)
     out = kernel()
@@ -207,28 +226,29 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) 
 # The paths that take one document at a time.
 
 
-def _causal_mask(length: int, window: int | None, device: torch.device) -> Tensor:
-    """Returns `[length, length]`: whether the row's token sees the column's."""
-    mask = torch.ones(length, length, dtype=torch.bool, device=device).tril()
-    return mask if window is None else mask.triu(1 - window)
+def _causal_mask(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    """Returns `[queries, keys]`: whether the row's token sees the column's. The queries are the last tokens."""
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return mask if window is None else mask.triu(keys - queries + 1 - window)
 
 
 def _per_document(
-    q: Tensor, k: Tensor, v: Tensor, pack: Pack, attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, attend: Callable[[Tensor, Tensor, Tensor], Tensor]
 ) -> Tensor:
     """Calls `attend` on each document, as `[1, heads, length, head_dim]`, and joins the results."""
     outs = []
-    for document in zip(q.split(pack.lengths), k.split(pack.lengths), v.split(pack.lengths), strict=True):
+    lengths = documents.lengths
+    for document in zip(q.split(documents.queries.lengths), k.split(lengths), v.split(lengths), strict=True):
         out = attend(*(heads.transpose(0, 1)[None] for heads in document))
         outs.append(out[0].transpose(0, 1))
     return outs[0] if len(outs) == 1 else torch.cat(outs)
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> Tensor:
     """Runs torch's `scaled_dot_product_attention`."""
 
     def attend_under(mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        is_causal = pack.causal and mask is None
+        is_causal = documents.causal and mask is None
         if q.is_cuda:
             # Of the fused kernels only flash attention takes grouped heads. Otherwise torch drops to plain maths.
             call = torch.backends.cuda.SDPAParams(q, k, v, mask, scores.dropout, is_causal, True)
@@ -241,10 +261,11 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) ->
         )
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        length, head_dim = q.shape[2:]
+        queries, head_dim = q.shape[2:]
+        keys = k.shape[2]
         mask = None
-        if scores.window is not None and scores.window < length:
-            mask = _causal_mask(length, scores.window, q.device)
+        if queries < keys or (scores.window or keys) < keys:  # SDPA's own mask is aligned at the upper left
+            mask = _causal_mask(queries, keys, scores.window, q.device)
         if scores.sinks is None:
             return attend_under(mask, q, k, v)
         if mask is not None:
@@ -252,18 +273,18 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) ->
         out = attend_under(mask, *prepend_sink_token(q, k, v, scores.sinks, scores.scale))
         return out[:, :, 1:, :head_dim]
 
-    return _per_document(q, k, v, pack, attend)
+    return _per_document(q, k, v, documents, attend)
 
 
-def _maths(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -> Tensor:
+def _maths(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scores: ScoreSettings) -> Tensor:
     """Computes the plain formula (Vaswani et al., 2017, arXiv:1706.03762), with the scores in fp32."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        logits = q.float() @ k.float().mT * scores.scale  # [1, heads, length, length]
+        logits = q.float() @ k.float().mT * scores.scale  # [1, heads, queries, keys]
         if scores.softcap is not None:
             logits = scores.softcap * torch.tanh(logits / scores.softcap)
-        if pack.causal:
-            logits = logits.masked_fill(~_causal_mask(q.shape[2], scores.window, q.device), -torch.inf)
+        if documents.causal:
+            logits = logits.masked_fill(~_causal_mask(q.shape[2], k.shape[2], scores.window, q.device), -torch.inf)
         if scores.sinks is not None:
             sink_column = scores.sinks.float()[:, None, None].expand(*logits.shape[:3], 1)
             logits = torch.cat([logits, sink_column], -1)
@@ -271,7 +292,7 @@ def _maths(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: ScoreSettings) -
         return F.dropout(probabilities, scores.dropout).to(v.dtype) @ v
 
     heads = q.shape[1]
-    return _per_document(q, _repeat_heads(k, heads), _repeat_heads(v, heads), pack, attend)
+    return _per_document(q, _repeat_heads(k, heads), _repeat_heads(v, heads), documents, attend)
 
 
 PATHS: dict[str, Attend] = {
@@ -299,6 +320,12 @@ ON_CPU = ("blocked", "sdpa", "maths")
 ON_HOPPER = ("flash-attn-4", "flash-attn-3", "triton", "flash-attn-2", "varlen", "sdpa", "blocked", "maths")
 ON_GPU = (*FLASH_PATHS, "triton", "sdpa", "blocked", "maths")
 ON_GPU_IN_FP32 = ("sdpa", "triton", "blocked", "maths")  # in fp32, only SDPA uses the tensor cores
+
+
+def saves_only_its_inputs(attend: Attend, k: Tensor, v: Tensor) -> bool:
+    """Returns whether a path keeps k and v themselves for backward, and nothing else that grows with the keys."""
+    names = ["triton", "blocked", *(FLASH_PATHS if k.shape[2] == v.shape[2] else ())]
+    return any(attend is PATHS[name] for name in names)
 
 
 def _is_installed(package: str) -> bool:

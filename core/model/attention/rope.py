@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stillhouse.core.model.batch import Pack
 from stillhouse.core.model.spec import AttentionSpec, LayerSpec, ModelSpec, Rope
+from stillhouse.core.utils.device import to_device
 from stillhouse.core.utils.errors import UserError
 
 
@@ -32,10 +33,9 @@ class _Rotary:
 
     def _frequencies(self, pack: Pack) -> Tensor:
         """Returns `[pairs]`, or `[tokens, pairs]` if some documents are long enough to take the long frequencies."""
-        if self.short_length is None or max(pack.lengths) <= self.short_length:
+        if self.short_length is None or pack.longest <= self.short_length:
             return self.frequencies
-        lengths = pack.cu_seqlens.diff().long()
-        is_long = (lengths > self.short_length).repeat_interleave(lengths, output_size=sum(pack.lengths))
+        is_long = to_device(torch.from_numpy(pack.whole_lengths_by_token() > self.short_length), pack.positions.device)
         return torch.where(is_long[:, None], self.long_frequencies, self.frequencies)
 
     def table(self, pack: Pack) -> Tensor:

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from stillhouse.core.model.attention.branches import recur_over_branches
 from stillhouse.core.model.attention.context_parallel import mix_over_pack
 from stillhouse.core.model.attention.kv_views import Decode, Prefill
 from stillhouse.core.model.batch import ForwardContext, Pack
@@ -16,6 +17,7 @@ from stillhouse.core.model.spec import DeltaNetSpec, ModelSpec
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.deltanet import ops
 from stillhouse.kernels.deltanet.rule_torch import RuleInputs, log_decay_of
+from stillhouse.kernels.documents import Documents
 from stillhouse.kernels.matmul import upcast
 from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
@@ -103,8 +105,8 @@ class DeltaNet:
         backend = context.kernels.backend
         if isinstance(pack.cache, Decode):
             out, gate = self._decode(projected, pack.cache, backend)
-        elif pack.cp.size > 1:
-            out, gate = self._mix_across_ranks(projected, pack, backend)
+        elif pack.cp.size > 1 or pack.has_prefixes:
+            out, gate = self._mix_moved_tokens(projected, context)
         else:
             out, gate = self._mix_pack(projected, pack, backend)
         return ops.gated_norm(out, gate, self.out_norm.weight.tracked(), self.out_norm.settings, backend)
@@ -123,36 +125,51 @@ class DeltaNet:
         inputs = RuleInputs(*self._by_head(q, k, v), self._log_decay(step), upcast(beta_logit))
         if not isinstance(pack.cache, Prefill):
             return ops.delta_rule(inputs, pack, backend), gate
+        return self._prefill(inputs, projected[:, : len(weight)], pack, pack.cache, slice(None), backend), gate
 
-        conv_state, recurrent_state = pack.cache.states[self.layer]
-        slots = pack.cache.slots  # the pack's filler has none
-        out, last_states = ops.delta_rule_with_states(inputs, pack, backend)
+    def _prefill(
+        self, inputs: RuleInputs, conv_inputs: Tensor, documents: Documents, cache: Prefill, chains: slice, backend: str
+    ) -> Tensor:
+        """Returns the rule's outputs, and stores the last states of the prompts that end on these of the chains."""
+        conv_state, recurrent_state = cache.states[self.layer]
+        slots = cache.slots[chains]  # the pack's filler has none
+        out, last_states = ops.delta_rule_with_states(inputs, documents, backend)
         recurrent_state[slots] = last_states[: len(slots)]
-        keep_last_inputs(conv_state, projected[:, : len(weight)], pack, slots)
-        return out, gate
+        keep_last_inputs(conv_state, conv_inputs, documents, slots)
+        return out
 
-    def _mix_across_ranks(self, projected: Tensor, pack: Pack, backend: str) -> tuple[Tensor, Tensor]:
-        """Trades tokens for heads among the context-parallel ranks, before both the convolution and the rule."""
+    def _mix_moved_tokens(self, projected: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        """Moves tokens before both the convolution and the rule: between context-parallel ranks, and into branches."""
+        cp = context.pack.cp
         q, k, v, gate, beta_logit, step = projected.split(self.local_widths, 1)
         q, k, v = self._by_head(q, k, v)
         gates = torch.stack([self._log_decay(step), upcast(beta_logit)], 2)
-        mix = partial(self._mix_heads, pack, backend)
-        return mix_over_pack(mix, by_kv_head=(q, k), by_head=(v, gates), cp=pack.cp), gate
+        mix = partial(self._mix_heads, context)
+        if cp.size == 1:
+            return mix(HeadShare(queries=range(v.shape[1]), kv=range(k.shape[1])), q, k, v, gates), gate
+        return mix_over_pack(mix, by_kv_head=(q, k), by_head=(v, gates), cp=cp), gate
 
-    def _mix_heads(
-        self, pack: Pack, backend: str, share: HeadShare, q: Tensor, k: Tensor, v: Tensor, gates: Tensor
-    ) -> Tensor:
-        """Mixes all tokens, for one context-parallel rank's heads."""
+    def _mix_heads(self, context: ForwardContext, share: HeadShare, *by_token: Tensor) -> Tensor:
+        """Mixes all tokens, for one context-parallel rank's heads. It takes q, k, v and the two gates."""
+        cache = context.pack.cache
+        backend = context.kernels.backend
         weights = self.conv_weight.tracked().flatten(1).split(self.local_widths[:3])
 
-        def convolve(x: Tensor, weight: Tensor, heads: range) -> Tensor:
-            features = features_of(heads, x.shape[2])
-            own_weight = weight[features.start : features.stop]
-            (convolved,) = ops.split_and_convolve(x.flatten(1), own_weight, [len(features)], pack, backend)
-            return convolved.view(x.shape)
+        def mix(documents: Documents, chains: slice, q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> Tensor:
+            def convolve(x: Tensor, weight: Tensor, heads: range) -> Tensor:
+                features = features_of(heads, x.shape[2])
+                own_weight = weight[features.start : features.stop]
+                (convolved,) = ops.split_and_convolve(x.flatten(1), own_weight, [len(features)], documents, backend)
+                return convolved.view(x.shape)
 
-        q, k, v = map(convolve, (q, k, v), weights, (share.kv, share.kv, share.queries))
-        return ops.delta_rule(RuleInputs(q, k, v, *gates.unbind(2)), pack, backend)
+            convolved = map(convolve, (q, k, v), weights, (share.kv, share.kv, share.queries))
+            inputs = RuleInputs(*convolved, *gates.unbind(2))
+            if not isinstance(cache, Prefill):
+                return ops.delta_rule(inputs, documents, backend)
+            conv_inputs = torch.cat([x.flatten(1) for x in (q, k, v)], 1)
+            return self._prefill(inputs, conv_inputs, documents, cache, chains, backend)
+
+        return recur_over_branches(context, mix, None, *by_token)
 
     def _decode(self, projected: Tensor, cache: Decode, backend: str) -> tuple[Tensor, Tensor]:
         kernels = select_twin("deltanet.decode", backend, projected.device)

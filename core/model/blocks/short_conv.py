@@ -1,26 +1,30 @@
 """LFM2's gated short convolution (Amini et al., 2025, arXiv:2511.23404). It runs on DeltaNet's convolution kernels."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from stillhouse.core.model.attention.branches import recur_over_branches
 from stillhouse.core.model.attention.kv_views import Decode, Prefill
-from stillhouse.core.model.batch import ForwardContext, Pack
+from stillhouse.core.model.batch import ForwardContext
 from stillhouse.core.model.layout import features_of
 from stillhouse.core.model.spec import ModelSpec, ShortConvSpec
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.deltanet.ops import split_and_convolve
+from stillhouse.kernels.documents import Documents
 from stillhouse.parallel.builder import WeightBuilder, WeightSlice
 from stillhouse.parallel.groups import split_evenly
 from stillhouse.parallel.layers import ColumnParallelLinear, RowParallelLinear
 from stillhouse.parallel.ulysses import heads_to_tokens, tokens_to_heads
 
 
-def keep_last_inputs(state: Tensor, x: Tensor, pack: Pack, slots: Tensor) -> None:
+def keep_last_inputs(state: Tensor, x: Tensor, documents: Documents, slots: Tensor) -> None:
     """Stores each prompt's last rows of `x` `[tokens, features]` in its slot of `state` `[slots, taps - 1, features]`.
 
     Rows from before a short prompt are stored too. A decode step ignores them.
     """
-    last_rows = pack.cu_seqlens[1 : len(slots) + 1, None] + torch.arange(-state.shape[1], 0, device=x.device)
+    last_rows = documents.cu_seqlens[1 : len(slots) + 1, None] + torch.arange(-state.shape[1], 0, device=x.device)
     state[slots] = x[last_rows.clamp_min(0)]
 
 
@@ -54,27 +58,33 @@ class ShortConv:
     def mix(self, context: ForwardContext, *inputs: Tensor) -> Tensor:
         (projected,) = inputs
         input_gate, output_gate, values = projected.chunk(3, 1)
-        convolved = self._convolve(input_gate * values, context.pack, context.kernels.backend)
+        convolved = self._convolve(input_gate * values, context)
         if self.bias is not None:
             convolved = convolved + self.bias.tracked()
         return output_gate * convolved
 
-    def _convolve(self, x: Tensor, pack: Pack, backend: str) -> Tensor:
+    def _convolve(self, x: Tensor, context: ForwardContext) -> Tensor:
+        pack = context.pack
+        backend = context.kernels.backend
         weight = self.weight.tracked().flatten(1)  # [local features, taps]
         cache = pack.cache
         if isinstance(cache, Decode):
             (state,) = cache.states[self.layer]
             kernels = select_twin("deltanet.decode", backend, x.device)
             return kernels.conv_step(state, cache.rows.slots, cache.rows.positions, x, weight, silu=False)
-        if isinstance(cache, Prefill):
-            (state,) = cache.states[self.layer]
-            keep_last_inputs(state, x, pack, cache.slots)
-        if pack.cp.size == 1:
-            return split_and_convolve(x, weight, [len(weight)], pack, backend, silu=False)[0]
 
         # Context-parallel ranks trade tokens for features, each of which is a head of its own.
         shares = split_evenly(len(weight), pack.cp.size)
         own = shares[pack.cp.index]
-        x = tokens_to_heads(x, shares, pack.cp)
-        (convolved,) = split_and_convolve(x, weight[own.start : own.stop], [len(own)], pack, backend, silu=False)
-        return heads_to_tokens(convolved, shares, pack.cp)
+        own_weight = weight[own.start : own.stop]
+
+        def convolve(documents: Documents, chains: slice, x: Tensor) -> Tensor:
+            if isinstance(cache, Prefill):
+                (state,) = cache.states[self.layer]
+                keep_last_inputs(state, x, documents, cache.slots[chains])
+            return split_and_convolve(x, own_weight, [len(own)], documents, backend, silu=False)[0]
+
+        over_pack = partial(recur_over_branches, context, convolve, self.spec.taps - 1)
+        if pack.cp.size == 1:
+            return over_pack(x)
+        return heads_to_tokens(over_pack(tokens_to_heads(x, shares, pack.cp)), shares, pack.cp)

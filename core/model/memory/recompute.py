@@ -25,6 +25,11 @@ from stillhouse.parallel.collectives import ReplayComplete
 
 Result = TypeVar("Result", Tensor, tuple[Tensor, ...])
 Restore = Callable[[], Tensor]  # what autograd holds in place of a saved tensor
+Save = Callable[[Tensor], Any]  # the hook that gets each tensor that autograd saves
+
+# The part that gathers a tree's branches. It is recomputed even inside another part, whose replay would otherwise hold
+# all of a layer's branches at once.
+BRANCHES = "branches"
 
 
 def _restore_view(fetch: Restore, view: Tensor) -> Restore:
@@ -66,10 +71,12 @@ class _Region:
     them in the same order, and so knows which is which.
     """
 
-    def __init__(self, saved_tensors: "SavedTensors", part: Callable[..., Any], inputs: tuple[Tensor, ...]) -> None:
+    def __init__(
+        self, saved_tensors: "SavedTensors", part: Callable[..., Any], inputs: tuple[Tensor, ...], save: Save
+    ) -> None:
         self.saved_tensors = saved_tensors
         self.part = part
-        self.inputs = [(saved_tensors.save(tensor), tensor.requires_grad) for tensor in inputs]
+        self.inputs = [(save(tensor), tensor.requires_grad) for tensor in inputs]
         self.dropped: weakref.WeakValueDictionary[int, _Dropped] = weakref.WeakValueDictionary()  # by number
         self.numbers = itertools.count()
 
@@ -90,12 +97,8 @@ class _Region:
             if number >= last_needed:
                 raise ReplayComplete
 
-        with (
-            suppress(ReplayComplete),
-            self.saved_tensors.inside_region(),
-            torch.enable_grad(),
-            saved_tensors_hooks(refill, lambda packed: packed),  # the replay's own graph never runs backward
-        ):
+        # The replay's own graph never runs backward, so nothing asks for what `refill` returns.
+        with suppress(ReplayComplete), torch.enable_grad(), self.saved_tensors.inside_region(refill):
             for result in _as_tuple(self.part(*inputs)):
                 refill(result)
 
@@ -112,7 +115,7 @@ class SavedTensors:
         self._recompute = recompute
         self._offloader = offloader
         self._region_results = WeakIdKeyDictionary()  # a result's storage -> a function that drops it
-        self._in_region = False
+        self._region_hook: Save | None = None  # that of the innermost region that is running
 
     def recomputes(self, name: str) -> bool:
         return name in self._recompute
@@ -134,13 +137,15 @@ class SavedTensors:
             self._offloader.end_layer()
 
     @contextmanager
-    def inside_region(self) -> Iterator[None]:
-        was_in_region = self._in_region
-        self._in_region = True
+    def inside_region(self, hook: Save) -> Iterator[None]:
+        """Sends whatever autograd saves within the block to a region's `hook`."""
+        outer_hook = self._region_hook
+        self._region_hook = hook
         try:
-            yield
+            with saved_tensors_hooks(hook, operator.call):
+                yield
         finally:
-            self._in_region = was_in_region
+            self._region_hook = outer_hook
 
     def save(self, tensor: Tensor) -> Restore:
         """Drops a tensor that a recomputed part made. Any other is offloaded if it can be, or else kept."""
@@ -154,19 +159,24 @@ class SavedTensors:
 
     def run(self, name: str, part: Callable[..., Result], *inputs: Tensor) -> Result:
         """Calls `part`. If `name` is recomputed, only the inputs are kept. An enclosing region covers inner ones."""
-        if name not in self._recompute or self._in_region or not torch.is_grad_enabled():
+        is_covered = self._region_hook is not None and name != BRANCHES
+        if name not in self._recompute or is_covered or not torch.is_grad_enabled():
             return part(*inputs)
-        region = _Region(self, part, inputs)
+        save_outside = self._region_hook or self.save
+        region = _Region(self, part, inputs, save_outside)
         # Weak, because autograd keeps the hook below for as long as it keeps the saved tensors.
         input_storages = WeakIdKeyDictionary({tensor.untyped_storage(): True for tensor in inputs})
 
         def save_inside(tensor: Tensor) -> Restore:
             number = next(region.numbers)
-            if tensor.untyped_storage() in input_storages:
+            storage = tensor.untyped_storage()
+            if storage in input_storages:
+                return save_outside(tensor)
+            if storage in self._region_results:  # an inner region has made it
                 return self.save(tensor)
             return region.drop(number).fetch
 
-        with self.inside_region(), saved_tensors_hooks(save_inside, operator.call):
+        with self.inside_region(save_inside):
             result = part(*inputs)
         if name != "layer":  # a layer's result is the next layer's kept input
             for tensor in _as_tuple(result):

@@ -6,6 +6,7 @@ Sigmoid scores, the selection bias and groups of experts are from DeepSeek-AI (2
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.core.model.batch import ForwardContext, Pack
@@ -161,27 +162,30 @@ class Router:
     def _take_losses(self, logits: Tensor, probabilities: Tensor, chosen: Tensor, pack: Pack) -> Tensor | None:
         """Leaves this layer's metrics in `pack.routing`, and returns what to minimize, if anything.
 
-        Both losses are taken per document, so that it does not matter which others share its pack. Each
+        Both losses are taken per sample, so that it does not matter which others share its pack or its tokens. Each
         context-parallel rank takes the terms of its own tokens.
         """
         routing = pack.routing
         assert routing is not None
         experts = self.spec.count
-        document_of = pack.local((pack.positions == 0).cumsum(0) - 1)  # [tokens]
-        lengths = pack.cu_seqlens.diff()  # [documents]
-        choices = _count(document_of[:, None] * experts + chosen, len(lengths) * experts).view(-1, experts)
-        choices = all_reduce(choices, pack.cp)  # a document may lie on several ranks
-        loads = choices / (lengths[:, None] * self.spec.per_token)  # [documents, experts]; each row sums to one
-        token_weights = (routing.shares / lengths)[document_of]  # [tokens]
+        lengths = routing.lengths[:, None]
+        pair_choices = routing.pair_samples[:, None] * experts + chosen[routing.pair_rows]  # [pairs, per_token]
+        choices = _count(pair_choices, len(lengths) * experts).view(-1, experts)
+        tokens_per_expert = choices.sum(0)
+        choices = all_reduce(choices, pack.cp)  # a sample may lie on several ranks
+        loads = choices / (lengths * self.spec.per_token)  # [samples, experts]; each row sums to one
+
+        # A token's weight, and its weighted loads, are sums over the samples that have it.
+        by_sample = F.pad(loads, (0, 1), value=1) * (routing.shares[:, None] / lengths)  # [samples, experts + 1]
+        by_token = F.embedding_bag(routing.pair_samples, by_sample, routing.first_pairs, mode="sum")
+        weighted_loads, token_weights = by_token[:, :-1], by_token[:, -1]
 
         # experts * sum over experts of load * mean probability (Fedus et al., 2021, arXiv:2101.03961)
-        balance_loss = experts * ((loads[document_of] * probabilities).sum(1) * token_weights).sum()
+        balance_loss = experts * (weighted_loads * probabilities).sum()
         # The mean of logsumexp(logits)^2 (Zoph et al., 2022, arXiv:2202.08906)
         z_loss = (logits.logsumexp(1).square() * token_weights).sum()
 
         losses = torch.stack([balance_loss, z_loss]).detach()
-        real_tokens = max(0, routing.real_tokens - pack.local_rows.start)
-        tokens_per_expert = _count(chosen[:real_tokens], experts)
         routing.metrics[self.layer] = torch.cat([losses, tokens_per_expert])
         if not (routing.balance_scale or routing.z_scale):
             return None

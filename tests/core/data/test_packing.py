@@ -3,10 +3,10 @@ import sys
 import numpy as np
 import pytest
 
-from stillhouse.core.data.packing import pack
+from stillhouse.core.data.step_plan import first_fit
 
 
-def first_fit(items, lengths, budget):
+def plain_first_fit(items, lengths, budget):
     packs = []
     for item in items:
         with_room = (members for members in packs if lengths[[*members, item]].sum() <= budget)
@@ -23,8 +23,8 @@ def first_fit(items, lengths, budget):
 def test_packs_are_those_of_first_fit(count, budget):
     generator = np.random.default_rng(count)
     lengths = generator.integers(0, 30, count)
-    items = generator.permutation(count).tolist()
-    assert pack(items, lengths, budget) == first_fit(items, lengths, budget)
+    items = np.argsort(-lengths, stable=True).tolist()
+    assert first_fit(lengths, budget) == plain_first_fit(items, lengths, budget)
 
 
 def lines_run(count):
@@ -38,7 +38,7 @@ def lines_run(count):
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
-        pack(range(count), lengths, 512)
+        first_fit(lengths, 512)
     finally:
         sys.settrace(previous)
     return len(events)

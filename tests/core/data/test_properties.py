@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stillhouse.core.data.order import SampleOrder
-from stillhouse.core.data.packing import pack, spread
+from stillhouse.core.data.step_plan import first_fit, spread
 
 SIZES = st.lists(st.integers(1, 12), min_size=1, max_size=4).map(tuple)
 SEEDS = st.none() | st.integers(0, 2**32 - 1)
@@ -49,7 +49,7 @@ def test_the_order_for_a_seed_never_changes():
 
 @given(LENGTHS, st.integers(0, 80))
 def test_packs_hold_every_sample_whole_within_the_budget(lengths, budget):
-    packs = pack(range(len(lengths)), lengths, budget)
+    packs = first_fit(lengths, budget)
     totals = [lengths[members].sum() for members in packs]
     assert sorted(sample for members in packs for sample in members) == list(range(len(lengths)))
     assert all(total <= budget or len(members) == 1 for total, members in zip(totals, packs, strict=True))
