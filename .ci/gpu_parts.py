@@ -97,6 +97,17 @@ PARTS = {
         command=f"{TRAIN} on-policy --model qwen3-1.7b --teacher qwen3-8b --batch-size 64 --batchings",
         rehearsal=f"{TINY_PAIR} --length 200 --max-new-tokens 3",
     ),
+    "prefixes": Part(
+        limit_seconds=300,
+        command=f"{BENCH} prefixes --size large --repeats 3 --batchings padded",
+        rehearsal="--size small --repeats 1 --batch-size 8 --only dpo-long-prompt --batchings",
+        targets=(
+            Target("a step's speed-up over its ratio of tokens", key="share_of_token_ratio", bound=0.8),
+            Target("DPO on long prompts over TRL", key="over_trl", bound=4.0, case="dpo-long-prompt"),
+            Target("GRPO's update in groups of 8 over TRL", key="over_trl", bound=6.0, case="grpo-update"),
+            Target("five-shot distillation over TRL", key="over_trl", bound=6.0, case="five-shot"),
+        ),
+    ),
     "layer": Part(limit_seconds=90, command=f"{BENCH} layer --repeats 3 --no-compile", rehearsal="--tokens 4"),
     "recompute": Part(
         limit_seconds=60,

@@ -80,8 +80,8 @@ def test_the_layouts_agree_with_one_process(rehearse):
 @pytest.mark.parametrize("name", [name for name, part in parts.PARTS.items() if part.command.startswith(parts.BENCH)])
 def test_each_benchmark_runs_and_finds_its_figures(rehearse, name):
     report = rehearse(name)
-    # A rehearsal runs no peer, and only distillation's target is a ratio to one.
-    assert report.count(" against ") >= len(parts.PARTS[name].targets) - (name == "distil")
+    without_peers = [target for target in parts.PARTS[name].targets if "TRL" not in target.wording]  # it runs none
+    assert report.count(" against ") >= len(without_peers)
     assert ("the profile" in report) == ("--profile" in parts.PARTS[name].command)
 
 

@@ -314,7 +314,7 @@ def show_sizes(sizes: Sizes, inputs: Inputs) -> None:
         tokens = sizes.teacher_micro_batch_tokens
         has_own = any(teacher.has_own_layers for teacher in inputs.teachers)
         teacher = f", and the teacher's up to {tokens:,}" if has_own else ""
-        trees = f" ({sizes.tree_tokens:,} with a long prefix in common)" if sizes.tree_tokens else ""
-        log.info("micro-batches: up to %s tokens%s%s", f"{sizes.micro_batch_tokens:,}", trees, teacher)
+        trees = f"; up to {sizes.tree_tokens:,} for samples with a long prefix in common" if sizes.tree_tokens else ""
+        log.info("micro-batches: up to %s tokens%s%s", f"{sizes.micro_batch_tokens:,}", teacher, trees)
     if sizes.decoder is not None:
         show_decoder_limits(sizes.decoder)

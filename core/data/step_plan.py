@@ -113,8 +113,6 @@ class _SegmentTree:
 def first_fit(lengths: Sequence[int], budget: int) -> list[list[int]]:
     """Returns the indices in each pack, longest first. A length is never split, so one beyond the budget goes alone."""
     items = sorted(range(len(lengths)), key=lambda item: -lengths[item])
-    if sum(lengths) <= budget:
-        return [items] if items else []
     packs: list[list[int]] = []
     room = _SegmentTree(len(items), budget)  # with the packs that are still to be opened, which are empty
     for item in items:
@@ -151,17 +149,22 @@ class Bundle(NamedTuple):
 def merge_bundles(bundles: list[Bundle], prefix: int, budget: Budget) -> list[Bundle]:
     """Returns few bundles in place of these, which all begin with the same `prefix` tokens."""
     room = budget.for_tree(prefix, max((bundle.tokens for bundle in bundles), default=0))
-    own_room = max(room - prefix, 1)
-    target_room = max(TARGETS_PER_TOKEN * room, 1)
-    # A bundle takes the larger of its shares of the two limits, counted in a unit that makes both whole numbers.
-    sizes = [max((bundle.tokens - prefix) * target_room, bundle.targets * own_room) for bundle in bundles]
-    merged = []
-    for indices in first_fit(sizes, own_room * target_room if room else 0):
-        parts = [bundles[index] for index in indices]
+    target_room = TARGETS_PER_TOKEN * room
+
+    def joined(parts: list[Bundle]) -> Bundle:
         members = list(chain.from_iterable(part.members for part in parts))
         tokens = prefix + sum(part.tokens - prefix for part in parts)
-        merged.append(Bundle(members, tokens, targets=sum(part.targets for part in parts)))
-    return merged
+        return Bundle(members, tokens, targets=sum(part.targets for part in parts))
+
+    if not room or not bundles:
+        return bundles
+    whole = joined(bundles)
+    if whole.tokens <= room and whole.targets <= target_room:
+        return [whole]
+    # A bundle takes the larger of its shares of the two limits, counted in a unit that makes both whole numbers.
+    own_room = max(room - prefix, 1)
+    sizes = [max((bundle.tokens - prefix) * target_room, bundle.targets * own_room) for bundle in bundles]
+    return [joined([bundles[index] for index in indices]) for indices in first_fit(sizes, own_room * target_room)]
 
 
 def pack_trees(bundles: Sequence[Bundle], trie: Trie, budget: Budget) -> list[list[int]]:

@@ -1,7 +1,10 @@
 """Context parallelism changes no result and cannot deadlock. `test_draws.py` has the longer runs."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 
 from stillhouse.core.model.batch import TargetShare
 from stillhouse.parallel.groups import Group
@@ -76,8 +79,8 @@ def test_a_term_that_sees_whole_samples_the_hidden_state_loss_and_evaluation(ben
 
 
 def test_targets_after_a_long_prompt_are_spread_over_all_ranks():
-    share = TargetShare.of(np.arange(90, 100), tokens=100, cp=Group((0, 1, 2, 3)))
-    assert [len(targets) for targets in share.held] == [0, 0, 0, 10]
+    share = TargetShare.of(np.full(10, 3), SimpleNamespace(cp=Group((0, 1, 2, 3)), device=torch.device("cpu")))
+    assert (share.sent, share.received) == ([0, 0, 0, 0], [0, 0, 0, 3])
     assert [len(targets) for targets in share.scored] == [3, 3, 2, 2]
 
 

@@ -6,21 +6,28 @@ import torch
 
 from stillhouse.core.model.attention.paths import PATHS
 from stillhouse.kernels.attention.inputs import ScoreSettings
+from stillhouse.kernels.documents import Queries
 from tests.support.models import make_pack
 from tests.support.precision import assert_as_precise_as_pytorch, relative_error
 
 LENGTHS = [150, 1, 37]
 
 
-def formula(q, k, v, bounds, scale, left, cap, causal=True, sinks=None, with_lse=False):
-    """Attention over the whole pack with one mask. `left` is how many earlier tokens each one sees."""
-    index = torch.arange(len(q), device=q.device)
+def formula(q, k, v, bounds, scale, left, cap, causal=True, sinks=None, with_lse=False, query_bounds=None):
+    """Attention over the whole pack with one mask. `left` is how many earlier tokens each one sees.
+
+    With `query_bounds`, the queries are those of each document's last tokens.
+    """
+    index = torch.arange(len(k), device=q.device)
     document = torch.bucketize(index, bounds, right=True)
-    distance = index[:, None] - index
+    has_query = slice(None)
+    if query_bounds is not None:
+        has_query = index >= (bounds[1:] - query_bounds.diff())[document - 1]
+    distance = index[has_query, None] - index
     mask = (
-        (document[:, None] == document)
+        (document[has_query, None] == document)
         & ((distance >= 0) | (not causal))
-        & (distance <= (len(q) if left < 0 else left))
+        & (distance <= (len(k) if left < 0 else left))
     )
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("ihd,jhd->hij", q, k) * scale
@@ -51,17 +58,23 @@ class FlashBackward(torch.autograd.Function):
 
 def check_path(
     path, window, cap, device="cpu", dtype=torch.float32, lengths=LENGTHS, causal=True, sinks=False,
-    heads=(4, 2), dims=(64, 64),
+    heads=(4, 2), dims=(64, 64), queries=None,
 ):  # fmt: skip
-    """Compares the output and all gradients, and returns them. `heads` are those of q and k, and `dims` of k and v."""
+    """Compares the output and all gradients, and returns them. `heads` are those of q and k, and `dims` of k and v.
+
+    `queries` are how many of each document's last tokens have one.
+    """
     torch.manual_seed(0)
     pack = replace(make_pack(lengths, device), causal=causal)
+    if queries:
+        pack.last_queries = Queries(queries, make_pack(queries, device).cu_seqlens)
     query_heads, kv_heads = heads
     head_dim, value_dim = dims
     scale = 1.6 / head_dim**0.5
     shapes = [(query_heads + kv_heads, head_dim), (kv_heads, value_dim), (query_heads, value_dim)]
     qk, v, upstream = (torch.randn(sum(lengths), *shape, device=device).to(dtype) for shape in shapes)
     inputs = [*qk.split(heads, 1), v]  # strided, as in the model
+    inputs[0], upstream = (x[: sum(pack.queries.lengths)] for x in (inputs[0], upstream))
     if sinks:
         inputs.append(torch.linspace(-2, 6, query_heads, device=device).round())
 
@@ -74,7 +87,8 @@ def check_path(
         return PATHS[path](q, k, v, pack, ScoreSettings(scale, window, cap, sinks=sinks))
 
     def through_formula(q, k, v, sinks=None):
-        return formula(q, k, v, pack.cu_seqlens.long(), scale, -1 if window is None else window - 1, cap, causal, sinks)
+        left = -1 if window is None else window - 1
+        return formula(q, k, v, pack.cu_seqlens.long(), scale, left, cap, causal, sinks, False, pack.queries.cu_seqlens)
 
     ours = output_and_gradients(through_path, dtype)
     exact = output_and_gradients(through_formula, torch.float64)

@@ -155,13 +155,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _at_its_worst(config: Config, folder: Path) -> Config:
-    """Returns the config on the CPU, with the planner's worst case: samples of full length, and all tokens targets."""
+    """Returns the config on the CPU, with the planner's worst case: separate samples of full length, all targets."""
     length = config.model.max_seq_len
     row = {"input_ids": [TOKEN] * length} | ({"teacher": next(iter(config.teachers))} if config.teachers else {})
     rows = write_rows(folder / "rows.jsonl", [row])
     data = config.data
     evaluates = data.val or data.test or data.val_fraction  # for which a teacher may keep a copy of its head
-    config.data = DataConfig(train=rows, val=rows if evaluates else None, packing=data.packing)
+    config.data = DataConfig(train=rows, val=rows if evaluates else None, packing=data.packing, share_prefixes=False)
     config.data.store_dir = str(folder / "tokens")
 
     precision = "bf16" if config.run.precision == AUTO else config.run.precision

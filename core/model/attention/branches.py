@@ -82,7 +82,7 @@ def recur_over_branches(
 
     assert pack.tree is not None
     first, *later = pack.tree.branch_groups(reach)
-    # One group is as large as a micro-batch of separate samples, so only one may keep its states for backward.
-    results = [recur_in_group(first, *by_token)]
-    results += [context.saved_tensors.run(BRANCHES, partial(recur_in_group, group), *by_token) for group in later]
-    return _joined(results)
+    # A group is as large as a micro-batch of separate samples, so only one may keep its states for backward. It runs
+    # last, so that backward has freed them before it makes another group's again.
+    results = [context.saved_tensors.run(BRANCHES, partial(recur_in_group, group), *by_token) for group in later]
+    return _joined([recur_in_group(first, *by_token), *results])

@@ -42,7 +42,7 @@ def write_numbered(rows, name):
 def test_a_scan_draws_from_the_whole_source_and_counts_it(rows, name):
     loaded = rows.load(write_numbered(rows, name), scan_limit=100)
     (part,) = loaded["train"].parts
-    assert (part.store.scan, part.expected_samples) == (scanning.Scan(100, 6000, is_estimate=False), 6000)
+    assert (part.store.scan, part.expected_rows) == (scanning.Scan(100, 6000, is_estimate=False), 6000)
     found = numbers(rows, loaded)
     assert found == sorted(set(found)) and found[:3] == [0, 1, 2]
     assert {number // 1000 for number in found} == set(range(6))
@@ -68,7 +68,7 @@ def test_a_scan_allows_for_filters_and_limits(rows):
     path = write_numbered(rows, "a.jsonl")
 
     def expected(**data):
-        return rows.load(path, data, scan_limit=400)["train"].parts[0].expected_samples
+        return rows.load(path, data, scan_limit=400)["train"].parts[0].expected_rows
 
     assert expected(filter={"odd": True}) == pytest.approx(3000, rel=0.15)
     assert expected(filter={"odd": True}, max_samples=1000) == expected(max_samples=1000) == 1000
@@ -86,7 +86,7 @@ def test_no_row_after_max_samples_is_tokenized(rows, monkeypatch):
 def test_a_scan_of_plain_text(rows, monkeypatch):
     monkeypatch.setattr(plain_text, "BLOCK_CHARACTERS", 100)
     loaded = rows.load(rows.write("a.txt", "some words " * 1000), {"window": 11}, scan_limit=2000)
-    assert len(loaded["train"]) < 200 and loaded["train"].parts[0].expected_samples == pytest.approx(1100, rel=0.05)
+    assert len(loaded["train"]) < 200 and loaded["train"].parts[0].expected_rows == pytest.approx(1100, rel=0.05)
 
 
 def test_a_complete_store_is_used_whole(rows):

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 from stillhouse.core.commands.train import train
-from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.model import passes
 from tests.support.data import marked, read_splits, samples, texts
 from tests.support.ranks import run_ranks
 from tests.support.runs import load_config, metric_rows, refusal
@@ -200,15 +200,19 @@ def test_data_without_targets_is_refused(bench):
 
 def _reads(path):
     read = set()
-    for name in ("ids", "labels"):
-        original = getattr(Dataset, name)
-        setattr(Dataset, name, lambda self, i, name=name, original=original: (read.add(name), original(self, i))[1])
+    run_passes = passes.forward_backward
+
+    def note(model, buffers, batches, loss):
+        read.update(name for name in ("ids", "labels") for batch in batches if getattr(batch, name) is not None)
+        run_passes(model, buffers, batches, loss)
+
+    passes.forward_backward = note
     train(load_config(path))
     return read
 
 
 @pytest.mark.parametrize(("by_stage", "expected"), [(True, [set(), {"labels"}]), (False, [{"ids", "labels"}] * 2)])
-def test_each_pipeline_stage_reads_only_what_it_needs(bench, by_stage, expected):
+def test_each_pipeline_stage_gets_only_what_it_needs(bench, by_stage, expected):
     path = bench.config({"parallel.pp": 3, "parallel.distributed_dataloading": by_stage})
     assert run_ranks(3, _reads, path)[1:] == expected
 

@@ -23,7 +23,7 @@ from tests.support.oracle import load_reference
 from tests.support.precision import assert_as_precise_as_pytorch, load_in_dtype
 from tests.support.ranks import run_ranks
 from tests.support.runs import refusal
-from tests.support.tiny import FAMILIES, NEWER_FAMILIES
+from tests.support.tiny import FAMILIES, NEWER_FAMILIES, tree_rows
 
 STOPS = frozenset({2, 9, 30})
 GREEDY = Sampling(SamplingParams(0), STOPS)
@@ -39,6 +39,8 @@ def decoder_of(model, **limits):
 def requests(samples=1, lengths=(5, 1, 12, 3, 2, 9, 7)):
     rng = random.Random(0)
     prompts = [[rng.randrange(3, 60) for _ in range(length)] for length in lengths]
+    for ids in prompts[3:]:  # so that every test has prefixes to share
+        ids[: len(ids) // 2] = prompts[2][: len(ids) // 2]
     return [Request(ids, rng.randint(1, 14), [(i, n) for n in range(samples)]) for i, ids in enumerate(prompts)]
 
 
@@ -85,6 +87,41 @@ def test_samples_are_seeded_one_by_one_and_carry_their_log_probabilities(zoo, mo
     monkeypatch.setitem(decoder_module.BURST_STEPS, "cpu", 5)
     assert ids_of(sample(decoder_of(model, rows=20), asked[::-1], WARM)[0])[::-1] == ids_of(completions)
     assert all(len({tuple(done.ids) for done in own}) > 1 for own in completions)
+
+
+def sharing_requests(samples=2):
+    """Prompts that share to several depths. Some are equal, or end inside another."""
+    prompts = [row["input_ids"][:17] for row in tree_rows()] + [[7], [7, 8]]
+    return [Request(ids, 1 + i % 5, [(i, n) for n in range(samples)]) for i, ids in enumerate(prompts)]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "deepseek_v3", "gemma4_text", "lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize("limits", [{"rows": 3, "prefill_tokens": 6}, {"rows": 99, "prefill_tokens": 40}], ids=str)
+def test_prompts_share_their_prefixes(zoo, monkeypatch, family, limits):
+    """With few rows, a prompt's prefix has been prefilled in an earlier pass, perhaps for a sample that has ended."""
+    model, asked, prefilled = build_model(zoo(family)), sharing_requests(), []
+    forward = Transformer.forward
+
+    def counting(self, index, x, pack):
+        prefilled.append(0 if isinstance(pack.cache, Decode) else len(x))
+        return forward(self, index, x, pack)
+
+    monkeypatch.setattr(Transformer, "forward", counting)
+    decoder = decoder_of(model, **limits)
+    assert_logprobs_are_the_models(zoo(family), asked, sample(decoder, asked, WARM)[0], 0.8, 2e-4)
+    prefixes = {tuple(request.prompt[: place + 1]) for request in asked for place in range(request.prefilled)}
+    if limits["rows"] == 99 or not any(map(model.spec.is_recurrent, range(model.spec.layers))):
+        assert sum(prefilled) <= len(prefixes) + len(asked) < sum(request.prefilled for request in asked) / 2
+    with decoder.session(1, ()) as cache:
+        assert cache.free_pages == decoder.shape.pages
+
+
+def test_a_cache_for_one_sample_serves_prompts_that_share(zoo):
+    model, asked = build_model(zoo()), sharing_requests()
+    small = decoder_of(model, length=21, cache_bytes=22 * PAGE_BYTES + 3 * 21 * 4)
+    assert small.shape.pages == 21
+    separate = decoder_of(model, shares_prefixes=False)
+    assert ids_of(sample(small, asked, WARM)[0]) == ids_of(sample(separate, asked, WARM)[0])
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -140,7 +177,7 @@ def passes(monkeypatch):
 def test_a_prompt_is_prefilled_once_and_the_batch_stays_full(zoo, monkeypatch, passes):
     monkeypatch.setitem(decoder_module.BURST_STEPS, "cpu", 1)
     asked, (prefills, decodes) = requests(5), passes
-    completions, steps = sample(decoder_of(build_model(zoo())), asked, WARM)
+    completions, steps = sample(decoder_of(build_model(zoo()), shares_prefixes=False), asked, WARM)
     assert sum(prefills) == sum(len(request.prompt) - 1 for request in asked)
     rows = list(map(len, decodes))
     assert rows == sorted(rows, reverse=True) and rows[0] == 3 and len(rows) == steps

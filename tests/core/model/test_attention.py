@@ -17,6 +17,8 @@ from tests.support.attention import LENGTHS, check_path, formula
 from tests.support.oracle import relative_error
 from tests.support.runs import assert_same_weights, refusal
 
+QUERIES = [70, 1, 2]  # of `LENGTHS`, as in a tree
+
 
 def choose(zoo, wanted="auto", device="cuda", dtype=torch.bfloat16, dropout=None, **last_layer):
     """For a model with heads of 64, of which only the last layer's attention is changed."""
@@ -32,6 +34,7 @@ def choose(zoo, wanted="auto", device="cuda", dtype=torch.bfloat16, dropout=None
 def test_cpu_paths(path, cap, window):
     check_path(path, window, cap)
     check_path(path, window, cap, sinks=True)
+    check_path(path, window, cap, sinks=True, queries=QUERIES)
 
 
 @pytest.mark.parametrize(("path", "cap"), [("sdpa", None), ("maths", 2.0)])
@@ -67,6 +70,8 @@ def test_gpu_paths_in_bf16(zoo, path, cap, window):
     for lengths in (LENGTHS, [200, 90]):
         check_path(path, window, cap, "cuda", torch.bfloat16, lengths=lengths)
     check_path(path, window, cap, "cuda", torch.bfloat16, sinks=True)
+    for queries in (QUERIES, [1, 1, 1]):
+        check_path(path, window, cap, "cuda", torch.bfloat16, sinks=True, queries=queries)
 
 
 def flash_2(
@@ -74,11 +79,22 @@ def flash_2(
     window_size=(-1, -1), softcap=0.0, return_attn_probs=False, sinks=None,
 ):  # fmt: skip
     """These stand-ins have the kernels' signatures and conventions: they check the calls, not the kernels."""
-    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32 and max_seqlen_q == max_seqlen_k == max(LENGTHS)
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
+    assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), max(LENGTHS))
     assert window_size[1] in (-1, 0)
     causal = causal or not window_size[1]
     return formula(
-        q, k, v, cu_seqlens_q.long(), softmax_scale, window_size[0], softcap, causal, sinks, return_attn_probs
+        q,
+        k,
+        v,
+        cu_seqlens_k.long(),
+        softmax_scale,
+        window_size[0],
+        softcap,
+        causal,
+        sinks,
+        return_attn_probs,
+        cu_seqlens_q,
     )
 
 
@@ -148,6 +164,7 @@ def test_sinks_on_the_gpu_kernels(install, monkeypatch):
     monkeypatch.setattr(varlen, "varlen_attn", varlen_with_grouped_heads)
     for path, cap in FLASH_CASES:
         check_path(path, 5 if cap else None, cap, sinks=True)
+        check_path(path, 5 if cap else None, cap, sinks=True, queries=QUERIES)
 
 
 @pytest.mark.parametrize("recompute", [[], ["attn"]])

@@ -34,7 +34,7 @@ from tests.support.runs import (
     stored,
     train_file,
 )
-from tests.support.tiny import WITH_IMAGES, token_rows
+from tests.support.tiny import WITH_IMAGES, tree_rows
 
 CPU = torch.device("cpu")
 PARTS = ["norm", "attn_up_proj", "attn", "attn_down_proj", "mlp_act", "mlp"]
@@ -130,7 +130,7 @@ def test_on_several_ranks(bench, family):
     teacher = bench.zoo(family, 1)
     spec = spec_of(student)
     adapter = bench.zoo.full_adapter(student)
-    rows = token_rows(4)
+    rows = tree_rows()[:4]
     common = PROBE | {"model.path": student, "data.train": bench.file(rows)}
     common |= {"parallel.tp": 2, "parallel.pp": 2}
     whole = {"run.dir": bench.folder / "whole", "teacher.path": teacher, "teacher.top_k": 0, "loss.ce_weight": 0.5}

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 
 import numpy as np
 import PIL.Image
@@ -241,3 +242,15 @@ def test_a_tiny_model_learns_to_name_the_colour_of_a_shape(bench):
     run = bench.train(settings | {"eval": {"metrics": ["exact_match"], "max_new_tokens": 6}})
     before, after = (row["val_exact_match"] for row in metric_rows(run, "val_loss"))
     assert before < 0.4 and after > 0.9
+
+
+@pytest.mark.parametrize(("world", "layout"), [(1, {}), (2, {"parallel.cp": 2})])
+def test_rows_share_an_image_only_if_its_content_is_the_same(bench, world, layout):
+    settings, rows = pictured(bench, [[(13, 30)]] * 3, "qwen3_vl")
+    shutil.copy(bench.folder / "0-0.png", bench.folder / "2-0.png")
+    rows[2]["pictures"] = rows[0]["pictures"]
+    run = bench.train(settings | layout | PROBE | {"train.batch_size": 3}, world)
+    model = load_start(settings)
+    assert_step_matches(run, model, reference_loss(model, rows), tolerance=1e-4)
+    (row,) = metric_rows(run)
+    assert 0.5 < row["computed_tokens"] / row["tokens"] < 0.65  # two of the three images

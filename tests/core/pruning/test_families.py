@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,24 +11,27 @@ from transformers import CONFIG_MAPPING
 
 from stillhouse.core.checkpoint.hf.convert import export_model
 from stillhouse.core.checkpoint.hf.models import open_model
-from stillhouse.core.model.batch import MicroBatch
+from stillhouse.core.data.packing import MicroBatcher
+from stillhouse.core.data.sample import Sample, SampleList
 from stillhouse.core.pruning.configs import ConfigCutter
 from stillhouse.core.pruning.importance import measure_importance
 from stillhouse.core.pruning.search import nearest_sizes, shape_for
 from stillhouse.core.pruning.weights import WeightCutter
-from stillhouse.parallel.mesh import ALONE
+from stillhouse.parallel.mesh import ALONE, Mesh
 from tests.support.families import cases
-from tests.support.models import DOCUMENTS, build_model, make_pack
+from tests.support.models import DOCUMENTS as SEPARATE
+from tests.support.models import build_model
 from tests.support.oracle import load_reference
 
 SHIPPED = [name for name, case in cases().items() if case.shipped and (case.model_type or name) in CONFIG_MAPPING]
+DOCUMENTS = [*SEPARATE, torch.cat([SEPARATE[0][:7], SEPARATE[2][:4]]), SEPARATE[0][:5]]  # the last two share a prefix
 EXPERTS = ("mlp.experts", "experts", "feed_forward.experts", "block_sparse_moe.experts")
 
 
 def importance_of(folder):
-    pack = make_pack([len(document) for document in DOCUMENTS])
-    samples = list(range(len(DOCUMENTS)))
-    batch = MicroBatch(samples, pack, torch.cat(DOCUMENTS), target_rows=torch.tensor([0]), step_indices=samples)
+    samples = SampleList([Sample(document.numpy(), np.full(len(document), -100)) for document in DOCUMENTS])
+    (batch,) = MicroBatcher(Mesh(), 99, keeps_ends=True).micro_batches(samples, range(len(DOCUMENTS)))
+    assert batch.pack.has_prefixes
     return measure_importance(build_model(folder, is_trainable=lambda name: False), [[batch]])
 
 

@@ -174,7 +174,7 @@ def test_mfu_the_time_split_and_a_trace(bench):
     )
     rows = metric_rows(run)
     work = [row["mfu"] * row["step_seconds"] * 1e9 for row in rows]
-    assert work == pytest.approx([work[0]] * 3) and 8 * 17_000 < work[0] / rows[0]["tokens"] < 9 * 19_300
+    assert work == pytest.approx([work[0]] * 3) and 7 * 17_000 < work[0] / rows[0]["computed_tokens"] < 9 * 19_300
     parts = sum(rows[2][f"{name}_seconds"] for name in ("data", "teacher", "forward_backward", "optimizer"))
     assert 0 < parts <= rows[2]["step_seconds"] and "saving_seconds" in rows[2]
     (trace,) = (run / "profile").iterdir()

@@ -32,7 +32,7 @@ def drawn_case(seed, longest):
     """Documents and windows end both on the edges of blocks and between them."""
     draw = random.Random(seed)
     causal = draw.random() < 0.8
-    return {
+    case = {
         "lengths": [draw.choice([1, 2, 16, 32, draw.randint(3, longest)]) for _ in range(3)] + [longest - seed % 4],
         "causal": causal,
         "window": draw.choice([None, 2, 5, 16, 17, 40, 2**40]) if causal else None,
@@ -41,6 +41,9 @@ def drawn_case(seed, longest):
         "heads": draw.choice([(1, 1), (2, 2), (3, 1), (4, 2)]),
         "dims": draw.choice([(16, 16), (8, 8), (24, 16), (8, 40)]),
     }
+    if causal and draw.random() < 0.6:
+        case["queries"] = [draw.randint(1, length) for length in case["lengths"]]
+    return case
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -67,6 +70,7 @@ def test_the_triton_kernels_at_published_widths_repeat_bit_for_bit(family):
     case = {"lengths": [901, 1, 130, 514], "sinks": sinks, "heads": heads, "dims": dims}
     first, second = (check_path("triton", window, cap, "cuda", torch.bfloat16, **case) for _ in range(2))
     assert all(map(torch.equal, first, second))
+    check_path("triton", window, cap, "cuda", torch.bfloat16, queries=[333, 1, 130, 2], **case)
 
 
 @pytest.mark.parametrize("onednn", [False, True])

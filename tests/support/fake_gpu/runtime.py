@@ -164,7 +164,11 @@ class _Kernels:
             return function
 
         def launch(*arguments, **keywords):
-            bounds = [(each.positions, each.cu_seqlens) for each in arguments if isinstance(each, Documents)]
+            bounds = [
+                (each.positions, each.cu_seqlens, each.queries.cu_seqlens)
+                for each in arguments
+                if isinstance(each, Documents)
+            ]
             _require_on_device([arguments, keywords, bounds], f"The Triton kernel behind {self._twin.__name__}.{name}")
             with torch._C.DisableTorchFunction():  # what the twin makes lies beside its arguments
                 return function(*arguments, **keywords)
@@ -179,7 +183,7 @@ def _fake_kernels(patch):
         return _Kernels(twin) if backend == "triton" else twin
 
     def attend_to_pack(q, k, v, pack, scores):
-        _require_on_device([q, k, v, pack.cu_seqlens, scores.sinks], "Attention over a pack")
+        _require_on_device([q, k, v, pack.cu_seqlens, pack.queries.cu_seqlens, scores.sinks], "Attention over a pack")
         return PATHS["maths"](q, k, v, pack, scores)
 
     patch.setattr(backends, "_import_twin", import_twin)

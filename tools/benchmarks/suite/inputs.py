@@ -72,20 +72,31 @@ def _train_tokenizer(vocab: int) -> Any:
     )
 
 
+class MadeUpText:
+    """Draws the words that a tokenizer has whole, with the frequencies of Zipf's law. Each is one token."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        tokens = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+        self._words = [token for token in tokens if token.startswith(" ") and token[1:].isalpha()]
+        self._cumulative_weights = list(accumulate(1 / rank for rank in range(1, len(self._words) + 1)))
+        self.rng = random.Random(0)
+
+    def words(self, count: int) -> str:
+        return "".join(self.rng.choices(self._words, cum_weights=self._cumulative_weights, k=count))
+
+
+def turn(role: str, text: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": text}]
+
+
 def _chats(count: int, length: int, answer_columns: tuple[str, ...], tokenizer: Any) -> Rows:
-    """Yields rows of the words that the tokenizer has whole, with the frequencies of Zipf's law."""
-    tokens = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    words = [token for token in tokens if token.startswith(" ") and token[1:].isalpha()]
-    cumulative_weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
-    rng = random.Random(0)
-
-    def turn(role: str, word_count: int) -> list[dict[str, str]]:
-        return [{"role": role, "content": "".join(rng.choices(words, cum_weights=cumulative_weights, k=word_count))}]
-
+    text = MadeUpText(tokenizer)
     for _ in range(count):
-        total = max(3, rng.randint(length // 4, length) - TEMPLATE_TOKENS)
-        prompt = turn("user", total // 3)
-        yield {"prompt": prompt} | {column: turn("assistant", total - total // 3) for column in answer_columns}
+        total = max(3, text.rng.randint(length // 4, length) - TEMPLATE_TOKENS)
+        prompt = turn("user", text.words(total // 3))
+        yield {"prompt": prompt} | {
+            column: turn("assistant", text.words(total - total // 3)) for column in answer_columns
+        }
 
 
 HEAD_SIZE = 64

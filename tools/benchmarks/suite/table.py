@@ -14,11 +14,18 @@ from stillhouse.tools.benchmarks.harness import OURS, Options, Row, Rows, Timing
 from stillhouse.tools.benchmarks.processes import Workers
 from stillhouse.tools.benchmarks.suite.command_cases import COMMAND_CASES
 from stillhouse.tools.benchmarks.suite.inputs import SIZES, CaseInputs
+from stillhouse.tools.benchmarks.suite.prefix_cases import PREFIX_CASES
 from stillhouse.tools.benchmarks.suite.timing import SuiteCase
 from stillhouse.tools.benchmarks.suite.training_cases import LAYER_CASES, OBJECTIVE_CASES, TEACHER_CASES
 
 REPEATS = 3
-GROUPS = {"layers": LAYER_CASES, "objectives": OBJECTIVE_CASES, "teachers": TEACHER_CASES, "commands": COMMAND_CASES}
+GROUPS = {
+    "layers": LAYER_CASES,
+    "objectives": OBJECTIVE_CASES,
+    "teachers": TEACHER_CASES,
+    "prefixes": PREFIX_CASES,
+    "commands": COMMAND_CASES,
+}
 CASES = {name: case for group in GROUPS.values() for name, case in group.items()}
 HEADING = "The fastest peer's time over that of Stillhouse, for a step or a whole command. The worst is first"
 COLUMNS = ("ratio", "ratio_in_cpu_time", "seconds", "fastest_peer", "agrees_on", "gap", "note")

@@ -28,7 +28,7 @@ def _rows(inputs: CaseInputs, answer_columns: tuple[str, ...] = ("completion",))
     return inputs.rows((1 + inputs.repeats) * inputs.size.batch_size, answer_columns)
 
 
-def _config(inputs: CaseInputs, settings: Settings) -> Config:
+def case_config(inputs: CaseInputs, settings: Settings) -> Config:
     usual = {
         "run.dir": str(inputs.new_path()),
         "run.device": inputs.device.type,
@@ -45,7 +45,7 @@ def _config(inputs: CaseInputs, settings: Settings) -> Config:
     return make_config(usual | settings)
 
 
-def _run_ours(config: Config, metric: str, pause: Pause) -> list[float]:
+def run_ours(config: Config, metric: str, pause: Pause) -> list[float]:
     values = []
 
     def after_step(event: str, metrics: dict[str, Any]) -> None:
@@ -59,7 +59,7 @@ def _run_ours(config: Config, metric: str, pause: Pause) -> list[float]:
     return values
 
 
-def _run_trl(config: Config, batching: str, peer_tokens: int, metric: str, pause: Pause) -> list[float]:
+def run_trl(config: Config, batching: str, peer_tokens: int, metric: str, pause: Pause) -> list[float]:
     if config.rollout.is_on_policy:  # answers are short and alike in length, so a whole step is one batch
         peer_tokens = config.train.batch_size * config.model.max_seq_len
     result = run_peer(config, "trl", batching, peer_tokens, pause)
@@ -86,10 +86,10 @@ def _time(
     inputs: CaseInputs, settings: Settings, loops: dict[str, Job], trl: tuple[str, ...] = (), metric: str = "loss"
 ) -> Timings:
     """Times our run of the settings beside the bare loops, and beside TRL's run of them under the batchings `trl`."""
-    config = _config(inputs, settings)
-    jobs: dict[str, Job] = {OURS: partial(_run_ours, config, metric), **loops}
+    config = case_config(inputs, settings)
+    jobs: dict[str, Job] = {OURS: partial(run_ours, config, metric), **loops}
     for batching in trl:
-        jobs[f"TRL, {batching}"] = partial(_run_trl, config, batching, inputs.size.peer_tokens, metric)
+        jobs[f"TRL, {batching}"] = partial(run_trl, config, batching, inputs.size.peer_tokens, metric)
     return time_jobs(inputs, jobs)
 
 
@@ -118,7 +118,7 @@ def _with_our_adapter(config: Config, **options: Any) -> Any:
 
 def _lora(inputs: CaseInputs) -> Timings:
     settings = {"model.lora.rank": LORA_RANK}
-    loops = _loops(inputs, name="PEFT loop", make_model=partial(_with_our_adapter, _config(inputs, settings)))
+    loops = _loops(inputs, name="PEFT loop", make_model=partial(_with_our_adapter, case_config(inputs, settings)))
     return _time(inputs, settings, loops, trl=("padded",))
 
 
@@ -126,7 +126,7 @@ def _expert_lora(inputs: CaseInputs) -> Timings:
     settings = {"model.path": inputs.student("qwen3-moe"), "model.lora.rank": LORA_RANK}
     loops: dict[str, Job] = {}
     for experts in ("grouped_mm", "eager"):
-        make_model = partial(_with_our_adapter, _config(inputs, settings), experts_implementation=experts)
+        make_model = partial(_with_our_adapter, case_config(inputs, settings), experts_implementation=experts)
         loops |= _loops(inputs, name=f"PEFT {experts} loop", make_model=make_model)
     del loops["PEFT eager loop, single"]
     return _time(inputs, settings, loops)
@@ -169,7 +169,7 @@ def _top_k_teacher(engine: str, inputs: CaseInputs) -> Timings:
 def _cached_teacher(inputs: CaseInputs) -> Timings:
     """Fills both sides' caches without `min_prob`, which would drop most of a flat, random teacher's top k."""
     settings = {"teacher.path": inputs.teacher(), "teacher.cache": str(inputs.new_path()), "teacher.min_prob": 0.0}
-    fill_cache(_config(inputs, settings))
+    fill_cache(case_config(inputs, settings))
     scores = str(inputs.new_path())
     commands.cache(inputs.teacher(), _rows(inputs), inputs.device.type, inputs.size.peer_tokens, scores)
     return _time(inputs, settings, _loops(inputs, loop.CachedLoop, scores=scores))
