@@ -331,7 +331,7 @@ class RowConfig:
     skip_bad_rows: bool = setting(False, "Passes over broken rows, and counts them.")
     max_samples: int | None = setting(
         None,
-        "Keeps the first so many samples of each source. Set under `data`, it limits only `train`. "
+        "Keeps the first so many rows of each source. Set under `data`, it limits only `train`. "
         f"A built-in task makes at most {MAX_TASK_ROWS:,}.",
         range=POSITIVE,
     )

@@ -142,12 +142,12 @@ class SampleList:
         return checksums
 
 
-# Numbered samples. Planning a step needs only `lengths` and `target_counts`, so a rank reads its own tokens alone.
+# Numbered samples.
 Samples = Dataset | SampleList
 
 
 class Selection(NamedTuple):
-    """The samples of one call to the engine. A dataset's stay on disk, and each rank reads only its own."""
+    """The samples of one call to the engine. A dataset's stay on disk until they are read."""
 
     dataset: Samples
     indices: Sequence[int]

@@ -82,7 +82,7 @@ class Routing:
         rows = concatenate_ints(token_rows) - local.start
         samples = np.arange(len(lengths)).repeat(lengths)
         pairs = np.flatnonzero((rows >= 0) & (rows < len(local)))
-        pairs = pairs[rows[pairs].argsort(stable=True)]
+        pairs = pairs[rows[pairs].argsort(kind="stable")]
         return Routing(
             pair_samples=to_mesh_device(samples[pairs], mesh),
             pair_rows=to_mesh_device(rows[pairs], mesh),
@@ -199,7 +199,7 @@ class TargetShare:
         by_scorer = [holders[share.start : share.stop] for share in scored]
         sent = [int(np.count_nonzero(of_share == cp.index)) for of_share in by_scorer]
         received = np.bincount(by_scorer[cp.index], minlength=cp.size).tolist()
-        return TargetShare(cp, scored, sent, received, to_mesh_device(by_scorer[cp.index].argsort(stable=True), mesh))
+        return TargetShare(cp, scored, sent, received, to_mesh_device(by_scorer[cp.index].argsort(kind="stable"), mesh))
 
     @property
     def is_split(self) -> bool:

@@ -81,9 +81,11 @@ def _tiles(q: Tensor, documents: Documents, window: int | None) -> Iterator[_Til
             queries = slice(first, min(first + block, stop))
             first_key = key_start if window is None else max(key_start, first + shift - window)
             keys = slice(first_key, queries.stop + shift if documents.causal else key_stop)
-            # oneDNN generates code for each new shape, so it gets only those that other documents have too.
-            is_common = documents.causal and first + block <= stop
-            if is_common and block * group * (keys.stop - keys.start) * head_dim >= min_products:
+            # oneDNN generates code for each new shape, so it gets only those that other documents have too. After a
+            # prefix a short block is not the rare one, and much of the work would be left to the slower routine.
+            suits_onednn = documents.causal and (first + block <= stop or query_count < length)
+            products = (queries.stop - first) * group * (keys.stop - keys.start) * head_dim
+            if suits_onednn and products >= min_products:
                 for head in range(kv_heads):
                     yield _Tile(slice(head, head + 1), queries, keys, first + shift, uses_onednn=True)
             else:

@@ -23,7 +23,7 @@ def plain_first_fit(items, lengths, budget):
 def test_packs_are_those_of_first_fit(count, budget):
     generator = np.random.default_rng(count)
     lengths = generator.integers(0, 30, count)
-    items = np.argsort(-lengths, stable=True).tolist()
+    items = np.argsort(-lengths, kind="stable").tolist()
     assert first_fit(lengths, budget) == plain_first_fit(items, lengths, budget)
 
 

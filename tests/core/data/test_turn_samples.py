@@ -1,9 +1,16 @@
 """A chat whose template drops earlier reasoning is a sample for each turn, and still one row."""
 
+from pathlib import Path
+
 import pytest
 
+from stillhouse.core.config.schema import SourceConfig
+from stillhouse.core.data.chat.marks import PartKind
+from stillhouse.core.data.chat.template_warnings import LOST
 from stillhouse.core.data.order import SampleOrder
-from tests.support.chats import TEMPLATES, TOOLS, answer, ask, call, make_format, result, thinking_answer
+from stillhouse.core.data.rows.parsing import RowParser
+from stillhouse.core.data.tokens.encoding import SampleBuilder
+from tests.support.chats import CHATS, TEMPLATES, TOOLS, answer, ask, call, make_format, result, thinking_answer
 from tests.support.commands import command
 from tests.support.data import marked, read_splits
 from tests.support.runs import metric_rows
@@ -84,3 +91,18 @@ def test_where_a_chat_stays_one_sample(bench, settings, changes, warning):
     (part,) = read_splits(bench, settings | changes).datasets["train"].parts
     about_reasoning = [line for line in part.store.stats.warnings(()) if "reasoning" in line]
     assert len(part.store_indices) == 3 and [warning in line for line in about_reasoning] == [True] * bool(warning)
+
+
+def test_under_every_template_each_thought_is_trained_or_its_loss_is_named():
+    split = []
+    for name, template in TEMPLATES.items():
+        text_format = make_format(template)
+        source = SourceConfig(path="rows")
+        builder = SampleBuilder(source, RowParser(source), text_format, 9999, len(text_format.tokenizer))
+        samples, notices = builder.row_samples({"messages": CHATS["earlier reasoning"]}, Path())
+        targets = "".join(text_format.tokenizer.decode(sample.labels[sample.labels >= 0]) for sample in samples)
+        assert [targets.count(f"Answer{number}x") for number in (1, 2)] == [1, 1], name
+        is_named = any(notice.what == LOST[PartKind.REASONING].what for notice in notices)
+        assert [targets.count(f"Thought{number}x") for number in (1, 2)] == [1, 1] or is_named, name
+        split += [name] * (len(samples) == 2)
+    assert {"qwen3", "deepseekv3"} <= set(split)
