@@ -26,7 +26,7 @@ def test_a_drawn_run_equals_one_process(bench, seed):
 @pytest.mark.parametrize(
     ("fault", "finding_seed"),
     [
-        (step_faults.stale_hooks, 183),
+        (step_faults.stale_hooks, 226),
         (step_faults.stale_expert_gradients, 202),
         (step_faults.forgotten_update_count, 123),
     ],

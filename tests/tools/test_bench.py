@@ -228,3 +228,12 @@ def test_context(capsys, warm_ranks):
     alone, split = json.loads(capsys.readouterr().out.splitlines()[-1])["results"]
     assert alone["kept_ratio"] == 1
     assert 0.5 <= split["kept_ratio"] < 0.7
+
+
+def test_prefixes(results, warm_ranks, monkeypatch):
+    monkeypatch.setattr("stillhouse.tools.benchmarks.prefixes.PLANNED_TOKENS", 34_000)
+    options = "--size", "small", "--batch-size", 8, "--only", "grpo-update", "nothing-shared", "planning"
+    update, whole_step, unshared, *planning = results("prefixes", *options, "--batchings")
+    assert update["token_ratio"] > 2 and update["seconds"] < whole_step["seconds"]
+    assert update["share_of_token_ratio"] == update["over_separate"] / update["token_ratio"]
+    assert "time_over_separate" in unshared and len(planning) == 3

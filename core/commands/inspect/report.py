@@ -171,7 +171,10 @@ def _total(count: int, part: SourcePart) -> str:
 def _row_unit(inputs: Inputs) -> str:
     if inputs.kind.has_rollouts:
         return "prompts"
-    return "pairs" if inputs.kind.has_pairs else "samples"
+    if inputs.kind.has_pairs:
+        return "pairs"
+    has_turn_samples = any(len(dataset.row_starts) - 1 < len(dataset) for dataset in inputs.datasets.values())
+    return "rows" if has_turn_samples else "samples"
 
 
 def _size_table(inputs: Inputs) -> str:

@@ -65,9 +65,8 @@ def test_inspect_counts_rows_and_shows_the_ratio(bench, settings, capsys):
     command("inspect", bench.config(settings | {"train.batch_size": 3}))
     lengths = read_splits(bench, settings).datasets["train"].lengths
     shown = capsys.readouterr().out
-    assert (
-        "1 steps of 3 samples" in shown and f"about {lengths.sum():,} tokens and" in shown and "a ratio of 2." in shown
-    )
+    assert "1 steps of 3 rows" in shown
+    assert f"about {lengths.sum():,} tokens and" in shown and "a ratio of 2." in shown
 
 
 def test_turns_beyond_the_length_are_left_out(bench, settings):
