@@ -70,6 +70,18 @@ def test_layouts_and_memory_settings(bench, family, world, settings):
     bench.check_parity(settings, world, tree_rows(1), tolerance=1e-4)
 
 
+@pytest.mark.parametrize("top_k", [0, 8])
+def test_a_teacher_that_transformers_runs(bench, top_k):
+    teacher = {"teacher.path": bench.zoo("qwen3", 1), "teacher.engine": "transformers", "teacher.top_k": top_k}
+    bench.check_parity(SMALL | teacher, rows=tree_rows(), tolerance=1e-4)
+
+
+def test_evaluation(bench):
+    metrics = bench.evaluate(SMALL | {"model.path": bench.zoo(), "data.val": bench.file(tree_rows())})
+    expected = reference_loss(load_reference(bench.zoo()), tree_rows())
+    assert metrics["val_loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
 def test_an_adapter(bench):
     adapter = bench.zoo.adapter(bench.zoo("qwen3"), use_dora=True)
     bench.check_parity(SMALL | {"model.path": bench.zoo("qwen3"), "model.lora.path": adapter}, rows=tree_rows())

@@ -16,7 +16,7 @@ from tests.support.clocks import HUNG_SECONDS, stepping_time
 from tests.support.oracle import load_reference, outcomes, target_logits
 from tests.support.ranks import end_ranks, run_ranks, start_ranks
 from tests.support.runs import ON_GPU, metric_rows, refusal, train_file
-from tests.support.tiny import make_model, token_rows
+from tests.support.tiny import make_model, token_rows, tree_rows
 
 FIXTURE = Path(__file__).parents[1] / "format-1"
 QUANTIZATION = 1e-3  # of a gradient, relative
@@ -58,6 +58,12 @@ def test_cached_gradients_equal_live_ones_on_any_seed_layout_and_batch(
     fill(bench, cached | written_on | {"data.train": bench.file(rows), "train.batch_size": 5, "run.seed": 3}, writers)
     other = {"model.path": bench.zoo("mistral"), "data.shuffle": True, "run.seed": 9, "loss.ce_weight": 0.3}
     bench.check_parity(cached | read_on | other, readers, rows[::-2], tolerance=QUANTIZATION)
+
+
+def test_a_cache_of_samples_that_share_prefixes(bench, cached):
+    rows = tree_rows()
+    fill(bench, cached | {"data.train": bench.file(rows)})
+    bench.check_parity(cached, rows=rows[::-1], tolerance=QUANTIZATION)
 
 
 @pytest.mark.cuda
