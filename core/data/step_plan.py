@@ -61,9 +61,12 @@ def _consecutive_runs(trie: Trie, sizes: np.ndarray, ranks: int) -> list[np.ndar
 def _ways_to_spread(trie: Trie, sizes: np.ndarray, ranks: int) -> Iterator[list[np.ndarray]]:
     """Runs repeat the fewest prefixes, and dealing balances best. Subtrees of several depths lie between the two."""
     yield _consecutive_runs(trie, sizes, ranks)
-    common = trie.shared[1:].min()
-    depths = np.append(np.unique(trie.shared[trie.shared > common]), trie.shared.max() + 1)
-    _, first_of_each_scale = np.unique(np.log2(depths - common) // 2, return_index=True)
+    common = trie.shared[1:].min()  # the tokens that all sequences begin with
+    fork_depths = np.unique(trie.shared[trie.shared > common])
+    depths = np.append(fork_depths, trie.shared.max() + 1)  # at the last, each sequence is a subtree of its own
+    # A step may fork at thousands of depths, so only one is tried for each power of four.
+    scales = np.log2(depths - common) // 2
+    _, first_of_each_scale = np.unique(scales, return_index=True)
     for depth in dict.fromkeys([*depths[first_of_each_scale], depths[-1]]):
         yield _dealt_subtrees(trie, sizes, ranks, depth)
 
@@ -218,12 +221,13 @@ def plan_step(
     row_sizes = lengths.copy()  # a row goes by its first sample
     row_bundles = {index: [bundle] for index, bundle in enumerate(alone)}
     firsts = range(0, len(lengths), samples_per_row)
-    for first in firsts if samples_per_row > 1 else ():
-        members = list(range(first, first + samples_per_row))
-        prefix = int(trie.subset(members).shared[1:].min())
-        row_sizes[first] = prefix + (lengths[members] - prefix).sum()
-        bundles = merge_bundles([alone[index] for index in members], prefix, budget)
-        row_bundles[first] = [bundle._replace(members=sorted(bundle.members)) for bundle in bundles]
+    if samples_per_row > 1:
+        for first in firsts:
+            members = list(range(first, first + samples_per_row))
+            prefix = int(trie.subset(members).shared[1:].min())
+            row_sizes[first] = prefix + (lengths[members] - prefix).sum()
+            bundles = merge_bundles([alone[index] for index in members], prefix, budget)
+            row_bundles[first] = [bundle._replace(members=sorted(bundle.members)) for bundle in bundles]
 
     shares = []
     micro_batches = []
