@@ -17,6 +17,7 @@ ORDER = [
     "core.optim",
     "core.monitoring",
     "core.inference",
+    "core.episodes",
     "core.rewards",
     "core.teacher",
     "core.objectives",

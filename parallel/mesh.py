@@ -131,6 +131,14 @@ class Mesh:
         grid = torch.arange(self.world.size).view(self.pp.size, -1, self.tp.size)  # [pp, dp * cp, tp]
         return self._local_group("tp_of_ends", torch.cat([grid[0], grid[-1]], 1).tolist())
 
+    def sampler_host(self) -> Group:
+        """Returns the ranks that decode the same rows, over gloo: all of tp and pp. All ranks must call this."""
+        if self.process_groups is None:
+            return ALONE
+        grid = torch.arange(self.world.size).view(self.pp.size, -1, self.tp.size)  # [pp, dp * cp, tp]
+        groups = grid.transpose(0, 1).flatten(1).tolist()
+        return self.process_groups.local_group("sampler_host", groups, "gloo", self.timeout)
+
     def _local_group(self, name: str, groups: list[list[int]], connects: bool = True) -> Group:
         """Returns the one of `groups` that this rank is in."""
         if self.process_groups is None:

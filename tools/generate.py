@@ -22,7 +22,9 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument("--prompt", metavar="TEXT", help="a user's turn, if the model has a chat template")
     source.add_argument("--prompts", dest="data.train", metavar="FILE", help="any data source; needs --output")
     parser.add_argument("--output", type=Path, metavar="FILE", help="JSON Lines; the same command resumes after a kill")
-    parser.add_argument("--config", help="take the data section's templates and columns from this file or recipe")
+    parser.add_argument(
+        "--config", help="take the data's templates and columns, and any tools, from this file or recipe"
+    )
     add_sampling_options(parser, MAX_NEW_TOKENS)
     parser.add_argument(
         "--samples", dest="rollout.samples_per_prompt", type=int, metavar="N", help="for each prompt (default: 1)"
@@ -47,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with plain_errors():
         from stillhouse.core.build.mesh import meet_ranks
         from stillhouse.core.commands.generate import answer_file, answer_prompt
+        from stillhouse.core.config.effects import EPISODE_KEYS
         from stillhouse.core.config.loading import load_config, make_config
         from stillhouse.core.config.schema import RowConfig
         from stillhouse.core.inference.served.client import Address
@@ -55,8 +58,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         from stillhouse.parallel.mesh import launched_rank
 
         if arguments.config:
-            data = load_config(arguments.config).data
-            settings = {f"data.{field.name}": getattr(data, field.name) for field in fields(RowConfig)} | settings
+            given = load_config(arguments.config)
+            rows = {f"data.{field.name}": getattr(given.data, field.name) for field in fields(RowConfig)}
+            settings = rows | {f"rollout.{key}": getattr(given.rollout, key) for key in EPISODE_KEYS} | settings
         model = {"model.path": arguments.model} if arguments.url else model_settings(arguments.model)
         config = make_config(model | settings, arguments.overrides)
         server = None

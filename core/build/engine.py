@@ -1,5 +1,6 @@
 """`Engine`: what a Python script trains with, and what `stillhouse train`, the actors and evaluation run on."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -22,12 +23,15 @@ from stillhouse.core.checkpoint.index import is_checkpoint, open_verified
 from stillhouse.core.checkpoint.publishing import Files, replacing
 from stillhouse.core.checkpoint.saver import Saver
 from stillhouse.core.checkpoint.tensors import Tensors
+from stillhouse.core.config.effects import EPISODE_KEYS, unused_when_sampling
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.config.schema import Config
 from stillhouse.core.config.teacher_rules import SELF
-from stillhouse.core.data.rows.types import NO_TARGET
+from stillhouse.core.data.rows.types import text_of
 from stillhouse.core.data.sample import Rollout
 from stillhouse.core.data.tokens.text_format import TextFormat
+from stillhouse.core.episodes.episode import Episode, rollouts_of
+from stillhouse.core.episodes.toolbox import Toolbox
 from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.inference.rollout_engine import Completion
 from stillhouse.core.inference.sampler import LocalEngine
@@ -39,9 +43,10 @@ from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.training.engine import BaseEngine, check_same_call
 from stillhouse.core.utils.device import DTYPES, free_gpu_memory
 from stillhouse.core.utils.errors import UserError, on_every_rank
+from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
 
-SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k", "stop_tokens", "samples_per_prompt")
+SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k", "stop_tokens", "samples_per_prompt", *EPISODE_KEYS)
 SCHEDULE_KEYS = ("schedule", "warmup_steps", "warmup_ratio", "warmup_start_ratio", "min_lr_ratio", "decay_ratio")
 # Of the sections that mostly describe a whole run, the keys that concern an engine.
 SECTION_KEYS = {
@@ -168,33 +173,40 @@ class Engine(BaseEngine):
                 `Sample`, whose last answer is then written anew. Text goes through the chat template, if there is one.
             seed: Makes the draws the same at every call. By default they follow from `run.seed` and the step, and
                 differ from call to call.
-            **rollout: `max_new_tokens`, `temperature`, `top_p`, `top_k`, `stop_tokens` and `samples_per_prompt`.
+            **rollout: `max_new_tokens`, `temperature`, `top_p`, `top_k`, `stop_tokens` and `samples_per_prompt`. With
+                `tools` or an `environment` each completion is an episode, within limits such as `max_turns`.
         """
         ranks = self.mesh.host
-        call = f"generate(seed={seed}, {rollout})"
+        call = f"generate(seed={seed})"
         try:
+            rollout = section_settings("rollout", rollout, SAMPLING_KEYS, "generate")  # functions get their names
+            call = f"generate(seed={seed}, {rollout})"
             generator, samples_per_prompt = self._generator(rollout)
-            given = self._read_prompts(prompts)
+            given = self._read_prompts(prompts, generator.episodes.toolbox if generator.episodes else None)
             seeds = self._seeds(seed, len(given))
         except UserError as error:
             check_same_call(ranks, call, error=error)
             raise
         check_same_call(ranks, call, [zlib.crc32(np.array(each.prompt.ids).tobytes()) for each in given])
-        length = min(generator.max_length, max(len(each.prompt.ids) for each in given) + generator.max_new_tokens)
+        length = generator.longest(max(len(each.prompt.ids) for each in given))
         sampler = self._sampler_for(len(given) * samples_per_prompt, length, generator.max_new_tokens)
         complete = partial(generator.complete, sampler, [each.prompt for each in given], seeds, samples_per_prompt)
         groups = self.parts.memory_retry.run(complete).completions
-        return [_rollout(each, done, generator) for each, group in zip(given, groups, strict=True) for done in group]
+        pairs = [(each, completion) for each, group in zip(given, groups, strict=True) for completion in group]
+        return [rollout for number, pair in enumerate(pairs) for rollout in _rollouts(*pair, number, generator)]
 
-    def _generator(self, keywords: dict[str, Any]) -> tuple[CompletionGenerator, int]:
+    def _generator(self, keywords: Settings) -> tuple[CompletionGenerator, int]:
         """Returns how to sample, and how many completions a prompt gets."""
         key = repr(keywords)
         if key not in self._generators:
             usual = asdict(self.inputs.config.rollout)
             settings = section_settings("rollout", {name: usual[name] for name in SAMPLING_KEYS})
-            settings |= section_settings("rollout", keywords, SAMPLING_KEYS, "generate")
+            settings |= keywords
             config = make_config(settings | {"model.path": "none", "model.max_seq_len": self.parts.checker.max_length})
-            generator = build_generator(config, self.inputs.text_format, self.inputs.generator.sampling.stop_ids)
+            for sentence in unused_when_sampling(config):
+                log.warning("%s", sentence)
+            stop_ids = self.inputs.generator.sampling.stop_ids
+            generator = build_generator(config, self.inputs.text_format, stop_ids, Toolbox.load(config.rollout))
             self._generators[key] = generator, config.rollout.samples_per_prompt
         generator, samples_per_prompt = self._generators[key]
         if (end_of_turn := self._text_format.end_of_turn_id) is not None:
@@ -202,12 +214,13 @@ class Engine(BaseEngine):
             generator = replace(generator, sampling=sampling)
         return generator, samples_per_prompt
 
-    def _read_prompts(self, prompts: Any) -> list[GivenPrompt]:
+    def _read_prompts(self, prompts: Any, toolbox: Toolbox | None) -> list[GivenPrompt]:
         if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
             raise UserError(f"prompts must be a list of prompts, not a {type(prompts).__name__}. Put it in a list")
         checker = self.parts.checker
         given = [
-            read_prompt(each, f"prompts[{index}]", self._text_format, checker) for index, each in enumerate(prompts)
+            read_prompt(each, f"prompts[{index}]", self._text_format, checker, toolbox)
+            for index, each in enumerate(prompts)
         ]
         if not given:
             raise UserError("prompts is empty. Give at least one prompt")
@@ -340,17 +353,19 @@ def _continued(weights: StartingWeights, reached: Tensors, inputs: Inputs) -> St
     return StartingWeights(student, {**weights.teachers, **copies}, reference=lambda: student)
 
 
-def _rollout(given: GivenPrompt, completion: Completion, generator: CompletionGenerator) -> Rollout:
+def _rollouts(given: GivenPrompt, completion: Completion, number: int, generator: CompletionGenerator) -> list[Rollout]:
     prompt = given.prompt
-    return Rollout(
-        input_ids=prompt.ids + completion.ids,
-        labels=[NO_TARGET] * len(prompt.ids) + completion.ids,
-        tensors={"sampler_logprobs": [0.0] * len(prompt.ids) + completion.logprobs},
-        teacher=given.teacher,
-        images=prompt.images,
-        row=given.row,
-        prompt=prompt,
-        temperature=generator.sampling.params.temperature,
-        truncated=completion.truncated,
-        text=None if generator.text_format.tokenizer is None else generator.text(completion.ids),
-    )
+    fields: dict[str, Any] = {"teacher": given.teacher, "prompt": prompt, "number": number}
+    fields["temperature"] = generator.sampling.params.temperature
+    if isinstance(completion, Episode):
+        outcome = completion.outcome
+        reward = None if math.isnan(outcome.reward) else outcome.reward
+        fields |= {"text": text_of(outcome.messages[-1]), "messages": outcome.messages, "reward": reward}
+    elif generator.text_format.tokenizer is not None:
+        fields["text"] = generator.text(completion.ids)
+    rollouts = rollouts_of(prompt.ids, completion, prompt.images, given.row, **fields)
+    for rollout in rollouts:  # a script gets lists, as it does from `read_samples`
+        rollout.input_ids = rollout.input_ids.tolist()
+        rollout.labels = rollout.labels.tolist()
+        rollout.tensors = {name: values.tolist() for name, values in rollout.tensors.items()}
+    return rollouts

@@ -41,7 +41,7 @@ DESCRIPTIONS = {
     "teacher_values": "the weights of the teacher (teacher.path)",
     "teacher_config": "the config.json of the teacher (teacher.path)",
     "cache": "the teacher cache (teacher.cache)",
-    "code": "your own code (loss.terms, rollout.rewards, an optimizer or a family)",
+    "code": "your own code (loss.terms, rollout.rewards, tools, an environment, an optimizer or a family)",
     "reference": "the weights of the reference model",
 }
 
@@ -165,7 +165,7 @@ def _deciding_functions(inputs: Inputs) -> list[str | None]:
     config = inputs.config
     names = [term.name for term in terms_of(config)] + [reward.name for reward in rewards_of(config)]
     families = [config.model.family, *(teacher.settings.family for teacher in inputs.teachers if teacher.native)]
-    return [*names, *inputs.optimizers, *families]
+    return [*names, *inputs.optimizers, *families, *config.rollout.tools, config.rollout.environment]
 
 
 def fingerprint_stages(stages: Sequence[Inputs], reads_model: bool = True) -> list[Fingerprints]:

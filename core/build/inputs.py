@@ -29,11 +29,14 @@ from stillhouse.core.config.validation import check_losses_have_samples, generat
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.tokens.text_format import TextFormat
 from stillhouse.core.data.tokens.tokenizer import token_id
+from stillhouse.core.episodes.runner import EpisodeRunner
+from stillhouse.core.episodes.toolbox import Toolbox
 from stillhouse.core.evaluation.evaluator import held_out_metric_names, parts_by_suffix
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.rollout_engine import Sampling
 from stillhouse.core.model.layout import split_layers
 from stillhouse.core.monitoring.callbacks import Callback, load_callbacks
+from stillhouse.core.monitoring.metrics import EPISODE_METRICS
 from stillhouse.core.optim.param_groups import OptimizerFunction, import_optimizers
 from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.teacher.interface import check_routes
@@ -74,12 +77,21 @@ class Inputs(Models):
     def teachers_data(self) -> TeachersData:
         return TeachersData(self.datasets, len(self.teachers), self.kind.has_rollouts)
 
+    def sampled_length(self, split: str) -> int:
+        """Returns the most tokens that one of a split's prompts may come to, with what is sampled after it."""
+        generator = self.generator
+        if split != "train" and self.config.eval.max_new_tokens:
+            generator = replace(generator, max_new_tokens=self.config.eval.max_new_tokens)
+        return generator.longest(int(self.datasets[split].prompt_lengths.max()))
+
     def teacher_weights(self) -> dict[str, Tensors]:
         """Downloads and returns each teacher's weights, by its name."""
         return {teacher.name: teacher.weights() for teacher in self.teachers}
 
 
-def build_generator(config: Config, text_format: TextFormat, model_stop_ids: Collection[int]) -> CompletionGenerator:
+def build_generator(
+    config: Config, text_format: TextFormat, model_stop_ids: Collection[int], toolbox: Toolbox | None = None
+) -> CompletionGenerator:
     rollout = config.rollout
     stop_ids = {*model_stop_ids, text_format.eos_id, text_format.end_of_turn_id}
     stop_ids |= {token_id(token, text_format.tokenizer, "rollout.stop_tokens") for token in rollout.stop_tokens}
@@ -88,10 +100,11 @@ def build_generator(config: Config, text_format: TextFormat, model_stop_ids: Col
         stop_ids=frozenset(stop for stop in stop_ids if stop is not None),
         read_pixels=text_format.images.pixels if text_format.images else None,
     )
-    return CompletionGenerator(text_format, sampling, rollout.max_new_tokens, config.model.max_seq_len)
+    episodes = EpisodeRunner(toolbox) if toolbox else None
+    return CompletionGenerator(text_format, sampling, rollout.max_new_tokens, config.model.max_seq_len, episodes)
 
 
-def _load_scoring(config: Config, kind: RunKind, splits: list[str]) -> Scoring:
+def _load_scoring(config: Config, kind: RunKind, splits: list[str], toolbox: Toolbox | None) -> Scoring:
     """Imports only the functions that this command may call."""
     has_held_out = [split for split in splits if getattr(config.data, split) or config.data.val_fraction]
     evaluates = any(generates_on(config, split) for split in has_held_out)
@@ -100,7 +113,7 @@ def _load_scoring(config: Config, kind: RunKind, splits: list[str]) -> Scoring:
         config = replace(config, rollout=replace(config.rollout, rewards=[]))
     if not calls_rewards or kind.command == "actor":
         config = replace(config, eval=replace(config.eval, metrics=[]))
-    return Scoring.of(config)
+    return Scoring.of(config, toolbox)
 
 
 def _read_without_data(
@@ -129,7 +142,9 @@ def _read_without_data(
     for teacher in models.teachers:
         warn_about_stop_tokens(student, teacher, models.text_format)
         stop_ids = stop_ids + teacher.stop_ids
-    generator = build_generator(config, models.text_format, stop_ids)
+    generator = build_generator(config, models.text_format, stop_ids, models.toolbox)
+    if generator.episodes and command != "engine":  # a script may still choose another template
+        generator.episodes.reader(models.text_format)
     vocabulary = ModelVocabulary(models.text_format.tokenizer, sorted(generator.sampling.stop_ids), models.scored_rows)
     teachers = []
     for teacher in models.teachers:
@@ -144,7 +159,7 @@ def _read_without_data(
         device=device,
         chunk_layers=split_layers(student.spec, chunks, parallel.first_stage_layers, parallel.last_stage_layers),
         generator=generator,
-        scoring=_load_scoring(config, kind, splits),
+        scoring=_load_scoring(config, kind, splits, models.toolbox),
         losses=plan_losses(models, device),
         callbacks=load_callbacks(config.train.callbacks) if kind.command == "train" else [],
         optimizers=import_optimizers(config.optim) if kind.trains else {},
@@ -160,10 +175,7 @@ def _check_split(inputs: Inputs, split: str, dataset: Dataset) -> int:
     is_train = split == "train"
     if generates_on(config, split) or (is_train and inputs.kind.rows_are_prompts):
         max_length = config.model.max_seq_len
-        new_tokens = config.rollout.max_new_tokens
-        if not is_train and config.eval.max_new_tokens:
-            new_tokens = config.eval.max_new_tokens
-        longest = max(longest, min(max_length, int(dataset.prompt_lengths.max()) + new_tokens))
+        longest = max(longest, inputs.sampled_length(split))
         if dataset.prompt_lengths[dataset.row_starts[:-1]].min() >= max_length:
             raise UserError(f"Every prompt of data.{split} fills model.max_seq_len. Raise it")
         with_metrics = not is_train or inputs.kind.command == "generate"
@@ -181,6 +193,8 @@ def _check_best_metric(inputs: Inputs, wanted: str) -> None:
     if val is None:
         raise UserError("eval.best_metric needs data.val or data.val_fraction")
     names = [*inputs.scoring.names, "truncated_share"] if "val" in inputs.generated_splits else []
+    if "val" in inputs.generated_splits and inputs.toolbox:
+        names += EPISODE_METRICS
     if val.target_counts.any():
         compares = inputs.kind.runs_teacher and all(teacher.may_give_states for teacher in inputs.teachers)
         names += held_out_metric_names(inputs.losses.evaluation, compares)

@@ -84,7 +84,7 @@ def _load_user_terms(models: Models, device: torch.device) -> list[Term]:
         lacking["teacher_logits"] = need
     if not is_script and not models.kind.has_rollouts:
         lacking |= dict.fromkeys(("policy_logprobs", "sampler_logprobs"), "rollouts (rollout.mode)")
-    if not is_script and not config.rollout.rewards:
+    if not is_script and not (config.rollout.rewards or (models.toolbox and models.toolbox.has_hook("get_reward"))):
         lacking |= dict.fromkeys(("advantages", "policy_mask"), "rollout.rewards")
     return load_user_terms(terms_of(config), TermContext(lacking, models.scored_rows, top_k, device, is_script))
 

@@ -31,12 +31,13 @@ from stillhouse.core.config.teacher_rules import (
     teacher_configs,
     teachers_of,
 )
-from stillhouse.core.config.validation import resolve
+from stillhouse.core.config.validation import resolve, without_environment_reward
 from stillhouse.core.data.dataset import Dataset, load_datasets
 from stillhouse.core.data.rows.unread import columns_of_scorers
 from stillhouse.core.data.tokens.images import ImageReader
 from stillhouse.core.data.tokens.prompts import TEACHER_COLUMN
 from stillhouse.core.data.tokens.text_format import TextFormat, choose_format
+from stillhouse.core.episodes.toolbox import Toolbox
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import silenced
 
@@ -52,6 +53,7 @@ class Models:
     teachers: list[TeacherInputs]
     scored_rows: int  # the rows of the vocabulary that the student and its teachers all have
     text_format: TextFormat
+    toolbox: Toolbox | None
 
     @property
     def unread_new_tokens(self) -> list[int]:
@@ -92,6 +94,9 @@ def open_models(given: Config, command: Command, for_images: bool = False, for_n
     With `for_images`, the models have their vision encoders. With `for_new_tokens`, or with `model.add_tokens`, the
     teachers are shown the tokens that only the student has.
     """
+    toolbox = Toolbox.load(given.rollout)
+    if toolbox and toolbox.environment and not toolbox.has_hook("get_reward"):
+        given = without_environment_reward(given)
     config = with_cached_top_k(resolve(given))
     kind = decide_kind(config, command)
     if not any(teacher.trust_remote_code for teacher in teachers_of(config).values()):
@@ -126,7 +131,7 @@ def open_models(given: Config, command: Command, for_images: bool = False, for_n
     if vision and student.folder:
         reader = ImageReader(vision, student.folder.path, is_optional=student.spec.optional_vision is not None)
         text_format = replace(text_format, images=reader)
-    return Models(config, kind, student, tokenizer_files, teachers, scored_rows, text_format)
+    return Models(config, kind, student, tokenizer_files, teachers, scored_rows, text_format, toolbox)
 
 
 def open_datasets(
@@ -138,6 +143,9 @@ def open_datasets(
     for teacher in models.teachers:
         with about_teacher(teacher.name):
             read_columns |= template_columns(teacher.settings)
+    toolbox = models.toolbox
+    if toolbox and toolbox.environment:
+        scorers = [*scorers, toolbox.environment.hooks["reset"]]  # it reads the row as they do
     return load_datasets(
         config,
         splits,
@@ -149,6 +157,7 @@ def open_datasets(
         keeps_rows=needs_rows(config),
         read_columns=read_columns | columns_of_scorers(scorers),
         trains=models.kind.command != "generate",
+        episode_tools=toolbox.schemas if toolbox else None,
     )
 
 

@@ -32,8 +32,7 @@ def _base_model(inputs: Inputs, client: ServerClient) -> ServedModel:
         model = models[0]
     if model is None:
         raise UserError(f"{client.name} serves {client.names_of(models)}, and not {path}. Serve that model there")
-    longest_prompt = int(inputs.datasets["train"].prompt_lengths.max())
-    longest = min(inputs.config.model.max_seq_len, longest_prompt + inputs.config.rollout.max_new_tokens)
+    longest = inputs.sampled_length("train")
     if model.context is not None and model.context < longest:
         raise UserError(
             f"{client.name} has a context of {model.context} tokens, and a prompt with its answer may have {longest}. "

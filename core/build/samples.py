@@ -22,6 +22,7 @@ from stillhouse.core.data.sample import Sample, SampleChecker
 from stillhouse.core.data.tokens.encoding import SampleBuilder
 from stillhouse.core.data.tokens.prompts import TEACHER_COLUMN, Prompt, SourceRow, sampled_answer
 from stillhouse.core.data.tokens.text_format import TextFormat
+from stillhouse.core.episodes.toolbox import Toolbox
 from stillhouse.core.utils.errors import UserError, on_every_rank
 from stillhouse.core.utils.logging import silenced
 
@@ -145,27 +146,46 @@ class GivenPrompt(NamedTuple):
     teacher: str = ""
 
 
-def read_prompt(given: Any, name: str, text_format: TextFormat, checker: SampleChecker) -> GivenPrompt:
+def read_prompt(
+    given: Any, name: str, text_format: TextFormat, checker: SampleChecker, toolbox: Toolbox | None = None
+) -> GivenPrompt:
     """Reads ids, a `Sample`, a text, a list of messages or a row. `name` says where it is, for a message."""
+    if isinstance(given, str):
+        given = {"prompt": given}
+    elif isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+        given = {"messages": list(given)}
     if isinstance(given, Sample):
         found = _prompt_of_sample(given, name, checker)
-    elif isinstance(given, str):
-        found = _prompt_of_row({"prompt": given}, name, text_format, checker)
     elif isinstance(given, Mapping):
-        found = _prompt_of_row(given, name, text_format, checker)
-    elif isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
-        found = _prompt_of_row({"messages": list(given)}, name, text_format, checker)
+        found = _prompt_of_row(given, name, text_format, checker, toolbox)
     else:
         found = GivenPrompt(Prompt(checker.token_ids(given, name).tolist(), given=None, reference=None, columns={}))
+    if toolbox is not None:
+        found = _as_opening(found, name, toolbox)
     if len(found.prompt.ids) >= checker.max_length:
         raise UserError(f"{name} leaves no room for an answer in {checker.max_length:,} tokens. Raise max_seq_len")
     checker.check_images(found.prompt.images, name)
     return found
 
 
-def _prompt_of_row(row: Mapping[str, Any], name: str, text_format: TextFormat, checker: SampleChecker) -> GivenPrompt:
+def _as_opening(found: GivenPrompt, name: str, toolbox: Toolbox) -> GivenPrompt:
+    """Returns the prompt with the chat from which its episodes start."""
+    row = found.row
+    if row is None or row.chat is None or row.text_format is None:
+        raise UserError(f"{name} is ids or plain text, and an episode starts from a text, messages or a row's sample")
+    chat = replace(row.chat, tools=toolbox.schemas or None)
+    prompt = replace(found.prompt, chat=chat.opening, text_format=row.text_format)
+    return GivenPrompt(prompt, replace(row, chat=chat), found.teacher)
+
+
+def _prompt_of_row(
+    row: Mapping[str, Any], name: str, text_format: TextFormat, checker: SampleChecker, toolbox: Toolbox | None
+) -> GivenPrompt:
     source = SourceConfig(path=name)
-    parser = RowParser(source, prompt_only=True, trains=False, template=text_format.template_text)
+    needs_prompt = not (toolbox and toolbox.environment)
+    parser = RowParser(
+        source, prompt_only=True, needs_prompt=needs_prompt, trains=False, template=text_format.template_text
+    )
     builder = SampleBuilder(
         source, parser, text_format, checker.max_length, checker.vocab_rows, keeps_prompts=True, keeps_rows=True
     )

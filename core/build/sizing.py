@@ -71,12 +71,8 @@ class Sizes:
     teacher_tree_tokens: int = 0
 
 
-def _sampled_length(inputs: Inputs, split: str, new_tokens: int) -> int:
-    return min(inputs.config.model.max_seq_len, int(inputs.datasets[split].prompt_lengths.max()) + new_tokens)
-
-
 def capacity_for(inputs: Inputs, split: str, samples: int, new_tokens: int, is_frequent: bool) -> SamplerCapacity:
-    length = _sampled_length(inputs, split, new_tokens)
+    length = inputs.sampled_length(split)
     check_sampled_length(inputs.student.spec, length)  # now, and not at the first evaluation
     return SamplerCapacity(samples, length, new_tokens, is_frequent)
 
@@ -170,7 +166,7 @@ class _Sizer:
         if inputs.kind.command == "engine":  # a script's samples are not known yet
             self.longest = config.model.max_seq_len
         if inputs.kind.has_rollouts and "train" in inputs.datasets:  # a learner trains on what others sample
-            self.longest = max(self.longest, _sampled_length(inputs, "train", config.rollout.max_new_tokens))
+            self.longest = max(self.longest, inputs.sampled_length("train"))
         is_fixed = bool(lengths) and not inputs.kind.has_rollouts
         self.usual_length = float(lengths[0].mean()) if is_fixed else self.longest / 2  # answers are not known yet
         if mesh.pp.size > 1 and config.data.share_prefixes and "train" in inputs.datasets:

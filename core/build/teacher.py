@@ -210,7 +210,9 @@ class TeachersData:
             if not len(samples):
                 continue
             length = int((dataset.prompt_lengths if is_rollout else dataset.lengths)[samples].max())
-            new_tokens = min(config.rollout.max_new_tokens, config.model.max_seq_len - length) if is_rollout else 0
+            new_tokens = config.model.max_seq_len - length if is_rollout else 0
+            if not config.rollout.has_episodes:
+                new_tokens = min(new_tokens, config.rollout.max_new_tokens)
             if teacher.view is not None:
                 length = check_view(teacher.view, dataset, samples.tolist(), is_rollout)
             longest = max(longest, length + new_tokens)

@@ -11,11 +11,14 @@ from stillhouse.core.build.checks import check_length
 from stillhouse.core.build.sizing import SamplerCapacity
 from stillhouse.core.commands.generate import check_sampling, open_sampler, read_text_model
 from stillhouse.core.config.schema import Config
-from stillhouse.core.data.rows.types import Message, RowError
+from stillhouse.core.data.chat.escaping import with_escaped_answers
+from stillhouse.core.data.rows.types import Conversation, Message, RowError, with_system
 from stillhouse.core.data.tokens.encoding import encode_history
 from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.text_format import TextStream
-from stillhouse.core.inference.rollout_engine import RolloutEngine
+from stillhouse.core.episodes.episode import Episode
+from stillhouse.core.inference.rollout_engine import Completion, RolloutEngine
+from stillhouse.core.monitoring.episode_log import describe_message
 from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import only_warnings
@@ -35,8 +38,9 @@ class Chat:
     generator: CompletionGenerator  # its `max_length` is the context
     seed: int
     system: str | None
-    turns: list[Message] = field(default_factory=list)  # the user's and the model's, in turn
+    turns: list[Message] = field(default_factory=list)  # the user's, the model's, and any tools'
     answers_given: int = 0
+    _questions: list[int] = field(default_factory=list)  # where in `turns` the user's own messages are
 
     def answer(self, text: str, show: Show, note: Show) -> None:
         """Answers a message. `show` gets the answer piece by piece, and `note` gets any remark on it.
@@ -46,7 +50,10 @@ class Chat:
         """
         generator = self.generator
         question = {"role": "user", "content": text}
-        prompt = Prompt(self._fitting_ids(question, note), given=None, reference=None, columns={})
+        ids = self._fitting_ids(question, note)
+        prompt = Prompt(
+            ids, given=text, reference=None, columns={"prompt": text}, chat=self._chat([*self.turns, question])
+        )
         seed = (self.seed, self.answers_given)
         self.answers_given += 1
         stream = TextStream(generator.text_format.decode)
@@ -62,41 +69,65 @@ class Chat:
                 if token not in generator.sampling.stop_ids:
                     emit(stream.add(token))
 
+        def on_answers(answers: list[Message]) -> None:
+            emit(stream.finish())
+            for line in (line for answer in answers for line in describe_message(answer)):
+                note(line)
+
+        generator = generator.reporting_to(on_tokens)
+        if generator.episodes is not None:
+            generator = replace(generator, episodes=replace(generator.episodes, on_answers=on_answers))
+        completion = Completion()
         try:
-            generations = generator.reporting_to(on_tokens).complete(self.engine, [prompt], [seed], samples=1)
+            ((completion,),) = generator.complete(self.engine, [prompt], [seed], samples=1).completions
             emit(stream.finish())
         finally:
-            if generator.text_format.template is not None:
-                self.turns += [question, {"role": "assistant", "content": "".join(pieces)}]
-        ((completion,),) = generations.completions
-        if completion.truncated and len(completion.ids) == generator.max_new_tokens:
+            self._remember(question, completion, shown="".join(pieces))
+        if isinstance(completion, Episode):
+            if completion.outcome.end != "answer":
+                note(f"The episode has reached its {completion.outcome.end}")
+        elif completion.truncated and len(completion.ids) == generator.max_new_tokens:
             note(f"The answer was cut at {generator.max_new_tokens:,} tokens. A larger --max-new-tokens allows more")
         elif completion.truncated:
             note(f"The answer was cut, since the context of {generator.max_length:,} tokens is full")
 
+    def _remember(self, question: Message, completion: Completion, shown: str) -> None:
+        template = self.generator.text_format.template
+        if template is None:
+            return
+        self._questions.append(len(self.turns))
+        if isinstance(completion, Episode):
+            outcome = completion.outcome  # its environment may have added to the question
+            self.turns += with_escaped_answers(outcome.messages[outcome.first_turn - 1 :], 1, template)
+        else:
+            self.turns += [question, {"role": "assistant", "content": shown}]
+
+    def _chat(self, turns: list[Message]) -> Conversation:
+        episodes = self.generator.episodes
+        return with_system(Conversation(turns, episodes.toolbox.schemas or None if episodes else None), self.system)
+
     def _encode(self, turns: list[Message]) -> list[int]:
-        opening = [{"role": "system", "content": self.system}] if self.system else []
-        return encode_history(opening + turns, None, self.generator.text_format)
+        chat = self._chat(turns)
+        return encode_history(chat.messages, chat.tools, self.generator.text_format)
 
     def _fitting_ids(self, question: Message, note: Show) -> list[int]:
         """Forgets the oldest exchanges until an answer has room. The system prompt stays."""
         context = self.generator.max_length
         longest = context - min(self.generator.max_new_tokens, context // 2)
-        kept = self.turns
-        prompt = self._encode([*kept, question])
-        while len(prompt) > longest and kept:
-            kept = kept[2:]
-            prompt = self._encode([*kept, question])
+        for forgotten, start in enumerate([*self._questions, len(self.turns)]):  # noqa: B007 (it is used below)
+            prompt = self._encode([*self.turns[start:], question])
+            if len(prompt) <= longest:
+                break
         if len(prompt) >= context:
             raise RowError(
                 f"with {len(prompt):,} tokens, it fills the context of {context:,}. "
                 "Shorten it, or start again with a larger model.max_seq_len"
             )
-        forgotten = (len(self.turns) - len(kept)) // 2
         if forgotten:
             what = "exchange" if forgotten == 1 else f"{forgotten} exchanges"
             note(f"The context of {context:,} tokens is full, so the model no longer sees the oldest {what}")
-        self.turns = kept
+        self.turns = self.turns[start:]
+        self._questions = [place - start for place in self._questions[forgotten:]]
         return prompt
 
 

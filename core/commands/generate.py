@@ -5,17 +5,13 @@ the same way for both, from a `_FileJob`.
 """
 
 import json
-import math
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from stillhouse.core.build.checks import check_length
 from stillhouse.core.build.engine import SAMPLING_KEYS, Engine
@@ -24,16 +20,19 @@ from stillhouse.core.build.inputs import Inputs, read_inputs
 from stillhouse.core.build.models import join_mesh
 from stillhouse.core.build.parts import StartingWeights
 from stillhouse.core.build.sizing import SamplerCapacity, capacity_for
+from stillhouse.core.checkpoint.fingerprint import digest_of
+from stillhouse.core.commands.generated_rows import OutputRow, episode_row, kept_columns, text_row, with_scores
 from stillhouse.core.config.data_sources import sources_of
 from stillhouse.core.config.effects import unused_when_sampling
 from stillhouse.core.config.schema import Config, SourceConfig
 from stillhouse.core.config.validation import changed_keys, resolve
-from stillhouse.core.data.rows.flags import LABEL_COLUMNS, VERDICT_COLUMN
 from stillhouse.core.data.rows.messages import prompt_response_row
-from stillhouse.core.data.rows.parsing import TARGET_MASKS
-from stillhouse.core.data.rows.types import CHAT_COLUMNS, NO_TARGET, RowError, column_name
+from stillhouse.core.data.rows.types import NO_TARGET, RowError, text_of
 from stillhouse.core.data.tokens.encoding import encode_history, encode_prompt
 from stillhouse.core.data.tokens.text_format import TextFormat
+from stillhouse.core.episodes.chat_server import play_on_server
+from stillhouse.core.episodes.episode import Episode
+from stillhouse.core.episodes.toolbox import Toolbox
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.sampler import LocalEngine
 from stillhouse.core.inference.served.chat import (
@@ -46,9 +45,8 @@ from stillhouse.core.inference.served.chat import (
 )
 from stillhouse.core.inference.served.client import Address, ServerClient
 from stillhouse.core.monitoring.console import ProgressDisplay
-from stillhouse.core.rewards.builtin import CHECKS
 from stillhouse.core.rewards.completions import score_groups
-from stillhouse.core.rewards.functions import Answer, Reward, score_answers
+from stillhouse.core.rewards.functions import ENVIRONMENTS, Answer, Reward, episode_answer, score_answers
 from stillhouse.core.utils.errors import UserError, on_main_rank
 from stillhouse.core.utils.files import claim_file, read_json, write_json, writing
 from stillhouse.core.utils.logging import log
@@ -56,18 +54,10 @@ from stillhouse.parallel.groups import Group
 from stillhouse.parallel.mesh import launched_world_size
 
 BATCHES_PER_ROUND = 2  # a round is written when it ends, and its last answers decode in a batch that is nearly empty
-SIZE_KEYS = ("max_batch", "cache_gib")  # of `rollout`; they change no answer
-# These columns are dropped, since training would read them in place of the new answer, or take them to be about it.
-REPLACED_COLUMNS = {
-    *CHAT_COLUMNS, "input_ids", "labels", "attention_mask", *TARGET_MASKS, "prompt", "completion",
-    "truncated", "finish_reason", "stop_reason", "usage", "logprobs", "weight", *LABEL_COLUMNS, *CHECKS,
-}  # fmt: skip
-SCORE_COLUMN = re.compile(r"(^|_)(score|reward|rating|judge|judgement|judgment|grade)s?$")
+SIZE_KEYS = ("max_batch", "cache_gib", "max_concurrent_calls")  # of `rollout`; they change no answer
 # A server has no use for the keys under these prefixes, except `SERVED_KEYS`.
 LOCAL_PREFIXES = ("model.", "parallel.", "teacher", "rollout.", "run.device", "run.precision")
 SERVED_KEYS = {"model.path", *(f"rollout.{key}" for key in (*SAMPLING_KEYS, "timeout_seconds", "max_batch"))}
-
-OutputRow = dict[str, Any]
 
 
 class _FileJob(NamedTuple):
@@ -136,56 +126,31 @@ def _judges(scoring: Scoring) -> list[Reward]:
     return scoring.metrics
 
 
-def _kept_columns(answer: Answer) -> OutputRow:
-    """Returns the row's columns, without those that are about an earlier answer."""
-    had_answer = answer.columns["reference"] is not None or "completion" in map(column_name, answer.columns)
-    kept = {}
-    follows_truncated = False  # an earlier `generate` has put its judges' scores there, under any name
-    for name, value in answer.columns.items():
-        column = column_name(name)
-        is_verdict = SCORE_COLUMN.search(column) or VERDICT_COLUMN.match(column)
-        is_score = (had_answer and is_verdict) or (follows_truncated and isinstance(value, float | None))
-        is_class = column in LABEL_COLUMNS and str(value).strip().lower() not in ("true", "false")
-        if is_class or not (column in REPLACED_COLUMNS or is_score):
-            kept[name] = value
-        follows_truncated |= column == "truncated"
-    return kept
-
-
-def _text_row(answer: Answer, system: str | None) -> OutputRow:
-    """Returns a row that trains as it was generated, and so has `system`, which is the source's system prompt."""
-    row = _kept_columns(answer) | {"prompt": answer.prompt, "completion": answer.completion}
-    has_own_system = any(value for name, value in row.items() if column_name(name) == "system")
-    if system and isinstance(answer.prompt, str) and not has_own_system:  # a list of messages has it already
-        row = {name: value for name, value in row.items() if column_name(name) != "system"}
-        row["system"] = system
-    return row
-
-
-def _with_scores(rows: list[OutputRow], judges: Sequence[Reward], scores: np.ndarray) -> list[OutputRow]:
-    """Returns `rows` with a column for each judge. `scores` is `[rows, judges]`."""
-    for row, row_scores in zip(rows, scores.tolist(), strict=True):
-        for judge, score in zip(judges, row_scores, strict=True):
-            row[judge.name] = None if math.isnan(score) else score
-    return rows
+def _last_turn(episode: Episode) -> TextCompletion:
+    if episode.outcome.end in ("max_turns", "max_seq_len") and not episode.truncated:
+        log.warning("The episode reached %s before the model had answered", episode.outcome.end)
+    return TextCompletion(text_of(episode.outcome.messages[-1]), [], episode.truncated)
 
 
 def _complete_locally(config: Config, text: str) -> list[TextCompletion]:
     inputs = read_text_model(config)
+    generator = inputs.generator
     try:
-        row = prompt_response_row({"system": config.data.system}, text, None)
-        prompt = encode_prompt(row, inputs.text_format)
+        chat = prompt_response_row({"system": config.data.system}, text, None)
+        prompt = replace(encode_prompt(chat, inputs.text_format), columns={"prompt": text}, chat=chat)
     except RowError as error:
         raise UserError(f"--prompt: {error}") from None
     if len(prompt.ids) >= config.model.max_seq_len:
         raise UserError(f"The prompt has {len(prompt.ids)} tokens. Pass a larger model.max_seq_len")
     samples = config.rollout.samples_per_prompt
-    new_tokens = config.rollout.max_new_tokens
-    length = min(config.model.max_seq_len, len(prompt.ids) + new_tokens)
+    length = generator.longest(len(prompt.ids))
     check_length(inputs.student, length)
-    with open_sampler(inputs, SamplerCapacity(samples, length, new_tokens, is_frequent=True)) as sampler:
-        (completions,) = inputs.generator.complete(sampler, [prompt], [(config.run.seed, 0)], samples).completions
-    return [TextCompletion(inputs.generator.text(each.ids), [], each.truncated) for each in completions]
+    with open_sampler(inputs, SamplerCapacity(samples, length, generator.max_new_tokens, is_frequent=True)) as sampler:
+        (completions,) = generator.complete(sampler, [prompt], [(config.run.seed, 0)], samples).completions
+    return [
+        _last_turn(each) if isinstance(each, Episode) else TextCompletion(generator.text(each.ids), [], each.truncated)
+        for each in completions
+    ]
 
 
 def _sample_rows(inputs: Inputs, sampler: LocalEngine, judges: list[Reward], samples: range) -> list[OutputRow]:
@@ -194,24 +159,30 @@ def _sample_rows(inputs: Inputs, sampler: LocalEngine, judges: list[Reward], sam
     prompts = [dataset.prompt(sample) for sample in samples]
     seeds = [(inputs.config.run.seed, sample) for sample in samples]
     generations = inputs.generator.complete(sampler, prompts, seeds, inputs.config.rollout.samples_per_prompt)
+    groups = inputs.generator.answers(prompts, generations)
     rows = []
-    answers = []
-    for sample, prompt, completions in zip(samples, prompts, generations.completions, strict=True):
+    for sample, prompt, completions, answers in zip(samples, prompts, generations.completions, groups, strict=True):
         (source,) = (part.source for part, span in zip(dataset.parts, dataset.spans, strict=True) if sample in span)
-        for completion in completions:
-            answer = inputs.generator.answer(prompt, completion.ids)
-            if prompt.given is None or inputs.text_format.tokenizer is None:
-                row = _kept_columns(answer)
+        for completion, answer in zip(completions, answers, strict=True):
+            if inputs.toolbox is not None:
+                row = episode_row(answer, inputs.toolbox)
+            elif prompt.given is None or inputs.text_format.tokenizer is None:
+                row = kept_columns(answer)
                 row["input_ids"] = prompt.ids + completion.ids
                 row["labels"] = [NO_TARGET] * len(prompt.ids) + completion.ids
             else:
-                row = _text_row(answer, source.system)
+                row = text_row(answer, source.system)
             if prompt.images:
                 row["images"] = [image.path for image in prompt.images]
             rows.append(row | {"truncated": completion.truncated})
-            answers.append(answer)
-    scores = score_groups(judges, [[answer] for answer in answers], 0, sampler.decoder.model.mesh)
-    return _with_scores(rows, judges, scores)
+    return with_scores(rows, judges, score_groups(judges, groups, 0, sampler.mesh, generations.local_prompts))
+
+
+def _own_code(config: Config) -> dict[str, str]:
+    """Returns digests of the user's functions that decide the rows."""
+    rollout = config.rollout
+    tools = [*rollout.tools, rollout.environment]
+    return {"judge's code": code_digest(config.eval.metrics), "tool's code": code_digest(tools)}
 
 
 @contextmanager
@@ -228,12 +199,12 @@ def _local_job(given: Config) -> Iterator[_FileJob]:
         "seed": config.run.seed,
         "data": dataset.fingerprint(with_prompts=True),
         "checks": inputs.scoring.names,
-        "judge's code": code_digest(config.eval.metrics),
+        **_own_code(config),
         **{key: value for key, value in asdict(config.rollout).items() if key not in SIZE_KEYS},
     }
     capacity = capacity_for(inputs, "train", len(dataset) * per_prompt, config.rollout.max_new_tokens, is_frequent=True)
     with open_sampler(inputs, capacity) as sampler:
-        mesh = sampler.decoder.model.mesh
+        mesh = sampler.mesh
         round_size = max(1, BATCHES_PER_ROUND * sampler.decoder.limits.rows // per_prompt) * mesh.dp_cp.size
 
         def rows_after(written: int) -> Iterator[list[OutputRow]]:
@@ -268,11 +239,14 @@ def _complete_on_server(config: Config, text: str, server: Address) -> list[Text
     source = replace(source, chat_template_kwargs=data.chat_template_kwargs)
     check_source(source)
     try:
-        prompt = chat_prompt(prompt_response_row({}, text, None), {}, source, "--prompt")
+        prompt = chat_prompt(prompt_response_row({}, text, None), {"prompt": text}, source, "--prompt")
     except RowError as error:
         raise UserError(f"--prompt: {error}") from None
     with closing(ServerClient(server, config.rollout.timeout_seconds)) as client:
-        return list(ChatSampler(client, config).complete([prompt]))
+        sampler = ChatSampler(client, config)
+        if toolbox := Toolbox.load(config.rollout):
+            return list(map(_last_turn, sampler.for_each_sample(partial(play_on_server, toolbox, sampler), [prompt])))
+        return list(sampler.for_each_sample(sampler.complete, [prompt]))
 
 
 def _check_written_prompts(output: Path, prompts: Sequence[ChatPrompt], per_prompt: int) -> None:
@@ -291,36 +265,50 @@ def _check_written_prompts(output: Path, prompts: Sequence[ChatPrompt], per_prom
 def _served_job(config: Config, output: Path, server: Address) -> Iterator[_FileJob]:
     per_prompt = config.rollout.samples_per_prompt
     sources = sources_of(config.data, "train")
-    prompts = [prompt for source in sources for prompt in read_chat_prompts(source)]
-    judges = _judges(Scoring.of(config))
+    toolbox = Toolbox.load(config.rollout)
+    needs_prompt = config.rollout.environment is None
+    prompts = [prompt for source in sources for prompt in read_chat_prompts(source, needs_prompt)]
+    judges = _judges(Scoring.of(config, toolbox))
     for judge in judges:
         for name in judge.needed_columns:
-            if all(prompt.columns.get(name) is None for prompt in prompts):
+            is_given = name == ENVIRONMENTS and config.rollout.environment
+            if not is_given and all(prompt.columns.get(name) is None for prompt in prompts):
                 raise UserError(f"{judge.name} needs the column {name}, which --prompts lacks")
     prompting = ("system", "shots", "shots_from", "chat_template", "chat_template_kwargs")
     settings = {  # the server may move, so its address is left out
         "served model": config.model.path,
         "seed": config.run.seed,
         "checks": [judge.name for judge in judges],
-        "judge's code": code_digest(config.eval.metrics),
+        **_own_code(config),
         **{f"data.{key}": _as_json([getattr(source, key) for source in sources]) for key in prompting},
-        **{key: getattr(config.rollout, key) for key in SAMPLING_KEYS},
+        **{key: getattr(config.rollout, key) for key in SAMPLING_KEYS if key not in SIZE_KEYS},
     }
+    if toolbox is not None:  # an environment may change each prompt, so the written rows cannot be compared with them
+        settings["data"] = digest_of(_as_json([prompt.columns for prompt in prompts]))
     with closing(ServerClient(server, config.rollout.timeout_seconds)) as client:
         sampler = ChatSampler(client, config)
 
+        def episodes_after(toolbox: Toolbox, written: int) -> Iterator[list[OutputRow]]:
+            episodes = sampler.for_each_sample(partial(play_on_server, toolbox, sampler), prompts, skip=written)
+            for index, episode in enumerate(episodes, written):
+                answer = episode_answer(episode, _as_json(prompts[index // per_prompt].columns))
+                row = episode_row(answer, toolbox) | {"truncated": episode.truncated}
+                yield with_scores([_as_json(row)], judges, score_answers(judges, [answer], step=0))
+
         def rows_after(written: int) -> Iterator[list[OutputRow]]:
             _check_written_prompts(output, prompts, per_prompt)
-            for index, completion in enumerate(sampler.complete(prompts, skip=written), written):
+            for index, completion in enumerate(
+                sampler.for_each_sample(sampler.complete, prompts, skip=written), written
+            ):
                 prompt = prompts[index // per_prompt]
                 answer = Answer(prompt.given, completion.text, ids=[], columns=_as_json(prompt.columns))
-                row = _text_row(answer, prompt.system) | {"truncated": completion.truncated}
+                row = text_row(answer, prompt.system) | {"truncated": completion.truncated}
                 if completion.tool_calls:
                     message = {"role": "assistant", "content": completion.text, "tool_calls": completion.tool_calls}
                     row["completion"] = [message]
-                yield _with_scores([row], judges, score_answers(judges, [answer], step=0))
+                yield with_scores([row], judges, score_answers(judges, [answer], step=0))
 
-        yield _FileJob(len(prompts), settings, rows_after, Group())
+        yield _FileJob(len(prompts), settings, partial(episodes_after, toolbox) if toolbox else rows_after, Group())
 
 
 def _warn_about_truncation(truncated: list[bool], config: Config, server: Address | None) -> None:

@@ -20,6 +20,7 @@ from stillhouse.core.config.schema import Config
 from stillhouse.core.config.trees import as_plain_data
 from stillhouse.core.monitoring.callbacks import Callbacks
 from stillhouse.core.monitoring.console import ProgressDisplay, show_sample
+from stillhouse.core.monitoring.episode_log import drop_episodes_after
 from stillhouse.core.monitoring.metrics import Metrics, evaluated_splits, last_metrics
 from stillhouse.core.monitoring.speed import tracing
 from stillhouse.core.monitoring.trackers import Tracker, open_trackers
@@ -198,6 +199,7 @@ class _StageRunner:
         def begin() -> None:
             with writing(folder):
                 run.prepare_folder()
+            drop_episodes_after(folder, run.own_step)
             for tracker in open_trackers(run.config, folder, run.own_step):
                 self.trackers.append(tracker)  # at once, so that it is closed if the next fails to start
             self.trackers.append(ProgressDisplay("step", run.step, run.last_step))

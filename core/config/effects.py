@@ -11,8 +11,10 @@ from stillhouse.core.config.teacher_rules import is_exact, section_of, teachers_
 from stillhouse.core.config.trees import is_within
 from stillhouse.core.config.validation import changed_keys, generates, resolve
 
-# Keys of the `rollout` section: those that evaluation samples by too, and those of actors and their learner.
+# Keys of the `rollout` section: those that evaluation samples by too, those of episodes, and those of actors.
 SAMPLER_KEYS = ("max_new_tokens", "top_p", "top_k", "stop_tokens", "max_batch", "cache_gib")
+CALL_KEYS = ("tool_timeout_seconds", "max_result_chars", "max_concurrent_calls")
+EPISODE_KEYS = ("tools", "environment", "max_turns", *CALL_KEYS)
 ASYNC_KEYS = (
     "actors",
     "actor_devices",
@@ -27,7 +29,9 @@ ASYNC_KEYS = (
 TRAINING_KEYS = (
     "optim", "loss", "train", "stages", "model.freeze", "model.recompute", "data.val", "data.test",
     "run.dir", "run.log_to", "run.tracker", "run.export_dtype", "run.profile_steps", "run.branch_from",
+    "rollout.log_episodes",
 )  # fmt: skip
+NEEDS_EPISODES = "rollout.tools or rollout.environment"
 SAMPLING_TOO = ("train.micro_batch_tokens", "train.compile")
 
 
@@ -70,8 +74,11 @@ def unused_settings(config: Config) -> list[str]:
 
 def unused_when_sampling(config: Config) -> list[str]:
     """Returns a sentence for each training key that was given to a command that only samples."""
-    unused = [key for key in changed_keys(config) if is_within(key, TRAINING_KEYS) and key not in SAMPLING_TOO]
-    return [f"{key} has no effect without training" for key in unused]
+    changed = changed_keys(config)
+    needs = {key: "training" for key in changed if is_within(key, TRAINING_KEYS) and key not in SAMPLING_TOO}
+    if not config.rollout.has_episodes:
+        needs |= {key: NEEDS_EPISODES for key in changed if key.removeprefix("rollout.") in EPISODE_KEYS}
+    return [f"{key} has no effect without {what}" for key, what in needs.items()]
 
 
 def _teacher_requirements(config: Config) -> list[Requirement]:
@@ -174,6 +181,9 @@ def _sampling_requirements(config: Config) -> list[Requirement]:
     generation_keys = ["splits", "max_samples", "max_new_tokens", "temperature"]
     return [
         Requirement("rollout", SAMPLER_KEYS, needs="rollout.mode or eval.metrics", met=_samples_at_all(config)),
+        Requirement("rollout", EPISODE_KEYS, needs="rollout.mode or eval.metrics", met=_samples_at_all(config)),
+        Requirement("rollout", EPISODE_KEYS, needs=NEEDS_EPISODES, met=rollout.has_episodes),
+        Requirement("rollout", ["log_episodes"], needs="rollout.mode", met=has_rollouts),
         Requirement("rollout", ["top_p", "top_k"], needs="a sampling temperature above 0", met=draws),
         Requirement(
             "rollout", ["max_new_tokens"], needs="rollout.mode, beside eval.max_new_tokens", met=limits_answers

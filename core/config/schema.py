@@ -319,7 +319,7 @@ class RowConfig:
     )
     train_on: str = setting(
         "response",
-        "Which tokens of a sample are targets. `last` is only a chat's final answer.",
+        "Which tokens of a sample are targets. `last` is only a chat's final answer, also when answers are sampled.",
         choices=("response", "last", "all"),
     )
     system: str | None = setting(None, "A system prompt for the rows that have none.")
@@ -534,7 +534,7 @@ class RolloutConfig:
     )
     url: str | None = setting(None, "A vLLM server that samples the rollouts, and is sent each new version.")
     api_key_env: str | None = setting(None, "The environment variable that holds the key of the server at `url`.")
-    max_new_tokens: int = setting(256, "The most tokens in a completion.", range=POSITIVE)
+    max_new_tokens: int = setting(256, "The most tokens in a completion, or in one turn of an episode.", range=POSITIVE)
     temperature: float = setting(1.0, "The sampling temperature. 0 is greedy.", range=NON_NEGATIVE)
     top_p: float = setting(
         1.0,
@@ -545,6 +545,15 @@ class RolloutConfig:
     stop_tokens: list[Any] = setting([], "More tokens that end a completion, as ids or text.")
     samples_per_prompt: int = setting(1, "Completions for each prompt: GRPO's group size.", range=up_to(MAX_BATCH_SIZE))
     rewards: list[Any] = setting([], "The reward functions, each a name or `{name, weight}`.", entry=RewardConfig)
+    tools: list[str] = setting([], "The functions that the model may call, each as `file.py:function`.")
+    environment: str | None = setting(None, "A class, as `file.py:Class`, of which each episode gets an instance.")
+    max_turns: int = setting(16, "The most turns that the model takes in an episode.", range=POSITIVE)
+    tool_timeout_seconds: float = setting(60.0, "A call that takes longer fails.", range=up_to(10**9))
+    max_result_chars: int = setting(8000, "A tool's result is cut after so many characters.", range=POSITIVE)
+    max_concurrent_calls: int = setting(
+        64, "The most calls that a rank runs at once. 1 suits tools that are not thread-safe.", range=POSITIVE
+    )
+    log_episodes: int = setting(4, "How many of each step's episodes go to `episodes.jsonl`.", range=NON_NEGATIVE)
     max_batch: Any = auto_size(int, "The most rows that a rank decodes at once. `auto` fills the device.")
     cache_gib: Any = auto_size(float, "The most memory for a rank's KV cache, in GiB.")
     actors: int = setting(0, "How many actors the learner starts itself.", range=up_to(MAX_PROCESSES, NON_NEGATIVE))
@@ -588,6 +597,11 @@ class RolloutConfig:
     def is_on_policy(self) -> bool:
         """Whether the student trains on its own samples, whoever samples them."""
         return self.mode != "none"
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether something answers the model's turns, so that it may take several."""
+        return bool(self.tools) or self.environment is not None
 
 
 @dataclass

@@ -15,6 +15,8 @@ from stillhouse.core.utils.user_code import OBJECT_PLACE, Function, name_functio
 FUNCTION_KEYS = (
     "loss.terms",
     "rollout.rewards",
+    "rollout.tools",
+    "rollout.environment",
     "eval.metrics",
     "train.callbacks",
     "optim.name",

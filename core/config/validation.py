@@ -7,7 +7,7 @@ import copy
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any, TypeVar
 
 from omegaconf import MISSING
@@ -29,7 +29,15 @@ from stillhouse.core.config.trees import flatten, is_within
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.user_code import is_object_name
 
-NON_EMPTY_KEYS = ("run.dir", "model.path", "model.tokenizer", "teacher", "teachers", "data.store_dir")
+NON_EMPTY_KEYS = (
+    "run.dir",
+    "model.path",
+    "model.tokenizer",
+    "teacher",
+    "teachers",
+    "data.store_dir",
+    "rollout.environment",
+)
 TEACHER_KEYS = ("teacher", "loss.divergence", "loss.jsd_beta", "loss.temperature", "loss.tail")
 PIPELINE_KEYS = ("parallel.virtual_stages", "parallel.first_stage_layers", "parallel.last_stage_layers")
 BLOCK_COUNTS = ("depth", "num_hidden_layers", "n_layer", "experts", "num_experts", "num_local_experts")
@@ -66,7 +74,8 @@ def changed_keys(config: Config) -> list[str]:
 
 def generates(config: Config) -> bool:
     """Returns whether evaluation samples answers."""
-    return bool(config.eval.metrics or config.rollout.rewards or config.eval.show_samples)
+    rollout = config.rollout
+    return bool(config.eval.metrics or rollout.rewards or rollout.environment or config.eval.show_samples)
 
 
 def generates_on(config: Config, split: str) -> bool:
@@ -170,10 +179,36 @@ def _check_model(config: Config) -> None:
 
 def check_losses_have_samples(config: Config) -> None:
     """Refuses a loss for which a command would make no samples. The caller of an `Engine` brings their own."""
-    if config.loss.policy_weight and not config.rollout.rewards:
+    has_environment = config.rollout.is_on_policy and config.rollout.environment
+    if config.loss.policy_weight and not (config.rollout.rewards or has_environment):
         raise UserError("loss.policy_weight needs rewards. Set rollout.rewards, or remove the weight")
     if config.loss.gold_ce_weight and not config.rollout.is_on_policy:
         raise UserError("loss.gold_ce_weight needs rollouts. Set rollout.mode=colocated, or remove loss.gold_ce_weight")
+
+
+def _learns_without_rewards(config: Config) -> bool:
+    loss = config.loss
+    return bool(teachers_of(config) or loss.ce_weight or loss.gold_ce_weight or _has_weighted_term(config))
+
+
+def _defaults_to_grpo(config: Config) -> bool:
+    """Returns whether there are rewards to learn from. Beside a teacher, an environment's needs a group to compare."""
+    rollout = config.rollout
+    if rollout.environment and rollout.is_on_policy and not rollout.rewards:
+        return rollout.samples_per_prompt > 1 or not _learns_without_rewards(config)
+    return bool(rollout.rewards)
+
+
+def without_environment_reward(config: Config) -> Config:
+    """Returns the config of a run whose environment has turned out to have no `get_reward`."""
+    if config.rollout.rewards or not (config.rollout.is_on_policy and resolve(config).loss.policy_weight):
+        return config
+    if config.loss.policy_weight or not _learns_without_rewards(config):
+        raise UserError(
+            f"Nothing rewards the episodes: {config.rollout.environment} has no method get_reward. "
+            "Add that, or set rollout.rewards"
+        )
+    return replace(config, loss=replace(config.loss, policy_weight=0.0))
 
 
 def _check_rollouts(config: Config) -> None:
@@ -187,20 +222,22 @@ def _check_rollouts(config: Config) -> None:
             raise UserError("rollout.rewards needs rollouts. Set rollout.mode=colocated, or remove rollout.rewards")
         return
 
-    for reward in rewards:
-        if rollout.has_actors and is_object_name(reward.name):
+    functions = {"rewards": [reward.name for reward in rewards], "tools": rollout.tools}
+    for key, names in (functions | {"environment": [rollout.environment or ""]}).items():
+        if rollout.has_actors and (name := next(filter(is_object_name, names), None)):
             raise UserError(
-                f"rollout.rewards: the actors are other processes, and cannot import {reward.name}. Define it at the "
+                f"rollout.{key}: the actors are other processes, and cannot import {name}. Define it at the "
                 "top level of a module that the script imports, or name it as file.py:function"
             )
     if loss.dpo_weight:
         raise UserError("DPO learns from the data's own pairs of answers. Set rollout.mode=none, or loss.dpo_weight=0")
     if config.train.batch_size % rollout.samples_per_prompt:
         raise UserError("train.batch_size counts completions, so rollout.samples_per_prompt must divide it")
-    if not (rewards or teachers_of(config) or loss.ce_weight or loss.gold_ce_weight or _has_weighted_term(config)):
+    if not (rewards or rollout.environment or _learns_without_rewards(config)):
         raise UserError("Nothing scores the rollouts. Set teacher.path or rollout.rewards")
 
-    uses_grpo = bool(rewards) and loss.policy_weight != 0  # an unset weight will become 1
+    uses_grpo = _defaults_to_grpo(config) if loss.policy_weight is None else bool(loss.policy_weight)
+    uses_grpo &= bool(rewards or rollout.environment)
     answers_can_differ = rollout.samples_per_prompt >= 2 and rollout.temperature > 0
     if uses_grpo and not answers_can_differ:
         raise UserError(
@@ -216,7 +253,7 @@ def _fill_in_loss_weights(config: Config) -> None:
     loss = config.loss
     if loss.kd_weight is None:
         loss.kd_weight = 1.0 if teachers_of(config) else 0.0
-    if loss.policy_weight is None and config.rollout.rewards:
+    if loss.policy_weight is None and _defaults_to_grpo(config):
         loss.policy_weight = 1.0
     if loss.ce_weight is None:
         has_other_weight = loss.dpo_weight or loss.policy_weight or loss.gold_ce_weight

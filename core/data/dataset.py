@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -167,7 +168,7 @@ class Dataset:
 
     def prompt(self, index: int) -> Prompt:
         part, store_index = self._locate(index)
-        return Prompt.from_bytes(part.store.entry("prompts", store_index))
+        return Prompt.from_bytes(part.store.entry("prompts", store_index), part.text_format)
 
     def row(self, index: int) -> SourceRow:
         part, store_index = self._locate(index)
@@ -224,6 +225,7 @@ def load_datasets(
     keeps_rows: bool = False,
     read_columns: Collection[str] = (),
     trains: bool = True,
+    episode_tools: list[Any] | None = None,
 ) -> dict[str, Dataset]:
     """Returns the dataset of each of `splits` that the config provides, and tokenizes the sources that need it.
 
@@ -238,6 +240,7 @@ def load_datasets(
         keeps_rows: Stores each sample's row, for teachers that need it.
         read_columns: The columns that teachers or reward functions read, which are not reported as unread.
         trains: Whether `train` is training data, and not just prompts to answer.
+        episode_tools: The schemas of the run's tools, if prompts start episodes.
     """
     assert not (prompt_only and pairs), "rows are read as prompts or as preference pairs, not as both"
     data = config.data
@@ -252,6 +255,7 @@ def load_datasets(
         parser_of = partial(
             RowParser,
             prompt_only=prompt_only,
+            needs_prompt=not (prompt_only and config.rollout.environment),
             pairs=pairs,
             trains=trains and split == "train",
             template=own_format.template_text,
@@ -269,6 +273,8 @@ def load_datasets(
             shots=read_shots(source, pairs),
             keeps_rows=keeps_rows,
             val_fraction=val_fraction,
+            prompts_each_turn=prompt_only and trains,
+            episode_tools=episode_tools,
         )
         store = load_store(builder, split, data, scan_limit)
         _report_notices(source, store, read_columns)

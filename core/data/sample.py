@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from stillhouse.core.data.dataset import Dataset
-from stillhouse.core.data.rows.types import NO_TARGET
+from stillhouse.core.data.rows.types import NO_TARGET, Message
 from stillhouse.core.data.tokens.encoding import KEY_BYTES
 from stillhouse.core.data.tokens.prompts import Prompt, SourceRow
 from stillhouse.core.data.tokens.store import row_key, sample_key
@@ -54,20 +54,28 @@ class Sample:
 
 @dataclass(eq=False, kw_only=True)
 class Rollout(Sample):
-    """A prompt with a sampled completion, whose tokens are the targets. `tensors` has their `sampler_logprobs`.
+    """A prompt with a sampled completion or episode. The sampled tokens are the targets.
 
-    It has the arguments of `Sample`, and these.
+    `tensors` has their `sampler_logprobs`. It has the arguments of `Sample`, and these.
 
     Args:
         temperature: The temperature at which it was sampled. 0 is greedy.
         truncated: Whether it reached its limit without a stop token.
-        text: The completion as text, without the stop token. It is None for a model without a tokenizer.
+        text: The completion as text, without the stop token. Of an episode, it is the last turn's words. It is None
+            for a model without a tokenizer.
+        number: Which of the call's completions it is. Where the chat template rewrites an episode's history, several
+            rollouts in a row have the same.
+        messages: An episode's whole chat, with its calls and their results. It is None without tools or an environment.
+        reward: What the environment's `get_reward` gave for the episode, if it has one.
         teacher_scores: The teacher's scores with a row for each target, if an actor has run the teacher.
     """
 
     temperature: float
     truncated: bool = False
     text: str | None = None
+    number: int = 0
+    messages: list[Message] | None = field(default=None, repr=False)
+    reward: float | None = None
     teacher_scores: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
 
     @property

@@ -12,6 +12,7 @@ from stillhouse.core.config.schema import Config, EvalConfig
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.rows.types import text_of
 from stillhouse.core.data.sample import Selection
+from stillhouse.core.episodes.episode import episode_metrics
 from stillhouse.core.evaluation.scoring import Scoring
 from stillhouse.core.inference.rollout_engine import RolloutEngine
 from stillhouse.core.monitoring.metrics import Metrics
@@ -28,7 +29,9 @@ from stillhouse.parallel.mesh import Mesh
 COMPARISON_METRICS = ("kl", "topk_overlap")
 MAX_EXPONENT = 700  # math.exp overflows soon after
 SHOWN_SAMPLES = 2
-FALLING_METRICS = re.compile(r"val_(\w*loss|kl|perplexity|truncated_share)(/|$)")
+FALLING_METRICS = re.compile(
+    r"val_(\w*loss|kl|perplexity|truncated_share|episode_failed_calls|episode_end/max_\w+)(/|$)"
+)
 
 
 def parts_by_suffix(dataset: Dataset) -> dict[str, list[int]]:
@@ -115,7 +118,7 @@ def generation_metrics(
             generator.max_new_tokens,
         )
     groups = generator.answers(prompts, generations)
-    scores = score_groups(scoring.metrics, groups, step, mesh)
+    scores = score_groups(scoring.metrics, groups, step, mesh, generations.local_prompts)
     answers = [answer for (answer,) in groups]
 
     def summarize() -> Metrics:
@@ -124,6 +127,7 @@ def generation_metrics(
             members = np.flatnonzero(np.isin(sources, parts))
             metrics = scoring.summarize([answers[index] for index in members], scores[members])
             metrics["truncated_share"] = mean_of_known(truncated[members])
+            metrics |= episode_metrics([generations.completions[index][0] for index in members])
             row |= {name + suffix: value for name, value in metrics.items()}
         row |= logged_metrics(scoring.metrics)
         shown = _shown_samples(settings)

@@ -10,11 +10,22 @@ from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.config.schema import Config, EvalConfig, RewardConfig
 from stillhouse.core.config.validation import rewards_of
 from stillhouse.core.data.dataset import Dataset
+from stillhouse.core.episodes.toolbox import Toolbox
+from stillhouse.core.inference.rollout_engine import Completion
 from stillhouse.core.rewards.completions import CompletionGenerator
-from stillhouse.core.rewards.functions import Answer, Reward, load_rewards, mean_of_known, total_rewards
+from stillhouse.core.rewards.functions import (
+    ENVIRONMENTS,
+    Answer,
+    EnvironmentReward,
+    Reward,
+    load_rewards,
+    mean_of_known,
+    total_rewards,
+)
 from stillhouse.core.utils.errors import UserError, import_extra
 from stillhouse.core.utils.files import read_json
 from stillhouse.core.utils.logging import log
+from stillhouse.core.utils.user_code import arguments_of
 
 ROUGES = ("rouge1", "rouge2", "rougeL")
 
@@ -89,9 +100,11 @@ class Scoring:
     text_metrics: list[TextMetric]
 
     @staticmethod
-    def of(config: Config) -> "Scoring":
+    def of(config: Config, toolbox: Toolbox | None = None) -> "Scoring":
         reward_settings = rewards_of(config)
         rewards = load_rewards(reward_settings, "rollout.rewards")
+        if toolbox and toolbox.environment and toolbox.has_hook("get_reward"):
+            rewards.append(EnvironmentReward.of(toolbox.environment))
         names = dict.fromkeys(config.eval.metrics)
         known = {*TEXT_METRICS, *(setting.name for setting in reward_settings)}
         other_settings = [RewardConfig(name) for name in names if name not in known]
@@ -136,17 +149,23 @@ class Scoring:
         answers = []
         for span in dataset.spans:
             for sample in dataset.first_samples(span)[:PROBED_SAMPLES]:
-                answer = generator.answer(dataset.prompt(sample), [])
+                answer = generator.answer(dataset.prompt(sample), Completion())
                 reference = answer.columns["reference"]
                 text = "" if reference is None else str(reference)
                 answers.append(replace(answer, text=text, tagged_text=answer.tagged_reference or text))
         if with_metrics and self.text_metrics and not any(answer.text for answer in answers):
             raise UserError(f"eval.metrics: data.{split} has no answers to compare with. {REFERENCE_FIX}")
-        for reward in self.metrics if with_metrics else self.rewards:
-            for name in reward.needed_columns:
-                if all(answer.columns.get(name) is None for answer in answers):
-                    fix = REFERENCE_FIX if name == "reference" else f"It has {', '.join(answers[0].columns)}"
-                    raise UserError(f"{reward.name} needs the column {name}, which data.{split} lacks. {fix}")
+        rewards = self.metrics if with_metrics else self.rewards
+        needs = [(reward.name, name) for reward in rewards for name in reward.needed_columns]
+        if generator.episodes and (environment := generator.episodes.toolbox.environment):
+            needs = [(user, name) for user, name in needs if name != ENVIRONMENTS]
+            _, *reset_columns = arguments_of(environment.hooks["reset"]).required or ["self"]
+            needs += [(f"{environment.name}.reset", name) for name in reset_columns]
+        for user, name in needs:
+            if all(answer.columns.get(name) is None for answer in answers):
+                fix = REFERENCE_FIX if name == "reference" else f"It has {', '.join(answers[0].columns)}"
+                raise UserError(f"{user} needs the column {name}, which data.{split} lacks. {fix}")
+        for reward in rewards:
             if reward.built_in:
                 _check_references(reward, split, answers)
 

@@ -123,6 +123,8 @@ class DecodeBatch:
         self._steps_after_stop[:size].add_(self._stopped[:size])
         is_last = self._is_stop[tokens] | (positions == self._last_positions[:size]) | logprobs.isnan()
         self._stopped[:size].logical_or_(is_last)
+        if self._cache.has_recurrent_states:  # the episode's next turn starts from the state that the row has now
+            self._slots[:size].masked_fill_(is_last, PADDING_SLOT)
         return self._tokens[:size].copy_(tokens)
 
     def results(self, rows: int, steps: int) -> Tensor:

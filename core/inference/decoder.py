@@ -23,6 +23,7 @@ from stillhouse.core.model.batch import (
     Image,
     MicroBatch,
     added_tokens,
+    concatenate_ints,
     narrow_last_layer,
     pack_documents,
     pack_ids,
@@ -42,6 +43,8 @@ BURST_STEPS = {"cpu": 2, "cuda": 16}
 # Graphed batches are padded to a power of two up to the step, and to a multiple of it beyond.
 SMALLEST_GRAPH_ROWS = 8
 GRAPH_ROWS_STEP = 64
+# A prefill copies one layer's cached prefixes at a time. So many for each token are less than its activations.
+PAST_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,12 @@ class PrefillInput(NamedTuple):
     images: Sequence[Image]
     pages: np.ndarray
     slot: int
-    shared: int  # its first tokens, which are those of the prompt that was prefilled before it, on the same pages
+    shared: int  # its first tokens, whose pages an earlier prompt or an earlier turn fills
+    has_state: bool = False  # whether its slot has the recurrent state after those
+
+    def follows(self, earlier: "PrefillInput") -> bool:
+        """Returns whether its shared tokens are on the pages of that prompt."""
+        return np.array_equal(self.pages[: self.shared], earlier.pages[: self.shared])
 
 
 def _unpack_results(results: np.ndarray, steps: int) -> list[Completion]:
@@ -183,17 +191,8 @@ class Decoder:
 
     def prefill(self, prompts: Sequence[PrefillInput], settings: Sampling) -> None:
         """Runs the prompts through the model in packs, which writes their keys, values and states to the cache."""
-        packs: list[list[PrefillInput]] = []
-        room = 0
-        for prompt in prompts:  # in their order, in which those that share a prefix follow each other
-            added = len(prompt.ids) - prompt.shared
-            if not added:  # a prompt of one token, which the first decode step takes
-                continue
-            if added > room:
-                packs.append([])
-                room = self.limits.prefill_tokens
-            packs[-1].append(prompt)
-            room -= added
+        packs = self._packs([prompt for prompt in prompts if prompt.has_state])
+        packs += self._packs([prompt for prompt in prompts if not prompt.has_state])
         (passes,) = self.most_among_peers(len(packs))
         packs += [[] for _ in range(passes - len(packs))]
         if packs:
@@ -201,23 +200,51 @@ class Decoder:
                 self.model, [self._prefill_batch(pack, settings) for pack in packs], lambda index, hidden: None
             )
 
+    def _packs(self, prompts: Sequence[PrefillInput]) -> list[list[PrefillInput]]:
+        packs: list[list[PrefillInput]] = []
+        room = 0.0
+        for prompt in prompts:  # in their order, in which those that share a prefix follow each other
+            added = len(prompt.ids) - prompt.shared
+            if not added:  # a prompt of one token, which the first decode step takes
+                continue
+            past = 0 if packs and prompt.follows(packs[-1][-1]) else prompt.shared
+            cost = max(added, past / PAST_PER_TOKEN)
+            if cost > room:
+                packs.append([])
+                room = self.limits.prefill_tokens
+            packs[-1].append(prompt)
+            room -= cost
+        return packs
+
     def _prefill_batch(self, prompts: Sequence[PrefillInput], settings: Sampling) -> MicroBatch:
         model = self.model
         mesh = model.mesh
+        cache = self._open.cache
+        resumes_states = any(prompt.has_state for prompt in prompts)
         spans = [range(prompt.shared, len(prompt.ids)) for prompt in prompts]
-        if prompts and any(map(model.spec.is_recurrent, range(model.spec.layers))):
-            spans[0] = range(spans[0].stop)  # the cache has no state from the middle of a prompt to start from
-        lengths = [len(prompt.ids) for prompt in prompts]
-        images = [prompt.images for prompt in prompts]
+        past_pages = {}  # by prompt
+        for index, prompt in enumerate(prompts):
+            if index and prompt.follows(prompts[index - 1]) and not resumes_states:
+                continue
+            if cache.has_recurrent_states and not resumes_states:
+                spans[index] = range(len(prompt.ids))  # the cache has no state from the middle of another prompt
+            past_pages[index] = prompt.pages[: spans[index].start]
         packed = pack_documents(
-            lengths, mesh, images, settings.read_pixels, spans=spans, most_gathered=self.limits.prefill_tokens
+            [len(prompt.ids) for prompt in prompts],
+            mesh,
+            [prompt.images for prompt in prompts],
+            settings.read_pixels,
+            spans=spans,
+            most_gathered=self.limits.prefill_tokens,
+            cached=past_pages,
         )
         packed.mode = settings.mode
         packed.cache = Prefill(
-            self._open.cache.states,
+            cache.states,
             pages=to_mesh_device(added_tokens([prompt.pages for prompt in prompts], packed), mesh),
             slots=to_mesh_device(np.array([prompt.slot for prompt in prompts]), mesh),
-            past_pages=to_mesh_device(prompts[0].pages[: spans[0].start] if prompts else np.empty(0), mesh),
+            past_pages=to_mesh_device(concatenate_ints(past_pages.values()), mesh),
+            resumes_states=resumes_states,
         )
         # A prefill gives no logits, so the last layer is left with nothing but to store its keys and values.
         no_rows = np.empty(0, np.int64)

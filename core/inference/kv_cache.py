@@ -74,6 +74,7 @@ class KVCache:
     def __init__(self, model: Transformer, shape: CacheShape) -> None:
         check_sampled_length(model.spec, shape.length)
         self._model = model
+        self.has_recurrent_states = any(map(model.spec.is_recurrent, range(model.spec.layers)))
         slots = shape.rows + RESERVED_SLOTS
         self.states = model.empty_states(slots, shape.pages + RESERVED_PAGES, model.mesh.device)
         self.page_table = torch.zeros(slots, shape.length, dtype=torch.int32, device=model.mesh.device)

@@ -1,6 +1,7 @@
 """`RolloutEngine`: the interface of all that samples tokens, with its requests and results."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -11,6 +12,7 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.model.batch import Image, image_coordinates
 from stillhouse.kernels.decode.draw_torch import SamplingParams
 from stillhouse.parallel.dropout import ForwardMode
+from stillhouse.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Request:
     max_new_tokens: int
     seeds: Sequence[tuple[int, ...]]  # one for each sample
     images: Sequence[Image] = ()
+    kept: int = 0  # in an episode: how many of the prompt's tokens the last turn's prompt and completion began with
 
     @property
     def prefilled(self) -> int:
@@ -58,16 +61,33 @@ class Completion:
 class Generations(NamedTuple):
     completions: list[list[Completion]]  # by request, then by seed
     decode_steps: int  # over all ranks
+    local_prompts: range | None = None  # for episodes: the prompts whose environments are on this rank
+
+
+# Takes an episode's index and its last turn. The result is the next turn's request, with one seed, or None at the end.
+NextTurn = Callable[[int, Completion], Future[Request | None]]
 
 
 class RolloutEngine(Protocol):
-    """Samples completions. Every rank must make each call, with the same arguments."""
+    """Samples completions. Every rank must make each call and, but for `play`, with the same arguments."""
+
+    @property
+    def mesh(self) -> Mesh: ...
 
     def update_weights(self, weights: Tensors) -> None:
         """Loads the weights that later samples come from. They have their Hugging Face names."""
 
     def generate(self, requests: Sequence[Request], settings: Sampling) -> Generations:
         """Returns the sampled ids and their log-probabilities. Every rank gets them all."""
+
+    def local_prompts(self, count: int) -> range:
+        """Returns the prompts for whose episodes this rank runs the tools. One rank does that for each."""
+
+    def play(self, first_turns: Sequence[Request], next_turn: NextTurn, longest: int, settings: Sampling) -> int:
+        """Samples this rank's episodes to their ends, and returns the number of decode steps of all ranks.
+
+        No prompt with its completion may have more than `longest` tokens.
+        """
 
     def release(self) -> None:
         """Frees what it keeps between calls. It must be called before the process groups are destroyed."""

@@ -1,38 +1,25 @@
-"""The sampler: continuous batching (Orca; Yu et al., 2022) on the training model's own weights.
+"""The built-in sampler, which decodes on the training model's own weights. It shares the work out among the ranks.
 
-A sample that is being decoded is a row. A finished row gives its slot to a waiting sample. This file is the host's
-part, and `decoder.py` the device's.
+Each data-parallel rank decodes a share of the samples. So does each context-parallel rank, since it has the same
+weights and a decode step has no tokens to split.
 """
 
-import math
-from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from stillhouse.core.checkpoint.hf.pretrained import load_weights
 from stillhouse.core.checkpoint.tensors import Tensors
-from stillhouse.core.data.tokens.images import outside_images
-from stillhouse.core.data.trie import Trie
-from stillhouse.core.inference.decode_batch import RowInput
-from stillhouse.core.inference.decoder import Decoder, PrefillInput
-from stillhouse.core.inference.kv_cache import SPARE_SLOT, KVCache
-from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, Sampling
+from stillhouse.core.inference.decoder import Decoder
+from stillhouse.core.inference.rollout_engine import Completion, Generations, NextTurn, Request, Sampling
+from stillhouse.core.inference.scheduler import SampleId, Scheduler
+from stillhouse.core.inference.turn_scheduler import TurnScheduler
 from stillhouse.core.utils.errors import DivergedError
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.groups import Group
 from stillhouse.parallel.init import without_timeout
-
-# A prefill takes as long as several decode steps, so new prompts wait until this share of the rows has finished.
-REFILL_SHARE = 1 / 8
-
-
-class SampleId(NamedTuple):
-    request: int  # its index
-    number: int  # among that request's samples
+from stillhouse.parallel.mesh import Mesh
 
 
 def share_samples(requests: Sequence[Request], dp: Group) -> list[SampleId]:
@@ -43,186 +30,37 @@ def share_samples(requests: Sequence[Request], dp: Group) -> list[SampleId]:
     return [samples[index] for index in dp.share(len(samples))]
 
 
-def _prefill_order(requests: Sequence[Request], indices: list[int], shares_prefixes: bool) -> dict[int, int]:
-    """Returns these requests in the order to start them, each with how many tokens it shares with the next one."""
-    if not shares_prefixes or not indices:
-        return dict.fromkeys(indices, 0)
-    own = [requests[index] for index in indices]
-    trie = Trie.of([np.array(request.prompt[:-1]) for request in own], [request.images for request in own])
-    shared_with_next = {}
-    for number, shared in zip(trie.order.tolist(), [*trie.shared[1:].tolist(), 0], strict=True):
-        # Each prompt keeps its last token to itself, so that it ends a chain, where a recurrence leaves its state.
-        shared = max(0, min(shared, own[number].prefilled - 1))
-        shared_with_next[indices[number]] = outside_images(shared, own[number].images)
-    return shared_with_next
+def _is_speaker(mesh: Mesh) -> bool:
+    """All ranks of a replica decode the same rows, so one speaks for them."""
+    return mesh.tp.index == 0 and mesh.pp.index == 0
 
 
-@dataclass(frozen=True)
-class _Row:
-    """Holds a sample that is being decoded."""
-
-    sample: SampleId
-    request: Request
-    completion: Completion
-    generator: np.random.RandomState
-    slot: int
-    pages: np.ndarray  # its own, which follow the prompt's
-
-    @property
-    def tokens_left(self) -> int:
-        return self.request.max_new_tokens - len(self.completion.ids)
-
-    def next_input(self) -> RowInput:
-        request = self.request
-        ids = self.completion.ids
-        return RowInput(
-            token=(ids or request.prompt)[-1],
-            position=request.prefilled + len(ids),
-            last_position=request.prefilled + request.max_new_tokens - 1,
-            rope_lag=request.rope_lag,
-            slot=self.slot,
-        )
-
-
-class _Scheduler:
-    """Takes one data-parallel rank's samples through the decoder. Prompts that share a prefix follow each other."""
-
-    def __init__(self, decoder: Decoder, cache: KVCache, requests: Sequence[Request], settings: Sampling) -> None:
-        self.decoder = decoder
-        self.cache = cache
-        self.requests = requests
-        self.settings = settings
-        samples = share_samples(requests, decoder.model.mesh.dp_cp)
-        indices = list(dict.fromkeys(sample.request for sample in samples))
-        self._shared_with_next = _prefill_order(requests, indices, decoder.limits.shares_prefixes)
-        places = {index: place for place, index in enumerate(self._shared_with_next)}
-        self.waiting = deque(sorted(samples, key=lambda sample: places[sample.request]))
-        self.running: list[_Row] = []
-        self.completions: dict[SampleId, Completion] = {}
-        self.steps = 0
-        self._unfinished = Counter(sample.request for sample in self.waiting)
-        self._prompt_pages: dict[int, np.ndarray] = {}  # by request, from its first sample's start to its last's end
-        self._next_prefix = cache.take_pages(0)  # the pages that the next new prompt begins with, held for it
-        self._finished_since_prefill = 0
-
-    def run(self) -> None:
-        while any(self.decoder.most_among_peers(len(self.waiting), len(self.running))):
-            self._admit()
-            self._decode()
-
-    def _can_start(self, sample: SampleId) -> bool:
-        """Returns whether a slot and pages for the longest answer are free. So no running row ever lacks a page."""
-        request = self.requests[sample.request]
-        pages = request.max_new_tokens
-        if sample.request not in self._prompt_pages:
-            pages += request.prefilled - len(self._next_prefix)
-        return bool(self.cache.free_slots) and pages <= self.cache.free_pages
-
-    def _start(self, sample: SampleId) -> _Row:
-        request = self.requests[sample.request]
-        generator = np.random.RandomState(request.seeds[sample.number])
-        pages = self.cache.take_pages(request.max_new_tokens)
-        row = _Row(sample, request, Completion(), generator, self.cache.free_slots.pop(), pages)
-        self.completions[sample] = row.completion
-        self.running.append(row)
-        return row
-
-    def _start_prompt(self, row: _Row) -> PrefillInput:
-        """Gives the row's prompt its pages, and holds those that the next prompt will share."""
-        index = row.sample.request
-        shared = len(self._next_prefix)
-        pages = np.concatenate([self._next_prefix, self.cache.take_pages(row.request.prefilled - shared)])
-        self._prompt_pages[index] = pages
-        self._next_prefix = self.cache.hold_pages(pages[: self._shared_with_next[index]])
-        return PrefillInput(np.array(row.request.prompt[:-1], np.int64), row.request.images, pages, row.slot, shared)
-
-    def _admit(self) -> None:
-        """Starts as many waiting samples as fit, and prefills those of their prompts that are new."""
-        may_prefill = self._finished_since_prefill >= REFILL_SHARE * len(self.running)
-        prompts: list[PrefillInput] = []
-        pages_by_slot: dict[int, np.ndarray] = {}
-        prefill_slots: dict[int, int] = {}  # by request
-        state_sources: dict[int, int] = {}  # by slot: the one whose recurrent state it starts from
-        while self.waiting and self._can_start(self.waiting[0]):
-            index = self.waiting[0].request
-            if index not in self._prompt_pages and not may_prefill:
-                break
-            row = self._start(self.waiting.popleft())
-            if index in self._prompt_pages:
-                state_sources[row.slot] = prefill_slots.get(index, SPARE_SLOT)
-            else:
-                prefill_slots[index] = row.slot
-                prompts.append(self._start_prompt(row))
-                self._finished_since_prefill = 0
-            pages_by_slot[row.slot] = np.concatenate([self._prompt_pages[index], row.pages])
-        # If the last prompt still has samples waiting, its state is set aside before decoding changes it.
-        if self.waiting and self.waiting[0].request in prefill_slots:
-            state_sources[SPARE_SLOT] = prefill_slots[self.waiting[0].request]
-        self.cache.assign(pages_by_slot)
-        self.decoder.prefill(prompts, self.settings)
-        self.cache.copy_recurrent_states(sources=list(state_sources.values()), targets=list(state_sources))
-
-    def _decode(self) -> None:
-        """Takes the running rows through one burst of decode steps, and retires those that end."""
-        rows = self.running
-        (most_left,) = self.decoder.most_among_peers(max((row.tokens_left for row in rows), default=0))
-        steps = min(self.decoder.burst_steps, most_left)
-        uniforms = np.array([row.generator.random_sample(steps) for row in rows]).reshape(len(rows), steps)
-        results = self.decoder.decode([row.next_input() for row in rows], uniforms, self.settings)
-        self.steps += max((len(drawn.ids) for drawn in results), default=0)
-        self.running = []
-        for row, drawn in zip(rows, results, strict=True):
-            completion = row.completion
-            completion.ids += drawn.ids
-            completion.logprobs += drawn.logprobs
-            stopped = drawn.ids[-1] in self.settings.stop_ids
-            completion.truncated = not stopped and row.tokens_left == 0
-            has_diverged = math.isnan(drawn.logprobs[-1])
-            if not has_diverged:
-                self.settings.on_tokens(drawn.ids)
-            if stopped or completion.truncated or has_diverged:
-                self._finish(row)
-            else:
-                self.running.append(row)
-
-    def _finish(self, row: _Row) -> None:
-        index = row.sample.request
-        self.cache.free_slots.append(row.slot)
-        self.cache.return_pages(row.pages)
-        self._finished_since_prefill += 1
-        self._unfinished[index] -= 1
-        if not self._unfinished[index]:
-            self.cache.return_pages(self._prompt_pages.pop(index))
+def _run(scheduler: Scheduler, mesh: Mesh) -> int:
+    """Runs this rank's scheduler, and returns the decode steps of all replicas."""
+    with without_timeout(mesh.host):  # one replica's answers may be far longer than the others'
+        scheduler.run()
+    by_rank = gather_objects((scheduler.steps if _is_speaker(mesh) else 0, scheduler.has_diverged), mesh.host)
+    if any(has_diverged for _, has_diverged in by_rank):
+        raise DivergedError("The model gave NaN while sampling. Use bf16 or fp32, or check the checkpoint for NaN")
+    return sum(steps for steps, _ in by_rank)
 
 
 @torch.no_grad()
 def sample(decoder: Decoder, requests: Sequence[Request], settings: Sampling) -> Generations:
-    """Returns each request's completions, and the number of decode steps that they took.
-
-    Every rank gives all requests and gets all completions. Each data-parallel rank decodes a share of them. So does
-    each context-parallel rank, since it has the same weights and a decode step has no tokens to split.
-    """
+    """Returns each request's completions. Every rank gives all requests, and gets all completions."""
     mesh = decoder.model.mesh
     longest = max(request.prefilled + request.max_new_tokens for request in requests)
     with decoder.session(longest, settings.stop_ids) as cache:
-        scheduler = _Scheduler(decoder, cache, requests, settings)
-        with without_timeout(mesh.host):  # one replica's answers may be far longer than the others'
-            scheduler.run()
-    # All ranks of a replica hold the same completions, so one speaks for them.
-    is_speaker = mesh.tp.index == 0 and mesh.pp.index == 0
-    local_result = (scheduler.completions, scheduler.steps) if is_speaker else ({}, 0)
+        scheduler = Scheduler(decoder, cache, requests, share_samples(requests, mesh.dp_cp), settings)
+        steps = _run(scheduler, mesh)
     completions: dict[SampleId, Completion] = {}
-    total_steps = 0
-    for rank_completions, rank_steps in gather_objects(local_result, mesh.host):
-        completions.update(rank_completions)
-        total_steps += rank_steps
-    if any(math.isnan(completion.logprobs[-1]) for completion in completions.values()):
-        raise DivergedError("The model gave NaN while sampling. Use bf16 or fp32, or check the checkpoint for NaN")
+    for of_rank in gather_objects(scheduler.completions if _is_speaker(mesh) else {}, mesh.host):
+        completions.update(of_rank)
     by_request = [
         [completions[SampleId(index, number)] for number in range(len(request.seeds))]
         for index, request in enumerate(requests)
     ]
-    return Generations(by_request, total_steps)
+    return Generations(by_request, steps)
 
 
 @dataclass(frozen=True)
@@ -231,11 +69,25 @@ class LocalEngine:
 
     decoder: Decoder
 
+    @property
+    def mesh(self) -> Mesh:
+        return self.decoder.model.mesh
+
     def update_weights(self, weights: Tensors) -> None:
         load_weights(self.decoder.model, weights)
 
     def generate(self, requests: Sequence[Request], settings: Sampling) -> Generations:
         return sample(self.decoder, requests, settings)
+
+    def local_prompts(self, count: int) -> range:
+        return self.mesh.dp_cp.share(count) if _is_speaker(self.mesh) else range(0)
+
+    @torch.no_grad()
+    def play(self, first_turns: Sequence[Request], next_turn: NextTurn, longest: int, settings: Sampling) -> int:
+        replica = self.mesh.sampler_host()
+        first_turns = gather_objects(first_turns, replica)[0]
+        with self.decoder.session(longest - 1, settings.stop_ids) as cache:  # the last token never goes in
+            return _run(TurnScheduler(self.decoder, cache, first_turns, next_turn, replica, settings), self.mesh)
 
     def release(self) -> None:
         self.decoder.release()

@@ -4,7 +4,7 @@ A `MicroBatch` holds samples, with their ids and targets. Its `Pack` lays their 
 `ForwardContext` adds what all layers of one pass share. Activations are `[tokens, features]`, with no batch axis.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -305,11 +305,12 @@ def pack_documents(
     is_split: bool = False,
     spans: Sequence[range] | None = None,
     most_gathered: int = 0,
+    cached: Collection[int] = (),
 ) -> Pack:
     """Returns the pack of sequences with these `lengths` and `images`. Only the first stage opens the images.
 
     With `is_split`, the context-parallel ranks share out the tokens. Without it, each may have a pack of its own.
-    `Tree` describes the last two arguments. By default each sequence adds all its tokens. No span may cut an image.
+    `Tree` describes the last three arguments. By default each sequence adds all its tokens. No span may cut an image.
     """
     cp = mesh.cp if is_split else Group()
     spans = [range(length) for length in lengths] if spans is None else spans
@@ -323,7 +324,7 @@ def pack_documents(
     lengths = lengths + [1] * filler
     spans = [*spans, *[range(1)] * filler]
 
-    tree = Tree(spans, most_gathered, mesh.device)
+    tree = Tree(spans, most_gathered, mesh.device, cached)
     positions = to_mesh_device(np.concatenate([np.arange(span.start, span.stop) for span in spans]), mesh)
     cu_seqlens = to_mesh_device(np.cumsum([0, *tree.lengths]), mesh, torch.int32)
     pack = Pack(tree.lengths, positions, cu_seqlens, tree=tree, whole_lengths=lengths, cp=cp, cp_filler=cp_filler)

@@ -11,7 +11,7 @@ a *chain*. A chain's *branch* is the chain after all the tokens that lead up to 
 Norms, projections and MLPs run on the pack. Only a token mixer needs the branches: see `attention/branches.py`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,24 +54,42 @@ def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
 
 
+class Padded(NamedTuple):
+    """Holds the pack's chains with some rows in front of each, which bring a recurrence to the state that it had."""
+
+    documents: Documents
+    order: Tensor  # [their tokens]: each one's row among all rows in front, followed by the pack's
+    own_rows: Tensor  # [tokens]: where the pack's tokens are
+
+    def join(self, in_front: Tensor, by_token: Tensor) -> Tensor:
+        """Returns the documents' rows, from `[chains, rows, ...]` and the pack's `[tokens, ...]`."""
+        return torch.cat([in_front.flatten(0, 1).to(by_token.dtype), by_token])[self.order]
+
+
 class Tree:
     """Lays sequences out in a pack.
 
     Args:
         spans: For each sequence, the positions that it adds. It shares all earlier ones with the sequence before it.
-            The first sequence's earlier positions are the *past*, which the sampler has in its KV cache.
         most_gathered: How many tokens a mixer may gather at once, if that is more than the pack has.
         device: That of the pack.
+        cached: The sequences whose earlier positions are in the sampler's KV cache instead. Those are the *past*.
     """
 
-    def __init__(self, spans: Sequence[range], most_gathered: int, device: torch.device) -> None:
+    def __init__(
+        self, spans: Sequence[range], most_gathered: int, device: torch.device, cached: Collection[int] = ()
+    ) -> None:
         self.spans = spans
-        self.past = spans[0].start
+        self.past = sum(spans[index].start for index in cached)
         self.rows: list[np.ndarray] = []  # by sequence: the row of each of its tokens. Those of the past are negative
         self.chains: list[_Chain] = []
         self.tokens = 0
-        previous = np.arange(-self.past, 0)
-        for span in spans:
+        previous = np.arange(0)
+        past_row = -self.past
+        for index, span in enumerate(spans):
+            if index in cached:
+                previous = np.arange(past_row, past_row + span.start)
+                past_row += span.start
             prefix = previous[: span.start]
             continues_chain = span.start > 0 and bool(self.chains) and prefix[-1] == self.tokens - 1
             if continues_chain:
@@ -87,6 +105,7 @@ class Tree:
         self._most_gathered = max(most_gathered, self.past + self.tokens)
         self._device = device
         self._groups: dict[tuple[int | None, tuple[int, ...] | None], list[BranchGroup]] = {}
+        self._padded: dict[int, Padded] = {}
 
     def query_counts(self, rows: np.ndarray) -> tuple[int, ...]:
         """Returns how many of each chain's last tokens it takes to cover `rows`, which rise. It is at least one."""
@@ -97,6 +116,18 @@ class Tree:
     def last_rows(self, counts: Sequence[int]) -> np.ndarray:
         """Returns the rows of so many of each chain's last tokens."""
         return _ranges(np.cumsum(self.lengths) - counts, np.array(counts))
+
+    def padded(self, rows: int) -> Padded:
+        """Returns the chains with so many rows in front of each. All layers share the result."""
+        if rows not in self._padded:
+            lengths = np.array(self.lengths) + rows
+            positions = _ranges(np.zeros_like(lengths), lengths)
+            is_own = positions >= rows
+            order = is_own.argsort(kind="stable").argsort()
+            offsets = _offsets(lengths.tolist(), self._device)
+            documents = Documents(lengths.tolist(), self._on_device(positions), offsets)
+            self._padded[rows] = Padded(documents, self._on_device(order), self._on_device(np.flatnonzero(is_own)))
+        return self._padded[rows]
 
     def branch_groups(self, reach: int | None, query_counts: tuple[int, ...] | None = None) -> list[BranchGroup]:
         """Returns all branches, in groups that keep the gathered tokens within bounds. All layers share the result.
@@ -117,21 +148,20 @@ class Tree:
             self._groups[reach, query_counts] = groups
         return self._groups[reach, query_counts]
 
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(array), self._device)
+
     def _group(self, chains: slice, branches: list[np.ndarray], query_counts: list[int]) -> BranchGroup:
         device = self._device
-
-        def on_device(array: np.ndarray) -> Tensor:
-            return to_device(torch.from_numpy(array), device)
-
         lengths = np.array([len(branch) for branch in branches])
         documents = Documents(
             lengths.tolist(),
-            positions=on_device(_ranges(np.zeros_like(lengths), lengths)),
+            positions=self._on_device(_ranges(np.zeros_like(lengths), lengths)),
             cu_seqlens=_offsets(lengths.tolist(), device),
             last_queries=Queries(query_counts, _offsets(query_counts, device)),
         )
         gather = None
         if self.has_prefixes:  # the past lies before the pack's own tokens, in whatever is gathered from
-            gather = Gather(on_device(np.concatenate(branches) + self.past), self.past + self.tokens)
-        query_rows = on_device(_ranges(lengths.cumsum() - query_counts, np.array(query_counts)))
+            gather = Gather(self._on_device(np.concatenate(branches) + self.past), self.past + self.tokens)
+        query_rows = self._on_device(_ranges(lengths.cumsum() - query_counts, np.array(query_counts)))
         return BranchGroup(chains, gather, documents, query_rows)

@@ -19,7 +19,13 @@ Metrics = dict[str, Any]
 MAIN_METRICS = (
     "loss", "ce_loss", "kd_loss", "dpo_loss", "dpo_margin", "dpo_accuracy", "reward",
     "lr", "grad_norm", "tokens_per_second", "answer_length",
+    "episode_turns", "episode_calls", "episode_failed_calls",
 )  # fmt: skip
+
+# Why an episode ends: nothing answers a turn without calls, or it reaches the limit of that name.
+EPISODE_ENDS = ("answer", "max_turns", "max_new_tokens", "max_seq_len")
+END_METRICS = [f"episode_end/{end}" for end in EPISODE_ENDS]
+EPISODE_METRICS = ["episode_turns", "episode_calls", "episode_failed_calls", *END_METRICS]
 
 # Each has a metric PART_seconds. They share one panel.
 TIME_PARTS = (
@@ -43,7 +49,7 @@ DETAILS = {
     # With rollouts.
     "ce_tokens", "kd_tokens", "policy_tokens", "gold_ce_tokens", "policy_loss", "gold_ce_loss", "reference_kl",
     "clipped_share", "logprob_gap", "missing_rewards", "truncated_share", "rollout_tokens_per_pass",
-    "zero_advantage_share",
+    "zero_advantage_share", *END_METRICS, *(f"val_{name}" for name in END_METRICS),
     # With actors.
     "staleness", "model_version", "backlog", "dropped_records", "damaged_records",
 }  # fmt: skip

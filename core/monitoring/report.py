@@ -17,6 +17,7 @@ import numpy as np
 import yaml
 
 from stillhouse.core.config.trees import flatten
+from stillhouse.core.monitoring.episode_log import EpisodeRow, describe_message, first_and_last_episodes
 from stillhouse.core.monitoring.metrics import DETAILS, MAIN_METRICS, TIME_PARTS, Metrics, is_sample_table, read_rows
 from stillhouse.core.utils.errors import UserError, import_extra
 from stillhouse.core.utils.files import read_text, writing
@@ -26,6 +27,7 @@ BUILT_IN_LOSS = re.compile(r"(?P<split>val_|)(?P<term>ce_|kd_|dpo_|)loss")
 COLUMNS = 4
 MAX_POINTS = 400  # of one curve
 MARKED_BELOW = 30  # a curve of fewer points shows each one
+SHOWN_EPISODES = 2  # of a step
 BREAKDOWN_DASHES = ("--", ":", "-.")
 
 TEMPLATE = """<!doctype html>
@@ -68,6 +70,7 @@ class ReportedRun:
     config: dict[str, Any]  # by dotted key
     rows: list[Metrics]
     finished: bool
+    episodes: Sequence[EpisodeRow] = ()  # a few of its first step and of its last
 
     def series(self, name: str) -> Series:
         """Returns one metric over the steps at which it is a finite number. A boolean counts as 0 or 1."""
@@ -98,7 +101,8 @@ def read_runs(folders: Sequence[Path]) -> list[ReportedRun]:
             raise UserError(f"{folder} has no metrics.jsonl. Give the run.dir of a run that has begun")
         shown = name if names.count(name) == 1 else str(folder)
         config = _read_config(folder / "config.yaml")
-        runs.append(ReportedRun(shown, config, read_rows(folder), finished=(folder / "final").exists()))
+        episodes = first_and_last_episodes(folder, SHOWN_EPISODES)
+        runs.append(ReportedRun(shown, config, read_rows(folder), (folder / "final").exists(), episodes))
     return runs
 
 
@@ -242,6 +246,14 @@ def _sample_rows(run: ReportedRun) -> list[list[Any]]:
     return rows
 
 
+def _episode_rows(run: ReportedRun) -> list[list[Any]]:
+    rows = []
+    for episode in run.episodes:
+        chat = "\n".join(line for message in episode["messages"] for line in describe_message(message))
+        rows.append([run.name, episode["step"], episode["reward"], episode["finish_reason"], chat])
+    return rows
+
+
 def _render(runs: Sequence[ReportedRun], picture: bytes) -> str:
     """Returns the page's HTML. Every name and sample is escaped, so it shows as the text that it is."""
     names = [run.name for run in runs]
@@ -252,6 +264,7 @@ def _render(runs: Sequence[ReportedRun], picture: bytes) -> str:
         ("Latest metrics", ["", *names], _side_by_side([_latest_metrics(run) for run in runs])),
         ("Settings that differ", ["", *names], differing),
         ("Generated samples", ["run", "step", "split", *SAMPLE_COLUMNS], samples),
+        ("Episodes", ["run", "step", "reward", "end", "messages"], [row for run in runs for row in _episode_rows(run)]),
     ]
     template = jinja2.Environment(autoescape=True).from_string(TEMPLATE)
     encoded = base64.b64encode(picture).decode()

@@ -8,9 +8,19 @@ import numpy as np
 
 from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.text_format import TextFormat
-from stillhouse.core.inference.rollout_engine import Generations, Request, RolloutEngine, Sampling
+from stillhouse.core.episodes.episode import Episode
+from stillhouse.core.episodes.runner import EpisodeRunner
+from stillhouse.core.episodes.transcript import TurnLimits
+from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, RolloutEngine, Sampling
 from stillhouse.core.rewards.builtin import TAGS
-from stillhouse.core.rewards.functions import Answer, Reward, RewardNotes, score_answers, with_opened_tag
+from stillhouse.core.rewards.functions import (
+    Answer,
+    Reward,
+    RewardNotes,
+    episode_answer,
+    score_answers,
+    with_opened_tag,
+)
 from stillhouse.core.utils.errors import on_every_rank
 from stillhouse.parallel.collectives import gather_objects
 from stillhouse.parallel.mesh import Mesh
@@ -26,26 +36,30 @@ class CompletionGenerator:
     sampling: Sampling
     max_new_tokens: int
     max_length: int  # of a prompt with its answer
+    episodes: EpisodeRunner | None = None  # if tools or an environment answer the model
+
+    def longest(self, prompt_length: int) -> int:
+        """Returns the most tokens that a sample with such a prompt may come to."""
+        return self.max_length if self.episodes else min(self.max_length, prompt_length + self.max_new_tokens)
 
     def complete(
         self, engine: RolloutEngine, prompts: Sequence[Prompt], seeds: Sequence[tuple[int, ...]], samples: int
     ) -> Generations:
-        """Returns `samples` completions of each prompt. The n-th is seeded by the prompt's seed and n."""
+        """Returns `samples` completions or episodes of each prompt. The n-th is seeded by the prompt's seed and n."""
+        all_seeds = [[(*seed, number) for number in range(samples)] for seed in seeds]
+        if self.episodes is not None:
+            limits = TurnLimits(self.max_new_tokens, self.max_length)
+            return self.episodes.play(engine, prompts, all_seeds, self.text_format, self.sampling, limits)
         requests = [
-            Request(
-                prompt.ids,
-                max_new_tokens=min(self.max_new_tokens, self.max_length - len(prompt.ids)),
-                seeds=[(*seed, number) for number in range(samples)],
-                images=prompt.images,
-            )
-            for prompt, seed in zip(prompts, seeds, strict=True)
+            Request(prompt.ids, self.longest(len(prompt.ids)) - len(prompt.ids), own_seeds, prompt.images)
+            for prompt, own_seeds in zip(prompts, all_seeds, strict=True)
         ]
         return engine.generate(requests, self.sampling)
 
     def answers(self, prompts: Sequence[Prompt], generations: Generations) -> list[list[Answer]]:
         """Returns each prompt's completions as the reward functions see them."""
         groups = zip(prompts, generations.completions, strict=True)
-        return [[self.answer(prompt, completion.ids) for completion in group] for prompt, group in groups]
+        return [[self.answer(prompt, completion) for completion in group] for prompt, group in groups]
 
     def reporting_to(self, on_tokens: Callable[[Sequence[int]], None]) -> "CompletionGenerator":
         """Returns a generator that gives `on_tokens` each sample's new tokens as they come."""
@@ -73,9 +87,13 @@ class CompletionGenerator:
         kept = [token_id for token_id in ids if token_id not in special or special[token_id] in TAGS]
         return self.text_format.tokenizer.decode(kept, skip_special_tokens=False)
 
-    def answer(self, prompt: Prompt, ids: list[int]) -> Answer:
+    def answer(self, prompt: Prompt, completion: Completion) -> Answer:
         """Returns a completion as the reward functions see it."""
         reference = self.text(prompt.reference) if isinstance(prompt.reference, list) else prompt.reference
+        columns = {"reference": reference} | prompt.columns
+        if isinstance(completion, Episode):
+            return episode_answer(completion, columns)
+        ids = completion.ids
         given = self.text_format.decode(prompt.ids) if prompt.given is None else prompt.given
         prompt_end = self._tagged(prompt.ids[-PROMPT_END_TOKENS:])
         # A tag stays even where sampling stops on it, as it may on `</answer>`.
@@ -84,17 +102,21 @@ class CompletionGenerator:
         tagged_reference = None
         if isinstance(prompt.reference, list) and "reference" not in prompt.columns:
             tagged_reference = self._tagged(self._without_stop(prompt.reference))
-        columns = {"reference": reference} | prompt.columns
         return Answer(given, self.text(ids), ids, columns, tagged_text, tagged_reference)
 
 
-def score_groups(rewards: Sequence[Reward], groups: Sequence[Sequence[Answer]], step: int, mesh: Mesh) -> np.ndarray:
+def score_groups(
+    rewards: Sequence[Reward], groups: Sequence[Sequence[Answer]], step: int, mesh: Mesh, local: range | None = None
+) -> np.ndarray:
     """Returns the scores, `[answers, rewards]`, on every rank.
 
-    The ranks share out whole groups, since a function may compare a prompt's answers.
+    The ranks share out whole groups, since a function may compare a prompt's answers. Episodes are scored where their
+    environments are, so for them `local` says which groups this rank has.
     """
-    local_answers = [answer for index in mesh.world.share(len(groups)) for answer in groups[index]]
+    local = mesh.world.share(len(groups)) if local is None else local
+    local_answers = [answer for index in local for answer in groups[index]]
     local_scores = on_every_rank(mesh.host, lambda: score_answers(rewards, local_answers, step))
+    # The shares rise with the rank.
     by_rank = gather_objects((local_scores, [reward.notes for reward in rewards]), mesh.host)
     for index, reward in enumerate(rewards):
         reward.notes = sum((notes[index] for _, notes in by_rank), RewardNotes())

@@ -3,15 +3,11 @@
 A function may have no opinion of a completion. It then returns None, and the score is NaN from there on.
 """
 
-import asyncio
 import copy
-import functools
 import inspect
 import math
-import os
 import statistics
-import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,8 +16,12 @@ from typing import Any
 import numpy as np
 
 from stillhouse.core.config.schema import RewardConfig
+from stillhouse.core.data.rows.types import text_of
+from stillhouse.core.episodes.episode import Episode
+from stillhouse.core.episodes.toolbox import Environment
 from stillhouse.core.monitoring.metrics import is_built_in
 from stillhouse.core.rewards.builtin import CHECKS, THINK
+from stillhouse.core.utils.background import in_background, result_or_error
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.user_code import (
     accepted_arguments,
@@ -35,6 +35,7 @@ from stillhouse.core.utils.user_code import (
 # What every function is offered. Any other argument is a column of the data.
 COMPLETION_ARGUMENTS = ("completions", "completion_ids")
 STANDARD_ARGUMENTS = ("prompts", *COMPLETION_ARGUMENTS, "trainer_state", "log_metric", "log_extra")
+ENVIRONMENTS = "environments"  # the argument with each episode's instance, in a run that has those
 ADVANTAGE_EPS = 1e-4  # added to a group's standard deviation
 
 
@@ -68,13 +69,21 @@ class Answer:
     # For the built-in rewards: the texts with the tags, such as `<think>`, that decoding strips or the prompt opened.
     tagged_text: str | None = None
     tagged_reference: str | None = None
+    episode: Episode | None = None  # if it is one. `text` is then its last turn's
 
     @property
     def completion(self) -> str | list[dict[str, Any]]:
         """The completion in its prompt's form: text, or a list of messages."""
+        if self.episode is not None:
+            return self.episode.outcome.completion
         if isinstance(self.prompt, str):
             return self.text
         return [{"role": "assistant", "content": self.text}]
+
+
+def episode_answer(episode: Episode, columns: dict[str, Any]) -> Answer:
+    outcome = episode.outcome
+    return Answer(outcome.opening, text_of(outcome.messages[-1]), episode.ids, columns, episode=episode)
 
 
 def with_opened_tag(prompt: str, text: str) -> str:
@@ -161,16 +170,34 @@ class Reward:
         lists["prompts"] = [answer.prompt for answer in answers]
         lists["completions"] = [answer.completion for answer in answers]
         lists["completion_ids"] = [answer.ids for answer in answers]
-        helpers = {
+        helpers: dict[str, Any] = {
             "trainer_state": replace(self.state, global_step=step),
             "log_metric": self.notes.log_metric,
             "log_extra": self.notes.log_extra,
         }
+        environments = [answer.episode.environment for answer in answers if answer.episode]
+        if any(environment is not None for environment in environments):
+            helpers[ENVIRONMENTS] = environments
         arguments: dict[str, Any] = {}
         for name in accepted_arguments(self.function, lists | helpers):
             # Each value is copied, so that what a function changes reaches neither the next nor the other answers.
             arguments[name] = helpers[name] if name in helpers else [copy.deepcopy(value) for value in lists[name]]
         return self.function(**arguments)
+
+
+class EnvironmentReward(Reward):
+    """Gives what the environment's `get_reward` returned at each episode's end. As in TRL, it has the class's name."""
+
+    @staticmethod
+    def of(environment: Environment) -> "EnvironmentReward":
+        return EnvironmentReward(environment.name, weight=1.0, function=environment.hooks["get_reward"], built_in=False)
+
+    @property
+    def needed_columns(self) -> list[str]:
+        return []
+
+    def call(self, answers: Sequence[Answer], step: int) -> list[float | None]:
+        return [answer.episode.outcome.reward if answer.episode else None for answer in answers]
 
 
 def _listed(value: Any) -> Any:
@@ -214,7 +241,7 @@ def _check_is_a_reward(name: str, function: Callable[..., Any], key: str) -> Non
     if is_from_a_library(name, function):
         is_reward = not named.isdisjoint(COMPLETION_ARGUMENTS)
     else:
-        is_reward = arguments_of(function).takes_any or not named.isdisjoint(STANDARD_ARGUMENTS)
+        is_reward = arguments_of(function).takes_any or not named.isdisjoint((*STANDARD_ARGUMENTS, ENVIRONMENTS))
     if not is_reward or inspect.isclass(function):
         raise UserError(
             f"{key}: {name} is no reward function, so it is not given the data's columns. A reward is a function "
@@ -234,24 +261,6 @@ def score_answers(rewards: Sequence[Reward], answers: Sequence[Answer], step: in
     return scores.T
 
 
-@functools.cache
-def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """Returns the one loop of a process's `async` rewards, so that their semaphores and connections outlast a call.
-
-    It has a thread of its own, since the caller's may be running a loop already. A forked process lacks that thread.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
-    return loop
-
-
-async def _result_or_error(awaitable: Awaitable[Any]) -> Any:
-    try:
-        return await awaitable
-    except BaseException as error:  # a `SystemExit` would end the loop, and leave the caller waiting
-        return error
-
-
 def _call_all(rewards: Sequence[Reward], answers: Sequence[Answer], step: int) -> list[Any]:
     """Returns each function's result. As in TRL, the plain ones run in turn, and then the `async` ones all at once."""
     results = []
@@ -263,7 +272,7 @@ def _call_all(rewards: Sequence[Reward], answers: Sequence[Answer], step: int) -
             coroutine.close()  # or Python would add a warning that it was never awaited
         raise
     pending = {
-        asyncio.run_coroutine_threadsafe(_result_or_error(result), _event_loop(os.getpid())): index
+        in_background(result_or_error(result)): index
         for index, result in enumerate(results)
         if inspect.isawaitable(result)
     }

@@ -1,22 +1,20 @@
 """On-policy steps: samples answers to the training prompts, rewards them, and turns them into samples to train on."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.order import SampleOrder
-from stillhouse.core.data.rows.types import NO_TARGET
-from stillhouse.core.data.sample import Rollout, Sample, Selection
-from stillhouse.core.data.tokens.prompts import SourceRow
-from stillhouse.core.inference.rollout_engine import Completion, RolloutEngine
-from stillhouse.core.model.batch import Image
+from stillhouse.core.data.sample import Sample, Selection
+from stillhouse.core.episodes.episode import episode_metrics
+from stillhouse.core.inference.rollout_engine import RolloutEngine
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.rewards.completions import CompletionGenerator, score_groups
 from stillhouse.core.rewards.functions import Reward, group_advantages, logged_metrics, mean_of_known, total_rewards
+from stillhouse.core.rollout.episode_rows import EpisodeLogger
+from stillhouse.core.rollout.groups import PromptGroup
 from stillhouse.core.training.batch_source import BatchSource, Step
 from stillhouse.core.utils.device import Stopwatch
 from stillhouse.core.utils.errors import UserError
@@ -24,52 +22,6 @@ from stillhouse.core.utils.logging import log
 from stillhouse.parallel.mesh import Mesh
 
 STALLED_STEPS = 10  # a few steps in a row may lack an advantage by chance
-
-
-@dataclass
-class PromptGroup:
-    """Holds the completions of one prompt, among which GRPO compares."""
-
-    prompt: list[int]
-    completions: list[Completion]
-    rewards: np.ndarray  # [completions, functions]; NaN where one had no opinion
-    gold: Sample | None = None  # the row with its own answer
-    teacher: dict[str, np.ndarray] = field(default_factory=dict)  # a row per sampled token, if an actor scored them
-    images: Sequence[Image] = ()  # the prompt's
-    version: int = 0  # of the weights that sampled it, if an actor did
-    identity: Any = None  # its record's `id`, which tells equal groups apart
-    decode_steps: float = math.nan  # its share of those that its batch took
-    # The prompt's row and teacher, if the teachers need them. A record holds neither, so a learner looks them up.
-    row: SourceRow | None = None
-    teacher_name: str = ""
-
-    def with_row(self, dataset: Dataset, sample: int) -> "PromptGroup":
-        """Returns the group with the dataset's row of `sample`, which is its prompt."""
-        if not dataset.keeps_rows:
-            return self
-        return replace(self, row=dataset.row(sample), teacher_name=dataset.teacher_names[sample])
-
-    def rollouts(self, temperature: float) -> list[Rollout]:
-        """Returns each completion after its prompt, as a sample."""
-        rollouts = []
-        first_row = 0  # of the completion's tokens, in `teacher`
-        for completion in self.completions:
-            rows = slice(first_row, first_row + len(completion.ids))
-            first_row = rows.stop
-            sampler_logprobs = np.array([0.0] * len(self.prompt) + list(completion.logprobs), np.float32)
-            rollout = Rollout(
-                input_ids=np.array(self.prompt + completion.ids),
-                labels=np.array([NO_TARGET] * len(self.prompt) + completion.ids),
-                tensors={"sampler_logprobs": sampler_logprobs},
-                teacher=self.teacher_name,
-                images=self.images,
-                row=self.row,
-                temperature=temperature,
-                truncated=completion.truncated,
-                teacher_scores={name: scores[rows] for name, scores in self.teacher.items()},
-            )
-            rollouts.append(rollout)
-        return rollouts
 
 
 @dataclass(frozen=True)
@@ -102,7 +54,8 @@ class RolloutCollector:
         generations = generator.complete(self.engine, prompts, seeds, self.samples_per_prompt)
         answers = self.generator.answers(prompts, generations)
         report("computing rewards")
-        scores = np.split(score_groups(self.rewards, answers, steps_done, self.mesh), len(prompts))
+        all_scores = score_groups(self.rewards, answers, steps_done, self.mesh, generations.local_prompts)
+        scores = np.split(all_scores, len(prompts))
 
         groups = []
         decode_steps = generations.decode_steps / len(samples)
@@ -124,7 +77,9 @@ class RolloutSteps:
     mask_truncated: bool
     terms: Collection[str]  # the names of the loss's terms
     needs_rows: bool  # whether the teachers here need each prompt's row
+    logger: EpisodeLogger | None = None
     _steps_without_advantage: int = field(default=0, init=False)  # in a row
+    _last_built: tuple[list[PromptGroup], np.ndarray] | None = field(default=None, init=False)  # with their rewards
 
     def build(self, groups: Sequence[PromptGroup], metrics: Metrics) -> Step:
         """Returns the completions, and then the gold samples. `metrics` are the source's own."""
@@ -133,20 +88,28 @@ class RolloutSteps:
                 "The teachers need each prompt's row, and a rollout record's id does not say which that is. "
                 "Write the prompt's position as the id, as `stillhouse actor` does"
             )
-        rollouts = [rollout for group in groups for rollout in group.rollouts(self.temperature)]
-        samples = Selection.of([*rollouts, *(group.gold for group in groups if group.gold)])
-
-        lengths = samples.target_counts[: len(rollouts)]  # [completions], like the next four
-        truncated = np.array([rollout.truncated for rollout in rollouts])
+        completions = [completion for group in groups for completion in group.completions]
+        lengths = np.array([len(completion.ids) for completion in completions])  # [completions], like the next four
+        truncated = np.array([completion.truncated for completion in completions])
         weights = [reward.weight for reward in self.rewards]
         group_totals = [total_rewards(group.rewards, weights) for group in groups]
         advantages = np.concatenate([group_advantages(totals) for totals in group_totals])  # NaN: no reward
         in_policy_loss = ~np.isnan(advantages)
         if self.mask_truncated:
             in_policy_loss &= ~truncated
-        for rollout, advantage, is_kept in zip(rollouts, np.nan_to_num(advantages), in_policy_loss, strict=True):
-            ones = np.ones(len(rollout.input_ids), np.float32)
-            rollout.tensors = {**rollout.tensors, "advantages": ones * float(advantage), "policy_mask": ones * is_kept}
+
+        rollouts = []
+        first = 0  # the place of the group's first completion
+        for group in groups:
+            for rollout in group.rollouts(self.temperature):  # all of an episode's samples get its advantage
+                place = first + rollout.number
+                ones = np.ones(len(rollout.input_ids), np.float32)
+                advantage = float(np.nan_to_num(advantages[place]))
+                tensors = {"advantages": ones * advantage, "policy_mask": ones * in_policy_loss[place]}
+                rollouts.append(replace(rollout, tensors={**rollout.tensors, **tensors}))
+            first += len(group.completions)
+        samples = Selection.of([*rollouts, *(group.gold for group in groups if group.gold)])
+        self._last_built = (list(groups), np.concatenate(group_totals))
 
         # The terms differ in the tokens that they count.
         tokens = {"ce": lengths, "kd": lengths, "policy": lengths[in_policy_loss]}
@@ -155,12 +118,19 @@ class RolloutSteps:
         metrics = counts | metrics | self._reward_metrics(groups, np.concatenate(group_totals))
         metrics["answer_length"] = float(lengths.mean())
         metrics["truncated_share"] = float(truncated.mean())
+        metrics |= episode_metrics(completions)
         metrics["rollout_tokens_per_pass"] = int(lengths.sum()) / max(sum(group.decode_steps for group in groups), 1e-9)
         if "policy_loss" in self.terms:
             has_advantage = in_policy_loss & (advantages != 0)
             metrics["zero_advantage_share"] = 1 - float(has_advantage.mean())
             self._warn_if_stalled(bool(has_advantage.any()))
         return Step(samples, metrics)
+
+    def log_episodes(self, step: int) -> None:
+        """Logs the groups that were built last. It comes after their step, since a step may be tried twice."""
+        if self.logger is not None and self._last_built is not None:
+            self.logger.write(step, *self._last_built)
+        self._last_built = None
 
     def _warn_if_stalled(self, has_advantage: bool) -> None:
         self._steps_without_advantage = 0 if has_advantage else self._steps_without_advantage + 1
@@ -193,6 +163,9 @@ class ColocatedSource(BatchSource):
         groups = self.collector.collect(self.collector.order.positions(step), steps_done=step - 1)
         self.stopwatch.lap("rollout")
         return self.steps.build(groups, logged_metrics(self.collector.rewards))
+
+    def after_step(self, step: int) -> None:
+        self.steps.log_episodes(step)
 
     def close(self) -> None:
         self.collector.engine.release()

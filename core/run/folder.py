@@ -9,7 +9,7 @@ from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_text
 
 HEADER = "# The resolved configuration of this Stillhouse run.\n"
-OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "final", "stages")
+OUTPUTS = ("config.yaml", "metrics.jsonl", "episodes.jsonl", "checkpoints", "final", "stages")
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ FREE_KEYS = (
     "teacher.attention", "train.callbacks", "run.accept_changed", "run.branch_from",
     "teacher.engine", "teacher.trust_remote_code", "teacher.url", "teacher.api_key_env",
     "rollout.url", "rollout.api_key_env", "model.lora.experts", "model.lora.tokens",
+    "rollout.log_episodes", "rollout.max_concurrent_calls", "rollout.tool_timeout_seconds",
     "rollout.drain_threshold", *(f"rollout.{name}" for name in ASYNC_KEYS),
     *(f"eval.{item.name}" for item in fields(EvalConfig) if not item.name.startswith("best_")),
     *(f"data.{item.name}" for item in fields(DataConfig) if item.name != "shuffle"),
@@ -46,7 +47,7 @@ LOCATION_KEYS = {
 PATH_KEYS = (
     "model.path", "model.tokenizer", "model.lora.path", "teacher.path", "teacher.cache", "data.train", "data.val",
     "data.test", "data.chat_template", "loss.terms", "rollout.rewards", "eval.metrics", "model.family",
-    "teacher.family",
+    "teacher.family", "rollout.tools", "rollout.environment",
 )  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """Builds what the loop takes for a stage: its engine, its batch source and its intervals."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -13,6 +14,7 @@ from stillhouse.core.evaluation.evaluator import BestMetric
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.monitoring.speed import peak_flops
 from stillhouse.core.rollout.actors.heartbeat import Heartbeat
+from stillhouse.core.rollout.episode_rows import EpisodeLogger
 from stillhouse.core.rollout.on_policy import ColocatedSource, RolloutSteps
 from stillhouse.core.run.actors import build_collector, start_learner
 from stillhouse.core.run.stages import Stage
@@ -65,15 +67,17 @@ def build_loop_config(stage: Stage) -> LoopConfig:
     )
 
 
-def _rollout_steps(inputs: Inputs) -> RolloutSteps:
+def _rollout_steps(inputs: Inputs, mesh: Mesh) -> RolloutSteps:
     config = inputs.config
     has_view = any(teacher.view is not None and teacher.kind == "live" for teacher in inputs.teachers)
+    logger = EpisodeLogger(Path(config.run.dir).expanduser(), config.rollout.log_episodes, inputs.generator)
     return RolloutSteps(
         rewards=inputs.scoring.rewards,
         temperature=config.rollout.temperature,
         mask_truncated=config.loss.grpo.mask_truncated,
         terms=[term.name for term in inputs.losses.rollouts],
         needs_rows=has_view or len(inputs.teachers) > 1,
+        logger=logger if mesh.is_main and logger.count else None,
     )
 
 
@@ -85,7 +89,7 @@ def build_source(
     parts = engine.parts
     if not inputs.kind.has_rollouts:
         return DatasetSource(stage.dataset, stage.order, parts.batches.prefetch)
-    steps = _rollout_steps(inputs)
+    steps = _rollout_steps(inputs, engine.mesh)
     if inputs.kind.has_actors:
         assert saver is not None and heartbeat is not None
         return start_learner(engine, stage, steps, saver, heartbeat)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stillhouse.core.data.chat.escaping import with_escaped_answers
 from stillhouse.core.data.rows.expressions import RowTemplate
 from stillhouse.core.data.rows.types import (
     IMAGE_PART,
@@ -69,10 +70,14 @@ class OwnPrompt:
             raise RowError(f"teacher.{error}") from error
 
     def chat(self, chat: Conversation, row: SourceRow, last_answer: AnswerSpan) -> Conversation:
-        """The template replaces the user's words before `last_answer`. The system prompt goes before the chat's."""
+        """The template replaces the user's words before `last_answer`, or before an episode's first.
+
+        The system prompt goes before the chat's.
+        """
         messages = list(chat.messages)
         if self._template is not None:
-            turn = max((turn for turn in range(last_answer.turn) if messages[turn]["role"] == "user"), default=None)
+            stop = row.episode_start or last_answer.turn
+            turn = max((turn for turn in range(stop) if messages[turn]["role"] == "user"), default=None)
             if turn is None:
                 raise RowError("teacher.prompt_template replaces the user's last message, and this chat has none")
             messages[turn] = _with_text(messages[turn], self._render(text_of(messages[turn]), row))
@@ -110,7 +115,7 @@ def student_answers(sample: StudentSample) -> list[AnswerSpan]:
     """Returns the answers that hold the sample's targets: none if it is no chat, or has targets elsewhere too."""
     row: SourceRow = sample.row
     answers = list(row.answers)
-    if sample.is_rollout:
+    if sample.follows_chat:
         answers = [row.sampled._replace(stop=len(sample.ids))] if row.sampled else []
     is_elsewhere = sample.labels != NO_TARGET
     for answer in answers:
@@ -122,7 +127,7 @@ def student_chat(sample: StudentSample) -> Conversation:
     """Returns the sample's chat or, for a rollout, its turns before the sampled one."""
     row: SourceRow = sample.row
     assert row.chat is not None
-    if sample.is_rollout and row.sampled is not None:
+    if sample.follows_chat and row.sampled is not None:
         return replace(row.chat, messages=row.chat.messages[: row.sampled.turn])
     return row.chat
 
@@ -155,6 +160,9 @@ def frame_chat(
     if prompt.system is not None and text_format.template is None:
         raise RowError("teacher.system needs a chat template, and none is in use. Use teacher.prompt_template")
     original = student_chat(sample)
+    if sample.row.episode_start is not None and text_format.template is not None:
+        messages = with_escaped_answers(original.messages, sample.row.episode_start, text_format.template)
+        original = replace(original, messages=messages)
     chat = prompt.chat(original, sample.row, answers[-1])
     added_turns = len(chat.messages) - len(original.messages)
     if as_prompt:
@@ -162,7 +170,7 @@ def frame_chat(
         ids = encode_history(history, chat.tools, text_format, variables=chat.template_variables)
         return Frame(ids, {answers[0]: range(len(ids), len(ids))})
 
-    tokens = encode_row(with_stand_in(chat, stand_in) if sample.is_rollout else chat, text_format)
+    tokens = encode_row(with_stand_in(chat, stand_in) if sample.follows_chat else chat, text_format)
     unused: dict[int, list[range]] = {}  # by the student's turn
     for turn, start, stop in tokens.answers:
         unused.setdefault(turn - added_turns, []).append(range(start, stop))
@@ -186,6 +194,8 @@ class PromptView(View):
     def read(self, sample: StudentSample) -> ViewedSample:
         text_format = sample.row.text_format
         answers = student_answers(sample)
+        if answers and sample.is_rollout:  # from an episode's first turn on, the teacher reads the student's tokens
+            answers = [answers[0]._replace(stop=len(sample.ids))]
         if answers:
             frame = frame_chat(sample, answers, self.prompt, text_format, as_prompt=sample.is_rollout)
         else:

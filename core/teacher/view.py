@@ -24,6 +24,11 @@ class StudentSample:
     row: Any = None  # `Dataset.row` of the sample or, for a rollout, of its prompt
     is_rollout: bool = False  # if so, `ids` are the row's prompt and then the targets, which are not the row's answer
 
+    @property
+    def follows_chat(self) -> bool:
+        """Whether its targets are one sampled answer that the row's chat lacks. An episode's chat has its turns."""
+        return self.is_rollout and self.row.episode_start is None
+
 
 @dataclass(frozen=True)
 class TeacherSequence:

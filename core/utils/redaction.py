@@ -45,10 +45,16 @@ def _secrets_in_environment() -> list[str]:
     return sorted((secret for secret in secrets if len(secret) >= SHORTEST_SECRET), key=len, reverse=True)
 
 
-def redacted(text: str) -> str:
-    """Returns the text without the environment's keys, the logins of URLs, and whatever has the form of a key."""
+def without_keys(text: str) -> str:
+    """Returns the text without the keys and passwords that the environment holds."""
     for secret in _secrets_in_environment():
         text = text.replace(secret, HIDDEN)
+    return text
+
+
+def redacted(text: str) -> str:
+    """Returns the text without the environment's keys, the logins of URLs, and whatever has the form of a key."""
+    text = without_keys(text)
     for form in _SECRET_FORMS:
         text = form.sub(rf"\g<1>{HIDDEN}", text)
     return text

@@ -57,6 +57,19 @@ def log_decay_of(step: Tensor, log_rate: Tensor, step_bias: Tensor) -> Tensor:
     return -log_rate.to(dtype).exp() * F.softplus(step.to(dtype) + step_bias)
 
 
+def inputs_that_write(states: Tensor, key_heads: int) -> RuleInputs:
+    """Returns tokens `[documents, key size, ...]` that take the rule from zero to these `last_states`.
+
+    Token i has the i-th unit vector as its key, and column i of the state as its value. With beta 1 and no decay, it
+    writes that column and changes no other. So neither twin needs an initial state.
+    """
+    documents, heads, _, key_size = states.shape
+    large = 64.0  # as a key's length it hides `LENGTH_EPS`, and as a logit it gives a beta of 1
+    keys = large * torch.eye(key_size, device=states.device)[:, None].expand(documents, -1, key_heads, -1)
+    no_decay = states.new_zeros(documents, key_size, heads)
+    return RuleInputs(q=keys, k=keys, v=states.permute(0, 3, 1, 2), log_decay=no_decay, beta_logit=no_decay + large)
+
+
 def inverse_length(x: Tensor) -> Tensor:
     """Returns `[..., 1]`: what scales the rows of `x` to length 1."""
     return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().add_(LENGTH_EPS).rsqrt_()

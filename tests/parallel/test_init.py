@@ -74,7 +74,7 @@ class _Lateness:
 def _train_with_slow_ranks(config):
     lateness = _Lateness()
     lateness.add_once(run, "plan_stages", rank=1)  # which downloads and tokenizes
-    lateness.add_once(sampler._Scheduler, "run", rank=0)
+    lateness.add_once(sampler.Scheduler, "run", rank=0)
     lateness.add_once(publishing, "write_tensors", rank=1)
     return train(config)["step"]
 

@@ -15,6 +15,7 @@ from stillhouse.core.data.dataset import Dataset, SourcePart, unusable_pairs
 from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.data.packing import count_distinct
 from stillhouse.core.data.rows.types import NO_TARGET
+from stillhouse.core.inference.rollout_engine import Completion
 from stillhouse.core.monitoring.console import TextSpan, marked, shortened, text_spans
 from stillhouse.core.run.stages import Stage
 from stillhouse.core.teacher.new_tokens import with_new_tokens
@@ -129,7 +130,7 @@ def _prompt(inputs: Inputs, dataset: Dataset, index: int, style: ExampleStyle) -
         printable(f"--- the prompt of {dataset.describe(index)}: {len(prompt.ids):,} tokens"),
         marked([*spans, SAMPLED_ANSWER], style.limit, style.in_colour),
     ]
-    reference = inputs.generator.answer(prompt, []).columns["reference"]
+    reference = inputs.generator.answer(prompt, Completion()).columns["reference"]
     if reference is not None:
         lines.append(printable(f"--- its reference: {shortened(str(reference), style.limit)}"))
     return "\n".join(lines)

@@ -11,6 +11,7 @@ from itertools import count
 from typing import Any
 
 from stillhouse.core.data.chat import template_warnings
+from stillhouse.core.data.chat.escaping import escaped
 from stillhouse.core.data.chat.marks import EXAMPLE_LENGTH, THINK_CLOSE, THINK_OPEN, MarkedChat, PartKind, split_answer
 from stillhouse.core.data.chat.spans import LONGEST_TAG, DiffLocator, Span, TrialSuffix, TurnLocator, TurnSpans
 from stillhouse.core.data.chat.template import REASONING_FIELDS, ChatTemplate, function_of, without_think_tags
@@ -154,12 +155,9 @@ def _without_own_ends(message: Message, template: ChatTemplate) -> Message:
 def _printed_once(message: Message, template: ChatTemplate) -> Message:
     """Returns a message whose text may hold its result's tags, its calls or its reasoning, with each in one place."""
     content = message["content"]
-    if not isinstance(content, str):
-        return message
-    if message["role"] == "tool" and content.lstrip().startswith("<") and (tag := template.result_tag):
-        tagged = re.fullmatch(rf"\s*<{tag}>(.*)</{tag}>\s*", content, re.DOTALL)
-        return message | {"content": tagged[1].strip()} if tagged else message
-    if message["role"] != "assistant":
+    if message["role"] == "tool":
+        return message | {"content": _result_as_text(content, template)}
+    if message["role"] != "assistant" or not isinstance(content, str):
         return message
     if message["tool_calls"] and "<tool_call>" in content and _spells_out(content, message["tool_calls"]):
         message = message | {"tool_calls": None}
@@ -171,6 +169,17 @@ def _printed_once(message: Message, template: ChatTemplate) -> Message:
     if fields == [reasoning] * len(fields) and (fields or template.doubles_thoughts):
         return message | {"content": answer.lstrip(), "reasoning_content": reasoning}
     return message
+
+
+def _result_as_text(content: Any, template: ChatTemplate) -> Any:
+    """Returns a tool's result, escaped. If it is already in the template's tags, it loses the outer pair."""
+    tag = template.result_tag if isinstance(content, str) and content.lstrip().startswith("<") else None
+    tagged = tag and re.fullmatch(rf"\s*<{tag}>(.*)</{tag}>\s*", content, re.DOTALL)
+    if not tagged:
+        return escaped(content, template)
+    pieces = re.split(rf"(</{tag}>\s*<{tag}>)", tagged[1].strip())  # several results, with the tags between them
+    pieces[::2] = escaped(pieces[::2], template)
+    return "".join(pieces)
 
 
 def _with_call_ids(messages: list[Message]) -> Iterator[Message]:

@@ -160,6 +160,16 @@ class ChatTemplate:
         return answers[0].count("</think>") > 1 and CALL_ID in answers[1]
 
     @cached_property
+    def prints_reasoning(self) -> bool:
+        """Whether it prints the reasoning that the last turn has in a field of its own."""
+        return CALL_ID in self._probe([QUESTION_TURN, PROBE_TURN | {"reasoning_content": CALL_ID}])
+
+    @cached_property
+    def takes_result_without_call(self) -> bool:
+        """Whether it prints a tool's result after a turn that has no calls."""
+        return CALL_ID in self._probe([*EXCHANGE, {"role": "tool", "content": CALL_ID}])
+
+    @cached_property
     def answer_header(self) -> str:
         """What lies between the user's last words and the answer, but for think tags. It must have a special token."""
         try:
@@ -185,6 +195,15 @@ class ChatTemplate:
         tokens = {*self.tokenizer.get_added_vocab(), *self.tokenizer.all_special_tokens}
         visible = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, visible)) or "(?!)")
+
+    @cached_property
+    def control_token_start(self) -> re.Pattern[str]:
+        """Matches the first character of each special token, and of each added token that the template prints."""
+        source = str(self.text or self.tokenizer.chat_template)
+        added = self.tokenizer.added_tokens_decoder.values()
+        tokens = [token.content for token in added if token.special or token.content in source]
+        spellings = "|".join(re.escape(token) for token in tokens if len(token.strip()) > 1)
+        return re.compile(f"(?={spellings or '(?!)'}).", re.DOTALL)
 
     def _probe(self, messages: list[Message], variables: dict[str, Any] | None = None) -> str:
         """Returns a trial rendering of adapted messages, or an empty text. Some templates insist on a system prompt."""

@@ -17,6 +17,7 @@ SPLIT_OF_HASH = ["val", "test"] + ["train"] * 8
 MAX_FRUITLESS_DRAWS = 2000  # after this many in a row give nothing new, a small task counts as used up
 MAX_OPTION_VALUE = 10**6
 ALPHABETS = {"digits": string.digits, "letters": string.ascii_lowercase}
+SYLLABLES = [consonant + vowel for consonant in "bdfklmnrstvz" for vowel in "aeiou"]
 LENGTH_OPTIONS = ("min_length", "max_length")
 
 
@@ -25,7 +26,7 @@ class TaskOptions:
     """What a source's `options` can set."""
 
     symbols: str = "digits"  # or letters, integers, or the characters themselves
-    min_length: int = 3  # in symbols, digits or numbers
+    min_length: int = 3  # in symbols, digits, numbers or syllables
     max_length: int = 6
     max_value: int = 99  # of integers
 
@@ -112,6 +113,14 @@ def _draw_countdown(rng: random.Random, options: TaskOptions) -> TaskInstance:
     return TaskInstance(identity=f"{numbers} {value}", row=row)
 
 
+def _draw_order(rng: random.Random, options: TaskOptions) -> TaskInstance:
+    """Makes up a customer, whose order `configs/examples/shop.py` has. It has no answer: only the tools know that."""
+    syllables = [SYLLABLES[_random_below(rng, len(SYLLABLES))] for _ in range(_random_length(rng, options))]
+    customer = "".join(syllables).title()
+    row = {"prompt": f"Find the order of the customer {customer}.", "customer": customer}
+    return TaskInstance(identity=customer, row=row)
+
+
 TASKS = {
     "copy": _sequence_task("copy", list),
     "reverse": _sequence_task("reverse", lambda items: items[::-1]),
@@ -123,6 +132,7 @@ TASKS = {
     "countdown": Task(
         _draw_countdown, option_names=(*LENGTH_OPTIONS, "max_value"), defaults=TaskOptions(max_length=4, max_value=50)
     ),
+    "orders": Task(_draw_order, option_names=LENGTH_OPTIONS, defaults=TaskOptions(min_length=2, max_length=3)),
 }
 
 

@@ -95,6 +95,7 @@ class RowParser:
     Args:
         source: Its settings.
         prompt_only: Whether a row may lack a response.
+        needs_prompt: Whether a row must have a prompt. An environment may write it instead.
         pairs: Whether rows are preference pairs.
         trains: Whether the rows are training data, so that those which say otherwise are left out.
         template: The text of the chat template, as far as it is known, or None if none is in use.
@@ -105,11 +106,13 @@ class RowParser:
         source: SourceConfig,
         *,
         prompt_only: bool = False,
+        needs_prompt: bool = True,
         pairs: bool = False,
         trains: bool = True,
         template: str | None = "",
     ) -> None:
         self.prompt_only = prompt_only
+        self.needs_prompt = needs_prompt
         self.pairs = pairs
         self.trains = trains
         self._has_template = template is not None
@@ -216,6 +219,8 @@ class RowParser:
             return [prompt_response_row(row, read(self._prompt), read(self._response))]
         if self._text:
             return [Text(as_text(read(self._text), "text"))]
+        if not self.needs_prompt and row.keys().isdisjoint((*CHAT_COLUMNS, *PROMPT_COLUMNS, "input")):
+            return [prompt_response_row(row, prompt="", response=None)]
         return [_detect_row(row, self.prompt_only)]
 
     def _with_fields(self, side: Row, row: TrackedRow, notices: list[Notice]) -> Row:

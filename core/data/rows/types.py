@@ -118,6 +118,14 @@ class Conversation:
         has_own_answer = self.messages[-1]["role"] == "assistant" and len(self.messages) > self.first_target
         return self.messages[:-1] if has_own_answer else self.messages
 
+    @property
+    def opening(self) -> "Conversation":
+        """The chat from which an episode starts: without the row's own calls and answers to the last question."""
+        start = len(self.prompt)
+        while start > self.first_target and self.messages[start - 1]["role"] in ("assistant", "tool"):
+            start -= 1
+        return replace(self, messages=self.messages[:start], first_target=start, untrained_turns=frozenset())
+
 
 Row = Tokens | Text | Conversation
 

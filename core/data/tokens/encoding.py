@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stillhouse.core.config.schema import SourceConfig
+from stillhouse.core.data.chat.escaping import tokenizer_for
 from stillhouse.core.data.chat.marks import PartKind
 from stillhouse.core.data.chat.rendering import is_formatted, render_chat, render_prompt
 from stillhouse.core.data.chat.template_warnings import LOST, LOST_EARLIER_REASONING, lost_without_template
@@ -43,6 +44,7 @@ from stillhouse.core.data.tokens.images import (
 from stillhouse.core.data.tokens.prompts import (
     Prompt,
     SourceRow,
+    chats_by_turn,
     cut_point,
     kept_columns,
     place_answers,
@@ -62,6 +64,10 @@ from stillhouse.core.model.batch import Image
 from stillhouse.core.utils.errors import UserError
 
 KEY_BYTES = 16  # of a sample's key
+NO_EPISODE = (
+    "an episode starts from messages under a chat template, and not from plain text, ids, a formatted prompt or "
+    "data.cut. Give the row a prompt or messages"
+)
 NO_TOKENIZER = "this is text, but the model has no tokenizer. Set model.tokenizer"
 
 
@@ -96,6 +102,8 @@ class SampleBuilder:
     shots: list[Message] = field(default_factory=list)
     keeps_rows: bool = False
     val_fraction: float = 0.0  # the share of this source that is held out
+    prompts_each_turn: bool = False  # whether each of a chat's answers is sampled, and not only the last
+    episode_tools: list[Any] | None = None  # the tools' schemas, if prompts start episodes
 
     def row_samples(self, raw: Any, folder: Path) -> tuple[list[EncodedSample], list[Notice]]:
         """Returns a row's samples and the notices about it. A pair has two, and a long text one for each window.
@@ -125,6 +133,15 @@ class SampleBuilder:
         row = with_shots(row, self.shots, as_turns=takes_turns)
         row, setting_notices = with_settings(row, self.source, takes_turns)
         notices += setting_notices
+        if self.episode_tools is not None and self.keeps_prompts:
+            if not (isinstance(row, Conversation) and takes_turns and self.source.cut == "none"):
+                raise RowError(NO_EPISODE)
+            if self.parser.prompt_only:
+                row = replace(row, tools=self.episode_tools or None)
+        if isinstance(row, Conversation) and self.prompts_each_turn and takes_turns and self.source.cut == "none":
+            chats = chats_by_turn(row, are_episodes=self.episode_tools is not None)
+            if len(chats) > 1:
+                return self._prompt_samples(chats, raw, images, notices)
         if isinstance(row, Text) and not images and not self.parser.prompt_only:
             return [self._sample(row, window, raw, images) for window in self._windows_of(row, is_cut)]
 
@@ -140,6 +157,20 @@ class SampleBuilder:
             return self._turn_samples(replace(row, is_cut=is_cut), tokens, whole, raw, images, notices)
         notices += tokens.notices
         return [whole]
+
+    def _prompt_samples(
+        self, chats: list[Conversation], raw: dict[str, Any], images: list[Image], notices: list[Notice]
+    ) -> list[EncodedSample]:
+        """Returns a sample for each of a row's prompts. Each counts as a row, since a step counts its prompts."""
+        samples = []
+        for chat in chats:
+            own_images = images[: count_image_parts(chat)]
+            tokens = encode_row(chat, self.text_format, None if own_images else self.max_length)
+            samples.append(self._sample(chat, tokens, raw, own_images))
+            notices += tokens.notices
+            if samples[-1].prompt_length >= self.max_length:  # it is left out, and so would the longer ones be
+                break
+        return samples
 
     @property
     def _can_split_chats(self) -> bool:
@@ -271,7 +302,8 @@ class SampleBuilder:
     ) -> Prompt:
         """Returns a row's prompt, with its images: its first `cut` tokens, or else all before its last answer."""
         if isinstance(row, Conversation) and cut is None:
-            prompt = encode_prompt(row, self.text_format, max_length=None if images else self.max_length)
+            encode = encode_prompt if self.episode_tools is None else self._encode_opening
+            prompt = encode(row, self.text_format, None if images else self.max_length)
             # It was rendered anew, with one placeholder for each image.
             widened, placed_images = self._place_images(Tokens(prompt.ids, labels=prompt.ids), images)
             prompt = replace(prompt, ids=widened.ids)
@@ -287,6 +319,12 @@ class SampleBuilder:
         if prompt_images and prompt_images[-1].stop >= len(prompt.ids):
             raise RowError("the prompt ends inside an image")
         return replace(prompt, columns=raw, images=prompt_images)
+
+    def _encode_opening(self, row: Conversation, text_format: TextFormat, max_length: int | None) -> Prompt:
+        """Returns the prompt of an episode, which sees the run's tools in place of any that the row lists."""
+        opening = replace(row.opening, tools=self.episode_tools or None)
+        reference = reference_answer(row, text_format) if len(row.prompt) < len(row.messages) else None
+        return replace(encode_prompt(opening, text_format, max_length), reference=reference, chat=opening)
 
     def _check_vocabulary(self, ids: list[int]) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):
@@ -367,7 +405,8 @@ def encode_row(row: Row, text_format: TextFormat, max_length: int | None = None)
     chat = render_chat(row, template)
     text = needed_text(chat.text, template.tokenizer, max_length)
     check_unicode(text)
-    encoded = template.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    tokenizer = tokenizer_for(text, template.tokenizer)
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     ids = encoded["input_ids"]
     offsets = encoded["offset_mapping"]  # each token's characters, as (start, end)
     extra = count_extra_bos(ids, template.tokenizer)

@@ -27,25 +27,60 @@ from stillhouse.core.model.batch import Image
 TEACHER_COLUMN = "teacher"
 
 
+def _chat_to_json(chat: Conversation | None) -> dict[str, Any] | None:
+    return None if chat is None else vars(chat) | {"untrained_turns": sorted(chat.untrained_turns)}
+
+
+def _chat_from_json(fields: dict[str, Any] | None) -> Conversation | None:
+    if fields is None:
+        return None
+    return replace(Conversation(**fields), untrained_turns=frozenset(fields["untrained_turns"]))
+
+
 @dataclass(frozen=True)
 class Prompt:
-    """What the model is asked to continue. The names and the order of the fields are the token store's format."""
+    """What the model is asked to continue. Its bytes go into a run's fingerprint of its data."""
 
     ids: list[int]
     given: str | list[Message] | None  # the prompt as the row gave it. None where it is only known as ids
     reference: str | list[int] | None  # the row's own answer
     columns: dict[str, Any]  # the whole row, for rewards and metrics
     images: list[Image] = field(default_factory=list)
+    chat: Conversation | None = None  # what an episode starts from, with any shots and system prompt
+    text_format: TextFormat | None = field(default=None, repr=False, compare=False)  # its source's. It is not stored
 
     def to_bytes(self) -> bytes:
-        fields = vars(self) | {"images": [astuple(image) for image in self.images]}
+        fields: dict[str, Any] = {"ids": self.ids, "given": self.given, "reference": self.reference}
+        fields |= {"columns": self.columns, "images": [astuple(image) for image in self.images]}
+        if self.chat is not None:
+            fields["chat"] = _chat_to_json(self.chat)
         return json.dumps(fields, default=str, separators=(",", ":")).encode()
 
     @staticmethod
-    def from_bytes(content: bytes) -> "Prompt":
+    def from_bytes(content: bytes, text_format: TextFormat | None = None) -> "Prompt":
         fields = json.loads(content)
         fields["images"] = [Image(*image) for image in fields["images"]]
-        return Prompt(**fields)
+        fields["chat"] = _chat_from_json(fields.get("chat"))
+        return Prompt(**fields, text_format=text_format)
+
+
+def chats_by_turn(chat: Conversation, are_episodes: bool) -> list[Conversation]:
+    """Returns a chat for each answer to sample, which ends with the recorded one, and has no other target.
+
+    An episode makes its own calls, so it takes the place of all that lies between two of the user's messages.
+    """
+    roles = [message["role"] for message in chat.messages]
+    last = len(chat.opening.messages if are_episodes else chat.prompt)
+    first_question = roles.index("user") if "user" in roles else last
+    chats = []
+    for turn in range(max(chat.first_target, first_question), last):
+        is_sampled = roles[turn] == "assistant" and turn not in chat.untrained_turns
+        if is_sampled and not (are_episodes and roles[turn - 1] in ("assistant", "tool")):
+            stop = turn + 1
+            while are_episodes and roles[stop] in ("assistant", "tool"):
+                stop += 1
+            chats.append(replace(chat, messages=chat.messages[:stop], first_target=turn))
+    return [*chats, replace(chat, first_target=last)] if chats else [chat]
 
 
 def cut_point(tokens: Tokens, source: SourceConfig) -> int | None:
@@ -98,21 +133,18 @@ class SourceRow:
     # The answer that a rollout writes: after `turn` messages, from token `start` on. `data.cut` gives it a beginning.
     sampled: AnswerSpan | None = None
     text_format: TextFormat | None = field(default=None, repr=False, compare=False)  # its source's. It is not stored
+    # For an episode, whose sampled turns are in `chat` and `answers`: the index of the first. It is not stored either.
+    episode_start: int | None = None
 
     def to_bytes(self) -> bytes:
-        chat = None
-        if self.chat is not None:
-            chat = vars(self.chat) | {"untrained_turns": sorted(self.chat.untrained_turns)}
+        chat = _chat_to_json(self.chat)
         fields = {"columns": self.columns, "chat": chat, "answers": self.answers, "sampled": self.sampled}
         return json.dumps(fields, default=str, separators=(",", ":")).encode()
 
     @staticmethod
     def from_bytes(content: bytes, text_format: TextFormat | None = None) -> "SourceRow":
         fields = json.loads(content)
-        chat = None
-        if fields["chat"] is not None:
-            chat = Conversation(**fields["chat"])
-            chat = replace(chat, untrained_turns=frozenset(chat.untrained_turns))
+        chat = _chat_from_json(fields["chat"])
         answers = [AnswerSpan(*answer) for answer in fields["answers"]]
         sampled = AnswerSpan(*fields["sampled"]) if fields["sampled"] else None
         return SourceRow(fields["columns"], chat, answers, sampled, text_format)

@@ -177,6 +177,7 @@ def _store_name(builder: SampleBuilder, reader: SourceReader) -> str:
     settings["keeps"] = [builder.keeps_prompts, builder.keeps_rows]
     settings["val_fraction"] = builder.val_fraction if reader.is_plain_text else None
     settings["shots"] = builder.shots
+    settings["turns"] = [builder.prompts_each_turn, builder.episode_tools, builder.parser.needs_prompt]
     images = builder.text_format.images
     # An image's path may start from the working directory.
     settings["images"] = [images.settings, images.vision.image_token, Path.cwd()] if images else None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.core.config.schema import RowConfig
+from stillhouse.core.data.chat.escaping import tokenizer_for
 from stillhouse.core.data.chat.template import ChatTemplate
 from stillhouse.core.data.rows.types import RowError
 from stillhouse.core.data.tokens.images import ImageReader
@@ -19,7 +20,7 @@ from stillhouse.core.utils.logging import log
 
 # Raise this with any change to a row's ids, targets or split key, so that token stores are built again. Checkpoints
 # and teacher caches record it as `data_rules`, so that a refusal can say why their samples differ.
-TOKENIZATION_VERSION = 4
+TOKENIZATION_VERSION = 5
 # Arguments of the rendering call that would change what is rendered, or how it is returned.
 RESERVED_VARIABLES = {"tokenize", "add_generation_prompt", "continue_final_message", "tools", "chat_template"}
 # A tokenizer takes some 170 bytes for each character. Of a longer text than this, it is given only the start.
@@ -171,7 +172,7 @@ def check_unicode(text: str) -> None:
 
 def plain_ids(text: str, tokenizer: Any) -> list[int]:
     check_unicode(text)  # a rendering has more than the messages' text
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    return tokenizer_for(text, tokenizer).encode(text, add_special_tokens=False, verbose=False)
 
 
 def needed_text(text: str, tokenizer: Any, max_length: int | None) -> str:

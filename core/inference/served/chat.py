@@ -1,9 +1,9 @@
 """Asks any OpenAI-compatible server for answers. It has the tokenizer and the template, so only text is exchanged."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from stillhouse.core.config.schema import Config, SourceConfig
 from stillhouse.core.config.settings import AUTO
@@ -25,6 +25,8 @@ from stillhouse.core.inference.served.client import BadReply, RefusedError, Serv
 from stillhouse.core.inference.served.sampling import NO_OTHER_RULES, NO_PENALTIES, finished_choices, request_seed
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
+
+T = TypeVar("T")
 
 NEEDS_PROMPT = "--url needs rows with a prompt, and not plain text or ids. Name its column with data.prompt_key"
 REQUESTS_AT_ONCE = 32
@@ -78,9 +80,11 @@ def check_source(source: SourceConfig) -> None:
             raise UserError(f"data.{name} cannot be used with --url, where the server renders the prompts. Unset it")
 
 
-def _all_prompts(source: SourceConfig) -> Iterator[ChatPrompt]:
+def _all_prompts(source: SourceConfig, needs_prompt: bool) -> Iterator[ChatPrompt]:
     is_chat = source.chat_template != "none"
-    parser = RowParser(source, prompt_only=True, trains=False, template="" if is_chat else None)
+    parser = RowParser(
+        source, prompt_only=True, needs_prompt=needs_prompt, trains=False, template="" if is_chat else None
+    )
     shots = read_shots(source, pairs=False)
     for record in open_source(source, "train", parser.is_header).records():
         if isinstance(record.value, TextBlock):
@@ -107,9 +111,9 @@ def _all_prompts(source: SourceConfig) -> Iterator[ChatPrompt]:
             log.warning("Passing over %s: %s", record.where, error)
 
 
-def read_chat_prompts(source: SourceConfig) -> list[ChatPrompt]:
+def read_chat_prompts(source: SourceConfig, needs_prompt: bool = True) -> list[ChatPrompt]:
     check_source(source)
-    prompts = list(islice(_all_prompts(source), source.max_samples))
+    prompts = list(islice(_all_prompts(source, needs_prompt), source.max_samples))
     if not prompts:
         raise UserError(f"--prompts: {source.path} has no usable prompt. Check its rows, and data.filter")
     return prompts
@@ -165,8 +169,10 @@ class ChatSampler:
         if rollout.stop_tokens:
             self._fields["stop"] = rollout.stop_tokens
 
-    def complete(self, prompts: Sequence[ChatPrompt], skip: int = 0) -> Iterator[TextCompletion]:
-        """Yields each prompt's completions in turn, except the first `skip` of all.
+    def for_each_sample(
+        self, work: Callable[[ChatPrompt, tuple[int, ...]], T], prompts: Sequence[ChatPrompt], skip: int = 0
+    ) -> Iterator[T]:
+        """Yields `work(prompt, seed)` for each of each prompt's samples in turn, except the first `skip` of all.
 
         Each is a request of its own: given `n`, llama.cpp seeds all its choices alike.
         """
@@ -174,15 +180,15 @@ class ChatSampler:
         per_prompt = rollout.samples_per_prompt
         at_once = REQUESTS_AT_ONCE if rollout.max_batch == AUTO else rollout.max_batch
 
-        def request(place: int) -> TextCompletion:
+        def work_at(place: int) -> T:
             index, number = divmod(place, per_prompt)
-            return self._request(prompts[index], request_seed((self._config.run.seed, index, number)))
+            return work(prompts[index], (self._config.run.seed, index, number))
 
-        return self._client.in_parallel(request, range(skip, len(prompts) * per_prompt), at_once)
+        return self._client.in_parallel(work_at, range(skip, len(prompts) * per_prompt), at_once)
 
-    def _request(self, prompt: ChatPrompt, seed: int) -> TextCompletion:
+    def complete(self, prompt: ChatPrompt, seed: tuple[int, ...]) -> TextCompletion:
         chat = prompt.chat
-        body = self._fields | {"seed": seed}
+        body = self._fields | {"seed": request_seed(seed)}
         if prompt.is_chat:
             route = "chat/completions"
             optional = {"tools": chat.tools, "chat_template_kwargs": chat.template_variables}
@@ -193,4 +199,4 @@ class ChatSampler:
         try:
             return self._client.request(f"{self._client.address.api}/{route}", body, _read_reply)
         except RefusedError as error:
-            raise RefusedError(f"{error}. That was for {prompt.where}") from None
+            raise RefusedError(f"{error}. That was for {prompt.where}", error.status, error.reason) from None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.kernels.decode.attention_torch import DecodeRows
@@ -19,7 +20,8 @@ class Prefill:
     states: States
     pages: Tensor  # [tokens]: where each token's key and value go
     slots: Tensor  # [prompts]: where each one's recurrent state goes
-    past_pages: Tensor  # [past]: those of the first prompt's prefix, which an earlier pass has written
+    past_pages: Tensor  # [past]: those of the prefixes that earlier passes have written
+    resumes_states: bool = False  # whether each prompt's slot has the recurrent state after its prefix
 
     def store(self, layer: int, *by_token: Tensor) -> tuple[Tensor, ...]:
         """Stores k and v, each `[tokens, KV heads, head_dim]`, or whatever else the layer keeps of each token.
@@ -33,6 +35,10 @@ class Prefill:
         if not len(self.past_pages):
             return by_token
         return tuple(torch.cat([cached[self.past_pages], new]) for cached, new in pairs)
+
+    def earlier_states(self, state: Tensor, chains: int) -> Tensor:
+        """Returns `[chains, ...]`: each prompt's row of a recurrent `state`, and then any row for the pack's filler."""
+        return state[F.pad(self.slots, (0, chains - len(self.slots)))]
 
 
 @dataclass(frozen=True)

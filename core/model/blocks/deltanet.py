@@ -11,12 +11,12 @@ from stillhouse.core.model.attention.context_parallel import mix_over_pack
 from stillhouse.core.model.attention.kv_views import Decode, Prefill
 from stillhouse.core.model.batch import ForwardContext, Pack
 from stillhouse.core.model.blocks.norm import Norm
-from stillhouse.core.model.blocks.short_conv import keep_last_inputs
+from stillhouse.core.model.blocks.short_conv import keep_last_inputs, resume_convolution
 from stillhouse.core.model.layout import HeadShare, features_of
 from stillhouse.core.model.spec import DeltaNetSpec, ModelSpec
 from stillhouse.kernels.backends import select_twin
 from stillhouse.kernels.deltanet import ops
-from stillhouse.kernels.deltanet.rule_torch import RuleInputs, log_decay_of
+from stillhouse.kernels.deltanet.rule_torch import RuleInputs, inputs_that_write, log_decay_of
 from stillhouse.kernels.documents import Documents
 from stillhouse.kernels.matmul import upcast
 from stillhouse.parallel.builder import WeightBuilder, WeightSlice
@@ -105,6 +105,8 @@ class DeltaNet:
         backend = context.kernels.backend
         if isinstance(pack.cache, Decode):
             out, gate = self._decode(projected, pack.cache, backend)
+        elif isinstance(pack.cache, Prefill) and pack.cache.resumes_states:
+            out, gate = self._resume(projected, pack, pack.cache, backend)
         elif pack.cp.size > 1 or pack.has_prefixes:
             out, gate = self._mix_moved_tokens(projected, context)
         else:
@@ -119,7 +121,7 @@ class DeltaNet:
         return log_decay_of(step, self.log_rate.tracked(), self.step_bias.tracked())
 
     def _mix_pack(self, projected: Tensor, pack: Pack, backend: str) -> tuple[Tensor, Tensor]:
-        """Returns the rule's outputs `[tokens, local heads, value_dim]`, and the gate. So do the next two paths."""
+        """Returns the rule's outputs `[tokens, local heads, value_dim]`, and the gate. So do the other paths."""
         weight = self.conv_weight.tracked().flatten(1)
         q, k, v, gate, beta_logit, step = ops.split_and_convolve(projected, weight, self.local_widths, pack, backend)
         inputs = RuleInputs(*self._by_head(q, k, v), self._log_decay(step), upcast(beta_logit))
@@ -137,6 +139,23 @@ class DeltaNet:
         recurrent_state[slots] = last_states[: len(slots)]
         keep_last_inputs(conv_state, conv_inputs, documents, slots)
         return out
+
+    def _resume(self, projected: Tensor, pack: Pack, cache: Prefill, backend: str) -> tuple[Tensor, Tensor]:
+        """Prefills prompts from the states in their slots, as the later turns of an episode are."""
+        assert pack.tree is not None
+        conv_state, recurrent_state = cache.states[self.layer]
+        weight = self.conv_weight.tracked().flatten(1)
+        qkv, gate, beta_logit, step = projected.split([len(weight), *self.local_widths[3:]], 1)
+        qkv = resume_convolution(conv_state, qkv, weight, pack, backend, silu=True)
+        q, k, v = self._by_head(*qkv.split(self.local_widths[:3], 1))
+        own = RuleInputs(q, k, v, self._log_decay(step), upcast(beta_logit))
+
+        padded = pack.tree.padded(self.spec.key_dim)
+        in_front = inputs_that_write(cache.earlier_states(recurrent_state, len(pack.lengths)), key_heads=k.shape[1])
+        inputs = RuleInputs(*map(padded.join, in_front, own))
+        out, last_states = ops.delta_rule_with_states(inputs, padded.documents, backend)
+        recurrent_state[cache.slots] = last_states[: len(cache.slots)]
+        return out[padded.own_rows], gate
 
     def _mix_moved_tokens(self, projected: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """Moves tokens before both the convolution and the rule: between context-parallel ranks, and into branches."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stillhouse.core.model.attention.branches import recur_over_branches
 from stillhouse.core.model.attention.kv_views import Decode, Prefill
-from stillhouse.core.model.batch import ForwardContext
+from stillhouse.core.model.batch import ForwardContext, Pack
 from stillhouse.core.model.layout import features_of
 from stillhouse.core.model.spec import ModelSpec, ShortConvSpec
 from stillhouse.kernels.backends import select_twin
@@ -26,6 +26,16 @@ def keep_last_inputs(state: Tensor, x: Tensor, documents: Documents, slots: Tens
     """
     last_rows = documents.cu_seqlens[1 : len(slots) + 1, None] + torch.arange(-state.shape[1], 0, device=x.device)
     state[slots] = x[last_rows.clamp_min(0)]
+
+
+def resume_convolution(state: Tensor, x: Tensor, weight: Tensor, pack: Pack, backend: str, silu: bool) -> Tensor:
+    """Convolves prompts that follow the last inputs in their slots of `state`, and stores their own in its place."""
+    assert pack.tree is not None and isinstance(pack.cache, Prefill)
+    padded = pack.tree.padded(state.shape[1])
+    inputs = padded.join(pack.cache.earlier_states(state, len(pack.lengths)), x)
+    keep_last_inputs(state, inputs, padded.documents, pack.cache.slots)
+    (convolved,) = split_and_convolve(inputs, weight, [len(weight)], padded.documents, backend, silu)
+    return convolved[padded.own_rows]
 
 
 class ShortConv:
@@ -72,6 +82,9 @@ class ShortConv:
             (state,) = cache.states[self.layer]
             kernels = select_twin("deltanet.decode", backend, x.device)
             return kernels.conv_step(state, cache.rows.slots, cache.rows.positions, x, weight, silu=False)
+        if isinstance(cache, Prefill) and cache.resumes_states:
+            (state,) = cache.states[self.layer]
+            return resume_convolution(state, x, weight, pack, backend, silu=False)
 
         # Context-parallel ranks trade tokens for features, each of which is a head of its own.
         shares = split_evenly(len(weight), pack.cp.size)

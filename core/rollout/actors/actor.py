@@ -16,7 +16,8 @@ from stillhouse.core.rollout.actors.folder import LEARNER_HEARTBEAT, POLL_SECOND
 from stillhouse.core.rollout.actors.heartbeat import WAITING, Heartbeat, HeartbeatWatcher, stuck_seconds
 from stillhouse.core.rollout.actors.records import NO_TEACHER_ID, RecordSpec, encode_record
 from stillhouse.core.rollout.actors.versions import Handshake, ModelVersion, VersionPolicy
-from stillhouse.core.rollout.on_policy import PromptGroup, RolloutCollector
+from stillhouse.core.rollout.groups import PromptGroup
+from stillhouse.core.rollout.on_policy import RolloutCollector
 from stillhouse.core.teacher.interface import route
 from stillhouse.core.training.batches import BatchBuilder
 from stillhouse.core.utils.errors import StalledError, UserError, on_main_rank
@@ -135,7 +136,8 @@ def _teacher_columns(name: str, rollouts: SampleList, samples: list[int], builde
 
 
 def _add_teacher_scores(groups: list[PromptGroup], builder: BatchBuilder, spec: RecordSpec) -> None:
-    rollouts = SampleList([rollout for group in groups for rollout in group.rollouts(spec.temperature)])
+    by_group = [group.rollouts(spec.temperature) for group in groups]
+    rollouts = SampleList([rollout for of_group in by_group for rollout in of_group])
     builder.prefetch(Selection(rollouts, range(len(rollouts.samples))))  # so that servers work at the same time
     scores: dict[int, Columns] = {}
     for teacher, samples in route(rollouts, range(len(rollouts.samples)), builder.teachers).items():
@@ -148,8 +150,9 @@ def _add_teacher_scores(groups: list[PromptGroup], builder: BatchBuilder, spec: 
         columns["ids"] = np.pad(columns["ids"], padding, constant_values=NO_TEACHER_ID)
         columns["logprobs"] = np.pad(columns["logprobs"], padding, constant_values=-np.inf)
 
-    for number, group in enumerate(groups):
-        members = range(number * spec.samples_per_prompt, (number + 1) * spec.samples_per_prompt)
+    members = range(0)
+    for group, of_group in zip(groups, by_group, strict=True):
+        members = range(members.stop, members.stop + len(of_group))
         group.teacher = {name: np.concatenate([scores[index][name] for index in members]) for name in RECORDED_COLUMNS}
 
 

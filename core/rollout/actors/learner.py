@@ -330,6 +330,7 @@ class Learner(BatchSource):
         self.saver.export(folder, views, model.spec, model.dtype, self._version.notes())
 
     def after_step(self, step: int) -> None:
+        self.steps.log_episodes(step)
         self.engine.parts.state.source_state.update(self.stream.state_after(step, self._trained))
         stage_steps = self.stream.steps
         steps_into_stage = step - stage_steps.start + 1

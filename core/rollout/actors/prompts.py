@@ -16,7 +16,7 @@ from typing import Any
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.model.batch import Image
-from stillhouse.core.rollout.on_policy import PromptGroup
+from stillhouse.core.rollout.groups import PromptGroup
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.files import read_json, write_json, writing
 

@@ -1,12 +1,13 @@
 """A rollout record: one prompt group as a safetensors file. docs/formats.md has the format.
 
 Any engine may write records, so the reader checks every tensor. In the shapes below, a group has n completions with
-T tokens in all, end to end, and the teacher gives k ids for each token.
+T sampled tokens in all, end to end, and the teacher gives k ids for each of those.
 """
 
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,15 @@ import safetensors.numpy
 from stillhouse.core.checkpoint.tensors import HEADER_LENGTH
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.sample import Sample
+from stillhouse.core.episodes.episode import Episode, Outcome, Turn
 from stillhouse.core.inference.rollout_engine import Completion
 from stillhouse.core.model.batch import Image
-from stillhouse.core.rollout.on_policy import PromptGroup
+from stillhouse.core.monitoring.metrics import EPISODE_ENDS
+from stillhouse.core.rollout.groups import PromptGroup
 
 FORMAT = "stillhouse-rollout"
-VERSION = 1
+VERSION = 2
+READABLE_VERSIONS = (1, VERSION)  # version 2 only adds the parts of episodes, so version 1 needs no migration
 
 # The dtypes that a tensor may have, as NumPy's `dtype.kind` letters.
 INTEGERS = "iu"
@@ -32,6 +36,8 @@ ANY_SIZE = None  # in an expected shape
 NO_TEACHER_ID = -1  # pads a token's top-k
 LOGPROB_LIMIT = 1e-3  # rounding may leave a certain token's log-probability just above zero
 MASS_TOLERANCE = 0.02  # how far from one a token's teacher probabilities may sum
+# What an entry of the metadata's `episodes` has. The environment's reward is among the record's `rewards`.
+OUTCOME_TYPES = {"messages": list, "first_turn": int, "turns": int, "calls": int, "failed_calls": int, "end": str}
 
 
 class BadRecord(Exception):
@@ -61,6 +67,10 @@ class RecordSpec:
         return stated
 
 
+def _episodes_of(group: PromptGroup) -> list[Episode]:
+    return [completion for completion in group.completions if isinstance(completion, Episode)]
+
+
 def _record_tensors(group: PromptGroup, spec: RecordSpec) -> dict[str, np.ndarray]:
     completions = group.completions
     tensors = {
@@ -71,6 +81,10 @@ def _record_tensors(group: PromptGroup, spec: RecordSpec) -> dict[str, np.ndarra
         "logprobs": np.concatenate([completion.logprobs for completion in completions]).astype(np.float32),  # [T]
         "decode_steps": np.array([group.decode_steps]),
     }
+    if turns := [turn for episode in _episodes_of(group) for turn in episode.turns]:
+        tensors["turns"] = np.array([(turn.kept, len(turn.context), turn.length) for turn in turns], np.int32)
+        if context := [token for turn in turns for token in turn.context]:
+            tensors["context_ids"] = np.array(context, np.int32)
     if spec.rewards:
         tensors["rewards"] = group.rewards  # [n, reward functions]
     for name, scores in group.teacher.items():  # [T, k] or [T]
@@ -85,11 +99,13 @@ def encode_record(group: PromptGroup, spec: RecordSpec) -> bytes:
     """Returns a record's bytes. Equal groups need different identities, or they would get the same file name."""
     metadata = {"format": FORMAT, "version": VERSION, "id": group.identity, "model_version": group.version}
     metadata |= spec.stated
+    if episodes := _episodes_of(group):
+        metadata["episodes"] = [{key: getattr(each.outcome, key) for key in OUTCOME_TYPES} for each in episodes]
     if group.images:
         metadata["images"] = [asdict(image) for image in group.images]
     if group.gold and group.gold.images:
         metadata["gold_images"] = [asdict(image) for image in group.gold.images]
-    return safetensors.numpy.save(_record_tensors(group, spec), {"record": json.dumps(metadata)})
+    return safetensors.numpy.save(_record_tensors(group, spec), {"record": json.dumps(metadata, default=str)})
 
 
 class _RecordReader:
@@ -167,7 +183,8 @@ def _image_from_json(entry: Any) -> Image:
 
 
 def _check_metadata(metadata: dict[str, Any], spec: RecordSpec) -> None:
-    expected = {"format": FORMAT, "version": VERSION} | spec.stated
+    version = metadata.get("version")
+    expected = {"format": FORMAT, "version": version if version in READABLE_VERSIONS else VERSION} | spec.stated
     for key, value in expected.items():
         if metadata.get(key) != value:
             raise BadRecord(f"its {key} is {metadata.get(key)!r}, not {value!r}")
@@ -175,9 +192,55 @@ def _check_metadata(metadata: dict[str, Any], spec: RecordSpec) -> None:
         raise BadRecord("it has no model_version")
 
 
+def _read_outcome(entry: Any) -> Outcome:
+    if not isinstance(entry, dict) or any(type(entry.get(key)) is not kind for key, kind in OUTCOME_TYPES.items()):
+        raise BadRecord(f"an entry of its episodes lacks one of {', '.join(OUTCOME_TYPES)}")
+    outcome = Outcome(**{key: entry[key] for key in OUTCOME_TYPES})
+    for message in outcome.messages:
+        if not (isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str | list)):
+            raise BadRecord("a message of its episodes lacks a role or content")
+    answers = sum(message["role"] == "assistant" for message in outcome.completion)
+    if outcome.first_turn < 1 or not 0 < outcome.turns == answers or outcome.end not in EPISODE_ENDS:
+        raise BadRecord("an episode's first_turn, turns or end do not fit its messages")
+    return outcome
+
+
+def _read_turns(record: _RecordReader, count: int) -> list[Turn]:
+    kept, context_lengths, lengths = record.tensor("turns", INTEGERS, [count, 3]).astype(np.int64).T
+    if kept.min() < 0 or context_lengths.min() < 0 or lengths.min() < 1:
+        raise BadRecord("a turn is empty, or has a negative count")
+    ends = np.cumsum(context_lengths)
+    ids = record.token_ids("context_ids", [ends[-1]]) if ends[-1] else np.empty(0, np.int64)
+    contexts = [context.tolist() for context in np.split(ids, ends[:-1])]
+    return list(map(Turn, kept.tolist(), contexts, lengths.tolist()))
+
+
+def _as_episodes(record: _RecordReader, group: PromptGroup, max_seq_len: int) -> list[Completion]:
+    """Returns the group's completions, each with its turns and its outcome."""
+    entries = record.metadata["episodes"]
+    if not isinstance(entries, list) or len(entries) != len(group.completions):
+        raise BadRecord("its episodes are not one for each completion")
+    outcomes = list(map(_read_outcome, entries))
+    all_turns = iter(_read_turns(record, sum(outcome.turns for outcome in outcomes)))
+    episodes: list[Completion] = []
+    for completion, outcome in zip(group.completions, outcomes, strict=True):
+        turns = list(islice(all_turns, outcome.turns))
+        length = len(group.prompt)
+        for turn in turns:
+            seen = turn.kept + len(turn.context)
+            if turn.kept > length or not 0 < seen <= max_seq_len - turn.length:
+                raise BadRecord("a turn keeps more tokens than there are, has no prompt, or is too long")
+            length = seen + turn.length
+        if sum(turn.length for turn in turns) != len(completion.ids):
+            raise BadRecord("an episode's turns do not add up to its length")
+        episodes.append(Episode(**vars(completion), turns=turns, outcome=outcome))
+    return episodes
+
+
 def _read_completions(record: _RecordReader, spec: RecordSpec, prompt_length: int) -> list[Completion]:
     lengths = record.tensor("lengths", INTEGERS, [spec.samples_per_prompt]).astype(np.int64)
-    if lengths.min() <= 0 or lengths.max() > spec.max_seq_len - prompt_length:
+    is_too_long = lengths.max() > spec.max_seq_len - prompt_length and "episodes" not in record.metadata
+    if lengths.min() <= 0 or is_too_long:
         raise BadRecord("a completion is empty or too long")
     ends = np.cumsum(lengths)
     ids = np.split(record.token_ids("ids", [ends[-1]]), ends[:-1])
@@ -239,6 +302,8 @@ def decode_record(content: bytes, spec: RecordSpec) -> PromptGroup:
         version=record.metadata["model_version"],
         identity=record.metadata.get("id"),
     )
+    if "episodes" in record.metadata:
+        group.completions = _as_episodes(record, group, spec.max_seq_len)
     if record.has("decode_steps"):
         group.decode_steps = float(record.tensor("decode_steps", NUMBERS, [1])[0])
     if record.has("gold_ids"):

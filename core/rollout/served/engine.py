@@ -21,7 +21,7 @@ from stillhouse.core.checkpoint.tensors import Snapshot, Tensors
 from stillhouse.core.data.packing import MicroBatcher
 from stillhouse.core.data.rows.types import NO_TARGET
 from stillhouse.core.data.sample import Sample, Selection
-from stillhouse.core.inference.rollout_engine import Completion, Generations, Request, Sampling
+from stillhouse.core.inference.rollout_engine import Completion, Generations, NextTurn, Request, Sampling
 from stillhouse.core.inference.served.client import ServerError
 from stillhouse.core.inference.served.sampling import ServedSampler
 from stillhouse.core.model.transformer import Transformer
@@ -30,6 +30,7 @@ from stillhouse.core.rollout.served.weight_sync import Loader, WeightSyncCheck
 from stillhouse.core.training.state import weight_views
 from stillhouse.core.utils.errors import on_main_rank
 from stillhouse.parallel.collectives import gather_objects
+from stillhouse.parallel.mesh import Mesh
 
 T = TypeVar("T")
 
@@ -76,6 +77,23 @@ class RolloutServer:
         self.sync_check.check_kept()
         return groups
 
+    def play(self, first_turns: Sequence[Request], next_turn: NextTurn, settings: Sampling) -> int:
+        """Returns the most tokens sampled in one episode. The server's prefix cache holds the earlier turns."""
+
+        def play_one(index: int) -> int:
+            request: Request | None = first_turns[index]
+            sampled = 0
+            while request is not None:
+                (completion,) = self.sampler.complete(request, settings)
+                settings.on_tokens(completion.ids)
+                sampled += len(completion.ids)
+                request = next_turn(index, completion).result()
+            return sampled
+
+        longest = max(self.sampler.client.in_parallel(play_one, range(len(first_turns)), REQUESTS_AT_ONCE))
+        self.sync_check.check_kept()
+        return longest
+
     def close(self) -> None:
         self._remove(self.folder)
         self.folder = None
@@ -109,23 +127,37 @@ class ServedEngine:
     _is_sent: bool = False
     _checksums: list[int] = field(default_factory=list)  # of the last version, by rank
 
+    @property
+    def mesh(self) -> Mesh:
+        return self.model.mesh
+
     def update_weights(self, weights: Tensors) -> None:
         load_weights(self.model, weights)
         self._is_sent = False
 
     def generate(self, requests: Sequence[Request], settings: Sampling) -> Generations:
-        assert settings.mode.adapters, "a server cannot switch its adapter off"
-        if self.is_trained or not self._is_sent:
-            self._send_version()
+        self._prepare_server(settings)
         completions = self._on_server(lambda server: server.sample(requests, settings))
         # The server does not tell its decode steps. No batch can take fewer than its longest answer.
         return Generations(completions, max(len(completion.ids) for group in completions for completion in group))
 
+    def local_prompts(self, count: int) -> range:
+        return range(count if self.mesh.is_main else 0)
+
+    def play(self, first_turns: Sequence[Request], next_turn: NextTurn, longest: int, settings: Sampling) -> int:
+        self._prepare_server(settings)
+        return self._on_server(lambda server: server.play(first_turns, next_turn, settings))
+
+    def _prepare_server(self, settings: Sampling) -> None:
+        assert settings.mode.adapters, "a server cannot switch its adapter off"
+        if self.is_trained or not self._is_sent:
+            self._send_version()
+
     def _on_server(self, work: Callable[[RolloutServer], T]) -> T:
-        return on_main_rank(self.model.mesh.host, lambda: work(cast(RolloutServer, self.server)))
+        return on_main_rank(self.mesh.host, lambda: work(cast(RolloutServer, self.server)))
 
     def _send_version(self) -> None:
-        host = self.model.mesh.host
+        host = self.mesh.host
         folder = self._on_server(RolloutServer.new_folder)
         snapshot = _snapshot(self.model)
         checksums = gather_objects(_checksum(snapshot), host)
@@ -141,7 +173,7 @@ class ServedEngine:
         sample = Sample(np.array([*prompt, *answer]), np.array([NO_TARGET] * len(prompt) + answer))
         batches = self.batcher.micro_batches(*Selection.of([sample]))
         local = [rows.cpu().numpy() for rows in label_logprobs(self.model, batches, temperature=1.0)]
-        return next(rows for found in gather_objects(local, self.model.mesh.host) for rows in found if len(rows))
+        return next(rows for found in gather_objects(local, self.mesh.host) for rows in found if len(rows))
 
     def release(self) -> None:
         if self.server is not None:

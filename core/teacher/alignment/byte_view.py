@@ -224,7 +224,7 @@ class ByteView(View):
         """Returns whether the generation prompt is all the context, which spares rendering the whole chat."""
         chat = sample.row.chat
         is_only_the_last = len(answers) == 1 and 0 < answers[0].turn == len(chat.messages) - 1
-        is_plain = sample.is_rollout or (is_only_the_last and chat.messages[-1].keys() == {"role", "content"})
+        is_plain = sample.follows_chat or (is_only_the_last and chat.messages[-1].keys() == {"role", "content"})
         return is_plain and not chat.template_variables and self._answer_format.follows_prompt
 
     def _add(self, transcript: _Transcript, sample: StudentSample, passage: _Passage) -> None:
@@ -261,7 +261,7 @@ class ByteView(View):
             if is_special(self.teacher.tokens[own_ids[-1]]):  # an earlier turn may close with another token
                 closing = [*closing[:-1], own_ids[-1]]
             own_ids = own_ids[: len(own_ids) - len(closing)]
-            start = self._start_in(own_ids, PROBE_ANSWER if sample.is_rollout else body)
+            start = self._start_in(own_ids, PROBE_ANSWER if sample.follows_chat else body)
             if start is not None:
                 # What precedes the words, such as a channel's name or an empty thought, is context but for a space.
                 header = self.teacher.spell(own_ids)[:start]

@@ -9,7 +9,7 @@ from stillhouse.core.data.order import SampleOrder
 from stillhouse.core.data.sample import Sample
 from stillhouse.core.model.batch import Image
 from stillhouse.core.rollout.actors.prompts import PendingPrompts, PromptQueue, PromptStream
-from stillhouse.core.rollout.on_policy import PromptGroup
+from stillhouse.core.rollout.groups import PromptGroup
 from tests.support.ranks import run_ranks
 
 IMAGE = Image("/learner/cat.png", digest="ab", height=1, width=1)
