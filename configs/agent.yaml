@@ -13,7 +13,7 @@ data:
   val: task:orders
 rollout:
   mode: colocated
-  environment: stillhouse.configs.examples.shop:Shop
+  environment: stillhouse.configs.shop:Shop
   max_turns: 6
   max_new_tokens: 48
 optim:

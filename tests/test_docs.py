@@ -9,6 +9,7 @@ import pytest
 
 from stillhouse.core import api
 from stillhouse.core.api import Model, Teacher
+from tests.support.agents import agent_model
 from tests.support.commands import command
 from tests.support.oracle import load_reference
 from tests.support.runs import metric_rows
@@ -21,7 +22,8 @@ PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 def run_example(tmp_path, monkeypatch, zoo):
     """Each block that opens with a file's name is saved under it. Tiny models stand in for the recipes'."""
     monkeypatch.chdir(tmp_path)
-    for name, text in re.findall(r"^```\w+\n# (\S+)\n(.*?)^```", (ROOT / "docs/extending.md").read_text(), re.M | re.S):
+    pages = (ROOT / "docs/extending.md").read_text() + (ROOT / "docs/agents.md").read_text()
+    for name, text in re.findall(r"^```\w+\n# (\S+)\n(.*?)^```", pages, re.M | re.S):
         (tmp_path / name).write_text(text)
 
     def run(name, *overrides):
@@ -52,6 +54,13 @@ def test_the_optimizer(run_example):
 def test_the_reward(run_example):
     (row,) = metric_rows(run_example("reward", "train.steps=1", "rollout.max_new_tokens=4"))
     assert row["reward/brevity"] == pytest.approx(-row["answer_length"] / 100) and "policy_loss" in row
+
+
+def test_the_agent(run_example, zoo):
+    models = f"model.path={agent_model(zoo)}", f"teacher.path={agent_model(zoo, seed=1)}"
+    rows = metric_rows(run_example("agent", *models, "rollout.environment=my_game.py:Guess"))
+    assert len(rows) == 2 and all({"reward/final_number", "reward/Guess"} <= row.keys() for row in rows)
+    assert rows[0]["episode_turns"] == 3
 
 
 def test_the_callback(run_example, zoo):

@@ -105,7 +105,7 @@ def _row_of(sequence: _Sequence, outcome: Outcome, row: SourceRow | None) -> Sou
 
 
 def rollouts_of(
-    prompt: list[int], completion: Completion, images: Sequence[Image], row: SourceRow | None, **fields: Any
+    prompt: list[int], completion: Completion, images: Sequence[Image], row: SourceRow | None, /, **fields: Any
 ) -> list[Rollout]:
     """Returns a completion as samples, whose targets are its sampled tokens. `fields` are the others of `Rollout`."""
     if isinstance(completion, Episode):

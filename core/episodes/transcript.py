@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from os.path import commonprefix
 
-from stillhouse.core.data.chat.continuation import Continuation, has_reasoning
+from stillhouse.core.data.chat.continuation import Continuation
 from stillhouse.core.data.chat.escaping import escaped, with_escaped_answers
 from stillhouse.core.data.chat.responses import ResponseReader
 from stillhouse.core.data.rows.types import Message, RowError, Tokens
@@ -57,14 +57,12 @@ class Transcript:
         self._seed = seed
         self._limits = limits
         self._ids = prompt.ids  # the tokens so far
-        self._has_thought = False  # whether the chat has any reasoning that the template may come to drop
 
     async def first_request(self) -> Request:
         dialogue = self.dialogue
         await dialogue.start()
         self.episode.environment = dialogue.environment
         self._continuation = Continuation(dialogue.chat, self._reader)
-        self._has_thought = any(has_reasoning(each) for each in dialogue.chat.messages if each["role"] == "assistant")
         self._request = self._rendered_anew(dialogue.chat.messages)
         if self._request.max_new_tokens < 1:
             raise UserError(
@@ -87,8 +85,7 @@ class Transcript:
         text = self._decode(completion.ids if completion.truncated else completion.ids[:-1])
         prompt_end = self._decode(request.prompt[-PROMPT_END_TOKENS:])
         response = self._reader.read(text, stop_token, prompt_end, self.dialogue.chat.tools)
-        self._has_thought |= has_reasoning(response.message)
-        if await self.dialogue.answer(response, completion.truncated, partial(self._fits, stop_token)):
+        if await self.dialogue.answer(response, completion.truncated, partial(self._fits, text, stop_token)):
             return self._request
         if episode.outcome.end == "max_new_tokens" and len(completion.ids) < self._limits.max_new_tokens:
             episode.outcome.end = "max_seq_len"
@@ -97,11 +94,11 @@ class Transcript:
     def _decode(self, ids: Sequence[int]) -> str:
         return self._text_format.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def _fits(self, stop_token: str | None, answers: list[Message], can_be_cut: bool) -> bool:
+    def _fits(self, written: str, stop_token: str | None, answers: list[Message], can_be_cut: bool) -> bool:
         """Makes the request that follows these answers to the last turn, if it leaves the next turn enough room."""
         limits = self._limits
         try:
-            request = self._request_after(stop_token, answers)
+            request = self._request_after(written, stop_token, answers)
         except RowError as error:
             raise UserError(f"An episode cannot go on after its turn {len(self.episode.turns)}: {error}") from None
         # Results give way until the next turn has all the tokens that it may use, or half of those that are left.
@@ -111,13 +108,13 @@ class Transcript:
         self._request = request
         return True
 
-    def _request_after(self, stop_token: str | None, answers: list[Message]) -> Request:
+    def _request_after(self, written: str, stop_token: str | None, answers: list[Message]) -> Request:
         messages = self.dialogue.chat.messages
         template = self._reader.template
         turn = messages[-1]
         if "tool_calls" in turn:  # the template may print a call's name again, above its result
             turn = turn | {"tool_calls": escaped(turn["tool_calls"], template)}
-        text = self._continuation.after(turn, stop_token, escaped(answers, template), self._has_thought)
+        text = self._continuation.after(turn, written, stop_token, escaped(answers, template))
         if text is None:
             return self._rendered_anew(messages + answers)
         # A SentencePiece tokenizer would put a space before a text that no token precedes.

@@ -13,6 +13,7 @@ from stillhouse.tools.benchmarks.harness import time_in_turns
 from stillhouse.tools.benchmarks.op_counter import OpCounter
 from stillhouse.tools.benchmarks.peers import JobResult
 from stillhouse.tools.benchmarks.processes import Workers
+from tests.support.agents import agent_model
 from tests.support.commands import command
 from tests.support.fake_gpu.runtime import fake_gpu
 from tests.support.ranks import CONTEXT, run_ranks
@@ -228,6 +229,13 @@ def test_context(capsys, warm_ranks):
     alone, split = json.loads(capsys.readouterr().out.splitlines()[-1])["results"]
     assert alone["kept_ratio"] == 1
     assert 0.5 <= split["kept_ratio"] < 0.7
+
+
+def test_episodes(results, zoo, warm_ranks):
+    options = "--model", agent_model(zoo), "--batch-size", 2, "--max-new-tokens", 4, "--turns", 2, 4
+    ours, peer, short, long = results("episodes", *options)
+    assert ours["ratio_to_best_peer"] == ours["tokens_per_second"] / peer["tokens_per_second"]
+    assert short["time_per_token_over_shortest"] == 1 and long["tokens"] > short["tokens"]
 
 
 def test_prefixes(results, warm_ranks, monkeypatch):

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.config.schema import Config
 from stillhouse.core.data.rows.types import NO_TARGET
+from stillhouse.core.episodes.runner import EpisodeRunner
 from stillhouse.core.run.stages import Stage
 from stillhouse.core.utils.device import peak_memory
 from stillhouse.core.utils.user_code import import_function
@@ -54,6 +56,25 @@ def _collate(rows: list[dict[str, list[int]]], packed: bool) -> dict[str, Tensor
     return {"input_ids": pad(ids), "labels": pad(labels, padding_value=NO_TARGET), "attention_mask": mask}
 
 
+def _peer_with_tools(
+    inputs: Inputs, episodes: EpisodeRunner, model: Any, teacher: Any, prompts: list[Any], options: dict[str, Any]
+) -> Any:
+    from datasets import Dataset
+    from trl import DistillationConfig, DistillationTrainer
+
+    rollout = inputs.config.rollout
+    tokenizer = inputs.text_format.tokenizer
+    call_format = episodes.reader(inputs.text_format).call_format
+    if call_format is not None:  # TRL has response templates only for the chat templates that it knows
+        tokenizer.response_template = call_format.response_template
+    # TRL limits a whole episode's tokens, and counts the turns that have calls.
+    limits = {"max_completion_length": rollout.max_turns * rollout.max_new_tokens}
+    settings = DistillationConfig(beta=1.0, max_tool_calling_iterations=rollout.max_turns - 1, **options | limits)
+    tools = list(episodes.toolbox.functions.values())
+    data = Dataset.from_list(prompts)
+    return DistillationTrainer(model, teacher, settings, data, processing_class=tokenizer, tools=tools)
+
+
 def _peer_trainer(stage: Stage, library: str, batching: str, options: dict[str, Any]) -> Any:
     import transformers
     from datasets import Dataset
@@ -84,6 +105,8 @@ def _peer_trainer(stage: Stage, library: str, batching: str, options: dict[str, 
         prompts = [{"prompt": [{"role": "user", "content": text}] if isinstance(text, str) else text} for text in given]
         rollout = inputs.config.rollout
         options = options | {"max_completion_length": rollout.max_new_tokens, "shuffle_dataset": False}
+        if inputs.generator.episodes is not None:
+            return _peer_with_tools(inputs, inputs.generator.episodes, model, teacher, prompts, options)
         if rollout.rewards:
             rewards = [import_function(str(name), "rollout.rewards") for name in rollout.rewards]
             settings = GRPOConfig(num_generations=rollout.samples_per_prompt, **options)

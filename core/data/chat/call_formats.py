@@ -13,7 +13,7 @@ from stillhouse.core.data.chat.marks import THINK_CLOSE, THINK_OPEN
 Field = dict[str, Any]  # of a response template
 
 NAME = r"(?P<name>[\w.-]+)"
-NAME_AND_ARGUMENTS = {"function": {"name": "{name}", "arguments": "{content}"}}
+NAME_AND_ARGUMENTS = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 BAR = "\N{FULLWIDTH VERTICAL LINE}"  # in DeepSeek's tokens
 # A value in Python's or JSON's syntax: a quoted string, balanced brackets, or a bare word or number.
 QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
@@ -38,6 +38,7 @@ class CallFormat:
         opening, closing = self.thought
         as_written = {"content": "text", "content_args": {"strip": False}, "repeats": True, "join": ""}
         return {
+            "defaults": {"role": "assistant"},
             # Of the prompt, only a thought that it has opened belongs to the turn.
             "start_anchor_pattern": rf"\A.*?(?={re.escape(opening)}\s*\Z|\Z)",
             "fields": {
@@ -63,7 +64,9 @@ def _deepseek(word: str) -> str:
 
 
 CALL_FORMATS = {
-    "hermes": CallFormat("<tool_call>", _json("<tool_call>", "</tool_call>", {"function": "{content}"})),
+    "hermes": CallFormat(
+        "<tool_call>", _json("<tool_call>", "</tool_call>", {"type": "function", "function": "{content}"})
+    ),
     "qwen3-coder": CallFormat(
         "<tool_call>",
         _tagged(
@@ -85,7 +88,7 @@ CALL_FORMATS = {
         _json(
             r'\A\s*(?:<\|python_tag\|>)?(?=\{[^{]*"name"[^{]*"parameters")',
             r"\Z",
-            {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
+            {"type": "function", "function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
         ),
     ),
     "mistral": CallFormat(
@@ -165,7 +168,7 @@ CALL_FORMATS = {
         _json(
             r"[\w.-]*<\|content_invoke_tool_json\|>",
             r"<\|end_message\|>",
-            {"function": {"name": "{content.name}", "arguments": "{content.args}"}},
+            {"type": "function", "function": {"name": "{content.name}", "arguments": "{content.args}"}},
         ),
         thought=("<|content_thinking|>", "<|end_message|>"),
         markup=r"<\|(?:message_model|content_text|end_message)\|>",

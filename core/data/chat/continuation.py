@@ -16,7 +16,7 @@ from stillhouse.core.data.rows.types import SYSTEM_ROLES, Conversation, Message,
 THOUGHT_MARK = "StillhouseThoughtMark"
 
 
-def has_reasoning(message: Message) -> bool:
+def _has_reasoning(message: Message) -> bool:
     return bool(message.get("reasoning_content") or split_answer(text_of(message)).thought)
 
 
@@ -28,19 +28,25 @@ class Continuation:
         system = [message for message in opening.messages[:1] if message["role"] in SYSTEM_ROLES]
         self._question = replace(opening, messages=[*system, QUESTION_TURN])
         self._prompt = render_prompt(self._question, reader.template)
+        # Whether the chat has any reasoning, which the template may come to drop.
+        self._has_thought = any(_has_reasoning(each) for each in opening.messages if each["role"] == "assistant")
 
-    def after(self, turn: Message, stop_token: str | None, answers: Sequence[Message], has_thought: bool) -> str | None:
-        """Returns what follows `turn` and its `stop_token`, up to where the next turn begins.
+    def after(self, turn: Message, written: str, stop_token: str | None, answers: Sequence[Message]) -> str | None:
+        """Returns what follows a turn, up to where the next begins. `written` is its text before its `stop_token`.
 
-        Returns None if the template would now write the chat so far in another way: for example without the reasoning
-        that it has, as `has_thought` says, or with its tools before another message.
+        Returns None if the template would now write the chat so far in another way: for example without its reasoning,
+        or with the tools before another message.
         """
         template = self._reader.template
-        stand_in, marks = self._stand_in(turn, has_thought)
+        self._has_thought |= _has_reasoning(turn)
+        stand_in, marks = self._stand_in(turn)
+        if THINK_CLOSE in written and not self._has_thought:  # an empty thought may be dropped too
+            marks.insert(0, THINK_CLOSE)
         chat = replace(self._question, messages=[*self._question.messages, stand_in, *answers])
-        rest = render_prompt(chat, template)
-        if not rest.startswith(self._prompt):
+        rendered = render_prompt(chat, template)
+        if not rendered.startswith(self._prompt):
             return None
+        rest = rendered[len(self._prompt) :]
         for mark in marks:
             _, found, rest = rest.partition(mark)
             if not found:
@@ -56,13 +62,14 @@ class Continuation:
         # The turn is closed as the template closes it, whether it was cut short or stopped on another token.
         return rest.partition(stop_token)[2] if stop_token and stop_token in ending else rest
 
-    def _stand_in(self, turn: Message, has_thought: bool) -> tuple[Message, list[str]]:
+    def _stand_in(self, turn: Message) -> tuple[Message, list[str]]:
         """Returns a turn with a mark in place of each part, and the marks in the order in which a model writes them."""
+        has_thought = self._has_thought
         calls = turn.get("tool_calls", [])
         has_words = bool(split_answer(text_of(turn)).answer.strip()) or not calls
         words = [PROBE_TEXT] if has_words else []
         stand_in: Message = {"role": "assistant", "content": "".join(words)}
-        if has_thought and self._reader.template.prints_reasoning:
+        if has_thought and self._reader.separates_reasoning:
             stand_in["reasoning_content"] = THOUGHT_MARK
         elif has_thought:
             stand_in["content"] = f"{THINK_OPEN}\n{THOUGHT_MARK}\n{THINK_CLOSE}\n\n{stand_in['content']}"

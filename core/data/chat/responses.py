@@ -57,6 +57,13 @@ def _python_value(value: Any) -> Any:
     return ast.literal_eval(value.replace("\n", r"\n"))
 
 
+def _container_arguments(name: str, tools: list[Any]) -> set[str]:
+    """Returns those of a tool's arguments that are lists or objects."""
+    schema = next((function for function in map(function_of, tools) if function["name"] == name), {})
+    properties = schema.get("parameters", {}).get("properties", {})
+    return {argument for argument, about in properties.items() if about.get("type") in ("array", "object")}
+
+
 @dataclass(frozen=True)
 class ResponseReader:
     """Reads the turns that a model writes under one chat template."""
@@ -98,6 +105,12 @@ class ResponseReader:
             "Give the tokenizer a response_template in its tokenizer_config.json"
         )
 
+    @property
+    def separates_reasoning(self) -> bool:
+        """Whether a message has its reasoning in a field. Otherwise it stays in the text, in think tags."""
+        has_other_tags = self.call_format is None or self.call_format.thought != (THINK_OPEN, THINK_CLOSE)
+        return has_other_tags or self.template.prints_reasoning
+
     def read(self, text: str, stop_token: str | None, prompt_end: str, tools: list[Any] | None) -> Response:
         """Returns the message of a turn. One without a `stop_token` was cut short, so none of its calls counts."""
         fault = None
@@ -120,23 +133,26 @@ class ResponseReader:
             words = re.sub(call_format.markup, "", parsed.get("content", ""))
             if call_format.opener and call_format.opener in words:
                 raise ValueError(f"no call can be read after {call_format.opener}")
-        calls = [self._call(call) for call in parsed.get("tool_calls", ())]
+        calls = [self._call(call, tools or []) for call in parsed.get("tool_calls", ())]
         if calls and not tools:
             raise ValueError("there are no tools, so this is only text")
 
         message: Message = {"role": "assistant", "content": words.strip()}
         reasoning = next((parsed[name] for name in REASONING_FIELDS if parsed.get(name, "").strip()), None)
-        if reasoning and self.template.prints_reasoning:
+        if reasoning and self.separates_reasoning:
             message["reasoning_content"] = reasoning.strip()
         elif reasoning:
             message["content"] = f"{THINK_OPEN}{reasoning}{THINK_CLOSE}{words.rstrip()}"
         return message | ({"tool_calls": calls} if calls else {})
 
-    def _call(self, parsed: Any) -> dict[str, Any]:
-        if self.call_format is not None and self.call_format.has_python_values:
-            arguments = parsed["function"]["arguments"]
-            arguments |= {name: _python_value(value) for name, value in arguments.items()}
+    def _call(self, parsed: Any, tools: list[Any]) -> dict[str, Any]:
         call = checked_call(parsed)
+        arguments = call["function"]["arguments"]
+        if self.call_format is not None and self.call_format.has_python_values:
+            arguments |= {name: _python_value(value) for name, value in arguments.items()}
+        for name in _container_arguments(call["function"]["name"], tools) & arguments.keys():
+            arguments[name] = _python_value(arguments[name])  # some templates print lists and dicts as Python does
+        call = checked_call(call)
         if STRICT_CALL_ID.fullmatch(str(parsed.get("id"))):
             call["id"] = str(parsed["id"])
         return call

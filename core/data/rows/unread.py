@@ -33,7 +33,7 @@ BOOKKEEPING = re.compile(
     r"(^|[\W_])(\w{0,2}id|ids|idx|index|key|hash|sha\d*|md5|version|split|subset|source|dataset|origin|dump|file|"
     r"filename|path|license|author|model|generator|category|categories|type|kind|task|topic|subject|domain|tags?|"
     r"lang|language|level|difficulty|quality|scores?|ratings?|rewards?|count|length|len|tokens|date|time|timestamp|"
-    r"year|at|seed|temperature)$|^(n|num)_|^unnamed: \d+$|^__\w+__$"
+    r"year|at|step|seed|temperature)$|^(n|num)_|^unnamed: \d+$|^__\w+__$"
 )
 ALWAYS_BOOKKEEPING = re.compile(r"(^|[\W_])(meta|metadata|url|usage|finish_reason)$")
 ANSWER_COLUMNS = ("answer", "completion", "response", "output", "solution", "reference", "chosen", "rejected", "label")
