@@ -11,9 +11,9 @@ Message = dict[str, Any]
 
 
 class Shop:
-    def reset(self, customer: str, **row: Any) -> None:
-        numbers = random.Random(customer)
-        self.customer = customer
+    def reset(self, customer_id: str, **row: Any) -> None:
+        numbers = random.Random(customer_id)
+        self.customer = customer_id
         self.order_id = numbers.randrange(1000, 10_000)
         self.price = numbers.randrange(100, 1000)
         self.has_asked_price = False

@@ -51,9 +51,8 @@ class Chat:
         generator = self.generator
         question = {"role": "user", "content": text}
         ids = self._fitting_ids(question, note)
-        prompt = Prompt(
-            ids, given=text, reference=None, columns={"prompt": text}, chat=self._chat([*self.turns, question])
-        )
+        chat = self._chat([*self.turns, question])
+        prompt = Prompt(ids, given=text, reference=None, columns={"prompt": text}, chat=chat)
         seed = (self.seed, self.answers_given)
         self.answers_given += 1
         stream = TextStream(generator.text_format.decode)
@@ -85,7 +84,7 @@ class Chat:
             self._remember(question, completion, shown="".join(pieces))
         if isinstance(completion, Episode):
             if completion.outcome.end != "answer":
-                note(f"The episode has reached its {completion.outcome.end}")
+                note(f"The episode ended on {completion.outcome.end}")
         elif completion.truncated and len(completion.ids) == generator.max_new_tokens:
             note(f"The answer was cut at {generator.max_new_tokens:,} tokens. A larger --max-new-tokens allows more")
         elif completion.truncated:
@@ -104,7 +103,8 @@ class Chat:
 
     def _chat(self, turns: list[Message]) -> Conversation:
         episodes = self.generator.episodes
-        return with_system(Conversation(turns, episodes.toolbox.schemas or None if episodes else None), self.system)
+        tools = episodes.toolbox.schemas if episodes else []
+        return with_system(Conversation(turns, tools or None), self.system)
 
     def _encode(self, turns: list[Message]) -> list[int]:
         chat = self._chat(turns)
@@ -114,7 +114,8 @@ class Chat:
         """Forgets the oldest exchanges until an answer has room. The system prompt stays."""
         context = self.generator.max_length
         longest = context - min(self.generator.max_new_tokens, context // 2)
-        for forgotten, start in enumerate([*self._questions, len(self.turns)]):  # noqa: B007 (it is used below)
+        starts = [*self._questions, len(self.turns)]
+        for start in starts:
             prompt = self._encode([*self.turns[start:], question])
             if len(prompt) <= longest:
                 break
@@ -123,6 +124,7 @@ class Chat:
                 f"with {len(prompt):,} tokens, it fills the context of {context:,}. "
                 "Shorten it, or start again with a larger model.max_seq_len"
             )
+        forgotten = starts.index(start)
         if forgotten:
             what = "exchange" if forgotten == 1 else f"{forgotten} exchanges"
             note(f"The context of {context:,} tokens is full, so the model no longer sees the oldest {what}")

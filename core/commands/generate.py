@@ -127,8 +127,8 @@ def _judges(scoring: Scoring) -> list[Reward]:
 
 
 def _last_turn(episode: Episode) -> TextCompletion:
-    if episode.outcome.end in ("max_turns", "max_seq_len") and not episode.truncated:
-        log.warning("The episode reached %s before the model had answered", episode.outcome.end)
+    if episode.outcome.end != "answer" and not episode.truncated:
+        log.warning("The episode ended on %s before the model had answered", episode.outcome.end)
     return TextCompletion(text_of(episode.outcome.messages[-1]), [], episode.truncated)
 
 

@@ -10,6 +10,7 @@ import inspect
 import json
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -33,10 +34,9 @@ Fits = Callable[[list[Message], bool], bool]
 
 def _as_text(result: Any) -> str:
     """Returns what a tool or `reset` gave, as TRL shows it to the model. It may be a list of content blocks."""
-    is_blocks = isinstance(result, list) and all(
-        isinstance(part, dict) and part.get("type") == "text" for part in result
-    )
-    text = "".join(str(part.get("text")) for part in result) if is_blocks and result else str(result)
+    blocks = result if isinstance(result, list) else []
+    is_text_blocks = bool(blocks) and all(isinstance(block, dict) and block.get("type") == "text" for block in blocks)
+    text = "".join(str(block.get("text")) for block in blocks) if is_text_blocks else str(result)
     return without_keys(text).encode(errors="replace").decode()  # half a surrogate pair cannot be tokenized
 
 
@@ -82,22 +82,16 @@ class Dialogue:
 
     async def answer(self, response: Response, is_cut: bool, fits: Fits) -> bool:
         """Adds the model's turn and the messages that answer it, if they fit. Returns whether the episode goes on."""
-        outcome = self.outcome
-        settings = self._toolbox.settings
         self.chat.messages.append(response.message)
-        outcome.turns += 1
-        is_last = outcome.turns == settings.max_turns
+        self.outcome.turns += 1
         has_calls = "tool_calls" in response.message or response.fault is not None
-
-        if not has_calls:
-            replies = await self._replies()
-            if not replies:
-                return await self.end("max_new_tokens" if is_cut else "answer")
-            attempts = [replies]
-        elif not is_last:  # nothing would read the results, so the last turn's calls are not run
-            attempts = self._shorter_and_shorter(await self._results(response))
-        if is_last:
+        replies = [] if has_calls else await self._replies()  # also after the last turn, since a game judges that too
+        if not (has_calls or replies):
+            return await self.end("max_new_tokens" if is_cut else "answer")
+        if self.outcome.turns == self._toolbox.settings.max_turns:  # nothing would read the results of its calls
             return await self.end("max_turns")
+
+        attempts = self._shorter_and_shorter(await self._results(response)) if has_calls else [replies]
         for answers in attempts:
             if fits(answers, answers is not attempts[-1]):
                 self.chat.messages.extend(answers)
@@ -105,6 +99,7 @@ class Dialogue:
         return await self.end("max_seq_len")
 
     def _shorter_and_shorter(self, results: list[Message]) -> list[list[Message]]:
+        """Returns the results within their limit, and then cut to half that length, to a quarter, and so on."""
         limits = [min(self._toolbox.settings.max_result_chars, max(len(result["content"]) for result in results))]
         while limits[-1] // 2 >= SHORTEST_CUT:
             limits.append(limits[-1] // 2)
@@ -135,7 +130,7 @@ class Dialogue:
 
         seconds = toolbox.settings.tool_timeout_seconds
         is_async = inspect.iscoroutinefunction(tool)
-        async with asyncio.Lock() if is_async else self._one_at_a_time, toolbox.call_slots:
+        async with nullcontext() if is_async else self._one_at_a_time, toolbox.call_slots:
             try:
                 async with asyncio.timeout(seconds):
                     result = await result_or_error(self._text_of(partial(tool, **copy.deepcopy(arguments))))
@@ -160,7 +155,7 @@ class Dialogue:
     async def _replies(self) -> list[Message]:
         if not self._toolbox.has_hook("reply"):
             return []
-        # Copying each message whole would make an episode's time grow with the square of its turns.
+        # The copies are shallow, since deep ones of a long chat at every turn would be slow.
         given = await self._hook("reply", partial(self.environment.reply, list(map(dict, self.chat.messages))))
         if given is None or given == []:
             return []
@@ -188,10 +183,11 @@ class Dialogue:
 
     async def _hook(self, name: str, call: Function) -> Any:
         """Calls the environment's own method. An error in that is the user's, and not the model's."""
-        try:
-            return await self._run(call)
-        except (Exception, SystemExit) as error:
-            raise self._fault(name, f"raised {describe_exception(error)}") from error
+        async with self._toolbox.call_slots:
+            result = await result_or_error(self._run(call))
+        if isinstance(result, BaseException):
+            raise self._fault(name, f"raised {describe_exception(result)}") from result
+        return result
 
     def _fault(self, method: str, what: str) -> UserError:
         assert self._toolbox.environment is not None

@@ -57,6 +57,7 @@ class Transcript:
         self._seed = seed
         self._limits = limits
         self._ids = prompt.ids  # the tokens so far
+        self._is_unprintable = False  # whether the template has refused what the model wrote
 
     async def first_request(self) -> Request:
         dialogue = self.dialogue
@@ -89,6 +90,8 @@ class Transcript:
             return self._request
         if episode.outcome.end == "max_new_tokens" and len(completion.ids) < self._limits.max_new_tokens:
             episode.outcome.end = "max_seq_len"
+        if self._is_unprintable:
+            episode.outcome.end = "template_error"
         return None
 
     def _decode(self, ids: Sequence[int]) -> str:
@@ -103,12 +106,12 @@ class Transcript:
             raise UserError(f"An episode cannot go on after its turn {len(self.episode.turns)}: {error}") from None
         # Results give way until the next turn has all the tokens that it may use, or half of those that are left.
         wanted = min(limits.max_new_tokens, (limits.max_length - len(self._ids)) // 2) if can_be_cut else 1
-        if request.max_new_tokens < max(1, wanted):
+        if request is None or request.max_new_tokens < max(1, wanted):
             return False
         self._request = request
         return True
 
-    def _request_after(self, written: str, stop_token: str | None, answers: list[Message]) -> Request:
+    def _request_after(self, written: str, stop_token: str | None, answers: list[Message]) -> Request | None:
         messages = self.dialogue.chat.messages
         template = self._reader.template
         turn = messages[-1]
@@ -116,7 +119,11 @@ class Transcript:
             turn = turn | {"tool_calls": escaped(turn["tool_calls"], template)}
         text = self._continuation.after(turn, written, stop_token, escaped(answers, template))
         if text is None:
-            return self._rendered_anew(messages + answers)
+            try:
+                return self._rendered_anew(messages + answers)
+            except RowError:  # it has just printed the answers, so the fault is the model's, and must not end the run
+                self._is_unprintable = True
+                return None
         # A SentencePiece tokenizer would put a space before a text that no token precedes.
         tokenizer = self._text_format.tokenizer
         before = template.end_token or ""

@@ -30,7 +30,7 @@ COMPARISON_METRICS = ("kl", "topk_overlap")
 MAX_EXPONENT = 700  # math.exp overflows soon after
 SHOWN_SAMPLES = 2
 FALLING_METRICS = re.compile(
-    r"val_(\w*loss|kl|perplexity|truncated_share|episode_failed_calls|episode_end/max_\w+)(/|$)"
+    r"val_(\w*loss|kl|perplexity|truncated_share|episode_failed_calls|episode_end/(?!answer)\w+)(/|$)"
 )
 
 

@@ -22,8 +22,9 @@ MAIN_METRICS = (
     "episode_turns", "episode_calls", "episode_failed_calls",
 )  # fmt: skip
 
-# Why an episode ends: nothing answers a turn without calls, or it reaches the limit of that name.
-EPISODE_ENDS = ("answer", "max_turns", "max_new_tokens", "max_seq_len")
+# Why an episode ends: nothing answers a turn without calls, it reaches the limit of that name, or the chat template
+# refuses what the model wrote.
+EPISODE_ENDS = ("answer", "max_turns", "max_new_tokens", "max_seq_len", "template_error")
 END_METRICS = [f"episode_end/{end}" for end in EPISODE_ENDS]
 EPISODE_METRICS = ["episode_turns", "episode_calls", "episode_failed_calls", *END_METRICS]
 

@@ -28,9 +28,13 @@ def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 async def result_or_error(awaitable: Awaitable[Any]) -> Any:
+    """Returns whatever is raised, unless this task was cancelled. A `SystemExit` would end the loop."""
     try:
         return await awaitable
-    except (Exception, SystemExit, KeyboardInterrupt) as error:  # the last two would end the loop
+    except BaseException as error:
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling():
+            raise
         return error
 
 

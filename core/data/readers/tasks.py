@@ -117,7 +117,7 @@ def _draw_order(rng: random.Random, options: TaskOptions) -> TaskInstance:
     """Makes up a customer, whose order `configs/shop.py` has. It has no answer: only the tools know that."""
     syllables = [SYLLABLES[_random_below(rng, len(SYLLABLES))] for _ in range(_random_length(rng, options))]
     customer = "".join(syllables).title()
-    row = {"prompt": f"Find the order of the customer {customer}.", "customer": customer}
+    row = {"prompt": f"Find the order of the customer {customer}.", "customer_id": customer}
     return TaskInstance(identity=customer, row=row)
 
 

@@ -52,7 +52,7 @@ def fail(how: str) -> str:
     """
     if how == "hang":
         RELEASE.wait(HUNG_SECONDS)
-    raise {"exit": SystemExit(3), "stop": StopIteration()}.get(how, ValueError(how))
+    raise {"exit": SystemExit(3), "stop": StopIteration(), "cancel": asyncio.CancelledError()}.get(how, ValueError(how))
 
 
 def test_an_episode_is_one_sample_whose_targets_are_the_ids_that_were_sampled():
@@ -95,6 +95,7 @@ def test_dropped_reasoning_starts_another_sample():
         (written("push", self=1, amount=1), "do not fit push"),
         (written("fail", how="broken"), "ValueError: broken"),
         (written("fail", how="exit"), "SystemExit: 3"),
+        (written("fail", how="cancel"), "CancelledError"),
         (written("fail", how="stop"), "StopIteration"),
     ],
     ids=lambda value: value[:30],
@@ -208,6 +209,12 @@ def test_why_an_episode_ends(turns, options, end, calls, truncated):
     (sample,) = played.samples()
     assert played.outcome.messages[-1]["role"] == "assistant" and sample.labels[-1] == sample.input_ids[-1]
     assert len(sample.input_ids) <= options.get("limits", (0, 999))[1]
+
+
+def test_a_turn_that_the_template_refuses_ends_only_its_episode():
+    strict = "{% if 'Rude' in messages | string %}{{ raise_exception('no') }}{% endif %}" + FORGETTING
+    played = Played([f"<think>Hm</think>Rude{ADD}"], make_format(strict, SPECIALS), tools=[add])
+    assert played.outcome.end == "template_error" and len(played.samples()) == 1
 
 
 def test_an_environment_starts_answers_and_rewards_its_episode():

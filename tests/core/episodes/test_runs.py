@@ -4,10 +4,11 @@ import json
 import statistics
 from functools import partial
 
+import PIL.Image
 import pytest
 import torch
 
-from stillhouse.core.api import Engine, Model, Teacher, open_mesh, read_samples
+from stillhouse.core.api import Engine, Model, Teacher, load_config, open_mesh, read_samples, train
 from stillhouse.core.commands.generate import answer_file, answer_prompt
 from stillhouse.core.config.loading import make_config
 from stillhouse.core.monitoring.report import write_report
@@ -15,10 +16,11 @@ from tests.support.actors import act
 from tests.support.agents import EPISODES, FORGETTING, KEEPING, PHRASES, ROWS, Game, add, agent_model, logged_episodes
 from tests.support.clocks import HUNG_SECONDS
 from tests.support.engines import gradients_of
+from tests.support.fake_gpu.runtime import fake_gpu
 from tests.support.gradients import their_gradients
 from tests.support.loopback import Loopback
 from tests.support.oracle import grpo_terms, load_reference, reference_loss, target_logits
-from tests.support.ranks import end_ranks, start_ranks
+from tests.support.ranks import end_ranks, run_ranks, start_ranks
 from tests.support.runs import (
     PROBE,
     assert_close_tensors,
@@ -27,6 +29,7 @@ from tests.support.runs import (
     metric_rows,
     refusal,
 )
+from tests.support.tiny import VISION_TEMPLATE, make_image_processor
 
 
 def settings_of(bench, family="llama", template=KEEPING):
@@ -147,6 +150,45 @@ def test_an_aligned_teacher_scores_every_turn(bench):
     }
     (row,) = metric_rows(bench.train(settings | {"loss.policy_weight": 0}))
     assert row["aligned_positions"] > 0.9 and row["grad_norm"] > 0 and row["episode_turns"] > 2
+
+
+def test_episodes_about_an_image(bench):
+    """The second template's opening grows with the chat, so each turn moves the image."""
+    template = bench.folder / "moving.jinja"
+    template.write_text("{{ 'a' * (messages | length) }}" + VISION_TEMPLATE)
+    picture = PIL.Image.effect_noise((12, 8), 60).convert("RGB")
+    picture.save(bench.folder / "a.png")
+    row = {"messages": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]}
+    settings = {"model.path": bench.zoo("qwen3_5"), "data.train": bench.file([row | {"images": ["a.png"]}])}
+    settings |= {"rollout.mode": "colocated", "rollout.environment": f"{__name__}:Nagging", "rollout.max_turns": 3}
+    settings |= {"rollout.max_new_tokens": 2, "rollout.top_k": 5, "loss.ce_weight": 1, "model.max_seq_len": 200}
+    model, pictures = load_reference(settings["model.path"]), make_image_processor()([picture], return_tensors="pt")
+    for chat_template, samples in (("auto", 1), (template, 3)):
+        run = bench.train(settings | PROBE | {"data.chat_template": chat_template})
+        rows = [row | {"pictures": pictures} for row in logged_episodes(run)]
+        assert len(rows) == samples and metric_rows(run)[0]["logprob_gap"] < 1e-4
+        model.zero_grad()
+        assert_step_matches(run, model, reference_loss(model, rows), tolerance=1e-4)
+
+
+class Nagging:
+    def reset(self):
+        return "!"
+
+    def reply(self, messages):
+        return "more"
+
+
+def train_on_a_fake_gpu(config):
+    with fake_gpu():
+        train(config)
+
+
+def test_episodes_keep_each_tensor_on_its_device(bench):
+    settings = settings_of(bench, "qwen3_5_text") | {"run.device": "cuda", "run.precision": "bf16"}
+    config = load_config(bench.config(settings | {"rollout.max_new_tokens": 4, "train.batch_size": 3}))
+    run_ranks(1, train_on_a_fake_gpu, config)
+    assert metric_rows(config.run.dir)[0]["episode_turns"] > 2
 
 
 def total_and_turns(environments, completions):
