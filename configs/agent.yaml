@@ -1,4 +1,8 @@
-# Distils granite-4.0-350m into a pruned copy of itself, on the student's own episodes with two tools.
+# Distils granite-4.0-350m into a pruned copy of itself, on the student's own episodes in configs/shop.py.
+# First make the student:
+#   stillhouse generate ibm-granite/granite-4.0-350m --config agent --prompts task:orders --output teacher.jsonl \
+#     data.max_samples=48 model.max_seq_len=640
+#   stillhouse prune ibm-granite/granite-4.0-350m runs/agent-start --data teacher.jsonl --samples 8 --layers 26
 run:
   dir: runs/agent
 model:
@@ -6,8 +10,9 @@ model:
   max_seq_len: 640
 teacher:
   path: ibm-granite/granite-4.0-350m
+  top_k: 0
 loss:
-  divergence: reverse_kl
+  divergence: forward_kl  # the reverse KL learns little of what the student never samples, and at first it makes no calls
 data:
   train: task:orders
   val: task:orders
@@ -15,9 +20,15 @@ rollout:
   mode: colocated
   environment: stillhouse.configs.shop:Shop
   max_turns: 6
-  max_new_tokens: 48
+  max_new_tokens: 32
 optim:
-  lr: 1.0e-4
+  lr: 1.0e-5
+  schedule: constant
+  warmup_steps: 4
+  warmup_start_ratio: 0.2
 train:
-  steps: 16
+  steps: 12
   batch_size: 4
+  eval_first: true
+eval:
+  max_samples: 40

@@ -8,6 +8,7 @@ import pytest
 
 from stillhouse.core.api import load_config, train
 from stillhouse.core.config.fragments import BUNDLED
+from tests.support.agents import agent_model
 from tests.support.commands import command
 from tests.support.data import texts
 from tests.support.loopback import Loopback
@@ -44,6 +45,9 @@ def test_recipe(zoo, downloads, recipe):
     for settings in (config.teacher, *config.teachers.values()):
         if settings.path not in (None, "self"):
             settings.path = str(zoo(teacher, 1))
+    if recipe == "agent":  # its models need a template with tools, and its data is the environment's own
+        config.model.path, config.teacher.path = (str(agent_model(zoo, seed=seed)) for seed in (0, 1))
+        config.data.val = "task:orders"
     if recipe == "pubmedqa-generated":
         arguments = (
             "--config",

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from stillhouse.configs.shop import Shop
 from stillhouse.core.build.inputs import build_generator
 from stillhouse.core.commands.chat import Chat
 from stillhouse.core.config.loading import make_config
@@ -123,3 +124,19 @@ def test_an_aligned_teacher_reads_results_and_replies_in_its_own_format(template
     sample = played.samples(SourceRow({}, played.chat, text_format=played.format))[-1]
     ids = view.read(StudentSample(sample.input_ids, sample.labels, (), sample.row, True)).sequence.ids
     assert np.count_nonzero(ids == teacher.end_of_turn_id) == 7  # the reply's spelling of it stays text
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_the_recipes_shop_rewards_the_price_that_two_calls_give(is_right):
+    shop = Shop()
+    shop.reset("Kuta")
+    second_call = written("get_price", order_id=shop.order_id + (not is_right))
+    turns = [
+        written("find_order", customer="Kuta"),
+        f"{shop.price}",
+        second_call,
+        f"It is ${shop.price if is_right else 1}.",
+    ]
+    played = Played([turn + END for turn in turns], row={"customer_id": "Kuta"}, environment=Shop)
+    assert str(shop.order_id) in played.results[0] and (str(shop.price) in played.results[2]) == is_right
+    assert played.outcome.reward == is_right and played.outcome.end == "answer"

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from contextlib import ExitStack
 from functools import partial
 
 import PIL.Image
@@ -92,15 +93,13 @@ def test_distillation_with_grpo(bench, family, template, world, layout):
     assert template == KEEPING or len(rows) > 6
 
 
-def test_with_actors_that_run_the_teacher(bench, tmp_path):
+def test_with_actors_that_run_the_teacher(bench, tmp_path_factory):
     settings = settings_of(bench, template=FORGETTING) | PROBE | {"run.dir": bench.folder / "run", "teacher.top_k": 8}
     settings |= {"rollout.mode": "async", "rollout.timeout_seconds": HUNG_SECONDS}
-    (tmp_path / "ranks").mkdir()
-    actor = start_ranks(1, tmp_path / "ranks", act, bench.config(settings))
-    try:
+    actor = start_ranks(1, tmp_path_factory.mktemp("actor"), act, bench.config(settings))
+    with ExitStack() as stack:
+        stack.callback(end_ranks, actor, HUNG_SECONDS)
         run = bench.train(settings)
-    finally:
-        end_ranks(actor, HUNG_SECONDS)
     assert len(assert_step_is_distillation_with_grpo(run, settings, top_k=8)) > 6
 
 

@@ -177,7 +177,7 @@ def passes(monkeypatch):
 def test_a_prompt_is_prefilled_once_and_the_batch_stays_full(zoo, monkeypatch, passes):
     monkeypatch.setitem(decoder_module.BURST_STEPS, "cpu", 1)
     asked, (prefills, decodes) = requests(5), passes
-    completions, steps = sample(decoder_of(build_model(zoo()), shares_prefixes=False), asked, WARM)
+    completions, steps, _ = sample(decoder_of(build_model(zoo()), shares_prefixes=False), asked, WARM)
     assert sum(prefills) == sum(len(request.prompt) - 1 for request in asked)
     rows = list(map(len, decodes))
     assert rows == sorted(rows, reverse=True) and rows[0] == 3 and len(rows) == steps
@@ -193,7 +193,7 @@ def test_a_large_batch_prefills_for_several_free_slots_at_once(zoo, monkeypatch,
 
 def test_samples_share_their_prompts_pages_and_no_row_is_ever_moved(zoo, passes):
     asked = [Request([5] * 10, 20, [(n,) for n in range(6)])]
-    completions, _ = sample(decoder_of(build_model(zoo()), rows=6), asked, replace(WARM, stop_ids=range(8)))
+    completions, *_ = sample(decoder_of(build_model(zoo()), rows=6), asked, replace(WARM, stop_ids=range(8)))
     assert len({len(done.ids) for done in completions[0]}) > 3
     first, *later = passes[1]
     assert len({tuple(pages[:9]) for pages in first.values()}) == 1 and len({p[9] for p in first.values()}) == 6

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from stillhouse.core.config.schema import DataConfig, RewardConfig
 from stillhouse.core.data.tokens.prompts import Prompt
 from stillhouse.core.data.tokens.text_format import choose_format
-from stillhouse.core.inference.rollout_engine import Sampling
+from stillhouse.core.inference.rollout_engine import Completion, Sampling
 from stillhouse.core.rewards import builtin as checks
 from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.rewards.functions import load_rewards
@@ -97,7 +97,7 @@ def test_tags_that_the_prompt_opens_or_decoding_strips(is_special):
     def scores(prompt, text):
         reference = tokenizer.encode("<think>so</think><answer>2+3</answer>")
         asked = Prompt(tokenizer.encode(prompt), None, reference, {"nums": [2, 3], "target": 5})
-        answer = generator.answer(asked, tokenizer.encode(text + "<end>"))
+        answer = generator.answer(asked, Completion(tokenizer.encode(text + "<end>")))
         assert answer.text == tokenizer.decode(answer.ids, skip_special_tokens=True)  # a user's function gets TRL's
         return [reward.score([answer], 0)[0] for reward in rewards]
 

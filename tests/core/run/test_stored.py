@@ -138,7 +138,7 @@ def test_a_run_whose_ids_were_corrected_resumes_once_that_is_accepted(stored, ca
     assert_adam_step(old, adam_state("corrected-run", 3), step=3)
     train(config(*CORRECTED, "train.steps=4"))  # the change has been recorded
     state = state_at("corrected-run", 4)
-    assert (state["updates"], state["run"]["position"]["rows"], state["data_rules"]) == (4, 8, 4)
+    assert (state["updates"], state["run"]["position"]["rows"], state["data_rules"]) == (4, 8, 5)
     assert state["run"]["accepted"] == [{"input": "data", "step": 2}]
 
 

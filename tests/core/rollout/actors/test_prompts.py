@@ -14,7 +14,9 @@ from tests.support.ranks import run_ranks
 
 IMAGE = Image("/learner/cat.png", digest="ab", height=1, width=1)
 DATASET = SimpleNamespace(
-    prompt=lambda row: SimpleNamespace(ids=[row, 5], images=[IMAGE]), images=lambda row: [IMAGE], keeps_rows=False
+    prompt=lambda row: SimpleNamespace(ids=[row, 5], images=[IMAGE], given=None),
+    images=lambda row: [IMAGE],
+    keeps_rows=False,
 )
 STREAM = PromptStream(DATASET, SampleOrder((3,), None, 2, total_rows=7, seed=None), "rows", range(1, 5))
 

@@ -179,7 +179,13 @@ SEEN = [
     ("pieces", "bytes", {"text": "the ant"}, {}, "<|endoftext|>«the ant<|endoftext|>»"),
     ("base", "pieces", {"text": "a hand 2"}, {}, "<s> a« hand 2</s>»"),
     ("pieces", "bytes", CHAT, {"data": {"train_on": "last"}}, f"{IN_CHATML}the ant<|im_end|>{AGAIN}«12 🙂<|im_end|>»"),
-    ("pieces", "bytes", CHAT, {"is_rollout": True}, f"{IN_CHATML}the ant<|im_end|>{AGAIN}« the»"),
+    (
+        "pieces",
+        "bytes",
+        CHAT,
+        {"is_rollout": True, "data": {"train_on": "last"}},
+        f"{IN_CHATML}the ant<|im_end|>{AGAIN}« the»",
+    ),
     ("base", "instruct", EXCHANGE, {"is_rollout": True}, "<s>[user] a [/]« the»"),
     (
         "base",
