@@ -138,7 +138,8 @@ class SampleBuilder:
                 raise RowError(NO_EPISODE)
             if self.parser.prompt_only:
                 row = replace(row, tools=self.episode_tools or None)
-        if isinstance(row, Conversation) and self.prompts_each_turn and takes_turns and self.source.cut == "none":
+        prompts_each_turn = self.prompts_each_turn and self.source.train_on != "last" and self.source.cut == "none"
+        if isinstance(row, Conversation) and takes_turns and prompts_each_turn:
             chats = chats_by_turn(row, are_episodes=self.episode_tools is not None)
             if len(chats) > 1:
                 return self._prompt_samples(chats, raw, images, notices)

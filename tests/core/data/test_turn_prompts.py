@@ -41,6 +41,7 @@ def test_each_answer_has_a_prompt_of_its_recorded_history(bench):
     ("row", "options"),
     [
         ({"messages": CHAT}, {"data.train_on": "last"}),
+        ({"messages": CHAT[:-1]}, {"data.train_on": "last"}),
         ({"messages": CHAT}, {"command": "generate", "rollout.mode": "none", "teacher.path": None}),
         ({"prompt": CHAT[:-1], "completion": CHAT[-1:]}, {}),
         ({"messages": [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in CHAT[:-1]]}, {}),
