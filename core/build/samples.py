@@ -173,7 +173,7 @@ def _as_opening(found: GivenPrompt, name: str, toolbox: Toolbox) -> GivenPrompt:
     row = found.row
     if row is None or row.chat is None or row.text_format is None:
         raise UserError(f"{name} is ids or plain text, and an episode starts from a text, messages or a row's sample")
-    chat = replace(row.chat, tools=toolbox.schemas or None)
+    chat = replace(found.prompt.chat or row.chat, tools=toolbox.schemas or None)  # a rollout's row has its episode
     prompt = replace(found.prompt, chat=chat.opening, text_format=row.text_format)
     return GivenPrompt(prompt, replace(row, chat=chat), found.teacher)
 

@@ -60,7 +60,9 @@ class Continuation:
         if not rest.startswith(ending):
             return None
         # The turn is closed as the template closes it, whether it was cut short or stopped on another token.
-        return rest.partition(stop_token)[2] if stop_token and stop_token in ending else rest
+        if stop_token and stop_token in (ending, *template.special_token.findall(ending)):
+            return rest.partition(stop_token)[2]
+        return rest
 
     def _stand_in(self, turn: Message) -> tuple[Message, list[str]]:
         """Returns a turn with a mark in place of each part, and the marks in the order in which a model writes them."""

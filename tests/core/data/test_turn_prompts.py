@@ -24,7 +24,7 @@ def prompts(bench, row, command="train", **settings):
     found = []
     for index in range(len(dataset)):
         prompt, labels = dataset.prompt(index), dataset.labels(index)
-        assert list(dataset.ids(index)[: len(prompt.ids)]) == prompt.ids or not (labels >= 0).any()
+        assert list(dataset.ids(index)[: len(prompt.ids)]) == prompt.ids or prompt.reference is None
         found.append((prompt.given[-1]["content"], prompt.reference, decode(labels[labels >= 0])))
     return found
 

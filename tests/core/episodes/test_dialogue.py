@@ -228,6 +228,12 @@ def test_an_environment_starts_answers_and_rewards_its_episode():
     assert f"«Other</s>»{END}\n<|start|>user" in shown(sample, played.format)
 
 
+def test_a_stop_token_that_is_only_a_letter_of_the_end_marker_does_not_replace_it():
+    text_format = make_format(KEEPING, [*SPECIALS, "end"])
+    played = Played(["Theend", DONE], text_format, environment=Parrot)
+    assert f"Theend{END}\n<|start|>user" in played.decode(played.engine.requests[1].prompt)
+
+
 def test_an_environment_stays_on_the_thread_that_made_it():
     class Notes:
         def __init__(self):
