@@ -23,7 +23,8 @@ rollout:
   max_new_tokens: 32
 optim:
   lr: 1.0e-5
-  schedule: constant
+  schedule: wsd
+  decay_ratio: 0.4
   warmup_steps: 4
   warmup_start_ratio: 0.2
 train:

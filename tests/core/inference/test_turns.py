@@ -10,7 +10,7 @@ import torch
 
 from stillhouse.core.inference import decoder as decoder_module
 from stillhouse.core.inference.decoder import Decoder, DecoderLimits
-from stillhouse.core.inference.kv_cache import CacheCosts, CacheShape
+from stillhouse.core.inference.kv_cache import CacheShape
 from stillhouse.core.inference.rollout_engine import Request, Sampling
 from stillhouse.core.inference.sampler import LocalEngine
 from stillhouse.core.model.attention.kv_views import Prefill
@@ -94,9 +94,9 @@ def test_no_token_is_prefilled_twice(zoo, monkeypatch, prefilled, family):
 @pytest.mark.parametrize("pages", [60, 999])
 def test_rewritten_histories_and_a_full_cache(zoo, family, pages):
     """With 60 pages, episodes that hold theirs must be evicted for any to go on."""
-    model = build_model(zoo(family))
-    limits = replace(LIMITS, cache_bytes=CacheCosts.of(model).total(CacheShape(4, pages, 60)))
-    Episodes(range(8), rewrites=pages > 60).play(Decoder(model, limits)).assert_are_the_models(zoo(family))
+    decoder = Decoder(build_model(zoo(family)), LIMITS)
+    decoder.shape = CacheShape(rows=4, pages=pages, length=60)
+    Episodes(range(8), rewrites=pages > 60).play(decoder).assert_are_the_models(zoo(family))
 
 
 def test_other_episodes_finish_while_one_waits_for_its_tool(zoo):
