@@ -98,8 +98,8 @@ def _step(options: Options) -> Rows:
     }
     with Workers() as workers:
         outcomes = workers.run_in_turns({OURS: partial(_run_ours, config), **peers})
-    if isinstance(outcomes[OURS], Exception):
-        raise outcomes[OURS]
+    if isinstance(ours := outcomes[OURS], Exception):
+        raise ours
     speeds = {name: result.tokens_per_second for name, result in outcomes.items() if isinstance(result, JobResult)}
     best_peer = max((speeds[name] for name in peers if name in speeds), default=None)
     for name, result in outcomes.items():
