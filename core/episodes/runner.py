@@ -72,7 +72,7 @@ class EpisodeRunner:
         ranks = engine.mesh.host
         formats = [prompt.text_format or text_format for prompt in prompts]
         sampling = self._with_stop_ids(sampling, list({id(each): each for each in formats}.values()))
-        local = engine.local_prompts(len(prompts))
+        local = engine.local_prompts(len(prompts))  # none on a rank that only decodes
         groups = {
             index: [self._transcript(prompts[index], formats[index], seed, limits) for seed in seeds[index]]
             for index in local
@@ -91,6 +91,7 @@ class EpisodeRunner:
                 transcript.dialogue.close()
         on_every_rank(ranks, partial(_raise_first, errors))
 
+        # Every rank gets every episode, but an environment's instance stays on the rank that made it.
         own = {index: [transcript.episode for transcript in group] for index, group in groups.items()}
         sent = {index: [replace(episode, environment=None) for episode in group] for index, group in own.items()}
         by_prompt = {index: group for of_rank in gather_objects(sent, ranks) for index, group in of_rank.items()} | own

@@ -38,7 +38,7 @@ class Prefill:
 
     def earlier_states(self, state: Tensor, chains: int) -> Tensor:
         """Returns `[chains, ...]`: each prompt's row of a recurrent `state`, and then any row for the pack's filler."""
-        return state[F.pad(self.slots, (0, chains - len(self.slots)))]
+        return state[F.pad(self.slots, (0, chains - len(self.slots)))]  # the filler reads slot 0, which is for padding
 
 
 @dataclass(frozen=True)

@@ -220,6 +220,16 @@ def test_evaluation_a_resume_the_log_and_the_report(bench):
     assert page.count("user: Play") == 4 and "<tool_call>" not in page and "<think>" not in page
 
 
+def test_a_run_without_rollouts_evaluates_episodes_and_trains_on_its_rows_as_they_are(bench):
+    rows = bench.file([row | {"completion": "Done"} for row in ROWS])
+    plain = {"model.path": agent_model(bench.zoo), "model.max_seq_len": 700, "data.train": rows, "train.steps": 1}
+    episodes = {key: EPISODES[f"rollout.{key}"] for key in ("tools", "environment", "max_turns", "max_new_tokens")}
+    run = bench.train(plain | {"data.val": rows, "rollout": episodes, "eval.temperature": 1.0})
+    (evaluation,) = metric_rows(run, "val_reward")
+    assert evaluation["val_reward"] == evaluation["val_Game"] > 0 and evaluation["val_episode_calls"] > 0
+    assert metric_rows(run)[0]["loss"] == metric_rows(bench.train(plain))[0]["loss"]
+
+
 def test_single_turns_are_logged_as_rows_that_train(bench, caplog):
     settings = {"rollout.mode": "colocated", "rollout.max_new_tokens": 5, "teacher.path": bench.zoo(seed=1)}
     run = bench.train(settings | {"data.train": bench.file([{"prompt": f"say {n}"} for n in range(7)])})
