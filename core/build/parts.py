@@ -19,7 +19,12 @@ from stillhouse.core.inference.sampler import LocalEngine
 from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.monitoring.console import show_memory
 from stillhouse.core.monitoring.metrics import Metrics
-from stillhouse.core.objectives.auxiliary_terms import ExactKL, RouterLosses, TopKOverlap, selection_bias_updates
+from stillhouse.core.objectives.auxiliary_terms import (
+    ExactComparison,
+    RouterLosses,
+    TopKOverlap,
+    selection_bias_updates,
+)
 from stillhouse.core.objectives.interface import AuxiliaryTerm
 from stillhouse.core.objectives.objective import Objective, needs_reference
 from stillhouse.core.objectives.step_loss import Loss
@@ -159,7 +164,9 @@ def evaluate_split(inputs: Inputs, engine: BaseEngine, split: str, step: int) ->
     teachers = parts.batches.teachers if inputs.kind.evaluates_with_teacher else {}
     compares_with_teacher = bool(teachers) and all(teacher.gives_states for teacher in teachers.values())
     model = engine.model
-    comparisons = [ExactKL(model), TopKOverlap(model, _overlap_k(inputs), stride=1)] if compares_with_teacher else []
+    comparisons: list[AuxiliaryTerm] = []
+    if compares_with_teacher:
+        comparisons = [ExactComparison(model), TopKOverlap(model, _overlap_k(inputs), stride=1)]
     loss = Loss(Objective(model, inputs.losses.evaluation, inputs.losses.distillation), comparisons)
     measure = partial(engine.measure, adapters=config.eval.adapters, with_teachers=bool(teachers))
     dataset = inputs.datasets[split]

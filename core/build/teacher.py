@@ -289,7 +289,7 @@ def warn_about_sparsity(config: Config, kind: RunKind) -> None:
         if loss.tail != "bucket" or not reaches_every_token:
             log.warning("Sparse reverse KL is biased unless loss.tail is bucket and the sampler can reach every token")
     elif top_k and needs_whole_tail(loss):
-        names = {"reverse_kl": "reverse KL on fixed data", "jsd": "JSD"}
+        names = {"reverse_kl": "reverse KL on fixed data", "jsd": "JSD", "total_variation": "total variation"}
         log.warning(
             "Sparse %s is biased: all that lies outside the teacher's top %d is scored as one lump. "
             "A live teacher with teacher.top_k=0 gives the exact loss",

@@ -194,7 +194,7 @@ class TeacherConfig:
         None,
         "How many of the teacher's likeliest tokens the loss sees. 0 is the whole vocabulary, exactly. "
         "If unset, it is a cache's own k, 20 from a server, and else 64; "
-        "but 0, where that can be, for reverse KL, JSD and a temperature above 1.",
+        "but 0, where that can be, for any divergence but forward KL and for a temperature above 1.",
         range=NON_NEGATIVE,
     )
     cache: str | None = setting(

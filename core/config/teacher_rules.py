@@ -199,8 +199,8 @@ def usual_top_k(settings: TeacherConfig) -> int:
 def needs_whole_tail(loss: LossConfig) -> bool:
     """Returns whether a top-k would bias the gradient.
 
-    Reverse KL and JSD depend on the tail's shape, and a temperature above 1 moves much of the mass there. Whoever
-    renormalizes has asked to do without that mass.
+    Every divergence but forward KL depends on the tail's shape, and a temperature above 1 moves much of the mass there.
+    Whoever renormalizes has asked to do without that mass.
     """
     return loss.divergence != "forward_kl" or (loss.temperature > 1 and loss.tail == "bucket")
 

@@ -26,7 +26,7 @@ from stillhouse.core.utils.logging import log
 from stillhouse.parallel.dropout import ForwardMode
 from stillhouse.parallel.mesh import Mesh
 
-COMPARISON_METRICS = ("kl", "topk_overlap")
+COMPARISON_METRICS = ("kl", "acceptance", "topk_overlap")
 MAX_EXPONENT = 700  # math.exp overflows soon after
 SHOWN_SAMPLES = 2
 FALLING_METRICS = re.compile(

@@ -30,7 +30,7 @@ from stillhouse.core.utils.user_code import arguments_of
 ROUGES = ("rouge1", "rouge2", "rougeL")
 
 PROBED_SAMPLES = 50  # of each source, to see whether a metric fits the data
-HELD_OUT_METRICS = ("loss", "ce_loss", "kd_loss", "token_accuracy", "perplexity", "kl", "truncated_share")
+HELD_OUT_METRICS = ("loss", "ce_loss", "kd_loss", "token_accuracy", "perplexity", "kl", "acceptance", "truncated_share")
 REFERENCE_FIX = "Give the rows a response or, for plain text, set data.prompt_tokens"
 
 

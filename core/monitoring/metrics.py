@@ -62,7 +62,7 @@ PER_TEACHER_METRICS = (
 )  # fmt: skip
 
 # An evaluation reports these after `val_` or `test_`, where a term's metrics also go.
-EVALUATION_METRICS = ("perplexity", "kl", "samples")
+EVALUATION_METRICS = ("perplexity", "kl", "acceptance", "samples")
 
 # The end of a run says how these moved.
 COMPARED_METRICS = ("val_loss", "val_kl", "val_reward", "val_exact_match", "val_dpo_accuracy")

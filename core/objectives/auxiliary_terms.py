@@ -1,4 +1,4 @@
-"""The terms that do not go through the head: the routers' losses, the hidden-state loss, and two metrics."""
+"""The terms that do not go through the head: the routers' losses, the hidden-state loss, and some metrics."""
 
 import math
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ from stillhouse.core.model.freezing import frozen_names
 from stillhouse.core.model.observer import Observer
 from stillhouse.core.model.spec import ExpertLayers, ModelSpec, has_selection_bias, is_selection_bias
 from stillhouse.core.model.transformer import Transformer, weight_shapes
-from stillhouse.core.objectives.builtin_terms import distillation_term
 from stillhouse.core.objectives.interface import AuxiliaryTerm, Counts, LossBatch, LossSums
-from stillhouse.core.objectives.objective import Objective
 from stillhouse.core.teacher.layer_states import LayerStates
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
 from stillhouse.kernels.autograd import also_minimize
+from stillhouse.kernels.head.chunks import read_head
+from stillhouse.kernels.head.dense import DenseHead
 from stillhouse.kernels.head.divergence import DistillationOptions
 from stillhouse.kernels.head.topk import find_topk
 from stillhouse.kernels.head.vocabulary import select_passes
@@ -195,25 +195,37 @@ class HiddenStateLoss(AuxiliaryTerm):
         return {"loss": self.weight * mean, "hidden_loss": mean}
 
 
-@dataclass(frozen=True)
-class ExactKL(AuxiliaryTerm):
-    """Reports `kl`: the forward KL over the whole vocabulary at temperature 1, whatever the run's own loss is."""
+def compare_exactly(model: Transformer, batch: LossBatch, hidden: Tensor) -> dict[str, Tensor]:
+    """Returns `kl`, `top1_agreement` and `acceptance`, each `[targets]`, over the whole vocabulary at temperature 1."""
+    teacher = batch.teacher.states
+    assert teacher is not None
+    head = DenseHead(model.vocab(), select_passes("auto", hidden), teacher.hidden, teacher.vocab, DistillationOptions())
+    outputs = read_head(hidden, head)
+    return {
+        "kl": outputs["exact_divergence"],
+        "top1_agreement": outputs["exact_top1_agreement"],
+        "acceptance": outputs["exact_acceptance"],
+    }
 
-    name = "kl"
+
+@dataclass(frozen=True)
+class ExactComparison(AuxiliaryTerm):
+    """Reports `kl`, the forward KL, and `acceptance`, the sum of min(p, q), whatever the run's own loss is."""
+
+    name = "exact"
     needs_teacher_states = True
+    reported = ("kl", "acceptance")
     model: Transformer
 
     def begin(self, batches: Sequence[LossBatch], counts: Counts, scale: float) -> Tensor:
-        return _zero_sums(1, self.model.mesh)
+        return _zero_sums(len(self.reported), self.model.mesh)
 
     def at_head(self, batch: LossBatch, hidden: Tensor, sums: Tensor) -> None:
-        options = DistillationOptions()
-        term = distillation_term(1.0, options, is_exact=True, on_own_samples=False)
-        rows = Objective(self.model, [term], options).run(batch, hidden, Counts({}))
-        sums += rows[term.name].double().sum()
+        by_target = compare_exactly(self.model, batch, hidden)
+        sums += torch.stack([by_target[name].double().sum() for name in self.reported])
 
     def metrics(self, totals: np.ndarray, counts: Counts) -> dict[str, float]:
-        return {"kl": float(totals[0]) / counts.divisor("targets")}
+        return dict(zip(self.reported, (totals / counts.divisor("targets")).tolist(), strict=True))
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from stillhouse.kernels.head.vocabulary import LogitBuffer, LogitChunk, VocabSha
 class DenseHead:
     """Compares whole rows with a teacher's. Its outputs, each `[rows]`, are:
 
-    - `exact_divergence`, and without a gradient `exact_teacher_entropy` and `exact_top1_agreement`.
+    - `exact_divergence`, and with no gradient `exact_teacher_entropy`, `exact_top1_agreement` and `exact_acceptance`.
     - with `labels`: the same as `SparseHead` gives. At most two of `label_temperatures` may differ.
     """
 
@@ -88,6 +88,7 @@ class DenseReading:
             "exact_divergence": self.divergence,
             "exact_teacher_entropy": self.sums.teacher_entropy,
             "exact_top1_agreement": self.sums.shared_argmax > 0,
+            "exact_acceptance": self.sums.acceptance,
         }
         if self.labels is not None:
             for name, temperature in self.head.label_temperatures.items():

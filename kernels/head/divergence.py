@@ -1,4 +1,4 @@
-"""The three divergences between a teacher p and a student q, on log-probabilities."""
+"""The divergences between a teacher p and a student q, on log-probabilities."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")
+DIVERGENCES = ("forward_kl", "reverse_kl", "jsd", "total_variation")
 TAILS = ("bucket", "renormalize")
 
 # Stands for log 0. It is finite so that 0 * LOG_ZERO is 0, where 0 * -inf would be NaN.
@@ -54,6 +54,8 @@ def divergence_terms(log_p: Tensor, log_q: Tensor, divergence: str, beta: float)
     """`jsd` is the generalized Jensen-Shannon divergence of Agarwal et al. 2023 (arXiv 2306.13649).
 
     That is `beta * KL(p || m) + (1 - beta) * KL(q || m)`, with the mixture `m = beta * p + (1 - beta) * q`.
+    `total_variation` is half the sum of `|p - q|`: the chance that speculative decoding rejects a draft's token
+    (Leviathan et al. 2023, arXiv 2211.17192).
     """
     if divergence == "forward_kl":
         p = log_p.exp()
@@ -62,6 +64,9 @@ def divergence_terms(log_p: Tensor, log_q: Tensor, divergence: str, beta: float)
     if divergence == "reverse_kl":
         loss = q * (log_q - log_p)
         return DivergenceTerms(loss, dloss_dlogq=loss)
+    if divergence == "total_variation":
+        excess = q - log_p.exp()
+        return DivergenceTerms(loss=excess.abs() / 2, dloss_dlogq=excess.sign() * q / 2)
     log_m = torch.logaddexp(log_p + math.log(beta), log_q + math.log1p(-beta))
     teacher_side = beta * log_p.exp() * (log_p - log_m)
     student_side = (1 - beta) * q * (log_q - log_m)

@@ -110,14 +110,16 @@ class _DenseBlock:
 
 
 def dense_sums(student: Tensor, teacher: Tensor, norms: Normalizers, settings: DenseSettings) -> Tensor:
-    """Returns the fields of `DenseSums` as one `[4, rows]` tensor, so that one all-reduce serves them all."""
+    """Returns the fields of `DenseSums` as one `[5, rows]` tensor, so that one all-reduce serves them all."""
     stacked = norms.student_max.new_empty(len(DenseSums._fields), len(student))
     sums = DenseSums(*stacked)
     for rows in _blocks(student):
         block = _DenseBlock(student, teacher, norms, settings, rows)
         sums.divergence[rows] = block.terms.loss.sum(1)
         sums.dloss_dlogq[rows] = block.terms.dloss_dlogq.sum(1)
-        sums.teacher_entropy[rows] = -block.log_p.exp().mul_(block.log_p).sum(1)
+        p = block.log_p.exp()
+        sums.acceptance[rows] = block.log_q.exp_().clamp_max_(p).sum(1)
+        sums.teacher_entropy[rows] = -p.mul_(block.log_p).sum(1)
         best = block.teacher.argmax(1, keepdim=True)  # among this rank's columns
         is_teacher_argmax = block.teacher.gather(1, best)[:, 0] >= norms.teacher_max[rows]
         is_student_argmax = block.student.gather(1, best)[:, 0] >= norms.student_max[rows]

@@ -22,6 +22,7 @@ from stillhouse.kernels.triton_math import load_fp32, soft_cap, store_rounded
 LOG_ZERO = tl.constexpr(maths.LOG_ZERO)
 FORWARD_KL = tl.constexpr(maths.DIVERGENCES.index("forward_kl"))
 REVERSE_KL = tl.constexpr(maths.DIVERGENCES.index("reverse_kl"))
+TOTAL_VARIATION = tl.constexpr(maths.DIVERGENCES.index("total_variation"))
 MAX_EXPONENT = tl.constexpr(15.0)  # of a kept exponential, which `sparse._factor_out` needs below 1 / eps
 
 # By the row's width. BLOCK is the columns of one loop step: a narrow shard would leave most of a long one idle.
@@ -187,6 +188,9 @@ def _divergence_terms(log_p, log_q, beta, DIVERGENCE: tl.constexpr):
     elif DIVERGENCE == REVERSE_KL:
         loss = q * (log_q - log_p)
         dloss_dlogq = loss
+    elif DIVERGENCE == TOTAL_VARIATION:
+        loss = 0.5 * tl.abs(q - p)
+        dloss_dlogq = tl.where(q > p, 0.5 * q, tl.where(q < p, -0.5 * q, 0.0))
     else:
         # Where m underflows, so do the p and q that multiply its logarithm.
         log_m = tl.log(tl.maximum(beta * p + (1.0 - beta) * q, 1e-37))
@@ -208,6 +212,7 @@ def dense_sums_kernel(
     total_dloss_dlogq = tl.zeros((BLOCK,), tl.float32)
     teacher_entropy = tl.zeros((BLOCK,), tl.float32)
     shared_argmax = tl.zeros((BLOCK,), tl.float32)
+    acceptance = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         student_logits = _load_capped(student_row, columns, WIDTH, CAP)
@@ -219,10 +224,12 @@ def dense_sums_kernel(
         total_dloss_dlogq += dloss_dlogq
         teacher_entropy -= tl.exp(log_p) * log_p
         shared_argmax += ((student_logits >= student_max) & (teacher_logits >= teacher_max)).to(tl.float32)
+        acceptance += tl.minimum(tl.exp(log_p), tl.exp(log_q))
     tl.store(_row_value(sums, 0), tl.sum(divergence, 0))
     tl.store(_row_value(sums, 1), tl.sum(total_dloss_dlogq, 0))
     tl.store(_row_value(sums, 2), tl.sum(teacher_entropy, 0))
     tl.store(_row_value(sums, 3), tl.sum(shared_argmax, 0))
+    tl.store(_row_value(sums, 4), tl.sum(acceptance, 0))
 
 
 @triton.jit

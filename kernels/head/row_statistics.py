@@ -38,6 +38,7 @@ class DenseSums(NamedTuple):
     dloss_dlogq: Tensor
     teacher_entropy: Tensor
     shared_argmax: Tensor  # above 0 where one of the columns is both models' most likely token
+    acceptance: Tensor  # of min(p, q)
 
 
 class DenseFactors(NamedTuple):

@@ -28,7 +28,7 @@ MODELS = [
     Model(torch.bfloat16, 2048, 6144, 16, 8, 128, 64, 151_936, True, "jsd"),
     Model(torch.float16, 8192, 2560, 32, 4, 256, 32, 256_000, True, "forward_kl"),
     Model(torch.float32, 576, 256, 9, 3, 80, 35, 50_257, False, "reverse_kl"),
-    Model(torch.bfloat16, 4096, 24, 32, 8, 128, 64, 1000, False, "jsd"),
+    Model(torch.bfloat16, 4096, 24, 32, 8, 128, 64, 1000, False, "total_variation"),
     Model(torch.bfloat16, 128, 256, 2, 1, 64, 32, 8000, False, "forward_kl"),
 ]
 FIRST_LENGTHS = [300]

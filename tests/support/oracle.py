@@ -17,9 +17,12 @@ def divergence_of(p, q, kind, beta=0.5):
         return (a * (a.log() - b.log())).sum(-1)
 
     mixed = beta * p + (1 - beta) * q
-    return {"forward_kl": kl(p, q), "reverse_kl": kl(q, p), "jsd": beta * kl(p, mixed) + (1 - beta) * kl(q, mixed)}[
-        kind
-    ]
+    return {
+        "forward_kl": kl(p, q),
+        "reverse_kl": kl(q, p),
+        "jsd": beta * kl(p, mixed) + (1 - beta) * kl(q, mixed),
+        "total_variation": 1 - torch.minimum(p, q).sum(-1),
+    }[kind]
 
 
 def outcomes(probabilities, ids, tail):

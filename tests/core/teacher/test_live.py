@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.support.oracle import load_reference, reference_loss, target_logits
 from tests.support.runs import metric_rows
@@ -61,7 +62,7 @@ def test_sparse_reverse_kl_warns_and_is_not_the_default(bench, caplog, top_k, wa
     assert ("biased" in caplog.text) == warned
 
 
-def test_evaluation_gives_exact_kl_and_overlap(bench):
+def test_evaluation_gives_exact_kl_acceptance_and_overlap(bench):
     rows, folder = token_rows(9, seed=3), bench.zoo("qwen3", 1)
     loss = {"teacher.top_k": 6, "loss.temperature": 2.0, "loss.divergence": "jsd", "train.batch_size": 4}
     result = bench.evaluate({"teacher.path": folder, "data.val": bench.file(rows)} | loss)
@@ -69,6 +70,8 @@ def test_evaluation_gives_exact_kl_and_overlap(bench):
     expected = reference_loss(student, rows, teacher, 6, temperature=2.0, divergence="jsd")
     assert result["val_loss"] == pytest.approx(expected.item(), rel=1e-5)
     assert result["val_kl"] == pytest.approx(reference_loss(student, rows, teacher).item(), rel=1e-5)
+    q, p = (target_logits(model, rows)[0].double().softmax(1) for model in (student, teacher))
+    assert result["val_acceptance"] == pytest.approx(torch.minimum(p, q).sum(1).mean().item(), rel=1e-5)
     ours, theirs = (target_logits(model, rows)[0].topk(6).indices.tolist() for model in (student, teacher))
     shared = sum(len(set(a) & set(b)) for a, b in zip(ours, theirs, strict=True))
     assert result["val_topk_overlap"] == pytest.approx(shared / 6 / len(ours))

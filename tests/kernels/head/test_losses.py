@@ -10,7 +10,7 @@ from tests.support.heads import BACKENDS, check_loss, interpreted, make_case, pl
 from tests.support.oracle import capped, outcomes, relative_error, token_losses
 from tests.support.ranks import run_ranks
 
-DIVERGENCES = ["forward_kl", "reverse_kl", "jsd"]
+DIVERGENCES = ["forward_kl", "reverse_kl", "jsd", "total_variation"]
 MIXES = [
     pytest.param({}, id="plain"),
     pytest.param({"kd_weight": 0.7, "ce_weight": 0.4}, id="with-ce"),

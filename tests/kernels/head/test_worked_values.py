@@ -49,6 +49,7 @@ def test_equal_distributions_give_zero(where, tail, divergence):
         ("jsd", 0.1, 0.020737),
         ("jsd", 0.5, 0.063288),
         ("jsd", 0.9, 0.026511),
+        ("total_variation", 0.5, 0.3),
     ],
 )
 def test_two_outcomes(where, divergence, beta, expected):
@@ -77,7 +78,7 @@ def test_jsd_with_vanishing_probabilities(where, k):
     assert hidden.grad[0].tolist() == pytest.approx([-0.098306, 0.098306, 0], abs=1e-6)
 
 
-@pytest.mark.parametrize("divergence", ["forward_kl", "reverse_kl", "jsd"])
+@pytest.mark.parametrize("divergence", ["forward_kl", "reverse_kl", "jsd", "total_variation"])
 @pytest.mark.parametrize("tail", ["bucket", "renormalize"])
 def test_empty_slots_change_nothing(where, divergence, tail):
     logits, options = logs(0.6, 0.35, 0.03, 0.02), {"divergence": divergence, "tail": tail}
