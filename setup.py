@@ -8,5 +8,9 @@ packages = find_namespace_packages(include=FOLDERS + [f"{name}.*" for name in FO
 setup(
     packages=[f"stillhouse.{name}" for name in packages],
     package_dir={f"stillhouse.{name}": name for name in FOLDERS},
-    package_data={"stillhouse.configs": ["*.yaml"], "stillhouse.configs.data": ["*.jsonl", "*.md"]},
+    package_data={
+        "stillhouse.configs": ["*.yaml"],
+        "stillhouse.configs.data": ["*.jsonl", "*.md"],
+        "stillhouse.core.comparison": ["*.html"],
+    },
 )

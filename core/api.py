@@ -4,6 +4,7 @@ from stillhouse.core.build.engine import Engine
 from stillhouse.core.build.mesh import open_mesh
 from stillhouse.core.build.pretrained import Model, Teacher
 from stillhouse.core.build.samples import read_samples
+from stillhouse.core.commands.compare import compare
 from stillhouse.core.commands.eval import evaluate, evaluate_run
 from stillhouse.core.commands.train import train
 from stillhouse.core.config.loading import load_config
@@ -27,6 +28,7 @@ __all__ = [
     "Teacher",
     "UserError",
     "WeightNames",
+    "compare",
     "evaluate",
     "evaluate_run",
     "load_config",

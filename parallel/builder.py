@@ -131,3 +131,7 @@ class WeightBuilder:
             # Replicas of a slice, such as a KV head, each use it for their own query heads, so their gradients add up.
             weights.append(self.add(shape, boxes, replicas=replicas, partial_grad=True, **weight_fields))
         return weights
+
+    def projection(self, parts: Sequence[WeightSlice], axis: int, other: int) -> list[Weight]:
+        """Adds the matrices of a linear layer, as `fused` does. `other` is their size along the other axis."""
+        return self.fused(parts, ".weight", axis, (other,), quantizable=True, input_major=self.input_major)

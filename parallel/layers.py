@@ -120,6 +120,8 @@ class _Linear:
         """Returns the result, `[tokens, out]`, and each adapter stack's low-rank activations, outside autograd."""
         if entered is None:
             entered = gather_sequence(x, self.input_mesh)
+        for weight in self.weights:
+            weight.before_matmul(entered)
         matrices = [self._matrix(weight) if weight.prepacked is None else weight.prepacked for weight in self.weights]
         if len(matrices) == 1:
             out = linear(entered, matrices[0], bias)
@@ -181,7 +183,7 @@ class ColumnParallelLinear(_Linear):
 
     def __init__(self, build: WeightBuilder, parts: Sequence[WeightSlice], inputs: int, bias: bool) -> None:
         output_axis = 1 if build.input_major else 0
-        weights = build.fused(parts, ".weight", axis=output_axis, other=(inputs,), quantizable=True)
+        weights = build.projection(parts, axis=output_axis, other=inputs)
         super().__init__(build, weights, column_parallel_adapters(build, parts, inputs), input_mesh=build.mesh)
         self.biases = build.fused(parts, ".bias", axis=0, other=()) if bias else []
 
@@ -206,7 +208,7 @@ class RowParallelLinear(_Linear):
 
     def __init__(self, build: WeightBuilder, part: WeightSlice, outputs: int, bias: bool) -> None:
         input_axis = 0 if build.input_major else 1
-        weights = build.fused([part], ".weight", axis=input_axis, other=(outputs,), quantizable=True)
+        weights = build.projection([part], axis=input_axis, other=outputs)
         super().__init__(build, weights, row_parallel_adapters(build, part, outputs), input_mesh=Mesh())
         self.bias = build.replicated(f"{part.module}.bias", (outputs,)) if bias else None
 
@@ -263,7 +265,6 @@ class GroupedLinear:
     """
 
     weight: Weight
-    input_major: bool = False  # the matrices are [in, out], not [out, in]
     bias: Weight | None = None  # [local experts, biased outputs]
     bias_start: int = 0  # the first of the outputs that this rank adds a bias to
     adapter: ExpertAdapter | None = None
@@ -273,6 +274,7 @@ class GroupedLinear:
 
         A pass may use the layer several times. Backward reaches the first use last, and then its gradients are whole.
         """
+        self.weight.before_matmul(rows, ends)
         layer = self if mode.adapters else replace(self, adapter=None)
         anchors = [weight.anchor for weight in layer.trained_weights]
         return _GroupedLinearFunction.apply(rows, ends, layer, is_first_use, *anchors)
@@ -285,7 +287,7 @@ class GroupedLinear:
     def matrices(self, stacked: Tensor, experts: int) -> Tensor:
         """Returns the weight's values or its gradient as `[experts, in, out]`."""
         by_expert = stacked.reshape(experts, -1, stacked.shape[-1])
-        return by_expert if self.input_major else by_expert.mT
+        return by_expert if self.weight.input_major else by_expert.mT
 
 
 class _GroupedLinearFunction(torch.autograd.Function):

@@ -21,7 +21,7 @@ from stillhouse.parallel.mesh import Mesh
 _ANCHOR = torch.empty(0, requires_grad=True)
 
 
-def no_hook() -> None:
+def no_hook(*arguments: object) -> None:
     pass
 
 
@@ -57,6 +57,8 @@ class Weight:
     reused: bool = False  # a backward pass adds to its gradient more than once, as to a tied embedding's
     is_expert: bool = False  # held by the mesh's expert_dp ranks, not by all of dp_cp
     quantizable: bool = False  # a decoder layer's projection
+    input_major: bool = False  # a projection whose matrices are stored [in, out], and not [out, in]
+    is_rounded: bool = False  # its values lie on the four-bit grid, and training goes straight through the rounding
     is_buffer: bool = False  # small, in fp32, whole on every rank, and never changed by the optimizer
     is_zero_centered: bool = False  # a norm's, which scales by 1 + its values
 
@@ -68,11 +70,18 @@ class Weight:
     prepacked: Tensor | None = field(default=None, repr=False)  # a copy as [out, in], while the CPU samples
     stand_in: Tensor | None = field(default=None, repr=False)  # earlier values, which a pass reads in its place
     before_read: Callable[[], None] = field(default=no_hook, repr=False)  # waits for ZeRO-1's all-gather
+    # Sees a projection's input, and for experts where each one's rows end. Calibration listens here.
+    before_matmul: Callable[..., None] = field(default=no_hook, repr=False)
     after_grad: Callable[[], None] = field(default=no_hook, repr=False)  # may start ZeRO-1's reduce-scatter
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def whole_inputs(self) -> int:
+        """Returns the input features of a projection, over all ranks."""
+        return self.boxes[0].global_shape[-2 if self.input_major else -1]
 
     @property
     def stored_numel(self) -> int:

@@ -21,7 +21,7 @@ from stillhouse.tools.command import plain_errors
 # `REPEATS`, and `IS_REPEATED = False` if every round would give the same result.
 BENCHMARKS = (
     "all", "head", "recompute", "cache", "served", "align", "data", "sample", "layer", "train", "counts",
-    "zero", "context", "fit", "attention", "engine", "prefixes", "episodes",
+    "zero", "context", "fit", "attention", "engine", "prefixes", "episodes", "int4",
 )  # fmt: skip
 MODULES = {"all": "suite.table"}  # where that is not the benchmark's name
 CPU_INFO = Path("/proc/cpuinfo")

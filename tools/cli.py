@@ -9,6 +9,7 @@ COMMANDS = {
     "train": "train a model; resumes if run.dir holds a checkpoint",
     "inspect": "a dry run: show the samples, their targets and every warning",
     "eval": "evaluate model.path, or a run's folder, on data.val and data.test",
+    "compare": "measure how far models are from their teacher, and write a page that shows it",
     "cache": "write the teacher's top-k for the data to teacher.cache",
     "actor": "sample and score rollouts for a learner",
     "generate": "sample from a model",

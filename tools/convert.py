@@ -22,7 +22,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     directions = parser.add_subparsers(dest="direction", required=True)
     to_hf = _add_direction(directions, "to-hf", "a checkpoint, or a run's folder for its newest one")
     to_hf.add_argument("--dtype", choices=["bf16", "fp16", "fp32"], help="default: as stored")
-    to_hf.add_argument("--merge", action="store_true", help="merge an adapter, which SRC may be, into its base")
+    change = to_hf.add_mutually_exclusive_group()
+    change.add_argument("--merge", action="store_true", help="merge an adapter, which SRC may be, into its base")
+    change.add_argument(
+        "--dequantize", action="store_true", help="write a quantized model, which SRC may be, with plain weights"
+    )
     _add_direction(directions, "from-hf", "a hub id or a model's folder")
     arguments = parser.parse_args(argv)
     with plain_errors():
@@ -33,9 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(f"--shard-mb must be positive, not {arguments.shard_mb}")
         shard_bytes = round(arguments.shard_mb * 10**6)
         if arguments.direction == "to-hf":
-            convert_to_hf(
-                arguments.source, arguments.target, shard_bytes, arguments.dtype, arguments.merge, arguments.family
-            )
+            options = {name: getattr(arguments, name) for name in ("merge", "family", "dequantize")}
+            convert_to_hf(arguments.source, arguments.target, shard_bytes, arguments.dtype, **options)
         else:
             convert_from_hf(arguments.source, arguments.target, shard_bytes, arguments.family)
 

@@ -51,6 +51,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="COUNT",
         help="such as 4B: choose the sizes that are not given, by held-out KL, to have at most so many",
     )
+    parser.add_argument(
+        "--multiple-of",
+        type=_positive,
+        metavar="N",
+        help="lower each width to a multiple of N. With --parameters the default is 32, the block of four-bit weights",
+    )
     return parser
 
 
@@ -69,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not any(override.startswith(LAYOUT_KEYS) for override in arguments.overrides):
             settings["parallel.pp"] = launched_world_size()  # so that no process holds the whole model
         sizes: Any = _given(arguments, list(SIZE_OPTIONS))
-        request = PruneRequest(sizes, **_given(arguments, ["parameters", "samples", "held_out"]))
+        request = PruneRequest(sizes, **_given(arguments, ["parameters", "multiple_of", "samples", "held_out"]))
         prune(make_config(settings, arguments.overrides), arguments.target.expanduser().resolve(), request)
 
 

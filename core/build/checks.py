@@ -14,9 +14,11 @@ from stillhouse.core.model.attention.paths import choose_path
 from stillhouse.core.model.layout import check_layout
 from stillhouse.core.model.memory.quantize import import_quantizer
 from stillhouse.core.model.spec import ModelSpec, has_selection_bias
+from stillhouse.core.model.transformer import quantizable_weights
 from stillhouse.core.utils.device import DTYPES
 from stillhouse.core.utils.errors import UserError
 from stillhouse.core.utils.logging import log
+from stillhouse.kernels.int4.grid_torch import BLOCK
 from stillhouse.parallel.mesh import launched_world_size
 
 
@@ -42,6 +44,30 @@ def _check_quantization(section: str, quantize: str | None, tp: int) -> None:
     import_quantizer()
 
 
+def _check_quantize_aware(config: Config, spec: ModelSpec) -> None:
+    if spec.adapters:
+        raise UserError(
+            "model.quantize_aware trains the weights themselves, so it cannot go with an adapter. Remove model.lora, "
+            "or merge an adapter first with `stillhouse convert to-hf SRC DST --merge`"
+        )
+    weights = quantizable_weights(spec)
+    misfits = [name for name, weight in weights.items() if not weight.is_rounded]
+    if not misfits:
+        return
+    example = f"{misfits[0]}, with {weights[misfits[0]].whole_inputs}"
+    fix = f"`stillhouse prune --multiple-of {BLOCK}` makes widths that fit"
+    if len(misfits) == len(weights):
+        raise UserError(
+            f"model.quantize_aware needs projections whose inputs are a multiple of {BLOCK}, and {config.model.path} "
+            f"has only others, such as {example}. {fix}"
+        )
+    log.warning(
+        "%d of %d projections stay in 16 bits, or in the export's dtype: blocks of %d do not divide their inputs. "
+        "One is %s. %s",
+        *(len(misfits), len(weights), BLOCK, example, fix),
+    )
+
+
 def check_models(
     config: Config, kind: RunKind, device: torch.device, student: ModelSpec, teachers: Sequence[TeacherInputs]
 ) -> None:
@@ -65,6 +91,8 @@ def check_models(
         if teacher.settings.parallel.tp is None and teacher.settings.parallel.ep is None:
             same_layout[teacher.role] = spec
 
+    if config.model.quantize_aware and kind.trains:
+        _check_quantize_aware(config, student)
     _check_adapters(config, kind, student)
     check_layout(world, parallel.tp, parallel.pp, parallel.ep, parallel.virtual_stages, same_layout, cp=parallel.cp)
     _check_quantization("model", config.model.quantize, parallel.tp)

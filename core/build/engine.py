@@ -176,6 +176,7 @@ class Engine(BaseEngine):
             **rollout: `max_new_tokens`, `temperature`, `top_p`, `top_k`, `stop_tokens` and `samples_per_prompt`. With
                 `tools` or an `environment` each completion is an episode, within limits such as `max_turns`.
         """
+        self._check_is_calibrated("generate")
         ranks = self.mesh.host
         call = f"generate(seed={seed})"
         try:
@@ -287,6 +288,8 @@ class Engine(BaseEngine):
     def export(self, folder: PathName, dtype: str | None = None) -> None:
         """Writes a Hugging Face folder with the tokenizer and a model card or, under LoRA, a PEFT adapter.
 
+        With `quantize_aware`, the folder is in the format of compressed-tensors.
+
         Args:
             folder: A new or empty folder, or one that `export` wrote before, which is then replaced.
             dtype: `bf16`, `fp16` or `fp32`. By default it is `run.export_dtype`, and so the training precision.
@@ -294,12 +297,15 @@ class Engine(BaseEngine):
         dtype = dtype or self.inputs.config.run.export_dtype
         if dtype not in DTYPES:
             raise UserError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-        views = self.parts.state.export_views
-        self._write(
-            "export", folder, lambda saver, path: saver.export(path, views(), self.model.spec, DTYPES[dtype], {})
-        )
+
+        def write(saver: Saver, path: Path) -> None:
+            views = self.parts.state.export_views()
+            saver.export(path, views, self.model.spec, DTYPES[dtype], notes={}, as_int4=self.model.rounded)
+
+        self._write("export", folder, write)
 
     def _write(self, call: str, folder: PathName, write: Callable[[Saver, Path], None]) -> None:
+        self._check_is_calibrated(call)
         target = Path(folder).expanduser()
         check_same_call(self.mesh.host, f"{call}({str(target)!r})")
         inputs = self.inputs

@@ -51,6 +51,7 @@ def build_model(inputs: Inputs, mesh: Mesh, trainable: Collection[str] = (), rol
         offload=settings.activation_offloading,
         offload_vision=settings.visual_activation_offloading,
         quantized=bool(settings.quantize),
+        rounded=bool(settings.quantize_aware and trainable),
         attention=settings.attention,
         **shared_options(inputs),
     )

@@ -12,7 +12,7 @@ from stillhouse.core.checkpoint.tensors import Tensors
 from stillhouse.core.config.settings import AUTO
 from stillhouse.core.config.teacher_rules import DEFAULT_TOP_K
 from stillhouse.core.data.sample import SampleChecker
-from stillhouse.core.evaluation.evaluator import generation_metrics, held_out_metrics
+from stillhouse.core.evaluation.evaluator import answer_and_score, generation_metrics, held_out_metrics
 from stillhouse.core.inference.decoder import Decoder
 from stillhouse.core.inference.graphs import can_graph
 from stillhouse.core.inference.sampler import LocalEngine
@@ -142,8 +142,14 @@ def build_parts(
     stopwatch = Stopwatch(mesh.device)
     teacher_layers = hidden_loss.teacher_layers(by_name[""], model) if hidden_loss else None
     fixed_loss, rollout_loss = _training_losses(inputs, model, trains)
+    state = TrainState(
+        optimizer,
+        LossScaler.for_precision(config.run.precision),
+        averages=teachers.averages,
+        uncalibrated=student_weights if model.rounded else None,
+    )
     return EngineParts(
-        state=TrainState(optimizer, LossScaler.for_precision(config.run.precision), averages=teachers.averages),
+        state=state,
         batches=BatchBuilder(model, batcher, stopwatch, by_name, teacher_layers, reference),
         checker=_sample_checker(inputs),
         fixed_loss=fixed_loss,
@@ -154,6 +160,7 @@ def build_parts(
         memory_retry=MemoryRetry(mesh, resizable | teachers.resizable, decoder, shortest_sample),
         stopwatch=stopwatch,
         seed=config.run.seed,
+        calibration_samples=config.model.calibration_samples,
     )
 
 
@@ -172,7 +179,6 @@ def evaluate_split(inputs: Inputs, engine: BaseEngine, split: str, step: int) ->
     dataset = inputs.datasets[split]
     metrics = held_out_metrics(dataset, loss, measure, config.train.batch_size * inputs.kind.samples_per_row)
     if parts.sampler is not None and split in inputs.generated_splits:
-        metrics |= generation_metrics(
-            dataset, parts.sampler, inputs.generator, inputs.scoring, config, step, engine.mesh
-        )
+        scored = answer_and_score(dataset, parts.sampler, inputs.generator, inputs.scoring, config, step, engine.mesh)
+        metrics |= generation_metrics(dataset, scored, inputs.scoring, config.eval, engine.mesh)
     return {f"{split}_{name}": value for name, value in metrics.items()}

@@ -28,6 +28,7 @@ VERSION = 2
 # The prefix of a carried tensor: one that the model does not use, and that passes unchanged into an export.
 CARRIED = "carried/"
 STATE_FILE_PREFIX = "state-"
+QUANTIZATION = "quantization"  # the entry of a checkpoint's state that says which grid its projections lie on
 
 ShardBoxes = Sequence[tuple[Box, Tensor | StoredTensor]]  # what one shard file will hold
 
@@ -51,6 +52,11 @@ class Checkpoint:
     def weights(self) -> Tensors:
         """The model's tensors and the carried ones."""
         return {name: tensor for name, tensor in self.tensors.items() if is_weight(name)}
+
+    @property
+    def is_int4(self) -> bool:
+        """Whether its projections lie on the four-bit grid."""
+        return self.state.get(QUANTIZATION) == "int4"
 
     @property
     def model_files(self) -> list[str]:

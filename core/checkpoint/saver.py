@@ -89,13 +89,20 @@ class Saver:
         self._write(write, [(box, view.detach()) for box, view in views])
 
     def export(
-        self, target: Path, views: Iterable[tuple[Box, Tensor]], spec: ModelSpec, dtype: torch.dtype, notes: Files
+        self,
+        target: Path,
+        views: Iterable[tuple[Box, Tensor]],
+        spec: ModelSpec,
+        dtype: torch.dtype,
+        notes: Files,
+        as_int4: bool = False,
     ) -> None:
         """Starts to write a Hugging Face folder with the files in `notes` added, and returns as `save` does."""
 
         def write(snapshot: Snapshot) -> None:
             files = {**self._files, **notes}
-            export_snapshot(snapshot, target, spec, self._carried, files, dtype, self._precision, self.mesh.saver)
+            ranks = self.mesh.saver
+            export_snapshot(snapshot, target, spec, self._carried, files, dtype, self._precision, ranks, as_int4)
 
         self._start(self._unrounded(views), write)
 

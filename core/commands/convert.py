@@ -2,7 +2,13 @@
 
 from pathlib import Path
 
-from stillhouse.core.checkpoint.hf.convert import merge_adapter, small_files, split_into_shards, to_hugging_face
+from stillhouse.core.checkpoint.hf.convert import (
+    dequantize_model,
+    merge_adapter,
+    small_files,
+    split_into_shards,
+    to_hugging_face,
+)
 from stillhouse.core.checkpoint.hf.folders import find_folder
 from stillhouse.core.checkpoint.hf.models import open_model
 from stillhouse.core.checkpoint.hf.pretrained import read_pretrained
@@ -23,7 +29,13 @@ def _empty_folder(target: Path) -> Path:
 
 
 def convert_to_hf(
-    source: str, target: Path, shard_bytes: int, precision: str | None, merge: bool, family: str | None = None
+    source: str,
+    target: Path,
+    shard_bytes: int,
+    precision: str | None,
+    merge: bool,
+    family: str | None = None,
+    dequantize: bool = False,
 ) -> None:
     """Exports a checkpoint, or a run's newest. Without `precision`, the weights keep their stored dtype."""
     folder = _empty_folder(target)
@@ -35,12 +47,19 @@ def convert_to_hf(
         if not model.spec.adapters:
             raise UserError(f"{source} is not an adapter, so there is nothing to merge. Leave out --merge")
         merge_adapter(model, folder, dtype, shard_bytes, files)
-    else:
-        if not is_checkpoint(source_path):
-            raise UserError(f"{source} is not a Stillhouse checkpoint. Give a run's folder, or its checkpoints/step-N")
+    elif is_checkpoint(source_path):
         checkpoint = open_checkpoint(source_path)
+        if dequantize and not checkpoint.is_int4:
+            raise UserError(f"{source} was not trained with model.quantize_aware. Leave out --dequantize")
         checkpoint.verify(checkpoint.model_files)
-        to_hugging_face(checkpoint, folder, dtype, shard_bytes, extra_files=files, family=family)
+        to_hugging_face(checkpoint, folder, dtype, shard_bytes, extra_files=files, family=family, dequantize=dequantize)
+    elif dequantize:
+        model = read_pretrained(find_folder(source, None, "SRC"), family)
+        if not model.is_quantized:
+            raise UserError(f"{source} has no quantized weights, so llama.cpp's converter takes it as it is")
+        dequantize_model(model, folder, dtype, shard_bytes)
+    else:
+        raise UserError(f"{source} is not a Stillhouse checkpoint. Give a run's folder, or its checkpoints/step-N")
     log.info("Wrote %s", target)
 
 

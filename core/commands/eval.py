@@ -52,6 +52,8 @@ def evaluate(config: Config) -> Metrics:
     """Evaluates `model.path` on `data.val` and `data.test`. Writes nothing."""
     log_to_console()
     config = as_plain_data(config)  # the caller may have put callables in it
+    if config.model.quantize_aware:
+        log.warning("model.quantize_aware has no effect without training. `stillhouse eval RUN_DIR` scores the result")
     with meet_ranks(config):
         inputs = read_inputs(config, SPLITS, "eval")
         return _evaluate(inputs, StartingWeights(inputs.student.weights(), inputs.teacher_weights()), step=0)

@@ -4,10 +4,11 @@ The ranks hold their shards of one model at a time: the original, and then each 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryFile
 
 from stillhouse.core.build.fingerprints import check_ranks_share
 from stillhouse.core.build.inputs import Inputs, read_inputs
@@ -37,12 +38,13 @@ from stillhouse.core.pruning.calibration import (
 from stillhouse.core.pruning.configs import ConfigCutter, ModelSizes, PrunedShape, as_flags, sizes_of
 from stillhouse.core.pruning.importance import Importance, measure_importance
 from stillhouse.core.pruning.record import RECORD_FILE, PruningRecord
-from stillhouse.core.pruning.search import ShapeSearch, shape_for
+from stillhouse.core.pruning.search import ShapeSearch, rounded_down, shape_for
 from stillhouse.core.pruning.weights import WeightCutter, carried_tensors
 from stillhouse.core.utils.device import release_memory
 from stillhouse.core.utils.errors import UserError, on_main_rank
-from stillhouse.core.utils.files import writing
+from stillhouse.core.utils.files import check_writable
 from stillhouse.core.utils.logging import log, only_warnings
+from stillhouse.kernels.int4.grid_torch import BLOCK
 from stillhouse.parallel.groups import split_evenly
 from stillhouse.parallel.mesh import Mesh, launched_world_size
 
@@ -61,6 +63,7 @@ class PruneRequest:
 
     sizes: ModelSizes = field(default_factory=dict)
     parameters: int | None = None  # the most; the dimensions that `sizes` lacks are then chosen
+    multiple_of: int | None = None  # divides every width. If unset, the four-bit block divides those that are chosen
     samples: int | None = None
     held_out: int = DEFAULT_HELD_OUT
 
@@ -71,13 +74,6 @@ def _check_arguments(config: Config, target: Path) -> None:
     unread = [key for key in changed_keys(config) if not key.startswith(READ_KEYS) or key in UNREAD_KEYS]
     if unread:
         raise UserError(f"Pruning does not read {', '.join(unread)}. Leave that out")
-
-
-def _check_writable(target: Path) -> None:
-    """Refuses a folder that cannot be written, before the forward passes, which may take long."""
-    with writing(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=target.parent).close()
 
 
 def _read_inputs(config: Config, request: PruneRequest) -> Inputs:
@@ -94,7 +90,26 @@ def _asked_sizes(request: PruneRequest, cutter: ConfigCutter) -> ModelSizes:
     if "mlp_width" in sizes and "mlp_width" not in cutter.sizes and "expert_width" not in sizes:
         log.info("This model's only MLPs are its experts, so --mlp-width cuts those")
         sizes["expert_width"] = sizes.pop("mlp_width")
-    return sizes
+    if request.multiple_of is None:
+        return sizes
+    rounded = rounded_down(cutter, sizes, request.multiple_of)
+    if request.parameters is not None:  # the search may cut the others further
+        rounded = {dimension: rounded[dimension] for dimension in sizes}
+    if rounded != sizes:
+        log.info("With --multiple-of %d, the sizes are %s", request.multiple_of, as_flags(rounded))
+    return rounded
+
+
+def _checked_multiple(search: Callable[[int], ShapeSearch], given: int | None) -> int:
+    """Returns what divides the widths that `--parameters` chooses, and refuses a count that is out of reach."""
+    if given is None:
+        with suppress(UserError):
+            search(BLOCK).check_budget()
+            return BLOCK
+    search(given or 1).check_budget()
+    if given is None:
+        log.warning("No such shape has only widths that %d divides, so some will not go into four bits", BLOCK)
+    return given or 1
 
 
 def _carried_parameters(original: Pretrained, is_cut: bool) -> int:
@@ -164,16 +179,16 @@ def _prune(inputs: Inputs, target: Path, request: PruneRequest) -> PruningRecord
     samples = choose_samples(inputs.datasets, request.samples, request.held_out)
     uncut_parameters = _carried_parameters(original, is_cut=True)
     budget = request.parameters
-    if budget is not None:
-        ShapeSearch(cutter, sizes, budget, uncut_parameters).check_budget()
+    search = partial(ShapeSearch, cutter, sizes, budget or 0, uncut_parameters)
+    multiple = 1 if budget is None else _checked_multiple(search, request.multiple_of)
 
     with join_mesh(inputs) as mesh:
-        on_main_rank(mesh.host, lambda: _check_writable(target))
+        on_main_rank(mesh.host, lambda: check_writable(target))
         check_ranks_share(target.parent, mesh.host, "OUT")
         importance, predictions = _study_original(inputs, samples, mesh)
         shapes = [shape_for(cutter, sizes, importance.least_useful_layers)]
         if budget is not None:
-            shapes = ShapeSearch(cutter, sizes, budget, uncut_parameters, importance.least_useful_layers).shapes()
+            shapes = search(multiple, importance.least_useful_layers).shapes()
 
         trials = []
         for shape in _runnable(config, shapes):

@@ -28,6 +28,7 @@ ASYNC_KEYS = (
 # The keys and sections that `generate` and `chat` have no use for, and the exceptions within them.
 TRAINING_KEYS = (
     "optim", "loss", "train", "stages", "model.freeze", "model.recompute", "data.val", "data.test",
+    "model.quantize_aware", "model.calibration_samples",
     "run.dir", "run.log_to", "run.tracker", "run.export_dtype", "run.profile_steps", "run.branch_from",
     "rollout.log_episodes",
 )  # fmt: skip
@@ -140,7 +141,9 @@ def _run_requirements(config: Config) -> list[Requirement]:
     names_runs = has_wandb or "mlflow" in config.run.log_to
     freeze = config.model.freeze
     trains_vision = not (freeze.visual_encoder and freeze.visual_aligner)
+    is_rounded = config.model.quantize_aware is not None
     return [
+        Requirement("model", ["calibration_samples"], needs="model.quantize_aware", met=is_rounded),
         Requirement("train", ["eval_every", "eval_first"], needs="data.val", met=has_val),
         Requirement("train", ["stage_mode"], needs="stages", met=bool(config.stages)),
         Requirement("eval", ["best_mode"], needs="eval.best_metric", met=config.eval.best_metric is not None),

@@ -164,6 +164,14 @@ class ModelConfig:
     visual_activation_offloading: bool = setting(False, "Keeps the vision encoder's activations in pinned host memory.")
     dropout: DropoutConfig = field(default_factory=DropoutConfig)
     quantize: str | None = setting(None, "Holds the base model in four bits, for QLoRA.", choices=QUANTIZATIONS)
+    quantize_aware: str | None = setting(
+        None, "Trains the projections as the four-bit weights that will be served.", choices=("int4",)
+    )
+    calibration_samples: int = setting(
+        128,
+        "With `quantize_aware`, the run's first samples by which the weights are rounded before training.",
+        range=up_to(MAX_BATCH_SIZE, POSITIVE),
+    )
     freeze: FreezeConfig = field(default_factory=FreezeConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
 

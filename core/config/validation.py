@@ -168,6 +168,8 @@ def _check_model(config: Config) -> None:
     model = config.model
     if model.config and model.init != "random":
         raise UserError("model.config changes the model's shape, so it needs model.init=random")
+    if model.quantize and model.quantize_aware:
+        raise UserError("model.quantize freezes the projections, and model.quantize_aware trains them. Remove one")
     for name in BLOCK_COUNTS:
         count = model.config.get(name)
         if isinstance(count, int) and count > MAX_BLOCKS:

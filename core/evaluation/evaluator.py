@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from stillhouse.core.data.rows.types import text_of
 from stillhouse.core.data.sample import Selection
 from stillhouse.core.episodes.episode import episode_metrics
 from stillhouse.core.evaluation.scoring import Scoring
-from stillhouse.core.inference.rollout_engine import RolloutEngine
+from stillhouse.core.inference.rollout_engine import Completion, RolloutEngine
 from stillhouse.core.monitoring.metrics import Metrics
 from stillhouse.core.objectives.interface import LossSums, Term
 from stillhouse.core.objectives.objective import metric_names
@@ -89,7 +89,16 @@ def samples_to_answer(dataset: Dataset, settings: EvalConfig, scoring: Scoring, 
     return by_source
 
 
-def generation_metrics(
+class ScoredAnswers(NamedTuple):
+    """An answer to each of a split's prompts. Every rank has the same."""
+
+    by_source: list[list[int]]  # the samples that were answered
+    completions: list[Completion]
+    answers: list[Answer]
+    scores: np.ndarray  # [answers, reward functions]
+
+
+def answer_and_score(
     dataset: Dataset,
     engine: RolloutEngine,
     rollouts: CompletionGenerator,
@@ -97,7 +106,7 @@ def generation_metrics(
     config: Config,
     step: int,
     mesh: Mesh,
-) -> Metrics:
+) -> ScoredAnswers:
     """Generates one answer for each prompt, and scores it. It samples as `rollouts` does, but for `eval`'s own keys."""
     settings = config.eval
     params = replace(rollouts.sampling.params, temperature=settings.temperature)
@@ -106,12 +115,11 @@ def generation_metrics(
 
     by_source = samples_to_answer(dataset, settings, scoring, generator.max_length)
     samples = [sample for source_samples in by_source for sample in source_samples]
-    sources = np.repeat(range(len(by_source)), [len(source_samples) for source_samples in by_source])
     prompts = [dataset.prompt(sample) for sample in samples]
     seeds = [(config.run.seed, sample) for sample in samples]
     generations = generator.complete(engine, prompts, seeds, samples=1)
-    truncated = np.array([completion.truncated for (completion,) in generations.completions], float)  # [answers]
-    if scoring.names and len(truncated) and truncated.all():
+    completions = [completion for (completion,) in generations.completions]
+    if scoring.names and completions and all(completion.truncated for completion in completions):
         log.warning(
             "Every answer of this evaluation was cut before its end, so the metrics score unfinished answers. "
             "Raise eval.max_new_tokens (%d) or model.max_seq_len",
@@ -119,15 +127,25 @@ def generation_metrics(
         )
     groups = generator.answers(prompts, generations)
     scores = score_groups(scoring.metrics, groups, step, mesh, generations.local_prompts)
-    answers = [answer for (answer,) in groups]
+    return ScoredAnswers(by_source, completions, [answer for (answer,) in groups], scores)
+
+
+def generation_metrics(
+    dataset: Dataset, scored: ScoredAnswers, scoring: Scoring, settings: EvalConfig, mesh: Mesh
+) -> Metrics:
+    """Returns the metrics of a split's answers, and those answers that are shown."""
+    by_source, completions, answers, scores = scored
+    sources = np.repeat(range(len(by_source)), [len(source_samples) for source_samples in by_source])
+    truncated = np.array([completion.truncated for completion in completions], float)  # [answers]
 
     def summarize() -> Metrics:
         row: Metrics = {}
         for suffix, parts in parts_by_suffix(dataset).items():
             members = np.flatnonzero(np.isin(sources, parts))
-            metrics = scoring.summarize([answers[index] for index in members], scores[members])
+            by_answer = scoring.by_answer([answers[index] for index in members], scores[members])
+            metrics = {name: metric.value for name, metric in by_answer.items()}
             metrics["truncated_share"] = mean_of_known(truncated[members])
-            metrics |= episode_metrics([generations.completions[index][0] for index in members])
+            metrics |= episode_metrics([completions[index] for index in members])
             row |= {name + suffix: value for name, value in metrics.items()}
         row |= logged_metrics(scoring.metrics)
         shown = _shown_samples(settings)
@@ -140,11 +158,15 @@ def generation_metrics(
     return on_main_rank(mesh.host, summarize)
 
 
+def question_of(answer: Answer) -> str:
+    """Returns the text that an answer follows: its prompt or, of a chat, the last message."""
+    return answer.prompt if isinstance(answer.prompt, str) else text_of(answer.prompt[-1])
+
+
 def _example(answers: list[Answer], index: int, scoring: Scoring) -> dict[str, Any]:
     """Returns a row of the table of samples, with the columns that the functions gave `log_extra`."""
     answer = answers[index]
-    prompt = answer.prompt if isinstance(answer.prompt, str) else text_of(answer.prompt[-1])
-    example = {"prompt": prompt, "answer": answer.text, "reference": answer.columns["reference"]}
+    example = {"prompt": question_of(answer), "answer": answer.text, "reference": answer.columns["reference"]}
     for metric in scoring.metrics:
         extras = metric.notes.extras
         for name in dict.fromkeys(name for extra in extras for name in extra):

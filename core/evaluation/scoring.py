@@ -1,6 +1,5 @@
 """The functions that score a run's generated answers: its rewards, and ROUGE, BLEU and BERTScore."""
 
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -11,6 +10,7 @@ from stillhouse.core.config.schema import Config, EvalConfig, RewardConfig
 from stillhouse.core.config.validation import rewards_of
 from stillhouse.core.data.dataset import Dataset
 from stillhouse.core.episodes.toolbox import Toolbox
+from stillhouse.core.evaluation.row_metrics import RowMetric
 from stillhouse.core.inference.rollout_engine import Completion
 from stillhouse.core.rewards.completions import CompletionGenerator
 from stillhouse.core.rewards.functions import (
@@ -19,7 +19,6 @@ from stillhouse.core.rewards.functions import (
     EnvironmentReward,
     Reward,
     load_rewards,
-    mean_of_known,
     total_rewards,
 )
 from stillhouse.core.utils.errors import UserError, import_extra
@@ -36,10 +35,10 @@ REFERENCE_FIX = "Give the rows a response or, for plain text, set data.prompt_to
 
 @dataclass(frozen=True)
 class TextMetric:
-    """Scores a whole split's answers against their references."""
+    """Scores answers against their references."""
 
     names: tuple[str, ...]
-    score: Callable[[list[str], list[str]], list[float]]  # from answers and references, a value for each name
+    score: Callable[[list[str], list[str]], list[RowMetric]]  # from answers and references, one for each name
 
 
 def _rouge(settings: EvalConfig) -> TextMetric:
@@ -47,20 +46,28 @@ def _rouge(settings: EvalConfig) -> TextMetric:
     rouge_scorer = import_extra("rouge_score.rouge_scorer", "rouge-score", "eval.metrics=rouge")
     scorer = rouge_scorer.RougeScorer(ROUGES)
 
-    def score(answers: list[str], references: list[str]) -> list[float]:
+    def score(answers: list[str], references: list[str]) -> list[RowMetric]:
         pairs = zip(answers, references, strict=True)
         scores = [scorer.score(target=reference, prediction=answer) for answer, reference in pairs]
-        return [statistics.fmean(pair_scores[name].fmeasure for pair_scores in scores) for name in ROUGES]
+        return [RowMetric.mean_of(np.array([of_pair[name].fmeasure for of_pair in scores], float)) for name in ROUGES]
 
     return TextMetric(ROUGES, score)
 
 
 def _bleu(settings: EvalConfig) -> TextMetric:
     """Scores corpus BLEU (Papineni et al., 2002), as sacreBLEU computes it (Post, 2018, arXiv:1804.08771)."""
-    sacrebleu = import_extra("sacrebleu", "sacrebleu", "eval.metrics=bleu")
+    bleu = import_extra("sacrebleu", "sacrebleu", "eval.metrics=bleu").BLEU()
 
-    def score(answers: list[str], references: list[str]) -> list[float]:
-        return [sacrebleu.corpus_bleu(answers, [references]).score]
+    def of_sums(sums: np.ndarray) -> float:
+        answer_length, reference_length, *by_order = sums.astype(int).tolist()
+        matches, totals = by_order[: bleu.max_ngram_order], by_order[bleu.max_ngram_order :]
+        return bleu.compute_bleu(matches, totals, answer_length, reference_length, bleu.smooth_method).score
+
+    def score(answers: list[str], references: list[str]) -> list[RowMetric]:
+        pairs = zip(answers, references, strict=True)
+        scores = (bleu.corpus_score([answer], [[reference]]) for answer, reference in pairs)
+        counts = [[each.sys_len, each.ref_len, *each.counts, *each.totals] for each in scores]
+        return [RowMetric(np.array(counts), of_sums)]
 
     return TextMetric(("bleu",), score)
 
@@ -75,15 +82,15 @@ def _bertscore(settings: EvalConfig) -> TextMetric:
     if layer is None:
         raise UserError(f"eval.bertscore_model: cannot tell how many layers {name} has. Choose a BERT-like encoder")
 
-    def score(answers: list[str], references: list[str]) -> list[float]:
+    def score(answers: list[str], references: list[str]) -> list[RowMetric]:
         # The library gives an empty text 0, but fails on the way under transformers 5. So such pairs are left out
         # of the call, and still count in the mean.
-        pairs = [pair for pair in zip(answers, references, strict=True) if all(map(str.strip, pair))]
-        if not pairs:
-            return [0.0]
-        kept_answers, kept_references = map(list, zip(*pairs, strict=True))
-        _precision, _recall, f1 = bert_score.score(kept_answers, kept_references, model_type=name, num_layers=layer)
-        return [float(f1.sum()) / len(answers)]
+        kept = [index for index, answer in enumerate(answers) if answer.strip() and references[index].strip()]
+        f1 = np.zeros(len(answers))
+        if kept:
+            texts = ([side[index] for index in kept] for side in (answers, references))
+            _precision, _recall, f1[kept] = bert_score.score(*texts, model_type=name, num_layers=layer)
+        return [RowMetric.mean_of(f1)]
 
     return TextMetric(("bertscore",), score)
 
@@ -130,18 +137,18 @@ class Scoring:
         for metric in self.metrics:
             metric.state.max_steps = steps
 
-    def summarize(self, answers: list[Answer], scores: np.ndarray) -> dict[str, float]:
-        """Returns the means of `scores`, `[answers, metrics]`, and the text metrics."""
-        metrics = {metric.name: mean_of_known(scores[:, index]) for index, metric in enumerate(self.metrics)}
+    def by_answer(self, answers: list[Answer], scores: np.ndarray) -> dict[str, RowMetric]:
+        """Returns the means of `scores`, `[answers, metrics]`, and the text metrics. Each has a row for each answer."""
+        metrics = {metric.name: RowMetric.mean_of(scores[:, index]) for index, metric in enumerate(self.metrics)}
         if self.rewards:
             weights = [reward.weight for reward in self.rewards]
-            metrics["reward"] = mean_of_known(total_rewards(scores[:, : len(weights)], weights))
-        with_reference = [answer for answer in answers if answer.columns["reference"] is not None]
-        if with_reference:
-            texts = [answer.text for answer in with_reference]
-            references = [str(answer.columns["reference"]) for answer in with_reference]
-            for metric in self.text_metrics:
-                metrics.update(zip(metric.names, metric.score(texts, references), strict=True))
+            metrics["reward"] = RowMetric.mean_of(total_rewards(scores[:, : len(weights)], weights))
+        with_reference = [index for index, answer in enumerate(answers) if answer.columns["reference"] is not None]
+        texts = [answers[index].text for index in with_reference]
+        references = [str(answers[index].columns["reference"]) for index in with_reference]
+        for text_metric in self.text_metrics if with_reference else ():
+            for name, metric in zip(text_metric.names, text_metric.score(texts, references), strict=True):
+                metrics[name] = metric.among(with_reference, len(answers))
         return metrics
 
     def check_fit(self, split: str, dataset: Dataset, generator: CompletionGenerator, with_metrics: bool) -> None:

@@ -25,6 +25,7 @@ from stillhouse.core.model.spec import AttentionSpec, ModelSpec
 from stillhouse.core.utils.device import OffloadStream, trim_heap
 from stillhouse.core.utils.logging import log
 from stillhouse.kernels.head.vocabulary import VocabShard
+from stillhouse.kernels.int4 import grid_torch
 from stillhouse.kernels.layer.ops import select_kernels
 from stillhouse.kernels.matmul import linear, prepack
 from stillhouse.parallel.boxes import Box, Shape
@@ -83,6 +84,7 @@ class Transformer:
         dispatch: How tokens reach their experts: `alltoall` or `allgather`.
         backend: Picks the kernels of norms, rope and gates.
         quantized: Whether the frozen projections are stored in NF4.
+        rounded: Whether the projections lie on the four-bit grid, where its blocks divide their inputs.
         attention: A key of `PATHS`, or `auto`.
     """
 
@@ -101,6 +103,7 @@ class Transformer:
         dispatch: str = "alltoall",
         backend: str = "auto",
         quantized: bool = False,
+        rounded: bool = False,
         attention: str = "auto",
     ) -> None:
         self.spec = spec
@@ -108,6 +111,7 @@ class Transformer:
         self.dtype = dtype
         self.recompute = recompute
         self.quantized = quantized
+        self.rounded = rounded
         self.chunk_layers = chunk_layers or split_layers(spec, mesh.pp.size)
         self.last_chunk = len(self.chunk_layers) - 1
         self.boundaries = [StageBoundary(spec, mesh, layers.start) for layers in self.chunk_layers]  # into each chunk
@@ -145,6 +149,8 @@ class Transformer:
                 self._build_head(build)
             rope_tables = RopeTables([spec.layer_specs[layer] for layer in self.chunk_layers[index]], mesh.device)
             self.chunks[index] = Chunk(layers, self.weights[first_weight:], rope_tables)
+        for weight in self.weights:
+            weight.is_rounded = rounded and weight.quantizable and weight.whole_inputs % grid_torch.BLOCK == 0
         self.lowest_trained_chunk = self._lowest_trained_chunk(is_trainable)
 
     def _build_embedding(self, build: WeightBuilder, attention: str) -> None:
@@ -395,6 +401,12 @@ def zero_centered_names(spec: ModelSpec) -> set[str]:
     """Returns the weights of the norms that scale by 1 + their weight."""
     weights = Transformer(spec, Mesh(), torch.float32).weights
     return {weight.boxes[0].name for weight in weights if weight.is_zero_centered}
+
+
+def quantizable_weights(spec: ModelSpec) -> dict[str, Weight]:
+    """Returns the weight that holds each stored projection, in a whole model that is rounded to the four-bit grid."""
+    weights = Transformer(spec, Mesh(), torch.float32, rounded=True).weights
+    return {box.name: weight for weight in weights if weight.quantizable for box in weight.boxes}
 
 
 def projection_shapes(spec: ModelSpec) -> dict[str, Shape]:

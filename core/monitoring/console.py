@@ -50,7 +50,7 @@ class TextSpan(NamedTuple):
     is_target: bool
 
 
-def _token_texts(ids: Sequence[int], tokenizer: Any) -> list[str]:
+def token_texts(ids: Sequence[int], tokenizer: Any, images: Sequence[Image] = ()) -> list[str]:
     """Returns a text for each token. A character that takes several tokens goes with the last of them."""
     if tokenizer is None:
         return [f" {token}" if position else str(token) for position, token in enumerate(ids)]
@@ -58,6 +58,9 @@ def _token_texts(ids: Sequence[int], tokenizer: Any) -> list[str]:
     texts = [stream.add(token) for token in ids]
     if texts:
         texts[-1] += stream.finish()
+    for image in images:
+        size = image.stop - image.start
+        texts[image.start : image.stop] = [f"<image {image.path}: {size:,} tokens>"] + [""] * (size - 1)
     return texts
 
 
@@ -65,11 +68,7 @@ def text_spans(
     ids: Sequence[int], is_target: Sequence[bool], tokenizer: Any, images: Sequence[Image] = ()
 ) -> list[TextSpan]:
     """Decodes a sample, split wherever its targets begin or end."""
-    texts = _token_texts(ids, tokenizer)
-    for image in images:
-        size = image.stop - image.start
-        texts[image.start : image.stop] = [f"<image {image.path}: {size:,} tokens>"] + [""] * (size - 1)
-    runs = groupby(zip(texts, is_target, strict=True), key=lambda pair: pair[1])
+    runs = groupby(zip(token_texts(ids, tokenizer, images), is_target, strict=True), key=lambda pair: pair[1])
     return [TextSpan("".join(text for text, _ in pairs), is_target) for is_target, pairs in runs]
 
 

@@ -7,11 +7,16 @@ all-gather the new weights, and under ZeRO-3 each pass does.
 
 A shard is cut with no regard for where a weight begins. Its views map it back to boxes of named tensors, which is how
 checkpoints see it.
+
+With `model.quantize_aware`, a projection's master weights are rounded to the four-bit grid on their way into the model.
+The gradient of the rounded weights then updates the masters, which is the straight-through estimator (Bengio et al.,
+2013, arXiv:1308.3432).
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 
 import torch
@@ -34,6 +39,9 @@ from stillhouse.parallel.zero.buffers import GradientBuffers
 NORM_ROW = 4096  # elements that the gradient norm sums in fp32
 ELEMENTWISE = ("adamw", "sgd", "none")  # the optimizers that are not mapped
 MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's. In a checkpoint, those of the weight NAME are `exp_avg/NAME` and so on
+# In a checkpoint, NAME is a rounded weight's value on the grid, and these two prefixes give the rest of it.
+MASTER = "master/"
+SCALE = "scale/"
 
 
 @dataclass
@@ -52,8 +60,9 @@ class _Shard:
         self.bucket = bucket
         self.grad = bucket.local_grad
         self.weights = bucket.local_data  # in the training precision
-        self.has_master = has_master  # otherwise the weights are their own master
-        self.master = torch.zeros_like(self.grad) if has_master else self.weights
+        self.has_master = has_master or bucket.kind.is_rounded  # otherwise the weights are their own master
+        self.master = torch.zeros_like(self.grad) if self.has_master else self.weights
+        self.scales = torch.zeros_like(self.grad, dtype=torch.bfloat16) if bucket.kind.is_rounded else None
         self.moment_views: list[tuple[Box, Tensor]] = []  # the segments' moments, as a checkpoint's tensors
         self.segments = list(self._cut_into_segments(groups))
         # Some weights, such as a norm's under tensor parallelism, have equal copies on several ranks. Only the first
@@ -61,6 +70,13 @@ class _Shard:
         self.is_first_replica = bucket.replicas.index == 0
         names = [box.name for weight in bucket.weights for box in weight.boxes]
         self.has_mapped_weights = any(groups[name].optimizer not in ELEMENTWISE for name in names)
+
+    def grid_views(self) -> Iterator[tuple[Box, Tensor]]:
+        """Yields the masters and the scales of rounded weights, as a checkpoint's tensors."""
+        if self.scales is not None:
+            for prefix, values in ((MASTER, self.master), (SCALE, self.scales)):
+                for box, view in self.bucket.local_views(values):
+                    yield replace(box, name=prefix + box.name), view
 
     def _cut_into_segments(self, groups: Mapping[str, ParamGroup]) -> Iterator[_Segment]:
         """Yields the segments. The padding between two weights of one group lies inside theirs, and stays zero."""
@@ -134,11 +150,27 @@ class DistributedOptimizer:
         self.buffers.wait()
         load_weights(self.model, weights)
         self._load_masters(weights)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all state. The mapped optimizers start from the present master weights."""
         self.updates = 0
         for _, moment in self._moment_views:
             moment.zero_()
         for mapped, _ in self._mapped:
             mapped.reset()
+
+    @cached_property
+    def _grid_views(self) -> list[tuple[Box, Tensor]]:
+        return [pair for shard in self._shards for pair in shard.grid_views()]
+
+    def has_grid_in(self, tensors: Tensors) -> bool:
+        """Returns whether `tensors` have the masters and the scales of all rounded weights that train, on any rank."""
+        return all(gather_objects(all(box.name in tensors for box, _ in self._grid_views), self.model.mesh.host))
+
+    def load_grid(self, tensors: Tensors) -> None:
+        """Loads the masters and the scales that `tensors` have of rounded weights. `reset` must follow."""
+        load_boxes(tensors, [(box, view) for box, view in self._grid_views if box.name in tensors])
 
     def _load_masters(self, weights: Tensors) -> None:
         """Reads the masters from the files, which may hold more digits than the training precision does."""
@@ -195,22 +227,31 @@ class DistributedOptimizer:
 
     def _update(self, shard: _Shard, segment: _Segment, lr: float, grad_scale: float) -> None:
         """Updates a segment's master weights, unless a mapped optimizer has, and rounds them into the model's."""
+        device = self.model.mesh.device
         master = shard.master[segment.span]
         grad = shard.grad[segment.span]
-        rounded = shard.weights[segment.span] if shard.has_master else None
+        weights = shard.weights[segment.span]
+        rounded = weights if shard.has_master and shard.scales is None else None  # only to the training precision
         weight_decay = segment.group.weight_decay
         if segment.group.optimizer == "adamw":
             beta1, beta2 = self.config.betas
             step = AdamStep(self.updates, lr, weight_decay, beta1, beta2, self.config.eps, grad_scale)
-            kernels = select_twin("optim.update", "auto", self.model.mesh.device)
+            kernels = select_twin("optim.update", "auto", device)
             kernels.adamw_update(master, grad, **segment.moments, rounded=rounded, step=step)
-            return
-        if segment.group.optimizer == "sgd":
-            if weight_decay:
-                master.mul_(1 - lr * weight_decay)
-            master.add_(grad, alpha=-lr * grad_scale)
-        if rounded is not None:
-            rounded.copy_(master)
+        else:
+            if segment.group.optimizer == "sgd":
+                if weight_decay:
+                    master.mul_(1 - lr * weight_decay)
+                master.add_(grad, alpha=-lr * grad_scale)
+            if rounded is not None:
+                rounded.copy_(master)
+        if shard.scales is not None:
+            select_twin("int4.grid", "auto", device).round_to_grid(master, shard.scales[segment.span], weights)
+
+    def trained_views(self) -> Iterator[tuple[Box, Tensor]]:
+        """Yields this rank's part of what has been trained: the masters or, of rounded weights, the grid's values."""
+        for shard in self._first_replicas:
+            yield from shard.bucket.local_views(shard.master if shard.scales is None else shard.weights)
 
     def master_views(self) -> Iterator[tuple[Box, Tensor]]:
         """Yields this rank's part of the master weights. Over all ranks, each element comes once."""
@@ -226,6 +267,7 @@ class DistributedOptimizer:
         """Yields this rank's part of all the optimizers' state. Over all ranks, each element comes once."""
         for shard in self._first_replicas:
             yield from shard.moment_views
+            yield from shard.grid_views()
         for mapped, _ in self._mapped:
             yield from mapped.state_views()
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stillhouse.core.config.teacher_rules import is_exact
 from stillhouse.core.model.freezing import is_visual
-from stillhouse.core.model.transformer import weight_shapes
+from stillhouse.core.model.transformer import quantizable_weights, weight_shapes
 from stillhouse.core.optim.matrices import expert_parts
 from stillhouse.core.optim.optimizer import ELEMENTWISE
 from stillhouse.core.optim.param_groups import assign_groups
@@ -19,6 +19,7 @@ from stillhouse.parallel.pipeline import build_schedule
 from stillhouse.parallel.zero.owners import ROUND_ELEMENTS
 
 MOMENTS = {"adamw": 2, "muon": 1, "sgd": 0, "none": 0}  # fp32 values for each trained element
+SCALE_BYTES = 2  # of each element of a weight that is rounded to four bits
 USERS_MOMENTS = 2  # a user's optimizer is taken to keep as many as AdamW
 NEWTON_SCHULZ_COPIES = 3  # Muon's temporaries, as a multiple of one fp32 matrix
 
@@ -46,6 +47,10 @@ class _OptimizerMemory:
             self._elements[spec.names.layer_of(name)][group.optimizer] += elements
             one_part = elements // len(parts[name]) if name in parts else elements
             self._largest[group.optimizer] = max(self._largest[group.optimizer], one_part)
+        self._rounded: Counter[int | None] = Counter()  # by layer: the trained elements that lie on the four-bit grid
+        for name, weight in quantizable_weights(spec).items() if job.config.model.quantize_aware else ():
+            if weight.is_rounded and name in job.trainable:
+                self._rounded[spec.names.layer_of(name)] += math.prod(shapes[name])
         self._has_masters = job.dtype.itemsize < FP32_BYTES and set(self._largest) != {"none"}
 
     def on_stage(self, dims: ParallelDims, stage: int) -> _OptimizerBytes:
@@ -55,6 +60,9 @@ class _OptimizerMemory:
         elements = self._weights.on_stage(dims, stage).zero_slice(dims).trained  # that a rank updates
         has_peers = dims.gpus > dims.pp
         state = elements if self._has_masters else 0.0
+        if rounded := sum(self._rounded[layer] for layer in self._weights.layers_on(dims, stage)):
+            # Each of those has a scale, and a master in any precision.
+            state += elements * rounded / counts.total() * (SCALE_BYTES / FP32_BYTES + (not self._has_masters))
         update = 0.0
         for name, count in counts.items():
             owned = elements * (count / counts.total())

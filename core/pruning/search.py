@@ -24,6 +24,7 @@ from stillhouse.core.pruning.configs import (
 from stillhouse.core.utils.errors import UserError
 
 COUPLED: tuple[Dimension, ...] = ("hidden", "heads")  # a config may tie one to the other
+WIDTHS: tuple[Dimension, ...] = ("hidden", "mlp_width", "expert_width")  # each is some projection's inputs
 PARTS = {"heads": "attention layers", "mlp_width": "dense MLP", "experts": "experts", "expert_width": "experts"}
 MOST_TRIES = 256  # for one size. Configs ask for multiples of heads or groups, which are never further apart
 
@@ -121,11 +122,36 @@ def shape_for(cutter: ConfigCutter, asked: ModelSizes, least_useful_first: Seque
         raise UserError(f"A {family} config cannot express {as_flags(asked)}: {reason}. {'. '.join(advice)}") from None
 
 
-def _strided(original: int, factor: int = 1) -> list[int]:
-    """Returns round multiples of `factor` below `original`, and then `original`."""
+def _strided(largest: int, factor: int) -> list[int]:
+    """Returns round multiples of `factor` below `largest`, and then `largest`."""
     strides = (math.lcm(stride, factor) for stride in ROUND_STRIDES)
-    stride = next((stride for stride in strides if original >= FEWEST_STRIDES * stride), factor)
-    return [*range(stride, original, stride), original]
+    stride = next((stride for stride in strides if largest >= FEWEST_STRIDES * stride), factor)
+    return [*range(stride, largest, stride), largest]
+
+
+def _stride(cutter: ConfigCutter, dimension: Dimension, multiple: int) -> int:
+    """Returns the step of a dimension at which the projections that read it have inputs that `multiple` divides."""
+    if dimension != "heads":
+        return multiple if dimension in WIDTHS else 1
+    attentions = cutter.spec.attention_specs
+    kv_heads = max(attention.kv_heads for attention in attentions)
+    # The output projection reads each head's values.
+    features = (attention.latent.value_dim if attention.latent else attention.head_dim for attention in attentions)
+    strides = (multiple // math.gcd(multiple, each) for each in features)
+    return math.lcm(*strides, kv_heads if kv_heads < cutter.sizes["heads"] else 1)
+
+
+def rounded_down(cutter: ConfigCutter, asked: ModelSizes, multiple: int) -> ModelSizes:
+    """Returns the sizes that were asked for and any of the model's own, lowered until `multiple` divides each width."""
+    _check_within_model(cutter, asked)
+    sizes = dict(asked)
+    for dimension, size in (cutter.sizes | sizes).items() if multiple > 1 else ():
+        stride = _stride(cutter, dimension, multiple)
+        if size < stride:
+            raise UserError(f"--multiple-of {multiple} needs {flag_of(dimension)} of at least {stride}, not {size}")
+        if size % stride:
+            sizes[dimension] = size - size % stride
+    return sizes
 
 
 def _from_share(options: Sequence[int], share: float) -> list[int]:
@@ -141,16 +167,24 @@ class ShapeSearch:
         cutter: The original's.
         given: The sizes that the user has fixed.
         budget: The most parameters of a shape, with the `carried` ones, which no cut touches.
+        multiple: It divides the widths that are not given.
         least_useful_first: The order in which layers go. By default the last go first.
     """
 
     def __init__(
-        self, cutter: ConfigCutter, given: ModelSizes, budget: int, carried: int, least_useful_first: Sequence[int] = ()
+        self,
+        cutter: ConfigCutter,
+        given: ModelSizes,
+        budget: int,
+        carried: int,
+        multiple: int,
+        least_useful_first: Sequence[int] = (),
     ) -> None:
         self._cutter = cutter
-        self._given = given
+        self._given = {**rounded_down(cutter, {}, multiple), **given}  # the largest shape
         self._budget = budget
         self._carried = carried
+        self._multiple = multiple
         self._kept_layers = cache(lambda count: keep_layers(cutter, count, least_useful_first))
         # Beside experts, dense MLPs hold too little to be worth cutting.
         self._width: Dimension = "expert_width" if "experts" in cutter.sizes else "mlp_width"
@@ -159,14 +193,11 @@ class ShapeSearch:
         self._counts: dict[str, int] = {}  # of parameters, by the flags of the sizes
 
     def _options(self, dimension: Dimension, sizes: ModelSizes) -> list[int]:
-        original = self._cutter.sizes[dimension]
+        largest = self._given.get(dimension, self._cutter.sizes[dimension])
+        stride = _stride(self._cutter, dimension, self._multiple)
         if dimension == "hidden":  # many configs want the heads to divide it
-            return _strided(original, (self._cutter.sizes | dict(sizes)).get("heads", 1))
-        if dimension == "heads":
-            kv_heads = max(attention.kv_heads for attention in self._cutter.spec.attention_specs)
-            stride = kv_heads if kv_heads < original else 1
-            return list(range(stride, original + 1, stride))
-        return _strided(original) if dimension == self._width else list(range(1, original + 1))
+            return _strided(largest, math.lcm(stride, (self._cutter.sizes | dict(sizes)).get("heads", 1)))
+        return _strided(largest, stride) if dimension == self._width else [*range(stride, largest, stride), largest]
 
     def _trials(self, sizes: ModelSizes, dimensions: Sequence[Dimension], share: float) -> Iterator[ModelSizes]:
         if not dimensions:
@@ -210,6 +241,7 @@ class ShapeSearch:
 
     def check_budget(self) -> None:
         """Refuses a budget that no shape meets."""
+        shape_for(self._cutter, self._given)
         smallest = self._sizes_at(self._free, SHARES[-1])
         if not self._fits(smallest):
             raise UserError(

@@ -10,6 +10,7 @@ from stillhouse.core.build.inputs import Inputs
 from stillhouse.core.build.parts import StartingWeights
 from stillhouse.core.checkpoint.index import CARRIED, Checkpoint
 from stillhouse.core.checkpoint.saver import Saver
+from stillhouse.core.data.sample import Selection
 from stillhouse.core.evaluation.evaluator import BestMetric
 from stillhouse.core.model.flops import Flops
 from stillhouse.core.monitoring.speed import peak_flops
@@ -37,6 +38,9 @@ def start_engine(stage: Stage, mesh: Mesh, weights: StartingWeights, checkpoint:
     if checkpoint is not None:
         with without_timeout(mesh.host):  # one node's disk may be far slower than the others'
             engine.parts.state.restore(checkpoint, stage.steps, stage.optimizer_steps)
+    if engine.parts.state.uncalibrated is not None:
+        rows = min(inputs.config.model.calibration_samples, sum(stage.order.sizes))
+        engine.calibrate(Selection(stage.dataset, stage.order.at(range(rows))))
     return engine
 
 

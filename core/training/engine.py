@@ -22,6 +22,7 @@ from stillhouse.core.model.transformer import Transformer
 from stillhouse.core.objectives.interface import LossSums
 from stillhouse.core.objectives.step_loss import Loss, StepLoss
 from stillhouse.core.optim.optimizer import DistributedOptimizer
+from stillhouse.core.quantization.calibration import calibrate
 from stillhouse.core.training.batches import BatchBuilder, PartWork
 from stillhouse.core.training.out_of_memory import MemoryRetry
 from stillhouse.core.training.state import TrainState
@@ -81,6 +82,7 @@ class EngineParts:
     memory_retry: MemoryRetry
     stopwatch: Stopwatch
     seed: int
+    calibration_samples: int
 
 
 @dataclass
@@ -168,6 +170,32 @@ class BaseEngine:
         """How many times `optim_step` has been called. `load` restores it."""
         return self.parts.state.step
 
+    def calibrate(self, samples: Sequence[Sample] | Selection) -> None:
+        """With `quantize_aware`, rounds the projections to four bits, so that these samples' results change least.
+
+        If it has not been called, the first `forward_backward` calibrates on its own samples.
+
+        Args:
+            samples: The same samples on every rank. The first `model.calibration_samples` of them are used.
+        """
+        state = self.parts.state
+        if not self.model.rounded:
+            raise UserError("calibrate is for a model with quantize_aware='int4'. Give that to Model.from_pretrained")
+        if state.uncalibrated is None:
+            raise UserError("This model is calibrated already. Call calibrate once, before the first step")
+        (dataset, indices), _ = self._accept("calibrate", samples, for_loss=False)
+        selection = Selection(dataset, indices[: self.parts.calibration_samples])
+        calibrate(self.optimizer, state.uncalibrated, selection, self.parts.batches.batcher)
+        state.uncalibrated = None
+        self.has_changed = True
+
+    def _check_is_calibrated(self, call: str) -> None:
+        if self.parts.state.uncalibrated is not None:
+            raise UserError(
+                f"{call} needs the four-bit weights, and the model has not been calibrated yet. "
+                "Call engine.calibrate(samples) first, with training samples"
+            )
+
     def forward_backward(self, samples: Sequence[Sample] | Selection, weight: float = 1.0) -> ForwardResult:
         """Adds the gradient of `weight` times the samples' mean loss, as `backward()` does in PyTorch.
 
@@ -177,6 +205,10 @@ class BaseEngine:
         """
         selection, loss = self._accept(f"forward_backward(weight={weight})", samples)
         weight = _finite_number(weight, "weight")
+        if self.parts.state.uncalibrated is not None:
+            if len(selection.indices) < self.parts.calibration_samples:
+                log.warning("The model is calibrated on this call's samples alone. engine.calibrate takes more")
+            self.calibrate(selection)
         add_gradient = partial(self._add_gradient, selection, loss, weight)
         # A pass that runs out of memory leaves half a gradient, so only a step's first can be tried again.
         sums = add_gradient() if self._gradient.sums else self.parts.memory_retry.run(add_gradient)
@@ -215,6 +247,7 @@ class BaseEngine:
         Args:
             samples: All the samples, on every rank.
         """
+        self._check_is_calibrated("forward")
         selection, loss = self._accept("forward", samples)
         step_loss = self.parts.memory_retry.run(partial(self.measure, selection, loss))
         return replace(self._result(selection, loss, step_loss.reduce()), logprobs=step_loss.gather_logprobs())
@@ -281,6 +314,8 @@ class BaseEngine:
     def weight(self, name: str) -> Tensor:
         """Returns a copy of a whole weight, in fp32 on the CPU. Of a trained weight, that is the master copy.
 
+        With `quantize_aware`, a projection has its rounded values.
+
         Args:
             name: Its name in a Hugging Face checkpoint, such as `model.layers.0.mlp.up_proj.weight`.
         """
@@ -338,14 +373,16 @@ class BaseEngine:
         self.close(", since a newer engine has taken its student")
         return weights
 
-    def _accept(self, call: str, samples: Sequence[Sample] | Selection) -> tuple[Selection, Loss]:
+    def _accept(
+        self, call: str, samples: Sequence[Sample] | Selection, for_loss: bool = True
+    ) -> tuple[Selection, Loss]:
         """Checks a user's samples, and chooses their loss. A `Selection` comes from a run's data, which is checked."""
         if isinstance(samples, Selection):
             return samples, self._loss_for(samples.in_memory)
         ranks = self.mesh.host
         try:
             checked = self.parts.checker.checked(samples)
-            loss = self.parts.batches.fit_loss(self._loss_for(checked), checked)
+            loss = self.parts.batches.fit_loss(self._loss_for(checked), checked) if for_loss else self.parts.fixed_loss
         except UserError as error:
             check_same_call(ranks, call, error=error)
             raise

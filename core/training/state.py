@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.core.checkpoint.hf.peft_format import PEFT_PREFIX
-from stillhouse.core.checkpoint.index import CARRIED, Checkpoint
-from stillhouse.core.checkpoint.tensors import load_boxes
+from stillhouse.core.checkpoint.index import CARRIED, QUANTIZATION, Checkpoint
+from stillhouse.core.checkpoint.tensors import Tensors, load_boxes
 from stillhouse.core.model.spec import STREAM_PROJECTIONS
 from stillhouse.core.model.transformer import Transformer, weight_shapes
 from stillhouse.core.optim.loss_scaler import LossScaler
@@ -65,6 +65,7 @@ class TrainState:
         best: The best evaluation so far.
         source_state: What the batch source must remember, as JSON.
         averages: The moving averages of the weights, for teachers with `ema`.
+        uncalibrated: With `model.quantize_aware`, the weights that the student has until it is calibrated.
         began: The time at which the stage would have begun, had it never been stopped.
     """
 
@@ -74,13 +75,14 @@ class TrainState:
     best: Best | None = None
     source_state: dict[str, Any] = field(default_factory=dict)
     averages: Sequence[MovingAverage] = ()
+    uncalibrated: Tensors | None = None
     began: float = field(default_factory=time.monotonic)
 
     def views(self) -> Iterator[tuple[Box, Tensor]]:
         """Yields what this rank saves. Over all ranks, each element appears once."""
         model = self.optimizer.model
         self.optimizer.buffers.wait()
-        yield from self.optimizer.master_views()
+        yield from self.optimizer.trained_views()
         yield from self.optimizer.state_views()
         yield from weight_views(model, lambda weight: not weight.trainable)
         for average in self.averages:
@@ -109,7 +111,7 @@ class TrainState:
         model = self.optimizer.model
         self.optimizer.buffers.wait()
         if name in self.optimizer.groups:
-            return self._gather(name, self.optimizer.master_views())
+            return self._gather(name, self.optimizer.trained_views())
         views: list[tuple[Box, Tensor]] = []
         for weight in model.weights:
             if not any(box.name == name for box in weight.boxes):
@@ -149,9 +151,9 @@ class TrainState:
         return whole
 
     def export_views(self) -> Iterator[tuple[Box, Tensor]]:
-        """Yields this rank's share of what an export holds, with the master copy of each trained weight."""
+        """Yields this rank's share of what an export holds."""
         self.optimizer.buffers.wait()
-        for box, view in self.optimizer.master_views():
+        for box, view in self.optimizer.trained_views():
             if not box.name.startswith(STREAM_PROJECTIONS):
                 yield box, view
         yield from weight_views(self.optimizer.model, lambda weight: not weight.trainable)
@@ -160,6 +162,7 @@ class TrainState:
         return {
             "updates": self.optimizer.updates,
             "best": self.best,
+            QUANTIZATION: "int4" if self.optimizer.model.rounded else None,
             "seconds": time.monotonic() - self.began,
             "source_state": dict(self.source_state),  # a copy, since the save goes on in the background
             **asdict(self.loss_scaler),
@@ -176,6 +179,8 @@ class TrainState:
         if faults:
             raise UserError(f"{checkpoint.folder} is a checkpoint of another model: {faults[0]}")
         self.optimizer.restart(weights)
+        self.uncalibrated = weights if self.optimizer.model.rounded else None
+        self._restore_grid(checkpoint)
         for average in self.averages:
             average.begin(self.optimizer.buffers)  # for a checkpoint that has none
         self.step = checkpoint.step
@@ -188,8 +193,17 @@ class TrainState:
         self.source_state = dict(checkpoint.state.get("source_state", {}))
         if self.step in stage_steps:
             self.began -= checkpoint.state.get("seconds", 0.0)
+        self._restore_grid(checkpoint)
         self._restore_updates(checkpoint, with_optimizer=self.step in optimizer_steps)
         self._restore_random_state(checkpoint)
+
+    def _restore_grid(self, checkpoint: Checkpoint) -> None:
+        """Takes a calibrated checkpoint's masters and scales. If it lacks any, the student is calibrated again."""
+        optimizer = self.optimizer
+        if optimizer.model.rounded and checkpoint.is_int4 and optimizer.has_grid_in(checkpoint.tensors):
+            optimizer.load_grid(checkpoint.tensors)
+            optimizer.reset()
+            self.uncalibrated = None
 
     def _restore_updates(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
         saved = checkpoint.state

@@ -4,9 +4,10 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import filelock
@@ -83,11 +84,23 @@ def publish(path: Path) -> None:
     flush_to_disk(path.parent)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_lines(path: Path, lines: Iterable[str]) -> None:
     """Writes a file atomically: a reader finds the old content or the new, never a part."""
     with writing(path):
-        partial_path(path).write_text(text, encoding="utf-8")
+        with partial_path(path).open("w", encoding="utf-8") as file:
+            file.writelines(lines)
         publish(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_lines(path, [text])
+
+
+def check_writable(path: Path) -> None:
+    """Makes the folder that `path` will be in, and refuses one that cannot be written, before work that takes long."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=path.parent).close()
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:

@@ -94,7 +94,7 @@ class _HeadRun:
     def outputs(self, span: slice) -> dict[str, Tensor]:
         """Returns the head's outputs for any number of rows, without a gradient. It takes one matmul."""
         chunks = []
-        for rows in self.chunks(span):
+        for rows in self.chunks(span) or [span]:  # without rows, the outputs are empty
             chunk = self.buffer.project(self.hidden[rows])
             chunks.append(self.head.read(chunk, rows, for_gradient=False).outputs())
         return {name: torch.cat([outputs[name] for outputs in chunks]) for name in chunks[0]}

@@ -38,6 +38,7 @@ class BucketKind(NamedTuple):
     is_expert: bool
     trainable: bool
     is_packed: bool
+    is_rounded: bool
 
     @staticmethod
     def of(weight: Weight) -> "BucketKind":
@@ -49,6 +50,7 @@ class BucketKind(NamedTuple):
             is_expert=weight.is_expert,
             trainable=weight.trainable,
             is_packed=weight.packed_bytes > 0,
+            is_rounded=weight.trainable and weight.is_rounded,
         )
 
 

@@ -65,7 +65,9 @@ def make_model(family, seed=0, **changes):
     case = cases()[family]
     settings = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2, **case.config, **changes}
     if case.outer:
-        settings = {"text_config": settings, **case.outer}
+        settings = {"text_config": settings, **copy.deepcopy(case.outer)}
+        if "out_hidden_size" in (tower := settings.get("vision_config") or {}):
+            tower["out_hidden_size"] = settings["text_config"]["hidden_size"]
     torch.manual_seed(seed)
     kind = AutoModelForImageTextToText if case.outer else AutoModelForCausalLM
     model = kind.from_config(AutoConfig.for_model(case.model_type or family, **copy.deepcopy(settings)))

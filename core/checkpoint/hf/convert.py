@@ -16,6 +16,7 @@ from torch import Tensor
 
 from stillhouse.core.checkpoint.hf.card import CARD_FILE, merged_card
 from stillhouse.core.checkpoint.hf.folders import SMALL_FILES, WEIGHT_FILES
+from stillhouse.core.checkpoint.hf.int4 import Int4Packer
 from stillhouse.core.checkpoint.hf.merging import merged_for_export
 from stillhouse.core.checkpoint.hf.peft_format import (
     ADAPTER_CONFIG,
@@ -26,7 +27,7 @@ from stillhouse.core.checkpoint.hf.peft_format import (
 )
 from stillhouse.core.checkpoint.hf.pretrained import Pretrained
 from stillhouse.core.checkpoint.hf.tokenizer_class import with_same_ids
-from stillhouse.core.checkpoint.hf.weight_formats import with_published_stacks
+from stillhouse.core.checkpoint.hf.weight_formats import expert_matrices, with_published_stacks
 from stillhouse.core.checkpoint.index import INDEX_NAME, Checkpoint
 from stillhouse.core.checkpoint.publishing import Files, write_folder
 from stillhouse.core.checkpoint.rounding import Precision, kept_in_fp32
@@ -116,8 +117,12 @@ def to_hugging_face(
     ranks: Group = ALONE,
     extra_files: Files | None = None,
     family: str | None = None,
+    dequantize: bool = False,
 ) -> None:
-    """Exports a checkpoint's model or adapter, as `dtype` or as it is stored. `family` is a run's `model.family`."""
+    """Exports a checkpoint's model or adapter, as `dtype` or as it is stored. `family` is a run's `model.family`.
+
+    Projections that lie on the four-bit grid are packed, unless `dequantize` is set.
+    """
     files = {**small_files(checkpoint.folder), **(extra_files or {})}
     weights = checkpoint.weights
     was_trained = bool(checkpoint.state)  # a model that was only imported keeps its tensors and files as they are
@@ -127,9 +132,16 @@ def to_hugging_face(
     else:
         config_path = checkpoint.folder / "config.json"
         config = read_json(config_path)
+        exported = precision.exported(weights, dtype)
         if was_trained:
-            weights = with_published_stacks(weights, read_spec(config, str(config_path), family))
-        plan = _plan_model_files(precision.exported(weights, dtype), shard_bytes)
+            spec = read_spec(config, str(config_path), family)
+            if checkpoint.is_int4 and not dequantize:
+                packer = Int4Packer(spec, config)
+                exported = packer.with_stacks(exported)
+                config |= packer.config_entries(exported)
+                exported = packer.pack(exported)
+            exported = with_published_stacks(exported, spec)
+        plan = _plan_model_files(exported, shard_bytes)
         if was_trained or dtype is not None:  # training keeps fp32 weights, whatever the config said
             files["config.json"] = _with_dtype(config, dtype, weights, precision)
     _export(target, plan, with_same_ids(files) if was_trained else files, ranks)
@@ -158,6 +170,14 @@ def merge_adapter(
     precision = Precision(kept_fp32=kept_in_fp32(model.base.weights()))
     files["config.json"] = _with_dtype(plain.exported_config, dtype, weights, precision)
     _export(target, _plan_model_files(precision.exported(weights, None), shard_bytes), with_same_ids(files), ALONE)
+
+
+def dequantize_model(model: Pretrained, target: Path, dtype: torch.dtype | None, shard_bytes: int) -> None:
+    """Exports a quantized model with plain weights of the same values."""
+    weights = with_published_stacks(model.weights(), model.spec)
+    precision = Precision(kept_fp32=kept_in_fp32(weights))
+    files = {**_source_files(model), "config.json": _with_dtype(model.exported_config, dtype, weights, precision)}
+    _export(target, _plan_model_files(precision.exported(weights, dtype), shard_bytes), with_same_ids(files), ALONE)
 
 
 def export_model(model: Pretrained, target: Path, ranks: Group, card: str, notes: Files) -> None:
@@ -209,6 +229,7 @@ def export_snapshot(
     dtype: torch.dtype,
     precision: Precision,
     ranks: Group,
+    as_int4: bool = False,
 ) -> None:
     """Exports what `to_hugging_face` would, from the ranks' host memory and with no checkpoint in between."""
     # Every rank knows all boxes, in one order. It has the values of its own, and later of those that it writes.
@@ -224,13 +245,23 @@ def export_snapshot(
         plan = _plan_adapter_file(precision.exported(weights, dtype), files[ADAPTER_CONFIG])
         writers = dict.fromkeys(weights, 0)
     else:
-        weights = with_published_stacks(weights, spec)
-        # A writer holds its files' values in memory, so the model is cut into at least as many as there are ranks.
+        config = files["config.json"]
         exported = precision.exported(weights, dtype)
+        packer = Int4Packer(spec, config) if as_int4 else None
+        if packer is not None:
+            exported = packer.with_stacks(exported)
+            config = config | packer.config_entries(exported)
+        # A writer holds its files' values in memory, so the model is cut into at least as many as there are ranks.
         total_bytes = sum(tensor.nbytes for tensor in exported.values())
         plan = _plan_model_files(exported, min(SHARD_BYTES, math.ceil(total_bytes / ranks.size)))
         writers = {name: number % ranks.size for number, shard in enumerate(plan.values()) for name in shard}
-        files = {**files, "config.json": _with_dtype(files["config.json"], dtype, weights, precision)}
+        for stack, by_expert in expert_matrices(spec).items():
+            if stack in writers:  # it may have been made of those
+                writers |= {name: writers[stack] for names in by_expert for name in names}
+        if packer is not None:
+            plan = {file_name: packer.pack(shard) for file_name, shard in plan.items()}
+        plan = {file_name: with_published_stacks(shard, spec) for file_name, shard in plan.items()}
+        files = {**files, "config.json": _with_dtype(config, dtype, weights, precision)}
     # All transfers come before any write, so that a full disk leaves no rank waiting for one.
     _send_to_writers(boxes, values, writers, ranks)
     _export(target, plan, with_same_ids(files), ranks)

@@ -28,7 +28,7 @@ WEIGHT_FILES = [
 
 
 @contextmanager
-def _downloading(name: str, key: str) -> Iterator[None]:
+def downloading(name: str, key: str) -> Iterator[None]:
     """Turns a failed download into a message."""
     try:
         yield
@@ -110,7 +110,7 @@ class Folder:
         commit = self.path.name  # a snapshot's folder is named after its commit
         is_weights = pattern.endswith((".safetensors", ".bin"))
         bars = nullcontext() if is_weights else _without_bars()
-        with _downloading(self.name, self.key), suppress(LocalEntryNotFoundError), bars:
+        with downloading(self.name, self.key), suppress(LocalEntryNotFoundError), bars:
             snapshot_download(self.name, revision=commit, allow_patterns=[pattern])
 
     def tensors(self, files: Sequence[str] = WEIGHT_FILES) -> Tensors:
@@ -169,6 +169,6 @@ def find_folder(name: str, revision: str | None, key: str) -> Folder:
         return Folder(name, revision=None, key=key, path=path)
     if not is_hub_id(name):
         raise UserError(f"{key}: {name} is not a folder. Give a model's folder, or a hub id such as org/model")
-    with _downloading(name, key):
+    with downloading(name, key):
         snapshot = _download_small_files(name, revision)
     return Folder(name, revision=revision, key=key, path=snapshot)

@@ -50,6 +50,7 @@ class Pretrained:
     carried_adapter: Tensors = field(default_factory=dict)  # what that adapter holds for the carried modules
     has_stored_adapter: bool = False  # the adapter was trained before, and is not a new one
     stored: Callable[[], list[StoredTensor]] = list  # all tensors of the files that `weights` are made from
+    is_quantized: bool = False  # those files are, and `weights` unpacks them
     # The entries of config.json that count the carried layers for multi-token prediction. In `config` they are 0.
     prediction_entries: dict[str, int] = field(default_factory=dict)
 
@@ -123,6 +124,7 @@ def read_pretrained(folder: Folder, family: str | None = None) -> Pretrained:
         spec=spec,
         weights=cache(weights),
         stored=lambda: [tensor for name, tensor in stored().items() if not BUFFER_NAMES.search(name)],
+        is_quantized=bool(quantization),
         prediction_entries=prediction_entries,
     )
 

@@ -176,7 +176,17 @@ def expert_matrices(spec: ModelSpec) -> dict[str, list[list[str]]]:
     return matrices
 
 
-def _stacked(by_expert: list[list[StoredTensor]]) -> StoredTensor:
+def split_stack(stack: StoredTensor, by_expert: list[list[str]]) -> Tensors:
+    """Returns the matrices of a stack, `[experts, out, in]`, under the names that `expert_matrices` has for them."""
+    height = stack.shape[1] // len(by_expert[0])
+    return {
+        name: _expert_matrix(stack, expert, part * height, height)
+        for expert, names in enumerate(by_expert)
+        for part, name in enumerate(names)
+    }
+
+
+def as_stack(by_expert: list[list[StoredTensor]]) -> StoredTensor:
     def read_expert(experts: range) -> Tensor:
         return torch.cat([matrix.read_rows() for matrix in by_expert[experts.start]])[None]
 
@@ -191,13 +201,8 @@ def with_own_experts(stored: Tensors, spec: ModelSpec) -> Tensors:
     tensors = _oriented_stacks(stored, spec, as_published=False)
     for stack, by_expert in expert_matrices(spec).items():
         if "separate" in storages and stack in tensors and tensors[stack].shape[:-2] == (len(by_expert),):
-            fused = tensors.pop(stack)
-            for expert, names in enumerate(by_expert):
-                height = fused.shape[1] // len(names)
-                tensors |= {
-                    name: _expert_matrix(fused, expert, part * height, height) for part, name in enumerate(names)
-                }
+            tensors |= split_stack(tensors.pop(stack), by_expert)
         # Quantizers give each expert modules of its own.
         elif "stacked" in storages and all(name in tensors for names in by_expert for name in names):
-            tensors[stack] = _stacked([[tensors.pop(name) for name in names] for names in by_expert])
+            tensors[stack] = as_stack([[tensors.pop(name) for name in names] for names in by_expert])
     return tensors

@@ -159,7 +159,7 @@ def check_same_vocabulary(student: Any, teacher: Any, new_ids: Container[int]) -
         return
     student_vocab = student.get_vocab()
     teacher_vocab = teacher.get_vocab()
-    conflict = _first_conflict(student_vocab, teacher_vocab)
+    conflict = first_conflict(student_vocab, teacher_vocab)
     if conflict is not None:
         raise UserError(
             f"The teacher has another vocabulary: {conflict}. "
@@ -172,7 +172,7 @@ def check_same_vocabulary(student: Any, teacher: Any, new_ids: Container[int]) -
         log.warning("%d tokens are known to only one of student and teacher, such as %r", len(unshared), unshared[0])
 
 
-def _first_conflict(student_vocab: dict[str, int], teacher_vocab: dict[str, int]) -> str | None:
+def first_conflict(student_vocab: dict[str, int], teacher_vocab: dict[str, int]) -> str | None:
     teacher_tokens = {index: token for token, index in teacher_vocab.items()}
     for token, index in sorted(student_vocab.items(), key=lambda item: item[1]):
         if token in teacher_vocab and teacher_vocab[token] != index:

@@ -66,13 +66,15 @@ def _separate(
     return ExpertProjections(gate_up, GroupedLinear(down))
 
 
-def _share_of_stack(build: WeightBuilder, name: str, shape: Shape, axis: int, spans: list[range]) -> Weight:
+def _share_of_stack(
+    build: WeightBuilder, name: str, shape: Shape, axis: int, spans: list[range], input_major: bool = False
+) -> Weight:
     """Returns the local experts of a tensor that has all on its first axis, with `spans` side by side on `axis`."""
     local_experts = build.mesh.ep.share(shape[0])
     other_axes = (len(local_experts), *shape[1:axis], *shape[axis + 1 :])
     local_shape, boxes = side_by_side([WeightSlice(name, shape[axis], span) for span in spans], "", axis, other_axes)
     boxes = [replace(box, global_shape=shape, offset=(local_experts.start, *box.offset[1:])) for box in boxes]
-    return build.add(local_shape, boxes, is_expert=True, quantizable=not is_stacked_bias(name))
+    return build.add(local_shape, boxes, is_expert=True, quantizable=not is_stacked_bias(name), input_major=input_major)
 
 
 def _stacked(build: WeightBuilder, spec: ExpertsSpec, stacks: tuple[str, str], hidden: int) -> ExpertProjections:
@@ -93,15 +95,13 @@ def _interleaved(build: WeightBuilder, spec: ExpertsSpec, stacks: tuple[str, str
         return _share_of_stack(build, stack + STACK_BIAS, (spec.count, outputs), 1, [span]) if spec.bias else None
 
     gate_up = GroupedLinear(
-        _share_of_stack(build, gate_up_name, (spec.count, hidden, 2 * spec.width), 2, [pairs]),
-        input_major=True,
+        _share_of_stack(build, gate_up_name, (spec.count, hidden, 2 * spec.width), 2, [pairs], input_major=True),
         bias=bias(gate_up_name, 2 * spec.width, pairs),
     )
     # The ranks' outputs are summed, so each adds another part of this bias.
     biased_outputs = build.mesh.tp.share(hidden)
     down = GroupedLinear(
-        _share_of_stack(build, down_name, (spec.count, spec.width, hidden), 1, [features]),
-        input_major=True,
+        _share_of_stack(build, down_name, (spec.count, spec.width, hidden), 1, [features], input_major=True),
         bias=bias(down_name, hidden, biased_outputs),
         bias_start=biased_outputs.start,
     )

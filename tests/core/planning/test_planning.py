@@ -44,6 +44,17 @@ def _peak_of_a_real_step(path):
         ("llama", 1, {}, {"model.recompute": ["norm", "mlp"], "model.lora.rank": 4}),
         ("qwen3", 8, {"tp": 2, "pp": 2}, {"model.recompute": ["norm", "mlp_act"], "teacher.top_k": 16}),
         ("llama", 1, {}, {"optim.name": "muon", "train.micro_batch_tokens": 128, "train.batch_size": 2}),
+        (
+            "llama",
+            1,
+            {},
+            {
+                "model.quantize_aware": "int4",
+                "model.calibration_samples": 1,
+                "train.micro_batch_tokens": 128,
+                "train.batch_size": 2,
+            },
+        ),
         ("mixtral", 2, {"ep": 2}, {}),
         ("mixtral", 4, {"ep": 2, "cp": 2, "zero": 3}, {"train.batch_size": 8}),
     ],

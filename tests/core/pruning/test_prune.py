@@ -75,6 +75,28 @@ def test_parameters_chooses_the_shape_with_the_lowest_kl(zoo, arguments, tmp_pat
     assert kl_between(zoo(), tmp_path / "out", ROWS[5:]) == pytest.approx(lowest, abs=1e-4)
 
 
+@pytest.mark.parametrize(("flags", "multiple"), [("", 32), ("--multiple-of 48", 48)])
+def test_parameters_keeps_widths_that_the_blocks_divide(zoo, arguments, caplog, flags, multiple):
+    sizes = {"hidden_size": 96, "intermediate_size": 290, "num_attention_heads": 12, "num_key_value_heads": 2}
+    command("prune", *arguments(zoo("qwen3", **sizes), f"--parameters 350k --layers 4 {flags}"))
+    tried = [dict(re.findall(r"--([\w-]+) (\d+)", line)) for line in caplog.messages if line.startswith("tried")]
+    widths = {
+        int(shape[name]) * (8 if name == "heads" else 1) for shape in tried for name in ("hidden", "mlp-width", "heads")
+    }
+    assert len(widths) > 3 and all(width % multiple == 0 for width in widths)
+
+
+def test_multiple_of_lowers_the_given_widths_and_the_others(zoo, arguments, tmp_path):
+    command("prune", *arguments(zoo("qwen3"), "--hidden 20 --multiple-of 16"))
+    config = load_reference(tmp_path / "out").config
+    assert (config.hidden_size, config.intermediate_size, config.num_attention_heads) == (16, 32, 6)
+
+
+def test_a_size_that_the_blocks_rule_out_is_still_reached(zoo, arguments, tmp_path, caplog):
+    command("prune", *arguments(zoo(), "--parameters 9k --layers 4"))
+    assert "will not go into four bits" in caplog.text and load_reference(tmp_path / "out").num_parameters() <= 9000
+
+
 def prune_and_count(*launches):
     """The most parameters that this rank has held, in each launch."""
     held = []
@@ -149,6 +171,7 @@ def test_heads_take_their_own_keys_and_values_along(zoo, arguments, tmp_path):
         ("llama", "--layers 5", "--layers must be from 1 to the model's 4, not 5"),
         ("llama", "--parameters 10", "is out of reach: the smallest shape that is tried"),
         ("llama", "--parameters 4x", "not a number of parameters"),
+        ("llama", "--multiple-of 32", "--multiple-of 32 needs --hidden of at least 32, not 24"),
         ("llama", "optim.lr=1", "Pruning does not read optim.lr"),
         ("gemma4", "--hidden 12", "vision encoder.*Leave out --hidden"),
     ],

@@ -1,5 +1,6 @@
 import torch
 
+from stillhouse.kernels.int4 import grid_triton
 from stillhouse.kernels.layer import ops
 from stillhouse.kernels.layer.norm_torch import NormSettings
 from stillhouse.kernels.optim import update_triton
@@ -22,3 +23,4 @@ def launch(model, tokens, softcap):
     torch.autograd.backward(outs, [out.new_empty(out.shape) for out in outs])
     state = [empty(model.hidden * model.mlp, dtype=torch.float32)] * 4
     update_triton.adamw_update(*state, state[0].to(dtype), AdamStep(tokens, 1e-3, 0.1, 0.9, 0.95, 1e-8, 1.0))
+    grid_triton.round_to_grid(state[0], state[0].bfloat16(), state[0].to(dtype))
