@@ -1,5 +1,5 @@
-# Makes SmolLM2-135M-Instruct a four-bit model, on 256 problems of GSM8K's train.jsonl. GPTQ rounds it, and then it
-# learns from its unrounded self. It takes minutes on a CPU.
+# Makes SmolLM2-135M-Instruct a four-bit model, on the first problems of GSM8K's train.jsonl. It is calibrated on up
+# to 256 of them, and then learns from its unrounded self. It takes minutes on a CPU.
 run:
   dir: runs/int4
   export_dtype: bf16  # of what is not in four bits
@@ -7,15 +7,19 @@ model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   max_seq_len: 512
   quantize_aware: int4
-  freeze: {vocab: true}
+  calibration_samples: 256
+  freeze: {vocab: true}  # so that it stays exact in bf16
 teacher:
   path: self
 data:
-  train: {path: train.jsonl, max_samples: 256}
-  val_fraction: 0.004
+  train: train.jsonl
+  max_samples: 280
+  val_fraction: 0.1
 optim:
-  lr: 1.0e-5
+  lr: 2.0e-6  # the student starts so near its teacher that a higher rate only adds noise
   weight_decay: 0
+  groups: [{pattern: "*norm*", lr: 1.0e-4}]
 train:
+  steps: 8
   batch_size: 8
   eval_first: true

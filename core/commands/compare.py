@@ -173,10 +173,16 @@ def _add_furthest_rows(result: ModelResult, engine: Engine) -> None:
     totals, counts = result.metrics["kl"].by_row.T
     scored = np.flatnonzero(counts)
     kls = np.nan_to_num(totals[scored] / counts[scored], nan=np.inf)
-    for row in scored[np.argsort(-kls, kind="stable")][:FURTHEST_ROWS].tolist():
-        samples = [sample for sample in range(*dataset.row_starts[row : row + 2]) if dataset.target_counts[sample]]
-        found = compare_targets(engine, dataset, samples, min(LIKELIEST_TOKENS, engine.inputs.scored_rows))
-        result.furthest[row] = dict(zip(samples, found, strict=True))
+    rows = scored[np.argsort(-kls, kind="stable")][:FURTHEST_ROWS].tolist()
+    row_of = {
+        sample: row
+        for row in rows
+        for sample in range(*dataset.row_starts[row : row + 2])
+        if dataset.target_counts[sample]
+    }
+    found = compare_targets(engine, dataset, list(row_of), min(LIKELIEST_TOKENS, engine.inputs.scored_rows))
+    for (sample, row), by_target in zip(row_of.items(), found, strict=True):
+        result.furthest.setdefault(row, {})[sample] = by_target
 
 
 def _measure_model(source: _Source, inputs: Inputs, mesh: Mesh, samples_answers: bool) -> ModelResult:
@@ -258,7 +264,8 @@ def compare(
         teacher_source = _find(str(teacher), "TEACHER", config, mesh, cleanup)
         sources = [_find(str(name), "MODEL", config, mesh, cleanup) for name in models]
         config = on_every_rank(mesh.host, partial(_with_teacher, config, teacher_source))
-        all_inputs = [on_every_rank(mesh.host, partial(_read_model, config, source)) for source in sources]
+        with only_warnings():
+            all_inputs = [on_every_rank(mesh.host, partial(_read_model, config, source)) for source in sources]
         first = all_inputs[0]
         dataset = first.datasets["val"]
         check_ranks_agree([{"val": dataset.fingerprint(with_prompts=True)}], mesh.host)
