@@ -109,6 +109,12 @@ PARTS = {
         ),
     ),
     "layer": Part(limit_seconds=90, command=f"{BENCH} layer --repeats 3 --no-compile", rehearsal="--tokens 4"),
+    "int4": Part(
+        limit_seconds=180,
+        command=f"{BENCH} int4 --repeats 3",
+        rehearsal="--model llama-tiny --samples 1 --length 8 --repeats 1",
+        targets=(Target("a four-bit step over a plain one", key="ratio_to_plain", bound=1.1, worst=max),),
+    ),
     "recompute": Part(
         limit_seconds=60,
         command=f"{BENCH} recompute --repeats 3",

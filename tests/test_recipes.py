@@ -11,6 +11,7 @@ from stillhouse.core.config.fragments import BUNDLED
 from tests.support.agents import agent_model
 from tests.support.commands import command
 from tests.support.data import texts
+from tests.support.int4 import fitting
 from tests.support.loopback import Loopback
 from tests.support.runs import metric_rows
 
@@ -45,6 +46,11 @@ def test_recipe(zoo, downloads, recipe):
     for settings in (config.teacher, *config.teachers.values()):
         if settings.path not in (None, "self"):
             settings.path = str(zoo(teacher, 1))
+    if recipe == "int4":
+        config.model.path = str(fitting(zoo, num_hidden_layers=1))
+    if recipe == "draft":
+        arguments = "--prompts", "train.jsonl", "--output", "teacher-answers.jsonl", "--max-new-tokens", 3
+        command("generate", config.teacher.path, *arguments, "--temperature", 1, "run.device=cpu")
     if recipe == "agent":  # its models need a template with tools, and its data is the environment's own
         config.model.path, config.teacher.path = (str(agent_model(zoo, seed=seed)) for seed in (0, 1))
         config.data.val = "task:orders"

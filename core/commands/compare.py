@@ -29,6 +29,7 @@ from stillhouse.core.comparison.results import Comparison, ModelResult
 from stillhouse.core.comparison.targets import compare_rows, compare_targets
 from stillhouse.core.config.loading import Overrides, make_config
 from stillhouse.core.config.schema import Config, LossConfig, TeacherConfig
+from stillhouse.core.config.settings import as_list
 from stillhouse.core.config.validation import changed_keys
 from stillhouse.core.data.tokens.tokenizer import first_conflict, load_tokenizer
 from stillhouse.core.evaluation.evaluator import answer_and_score
@@ -77,7 +78,12 @@ def _read_settings(data: Any, overrides: Overrides) -> Config:
     given = [key for key in changed_keys(config) if key not in fixed or attrgetter(key)(config) != fixed[key]]
     if unread := [key for key in given if not key.startswith(READ_KEYS) or key in UNREAD_KEYS]:
         raise UserError(f"A comparison does not read {', '.join(unread)}. Leave that out")
-    return config
+    if (most := config.data.max_samples) is None:
+        return config
+    # Set under `data`, it would limit only training data.
+    sources = [{"path": source} if isinstance(source, str) else source for source in as_list(config.data.val)]
+    limited = [{"max_samples": most} | source for source in sources]
+    return replace(config, data=replace(config.data, val=limited, max_samples=None))
 
 
 def _rows_file(page: Path) -> Path:

@@ -16,6 +16,7 @@ from stillhouse.tools.benchmarks.processes import Workers
 from tests.support.agents import agent_model
 from tests.support.commands import command
 from tests.support.fake_gpu.runtime import fake_gpu
+from tests.support.int4 import fitting
 from tests.support.ranks import CONTEXT, run_ranks
 from tests.support.tiny import token_rows
 
@@ -57,6 +58,11 @@ def test_attention(results):
 def test_recompute(results):
     kept = {row["name"]: row["kept_bytes"] for row in results("recompute", "--layers", 1, "--tokens", 16)}
     assert kept["layer"] < kept["mlp"] < kept["mlp_act"] < kept["none"]
+
+
+def test_int4(zoo, results):
+    plain, rounded = results("int4", "--model", fitting(zoo, num_hidden_layers=1), "--samples", 2, "--length", 8)
+    assert rounded["ratio_to_plain"] == pytest.approx(rounded["step_seconds"] / plain["step_seconds"])
 
 
 def test_cache(bench, results):

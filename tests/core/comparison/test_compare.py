@@ -82,7 +82,7 @@ def test_every_kind_of_folder_equals_transformers(bench, tmp_path, caplog):
 
 def test_hovering_shows_both_models_likeliest_tokens(bench, tmp_path):
     teacher, model, rows = bench.zoo(), bench.zoo(seed=1), token_rows(1)
-    summary = compare(teacher, [model], bench.file(rows), tmp_path / "page.html", FAST)
+    summary = compare(teacher, [model], bench.file(rows * 3), tmp_path / "page.html", [*FAST, "data.max_samples=1"])
     assert summary["models"][0]["kl_interval"] is None  # one row tells nothing of the spread
     tokens = [attributes for _, attributes in Page(tmp_path / "page.html").tags if "data-details" in attributes]
     p, q = (target_logits(load_reference(folder), rows)[0].softmax(1) for folder in (teacher, model))
