@@ -181,7 +181,7 @@ class ShapeSearch:
         least_useful_first: Sequence[int] = (),
     ) -> None:
         self._cutter = cutter
-        self._given = {**rounded_down(cutter, {}, multiple), **given}  # the largest shape
+        self._given: ModelSizes = {**rounded_down(cutter, {}, multiple), **given}  # the largest shape
         self._budget = budget
         self._carried = carried
         self._multiple = multiple
