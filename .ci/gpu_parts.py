@@ -113,7 +113,7 @@ PARTS = {
         limit_seconds=180,
         command=f"{BENCH} int4 --repeats 3",
         rehearsal="--model llama-tiny --samples 1 --length 8 --repeats 1",
-        targets=(Target("a four-bit step over a plain one", key="ratio_to_plain", bound=1.1, worst=max),),
+        targets=(Target("a four-bit step over a plain one", key="ratio_to_plain", bound=1.1, worst=max, name="int4"),),
     ),
     "recompute": Part(
         limit_seconds=60,
