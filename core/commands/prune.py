@@ -102,14 +102,15 @@ def _asked_sizes(request: PruneRequest, cutter: ConfigCutter) -> ModelSizes:
 
 def _checked_multiple(search: Callable[[int], ShapeSearch], given: int | None) -> int:
     """Returns what divides the widths that `--parameters` chooses, and refuses a count that is out of reach."""
-    if given is None:
-        with suppress(UserError):
-            search(BLOCK).check_budget()
-            return BLOCK
-    search(given or 1).check_budget()
-    if given is None:
-        log.warning("No such shape has only widths that %d divides, so some will not go into four bits", BLOCK)
-    return given or 1
+    if given is not None:
+        search(given).check_budget()
+        return given
+    with suppress(UserError):
+        search(BLOCK).check_budget()
+        return BLOCK
+    search(1).check_budget()
+    log.warning("No such shape has only widths that %d divides, so some will not go into four bits", BLOCK)
+    return 1
 
 
 def _carried_parameters(original: Pretrained, is_cut: bool) -> int:

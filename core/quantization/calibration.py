@@ -144,9 +144,10 @@ def _expert_moments(
         moments = _zero_moments(min(together, experts - first), weight)
         for index, hessian in enumerate(moments.hessian):
             for by_expert in rows_by_batch:
-                x = by_expert[first + index].to(hessian.device)
-                moments.tokens[index] += len(x)
-                _add_products(hessian, x, x)
+                x = by_expert[first + index].to(hessian.device)  # [the expert's tokens, in]
+                if len(x):
+                    moments.tokens[index] += len(x)
+                    _add_products(hessian, x, x)
         yield moments
 
 

@@ -12,7 +12,7 @@ def test_a_teacher_of_another_family(bench, student, teacher, top_k):
     bench.check_parity(models | {"teacher.top_k": top_k})
 
 
-@pytest.mark.parametrize("divergence", ["forward_kl", "reverse_kl", "jsd"])
+@pytest.mark.parametrize("divergence", ["forward_kl", "reverse_kl", "jsd", "total_variation"])
 @pytest.mark.parametrize(
     "sparsity", [{"teacher.top_k": 0}, {"teacher.top_k": 8}, {"teacher.top_k": 8, "loss.tail": "renormalize"}]
 )
