@@ -80,6 +80,14 @@ def test_every_kind_of_folder_equals_transformers(bench, tmp_path, caplog):
     assert Page(page).text.partition("Row ")[2].startswith(f"{furthest['row']}, KL")
 
 
+def test_a_teacher_that_transformers_runs(bench, tmp_path, caplog):
+    teacher, model, rows = bench.zoo(), bench.zoo(seed=1), token_rows()
+    settings = [*FAST, "teacher.engine=transformers"]
+    (found,) = compare(teacher, [model], bench.file(rows), tmp_path / "page.html", settings)["models"]
+    assert figures(found) == exact_figures(load_reference(teacher), load_reference(model), rows)
+    assert "its own answers are left out" in caplog.text
+
+
 def test_hovering_shows_both_models_likeliest_tokens(bench, tmp_path):
     teacher, model, rows = bench.zoo(), bench.zoo(seed=1), token_rows(1)
     summary = compare(teacher, [model], bench.file(rows * 3), tmp_path / "page.html", [*FAST, "data.max_samples=1"])

@@ -174,10 +174,12 @@ def test_dequantized_folders_have_the_trained_weights(bench, tmp_path):
     assert torch.equal(stored(tmp_path / "packed")[f"{UP}_packed"], packed[f"{UP}_packed"])
 
 
-def test_on_policy_samples_come_from_the_rounded_weights(bench):
-    rollouts = {"rollout.mode": "colocated", "rollout.max_new_tokens": 5, "train.steps": 2, "train.batch_size": 4}
-    rows = metric_rows(bench.train(int4(bench) | rollouts))
-    assert all(row["kd_loss"] > 1e-3 and row["logprob_gap"] < 1e-4 for row in rows)
+@pytest.mark.parametrize("mode", [{"rollout.mode": "colocated"}, {"rollout.mode": "async", "rollout.actors": 1}])
+def test_on_policy_samples_come_from_the_rounded_weights(bench, mode):
+    rollouts = {"rollout.max_new_tokens": 5, "train.steps": 2, "train.batch_size": 4}
+    rows = metric_rows(bench.train(int4(bench) | rollouts | mode))
+    fresh = [row for row in rows if not row.get("staleness")]  # an actor may sample from the step before
+    assert fresh and all(row["kd_loss"] > 1e-3 and row["logprob_gap"] < 1e-4 for row in fresh)
 
 
 def test_stages_may_round_later_and_unfreeze(bench, caplog):
